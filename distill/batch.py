@@ -1,0 +1,67 @@
+"""Training documents, and batches of them packed into one row."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distill.files import digest
+
+
+@dataclass(frozen=True)
+class Document:
+    """A prompt and the target's reply."""
+
+    prompt: tuple[int, ...]
+    reply: tuple[int, ...]
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """What the target read: all but the reply's last token."""
+        return self.prompt + self.reply[:-1]
+
+    @property
+    def anchors(self) -> range:
+        """The positions that a round can start from: each reply token that has a successor."""
+        return range(len(self.prompt), len(self.prompt) + len(self.reply) - 1)
+
+    @property
+    def key(self) -> str:
+        return digest([self.prompt, self.reply])
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # [length]
+    labels: Tensor  # [length]: the token that follows
+    positions: Tensor  # [length], from 0 in each document
+    anchors: Tensor  # [anchors]: ascending indices into the row
+    reach: Tensor  # [anchors]: how many tokens the document holds after each anchor
+    lengths: list[int]  # Tokens per document.
+    anchor_positions: list[Sequence[int]]  # Per document, on the host, so that slicing never waits for the device.
+
+    @classmethod
+    def pack(
+        cls, documents: Sequence[Document], device: torch.device, anchors: Sequence[Sequence[int]] | None = None
+    ) -> "Batch":
+        """`anchors` picks ascending positions in each document; the default is all of its anchors."""
+        chosen = list(anchors or [document.anchors for document in documents])
+        lengths = [len(document.tokens) for document in documents]
+        offsets = itertools.accumulate(lengths, initial=0)
+        columns = (
+            [token for document in documents for token in document.tokens],
+            [token for document in documents for token in (document.prompt + document.reply)[1:]],
+            [position for length in lengths for position in range(length)],
+            [offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked],
+            [length - a for length, picked in zip(lengths, chosen, strict=True) for a in picked],
+        )
+        tokens, labels, positions, indices, reach = (torch.tensor(c, dtype=torch.long, device=device) for c in columns)
+        return cls(tokens, labels, positions, indices, reach, lengths, chosen)
+
+    def chain(self, depth: int) -> tuple[Tensor, Tensor]:
+        """The index of token anchor + d, and whether its document reaches that far. Both [anchors, depth]."""
+        steps = torch.arange(depth, device=self.anchors.device)
+        reach = self.reach[:, None]
+        return self.anchors[:, None] + torch.minimum(steps, reach - 1), steps < reach

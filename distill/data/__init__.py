@@ -1,0 +1,1 @@
+"""Prompts: reading, rendering and splitting. Training and evaluation share this code."""

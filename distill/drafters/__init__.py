@@ -1,0 +1,1 @@
+"""Drafter families behind one interface."""

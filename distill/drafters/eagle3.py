@@ -1,0 +1,229 @@
+"""EAGLE-3: one decoder layer that reads three of the target's layers, then its own output.
+
+Row t pairs the target's features at t with token t + 1, and predicts token t + 2.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
+
+from distill.batch import Batch
+from distill.checkpoint import load_strictly, read_tensors, require_fit, save_flat
+from distill.drafters.base import Corpus, Drafter, Proposal, Recipe, Shape, Unroll
+from distill.drafters.layers import TapProjection, checked_taps, decoder_settings, heads, typical_sizes
+from distill.errors import require
+from distill.files import read_json
+from distill.pretrained import Pretrained
+from distill.runtime.attention import IMPLEMENTATION, Layer, causal_mask, masked_attention
+from distill.runtime.cache import CachedStep
+from distill.sampling import Sampler
+from distill.target import Target
+from distill.vocab import choose_vocabulary, vocabulary_maps
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_BLOCK = 512  # Anchors that attend together in training, which keeps the masks linear in a document's length.
+
+
+@dataclass
+class Eagle3Recipe(Recipe):
+    depth: int = 3
+    vocab_size: int | None = 32000
+    taps: list[int] | None = None
+    train_head: bool = False
+
+    @property
+    def default_lr(self) -> float:
+        return 3e-3
+
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        layers = target.config.num_hidden_layers
+        require(layers >= 3, f"EAGLE-3 taps three layers, and {target.name} has {layers}. Use drafter=lm.")
+        usual = [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
+        taps = usual if self.taps is None else self.taps
+        require(len(taps) == 3, f"drafter.taps is {taps}; the layout that all engines load takes three.")
+        return checked_taps(taps, target)
+
+    @torch.no_grad()
+    def build(self, target: Target, corpus: Corpus) -> "Eagle3":
+        config = LlamaConfig(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
+        vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
+        draft = Eagle3(config, target, self.feature_layers(target.source), vocabulary).to(target.runtime.device)
+        taps, final = typical_sizes(corpus)
+        draft.fc.scale.copy_(1 / taps)
+        draft.norm.weight.copy_(final)
+        draft.lm_head.weight.copy_(target.head_weight[draft.vocabulary]).requires_grad_(self.train_head)
+        return draft
+
+
+class Eagle3Layer(LlamaDecoderLayer):
+    """Attention reads the token's embedding followed by the hidden state."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__(config, layer_idx=0)
+        self.hidden_norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        for name in ("q_proj", "k_proj", "v_proj"):
+            outputs = getattr(self.self_attn, name).out_features
+            setattr(self.self_attn, name, nn.Linear(2 * config.hidden_size, outputs, bias=config.attention_bias))
+
+    def attention_input(self, hidden: Tensor, embedded: Tensor) -> Tensor:
+        return torch.cat([self.input_layernorm(embedded), self.hidden_norm(hidden)], -1)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+    def forward(self, hidden: Tensor, embedded: Tensor, **attention: Any) -> Tensor:
+        return self.feed_forward(hidden + self.self_attn(self.attention_input(hidden, embedded), **attention)[0])
+
+
+class Eagle3(Drafter):
+    def __init__(self, config: LlamaConfig, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
+        super().__init__(target, taps, vocabulary)
+        config._attn_implementation = IMPLEMENTATION
+        self.config = config
+        self.embedding = target.embedding.weight.detach()  # Shared and frozen: SGLang swaps in the target's anyway.
+        self.fc = TapProjection(len(taps) * config.hidden_size, config.hidden_size)
+        self.midlayer = Eagle3Layer(config)
+        self.rope = LlamaRotaryEmbedding(config)
+        self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.lm_head = nn.Linear(config.hidden_size, len(vocabulary), bias=False)
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        return self.lm_head(self.norm(states))
+
+    def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
+        """Every row gives keys and values at depth 0. All other work is done for anchors only."""
+        layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
+        chain, valid = batch.chain(depth)
+        rows = batch.anchors - 1
+        hidden, tokens, positions = self.fc(features).float(), batch.labels, batch.positions
+        keys, values, states = [], [], []
+        for d in range(depth):
+            x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
+            rope = self.rope(hidden, positions[None] + d)
+            keys.append(heads(attention.k_proj, x, dim, rope))
+            values.append(heads(attention.v_proj, x, dim))
+            if d == 0:
+                hidden, x, positions, rope = (
+                    hidden[rows],
+                    x[rows],
+                    positions[rows],
+                    (rope[0][:, rows], rope[1][:, rows]),
+                )
+            mixed = _unrolled_attention(batch, heads(attention.q_proj, x, dim, rope), keys, values, positions)
+            hidden = layer.feed_forward(hidden + attention.o_proj(mixed[0].transpose(0, 1).flatten(1)))
+            states.append(hidden)
+            tokens = batch.labels[chain[:, d]]
+        return Unroll(torch.stack(states, 1), valid)
+
+    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
+        return _State(self, tokens, features)
+
+    def from_taps(self, step: CachedStep, tokens: Tensor, taps: Tensor) -> tuple[Tensor]:
+        return self.from_hidden(step, tokens, self.fc(taps.to(self.norm.weight.dtype)))
+
+    def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
+        embedded = F.embedding(tokens, self.embedding).to(hidden.dtype)
+        rope = self.rope(hidden, step.positions)
+        return (self.midlayer(hidden, embedded=embedded, position_embeddings=rope, step=step),)
+
+    def save(self, folder: Path) -> None:
+        tensors = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("fc.")}
+        tensors |= {"fc.weight": self.fc.folded(), "embed_tokens.weight": self.embedding}
+        tensors |= vocabulary_maps(self.vocabulary, self.target_vocab_size)
+        fields = {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "draft_vocab_size": len(self.vocabulary),
+            "tie_word_embeddings": False,
+            _TAPS: list(self.feature_layers),
+            "eagle_config": {_TAPS: [tap - 1 for tap in self.feature_layers]},  # SGLang counts layers' outputs.
+        }
+        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        return any("eagle3" in name.lower() for name in config.get("architectures") or ())
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        fields = read_json(source.folder / "config.json")
+        unsupported = [name for name in (*_VARIANTS, "transformer_layer_config") if fields.get(name)]
+        require(
+            not unsupported, f"{source.name} uses {', '.join(unsupported)}; only the portable EAGLE-3 layout loads."
+        )
+        config = LlamaConfig.from_dict(fields)
+        require_fit(source, config, target.source)
+        taps = fields.get(_TAPS) or [tap + 1 for tap in (fields.get("eagle_config") or {}).get(_TAPS, ())] or None
+        tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in read_tensors(source).items()}
+        tensors.pop("t2d", None)
+        offsets = tensors.pop("d2t", torch.zeros(target.vocab_size, dtype=torch.long))
+        taps = Eagle3Recipe(taps=taps).feature_layers(target.source)
+        draft = cls(config, target, taps, offsets + torch.arange(len(offsets)))
+        embedding = tensors.pop("embed_tokens.weight", draft.embedding).to(draft.embedding)
+        if not torch.equal(embedding, draft.embedding):
+            draft.embedding = embedding
+        tensors = {name.replace("fc.", "fc.linear."): tensor for name, tensor in tensors.items()}
+        load_strictly(draft, tensors | {"fc.scale": draft.fc.scale}, source)
+        return draft.to(target.runtime.device)
+
+
+def _unrolled_attention(
+    batch: Batch, queries: Tensor, keys: list[Tensor], values: list[Tensor], positions: Tensor
+) -> Tensor:
+    """An anchor sees its document's depth-0 keys up to its own row, and its own key of each later depth."""
+    parts = []
+    for context, block in _blocks(batch):
+        k, v = (torch.cat([x[0][:, :, context], *(y[:, :, block] for y in x[1:])], 2) for x in (keys, values))
+        own = torch.eye(block.stop - block.start, dtype=torch.bool, device=queries.device)
+        mask = torch.cat([causal_mask(positions[block], context.stop - context.start, None), *[own] * len(keys[1:])], 1)
+        parts.append(masked_attention(Layer(0, None), queries[:, :, block], k, v, mask[None]))
+    return torch.cat(parts, 2)
+
+
+def _blocks(batch: Batch) -> Iterator[tuple[slice, slice]]:
+    """Runs of anchors within one document: the rows that they can see, and their own indices."""
+    row = anchor = 0
+    for length, positions in zip(batch.lengths, batch.anchor_positions, strict=True):
+        for first in range(0, len(positions), _BLOCK):
+            block = positions[first : first + _BLOCK]
+            yield slice(row, row + block[-1]), slice(anchor, anchor + len(block))
+            anchor += len(block)
+        row += length
+
+
+class _State:
+    """Rows made from the target's features stay in the cache; the next round overwrites the guessed ones."""
+
+    def __init__(self, draft: Eagle3, tokens: Sequence[int], features: Tensor) -> None:
+        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
+        self.tokens, self.taps = list(tokens[1:]), features  # Rows that the cache does not hold yet.
+        if len(self.tokens) > 1:
+            self._read(len(self.tokens) - 1)
+
+    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
+        anchor = self.tokens[-1]
+        hidden = self._read(len(self.tokens))[:, -1:]
+
+        def state_at(d: int, token: Tensor) -> Tensor:
+            nonlocal hidden
+            if d:
+                (hidden,) = self.cache.run(self.draft.from_hidden, token[None], hidden, start=[self.length + d - 1])
+            return hidden[0]
+
+        return self.draft.chain(anchor, shape.depth, sampler, state_at)
+
+    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
+        self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])
+
+    def _read(self, count: int) -> Tensor:
+        tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
+        (hidden,) = self.cache.run(self.draft.from_taps, tokens, self.taps[None, :count], start=[self.length])
+        self.tokens, self.taps, self.length = self.tokens[count:], self.taps[count:], self.length + count
+        return hidden

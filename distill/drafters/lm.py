@@ -1,0 +1,191 @@
+"""A standalone language model with the target's tokenizer, as a draft."""
+
+import copy
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distill.batch import Batch
+from distill.drafters.base import Corpus, Drafter, Proposal, Recipe, Shape, Unroll, cast_parameters
+from distill.errors import require
+from distill.files import read_json, write_json
+from distill.pretrained import Pretrained
+from distill.runtime.attention import IMPLEMENTATION, PackedStep
+from distill.runtime.cache import CachedStep
+from distill.sampling import Sampler
+from distill.target import Target, after_head, require_attention_only
+from distill.vocab import choose_vocabulary, require_same_tokens
+
+_VOCABULARY_FILE = "draft_vocabulary.json"
+_FORMAT_VERSION = 1
+_TARGET_LAYERS = 4
+
+
+@dataclass
+class LmRecipe(Recipe):
+    model: str | None = None
+    layers: int | None = None
+    lora_rank: int = 0
+    train_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.layers is None or self.layers >= 1, f"drafter.layers is {self.layers}; use 1 or more, or null.")
+        require(self.lora_rank >= 0, f"drafter.lora_rank is {self.lora_rank}; use 0 (train in full) or more.")
+
+    @property
+    def default_lr(self) -> float:
+        return 1e-3 if self.lora_rank else 2e-4 if self.model else 5e-4
+
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        source = self._source(target)
+        require_attention_only(source)
+        require_same_tokens(source, target)
+        available = source.config.num_hidden_layers
+        require((self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {source.name} has {available}.")
+        return ()
+
+    def build(self, target: Target, corpus: Corpus) -> "Lm":
+        source = self._source(target.source)
+        available = source.config.num_hidden_layers
+        layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
+        model = _open(source, target, layers)
+        vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
+        draft = Lm(model, source, target, vocabulary)
+        if self.lora_rank:
+            draft.add_lora(self.lora_rank)
+        for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+            embedding.requires_grad_(self.train_embeddings)
+        return draft.to(target.runtime.device)
+
+    def _source(self, target: Pretrained) -> Pretrained:
+        return Pretrained(self.model, trust_remote_code=target.trust_remote_code) if self.model else target
+
+
+def _open(source: Pretrained, target: Target, layers: int | None = None) -> Any:
+    """The model in fp32, with `layers` of its layers spread evenly from first to last."""
+    model = source.load(attention=IMPLEMENTATION)
+    decoder, config = model.get_decoder(), model.config.get_text_config()
+    if layers is not None and layers < config.num_hidden_layers:
+        kept = torch.linspace(0, config.num_hidden_layers - 1, layers).round().long().tolist()
+        decoder.layers = nn.ModuleList(decoder.layers[index] for index in kept)
+        for index, layer in enumerate(decoder.layers):
+            for module in layer.modules():
+                if hasattr(module, "layer_idx"):
+                    module.layer_idx = index
+        config.num_hidden_layers = layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = [config.layer_types[index] for index in kept]
+    cast_parameters(model, torch.float32)
+    if (size := config.vocab_size) != target.vocab_size:  # Only padding differs, and vLLM wants equal sizes.
+        model.resize_token_embeddings(target.vocab_size, mean_resizing=False)
+        for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+            embedding.weight.data[size:] = embedding.weight.data[:size].mean(0)
+    return model
+
+
+class Lm(Drafter):
+    def __init__(self, model: Any, source: Pretrained, target: Target, vocabulary: Tensor) -> None:
+        super().__init__(target, (), vocabulary)
+        self.model, self.source, self.config = model, source, model.config.get_text_config()
+        self.reduced = len(vocabulary) < target.vocab_size
+
+    def add_lora(self, rank: int) -> None:
+        from peft import LoraConfig, get_peft_model  # Slow to import.
+
+        self.model = get_peft_model(self.model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+
+    def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
+        """One causal pass serves all depths, since the model's state depends on tokens alone."""
+        chain, valid = batch.chain(depth)
+        step, positions = PackedStep(batch.lengths), batch.positions[None]
+        output = self.model.get_decoder()(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
+        return Unroll(output.last_hidden_state[0][chain], valid)
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        head = self.model.get_output_embeddings()
+        return after_head(self.config, F.linear(states, *self._head_rows()) if self.reduced else head(states))
+
+    def _head_rows(self) -> tuple[Tensor, Tensor | None]:
+        head = self.model.get_output_embeddings()
+        return head.weight[self.vocabulary], None if head.bias is None else head.bias[self.vocabulary]
+
+    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
+        return _State(self, tokens)
+
+    def read(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
+        decoder = self.model.get_decoder()
+        return (decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state,)
+
+    def tuned(self) -> Self:
+        self.model = _merged(self.model)
+        if self.reduced:
+            weight, bias = self._head_rows()
+            head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+            head.weight = nn.Parameter(weight.detach())
+            if bias is not None:
+                head.bias = nn.Parameter(bias.detach())
+            self.model.set_output_embeddings(head)
+            self.reduced = False
+        return super().tuned()
+
+    def save(self, folder: Path) -> None:
+        """An ordinary checkpoint with the whole head. A reduced vocabulary lies beside it, and engines ignore it."""
+        model = _merged(copy.deepcopy(self.model))
+        cast_parameters(model, self.runtime.dtype)
+        model.save_pretrained(folder)
+        self.source.copy_tokenizer(folder)
+        if self.reduced:
+            write_json(folder / _VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        require_attention_only(source)
+        require_same_tokens(source, target.source)
+        listed = source.file(_VOCABULARY_FILE)
+        ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)
+        vocabulary = torch.tensor([token for token in ids if token < target.vocab_size])
+        return cls(_open(source, target), source, target, vocabulary).to(target.runtime.device)
+
+
+def _merged(model: Any) -> Any:
+    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
+
+
+class _State:
+    def __init__(self, draft: Lm, tokens: Sequence[int]) -> None:
+        self.draft, self.cache = draft, draft.caches.lend(self)
+        self.tokens, self.cached = list(tokens), 0
+        self.guesses: Tensor | None = None  # Proposed tokens that the cache holds after the first `cached`.
+        self._read(len(tokens) - 1)
+
+    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
+        def state_at(d: int, token: Tensor) -> Tensor:
+            if d == 0:
+                return self._read(len(self.tokens))[:, -1]
+            return self.cache.run(self.draft.read, token[None], start=[self.cached + d - 1])[0][0]
+
+        proposal = self.draft.chain(self.tokens[-1], shape.depth, sampler, state_at)
+        self.guesses = proposal.tokens[:-1]
+        return proposal
+
+    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
+        if self.guesses is not None:
+            self.cached += len(os.path.commonprefix([self.guesses.tolist(), list(tokens[:-1])]))
+        self.tokens, self.guesses = [*self.tokens, *tokens], None
+
+    def _read(self, end: int) -> Tensor:
+        tokens = torch.tensor([self.tokens[self.cached : end]], device=self.draft.runtime.device)
+        (states,) = self.cache.run(self.draft.read, tokens, start=[self.cached])
+        self.cached = end
+        return states

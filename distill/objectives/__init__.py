@@ -1,0 +1,1 @@
+"""Training objectives, and the chunked loss that applies them."""

@@ -1,0 +1,107 @@
+"""What an objective is, and what it sees."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from distill.sampling import Sampling, argmax
+from distill.target import Target
+
+TINY = 1e-12
+
+
+@dataclass
+class Teacher:
+    """The target's side of the loss, for one draft vocabulary and sampling setting."""
+
+    target: Target
+    vocabulary: Tensor
+    sampling: Sampling
+    greedy_temperature: float = 1.0
+
+    @property
+    def temperature(self) -> float:
+        """Greedy decoding has no spread to learn from, so the loss looks at a softened target."""
+        return self.greedy_temperature if self.sampling.greedy else self.sampling.temperature
+
+    @cached_property
+    def _head(self) -> Callable[[Tensor], Tensor]:
+        return self.target.partial_head(self.vocabulary)
+
+    @cached_property
+    def draft_index(self) -> Tensor:
+        """[target vocabulary]: each token's place in the draft's vocabulary, or -1."""
+        index = self.vocabulary.new_full((self.target.vocab_size,), -1)
+        return index.index_copy_(0, self.vocabulary, torch.arange(len(self.vocabulary), device=index.device))
+
+    @torch.no_grad()
+    def mass(self, final: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, draft vocabulary].
+
+        When sampling, these are the target's own probabilities, which sum to less than 1 on a reduced vocabulary.
+        When greedy, only their ratios matter, so the rest of the head is skipped.
+        """
+        if self.sampling.greedy:
+            return (self._head(final) / self.temperature).softmax(-1)
+        probabilities = self.sampling.probabilities(self.target.logits(final))
+        return probabilities if len(self.vocabulary) == self.target.vocab_size else probabilities[:, self.vocabulary]
+
+
+@dataclass
+class Chunk:
+    """The predictions from some anchors. q is the draft's distribution and p the target's.
+
+    Tensors are [anchors, depth] or [anchors, depth, draft vocabulary]. Each is computed when first asked for.
+    """
+
+    logits: Tensor
+    labels: Tensor  # The reply's own token, as an index into the draft's vocabulary, or -1.
+    valid: Tensor
+    weights: Tensor  # The decay by depth; 0 where not valid.
+    progress: float  # The share of training that is done.
+    teacher: Teacher
+    final: Tensor  # [rows, hidden]: the target's states, once each, although neighbouring anchors share them.
+    rows: Tensor  # Which row of `final` teaches each prediction.
+
+    @cached_property
+    def log_q(self) -> Tensor:
+        temperature = self.teacher.temperature
+        return (self.logits if temperature == 1 else self.logits.float() / temperature).log_softmax(-1, torch.float32)
+
+    @cached_property
+    def _mass(self) -> Tensor:
+        return self.teacher.mass(self.final)
+
+    @cached_property
+    def _p(self) -> Tensor:
+        return self._mass if self.teacher.sampling.greedy else self._mass / self._mass.sum(-1, True).clamp(min=TINY)
+
+    @cached_property
+    def p(self) -> Tensor:
+        """Renormalised on the draft's vocabulary."""
+        return torch.embedding(self._p, self.rows)
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        """Of p."""
+        return -torch.linalg.vecdot(self._p, self._p.clamp(min=TINY).log_())[self.rows]
+
+    @cached_property
+    def acceptance(self) -> Tensor:
+        """The chance that verification accepts the draft's token here, given that it got here. No gradient."""
+        if self.teacher.sampling.greedy:
+            return (argmax(self.logits.detach()) == self.labels).float()
+        return torch.minimum(self.log_q.detach().exp(), self._mass[self.rows]).sum(-1)
+
+
+@dataclass
+class Objective(ABC):
+    """A YAML file in conf/objective names a subclass as `_target_`."""
+
+    @abstractmethod
+    def __call__(self, chunk: Chunk) -> Tensor:
+        """The loss, summed over the chunk. The caller divides by the weights of the whole step."""

@@ -1,0 +1,72 @@
+"""Applies both heads and an objective chunk by chunk, so that the chunk sets the logits' memory."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from distill.batch import Batch
+from distill.drafters.base import Drafter
+from distill.objectives.base import Chunk, Objective, Teacher
+from distill.target import Features
+
+
+@dataclass
+class Loss:
+    objective: Objective
+    teacher: Teacher
+    depth: int
+    depth_decay: float = 0.8
+    chunk: int = 512  # Predictions whose logits exist at one time.
+
+    def weights(self, valid: Tensor) -> Tensor:
+        return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
+
+    def __call__(
+        self, drafter: Drafter, batch: Batch, features: Features, progress: float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """The summed loss, and counts [2, depth] of accepted and of all predictions.
+
+        Each chunk is differentiated at once and its logits freed. The returned loss carries those gradients,
+        so one `backward` finishes the step, with nothing computed twice.
+        """
+        unroll = drafter.unroll(batch, features.taps, self.depth)
+        chain, _ = batch.chain(self.depth)
+        trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
+        head_gradients: dict[int, Tensor] = {}
+        state_gradients = torch.empty_like(unroll.states)
+        total, counts = torch.zeros((), device=chain.device), torch.zeros(2, self.depth, device=chain.device)
+        size = max(1, self.chunk // self.depth)
+        for first in range(0, len(chain), size):
+            part = slice(first, first + size)
+            states = unroll.states[part].detach().requires_grad_()
+            chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress)
+            value = self.objective(chunk)
+            state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
+            for index, gradient in enumerate(gradients):
+                if gradient is not None:
+                    head_gradients[index] = head_gradients[index] + gradient if index in head_gradients else gradient
+            total += value.detach()
+            counts += torch.stack([chunk.acceptance * chunk.valid, chunk.valid]).sum(1)
+            del chunk, value
+        carrier = (unroll.states * state_gradients).sum()
+        for index, gradient in head_gradients.items():
+            carrier = carrier + (trainable[index] * gradient).sum()
+        return total + (carrier - carrier.detach()), counts
+
+    def view(
+        self,
+        drafter: Drafter,
+        batch: Batch,
+        features: Features,
+        states: Tensor,
+        chain: Tensor,
+        valid: Tensor,
+        progress: float,
+    ) -> Chunk:
+        """What the objective sees of `states`, whose teachers are at the indices `chain`."""
+        positions, rows = chain.unique(return_inverse=True)
+        logits, labels = drafter.logits(states, batch.tokens[chain]), self.teacher.draft_index[batch.labels[chain]]
+        return Chunk(
+            logits, labels, valid, self.weights(valid), progress, self.teacher, features.final[positions], rows
+        )

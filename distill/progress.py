@@ -1,0 +1,12 @@
+"""Progress bars with time left, which also work in a batch job's log."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress(label: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(items, desc=label, mininterval=interval, maxinterval=60, smoothing=0, dynamic_ncols=True, **options)

@@ -1,0 +1,1 @@
+"""Device, precision, KV caches and the fast paths."""

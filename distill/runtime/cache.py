@@ -1,0 +1,118 @@
+"""A static KV cache with no cursor: each call says where it writes, so rollback is arithmetic on a position."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distill.runtime.attention import Layer, causal_mask, masked_attention
+from distill.runtime.device import Runtime
+from distill.runtime.graphs import Graphs
+
+Forward = Callable[..., tuple[Tensor, ...]]
+
+_PASS_WIDTH = 1024  # Longer inputs go through in pieces, which bounds the attention mask.
+_GRAPH_WIDTH = 32  # Wider passes are prefills, whose shapes seldom repeat.
+_BUCKET = 256
+
+
+class KVCache:
+    def __init__(self, runtime: Runtime, rows: int = 1, capacity: int = _BUCKET) -> None:
+        self.runtime, self.rows, self.capacity = runtime, rows, capacity
+        self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values [rows, kv_heads, capacity, dim].
+        self._graphs = Graphs() if runtime.cuda_graphs else None
+
+    @torch.no_grad()
+    def run(
+        self, forward: Forward, *inputs: Tensor, start: Sequence[int], row: int = 0, options: tuple[Hashable, ...] = ()
+    ) -> tuple[Tensor, ...]:
+        """Call `forward(step, *inputs, *options)`, writing the cache from position `start[i]` of row `row + i`.
+
+        Inputs and outputs are [rows, width, ...].
+        """
+        rows, width = inputs[0].shape[:2]
+        if len(start) != rows or row + rows > self.rows or min(start) < 0:
+            raise ValueError(f"{rows} rows from row {row} at positions {start} do not fit a cache of {self.rows} rows")
+        if width > _PASS_WIDTH:
+            pieces = [
+                self.run(forward, *piece, start=[s + i * _PASS_WIDTH for s in start], row=row, options=options)
+                for i, piece in enumerate(zip(*(x.split(_PASS_WIDTH, 1) for x in inputs), strict=True))
+            ]
+            return tuple(torch.cat(outputs, 1) for outputs in zip(*pieces, strict=True))
+        span = max(start) + width
+        self._reserve(span)
+        device = self.runtime.device
+        # Unlike a copy from the host, a fill does not wait for the GPU.
+        first = torch.full((1,), start[0], device=device) if rows == 1 else torch.tensor(start, device=device)
+
+        def call(first: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+            return forward(CachedStep(self, row, first, width, span), *inputs, *options)
+
+        if self._graphs is None or width > _GRAPH_WIDTH or row > 0:
+            return call(first, *inputs)
+        span = min(self.capacity, _round_up(span))
+        return self._graphs.run((forward, options, rows, width, span), call, first, *inputs)
+
+    def copy_row(self, source: int, destination: int | slice, length: int) -> None:
+        for tensors in self.layers.values():
+            for tensor in tensors:
+                tensor[destination, :, :length] = tensor[source, :, :length]
+
+    def _reserve(self, length: int) -> None:
+        if length > self.capacity:
+            extra = _round_up(length) - self.capacity
+            self.capacity += extra
+            for index, (keys, values) in self.layers.items():
+                self.layers[index] = F.pad(keys, (0, 0, 0, extra)), F.pad(values, (0, 0, 0, extra))
+            if self._graphs is not None:
+                self._graphs = Graphs()  # The old ones point at the old memory.
+
+
+def _round_up(length: int) -> int:
+    return max(_BUCKET, 1 << (length - 1).bit_length())
+
+
+class CachedStep:
+    """One pass over some rows of a cache. Its shapes are fixed, and where it writes is data."""
+
+    def __init__(self, cache: KVCache, row: int, start: Tensor, width: int, span: int) -> None:
+        self.cache, self.row, self.start, self.span = cache, row, start, span
+        self.positions = start[:, None] + torch.arange(width, device=start.device)
+        self._masks: dict[int | None, Tensor] = {}
+
+    def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The layer's keys and values, from this step's first row on."""
+        cache = self.cache
+        if layer not in cache.layers:
+            keys = torch.zeros(cache.rows, kv_heads, cache.capacity, dim, dtype=dtype, device=self.start.device)
+            cache.layers[layer] = keys, torch.zeros_like(keys)
+        keys, values = cache.layers[layer]
+        return (keys[self.row :], values[self.row :]) if self.row else (keys, values)
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        rows, kv_heads, _, dim = keys.shape
+        index = self.positions[:, None, :, None].expand_as(keys)
+        keys, values = (
+            stored[:rows].scatter_(2, index, new)[:, :, : self.span]
+            for stored, new in zip(self.storage(layer.index, kv_heads, dim, keys.dtype), (keys, values), strict=True)
+        )
+        if layer.window not in self._masks:
+            self._masks[layer.window] = causal_mask(self.positions, self.span, layer.window)
+        return masked_attention(layer, queries, keys, values, self._masks[layer.window])
+
+
+class CachePool:
+    """Single-row caches that outlive a prompt, and with them their CUDA graphs."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self._spare: list[KVCache] = []
+
+    def lend(self, owner: Any) -> KVCache:
+        """A cache that comes back when `owner` is dropped."""
+        cache = self._spare.pop() if self._spare else KVCache(self.runtime)
+        weakref.finalize(owner, self._spare.append, cache)
+        return cache

@@ -1,0 +1,99 @@
+"""Where models run, in which precision, and on which kernels."""
+
+import ctypes
+import platform
+import time
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from distill.errors import UserError, require
+from distill.runtime import native
+from distill.runtime.packed import has_onednn
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+KERNELS = ("native", "onednn", "stock")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    dtype: torch.dtype
+    kernels: str
+    cuda_graphs: bool
+
+    @classmethod
+    def choose(
+        cls, device: str = "auto", precision: str = "auto", kernels: str = "auto", cuda_graphs: bool = True
+    ) -> "Runtime":
+        """Resolve each `auto` to the fastest thing that works here."""
+        place = _device(device)
+        on_gpu = place.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(place)
+        else:
+            _keep_freed_memory()
+        if precision == "auto":
+            precision = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        tunable = not on_gpu and precision == "fp32"
+        works = {
+            "native": lambda: tunable and native.library() is not None,
+            "onednn": lambda: tunable and has_onednn(),
+            "stock": lambda: True,
+        }
+        if kernels == "auto":
+            kernels = next(name for name in KERNELS if works[name]())
+        require(works[kernels](), f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
+        return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+    def clock(self) -> float:
+        """Seconds, read once the device has finished its queued work."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()
+
+    def free_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[0]
+        return psutil.virtual_memory().available
+
+    def describe(self) -> dict[str, object]:
+        return {
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor(),
+            "threads": torch.get_num_threads(),
+            "precision": next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype),
+            "kernels": self.kernels,
+            "cuda_graphs": self.cuda_graphs,
+        }
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device(name)
+    index, count = torch.device(name).index or 0, torch.cuda.device_count()
+    if index >= count:
+        raise UserError(f"runtime.device={name}, but torch sees {count} GPUs. Use runtime.device=auto.")
+    return torch.device("cuda", index)
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc from returning mid-sized tensors to the system: each new one would fault its pages in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(trim_threshold, 1 << 30)

@@ -1,0 +1,84 @@
+"""Swaps the modules of a transformers model for tuned, inference-only ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.runtime import native
+from distill.runtime.attention import window_of
+from distill.runtime.cache import CachedStep
+from distill.runtime.packed import NativeLinear, OneDnnLinear, address, checked
+
+# Layers that compute just what the kernel does. Others keep their own code, with packed linear layers.
+_FUSABLE = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "Eagle3Layer")
+
+
+def tune(module: nn.Module, kernels: str) -> nn.Module:
+    """The tuned form of `module`, whose children are replaced in place."""
+    if kernels == "stock":
+        return module
+    if type(module) is nn.Linear:
+        return NativeLinear(module) if kernels == "native" else OneDnnLinear(module)
+    if kernels == "native" and _is_fusable(module):
+        return FusedLayer(module)
+    for name in [name for name, _ in module.named_children()]:
+        setattr(module, name, tune(getattr(module, name), kernels))
+    return module
+
+
+def _is_fusable(layer: Any) -> bool:
+    return (
+        type(layer).__name__ in _FUSABLE
+        and layer.mlp.config.hidden_act == "silu"
+        and layer.mlp.hidden_size % native.LANES == 0
+        and layer.self_attn.head_dim % native.PANEL == 0
+    )
+
+
+class FusedLayer(nn.Module):
+    """A decoder layer as one call.
+
+    Streaming the weights evicts the interpreter from the processor's caches, which makes each of a stock
+    layer's fifty small operations cost many times what it would alone.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        attention, mlp = layer.self_attn, layer.mlp
+        self.index, self.dim, self.hidden = attention.layer_idx, attention.head_dim, mlp.hidden_size
+        self.kv_heads = attention.k_proj.out_features // self.dim
+        self.has_side = hasattr(layer, "hidden_norm")
+        norms = (
+            layer.hidden_norm if self.has_side else layer.input_layernorm,
+            layer.post_attention_layernorm,
+            layer.input_layernorm if self.has_side else None,
+            getattr(attention, "q_norm", None),
+            getattr(attention, "k_norm", None),
+        )
+        # These two lists own the memory that the structure points to.
+        self.norms = [None if norm is None else norm.weight.detach().clone() for norm in norms]
+        self.linears = [
+            NativeLinear(attention.q_proj, attention.k_proj, attention.v_proj),
+            NativeLinear(attention.o_proj),
+            NativeLinear(mlp.gate_proj, mlp.up_proj, gated=True),
+            NativeLinear(mlp.down_proj),
+        ]
+        self.layer = native.Layer(
+            *(linear.matrix for linear in self.linears),
+            *map(address, self.norms),
+            *(attention.q_proj.out_features // self.dim, self.kv_heads, self.dim, window_of(attention) or 0),
+            *(attention.scaling, layer.input_layernorm.variance_epsilon),
+        )
+
+    def forward(
+        self, x: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: CachedStep, **others: Any
+    ) -> Tensor:
+        x = checked(x, self.hidden)
+        side = checked(others["embedded"], self.hidden) if self.has_side else None
+        cos, sin = checked(position_embeddings[0], self.dim), checked(position_embeddings[1], self.dim)
+        keys, values = step.storage(self.index, self.kv_heads, self.dim, x.dtype)
+        y = torch.empty_like(x)
+        pointers = map(address, (x, side, y, cos, sin, keys, values, step.start))
+        native.loaded().decoder_layer(self.layer, *pointers, *x.shape[:2], keys.shape[2], torch.get_num_threads())
+        return y

@@ -1,0 +1,58 @@
+"""CUDA graphs: a pass of fixed shapes is recorded once, then replayed with no Python between its kernels."""
+
+import logging
+import warnings
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+Call = Callable[..., tuple[Tensor, ...]]
+
+
+class Graphs:
+    recordings = 0  # Counted across all instances, so that a timing can tell that it included one.
+
+    def __init__(self) -> None:
+        self._graphs: dict[Hashable, Call] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._recordable = True
+
+    def run(self, key: Hashable, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """`call(*inputs)`. Calls with one key must differ only in the values of their inputs, and be repeatable."""
+        if key not in self._graphs and self._recordable:
+            Graphs.recordings += 1
+            self._recordable = not _waits_for_device(call, inputs)
+            if self._recordable:
+                self._graphs[key] = self._record(call, [x.clone() for x in inputs])
+            else:
+                log.warning("This model reads values back from the GPU in its forward pass, so it runs without graphs.")
+        return self._graphs.get(key, call)(*inputs)
+
+    def _record(self, call: Call, slots: list[Tensor]) -> Call:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._pool):
+            outputs = call(*slots)
+
+        def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
+            for slot, x in zip(slots, inputs, strict=True):
+                slot.copy_(x)
+            graph.replay()
+            return tuple(x.clone() for x in outputs)  # The next replay overwrites them.
+
+        return replay
+
+
+def _waits_for_device(call: Call, inputs: tuple[Tensor, ...]) -> bool:
+    call(*inputs)  # Lazy set-up may wait, and must be over before a recording.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            call(*inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+    return any("called a synchronizing" in str(warning.message) for warning in caught)

@@ -1,0 +1,193 @@
+// fp32 CPU kernels for decoding, where a few rows meet a large matrix and memory sets the pace.
+// Written with GCC/Clang vector types, so that -march=native picks the instructions.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <vector>
+
+using vec = float __attribute__((vector_size(32), aligned(4)));
+using ivec = int32_t __attribute__((vector_size(32)));
+using i64 = int64_t;
+
+constexpr int LANES = 8;
+constexpr int PANEL = 2 * LANES;  // output columns that are stored together: one cache line per input
+constexpr int TILE = 6;           // rows per pass: 12 accumulators fill AVX2's registers
+constexpr int ROWS = 22 * TILE;   // rows that share one reading of the weights
+constexpr int BLOCK = 192;        // inputs per pass: that much of a panel stays in L1
+
+// These two mirror the ctypes structures in native.py.
+struct Matrix {
+  const float *panels, *bias;  // [panels, inputs, PANEL]; [panels, PANEL] or null
+  i64 inputs, outputs, gated;  // A gated panel holds LANES gate and LANES up columns, and yields silu(gate) * up.
+};
+struct Layer {
+  Matrix qkv, out, gate_up, down;
+  const float *attention_norm, *mlp_norm, *side_norm, *q_norm, *k_norm;  // The last three may be null.
+  i64 heads, kv_heads, dim, window;                                      // Window 0 means none.
+  float scale, eps;
+};
+
+static inline vec &at(const float *p) { return *(vec *)p; }
+static inline float total(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms reach fp32's precision.
+static inline vec vexp(vec x) {
+  x = x < -87.0f ? -87.0f : x;
+  x = x > 88.0f ? 88.0f : x;
+  ivec exponent = __builtin_convertvector(x * 1.44269504f + 127.5f, ivec);
+  vec n = __builtin_convertvector(exponent - 127, vec);
+  vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  vec sum = r * (1.0f / 5040) + 1.0f / 720;
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) sum = sum * r + term;
+  return sum * (vec)(exponent << 23);
+}
+
+// Each pass over a block fetches its share of the next one, so arithmetic hides behind the memory stream.
+template <int R>
+static void pass(const float *x, i64 stride, const float *w, i64 count, vec *sums, const char *ahead, i64 pace) {
+  vec acc[R][2];
+  _Pragma("GCC unroll 6") for (int r = 0; r < R; r++) acc[r][0] = sums[2 * r], acc[r][1] = sums[2 * r + 1];
+  _Pragma("GCC unroll 4") for (i64 k = 0; k < count; k++, w += PANEL, ahead += pace) {
+    __builtin_prefetch(ahead, 0, 2);
+    vec low = at(w), high = at(w + LANES);
+    _Pragma("GCC unroll 6") for (int r = 0; r < R; r++) {
+      float value = x[r * stride + k];
+      acc[r][0] += low * value, acc[r][1] += high * value;
+    }
+  }
+  _Pragma("GCC unroll 6") for (int r = 0; r < R; r++) sums[2 * r] = acc[r][0], sums[2 * r + 1] = acc[r][1];
+}
+
+// y [rows, outputs] = x [rows, inputs] times the matrix, plus `residual` if given, which may be y itself.
+extern "C" void linear(const Matrix &matrix, const float *x, const float *residual, float *y, i64 rows, i64 threads) {
+  const float *w = matrix.panels, *bias = matrix.bias;
+  const i64 inputs = matrix.inputs, outputs = matrix.outputs, gated = matrix.gated;
+  static constexpr decltype(&pass<1>) passes[] = {pass<1>, pass<2>, pass<3>, pass<4>, pass<5>, pass<6>};
+  const i64 width = gated ? LANES : PANEL, panels = (outputs + width - 1) / width;
+#pragma omp parallel num_threads(threads)
+  for (i64 first = 0; first < rows; first += ROWS) {
+    const i64 m = std::min<i64>(ROWS, rows - first), tiles = (m + TILE - 1) / TILE;
+    const i64 pace = (PANEL * sizeof(float) + tiles - 1) / tiles;
+#pragma omp for schedule(static) nowait
+    for (i64 p = 0; p < panels; p++) {
+      vec sums[2 * ROWS];
+      for (i64 i = 0; i < 2 * m; i++) sums[i] = bias ? at(bias + p * PANEL + i % 2 * LANES) : vec{};
+      for (i64 k = 0; k < inputs; k += BLOCK) {
+        const float *block = w + (p * inputs + k) * PANEL;
+        const i64 count = std::min<i64>(BLOCK, inputs - k);
+        for (i64 t = 0, row = 0; t < tiles; t++) {
+          const i64 height = (m - row) / (tiles - t);
+          const char *ahead = (const char *)(block + BLOCK * PANEL) + t * count * pace;
+          passes[height - 1](x + (first + row) * inputs + k, inputs, block, count, sums + 2 * row, ahead, pace);
+          row += height;
+        }
+      }
+      for (i64 r = 0; r < m; r++) {
+        vec *result = sums + 2 * r;
+        const i64 offset = (first + r) * outputs + p * width;
+        if (gated) result[0] = result[0] / (1.0f + vexp(-result[0])) * result[1];
+        for (i64 i = 0; i * LANES < width; i++) {
+          const i64 place = offset + i * LANES, left = outputs - p * width - i * LANES;
+          if (left >= LANES) at(y + place) = residual ? result[i] + at(residual + place) : result[i];
+          else for (i64 j = 0; j < left; j++) y[place + j] = result[i][j] + (residual ? residual[place + j] : 0);
+        }
+      }
+    }
+  }
+}
+
+static inline float dot(const float *a, const float *b, i64 size) {
+  vec sum{};
+  for (i64 i = 0; i < size; i += LANES) sum += at(a + i) * at(b + i);
+  return total(sum);
+}
+
+static inline void normalise(const float *x, const float *weight, float *y, i64 size, float eps) {
+  const float scale = 1.0f / std::sqrt(dot(x, x, size) / size + eps);
+  for (i64 i = 0; i < size; i += LANES) at(y + i) = at(x + i) * scale * at(weight + i);
+}
+
+// out [N vectors] = sum of weights[t] * values[t], held in registers.
+template <int N>
+static inline void mix(const float *weights, const float *values, i64 count, i64 dim, float scale, float *out) {
+  vec acc[N] = {};
+  for (i64 t = 0; t < count; t++)
+    _Pragma("GCC unroll 8") for (int i = 0; i < N; i++) acc[i] += weights[t] * at(values + t * dim + i * LANES);
+  for (int i = 0; i < N; i++) at(out + i * LANES) = acc[i] * scale;
+}
+
+// Rotate queries and keys, append keys and values to the cache, and attend causally over each row's own length.
+// qkv [rows, width, heads + 2 kv_heads, dim], changed in place; out [rows, width, heads, dim].
+static void attend(const Layer &layer, float *qkv, const float *cos, const float *sin, float *keys, float *values,
+                   const i64 *start, float *out, i64 rows, i64 width, i64 capacity, i64 threads) {
+  const i64 heads = layer.heads, kv_heads = layer.kv_heads, dim = layer.dim, window = layer.window;
+  const i64 stride = (heads + 2 * kv_heads) * dim, half = dim / 2;
+#pragma omp parallel num_threads(threads)
+  {
+#pragma omp for
+    for (i64 token = 0; token < rows * width; token++) {
+      const i64 row = token / width;
+      const float *c = cos + token * dim, *s = sin + token * dim;
+      for (i64 h = 0; h < heads + kv_heads; h++) {
+        float *x = qkv + token * stride + h * dim;
+        if (layer.q_norm) normalise(x, h < heads ? layer.q_norm : layer.k_norm, x, dim, layer.eps);
+        for (i64 i = 0; i < half; i += LANES) {
+          vec a = at(x + i), b = at(x + half + i);
+          at(x + i) = a * at(c + i) - b * at(s + i);
+          at(x + half + i) = b * at(c + half + i) + a * at(s + half + i);
+        }
+        if (h < heads) continue;
+        const i64 slot = ((row * kv_heads + h - heads) * capacity + start[row] + token % width) * dim;
+        std::copy_n(x, dim, keys + slot);
+        std::copy_n(x + kv_heads * dim, dim, values + slot);
+      }
+    }
+    std::vector<float> buffer(*std::max_element(start, start + rows) + width + LANES);
+    float *scores = buffer.data();
+#pragma omp for schedule(static)
+    for (i64 job = 0; job < rows * heads * width; job++) {
+      const i64 row = job / (heads * width), h = job / width % heads, token = row * width + job % width;
+      const i64 end = start[row] + job % width + 1, first = window ? std::max<i64>(0, end - window) : 0;
+      const i64 count = end - first, slot = ((row * kv_heads + h / (heads / kv_heads)) * capacity + first) * dim;
+      const float *query = qkv + token * stride + h * dim;
+      float top = -INFINITY;
+      for (i64 t = 0; t < count; t++) {
+        for (i64 i = 0; i < dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
+        top = std::max(top, scores[t] = dot(query, keys + slot + t * dim, dim) * layer.scale);
+      }
+      std::fill_n(scores + count, LANES, -INFINITY);
+      vec mass{};
+      for (i64 t = 0; t < count; t += LANES) mass += at(scores + t) = vexp(at(scores + t) - top);
+      float *result = out + (token * heads + h) * dim;
+      i64 i = 0;
+      for (; i + 8 * LANES <= dim; i += 8 * LANES) mix<8>(scores, values + slot + i, count, dim, 1 / total(mass), result + i);
+      for (; i < dim; i += 2 * LANES) mix<2>(scores, values + slot + i, count, dim, 1 / total(mass), result + i);
+    }
+  }
+}
+
+// One pre-norm decoder layer. With `side` (EAGLE-3's token embedding), attention reads [norm(side), norm(x)].
+// x, side, y [rows, width, hidden]; cos, sin [rows, width, dim]; keys, values [rows, kv_heads, capacity, dim];
+// start [rows]. hidden is a multiple of LANES, and dim of PANEL.
+extern "C" void decoder_layer(const Layer &layer, const float *x, const float *side, float *y, const float *cos,
+                              const float *sin, float *keys, float *values, const i64 *start, i64 rows, i64 width,
+                              i64 capacity, i64 threads) {
+  const i64 tokens = rows * width, hidden = layer.out.outputs, inputs = layer.qkv.inputs;
+  static thread_local std::vector<float> scratch[2];
+  const i64 widest = std::max({inputs, layer.qkv.outputs, layer.gate_up.outputs});
+  for (auto &buffer : scratch) buffer.resize(std::max<i64>(buffer.size(), tokens * widest));
+  float *a = scratch[0].data(), *b = scratch[1].data();
+
+#pragma omp parallel for num_threads(threads) if (tokens > 16)
+  for (i64 t = 0; t < tokens; t++) {
+    if (side) normalise(side + t * hidden, layer.side_norm, a + t * inputs, hidden, layer.eps);
+    normalise(x + t * hidden, layer.attention_norm, a + (t + 1) * inputs - hidden, hidden, layer.eps);
+  }
+  linear(layer.qkv, a, nullptr, b, tokens, threads);
+  attend(layer, b, cos, sin, keys, values, start, a, rows, width, capacity, threads);
+  linear(layer.out, a, x, y, tokens, threads);
+#pragma omp parallel for num_threads(threads) if (tokens > 16)
+  for (i64 t = 0; t < tokens; t++) normalise(y + t * hidden, layer.mlp_norm, a + t * hidden, hidden, layer.eps);
+  linear(layer.gate_up, a, nullptr, b, tokens, threads);
+  linear(layer.down, b, y, y, tokens, threads);
+}

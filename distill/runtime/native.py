@@ -1,0 +1,66 @@
+"""Builds kernels.cpp for this processor, once, and loads it."""
+
+import ctypes
+import functools
+import logging
+import os
+import shlex
+import subprocess
+from ctypes import c_float, c_int64, c_void_p
+from pathlib import Path
+
+from distill.errors import first_line
+from distill.files import atomic, digest, user_cache
+
+log = logging.getLogger(__name__)
+
+LANES = 8
+PANEL = 2 * LANES
+_FLAGS = ["-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp", "-fPIC"]
+
+
+class Matrix(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("panels", "bias")),
+        *((name, c_int64) for name in ("inputs", "outputs", "gated")),
+    )
+
+
+class Layer(ctypes.Structure):
+    _fields_ = (
+        *((name, Matrix) for name in ("qkv", "out", "gate_up", "down")),
+        *((name, c_void_p) for name in ("attention_norm", "mlp_norm", "side_norm", "q_norm", "k_norm")),
+        *((name, c_int64) for name in ("heads", "kv_heads", "dim", "window")),
+        *((name, c_float) for name in ("scale", "eps")),
+    )
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """The kernels, or None where there is no C++ compiler with OpenMP."""
+    source = Path(__file__).with_name("kernels.cpp")
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
+    try:
+        # The predefined macros name the instruction set, so unlike nodes that share a home get their own builds.
+        macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
+        path = user_cache() / "kernels" / f"{digest([source.read_text(), compiler, sorted(macros.splitlines())])}.so"
+        if not path.exists():
+            with atomic(path) as scratch:
+                _run([*compiler, "-shared", str(source), "-o", str(scratch)])
+        kernels = ctypes.CDLL(str(path))
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning("The native CPU kernels did not build, so decoding will be slower: %s", first_line(error))
+        return None
+    kernels.linear.argtypes = [ctypes.POINTER(Matrix), *[c_void_p] * 3, *[c_int64] * 2]
+    kernels.decoder_layer.argtypes = [ctypes.POINTER(Layer), *[c_void_p] * 8, *[c_int64] * 4]
+    return kernels
+
+
+def loaded() -> ctypes.CDLL:
+    kernels = library()
+    assert kernels is not None, "Runtime.choose offers the native kernels only where they build"
+    return kernels
+
+
+def _run(command: list[str]) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout

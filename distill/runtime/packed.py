@@ -1,0 +1,99 @@
+"""Inference-only linear layers whose weights are laid out once for the CPU.
+
+Stock `F.linear` repacks its weight on every call with more than one row, so verifying a few tokens
+costs several times as much as decoding one, and speculation loses.
+"""
+
+import contextlib
+import functools
+import mmap
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distill.runtime import native
+from distill.runtime.native import LANES, PANEL
+
+_HUGE_PAGE = 2 << 20
+
+
+@functools.cache
+def has_onednn() -> bool:
+    """The operators are private to torch, so try them."""
+    try:
+        layer, x = nn.Linear(16, 16, device="meta"), torch.ones(2, 16)
+        layer.weight, layer.bias = nn.Parameter(torch.eye(16)), nn.Parameter(torch.ones(16))
+        return torch.equal(OneDnnLinear(layer)(x), x + 1)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+class OneDnnLinear(nn.Module):
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__()
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 8)
+        self.offset = None if layer.bias is None else layer.bias.detach()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.packed, self.offset, "none", [], "")
+
+
+class NativeLinear(nn.Module):
+    """Several layers that read the same input, as one. Their outputs come side by side.
+
+    With `gated`, there are two layers and the output is silu(first) * second.
+    """
+
+    def __init__(self, *layers: nn.Linear, gated: bool = False) -> None:
+        super().__init__()
+        self.gated, self.inputs = gated, layers[0].in_features
+        self.outputs = layers[0].out_features if gated else sum(layer.out_features for layer in layers)
+        self.panels = self._pack([layer.weight for layer in layers])
+        self.offset = None
+        if any(layer.bias is not None for layer in layers):
+            biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
+            self.offset = self._pack([bias[:, None] for bias in biases])
+        self.matrix = native.Matrix(address(self.panels), address(self.offset), self.inputs, self.outputs, gated)
+
+    @torch.no_grad()
+    def _pack(self, weights: list[Tensor]) -> Tensor:
+        """[outputs, inputs] each -> [panels, inputs, PANEL]."""
+        if self.gated:
+            panels = torch.cat([_groups(weight, LANES) for weight in weights], dim=1)
+        else:
+            panels = _groups(torch.cat(weights) if len(weights) > 1 else weights[0], PANEL)
+        return _on_huge_pages(panels.transpose(1, 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = checked(x, self.inputs)
+        y = x.new_empty((*x.shape[:-1], self.outputs))
+        rows = x.numel() // self.inputs
+        native.loaded().linear(self.matrix, x.data_ptr(), None, y.data_ptr(), rows, torch.get_num_threads())
+        return y
+
+
+def checked(x: Tensor, width: int) -> Tensor:
+    """The kernels read raw memory, so nothing unexpected may reach them."""
+    if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
+        raise TypeError(f"expected fp32 rows of {width} on the CPU, got {x.dtype} {tuple(x.shape)} on {x.device}")
+    return x.contiguous()
+
+
+def address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _groups(weight: Tensor, size: int) -> Tensor:
+    if padding := -len(weight) % size:
+        weight = F.pad(weight, (0, 0, 0, padding))
+    return weight.reshape(-1, size, weight.shape[1])
+
+
+def _on_huge_pages(values: Tensor) -> Tensor:
+    """A contiguous copy that streams with few TLB misses, and is returned to the system when freed."""
+    size = values.nbytes + -values.nbytes % _HUGE_PAGE if values.nbytes > _HUGE_PAGE // 2 else values.nbytes
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.float32, count=values.numel()).view(values.shape).copy_(values)

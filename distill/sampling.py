@@ -1,0 +1,66 @@
+"""One sampling setting for reply generation, the loss and evaluation."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from distill.errors import require
+
+
+@dataclass
+class Sampling:
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+
+    def __post_init__(self) -> None:
+        require(0 <= self.temperature < math.inf, f"sampling.temperature is {self.temperature}; use 0 or more.")
+        require(0 < self.top_p <= 1, f"sampling.top_p is {self.top_p}; use a value above 0 and at most 1.")
+        require(self.top_k >= 0, f"sampling.top_k is {self.top_k}; use 0 (off) or more.")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """[rows, vocabulary], warped in the order of transformers' `generate`. Not for greedy decoding."""
+        scores = logits.float() / self.temperature
+        if self.top_k:
+            scores = TopKLogitsWarper(self.top_k)(None, scores)
+        if self.top_p < 1:
+            scores = TopPLogitsWarper(self.top_p)(None, scores)
+        return scores.softmax(-1)
+
+
+def argmax(logits: Tensor) -> Tensor:
+    """Over the last dimension. On a CPU, NumPy's is vectorised and torch's is not."""
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.as_tensor(logits.detach().numpy().argmax(-1))
+    return logits.argmax(-1)
+
+
+def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """A token per row of weights [rows, vocabulary], which need not sum to 1, from uniforms [rows] in [0, 1)."""
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]
+
+
+class Sampler:
+    """A sampling setting with a random stream of its own, so that decoding never disturbs training's."""
+
+    def __init__(self, sampling: Sampling, seed: int = 0, device: torch.device | str = "cpu") -> None:
+        self.sampling = sampling
+        self._generator = torch.Generator(device).manual_seed(seed)
+
+    def uniforms(self, count: int) -> Tensor:
+        return torch.rand(count, generator=self._generator, device=self._generator.device, dtype=torch.float64)
+
+    def pick(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """A token per row, and the probabilities that it was really drawn from (None when greedy)."""
+        if self.sampling.greedy:
+            return argmax(logits), None
+        probabilities = self.sampling.probabilities(logits)
+        return draw(probabilities, self.uniforms(len(logits))), probabilities

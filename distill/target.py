@@ -1,0 +1,108 @@
+"""The target: a plain transformers model, with a cache that rolls back and taps on its residual stream."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distill.errors import UserError, first_line, require
+from distill.pretrained import Pretrained
+from distill.runtime.attention import IMPLEMENTATION
+from distill.runtime.cache import CachedStep, CachePool, KVCache
+from distill.runtime.device import Runtime
+from distill.runtime.fused import tune
+
+
+class Features(NamedTuple):
+    """What the target computed at some positions."""
+
+    taps: Tensor  # [..., taps * hidden]: the residual stream entering each tapped layer
+    final: Tensor  # [..., hidden]: after the last norm, so the head turns it into the exact distribution
+
+
+class Target:
+    def __init__(self, source: Pretrained, runtime: Runtime) -> None:
+        require_attention_only(source)
+        self.source, self.runtime, self.config = source, runtime, source.config
+        model = source.load(runtime.dtype, runtime.device, attention="eager").requires_grad_(False)
+        self.embedding: torch.nn.Embedding = model.get_input_embeddings()
+        self.head_weight: Tensor = model.get_output_embeddings().weight
+        self.head_bias: Tensor | None = model.get_output_embeddings().bias
+        self.vocab_size = len(self.head_weight)
+        self.stop_tokens = _stop_tokens(model, source)
+        self.caches = CachePool(runtime)
+
+        probe = torch.arange(3, 11, device=runtime.device)[None] % self.vocab_size
+        expected = model(probe, use_cache=False).logits.float()
+        model.set_attn_implementation(IMPLEMENTATION)
+        tune(model, runtime.kernels)
+        self.decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        self._check(probe, expected)
+
+    def read(
+        self, cache: KVCache, tokens: Tensor, start: Sequence[int], taps: tuple[int, ...] = (), row: int = 0
+    ) -> Features:
+        """Run tokens [rows, width], each row following the first `start[i]` positions of its row of the cache."""
+        return Features(*cache.run(self._forward, tokens, start=start, row=row, options=(taps,)))
+
+    def logits(self, final: Tensor) -> Tensor:
+        """[..., hidden] -> [..., vocabulary] in fp32."""
+        return after_head(self.config, self._head(final.to(self.runtime.dtype))).float()
+
+    def partial_head(self, vocabulary: Tensor) -> Callable[[Tensor], Tensor]:
+        """`logits` for some tokens only, at their share of the cost."""
+        if len(vocabulary) == self.vocab_size:
+            return self.logits
+        weight, bias = self.head_weight[vocabulary], None if self.head_bias is None else self.head_bias[vocabulary]
+        return lambda final: after_head(self.config, F.linear(final.to(weight.dtype), weight, bias)).float()
+
+    def _forward(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        tapped: list[Tensor] = []
+        # Hooks that last for one pass leave plain decoding nothing to pay.
+        hooks = [self.decoder.layers[t].register_forward_pre_hook(lambda _, args: tapped.append(args[0])) for t in taps]
+        try:
+            final = self.decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return torch.cat(tapped, -1) if taps else final[..., :0], final
+
+    def _check(self, probe: Tensor, expected: Tensor) -> None:
+        """Our cache, kernels and head must reproduce the model's own logits."""
+        refusal = f"{self.source.name} ({self.config.model_type}) is not supported as a target"
+        cache = KVCache(Runtime(self.runtime.device, self.runtime.dtype, self.runtime.kernels, cuda_graphs=False))
+        try:
+            final = [self.read(cache, probe[:, :5], [0]).final, self.read(cache, probe[:, 5:], [5]).final]
+        except (TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
+            raise UserError(f"{refusal}: {first_line(error)}") from error
+        gap = float((self.logits(torch.cat(final, 1)) - expected).norm() / expected.norm())
+        tolerance = 1e-3 if self.runtime.dtype == torch.float32 else 0.15
+        require(gap < tolerance, f"{refusal}: through our cache, its logits differ from its own by {gap:.1%}.")
+
+
+def require_attention_only(source: Pretrained) -> None:
+    kinds = set(getattr(source.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    require(
+        not kinds,
+        f"{source.name} has {', '.join(sorted(kinds))} layers. Rejected tokens can only be rolled back in full and "
+        "sliding-window attention, so this model is not supported.",
+    )
+
+
+def after_head(config: Any, logits: Tensor) -> Tensor:
+    """What Granite, Cohere and Gemma 2 do to their logits."""
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if factor := getattr(config, "logit_scale", None):
+        logits = logits * factor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits
+
+
+def _stop_tokens(model: Any, source: Pretrained) -> frozenset[int]:
+    stops = model.generation_config.eos_token_id
+    stops = source.tokenizer.eos_token_id if stops is None else stops
+    return frozenset([stops] if isinstance(stops, int) else stops or ())

@@ -1,0 +1,89 @@
+"""Every fast path against the plain one."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+from distill.errors import UserError
+from distill.runtime import cache, device, native, packed
+from distill.runtime.cache import KVCache
+from distill.runtime.device import Runtime
+from distill.runtime.fused import FusedLayer
+from distill.runtime.packed import NativeLinear, OneDnnLinear
+from tests import tiny
+
+
+@pytest.mark.parametrize("kind", [NativeLinear, OneDnnLinear])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 133, 300])
+@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(32, 48, False), (401, 37, True), (7, 1, True)])
+def test_packed_linear_equals_stock(kind, rows, inputs, outputs, bias):
+    layer, x = nn.Linear(inputs, outputs, bias), torch.randn(inputs, rows).T
+    assert_close(kind(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
+
+
+def test_gated_linear_equals_stock_over_a_wide_range():
+    gate, up, x = nn.Linear(24, 43), nn.Linear(24, 43), torch.randn(9, 24) * torch.logspace(-2, 2.5, 9)[:, None]
+    assert_close(NativeLinear(gate, up, gated=True)(x), F.silu(gate(x)) * up(x), atol=1e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 9), torch.ones(2, 8, dtype=torch.bfloat16)])
+def test_native_linear_refuses_what_it_would_misread(x):
+    with pytest.raises(TypeError):
+        NativeLinear(nn.Linear(8, 8))(x)
+
+
+def test_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
+    assert Runtime.choose("cpu").kernels == "native"
+    monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    assert Runtime.choose("cpu").kernels == "onednn"
+    assert "did not build" in caplog.text
+
+    class NoOperators:
+        pass
+
+    monkeypatch.setattr(torch.ops, "mkldnn", NoOperators())
+    monkeypatch.setattr(device, "has_onednn", packed.has_onednn.__wrapped__)
+    assert Runtime.choose("cpu").kernels == "stock"
+    with pytest.raises(UserError, match="kernels=onednn cannot run"):
+        Runtime.choose("cpu", kernels="onednn")
+
+
+def test_the_target_runs_on_fused_layers(target):
+    assert all(isinstance(layer, FusedLayer) for layer in target.decoder.layers)
+
+
+@pytest.mark.parametrize("kernels", device.KERNELS)
+@pytest.mark.parametrize("head_dim", [16, 80, 24])
+def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head_dim):
+    """Across a pass that is cut in pieces, a rollback, and a cache that has to grow."""
+    monkeypatch.setattr(cache, "_PASS_WIDTH", 100)
+    target = tiny.load_target(tiny.save_model(tmp_path, head_dim=head_dim), kernels)
+    tokens, kv = torch.randint(3, 64, (1, 270)), KVCache(target.runtime)
+    expected = target.source.load(torch.float32)(tokens, output_hidden_states=True)
+
+    first = target.read(kv, tokens[:, :250], [0], (0, 2))
+    target.read(kv, tokens[:, :5], [250])
+    second = target.read(kv, tokens[:, 250:], [250], (0, 2))
+
+    taps, final = (torch.cat(parts, 1) for parts in zip(first, second, strict=True))
+    assert_close(target.logits(final), expected.logits, atol=2e-4, rtol=1e-4)
+    assert_close(taps, torch.cat([expected.hidden_states[0], expected.hidden_states[2]], -1), atol=2e-4, rtol=1e-4)
+
+
+def test_a_pass_outside_the_cache_is_refused(target):
+    with pytest.raises(ValueError, match="do not fit"):
+        target.read(KVCache(target.runtime, rows=2), torch.ones(2, 1, dtype=torch.long), [0, 0], row=1)
+
+
+def test_caches_are_reused_but_never_shared(target):
+    class Owner:
+        pass
+
+    pool, first, second = cache.CachePool(target.runtime), Owner(), Owner()
+    lent = pool.lend(first)
+    assert pool.lend(second) is not lent
+    del first
+    assert pool.lend(second) is lent

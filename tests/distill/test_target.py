@@ -1,0 +1,82 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from distill import target as target_module
+from distill.drafters.base import Shape
+from distill.errors import UserError
+from distill.pretrained import Pretrained
+from distill.sampling import Sampler
+from eval.decode import decode
+from tests import tiny
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 512}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+KINDS = {
+    "llama3-rope": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}),
+    "tied-with-biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 2}),
+    "qwen3-yarn": ("qwen3", {"rope_parameters": YARN}),
+    "mistral-window": ("mistral", {"sliding_window": 6}),
+    "gemma2": ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3-moe": ("qwen3_moe", {"num_experts": 4} | EXPERTS),
+    "granite": ("granite", {"logits_scaling": 4.0, "head_dim": 8}),
+    "cohere": ("cohere", {"logit_scale": 0.25, "head_dim": 8}),
+    "partial-rope": ("phi3", {"partial_rotary_factor": 0.25}),
+}
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_of_target_trains_every_family_and_decodes_exactly(tmp_path, name):
+    """The reply runs well past the sliding windows."""
+    kind, settings = KINDS[name]
+    folder = tiny.save_model(tmp_path / "model", kind, **settings)
+    target, prompt = tiny.load_target(folder), tiny.prompts(1, seed=1)[0]
+    expected = tiny.generate(folder, prompt, 24)
+    for family, recipe in tiny.RECIPES.items():
+        draft = tiny.reloaded(tiny.trained(target, recipe, max_steps=2).drafter, tmp_path / family, target)
+        assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4)).output_ids == expected
+
+
+def test_a_target_may_be_a_peft_adapter(model, tmp_path):
+    base = Pretrained(str(model))
+    torch.manual_seed(0)
+    adapted = get_peft_model(base.load(), LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    target, prompt = tiny.load_target(tmp_path / "adapter"), tiny.prompts(1)[0]
+
+    output = decode(target, prompt, 16, Sampler(tiny.GREEDY)).output_ids
+
+    assert output == tiny.generate(tmp_path / "merged", prompt, 16) != tiny.generate(model, prompt, 16)
+    assert target.source.fingerprint != base.fingerprint
+    assert target.source.tokenizer.get_vocab() == base.tokenizer.get_vocab()
+
+
+def test_a_hybrid_target_is_refused_with_the_reason(tmp_path):
+    AutoConfig.for_model("qwen3_next").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"linear_attention layers.*rolled back"):
+        tiny.load_target(tmp_path)
+
+
+def test_a_target_whose_logits_we_do_not_reproduce_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(target_module, "after_head", lambda config, logits: logits)
+    with pytest.raises(UserError, match="logits differ from its own"):
+        tiny.load_target(tiny.save_model(tmp_path, "granite", logits_scaling=4.0, head_dim=8))
+
+
+def test_missing_weights_are_not_filled_with_random_ones(tmp_path):
+    path = tiny.save_model(tmp_path) / "model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(path).items() if "layers.1.mlp" not in name}, path)
+    with pytest.raises(UserError, match="lacks 3"):
+        tiny.load_target(tmp_path)
+
+
+def test_the_fingerprint_follows_the_weights_and_not_the_folder(model, tmp_path):
+    same, other = tiny.save_model(tmp_path / "same"), tiny.save_model(tmp_path / "other", seed=1)
+    assert Pretrained(str(model)).fingerprint == Pretrained(str(same)).fingerprint != Pretrained(str(other)).fingerprint

@@ -1,0 +1,119 @@
+"""Tiny random models, and the steps that many tests share."""
+
+import json
+import random
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from conf.schema import TrainConfig
+from distill.drafters.base import Corpus
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.lm import LmRecipe
+from distill.drafters.loading import load_draft
+from distill.objectives.base import Teacher
+from distill.objectives.divergences import ForwardKl
+from distill.objectives.loss import Loss
+from distill.pretrained import Pretrained
+from distill.runtime.device import Runtime
+from distill.sampling import Sampling
+from distill.target import Target
+from train.features import FeatureSource
+from train.generation import ReplyWriter
+from train.step import Trainer
+
+STOP = 2
+GREEDY = Sampling()
+TEMPLATE = "<s> {% for m in messages %}{{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}w3{% endif %}"
+RECIPES = {
+    "eagle3": Eagle3Recipe(vocab_size=40),
+    "lm": LmRecipe(layers=2, depth=3),
+    "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
+}
+
+
+def save_model(folder, kind="llama", tokens=64, seed=0, word="w", template=TEMPLATE, **settings):
+    sizes = {
+        "vocab_size": tokens,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.15,
+        "bos_token_id": 1,
+        "eos_token_id": STOP,
+        "pad_token_id": 0,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | settings))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms and biases start at 1 or 0, where ignoring them would pass.
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2} | {f"{word}{i}": i for i in range(3, tokens)}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special).save_pretrained(folder)
+    return folder
+
+
+def load_target(folder, kernels="auto", stops=False, device="cpu", **runtime):
+    target = Target(Pretrained(str(folder)), Runtime.choose(device, kernels=kernels, **runtime))
+    if not stops:
+        target.stop_tokens = frozenset()
+    return target
+
+
+def prompts(count, tokens=64, seed=0):
+    rng = random.Random(seed)
+    return [(1, 5, 4, *rng.choices(range(3, tokens), k=rng.randint(2, 9))) for _ in range(count)]
+
+
+def write_prompts(path, count, seed=0):
+    rows = [{"prompt": " ".join(f"w{token}" for token in prompt[3:])} for prompt in prompts(count, seed=seed)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def generate(folder, prompt, length, stop=None):
+    """Stock greedy `generate` in fp32."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model.generation_config.eos_token_id = stop
+    tokens = torch.tensor([prompt])
+    output = model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=length, do_sample=False)
+    return output[0, len(prompt) :].tolist()
+
+
+def corpus(target, recipe, count=6, length=14, sampling=GREEDY):
+    writer = ReplyWriter(target, sampling, length)
+    documents = [document for document, _ in writer.write(prompts(count, target.vocab_size))]
+    return Corpus(documents, FeatureSource(target, recipe.feature_layers(target.source)))
+
+
+def trainer(target, recipe, data=None, sampling=GREEDY, objective=None, lr=1e-2, **settings):
+    data = data or corpus(target, recipe, sampling=sampling)
+    torch.manual_seed(0)
+    drafter = recipe.build(target, data)
+    config = TrainConfig(**{"max_steps": 8, "batch_size": 3} | settings)
+    teacher = Teacher(target, drafter.vocabulary, sampling, config.greedy_temperature)
+    return Trainer(
+        drafter, Loss(objective or ForwardKl(), teacher, recipe.depth, chunk=config.chunk), data, config, lr, 0
+    )
+
+
+def trained(target, recipe, **settings):
+    result = trainer(target, recipe, **settings)
+    for step in range(result.steps):
+        result.step(step)
+    return result
+
+
+def reloaded(drafter, folder, target):
+    folder.mkdir(exist_ok=True)
+    drafter.save(folder)
+    return load_draft(str(folder), target)
