@@ -1,0 +1,1 @@
+"""Hydra configs, their schema, and the entry-point wrapper."""

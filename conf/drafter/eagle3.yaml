@@ -1,0 +1,5 @@
+_target_: distill.drafters.eagle3.Eagle3Recipe
+depth: 3            # steps unrolled in training
+vocab_size: 32000   # tokens that the draft can propose; null for all
+taps: null          # three target layers whose input is read; null for 2, L/2 and L-3
+train_head: false   # the head starts as the target's own rows

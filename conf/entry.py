@@ -1,0 +1,89 @@
+"""What every command shares: Hydra's command line, logging, and short messages for users' mistakes."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import hydra
+import torch
+import transformers
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from conf.schema import Config
+from conf.validate import check_user_files, explain, to_config
+from distill.errors import UserError, first_line, require
+
+_TEXT_KEYS = r"draft|(?:target|drafter)\.model|target\.revision|(?:data|eval)\.path|(?:run|cache)\.dir"
+_OUT_OF_MEMORY = (
+    "The GPU ran out of memory. While writing replies, lower replies.batch_size; "
+    "while training, lower train.micro_batch_tokens, train.max_anchors or train.chunk."
+)
+
+
+def run_command(job: Callable[[Config], None]) -> None:
+    @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")
+    @_short_errors()  # Inside too, or Hydra would first print all the overrides.
+    def composed(values: DictConfig) -> None:
+        runtime = HydraConfig.get().runtime
+        folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
+        check_user_files(runtime.choices, folders)
+        config = to_config(values)
+        config.run.name = config.run.name or runtime.choices.get("experiment")
+        require(
+            os.environ.get("WORLD_SIZE", "1") == "1",
+            "A job runs in one process, on one device. Start it without torchrun, or with --nproc-per-node=1.",
+        )
+        job(config)
+
+    _set_up_logging()
+    sys.argv[1:] = map(_quoted, sys.argv[1:])
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
+    with _short_errors():
+        composed()
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError, torch.OutOfMemoryError) as error:
+        sys.exit(f"Error: {_message(error)}")
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command resumes.", file=sys.stderr)
+        sys.exit(130)
+
+
+def _message(error: BaseException) -> str:
+    cause = error.__cause__ or error.__context__
+    if isinstance(error, torch.OutOfMemoryError):
+        return _OUT_OF_MEMORY
+    if isinstance(error, OverrideParseException):
+        return f"Cannot parse the override {error.override}. Write key=value, and quote odd text: \"key='a b'\"."
+    if isinstance(error, OmegaConfBaseException):
+        return explain(error)
+    if isinstance(error, HydraException) and isinstance(cause, OmegaConfBaseException):
+        return explain(cause)
+    if isinstance(error, HydraException):
+        return str(error).split("Config search path:")[0].strip() + (f"\n{first_line(cause)}" if cause else "")
+    return str(error)
+
+
+def _quoted(argument: str) -> str:
+    """Hydra's grammar refuses many paths, and reads the revision 1234e56 as a number. A comma stays a sweep."""
+    match = re.fullmatch(rf"({_TEXT_KEYS})=([^'\",$\\]+)", argument)
+    return f"{match[1]}='{match[2]}'" if match and match[2] != "null" else argument
+
+
+def _set_up_logging() -> None:
+    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    for package in ("distill", "eval", "train", "__main__"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    transformers.logging.disable_progress_bar()

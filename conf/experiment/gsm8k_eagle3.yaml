@@ -1,0 +1,20 @@
+# @package _global_
+# EAGLE-3 for SmolLM2-135M from 1,024 replies, measured at depth 7.
+defaults:
+  - override /target: smollm2_135m
+  - override /data: gsm8k
+  - override /drafter: eagle3_small
+
+data:
+  limit: 1024
+train:
+  epochs: 3
+  greedy_temperature: 0.5
+select:
+  limit: 12
+  evaluations: 3
+  finalists: 1
+eval:
+  limit: 48
+  max_new_tokens: 128
+  depths: [7]

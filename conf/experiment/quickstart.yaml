@@ -1,0 +1,20 @@
+# @package _global_
+# A demonstration for two CPU cores: a small target, a narrow domain, and no login, data download or GPU.
+defaults:
+  - override /target: smollm2_135m
+  - override /data: python_tasks
+  - override /drafter: eagle3_small
+
+data:
+  limit: 512
+train:
+  epochs: 3
+  greedy_temperature: 0.5
+select:
+  limit: 6
+  evaluations: 3
+  timed_limit: 4
+eval:
+  limit: 12
+  max_new_tokens: 96
+  depths: [3, 5]

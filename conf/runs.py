@@ -1,0 +1,91 @@
+"""A run's folder: its name, its lock, and the settings that it belongs to."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from conf.schema import Config
+from distill.errors import UserError, require
+from distill.files import digest, read_json, write_json
+
+SETTINGS_FILE = "settings.json"
+_FORMAT_VERSION = 1
+
+# Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
+_FREE = (
+    *("run.", "wandb.", "cache.", "features.", "runtime.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
+    *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
+)
+
+
+def flatten(value: Any, key: str = "") -> dict[str, Any]:
+    """A config by its dotted keys. The drafter and the objective are named by their classes."""
+    if dataclasses.is_dataclass(value):
+        is_choice = key.startswith(("drafter", "objective"))
+        value = vars(value) | ({"_target_": f"{type(value).__module__}.{type(value).__name__}"} if is_choice else {})
+    if not isinstance(value, dict):
+        return {key: value}
+    return {k: v for name, part in value.items() for k, v in flatten(part, f"{key}.{name}".lstrip(".")).items()}
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """What decides the result of training.
+
+    Keys at their defaults are left out, so that a release that adds a key still finds the runs made before it.
+    """
+    defaults = flatten(Config(drafter=_defaults(config.drafter), objective=_defaults(config.objective)))
+    return {
+        key: value
+        for key, value in flatten(config).items()
+        if not f"{key}.".startswith(_FREE) and (key.endswith("_target_") or defaults.get(key) != value)
+    }
+
+
+def _defaults(choice: Any) -> dict[str, Any]:
+    return {f.name: f.default for f in dataclasses.fields(choice) if f.default is not dataclasses.MISSING}
+
+
+@contextmanager
+def open_run(config: Config, evaluation: bool = False) -> Iterator[Path]:
+    """The run's folder, locked against a second job."""
+    name, identity = (config.run.name or "default").replace("/", "-"), settings_of(config)
+    if evaluation:
+        name, identity = f"{name}-eval", identity | {"draft": config.draft, "limit": config.eval.limit}
+        identity |= flatten(config.runtime)
+    folder = Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
+    require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another job is running in {folder}. Wait for it, or choose another run.dir.") from None
+    with lock:
+        yield folder
+
+
+def require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
+    """Refuse to continue a run under other settings. Only keys that one side lacks count as defaults."""
+    if not (folder / SETTINGS_FILE).exists():
+        return
+    stored = read_json(folder / SETTINGS_FILE, _FORMAT_VERSION)["settings"]
+    changes = [
+        f"{key} ({stored.get(key, 'default')} -> {settings.get(key, 'default')})"
+        for key in sorted(stored.keys() | settings.keys())
+        if stored.get(key, "default") != settings.get(key, "default")
+    ]
+    require(not changes, f"{folder} holds a run with other settings: {', '.join(changes)}. Choose another run.dir.")
+
+
+def require_same_weights(folder: Path, fingerprint: str) -> None:
+    if (folder / SETTINGS_FILE).exists():
+        same = read_json(folder / SETTINGS_FILE)["target_fingerprint"] == fingerprint
+        require(same, f"{folder} holds a run on other weights than the target has now. Choose another run.dir.")
+
+
+def record_settings(folder: Path, settings: dict[str, Any], fingerprint: str, config: Config) -> None:
+    record = {"settings": settings, "target_fingerprint": fingerprint, "config": flatten(config)}
+    write_json(folder / SETTINGS_FILE, {"format_version": _FORMAT_VERSION} | record)

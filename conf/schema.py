@@ -1,0 +1,206 @@
+"""Every config key, with its type, default and allowed values. docs/configuration.md says what each means."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import MISSING
+
+from distill.errors import require
+from distill.runtime.device import KERNELS, PRECISIONS
+from distill.sampling import Sampling
+
+
+class _Rules:
+    """Checks on the keys of one section. A key that is null passes."""
+
+    def __init__(self, section: str, values: object) -> None:
+        self.section, self.values = section, vars(values)
+
+    def between(self, low: float, high: float, *keys: str) -> None:
+        wanted = f"{low} or more" if high == math.inf else f"a value from {low} to {high}"
+        for key in keys:
+            value = self.values[key]
+            self._require(value is None or (low <= value <= high and math.isfinite(value)), key, wanted)
+
+    def at_least(self, low: float, *keys: str) -> None:
+        self.between(low, math.inf, *keys)
+
+    def positive(self, *keys: str) -> None:
+        for key in keys:
+            self._require(self.values[key] is None or 0 < self.values[key] < math.inf, key, "a value above 0")
+
+    def one_of(self, key: str, *choices: str) -> None:
+        self._require(self.values[key] in choices, key, f"one of {', '.join(choices)}")
+
+    def _require(self, holds: bool, key: str, wanted: str) -> None:
+        require(holds, f"{self.section}.{key} is {self.values[key]}; use {wanted}.")
+
+
+@dataclass
+class TargetConfig:
+    model: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+
+@dataclass
+class RuntimeConfig:
+    device: str = "auto"
+    precision: str = "auto"
+    kernels: str = "auto"
+    cuda_graphs: bool = True
+
+    def __post_init__(self) -> None:
+        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
+        require(known, f"runtime.device is {self.device}; use auto, cpu, cuda or cuda:N.")
+        rules = _Rules("runtime", self)
+        rules.one_of("precision", "auto", *PRECISIONS)
+        rules.one_of("kernels", "auto", *KERNELS)
+
+
+@dataclass
+class Prompts:
+    path: str | None = None
+    name: str | None = None
+    split: str = "train"
+    limit: int | None = None
+
+
+@dataclass
+class DataConfig(Prompts):
+    max_prompt_tokens: int = 4096
+
+    def __post_init__(self) -> None:
+        _Rules("data", self).at_least(1, "limit", "max_prompt_tokens")
+
+
+@dataclass
+class EvalConfig(Prompts):
+    split: str = "test"
+    limit: int | None = 48
+    max_new_tokens: int = 256
+    depths: list[int] = field(default_factory=lambda: [3, 5, 7])
+
+    def __post_init__(self) -> None:
+        rules = _Rules("eval", self)
+        rules.at_least(1, "limit")
+        rules.at_least(2, "max_new_tokens")
+        usable = self.depths and all(isinstance(depth, int) and depth >= 1 for depth in self.depths)
+        require(usable, f"eval.depths is {self.depths}; use a list of depths of 1 or more, such as [3,5].")
+        self.depths = sorted(set(self.depths))
+
+
+@dataclass
+class RepliesConfig:
+    max_new_tokens: int | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        rules = _Rules("replies", self)
+        rules.at_least(2, "max_new_tokens")
+        rules.at_least(1, "batch_size")
+
+
+@dataclass
+class FeaturesConfig:
+    mode: str = "auto"
+    max_gb: float = 100.0
+
+    def __post_init__(self) -> None:
+        rules = _Rules("features", self)
+        rules.one_of("mode", "auto", "online", "cache")
+        rules.at_least(0, "max_gb")
+
+
+@dataclass
+class CacheConfig:
+    dir: str = "runs/cache"
+
+
+@dataclass
+class TrainConfig:
+    max_steps: int | None = None
+    epochs: float = 3.0
+    batch_size: int = 8
+    micro_batch_tokens: int = 4096
+    max_anchors: int | None = None
+    optimizer: str = "muon"
+    lr: float | None = None
+    warmup: float = 0.03
+    decay: float = 0.5
+    weight_decay: float = 0.0
+    clip: float = 1.0
+    depth_decay: float = 0.8
+    greedy_temperature: float = 1.0
+    chunk: int = 512
+    log_every: int = 10
+    save_minutes: float = 5.0
+
+    def __post_init__(self) -> None:
+        rules = _Rules("train", self)
+        rules.at_least(1, "max_steps", "batch_size", "micro_batch_tokens", "max_anchors", "chunk", "log_every")
+        rules.positive("epochs", "lr", "clip", "depth_decay", "greedy_temperature")
+        rules.at_least(0, "weight_decay", "save_minutes")
+        rules.between(0, 1, "warmup", "decay", "depth_decay")
+        rules.one_of("optimizer", "muon", "adamw")
+
+
+@dataclass
+class SelectConfig:
+    limit: int = 16
+    evaluations: int = 4
+    finalists: int = 2
+    timed_limit: int = 8
+
+    def __post_init__(self) -> None:
+        _Rules("select", self).at_least(1, "limit", "evaluations", "finalists", "timed_limit")
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = None
+    name: str | None = None
+
+
+@dataclass
+class WandbConfig:
+    mode: str = "auto"
+    project: str = "draftsmith"
+    entity: str | None = None
+
+    def __post_init__(self) -> None:
+        _Rules("wandb", self).one_of("mode", "auto", "online", "offline", "disabled")
+
+
+@dataclass
+class Config:
+    seed: int = 0
+    draft: str | None = None
+    dry_run: bool = False
+    target: TargetConfig = field(default_factory=TargetConfig)
+    drafter: Any = MISSING  # A Recipe, once built from its `_target_`.
+    objective: Any = MISSING  # Likewise an Objective.
+    sampling: Sampling = field(default_factory=Sampling)
+    data: DataConfig = field(default_factory=DataConfig)
+    replies: RepliesConfig = field(default_factory=RepliesConfig)
+    features: FeaturesConfig = field(default_factory=FeaturesConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    select: SelectConfig = field(default_factory=SelectConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.seed < 1 << 63, f"seed is {self.seed}; use a value from 0 to 2^63 - 1.")
+
+    @property
+    def reply_tokens(self) -> int:
+        return self.replies.max_new_tokens or self.eval.max_new_tokens
+
+
+ConfigStore.instance().store(name="schema", node=Config)

@@ -1,0 +1,1 @@
+"""Real speculative decoding: verification, timing, selection and the report."""

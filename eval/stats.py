@@ -1,0 +1,63 @@
+"""Accept length and speedup, as docs/evaluation.md defines them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+from eval.decode import Decoded
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval. One prompt gives no interval."""
+
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.value:.2f}x" + ("" if self.low is None else f" ({self.low:.2f} to {self.high:.2f})")
+
+    @property
+    def above_one(self) -> bool:
+        return self.low is not None and self.low > 1
+
+    @property
+    def below_one(self) -> bool:
+        return self.high is not None and self.high < 1
+
+
+def accept_length(runs: Sequence[Decoded]) -> float:
+    """Tokens emitted per verification, pooled over all rounds."""
+    rounds = [count for run in runs for count in run.rounds]
+    return sum(rounds) / len(rounds) if rounds else 1.0
+
+
+def speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate:
+    """The baseline's wall time per token over that of `runs`, prefill included."""
+    return paired_ratio(*([(run.seconds, len(run.output_ids)) for run in side] for side in (baseline, runs)))
+
+
+def decode_only_speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate | None:
+    """The same without the prefill and its token; None where no reply has a second token."""
+    sides = [[(run.seconds - run.prefill_seconds, sum(run.rounds)) for run in side] for side in (baseline, runs)]
+    return paired_ratio(*sides) if all(any(tokens for _, tokens in side) for side in sides) else None
+
+
+def paired_ratio(first: ArrayLike, second: ArrayLike) -> Estimate:
+    """The ratio of two pooled rates, each given as (numerator, denominator) per prompt.
+
+    The interval is a jackknife over prompts on the log of the ratio, with Student's t. Unlike a bootstrap it
+    keeps its coverage with a handful of prompts.
+    """
+    table = np.hstack([np.asarray(first, float), np.asarray(second, float)])
+    signs, count, totals = np.array([1, -1, -1, 1]), len(table), table.sum(0)
+    centre = np.log(totals) @ signs
+    without_each = totals - table
+    if count < 2 or (without_each <= 0).any():
+        return Estimate(float(np.exp(centre)))
+    margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * (np.log(without_each) @ signs).var())
+    return Estimate(*(float(np.exp(centre + offset)) for offset in (0, -margin, margin)))

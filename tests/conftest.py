@@ -1,0 +1,53 @@
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+from train import cli
+
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def target(model):
+    return tiny.load_target(model)
+
+
+@pytest.fixture(params=tiny.RECIPES)
+def recipe(request):
+    return tiny.RECIPES[request.param]
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch):
+    """Runs `draftsmith <arguments>` in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["draftsmith", *map(str, arguments)])
+        cli.main()
+
+    return run
+
+
+@pytest.fixture
+def small_job(model, tmp_path):
+    """Overrides for a whole run that takes a second."""
+    data = tiny.write_prompts(tmp_path / "prompts.jsonl", 40)
+    sizes = "data.limit=12 train.max_steps=6 eval.limit=3 eval.max_new_tokens=12 eval.depths=[2,3] select.limit=2"
+    return [f"target.model={model}", f"data.path={data}", "runtime.device=cpu", *sizes.split()]

@@ -1,0 +1,111 @@
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from distill.drafters.base import Shape
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.lm import LmRecipe
+from distill.drafters.loading import load_draft
+from distill.drafters.lookup import Lookup
+from distill.runtime.device import KERNELS
+from distill.sampling import Sampler, Sampling
+from eval import verify
+from eval.decode import decode
+from tests import tiny
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_greedy_output_equals_stock_generate(model, tmp_path, kernels):
+    target = tiny.load_target(model, kernels)
+    drafts = [None, Lookup()]
+    for name, recipe in tiny.RECIPES.items():
+        drafts.append(tiny.reloaded(tiny.trained(target, recipe, max_steps=20).drafter, tmp_path / name, target))
+    for prompt in tiny.prompts(2):
+        expected = tiny.generate(model, prompt, 25)
+        for draft, depth in itertools.product(drafts, (1, 4)):
+            result = decode(target, prompt, 25, Sampler(tiny.GREEDY), draft, Shape(depth))
+            assert result.output_ids == expected
+            assert sum(result.rounds) == 24
+
+
+@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.9, top_k=20)], ids=["greedy", "sampled"])
+def test_the_target_as_its_own_draft_fills_every_round(target, model, sampling):
+    draft = load_draft(str(model), target)
+    result = decode(target, tiny.prompts(1)[0], 23, Sampler(sampling), draft, Shape(4))
+    assert result.rounds == [5, 5, 5, 5, 2]
+    assert result.proposed == [4, 4, 4, 4, 1]
+
+
+def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
+    target, prompt = tiny.load_target(model), tiny.prompts(1)[0]
+    draft = load_draft(str(model), target)
+    for stop in set(tiny.generate(model, prompt, 9)):
+        target.stop_tokens = frozenset([stop])
+        result = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(3))
+        assert result.output_ids == tiny.generate(model, prompt, 30, stop)
+        assert sum(result.rounds) == len(result.output_ids) - 1
+
+
+def test_the_baseline_captures_no_features(target, monkeypatch):
+    read, taps = target.read, []
+    monkeypatch.setattr(target, "read", lambda *arguments: taps.append(arguments[3]) or read(*arguments))
+    assert decode(target, tiny.prompts(1)[0], 4, Sampler(tiny.GREEDY)).rounds == [1, 1, 1]
+    assert taps == [()] * 4
+
+
+TOKENS, LENGTH, PROMPT, DRAWS = 6, 4, (1, 3, 4, 5, 3, 4, 0, 3), 1200
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("narrow")
+    return tiny.load_target(tiny.save_model(folder, tokens=TOKENS, num_hidden_layers=3, initializer_range=0.25))
+
+
+def fit(target, draft, sampling):
+    """The p-value of whole decoded replies against their exact probabilities, taken from stock `generate`."""
+    model = target.source.load(torch.float32)
+    model.generation_config.eos_token_id = None
+    replies = torch.tensor(list(itertools.product(range(TOKENS), repeat=LENGTH)))
+    exact = torch.ones(len(replies), dtype=torch.float64)
+    for position in range(LENGTH):
+        tokens = torch.cat([torch.tensor(PROMPT).expand(len(replies), -1), replies[:, :position]], 1)
+        options = {"do_sample": True, "max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+        (scores,) = model.generate(tokens, attention_mask=torch.ones_like(tokens), **options, **vars(sampling)).scores
+        exact *= scores.softmax(-1).gather(1, replies[:, position, None])[:, 0]
+
+    sampler = Sampler(sampling, seed=1)
+    counts = Counter(tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2)).output_ids) for _ in range(DRAWS))
+    seen, expected = torch.tensor([counts[tuple(reply)] for reply in replies.tolist()]), exact / exact.sum() * DRAWS
+    if seen[exact == 0].any():
+        return 0.0
+    common = expected >= 5
+    seen, expected = ([*x[common].tolist(), float(x[~common].sum())] for x in (seen, expected))
+    return chisquare(*((x if expected[-1] else x[:-1]) for x in (seen, expected))).pvalue
+
+
+@pytest.mark.parametrize(
+    ("recipe", "sampling"),
+    [
+        (None, Sampling(0.8, top_p=0.9)),
+        ("lookup", Sampling(1.0)),
+        (LmRecipe(layers=1), Sampling(1.3, top_p=0.85)),
+        (LmRecipe(layers=2), Sampling(0.7, top_k=3)),
+        (Eagle3Recipe(vocab_size=4), Sampling(0.7, top_k=3)),
+    ],
+    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k"],
+)
+def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, recipe, sampling):
+    draft = Lookup() if recipe == "lookup" else None
+    if recipe and not draft:
+        draft = tiny.reloaded(tiny.trained(narrow, recipe, sampling=sampling, max_steps=3).drafter, tmp_path, narrow)
+    assert fit(narrow, draft, sampling) > 1e-3
+
+
+def test_that_check_fails_on_a_wrong_acceptance_rule(narrow, tmp_path, monkeypatch):
+    monkeypatch.setattr(verify, "accepts", lambda p, q, sampler: sampler.uniforms(len(p)) < p)
+    draft = tiny.reloaded(tiny.trainer(narrow, LmRecipe(layers=2)).drafter, tmp_path, narrow)
+    assert fit(narrow, draft, Sampling(0.7, top_k=3)) < 1e-6

@@ -1,0 +1,164 @@
+"""The commands, end to end on a tiny model."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from distill.pretrained import Pretrained
+from tests import tiny
+from train import tracker
+from train.step import Trainer
+
+DRAFTERS = [
+    path.name.removesuffix(".yaml") for path in (files("conf") / "drafter").iterdir() if "smollm" not in path.name
+]
+
+
+def read(path):
+    text = Path(path).read_text()
+    return [json.loads(line) for line in text.splitlines()] if str(path).endswith("l") else json.loads(text)
+
+
+@pytest.mark.parametrize("drafter", sorted(DRAFTERS))
+def test_the_main_job_writes_the_contracts_files(command, small_job, model, capsys, drafter):
+    command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}")
+
+    (folder,) = Path("runs").glob("quickstart-*")
+    report, samples, data = (read(folder / name) for name in ("report.json", "samples.jsonl", "data.json"))
+    rounds = [count for sample in samples for count in sample["rounds"]]
+    assert report["format_version"] == 1
+    assert report["accept_length"] == sum(rounds) / len(rounds)
+    assert max(rounds) <= report["depth"] + 1
+    assert report["speedup"]["low"] < report["speedup"]["value"] < report["speedup"]["high"]
+    assert report["verdict"] in ("ship", "inconclusive", "do_not_ship")
+    assert len(report["selection"]) == 4
+    assert len(samples) == report["identical_outputs"] == 3
+    assert samples[0]["output_ids"] == tiny.generate(model, samples[0]["prompt_ids"], 12, tiny.STOP)
+    assert data["read"] == data["kept"] + sum(data["rejected"].values()) == 40
+    assert data["used"] == {"training": 12, "selection": 2, "test": 3}
+    assert read(folder / "metrics.jsonl")[-1]["test/speedup"] == report["speedup"]["value"]
+    chosen = folder / "checkpoints" / report["checkpoint"] / "model.safetensors"
+    assert (folder / "best" / "model.safetensors").read_bytes() == chosen.read_bytes()
+    assert len(list((folder / "checkpoints").iterdir())) == 2
+    assert "Verdict:" in capsys.readouterr().out
+
+    command("eval", *small_job, f"draft={folder}", f"eval.depths=[{report['depth']}]", "run.dir=again")
+    assert [sample["rounds"] for sample in read("again/samples.jsonl")] == [sample["rounds"] for sample in samples]
+
+
+def test_the_finalists_have_the_highest_accept_lengths(command, small_job):
+    command("distill", *small_job, "train.max_steps=24", "select.evaluations=6", "train.lr=0.1", "run.dir=run")
+    scores = {f"step-{row['step']}": row.get("select/accept_length") for row in read("run/metrics.jsonl")[:-1]}
+    ranked = sorted((score for score in scores.values() if score), reverse=True)
+    assert len(set(ranked)) > 1
+    assert sorted((scores[path.name] for path in Path("run/checkpoints").iterdir()), reverse=True) == ranked[:2]
+
+
+def test_a_sampled_run_with_online_features_writes_no_feature_cache(command, small_job):
+    command(
+        "distill", *small_job, "sampling.temperature=0.8", "sampling.top_k=10", "features.mode=online", "run.dir=run"
+    )
+    assert read("run/report.json")["sampling"]["top_k"] == 10
+    assert [path.name for path in Path("runs/cache").iterdir()] == ["replies-v1"]
+
+
+def test_repeating_the_command_resumes(command, small_job, monkeypatch):
+    job = [*small_job, "select.evaluations=2", "train.log_every=1"]
+    command("distill", *job, "run.dir=whole")
+    step, taken = Trainer.step, []
+
+    def interrupted_once(trainer, number):
+        taken.append(number)
+        if len(taken) == 5:
+            raise KeyboardInterrupt
+        return step(trainer, number)
+
+    monkeypatch.setattr(Trainer, "step", interrupted_once)
+    with pytest.raises(SystemExit):
+        command("distill", *job, "run.dir=run")
+    command("distill", *job, "run.dir=run")
+    report = read("run/report.json")
+    command("distill", *job, "run.dir=run")
+
+    assert taken == [0, 1, 2, 3, 4, 3, 4, 5]
+    assert read("run/report.json") == report
+    losses = [
+        [(row["step"], row.get("train/loss")) for row in read(f"{run}/metrics.jsonl")] for run in ("run", "whole")
+    ]
+    assert losses[0] == losses[1]
+
+    command("distill", *job, "run.dir=run", "eval.limit=4")
+    assert (read("run/report.json")["prompts"], len(taken)) == (4, 8)
+
+
+def test_a_folder_is_not_continued_under_other_settings(command, small_job, tmp_path):
+    model = tiny.save_model(tmp_path / "own")
+    job = [*small_job, f"target.model={model}", "run.dir=run"]
+    command("distill", *job)
+    with pytest.raises(SystemExit, match=r"train\.max_steps \(6 -> 7\)"):
+        command("distill", *job, "train.max_steps=7")
+    with pytest.raises(SystemExit, match="belongs to a training run"):
+        command("eval", *job, "draft=lookup")
+    with FileLock("run/.lock"), pytest.raises(SystemExit, match="Another job"):
+        command("distill", *job)
+    tiny.save_model(model, seed=1)
+    with pytest.raises(SystemExit, match="other weights"):
+        command("distill", *job)
+    tiny.write_prompts(tmp_path / "prompts.jsonl", 40, seed=1)
+    with pytest.raises(SystemExit, match="prompts' content"):
+        command("distill", *job)
+
+
+def test_a_dry_run_loads_no_weights_and_keeps_test_prompts_out_of_training(command, small_job, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pretrained, "load", None)
+    test = tiny.write_prompts(tmp_path / "dt=2026 é.jsonl", 10)
+    command("prepare", *small_job, f"eval.path={test}", "dry_run=true", "run.dir=run")
+    assert read("run/data.json")["rejected"] == {"also a test prompt": 10}
+
+
+def test_the_main_job_uses_the_replies_that_prepare_wrote(command, small_job, caplog):
+    command("prepare", *small_job)
+    command("distill", *small_job)
+    assert "12 cached, 0 to write" in caplog.text
+    assert len(list(Path("runs").glob("default-*"))) == 1
+
+
+def test_lookup_needs_no_training_data(command, model, tmp_path):
+    test = tiny.write_prompts(tmp_path / "test.jsonl", 1)
+    command(
+        "eval", f"target.model={model}", f"eval.path={test}", "draft=lookup", "eval.max_new_tokens=9", "run.dir=run"
+    )
+    report = read("run/report.json")
+    assert [row["depth"] for row in report["test"]] == [3, 5, 7]
+    assert (report["speedup"]["low"], report["verdict"]) == (None, "inconclusive")
+
+
+@pytest.mark.slow
+def test_with_no_login_wandb_logs_offline(command, small_job, monkeypatch, tmp_path):
+    monkeypatch.setattr(tracker, "_logged_in", lambda: False)
+    monkeypatch.delenv("WANDB_MODE")
+    assert tracker.wandb_mode("auto") == tracker.wandb_mode("online") == "offline"
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    command("distill", *small_job, "run.dir=run")
+    (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
+    assert all(name in record.read_bytes() for name in (b"train/loss", b"test/speedup", b"train.max_steps"))
+
+
+def test_a_login_is_found_in_the_environment_or_netrc(monkeypatch, tmp_path):
+    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://localhost:8080")
+    assert tracker.wandb_mode("auto") == "offline"
+    (tmp_path / "netrc").write_text("machine localhost:8080 login user password key\n")
+    assert tracker.wandb_mode("auto") == "online"
+
+
+def test_a_failing_wandb_does_not_stop_the_run(command, small_job, monkeypatch, caplog):
+    monkeypatch.setattr(tracker, "_start", lambda *_: 1 / 0)
+    command("distill", *small_job, "wandb.mode=offline", "run.dir=run")
+    assert "W&B could not start" in caplog.text
+    assert read("run/metrics.jsonl")

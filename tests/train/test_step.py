@@ -1,0 +1,107 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from distill.errors import UserError
+from tests import tiny
+from train.optim import Muon, lr_factor
+from train.resume import Progress, load_state, save_state
+
+
+def weights(trainer):
+    return {name: p.detach().clone() for name, p in trainer.drafter.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_training_lowers_the_loss(target, recipe, optimizer):
+    trainer = tiny.trainer(target, recipe, optimizer=optimizer, max_steps=25, batch_size=6)
+    losses = [trainer.step(step)["train/loss"] for step in range(25)]
+    assert losses[-1] < 0.6 * losses[0]
+
+
+def test_accumulation_changes_nothing(target, recipe):
+    whole, cut = (tiny.trainer(target, recipe, micro_batch_tokens=tokens, max_anchors=9) for tokens in (1000, 10))
+    for step in range(3):
+        first, second = whole.step(step), cut.step(step)
+        for key in ("train/loss", "train/grad_norm"):
+            assert first[key] == pytest.approx(second[key], rel=1e-3)
+
+
+def test_gradients_are_clipped(target):
+    trainer, norms = tiny.trainer(target, tiny.RECIPES["eagle3"], clip=0.01), []
+    parameters = [parameter for parameter in trainer.drafter.parameters() if parameter.requires_grad]
+    trainer.optimizers[0].register_step_pre_hook(
+        lambda *_: norms.append(torch.cat([p.grad.flatten() for p in parameters]).norm())
+    )
+    assert trainer.step(0)["train/grad_norm"] > 0.1
+    assert norms[0] == pytest.approx(0.01, rel=1e-3)
+
+
+def test_an_epoch_visits_each_document_once(target):
+    trainer = tiny.trainer(target, tiny.RECIPES["lm"], max_steps=None, epochs=2)
+    seen = [
+        document for step in range(trainer.steps) for group, _ in trainer._micro_batches(step) for document in group
+    ]
+    assert len(seen) == 12
+    assert set(seen[:6]) == set(seen[6:]) == set(trainer.corpus.documents)
+    assert seen[:6] != seen[6:]
+
+
+def test_in_bf16_every_weight_stays_fp32_and_moves(model, recipe, tmp_path):
+    """Updates of this size round away in bf16 weights."""
+    target = tiny.load_target(model, precision="bf16")
+    trainer, outputs = tiny.trainer(target, recipe, lr=1e-4, max_steps=3), []
+    linear = next(module for module in trainer.drafter.modules() if isinstance(module, torch.nn.Linear))
+    hook = linear.register_forward_hook(lambda _, inputs, output: outputs.append(output.dtype))
+    before = weights(trainer)
+    for step in range(3):
+        trainer.step(step)
+    hook.remove()
+    assert set(outputs) == {torch.bfloat16}
+    for name, after in weights(trainer).items():
+        assert after.dtype == torch.float32
+        assert not torch.equal(after, before[name]), name
+    assert {p.dtype for p in tiny.reloaded(trainer.drafter, tmp_path, target).parameters()} == {torch.bfloat16}
+
+
+def test_ten_steps_equal_five_and_five(target, recipe, tmp_path):
+    settings = {"max_steps": 10, "max_anchors": 9}
+    whole, first, second = (
+        tiny.trained(target, recipe, **settings),
+        *(tiny.trainer(target, recipe, **settings) for _ in "ab"),
+    )
+    for step in range(5):
+        first.step(step)
+    save_state(tmp_path / "state", first, Progress(5, {"step-5": 1.5}))
+    assert load_state(tmp_path / "state", second) == Progress(5, {"step-5": 1.5})
+    for step in range(5, 10):
+        second.step(step)
+    assert_close(weights(second), weights(whole), atol=0, rtol=0)
+
+
+def test_a_loss_that_is_not_finite_stops_before_the_update(target):
+    trainer = tiny.trainer(target, tiny.RECIPES["eagle3"])
+    trainer.drafter.fc.scale[0] = torch.nan
+    before = weights(trainer)
+    with pytest.raises(UserError, match="not finite at step 1"):
+        trainer.step(0)
+    assert_close(weights(trainer), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(16, 40), (40, 16)])
+def test_muon_follows_torchs(shape):
+    ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in "ab")
+    optimizers = (
+        Muon([ours], 0.1, 0.1, torch.float32),
+        torch.optim.Muon([theirs], 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
+    )
+    for seed in range(3):
+        gradient = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        ours.grad, theirs.grad = gradient, gradient.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()
+
+
+def test_the_schedule_warms_up_holds_and_decays():
+    assert [lr_factor(step, 10, 0.2, 0.4) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]

@@ -1,0 +1,17 @@
+"""The `draftsmith` script. Unlike `python -m`, it works where the user's own train.py would shadow our package."""
+
+import importlib
+import sys
+
+COMMANDS = {"distill": "train.distill", "prepare": "train.prepare", "eval": "eval.run"}
+_USAGE = f"Usage: draftsmith <{'|'.join(COMMANDS)}> [key=value ...]"
+
+
+def main() -> None:
+    command = sys.argv.pop(1) if len(sys.argv) > 1 else None
+    if command in ("-h", "--help"):
+        print(_USAGE)
+    elif command in COMMANDS:
+        importlib.import_module(COMMANDS[command]).main()
+    else:
+        sys.exit(_USAGE)

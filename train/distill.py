@@ -1,0 +1,122 @@
+"""`python -m train.distill`: prompts, replies, distillation, selection, test and report. Repeating it resumes."""
+
+import logging
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from conf.entry import run_command
+from conf.runs import open_run, record_settings, require_same_weights
+from conf.schema import Config
+from distill.data.prompts import Prompt, Splits
+from distill.drafters.loading import load_draft
+from distill.files import atomic, digest, read_json, write_json
+from distill.objectives.base import Teacher
+from distill.objectives.loss import Loss
+from distill.vocab import coverage
+from eval.inputs import load_bench
+from eval.measure import Bench
+from eval.report import FORMAT_VERSION, print_report
+from eval.run import report_on
+from eval.select import Race
+from eval.stats import accept_length
+from train.loop import train
+from train.prepare import build_corpus, check_inputs, record_data
+from train.step import Trainer
+from train.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+
+def distill(config: Config) -> None:
+    source, data = check_inputs(config)
+    with open_run(config) as folder:
+        settings = record_data(config, data, folder)
+        if config.dry_run:
+            return
+        bench = load_bench(config, source)
+        require_same_weights(folder, source.fingerprint)
+        record_settings(folder, settings, source.fingerprint, config)
+
+        tested_on = digest([data.splits.test, bench.target.runtime.describe()])
+        report = read_json(folder / "report.json", FORMAT_VERSION) if (folder / "report.json").exists() else {}
+        if report.get("tested_on") == tested_on and (folder / "best").is_dir():
+            log.info("This run is finished.")
+        else:
+            with Tracker(config, folder) as tracker:
+                selection = _selection(config, bench, data.splits, tracker, folder)
+                extra = {"selection": selection["table"], "checkpoint": selection["checkpoint"], "tested_on": tested_on}
+                best = str(folder / "best")
+                report = report_on(bench, best, [selection["depth"]], data.splits.test, folder, **extra)
+                tracker.log(selection["steps"], _test_metrics(report))
+        print_report(report, folder)
+
+
+def _selection(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> dict[str, Any]:
+    """Train and select, unless that is done. The winner is in best/."""
+    path = folder / "selection.json"
+    if not (path.exists() and (folder / "best").is_dir()):
+        steps, finalists = _train(config, bench, splits, tracker, folder)
+        selection = _select(config, bench, finalists, splits.selection[: config.select.timed_limit])
+        with atomic(folder / "best") as scratch:
+            shutil.copytree(finalists[0].with_name(selection["checkpoint"]), scratch)
+        write_json(path, {"format_version": FORMAT_VERSION, "steps": steps} | selection)
+    return read_json(path, FORMAT_VERSION)
+
+
+def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, list[Path]]:
+    target = bench.target
+    corpus = build_corpus(config, target, splits.training)
+    torch.manual_seed(config.seed)
+    drafter = config.drafter.build(target, corpus)
+    trainable = sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
+    covered = coverage(corpus.documents, drafter.vocabulary)
+    log.info(
+        "Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, 100 * covered
+    )
+    teacher = Teacher(target, drafter.vocabulary, config.sampling, config.train.greedy_temperature)
+    loss = Loss(config.objective, teacher, config.drafter.depth, config.train.depth_decay, config.train.chunk)
+    trainer = Trainer(drafter, loss, corpus, config.train, config.train.lr or config.drafter.default_lr, config.seed)
+    origin = {
+        "target": target.source.name,
+        "fingerprint": target.source.fingerprint,
+        "sampling": asdict(config.sampling),
+    }
+
+    def evaluate(path: Path) -> float:
+        """Decode with the saved files, so that a fault in saving shows during training and not in serving."""
+        with atomic(path) as scratch:
+            scratch.mkdir()
+            drafter.save(scratch)
+            write_json(scratch / "draftsmith.json", {"format_version": FORMAT_VERSION} | origin)
+        arm = bench.arm(load_draft(str(path), target), max(config.eval.depths))
+        return accept_length(bench.count(arm, splits.selection, "Decoding"))
+
+    return trainer.steps, train(trainer, evaluate, config.select, tracker, folder)
+
+
+def _select(config: Config, bench: Bench, finalists: list[Path], prompts: list[Prompt]) -> dict[str, Any]:
+    if len(finalists) == len(config.eval.depths) == 1:  # Nothing to choose between.
+        return {"checkpoint": finalists[0].name, "depth": config.eval.depths[0], "table": []}
+    drafts = {path.name: load_draft(str(path), bench.target) for path in finalists}
+    race = Race.run(bench, drafts, config.eval.depths, prompts, "Selecting")
+    return {"checkpoint": race.winner.draft, "depth": race.winner.depth, "table": race.table()}
+
+
+def _test_metrics(report: dict[str, Any]) -> dict[str, float]:
+    speedup = report["speedup"]
+    bounds = {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
+    return (
+        {f"test/{key}": report[key] for key in ("accept_length", "depth")} | {"test/speedup": speedup["value"]} | bounds
+    )
+
+
+def main() -> None:
+    run_command(distill)
+
+
+if __name__ == "__main__":
+    main()
