@@ -36,7 +36,7 @@ def _build(node: Any, section: str, kind: type) -> Any:
     """The dataclass that `_target_` names is the schema of the keys beside it."""
     require(
         isinstance(node, dict) and "_target_" in node,
-        f"Choose the {section} with {section}=<name>, or in an experiment with `defaults: [override /{section}: <name>]`.",
+        f"Choose it with {section}=<name>, or `override /{section}: <name>` under an experiment's defaults.",
     )
     try:
         schema = get_class(node["_target_"])

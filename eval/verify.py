@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from distill.batch import shared_length
 from distill.drafters.base import Proposal
 from distill.sampling import Sampler, argmax, draw
 
@@ -16,13 +17,13 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> list[int]:
     proposed = proposal.tokens.tolist()
     if sampler.sampling.greedy:
         best = argmax(logits).tolist()
-        return best[: _leading([a == b for a, b in zip(proposed, best, strict=False)]) + 1]
+        return best[: shared_length(proposed, best) + 1]
     p = sampler.sampling.probabilities(logits)
     q = proposal.probabilities
     if q is None:
         q = torch.zeros_like(p[:-1]).scatter_(1, proposal.tokens[:, None], 1.0)
     index = proposal.tokens[:, None]
-    count = _leading(accepts(p.gather(1, index)[:, 0], q.gather(1, index)[:, 0], sampler).tolist())
+    count = [*accepts(p.gather(1, index)[:, 0], q.gather(1, index)[:, 0], sampler).tolist(), False].index(False)
     leftover = p[count] if count == len(proposed) else F.relu(p[count] - q[count])
     leftover = torch.where(leftover.sum() > 0, leftover, p[count])  # Rounding can reject where p equals q.
     return [*proposed[:count], int(draw(leftover[None], sampler.uniforms(1)))]
@@ -31,7 +32,3 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> list[int]:
 def accepts(p: Tensor, q: Tensor, sampler: Sampler) -> Tensor:
     """Each token with probability min(1, p / q)."""
     return sampler.uniforms(len(p)) * q < p
-
-
-def _leading(flags: list[bool]) -> int:
-    return [*flags, False].index(False)

@@ -1,31 +1,31 @@
 """`python -m train.distill`: prompts, replies, distillation, selection, test and report. Repeating it resumes."""
 
+import functools
 import logging
 import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from conf.entry import run_command
 from conf.runs import open_run, record_settings, require_same_weights
 from conf.schema import Config
+from distill.batch import Document
 from distill.data.prompts import Prompt, Splits
+from distill.drafters.base import Corpus
 from distill.drafters.loading import load_draft
 from distill.files import atomic, digest, read_json, write_json
-from distill.objectives.base import Teacher
-from distill.objectives.loss import Loss
 from distill.vocab import coverage
 from eval.inputs import load_bench
 from eval.measure import Bench
+from eval.predict import predicted_accept_length
 from eval.report import FORMAT_VERSION, print_report
 from eval.run import report_on
 from eval.select import Race
 from eval.stats import accept_length
-from train.loop import train
+from train.loop import Evaluation, train
 from train.prepare import build_corpus, check_inputs, record_data
-from train.step import Trainer
+from train.step import Trainer, build_trainer
 from train.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -68,34 +68,28 @@ def _selection(config: Config, bench: Bench, splits: Splits, tracker: Tracker, f
 
 
 def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, list[Path]]:
-    target = bench.target
-    corpus = build_corpus(config, target, splits.training)
-    torch.manual_seed(config.seed)
-    drafter = config.drafter.build(target, corpus)
-    trainable = sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
-    covered = coverage(corpus.documents, drafter.vocabulary)
-    log.info(
-        "Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, 100 * covered
-    )
-    teacher = Teacher(target, drafter.vocabulary, config.sampling, config.train.greedy_temperature)
-    loss = Loss(config.objective, teacher, config.drafter.depth, config.train.depth_decay, config.train.chunk)
-    trainer = Trainer(drafter, loss, corpus, config.train, config.train.lr or config.drafter.default_lr, config.seed)
-    origin = {
-        "target": target.source.name,
-        "fingerprint": target.source.fingerprint,
-        "sampling": asdict(config.sampling),
-    }
-
-    def evaluate(path: Path) -> float:
-        """Decode with the saved files, so that a fault in saving shows during training and not in serving."""
-        with atomic(path) as scratch:
-            scratch.mkdir()
-            drafter.save(scratch)
-            write_json(scratch / "draftsmith.json", {"format_version": FORMAT_VERSION} | origin)
-        arm = bench.arm(load_draft(str(path), target), max(config.eval.depths))
-        return accept_length(bench.count(arm, splits.selection, "Decoding"))
-
+    corpus = build_corpus(config, bench.target, splits.training)
+    trainer = build_trainer(config, bench.target, corpus)
+    trainable = sum(parameter.numel() for parameter in trainer.drafter.parameters() if parameter.requires_grad)
+    covered = 100 * coverage(corpus.documents, trainer.drafter.vocabulary)
+    log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, covered)
+    evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths))
     return trainer.steps, train(trainer, evaluate, config.select, tracker, folder)
+
+
+def _evaluate(trainer: Trainer, bench: Bench, prompts: list[Prompt], depth: int, path: Path) -> Evaluation:
+    """Decode with the saved files, so that a fault in saving shows during training and not in serving."""
+    source = bench.target.source
+    origin = {"target": source.name, "fingerprint": source.fingerprint, "sampling": asdict(bench.sampling)}
+    with atomic(path) as scratch:
+        scratch.mkdir()
+        trainer.drafter.save(scratch)
+        write_json(scratch / "draftsmith.json", {"format_version": FORMAT_VERSION} | origin)
+    runs = bench.count(bench.arm(load_draft(str(path), bench.target), depth), prompts, "Decoding")
+    replies = Corpus([Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs], trainer.corpus.features)
+    return Evaluation(
+        accept_length(runs), predicted_accept_length(trainer.drafter, trainer.loss.teacher, replies, depth)
+    )
 
 
 def _select(config: Config, bench: Bench, finalists: list[Path], prompts: list[Prompt]) -> dict[str, Any]:

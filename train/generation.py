@@ -1,6 +1,5 @@
 """Continuous batching: the target writes many replies at once, and a finished row makes way for the next prompt."""
 
-import os
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from distill.batch import Document
+from distill.batch import Document, shared_length
 from distill.data.prompts import Prompt
 from distill.files import digest
 from distill.runtime.cache import KVCache
@@ -66,7 +65,7 @@ class ReplyWriter:
 
     def _prefill_shared(self, cache: KVCache, prompts: Sequence[Prompt]) -> tuple[int, list[Tensor]]:
         """Read the prompts' common opening, such as a system prompt, once for all rows."""
-        opening = os.path.commonprefix([prompt[:-1] for prompt in prompts])
+        opening = prompts[0][: shared_length(*(prompt[:-1] for prompt in prompts))]
         if not opening:
             return 0, []
         tokens = torch.tensor([opening], device=self.target.runtime.device)

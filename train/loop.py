@@ -1,9 +1,13 @@
 """The training loop. It keeps the checkpoints whose real accept length is highest."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
+
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 from conf.schema import SelectConfig
 from distill.files import remove
@@ -14,31 +18,39 @@ from train.tracker import Tracker
 
 STATE_FILE = "state.safetensors"
 CHECKPOINTS = "checkpoints"
+_TOLERATED_GAP = 0.15
+
+log = logging.getLogger(__name__)
+
+
+class Evaluation(NamedTuple):
+    accept_length: float  # Really decoded, with the saved draft.
+    predicted_accept_length: float  # By the training code, on the same replies.
 
 
 def train(
-    trainer: Trainer, evaluate: Callable[[Path], float], select: SelectConfig, tracker: Tracker, folder: Path
+    trainer: Trainer, evaluate: Callable[[Path], Evaluation], select: SelectConfig, tracker: Tracker, folder: Path
 ) -> list[Path]:
     """Train, or go on training, and return the finalists.
 
-    `evaluate` saves the draft at the path that it is given, and returns its accept length.
+    `evaluate` saves the draft at the path that it is given, and decodes with it.
     """
     config, steps, checkpoints = trainer.config, trainer.steps, folder / CHECKPOINTS
     evaluations = {math.ceil(steps * (index + 1) / select.evaluations) for index in range(select.evaluations)}
     state = load_state(folder / STATE_FILE, trainer)
     tracker.rewind(state.step)
     saved = time.monotonic()
-    with progress("Training", total=steps, initial=state.step, unit="step") as bar:
+    with progress("Training", total=steps, initial=state.step, unit="step") as bar, logging_redirect_tqdm():
         while state.step < steps:
             metrics = trainer.step(state.step)
             state.step += 1
             evaluating = state.step in evaluations
             if evaluating:
                 name = f"step-{state.step}"
-                metrics["select/accept_length"] = state.shortlist[name] = evaluate(checkpoints / name)
-                latest_first = reversed(sorted(state.shortlist, key=lambda name: int(name.removeprefix("step-"))))
-                finalists = sorted(latest_first, key=lambda name: -state.shortlist[name])[: select.finalists]
-                state.shortlist = {name: state.shortlist[name] for name in finalists}
+                evaluation = _announced(state.step, evaluate(checkpoints / name))
+                metrics |= {f"select/{key}": value for key, value in evaluation._asdict().items()}
+                scores = [(name, evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
+                state.shortlist = dict(sorted(scores, key=lambda item: -item[1])[: select.finalists])
             if evaluating or state.step == 1 or state.step % config.log_every == 0:
                 tracker.log(state.step, metrics)
             if evaluating or time.monotonic() - saved > 60 * config.save_minutes:
@@ -47,7 +59,17 @@ def train(
                 for path in checkpoints.glob("*"):  # Only now, so that a saved state never names a missing one.
                     if path.name not in state.shortlist:
                         remove(path)
-            best = f", accept length {max(state.shortlist.values()):.2f}" if state.shortlist else ""
-            bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}{best}", refresh=False)
+            bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
             bar.update()
     return [checkpoints / name for name in state.shortlist]
+
+
+def _announced(step: int, evaluation: Evaluation) -> Evaluation:
+    decoded, predicted = evaluation
+    log.info("Step %d: accept length %.2f decoded, %.2f predicted.", step, decoded, predicted)
+    if abs(decoded - predicted) > _TOLERATED_GAP * predicted:
+        log.warning(
+            "Training and decoding disagree: the saved draft does not do what the trained one does. "
+            "When sampling, few selection tokens (select.limit) can also part them by chance."
+        )
+    return evaluation

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from conf.schema import TrainConfig
+from conf.schema import Config, TrainConfig
 from distill.batch import Batch, Document
 from distill.drafters.base import Corpus, Drafter
 from distill.errors import require
+from distill.objectives.base import Teacher
 from distill.objectives.loss import Loss
+from distill.target import Target
 from train.optim import build_optimizers, lr_factor
 
 
@@ -78,6 +80,15 @@ class Trainer:
         if limit is None or len(document.anchors) <= limit:
             return document.anchors
         return sorted(random.Random(f"anchors {self.seed} {sample}").sample(document.anchors, limit))
+
+
+def build_trainer(config: Config, target: Target, corpus: Corpus) -> Trainer:
+    """A new draft, with its loss and optimisers."""
+    torch.manual_seed(config.seed)
+    drafter, train = config.drafter.build(target, corpus), config.train
+    teacher = Teacher(target, drafter.vocabulary, config.sampling, train.greedy_temperature)
+    loss = Loss(config.objective, teacher, config.drafter.depth, train.depth_decay, train.chunk)
+    return Trainer(drafter, loss, corpus, train, train.lr or config.drafter.default_lr, config.seed)
 
 
 @functools.lru_cache(maxsize=2)

@@ -20,7 +20,7 @@ def checked_taps(taps: Sequence[int], target: Pretrained) -> tuple[int, ...]:
     layers = target.config.num_hidden_layers
     require(
         taps and list(taps) == sorted(set(taps)) and taps[0] >= 0 and taps[-1] < layers,
-        f"The taps {list(taps)} do not fit {target.name}: they must be distinct, ascending, and from 0 to {layers - 1}.",
+        f"The taps {list(taps)} do not fit {target.name}: they must ascend, and lie from 0 to {layers - 1}.",
     )
     return tuple(taps)
 

@@ -1,7 +1,6 @@
 """A standalone language model with the target's tokenizer, as a draft."""
 
 import copy
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distill.batch import Batch
+from distill.batch import Batch, shared_length
 from distill.drafters.base import Corpus, Drafter, Proposal, Recipe, Shape, Unroll, cast_parameters
 from distill.errors import require
 from distill.files import read_json, write_json
@@ -181,7 +180,7 @@ class _State:
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         if self.guesses is not None:
-            self.cached += len(os.path.commonprefix([self.guesses.tolist(), list(tokens[:-1])]))
+            self.cached += shared_length(self.guesses.tolist(), tokens[:-1])
         self.tokens, self.guesses = [*self.tokens, *tokens], None
 
     def _read(self, end: int) -> Tensor:

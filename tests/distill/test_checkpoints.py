@@ -47,8 +47,13 @@ def test_eagle3_is_saved_in_the_portable_layout(tmp_path):
     assert {key: config[key] for key in expected} == expected
     layer = {
         **dict.fromkeys(["input_layernorm", "hidden_norm", "post_attention_layernorm"], (32,)),
-        "self_attn.q_proj": (64, 64), "self_attn.k_proj": (32, 64), "self_attn.v_proj": (32, 64),
-        "self_attn.o_proj": (32, 64), "mlp.gate_proj": (48, 32), "mlp.up_proj": (48, 32), "mlp.down_proj": (32, 48),
+        "self_attn.q_proj": (64, 64),
+        "self_attn.k_proj": (32, 64),
+        "self_attn.v_proj": (32, 64),
+        "self_attn.o_proj": (32, 64),
+        "mlp.gate_proj": (48, 32),
+        "mlp.up_proj": (48, 32),
+        "mlp.down_proj": (32, 48),
     }
     shapes = {"fc": (32, 96), "norm": (32,), "lm_head": (40, 32), "embed_tokens": (64, 32), "d2t": (40,), "t2d": (64,)}
     shapes |= {f"midlayer.{name}": shape for name, shape in layer.items()}

@@ -1,0 +1,63 @@
+"""What the benchmarks share. They take the product's own config overrides."""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from conf.entry import run_command
+from conf.schema import Config
+from distill.progress import progress
+from distill.runtime.device import Runtime
+
+
+def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults: object) -> None:
+    """Each keyword becomes an option. All other arguments go to Hydra."""
+    parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, allow_abbrev=False)
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default, help=f"({default})")
+    options, sys.argv[1:] = parser.parse_known_args()
+    run_command(lambda config: job(config, options))
+
+
+def interleave(
+    arms: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
+    """Median seconds per arm, after one warm-up call each."""
+    seconds: dict[str, list[float]] = {name: [] for name in arms}
+    for _ in progress("Timing", range(repeats + 1), leave=False):
+        for name, arm in arms.items():
+            began = clock()
+            arm()
+            seconds[name].append(clock() - began)
+    return {name: statistics.median(times[1:]) for name, times in seconds.items()}
+
+
+class Limits:
+    """Probes of the machine, to be timed among the other arms."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        place = {"device": runtime.device, "dtype": runtime.dtype}
+        size = 8192 if runtime.device.type == "cuda" else 2048
+        self._memory = torch.ones((1 << 30) // runtime.dtype.itemsize, **place)
+        self._square = torch.randn(size, size, **place)
+        self.bytes, self.flops = self._memory.nbytes, 2 * size**3
+
+    def read(self) -> None:
+        self._memory.sum()
+
+    def multiply(self) -> None:
+        self._square @ self._square
+
+
+def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row))
+    Console(width=160, markup=False, highlight=False).print(title, table)

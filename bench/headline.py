@@ -1,0 +1,61 @@
+"""A distilled standalone draft beside the sibling that it started from, and stock assisted generation."""
+
+import argparse
+import time
+from typing import Any
+
+import torch
+
+from bench.common import run_benchmark, show
+from conf.schema import Config
+from distill.data.prompts import Prompt
+from distill.drafters.loading import load_draft
+from distill.errors import require
+from distill.pretrained import Pretrained
+from eval.decode import Decoded
+from eval.inputs import load_bench, open_target, read_test_data
+from eval.measure import Arm
+from eval.stats import accept_length, speedup
+
+
+def assisted(model: Any, assistant: Any) -> Arm:
+    def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
+        tokens, began = torch.tensor([prompt], device=model.device), time.perf_counter()
+        settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "assistant_model": assistant}
+        output = model.generate(tokens, attention_mask=torch.ones_like(tokens), **settings)[0, len(prompt) :].tolist()
+        return Decoded(list(prompt), output, seconds=time.perf_counter() - began)
+
+    return run
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    sibling = getattr(config.drafter, "model", None)
+    require(
+        config.draft and sibling and config.sampling.greedy, "This needs draft=, drafter.model= and greedy decoding."
+    )
+    source = open_target(config)
+    prompts, bench = read_test_data(config, source).splits.test, load_bench(config, source)
+    target, runtime, depth = bench.target, bench.target.runtime, max(config.eval.depths)
+    arms = {
+        "plain": bench.arm(),
+        "distilled": bench.arm(load_draft(str(config.draft), target), depth),
+        "untrained sibling": bench.arm(load_draft(str(sibling), target), depth),
+    }
+    stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (source.name, str(sibling)))
+    few = options.stock_prompts  # The stock arm takes as long as all the others together.
+    runs = bench.time(arms | {"stock assisted": assisted(*stock)}, prompts[:few], "With stock")
+    for name, more in bench.time(arms, prompts[few:], "Without").items() if prompts[few:] else ():
+        runs[name] += more
+
+    rows = []
+    for name, own in runs.items():
+        plain, distilled = runs["plain"][: len(own)], runs["distilled"][: len(own)]
+        same = sum(a.output_ids == b.output_ids for a, b in zip(own, plain, strict=True))
+        length = accept_length(own) if own[0].rounds else "-"
+        rows.append([name, len(own), same, length, speedup(plain, own), speedup(own, distilled)])
+    columns = ["Path", "Prompts", "Same text", "Accept length", "Over plain", "Distilled over this"]
+    show(f"{source.name}, depth {depth}, {runtime.describe()}", columns, rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, stock_prompts=4)

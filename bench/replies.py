@@ -1,0 +1,84 @@
+"""Writing greedy replies with features: ours, a static batch in stock `generate`, `generate_batch`, and the limit."""
+
+import argparse
+from collections import defaultdict
+from typing import Any
+
+import torch
+from transformers import ContinuousBatchingConfig, GenerationConfig
+
+from bench.common import Limits, interleave, run_benchmark, show
+from conf.schema import Config
+from distill.batch import shared_length
+from distill.data.prompts import Prompt
+from distill.sampling import Sampling
+from eval.inputs import load_bench, open_target, read_data
+from train.generation import ReplyWriter
+
+
+def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
+    """Returns the reply tokens, as the other arms do."""
+    width, kept = max(map(len, prompts)), []
+    tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
+    tapped = [*(model.get_decoder().layers[tap] for tap in taps), model.get_output_embeddings()]
+    hooks = [module.register_forward_pre_hook(lambda _, inputs: kept.append(inputs[0].bfloat16())) for module in tapped]
+    replies = model.generate(tokens, attention_mask=mask, generation_config=settings)[:, width:]
+    for hook in hooks:
+        hook.remove()
+    stops = torch.isin(replies, torch.tensor(settings.eos_token_id, device=model.device))
+    return int((stops.cumsum(1) - stops.long() == 0).sum())
+
+
+def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig) -> int:
+    """transformers' continuous batching. It cannot return features, so it does less than the others."""
+    longest = max(map(len, prompts)) + settings.max_new_tokens
+    batching = ContinuousBatchingConfig(
+        page_size=32, num_blocks=len(prompts) * (longest // 32 + 2), max_batch_tokens=512
+    )
+    results = model.generate_batch(
+        list(map(list, prompts)), settings, continuous_batching_config=batching, progress_bar=False
+    )
+    return sum(len(result.generated_tokens) for result in results.values())
+
+
+@torch.no_grad()
+def measure(config: Config, options: argparse.Namespace) -> None:
+    source = open_target(config)
+    prompts, target = read_data(config, source).splits.training, load_bench(config, source).target
+    runtime, taps, stops = target.runtime, config.drafter.feature_layers(source), sorted(target.stop_tokens)
+    model, limits = source.load(runtime.dtype, runtime.device), Limits(runtime)
+    settings = GenerationConfig(
+        max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
+    )
+    writer = ReplyWriter(target, Sampling(), config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
+    arms = {
+        "ours": lambda group: sum(len(document.reply) for document, _ in writer.write(group)),
+        "static batch": lambda group: static_batch(model, group, settings, taps),
+        "generate_batch": lambda group: generate_batch(model, group, settings),
+    }
+    tokens, seconds = (defaultdict[str, float](float) for _ in range(2))
+    rates, prefilled = [], 0
+    for first in range(0, options.batches * options.batch, options.batch):
+        group = prompts[first : first + options.batch]
+        prefilled += sum(map(len, group)) - (len(group) - 1) * shared_length(*group)
+        for name, arm in arms.items():
+            if name == "generate_batch" and first:  # It is only for scale, and slow.
+                continue
+            rates.append(limits.flops / interleave({"": limits.multiply}, 5, runtime.clock)[""])
+            began = runtime.clock()
+            tokens[name] += arm(group)
+            seconds[name] += runtime.clock() - began
+
+    body = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
+    flops = 2 * (body * (prefilled + tokens["ours"]) + target.head_weight.numel() * tokens["ours"])
+    speeds = {name: tokens[name] / seconds[name] for name in arms} | {"limit": tokens["ours"] * max(rates) / flops}
+    rows = [
+        [name, speed, speed / speeds["static batch"], 100 * speed / speeds["limit"]] for name, speed in speeds.items()
+    ]
+    title = f"{source.name}, {runtime.describe()}: {max(rates) / 1e9:.0f} GFLOP/s; reply tokens {dict(tokens)}"
+    show(title, ["Path", "Reply tokens/s", "Over the static batch", "Of the limit, %"], rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, batch=64, batches=2)

@@ -1,0 +1,110 @@
+"""An EAGLE-3 training step against the matmul rate and, with --peer-python, speculators' model and loss."""
+
+import argparse
+import functools
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from bench.common import Limits, interleave, run_benchmark, show
+from conf.schema import Config
+from distill.batch import Batch
+from distill.drafters.eagle3 import Eagle3
+from distill.errors import require
+from distill.vocab import vocabulary_maps
+from eval.inputs import load_bench
+from train.prepare import build_corpus, check_inputs
+from train.step import Trainer, build_trainer
+
+
+def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
+    """The linear layers' work that the loss depends on. Attention and the optimiser count as overhead."""
+    rows, anchors, predictions = len(batch.tokens), len(batch.anchors), int(batch.chain(depth)[1].sum())
+    attention, head = draft.midlayer.self_attn, draft.lm_head.weight
+    keys_and_values = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
+    layer = sum(parameter.numel() for parameter in draft.midlayer.parameters() if parameter.ndim == 2)
+    return (
+        4 * draft.fc.linear.weight.numel() * rows  # Its input needs no gradient.
+        + 6 * keys_and_values * (rows - anchors)
+        + (6 * layer + (6 if head.requires_grad else 4) * head.numel()) * predictions
+        + 2 * head.numel() * anchors  # The teacher.
+    )
+
+
+@contextmanager
+def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> Iterator[Callable[[int], None]]:
+    """A function that takes one step of speculators on the same documents, so many in a pass."""
+    features, drafter = trainer.corpus.features(trainer.corpus.documents), trainer.drafter
+    supervised = torch.zeros(len(batch.tokens), dtype=torch.bool).index_fill_(0, batch.anchors - 1, True)
+    tensors = {
+        "hidden_states": features.taps.contiguous(),
+        "input_ids": batch.labels,
+        "loss_mask": supervised,
+        "document_ids": (batch.positions == 0).cumsum(0) - 1,
+        "verifier_last_hidden_states": features.final.roll(-1, 0),
+    }
+    # It gets the allocator settings that our runtime makes for itself.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+    with tempfile.TemporaryDirectory() as folder:
+        save_file(tensors | vocabulary_maps(drafter.vocabulary, drafter.target_vocab_size), f"{folder}/batch")
+        command = [python, str(Path(__file__).with_name("speculators_step.py")), f"{folder}/batch", json.dumps(job)]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
+
+            def answer(word: str) -> str:
+                line = next((line for line in process.stdout or () if line.startswith(word)), "")
+                require(line, "speculators stopped; its error is above.")
+                return line
+
+            def step(documents: int) -> None:
+                print(documents, file=process.stdin, flush=True)
+                answer("done")
+
+            ours = sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
+            require(int(answer("ready").split()[1]) == ours, "The two drafts differ in their trainable parameters.")
+            yield step
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    source, data = check_inputs(config)
+    target, size = load_bench(config, source).target, config.train.batch_size
+    whole = build_corpus(config, target, data.splits.training[:size])
+    trainers = {}
+    for optimizer in ("adamw", "muon"):
+        settings = replace(config, train=replace(config.train, optimizer=optimizer))
+        trainers[optimizer] = build_trainer(settings, target, whole)
+    draft, limits = trainers["adamw"].drafter, Limits(target.runtime)
+    if not isinstance(draft, Eagle3):
+        raise SystemExit("This benchmark is for drafter=eagle3.")
+    batch = Batch.pack(whole.documents, target.runtime.device)
+    job = {"target": source.name, "taps": draft.feature_layers, "depth": config.drafter.depth}
+    job["train_head"] = config.drafter.train_head
+
+    arms: dict[str, Callable[[], object]] = {
+        f"ours, {name}": functools.partial(t.step, 0) for name, t in trainers.items()
+    }
+    with peer(options.peer_python, trainers["adamw"], batch, job) if options.peer_python else nullcontext() as step:
+        if step:
+            arms |= {
+                f"speculators, adamw, {count} documents a pass": functools.partial(step, count)
+                for count in (size, 2, 1)
+            }
+        seconds = interleave(arms | {"matmul": limits.multiply}, options.repeats, target.runtime.clock)
+
+    rate, flops = limits.flops / seconds.pop("matmul"), useful_flops(draft, batch, config.drafter.depth)
+    rows = [[name, round(len(batch.tokens) / time), 100 * flops / time / rate] for name, time in seconds.items()]
+    title = f"{source.name}: {len(batch.tokens)} tokens, {len(batch.anchors)} supervised; {rate / 1e9:.0f} GFLOP/s"
+    show(title, ["Path", "Tokens/s", "Of the matmul rate, %"], rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, peer_python="", repeats=7)
