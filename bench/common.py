@@ -10,11 +10,14 @@ import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from torch import Tensor
 
 from conf.entry import run_command
 from conf.schema import Config
+from distill.drafters.base import Proposer, Shape
 from distill.progress import progress
 from distill.runtime.device import Runtime
+from distill.sampling import Sampler, Sampling
 
 
 def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults: object) -> None:
@@ -56,8 +59,20 @@ class Limits:
         self._square @ self._square
 
 
+def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -> Callable[[], None]:
+    """An arm that is the draft's part of a greedy round, after `tokens`."""
+    state, sampler = draft.start(tokens, taps[: len(tokens) - 1]), Sampler(Sampling())
+
+    def one_round() -> None:
+        state.propose(Shape(depth), sampler)
+        state.commit(tokens[:1], taps[:1])
+
+    return one_round
+
+
 def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(*columns, box=box.MARKDOWN)
     for row in rows:
         table.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row))
-    Console(width=160, markup=False, highlight=False).print(title, table)
+    print(title)
+    Console(width=160, markup=False, highlight=False).print(table)

@@ -11,12 +11,11 @@ from dataclasses import replace
 
 import torch
 
-from bench.common import interleave, run_benchmark, show
+from bench.common import drafting, interleave, run_benchmark, show
 from conf.schema import Config
-from distill.drafters.base import Corpus, Drafter, Shape
+from distill.drafters.base import Corpus
 from distill.progress import progress
 from distill.runtime.cache import KVCache
-from distill.sampling import Sampler
 from eval.inputs import load_bench
 from eval.predict import predicted_accept_length
 from train.prepare import build_corpus, check_inputs
@@ -31,20 +30,11 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         Corpus(part, corpus.features)
         for part in (corpus.documents[-options.replies :], corpus.documents[: -options.replies])
     )
-    prompt, sampler, cache = list(seen.documents[0].prompt), Sampler(config.sampling), KVCache(target.runtime)
+    prompt, cache = seen.documents[0].prompt, KVCache(target.runtime)
 
     def verify(width: int) -> None:
         tokens = torch.tensor([prompt[:width]], device=target.runtime.device)
         target.logits(target.read(cache, tokens, [len(prompt)]).final)
-
-    def drafting(drafter: Drafter) -> Callable[[], None]:
-        state = drafter.start(prompt, torch.zeros(0))
-
-        def round_() -> None:
-            state.propose(Shape(depth), sampler)
-            state.commit(prompt[:1], torch.zeros(0))
-
-        return round_
 
     arms: dict[str, Callable[[], object]] = {
         name: functools.partial(verify, w) for name, w in (("plain", 1), ("verify", depth + 1))
@@ -59,7 +49,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         for step in progress(f"Training {shape}", range(options.steps)):
             trainer.step(step)
         lengths[shape] = predicted_accept_length(trainer.drafter, trainer.loss.teacher, unseen, depth)
-        arms[shape] = drafting(trainer.drafter.tuned())
+        arms[shape] = drafting(trainer.drafter.tuned(), prompt, torch.zeros(len(prompt), 0), depth)
     seconds = interleave(arms, 9, target.runtime.clock)
     rows = [
         [shape, 1e3 * seconds[shape] / depth, length, length * seconds["plain"] / (seconds["verify"] + seconds[shape])]

@@ -21,7 +21,7 @@ from conf.schema import Config
 from conf.validate import check_user_files, explain, to_config
 from distill.errors import UserError, first_line, require
 
-_TEXT_KEYS = r"draft|(?:target|drafter)\.model|target\.revision|(?:data|eval)\.path|(?:run|cache)\.dir"
+_TEXT_KEYS = r"draft|(?:target|drafter)\.model|drafter\.init|target\.revision|(?:data|eval)\.path|(?:run|cache)\.dir"
 _OUT_OF_MEMORY = (
     "The GPU ran out of memory. While writing replies, lower replies.batch_size; "
     "while training, lower train.micro_batch_tokens, train.max_anchors or train.chunk."

@@ -83,11 +83,13 @@ class EvalConfig(Prompts):
     limit: int | None = 48
     max_new_tokens: int = 256
     depths: list[int] = field(default_factory=lambda: [3, 5, 7])
+    min_confidence: float = 0.0
 
     def __post_init__(self) -> None:
         rules = _Rules("eval", self)
         rules.at_least(1, "limit")
         rules.at_least(2, "max_new_tokens")
+        rules.between(0, 1, "min_confidence")
         usable = self.depths and all(isinstance(depth, int) and depth >= 1 for depth in self.depths)
         require(usable, f"eval.depths is {self.depths}; use a list of depths of 1 or more, such as [3,5].")
         self.depths = sorted(set(self.depths))

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from conf.schema import Config
-from distill.drafters.base import Recipe
+from distill.drafters.recipe import Recipe
 from distill.errors import UserError, first_line, require
 from distill.objectives.base import Objective
 
@@ -46,7 +46,12 @@ def _build(node: Any, section: str, kind: type) -> Any:
         ) from error
     require(issubclass(schema, kind), f"{section}._target_ must name a subclass of {kind.__module__}.{kind.__name__}.")
     merged = _merge(schema, {key: value for key, value in node.items() if key != "_target_"}, section)
-    return OmegaConf.to_object(merged)
+    built: Any = OmegaConf.to_object(merged)
+    for field, parts in vars(built).items():  # Such as the terms of a mix.
+        for name, part in parts.items() if isinstance(parts, dict) else ():
+            if isinstance(part, dict) and "_target_" in part:
+                parts[name] = _build(part, f"{section}.{field}.{name}", kind)
+    return built
 
 
 def explain(error: OmegaConfBaseException, section: str = "") -> str:

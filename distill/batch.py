@@ -1,7 +1,7 @@
 """Training documents, and batches of them packed into one row."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -70,3 +70,13 @@ class Batch:
         steps = torch.arange(depth, device=self.anchors.device)
         reach = self.reach[:, None]
         return self.anchors[:, None] + torch.minimum(steps, reach - 1), steps < reach
+
+    def runs(self, size: int) -> Iterator[tuple[slice, slice]]:
+        """Up to `size` anchors of one document at a time: the rows before the last of them, and their indices."""
+        row = anchor = 0
+        for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
+            for first in range(0, len(positions), size):
+                run = positions[first : first + size]
+                yield slice(row, row + run[-1]), slice(anchor, anchor + len(run))
+                anchor += len(run)
+            row += length

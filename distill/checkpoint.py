@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from distill.errors import UserError, first_line, require
-from distill.files import write_json
+from distill.files import read_json, write_json
 from distill.pretrained import Pretrained
 
 
@@ -26,29 +26,34 @@ def save_flat(
     save_file({k: v.contiguous() for k, v in stored.items()}, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def read_tensors(source: Pretrained) -> dict[str, Tensor]:
+def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
+    """The files and config.json of a draft folder, a run folder or a hub id. No weights are read."""
+    best = Path(name).expanduser() / "best"
+    source = Pretrained(str(best) if best.is_dir() else name)
+    return source, read_json((source.base or source).folder / "config.json")
+
+
+def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
+    """The weights, and the target ids of the draft's vocabulary."""
     path = source.file("model.safetensors")
     if path is None:
         raise UserError(f"{source.name} holds no model.safetensors. Other formats are not loaded: they can run code.")
     try:
-        return load_file(path)
+        tensors = load_file(path)
     except SafetensorError as error:
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from error
+    tensors.pop("t2d", None)
+    offsets = tensors.pop("d2t", torch.zeros(target_size, dtype=torch.long))
+    vocabulary = offsets + torch.arange(len(offsets))
+    fits = vocabulary[0] >= 0 and vocabulary[-1] < target_size and (vocabulary.diff() > 0).all()
+    require(fits, f"The d2t of {source.name} does not hold offsets to ascending ids of the target.")
+    return tensors, vocabulary
 
 
-def load_strictly(module: nn.Module, tensors: dict[str, Tensor], source: Pretrained) -> None:
-    """A lenient load would leave random weights, and a draft that is merely slow."""
-    expected = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-    found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-    wrong = sorted({name for name, _ in expected.items() ^ found.items()})
-    require(not wrong, f"{source.name} has missing, unknown or misshapen tensors: {', '.join(wrong[:5])}.")
-    module.load_state_dict(tensors)
-
-
-def require_fit(source: Pretrained, config: Any, target: Pretrained) -> None:
+def require_fit(source: Pretrained, fields: dict[str, Any], target: Pretrained) -> None:
     """A draft that reads the target's features only works on a target of the same sizes."""
     for name in ("hidden_size", "vocab_size"):
-        ours, theirs = getattr(config, name), getattr(target.config, name)
+        ours, theirs = fields.get(name), getattr(target.config, name)
         require(
             ours == theirs,
             f"{source.name} was made for a target with {name} {ours}, and {target.name} has {theirs}. "

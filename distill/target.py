@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distill.errors import UserError, first_line, require
+from distill.head import FrozenHead
 from distill.pretrained import Pretrained
 from distill.runtime.attention import IMPLEMENTATION
 from distill.runtime.cache import CachedStep, CachePool, KVCache
@@ -57,6 +58,12 @@ class Target:
             return self.logits
         weight, bias = self.head_weight[vocabulary], None if self.head_bias is None else self.head_bias[vocabulary]
         return lambda final: after_head(self.config, F.linear(final.to(weight.dtype), weight, bias)).float()
+
+    def frozen_head(self, vocabulary: Tensor) -> FrozenHead:
+        """The head's bare weights for some tokens, as a draft uses them."""
+        if len(vocabulary) < self.vocab_size:
+            return FrozenHead(self.head_weight[vocabulary], self.runtime.kernels)
+        return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
 
     def _forward(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         tapped: list[Tensor] = []

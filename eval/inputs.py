@@ -28,7 +28,7 @@ def open_target(config: Config) -> Pretrained:
 
 def load_bench(config: Config, source: Pretrained) -> Bench:
     target = Target(source, Runtime.choose(**vars(config.runtime)))
-    return Bench(target, config.sampling, config.eval.max_new_tokens, config.seed)
+    return Bench(target, config.sampling, config.eval.max_new_tokens, config.seed, config.eval.min_confidence)
 
 
 @dataclass(frozen=True)

@@ -27,13 +27,14 @@ class Bench:
     sampling: Sampling
     max_new_tokens: int
     seed: int = 0
+    min_confidence: float = 0.0
 
     def arm(self, draft: Proposer | None = None, depth: int = 0) -> Arm:
         """With no draft, the baseline: the same loop and kernels, and no feature capture."""
 
         def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
             sampler = Sampler(self.sampling, int(digest([self.seed, prompt])[:15], 16), self.target.runtime.device)
-            return decode(self.target, prompt, max_new_tokens, sampler, draft, Shape(depth))
+            return decode(self.target, prompt, max_new_tokens, sampler, draft, Shape(depth, self.min_confidence))
 
         return run
 

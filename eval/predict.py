@@ -16,7 +16,10 @@ _ANCHORS = 32  # Whose logits exist at one time.
 
 @torch.no_grad()
 def predicted_accept_length(drafter: Drafter, teacher: Teacher, corpus: Corpus, depth: int) -> float:
-    """Replay the target's replies through `unroll`. Exact when greedy, and the expectation when sampling."""
+    """Replay the target's replies through `unroll`. Exact when greedy, and the expectation when sampling.
+
+    A block drafter can differ in a reply's last round, where the length limit narrows its block.
+    """
     tokens, rounds = 0, 0.0
     for document in corpus.documents:
         if document.anchors:

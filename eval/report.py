@@ -51,6 +51,7 @@ def build_report(bench: Bench, race: Race) -> dict[str, Any]:
         "target": {"model": target.source.name, "fingerprint": target.source.fingerprint},
         "sampling": asdict(bench.sampling),
         "max_new_tokens": bench.max_new_tokens,
+        "min_confidence": bench.min_confidence,
         "runtime": target.runtime.describe(),
         "versions": {name: version(name) for name in ("torch", "transformers")},
     }

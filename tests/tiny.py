@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from conf.schema import TrainConfig
 from distill.drafters.base import Corpus
+from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
@@ -28,6 +29,8 @@ GREEDY = Sampling()
 TEMPLATE = "<s> {% for m in messages %}{{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}w3{% endif %}"
 RECIPES = {
     "eagle3": Eagle3Recipe(vocab_size=40),
+    "dflash": DflashRecipe(layers=2, depth=3),
+    "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
     "lm": LmRecipe(layers=2, depth=3),
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }

@@ -3,7 +3,7 @@
 import functools
 import logging
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +85,8 @@ def _evaluate(trainer: Trainer, bench: Bench, prompts: list[Prompt], depth: int,
         scratch.mkdir()
         trainer.drafter.save(scratch)
         write_json(scratch / "draftsmith.json", {"format_version": FORMAT_VERSION} | origin)
-    runs = bench.count(bench.arm(load_draft(str(path), bench.target), depth), prompts, "Decoding")
+    whole_chains = replace(bench, min_confidence=0.0)  # Cutting them trades accept length for time.
+    runs = bench.count(whole_chains.arm(load_draft(str(path), bench.target), depth), prompts, "Decoding")
     replies = Corpus([Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs], trainer.corpus.features)
     return Evaluation(
         accept_length(runs), predicted_accept_length(trainer.drafter, trainer.loss.teacher, replies, depth)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from conf.schema import TrainConfig
 from distill.drafters.base import Drafter
@@ -50,13 +50,8 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def build_optimizers(drafter: Drafter, config: TrainConfig, lr: float) -> list[torch.optim.Optimizer]:
-    """Muon takes the hidden layers' matrices. AdamW takes what is indexed by token, vectors, and all if asked."""
-    by_token = (len(drafter.vocabulary), drafter.target_vocab_size)
-    hidden = {
-        module.weight
-        for module in drafter.modules()
-        if config.optimizer == "muon" and isinstance(module, nn.Linear) and module.out_features not in (1, *by_token)
-    }
+    """Muon takes the hidden layers' matrices. AdamW takes heads, embeddings and vectors, or all if asked."""
+    hidden = {layer.weight for layer in drafter.hidden_linears().values() if config.optimizer == "muon"}
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := [parameter for parameter in trainable if parameter in hidden]:

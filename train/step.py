@@ -32,7 +32,7 @@ class Trainer:
         batches = list(self._micro_batches(step))
         # Dividing by the whole step's weights makes the result independent of how it is cut.
         weight = sum(self.loss.weights(batch.chain(self.loss.depth)[1]).sum() for _, batch in batches)
-        total, counts = torch.zeros((), device=runtime.device), torch.zeros(2, self.loss.depth, device=runtime.device)
+        total, counts = torch.zeros((), device=runtime.device), torch.zeros(3, self.loss.depth, device=runtime.device)
         for documents, batch in batches:
             features = self.corpus.features(documents)
             with runtime.autocast():
@@ -50,13 +50,14 @@ class Trainer:
             optimizer.step()
             optimizer.zero_grad()
 
-        acceptance = (counts[0] / counts[1].clamp(min=1)).tolist()
+        acceptance, chains = (counts[1:] / counts[0].clamp(min=1)).tolist()
         tokens = sum(len(batch.tokens) for _, batch in batches)
         return {
             "train/loss": float(total),
             "train/lr": lr,
             "train/grad_norm": norm,
             "train/tokens_per_second": tokens / (runtime.clock() - began),
+            "train/predicted_accept_length": 1 + sum(chains),
             **{f"train/acceptance_{depth}": value for depth, value in enumerate(acceptance, 1)},
         }
 

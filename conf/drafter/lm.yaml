@@ -5,3 +5,4 @@ vocab_size: null         # tokens that the draft can propose; null for all
 lora_rank: 0             # 0 trains in full
 train_embeddings: false  # also train the embedding and the head
 depth: 1                 # steps that the loss looks ahead
+init: null               # a saved draft to start from; its layers and vocabulary are kept

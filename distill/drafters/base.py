@@ -5,6 +5,7 @@ may use target features before `a` and tokens up to `a + d`. It predicts token `
 target's output at `a + d`.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from distill.batch import Batch, Document
-from distill.errors import require
+from distill.drafters.lora import merge_lora
 from distill.pretrained import Pretrained
 from distill.runtime.cache import CachePool
 from distill.runtime.fused import tune
@@ -27,6 +28,7 @@ from distill.target import Features, Target
 class Unroll:
     states: Tensor  # [anchors, depth, hidden]
     valid: Tensor  # [anchors, depth]: the document reaches that far
+    confidence: Tensor | None = None  # [anchors, depth]: the logit of the draft's own estimate of acceptance
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Shape:
     """What to propose: a chain of at most `depth` tokens."""
 
     depth: int
+    min_confidence: float = 0.0  # A draft with a confidence head stops where the chain's chance falls below this.
 
 
 @dataclass(frozen=True)
@@ -98,24 +101,43 @@ class Drafter(nn.Module, ABC):
 
     def tuned(self) -> Self:
         """Put this module on the target's precision and kernels. After that it can only decode."""
+        merge_lora(self)
         cast_parameters(self, self.runtime.dtype)
         tune(self.requires_grad_(False).eval(), self.runtime.kernels)
         return self
 
+    def hidden_linears(self) -> dict[str, nn.Linear]:
+        """The linear layers that are not heads: what Muon and LoRA apply to."""
+        return {
+            name: module
+            for name, module in self.named_modules()
+            if isinstance(module, nn.Linear) and "head" not in name
+        }
+
+    def merged(self) -> Self:
+        """A copy to save from, with any LoRA folded in."""
+        shared = [self.caches, *(value for value in vars(self).values() if isinstance(value, Tensor | Pretrained))]
+        draft = copy.deepcopy(self, {id(value): value for value in shared})
+        merge_lora(draft)
+        return draft
+
     @torch.no_grad()
-    def chain(self, anchor: int, depth: int, sampler: Sampler, state_at: Callable[[int, Tensor], Tensor]) -> Proposal:
-        """Draw tokens one by one. `state_at(d, token a + d [1])` gives the state [1, hidden] at depth d."""
+    def chain(
+        self, anchor: int, depth: int, sampler: Sampler, logits_at: Callable[[int, Tensor], Tensor | None]
+    ) -> Proposal:
+        """Draw tokens one by one from `logits_at(d, token a + d [1])` [1, draft vocabulary], until it gives None."""
         token = torch.full((1,), anchor, device=self.vocabulary.device)
-        tokens, distributions = [], []
-        for d in range(depth):
-            index, probabilities = sampler.pick(self.logits(state_at(d, token), token))
+        tokens: list[Tensor] = []
+        distributions = []
+        while len(tokens) < depth and (logits := logits_at(len(tokens), token)) is not None:
+            index, probabilities = sampler.pick(logits)
             token = self.vocabulary[index]
             tokens.append(token)
             if probabilities is not None:
                 distributions.append(probabilities)
         if not distributions:
             return Proposal(torch.cat(tokens))
-        widened = distributions[0].new_zeros(depth, self.target_vocab_size)
+        widened = distributions[0].new_zeros(len(tokens), self.target_vocab_size)
         return Proposal(torch.cat(tokens), widened.index_copy_(1, self.vocabulary, torch.cat(distributions)))
 
 
@@ -127,32 +149,7 @@ def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
 
 @dataclass(frozen=True)
 class Corpus:
-    """The training documents, from which a new draft takes its vocabulary and scales."""
+    """Documents, and the source of their features."""
 
     documents: Sequence[Document]
     features: Callable[[Sequence[Document]], Features]
-
-
-@dataclass
-class Recipe(ABC):
-    """A family's settings. A YAML file in conf/drafter names its class as `_target_`."""
-
-    depth: int = 1
-    vocab_size: int | None = None
-
-    def __post_init__(self) -> None:
-        require(self.depth >= 1, f"drafter.depth is {self.depth}; use 1 or more.")
-        size = self.vocab_size
-        require(size is None or size >= 2, f"drafter.vocab_size is {size}; use 2 or more, or null for all tokens.")
-
-    @property
-    @abstractmethod
-    def default_lr(self) -> float: ...
-
-    @abstractmethod
-    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        """The taps. This runs before any weights load, so it is also the place to refuse a target."""
-
-    @abstractmethod
-    def build(self, target: Target, corpus: Corpus) -> Drafter:
-        """A trainable fp32 module on the target's device."""

@@ -3,7 +3,7 @@
 Row t pairs the target's features at t with token t + 1, and predicts token t + 2.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +15,10 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 
 from distill.batch import Batch
-from distill.checkpoint import load_strictly, read_tensors, require_fit, save_flat
-from distill.drafters.base import Corpus, Drafter, Proposal, Recipe, Shape, Unroll
-from distill.drafters.layers import TapProjection, checked_taps, decoder_settings, heads, typical_sizes
+from distill.checkpoint import read_tensors, require_fit, save_flat
+from distill.drafters.base import Corpus, Drafter, Proposal, Shape, Unroll
+from distill.drafters.layers import decoder_settings, heads
+from distill.drafters.tapped import TappedDrafter, TappedRecipe
 from distill.errors import require
 from distill.files import read_json
 from distill.pretrained import Pretrained
@@ -33,34 +34,34 @@ _BLOCK = 512  # Anchors that attend together in training, which keeps the masks 
 
 
 @dataclass
-class Eagle3Recipe(Recipe):
+class Eagle3Recipe(TappedRecipe):
     depth: int = 3
     vocab_size: int | None = 32000
-    taps: list[int] | None = None
     train_head: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        three = self.taps is None or len(self.taps) == 3
+        require(three, f"drafter.taps is {self.taps}; the layout that all engines load takes three.")
+
     @property
-    def default_lr(self) -> float:
-        return 3e-3
+    def family(self) -> type["Eagle3"]:
+        return Eagle3
 
-    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        layers = target.config.num_hidden_layers
-        require(layers >= 3, f"EAGLE-3 taps three layers, and {target.name} has {layers}. Use drafter=lm.")
-        usual = [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
-        taps = usual if self.taps is None else self.taps
-        require(len(taps) == 3, f"drafter.taps is {taps}; the layout that all engines load takes three.")
-        return checked_taps(taps, target)
+    def usual_taps(self, layers: int) -> list[int]:
+        require(layers >= 3, f"EAGLE-3 taps three layers, and the target has {layers}. Use drafter=lm.")
+        return [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
 
-    @torch.no_grad()
-    def build(self, target: Target, corpus: Corpus) -> "Eagle3":
+    def new(self, target: Target, corpus: Corpus) -> "Eagle3":
         config = LlamaConfig(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         draft = Eagle3(config, target, self.feature_layers(target.source), vocabulary).to(target.runtime.device)
-        taps, final = typical_sizes(corpus)
-        draft.fc.scale.copy_(1 / taps)
-        draft.norm.weight.copy_(final)
-        draft.lm_head.weight.copy_(target.head_weight[draft.vocabulary]).requires_grad_(self.train_head)
+        draft.calibrate(corpus, new=True)
+        draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
         return draft
+
+    def freeze(self, draft: Drafter) -> None:
+        draft.get_submodule("lm_head").requires_grad_(self.train_head)
 
 
 class Eagle3Layer(LlamaDecoderLayer):
@@ -83,13 +84,11 @@ class Eagle3Layer(LlamaDecoderLayer):
         return self.feed_forward(hidden + self.self_attn(self.attention_input(hidden, embedded), **attention)[0])
 
 
-class Eagle3(Drafter):
+class Eagle3(TappedDrafter):
     def __init__(self, config: LlamaConfig, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__(target, taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
         self.config = config
-        self.embedding = target.embedding.weight.detach()  # Shared and frozen: SGLang swaps in the target's anyway.
-        self.fc = TapProjection(len(taps) * config.hidden_size, config.hidden_size)
         self.midlayer = Eagle3Layer(config)
         self.rope = LlamaRotaryEmbedding(config)
         self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -135,8 +134,7 @@ class Eagle3(Drafter):
         return (self.midlayer(hidden, embedded=embedded, position_embeddings=rope, step=step),)
 
     def save(self, folder: Path) -> None:
-        tensors = {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("fc.")}
-        tensors |= {"fc.weight": self.fc.folded(), "embed_tokens.weight": self.embedding}
+        tensors = self.saved_tensors() | {"embed_tokens.weight": self.embedding}
         tensors |= vocabulary_maps(self.vocabulary, self.target_vocab_size)
         fields = {
             "architectures": ["LlamaForCausalLMEagle3"],
@@ -152,26 +150,21 @@ class Eagle3(Drafter):
         return any("eagle3" in name.lower() for name in config.get("architectures") or ())
 
     @classmethod
-    def load(cls, source: Pretrained, target: Target) -> Self:
+    def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:
         fields = read_json(source.folder / "config.json")
-        unsupported = [name for name in (*_VARIANTS, "transformer_layer_config") if fields.get(name)]
-        require(
-            not unsupported, f"{source.name} uses {', '.join(unsupported)}; only the portable EAGLE-3 layout loads."
-        )
-        config = LlamaConfig.from_dict(fields)
-        require_fit(source, config, target.source)
+        variants = ", ".join(name for name in (*_VARIANTS, "transformer_layer_config") if fields.get(name))
+        require(not variants, f"{source.name} uses {variants}; only the portable EAGLE-3 layout loads.")
+        require_fit(source, fields, target)
         taps = fields.get(_TAPS) or [tap + 1 for tap in (fields.get("eagle_config") or {}).get(_TAPS, ())] or None
-        tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in read_tensors(source).items()}
-        tensors.pop("t2d", None)
-        offsets = tensors.pop("d2t", torch.zeros(target.vocab_size, dtype=torch.long))
-        taps = Eagle3Recipe(taps=taps).feature_layers(target.source)
-        draft = cls(config, target, taps, offsets + torch.arange(len(offsets)))
-        embedding = tensors.pop("embed_tokens.weight", draft.embedding).to(draft.embedding)
-        if not torch.equal(embedding, draft.embedding):
-            draft.embedding = embedding
-        tensors = {name.replace("fc.", "fc.linear."): tensor for name, tensor in tensors.items()}
-        load_strictly(draft, tensors | {"fc.scale": draft.fc.scale}, source)
-        return draft.to(target.runtime.device)
+        return Eagle3Recipe(taps=taps).feature_layers(target)
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        taps = cls.saved_taps(source, target.source)
+        tensors, vocabulary = read_tensors(source, target.vocab_size)
+        draft = cls(LlamaConfig.from_dict(read_json(source.folder / "config.json")), target, taps, vocabulary)
+        draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
+        return draft
 
 
 def _unrolled_attention(
@@ -179,23 +172,12 @@ def _unrolled_attention(
 ) -> Tensor:
     """An anchor sees its document's depth-0 keys up to its own row, and its own key of each later depth."""
     parts = []
-    for context, block in _blocks(batch):
+    for context, block in batch.runs(_BLOCK):
         k, v = (torch.cat([x[0][:, :, context], *(y[:, :, block] for y in x[1:])], 2) for x in (keys, values))
         own = torch.eye(block.stop - block.start, dtype=torch.bool, device=queries.device)
         mask = torch.cat([causal_mask(positions[block], context.stop - context.start, None), *[own] * len(keys[1:])], 1)
         parts.append(masked_attention(Layer(0, None), queries[:, :, block], k, v, mask[None]))
     return torch.cat(parts, 2)
-
-
-def _blocks(batch: Batch) -> Iterator[tuple[slice, slice]]:
-    """Runs of anchors within one document: the rows that they can see, and their own indices."""
-    row = anchor = 0
-    for length, positions in zip(batch.lengths, batch.anchor_positions, strict=True):
-        for first in range(0, len(positions), _BLOCK):
-            block = positions[first : first + _BLOCK]
-            yield slice(row, row + block[-1]), slice(anchor, anchor + len(block))
-            anchor += len(block)
-        row += length
 
 
 class _State:
@@ -211,13 +193,13 @@ class _State:
         anchor = self.tokens[-1]
         hidden = self._read(len(self.tokens))[:, -1:]
 
-        def state_at(d: int, token: Tensor) -> Tensor:
+        def logits_at(d: int, token: Tensor) -> Tensor:
             nonlocal hidden
             if d:
                 (hidden,) = self.cache.run(self.draft.from_hidden, token[None], hidden, start=[self.length + d - 1])
-            return hidden[0]
+            return self.draft.logits(hidden[0], token)
 
-        return self.draft.chain(anchor, shape.depth, sampler, state_at)
+        return self.draft.chain(anchor, shape.depth, sampler, logits_at)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])

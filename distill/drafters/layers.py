@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.llama.modeling_llama import rotate_half
 
-from distill.drafters.base import Corpus
 from distill.errors import require
 from distill.pretrained import Pretrained
 
 Rope = tuple[Tensor, Tensor]
-
-_CALIBRATION_DOCUMENTS = 16
 
 
 def checked_taps(taps: Sequence[int], target: Pretrained) -> tuple[int, ...]:
@@ -47,38 +43,7 @@ def decoder_settings(target: Any) -> dict[str, Any]:
     }
 
 
-def typical_sizes(corpus: Corpus) -> tuple[Tensor, Tensor]:
-    """The root mean square of each channel of the taps and of the final state, over some replies."""
-    rows: tuple[list[Tensor], list[Tensor]] = [], []
-    for document in corpus.documents[:_CALIBRATION_DOCUMENTS]:
-        for kept, part in zip(rows, corpus.features([document]), strict=True):
-            kept.append(part[len(document.prompt) - 1 :].float())
-    taps, final = (torch.cat(kept).square().mean(0).sqrt() for kept in rows)
-    return taps.clamp(min=1e-2 * float(taps.median()) + 1e-8), final
-
-
-class TapProjection(nn.Module):
-    """The engines' `fc`, trained on channels of unit size.
-
-    Taps differ in size by orders of magnitude, which stalls learning, and the portable layouts have no norm
-    before `fc`. A fixed scale per channel does the same job and folds into the weight on saving.
-    """
-
-    scale: Tensor
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(inputs, outputs, bias=False)
-        self.register_buffer("scale", torch.ones(inputs))
-
-    def forward(self, taps: Tensor) -> Tensor:
-        return self.linear((taps * self.scale).to(taps.dtype))
-
-    def folded(self) -> Tensor:
-        return self.linear.weight.detach() * self.scale
-
-
-def heads(projection: nn.Module, x: Tensor, dim: int, rope: Rope | None = None, norm: Any = None) -> Tensor:
+def heads(projection: Any, x: Tensor, dim: int, rope: Rope | None = None, norm: Any = None) -> Tensor:
     """x [length, inputs] -> [1, heads, length, dim], normed and rotated if asked."""
     y = projection(x).view(1, len(x), -1, dim)
     y = (y if norm is None else norm(y)).transpose(1, 2)

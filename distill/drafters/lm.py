@@ -1,6 +1,5 @@
 """A standalone language model with the target's tokenizer, as a draft."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distill.batch import Batch, shared_length
-from distill.drafters.base import Corpus, Drafter, Proposal, Recipe, Shape, Unroll, cast_parameters
+from distill.drafters.base import Corpus, Drafter, Proposal, Shape, Unroll, cast_parameters
+from distill.drafters.recipe import Recipe
 from distill.errors import require
 from distill.files import read_json, write_json
+from distill.head import linear_of
 from distill.pretrained import Pretrained
 from distill.runtime.attention import IMPLEMENTATION, PackedStep
 from distill.runtime.cache import CachedStep
@@ -30,38 +31,40 @@ _TARGET_LAYERS = 4
 class LmRecipe(Recipe):
     model: str | None = None
     layers: int | None = None
-    lora_rank: int = 0
     train_embeddings: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.layers is None or self.layers >= 1, f"drafter.layers is {self.layers}; use 1 or more, or null.")
-        require(self.lora_rank >= 0, f"drafter.lora_rank is {self.lora_rank}; use 0 (train in full) or more.")
+
+    @property
+    def family(self) -> type["Lm"]:
+        return Lm
 
     @property
     def default_lr(self) -> float:
-        return 1e-3 if self.lora_rank else 2e-4 if self.model else 5e-4
+        return 1e-3 if self.lora_rank else 2e-4 if self.model or self.init else 5e-4
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        source = self._source(target)
+        source = self.saved() or self._source(target)
         require_attention_only(source)
         require_same_tokens(source, target)
         available = source.config.num_hidden_layers
         require((self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {source.name} has {available}.")
         return ()
 
-    def build(self, target: Target, corpus: Corpus) -> "Lm":
+    def new(self, target: Target, corpus: Corpus) -> "Lm":
         source = self._source(target.source)
         available = source.config.num_hidden_layers
         layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
         model = _open(source, target, layers)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        draft = Lm(model, source, target, vocabulary)
-        if self.lora_rank:
-            draft.add_lora(self.lora_rank)
+        return Lm(model, source, target, vocabulary).to(target.runtime.device)
+
+    def freeze(self, draft: Drafter) -> None:
+        model: Any = draft.model
         for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
             embedding.requires_grad_(self.train_embeddings)
-        return draft.to(target.runtime.device)
 
     def _source(self, target: Pretrained) -> Pretrained:
         return Pretrained(self.model, trust_remote_code=target.trust_remote_code) if self.model else target
@@ -95,11 +98,6 @@ class Lm(Drafter):
         self.model, self.source, self.config = model, source, model.config.get_text_config()
         self.reduced = len(vocabulary) < target.vocab_size
 
-    def add_lora(self, rank: int) -> None:
-        from peft import LoraConfig, get_peft_model  # Slow to import.
-
-        self.model = get_peft_model(self.model, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """One causal pass serves all depths, since the model's state depends on tokens alone."""
         chain, valid = batch.chain(depth)
@@ -123,20 +121,14 @@ class Lm(Drafter):
         return (decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state,)
 
     def tuned(self) -> Self:
-        self.model = _merged(self.model)
         if self.reduced:
-            weight, bias = self._head_rows()
-            head = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-            head.weight = nn.Parameter(weight.detach())
-            if bias is not None:
-                head.bias = nn.Parameter(bias.detach())
-            self.model.set_output_embeddings(head)
+            self.model.set_output_embeddings(linear_of(*self._head_rows()))
             self.reduced = False
         return super().tuned()
 
     def save(self, folder: Path) -> None:
         """An ordinary checkpoint with the whole head. A reduced vocabulary lies beside it, and engines ignore it."""
-        model = _merged(copy.deepcopy(self.model))
+        model = self.merged().model
         cast_parameters(model, self.runtime.dtype)
         model.save_pretrained(folder)
         self.source.copy_tokenizer(folder)
@@ -157,10 +149,6 @@ class Lm(Drafter):
         return cls(_open(source, target), source, target, vocabulary).to(target.runtime.device)
 
 
-def _merged(model: Any) -> Any:
-    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model
-
-
 class _State:
     def __init__(self, draft: Lm, tokens: Sequence[int]) -> None:
         self.draft, self.cache = draft, draft.caches.lend(self)
@@ -169,12 +157,14 @@ class _State:
         self._read(len(tokens) - 1)
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
-        def state_at(d: int, token: Tensor) -> Tensor:
+        def logits_at(d: int, token: Tensor) -> Tensor:
             if d == 0:
-                return self._read(len(self.tokens))[:, -1]
-            return self.cache.run(self.draft.read, token[None], start=[self.cached + d - 1])[0][0]
+                states = self._read(len(self.tokens))
+            else:
+                (states,) = self.cache.run(self.draft.read, token[None], start=[self.cached + d - 1])
+            return self.draft.logits(states[:, -1], token)
 
-        proposal = self.draft.chain(self.tokens[-1], shape.depth, sampler, state_at)
+        proposal = self.draft.chain(self.tokens[-1], shape.depth, sampler, logits_at)
         self.guesses = proposal.tokens[:-1]
         return proposal
 

@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Iterator
-from pathlib import Path
 
-from distill.drafters import eagle3, lm  # noqa: F401  Importing a family is what makes it known.
+from distill.checkpoint import open_draft
+from distill.drafters import block, eagle3, lm  # noqa: F401  Importing a family is what makes it known.
 from distill.drafters.base import Drafter, Proposer
 from distill.drafters.lookup import Lookup
 from distill.errors import UserError
-from distill.files import read_json
 from distill.pretrained import Pretrained
 from distill.target import Target
 
@@ -17,9 +16,7 @@ LOOKUP = "lookup"
 
 def locate(name: str) -> tuple[type[Drafter], Pretrained]:
     """The family and files of a draft folder, a run folder or a hub id. No weights are read."""
-    best = Path(name).expanduser() / "best"
-    source = Pretrained(str(best) if best.is_dir() else name)
-    config = read_json((source.base or source).folder / "config.json")
+    source, config = open_draft(name)
     for family in _families(Drafter):
         if family.recognises(config):
             return family, source

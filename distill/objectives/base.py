@@ -91,11 +91,52 @@ class Chunk:
         return -torch.linalg.vecdot(self._p, self._p.clamp(min=TINY).log_())[self.rows]
 
     @cached_property
-    def acceptance(self) -> Tensor:
-        """The chance that verification accepts the draft's token here, given that it got here. No gradient."""
+    def q(self) -> Tensor:
+        return self.log_q.exp()
+
+    @cached_property
+    def overlap(self) -> Tensor:
+        """The chance that verification accepts the draft's token here, given that it got here.
+
+        Greedy acceptance is a match of argmaxes, which has no gradient. Its stand-in is q of the target's argmax.
+        """
         if self.teacher.sampling.greedy:
-            return (argmax(self.logits.detach()) == self.labels).float()
-        return torch.minimum(self.log_q.detach().exp(), self._mass[self.rows]).sum(-1)
+            return self.survival
+        return torch.minimum(self.q, torch.embedding(self._mass, self.rows)).sum(-1)
+
+    @cached_property
+    def survival(self) -> Tensor:
+        """Given that the reply holds its token here, the chance that it came as an accepted proposal."""
+        q = self.at_labels(self.log_q).exp() * (self.labels >= 0)
+        if self.teacher.sampling.greedy:
+            return q
+        return (q / self._mass[self.rows, self.labels.clamp(min=0)].clamp(min=TINY)).clamp(max=1)
+
+    @cached_property
+    def measured(self) -> tuple[Tensor, Tensor]:
+        """`overlap` and `survival` for metrics: with no gradient, and with no stand-in."""
+        if self.teacher.sampling.greedy:
+            hits = (argmax(self.logits.detach()) == self.labels).float()
+            return hits, hits
+        return self.overlap.detach(), self.survival.detach()
+
+    def at_labels(self, values: Tensor) -> Tensor:
+        return values.gather(2, self.labels.clamp(min=0)[..., None])[..., 0]
+
+    def weighted(self, losses: Tensor) -> Tensor:
+        return (losses * self.weights).sum()
+
+
+def chain_acceptance(overlap: Tensor, survival: Tensor) -> Tensor:
+    """[anchors, depth]: the chance that a chain is accepted through each depth.
+
+    On replies sampled from the target this is unbiased. The product of the overlaps is not: it counts the future
+    of every earlier token, also of those that the draft would not have proposed.
+    """
+    reached = [torch.ones_like(survival[:, 0])]
+    for column in survival.unbind(1)[:-1]:  # The gradient of cumprod would wait for the device.
+        reached.append(reached[-1] * column)
+    return overlap * torch.stack(reached, 1)
 
 
 @dataclass

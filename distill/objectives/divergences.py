@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distill.objectives.base import Chunk, Objective
+from distill.objectives.base import TINY, Chunk, Objective
 
 
 def forward_kl(chunk: Chunk) -> Tensor:
@@ -17,4 +17,28 @@ class ForwardKl(Objective):
     """KL(p || q)."""
 
     def __call__(self, chunk: Chunk) -> Tensor:
-        return torch.sum(forward_kl(chunk) * chunk.weights)
+        return chunk.weighted(forward_kl(chunk))
+
+
+@dataclass
+class ReverseKl(Objective):
+    """KL(q || p). Where top-k or top-p cut p to zero, a floor keeps it finite."""
+
+    def __call__(self, chunk: Chunk) -> Tensor:
+        return chunk.weighted((chunk.q * (chunk.log_q - chunk.p.clamp(min=TINY).log())).sum(-1))
+
+
+@dataclass
+class JensenShannon(Objective):
+    def __call__(self, chunk: Chunk) -> Tensor:
+        log_middle = ((chunk.p + chunk.q) / 2).clamp(min=TINY).log()
+        both = (chunk.q * (chunk.log_q - log_middle) - chunk.p * log_middle).sum(-1) - chunk.entropy
+        return chunk.weighted(both / 2)
+
+
+@dataclass
+class CrossEntropy(Objective):
+    """On the reply's own token, where the draft has it."""
+
+    def __call__(self, chunk: Chunk) -> Tensor:
+        return chunk.weighted(torch.where(chunk.labels >= 0, -chunk.at_labels(chunk.log_q), 0))

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from distill.batch import Batch
 from distill.drafters.base import Drafter
-from distill.objectives.base import Chunk, Objective, Teacher
+from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
 from distill.target import Features
 
 
@@ -25,7 +26,7 @@ class Loss:
     def __call__(
         self, drafter: Drafter, batch: Batch, features: Features, progress: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and counts [2, depth] of accepted and of all predictions.
+        """The summed loss, and counts [3, depth]: of predictions, of those accepted, and of chains accepted.
 
         Each chunk is differentiated at once and its logits freed. The returned loss carries those gradients,
         so one `backward` finishes the step, with nothing computed twice.
@@ -35,7 +36,8 @@ class Loss:
         trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
         head_gradients: dict[int, Tensor] = {}
         state_gradients = torch.empty_like(unroll.states)
-        total, counts = torch.zeros((), device=chain.device), torch.zeros(2, self.depth, device=chain.device)
+        total, counts = torch.zeros((), device=chain.device), torch.zeros(3, self.depth, device=chain.device)
+        acceptance = torch.empty(chain.shape, device=chain.device)
         size = max(1, self.chunk // self.depth)
         for first in range(0, len(chain), size):
             part = slice(first, first + size)
@@ -47,11 +49,16 @@ class Loss:
                 if gradient is not None:
                     head_gradients[index] = head_gradients[index] + gradient if index in head_gradients else gradient
             total += value.detach()
-            counts += torch.stack([chunk.acceptance * chunk.valid, chunk.valid]).sum(1)
+            acceptance[part], survival = chunk.measured
+            rates = torch.ones_like(survival), acceptance[part], chain_acceptance(acceptance[part], survival)
+            counts += (torch.stack(rates) * chunk.valid).sum(1)
             del chunk, value
         carrier = (unroll.states * state_gradients).sum()
         for index, gradient in head_gradients.items():
             carrier = carrier + (trainable[index] * gradient).sum()
+        if unroll.confidence is not None:
+            weights = self.weights(unroll.valid)
+            total = total + F.binary_cross_entropy_with_logits(unroll.confidence, acceptance, weights, reduction="sum")
         return total + (carrier - carrier.detach()), counts
 
     def view(

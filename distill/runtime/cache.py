@@ -81,6 +81,7 @@ class CachedStep:
     def __init__(self, cache: KVCache, row: int, start: Tensor, width: int, span: int) -> None:
         self.cache, self.row, self.start, self.span = cache, row, start, span
         self.positions = start[:, None] + torch.arange(width, device=start.device)
+        self.horizon = self.positions  # The last position that each token sees.
         self._masks: dict[int | None, Tensor] = {}
 
     def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -92,15 +93,20 @@ class CachedStep:
         keys, values = cache.layers[layer]
         return (keys[self.row :], values[self.row :]) if self.row else (keys, values)
 
-    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Store keys and values [rows, kv_heads, width, dim], and return all that this step spans."""
         rows, kv_heads, _, dim = keys.shape
         index = self.positions[:, None, :, None].expand_as(keys)
-        keys, values = (
+        all_keys, all_values = (
             stored[:rows].scatter_(2, index, new)[:, :, : self.span]
-            for stored, new in zip(self.storage(layer.index, kv_heads, dim, keys.dtype), (keys, values), strict=True)
+            for stored, new in zip(self.storage(layer, kv_heads, dim, keys.dtype), (keys, values), strict=True)
         )
+        return all_keys, all_values
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys, values = self.write(layer.index, keys, values)
         if layer.window not in self._masks:
-            self._masks[layer.window] = causal_mask(self.positions, self.span, layer.window)
+            self._masks[layer.window] = causal_mask(self.horizon, self.span, layer.window)
         return masked_attention(layer, queries, keys, values, self._masks[layer.window])
 
 

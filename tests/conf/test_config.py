@@ -104,7 +104,7 @@ def test_a_mistake_stops_the_run_before_any_model_loads(refused, override, cause
         ("x", HEADER, "sets nothing"),
         ("x", HEADER + "train: {}\n", "sets nothing"),
         ("x", HEADER + "train:\n  epoch: 1\n", "Did you mean epochs"),
-        ("x", HEADER + "drafter:\n  lora_rank: 1\n", r"no config key drafter\.lora_rank"),
+        ("x", HEADER + "drafter:\n  layers: 1\n", r"no config key drafter\.layers"),
         ("x", HEADER + "drafter: lm\n", "override /drafter"),
         ("x", HEADER + "train: [\n", r"x\.yaml"),
         ("quickstart", HEADER + "seed: 1\n", "would be ignored"),

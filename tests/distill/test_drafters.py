@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from distill.batch import Batch, Document
-from distill.drafters import eagle3
+from distill.drafters import block, eagle3
 from distill.drafters.base import Shape
 from distill.drafters.lookup import Lookup
 from distill.sampling import Sampler, Sampling
@@ -89,6 +89,7 @@ def test_some_anchors_in_small_blocks_predict_as_all_anchors_do(target, recipe, 
     taps, picks = trainer.corpus.features(documents).taps, [0, 3, 4, 9, 18]
     whole = unroll_logits(trainer.drafter, documents, taps)
     monkeypatch.setattr(eagle3, "_BLOCK", 2)
+    monkeypatch.setattr(block, "_SLOTS", 8)
     some = unroll_logits(trainer.drafter, documents, taps, [[d.anchors[i] for i in picks] for d in documents])
     assert_close(some, whole[picks + [19 + i for i in picks]], atol=1e-4, rtol=1e-4)
 

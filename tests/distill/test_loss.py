@@ -12,6 +12,7 @@ from distill.sampling import Sampling
 from tests import tiny
 
 RECIPES = tiny.RECIPES | {
+    "dspark": dataclasses.replace(tiny.RECIPES["dspark"], confidence=False),
     "eagle3-head": Eagle3Recipe(vocab_size=40, train_head=True),
     "lm-embeddings": LmRecipe(layers=2, train_embeddings=True),
 }

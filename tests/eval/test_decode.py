@@ -6,6 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from distill.drafters.base import Shape
+from distill.drafters.block_recipes import DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
@@ -78,7 +79,9 @@ def fit(target, draft, sampling):
         exact *= scores.softmax(-1).gather(1, replies[:, position, None])[:, 0]
 
     sampler = Sampler(sampling, seed=1)
-    counts = Counter(tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2)).output_ids) for _ in range(DRAWS))
+    counts = Counter(
+        tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2, 0.25)).output_ids) for _ in range(DRAWS)
+    )
     seen, expected = torch.tensor([counts[tuple(reply)] for reply in replies.tolist()]), exact / exact.sum() * DRAWS
     if seen[exact == 0].any():
         return 0.0
@@ -95,8 +98,9 @@ def fit(target, draft, sampling):
         (LmRecipe(layers=1), Sampling(1.3, top_p=0.85)),
         (LmRecipe(layers=2), Sampling(0.7, top_k=3)),
         (Eagle3Recipe(vocab_size=4), Sampling(0.7, top_k=3)),
+        (DsparkRecipe(layers=1, depth=2, markov_rank=4), Sampling(1.0)),
     ],
-    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k"],
+    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k", "dspark-cut-by-confidence"],
 )
 def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, recipe, sampling):
     draft = Lookup() if recipe == "lookup" else None

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from distill.drafters.lm import Lm
 from distill.pretrained import Pretrained
 from tests import tiny
 from train import tracker
@@ -162,3 +163,20 @@ def test_a_failing_wandb_does_not_stop_the_run(command, small_job, monkeypatch, 
     command("distill", *small_job, "wandb.mode=offline", "run.dir=run")
     assert "W&B could not start" in caplog.text
     assert read("run/metrics.jsonl")
+
+
+@pytest.mark.parametrize("objective", sorted(path.stem for path in Path(str(files("conf") / "objective")).iterdir()))
+def test_every_objective_runs(command, small_job, objective):
+    command("distill", *small_job, f"objective={objective}", "select.evaluations=1", "eval.depths=[2]", "run.dir=run")
+    first = read("run/metrics.jsonl")[0]
+    assert first["train/loss"] > 0
+    assert first["train/grad_norm"] > 0
+
+
+def test_a_fault_in_saving_shows_during_training(command, small_job, monkeypatch, caplog):
+    job = [*small_job, "drafter=lm", "drafter.layers=4", "train.lr=1e-6", "select.evaluations=1"]
+    command("distill", *job, "run.dir=sound")
+    assert "disagree" not in caplog.text
+    monkeypatch.setattr(Lm, "save", lambda self, folder: tiny.save_model(folder, seed=1))
+    command("distill", *job, "run.dir=faulty")
+    assert "Training and decoding disagree" in caplog.text

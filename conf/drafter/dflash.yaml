@@ -1,0 +1,8 @@
+_target_: distill.drafters.block_recipes.DflashRecipe
+depth: 7              # tokens that a block predicts in training
+layers: 5
+taps: null            # target layers whose input is read; null for five, evenly spread
+mask_token_id: null   # null takes a special token that the data never uses
+vocab_size: null      # tokens that the draft can propose; only null, for all, loads in every engine
+init: null            # a saved draft to start from; its taps, vocabulary and sizes are kept
+lora_rank: 0          # 0 trains in full

@@ -1,0 +1,1 @@
+_target_: distill.objectives.divergences.CrossEntropy

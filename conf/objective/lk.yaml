@@ -1,0 +1,2 @@
+_target_: distill.objectives.acceptance.Lk
+eta: 3.0   # forward KL's share is exp(-eta * acceptance)

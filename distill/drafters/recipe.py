@@ -1,0 +1,68 @@
+"""How a family's draft begins: new, or from a saved one."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from distill.checkpoint import open_draft
+from distill.drafters.base import Corpus, Drafter
+from distill.drafters.lora import add_lora
+from distill.errors import require
+from distill.pretrained import Pretrained
+from distill.target import Target
+
+
+@dataclass
+class Recipe(ABC):
+    """A family's settings. A YAML file in conf/drafter names its class as `_target_`."""
+
+    depth: int = 1
+    vocab_size: int | None = None
+    init: str | None = None
+    lora_rank: int = 0
+
+    def __post_init__(self) -> None:
+        require(self.depth >= 1, f"drafter.depth is {self.depth}; use 1 or more.")
+        size = self.vocab_size
+        require(size is None or size >= 2, f"drafter.vocab_size is {size}; use 2 or more, or null for all tokens.")
+        require(self.lora_rank >= 0, f"drafter.lora_rank is {self.lora_rank}; use 0 (train in full) or more.")
+
+    @property
+    @abstractmethod
+    def family(self) -> type[Drafter]: ...
+
+    @property
+    @abstractmethod
+    def default_lr(self) -> float: ...
+
+    @abstractmethod
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        """The taps. This runs before any weights load, so it is also the place to refuse a target."""
+
+    @abstractmethod
+    def new(self, target: Target, corpus: Corpus) -> Drafter:
+        """A trainable fp32 module on the target's device."""
+
+    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        """The same, from a saved draft."""
+        return self.family.load(source, target)
+
+    def freeze(self, draft: Drafter) -> None:  # noqa: B027  Most families train all that they own.
+        """Settle which of the heads and embeddings train."""
+
+    def build(self, target: Target, corpus: Corpus) -> Drafter:
+        source = self.saved()
+        draft = self.warm(source, target, corpus) if source else self.new(target, corpus)
+        if self.lora_rank:
+            add_lora(draft, self.lora_rank, list(draft.hidden_linears()))
+        self.freeze(draft)
+        return draft
+
+    def saved(self) -> Pretrained | None:
+        if self.init is None:
+            return None
+        source, config = open_draft(self.init)
+        require(
+            self.family.recognises(config),
+            f"drafter.init is a {config.get('architectures')}, not of the chosen family. Set drafter= to match it.",
+        )
+        return source

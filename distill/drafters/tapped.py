@@ -1,0 +1,117 @@
+"""What the drafters that read the target's features have in common."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.drafters.base import Corpus, Drafter
+from distill.drafters.layers import checked_taps
+from distill.drafters.recipe import Recipe
+from distill.errors import require
+from distill.pretrained import Pretrained
+from distill.target import Target
+
+_CALIBRATION_DOCUMENTS = 16
+
+
+class TapProjection(nn.Module):
+    """The engines' `fc`, trained on channels of unit size.
+
+    Taps differ in size by orders of magnitude, which stalls learning, and the portable layouts have no norm
+    before `fc`. A fixed scale per channel does the same job and folds into the weight on saving.
+    """
+
+    scale: Tensor
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, outputs, bias=False)
+        self.register_buffer("scale", torch.ones(inputs))
+
+    def forward(self, taps: Tensor) -> Tensor:
+        return self.linear((taps * self.scale).to(taps.dtype))
+
+
+class TappedDrafter(Drafter):
+    norm: Any  # The last one, before the head.
+
+    def __init__(self, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
+        super().__init__(target, taps, vocabulary)
+        self.embedding = target.embedding.weight.detach()  # Shared and frozen: engines swap in the target's anyway.
+        self.fc = TapProjection(len(taps) * target.config.hidden_size, target.config.hidden_size)
+
+    @classmethod
+    @abstractmethod
+    def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:
+        """From a checkpoint's config alone, which is also checked against the target."""
+
+    @torch.no_grad()
+    def calibrate(self, corpus: Corpus, new: bool) -> None:
+        """Scale the taps by their size on some replies. A draft that is not new keeps computing the same."""
+        rows: tuple[list[Tensor], list[Tensor]] = [], []
+        for document in corpus.documents[:_CALIBRATION_DOCUMENTS]:
+            for kept, part in zip(rows, corpus.features([document]), strict=True):
+                kept.append(part[len(document.prompt) - 1 :].float())
+        taps, final = (torch.cat(kept).square().mean(0).sqrt() for kept in rows)
+        self.fc.scale.copy_(1 / taps.clamp(min=1e-2 * float(taps.median()) + 1e-8))
+        if new:
+            self.norm.weight.copy_(final)  # The head's rows expect states of the target's size.
+        else:
+            self.fc.linear.weight.div_(self.fc.scale)
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        """The weights under the engines' names."""
+        tensors = self.merged().state_dict()
+        tensors["fc.weight"] = tensors.pop("fc.linear.weight") * tensors.pop("fc.scale")
+        return tensors
+
+    def load_saved(self, tensors: dict[str, Tensor], source: Pretrained) -> None:
+        """Strictly: a lenient load would leave random weights, and a draft that is merely slow."""
+        tensors = {name.replace("fc.", "fc.linear."): tensor for name, tensor in tensors.items()}
+        tensors["fc.scale"] = self.fc.scale
+        embedding = tensors.pop("embed_tokens.weight", self.embedding).to(self.embedding)
+        if not torch.equal(embedding, self.embedding):
+            self.embedding = embedding
+        shapes = [{(name, tensor.shape) for name, tensor in side.items()} for side in (self.state_dict(), tensors)]
+        wrong = sorted({name for name, _ in shapes[0] ^ shapes[1]})
+        require(not wrong, f"{source.name} has missing, unknown or misshapen tensors: {', '.join(wrong[:5])}.")
+        self.load_state_dict(tensors)
+        self.to(self.runtime.device)
+
+
+@dataclass
+class TappedRecipe(Recipe):
+    taps: list[int] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.init or not self.lora_rank, "LoRA adapts a trained draft. Set drafter.init, or lora_rank=0.")
+        require(not (self.init and self.taps), "drafter.init brings its own taps. Leave drafter.taps at null.")
+
+    @property
+    @abstractmethod
+    def family(self) -> type[TappedDrafter]: ...
+
+    @property
+    def default_lr(self) -> float:
+        return 1e-3 if self.init else 3e-3
+
+    @abstractmethod
+    def usual_taps(self, layers: int) -> list[int]: ...
+
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        if source := self.saved():
+            return self.family.saved_taps(source, target)
+        return checked_taps(
+            self.usual_taps(target.config.num_hidden_layers) if self.taps is None else self.taps, target
+        )
+
+    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        draft = self.family.load(source, target)
+        draft.embedding = target.embedding.weight.detach()  # A fine-tuned target may have changed it.
+        draft.calibrate(corpus, new=False)
+        return draft

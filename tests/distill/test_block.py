@@ -1,0 +1,107 @@
+"""What DFlash and DSpark have beyond the contract in test_drafters.py."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
+
+from distill.batch import Batch
+from distill.drafters.base import Shape
+from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
+from distill.drafters.loading import load_draft
+from distill.errors import UserError
+from distill.sampling import Sampler
+from eval.decode import decode
+from tests import tiny
+
+
+def written(target, recipe, folder, **settings):
+    trainer = tiny.trained(target, recipe, **{"max_steps": 1} | settings)
+    trainer.drafter.save(folder)
+    return trainer, json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
+def test_dflash_is_saved_in_the_engines_layout(target, tmp_path):
+    _, config, tensors = written(target, DflashRecipe(layers=2, taps=[1, 3], mask_token_id=9), tmp_path)
+    assert (config["architectures"], config["model_type"]) == (["DFlashDraftModel"], "qwen3")
+    assert config["dflash_config"] == {"mask_token_id": 9, "target_layer_ids": [0, 2]}
+    assert (config["block_size"], config["num_target_layers"], config["layer_types"]) == (8, 4, ["full_attention"] * 2)
+    assert {name for name in tensors if not name.startswith("layers.")} == {
+        "fc.weight",
+        "hidden_norm.weight",
+        "norm.weight",
+    }
+
+
+def test_dspark_is_saved_in_the_engines_layout(target, tmp_path):
+    _, config, tensors = written(target, DsparkRecipe(layers=1, markov_rank=8, vocab_size=40), tmp_path)
+    expected = {
+        "architectures": ["Qwen3DSparkModel"],
+        "block_size": 7,
+        "sample_from_anchor": True,
+        "draft_vocab_size": 40,
+    }
+    assert {key: config[key] for key in expected} == expected
+    shapes = {
+        "markov_head.markov_w1.weight": (64, 8),
+        "markov_head.markov_w2.weight": (40, 8),
+        "confidence_head.proj.weight": (1, 40),
+        "confidence_head.proj.bias": (1,),
+        "lm_head.weight": (40, 32),
+    }
+    assert {name: tensors[name].shape for name in shapes} == shapes
+
+
+@pytest.mark.parametrize("shift", [0, -1], ids=["right-taps", "taps-one-too-low"])
+def test_transformers_own_dflash_takes_the_same_rounds(target, tmp_path, shift):
+    """An implementation that shares no code with ours, on a half-trained draft."""
+    recipe = DflashRecipe(layers=2, depth=3, taps=[2, 3])
+    trainer, config, tensors = written(target, recipe, tmp_path, max_steps=30, greedy_temperature=0.1)
+    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    others = ("head_dim", "rms_norm_eps", "block_size", "mask_token_id", "rope_parameters", "layer_types")
+    taps = [layer + shift for layer in config["target_layer_ids"]]
+    assistant = MuseGlimmerAssistantModel(
+        MuseGlimmerAssistantConfig(target_layer_ids=taps, **{k: config[k] for k in sizes + others})
+    )
+    renamed = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
+    assistant.eval().load_state_dict({renamed.get(name, name): tensor for name, tensor in tensors.items()})
+    model, draft, calls = target.source.load(), load_draft(str(tmp_path), target), []
+    model.generation_config.eos_token_id = None
+    model.register_forward_hook(lambda *_: calls.append(1))
+
+    ours, theirs = [], []
+    for document in trainer.corpus.documents:
+        rounds = decode(target, document.prompt, 30, Sampler(tiny.GREEDY), draft, Shape(3)).rounds
+        ours.append(next(count for count in range(30) if 1 + sum(rounds[:count]) >= 14))
+        tokens, before = torch.tensor([document.prompt]), len(calls)
+        options = {"assistant_model": assistant, "speculation_type": "dflash", "max_new_tokens": 14, "do_sample": False}
+        model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
+        theirs.append(len(calls) - before - 1)
+    assert (ours == theirs) == (shift == 0)
+
+
+def test_confidence_learns_acceptance_and_shortens_proposals(target, tmp_path):
+    trainer, _, _ = written(target, tiny.RECIPES["dspark"], tmp_path, max_steps=60)
+    documents = trainer.corpus.documents
+    batch, drafter = Batch.pack(documents, torch.device("cpu")), trainer.drafter
+    unroll, (chain, valid) = drafter.unroll(batch, trainer.corpus.features(documents).taps, 3), batch.chain(3)
+    hits = drafter.vocabulary[drafter.logits(unroll.states, batch.tokens[chain]).argmax(-1)] == batch.labels[chain]
+    assert unroll.confidence[valid & hits].sigmoid().mean() > unroll.confidence[valid & ~hits].sigmoid().mean() + 0.1
+
+    draft, prompt = load_draft(str(tmp_path), target), documents[0].prompt
+    whole, cut = (decode(target, prompt, 40, Sampler(tiny.GREEDY), draft, Shape(3, least)) for least in (0, 0.5))
+    assert cut.output_ids == whole.output_ids
+    assert set(whole.proposed[:-3]) == {3}
+    assert min(cut.proposed[:-3]) < 3
+
+
+@pytest.mark.parametrize(
+    "option", [{"layer_types": ["sliding_attention"]}, {"markov_head_type": "rnn"}, {"causal": True}]
+)
+def test_an_option_that_we_do_not_compute_is_refused(target, tmp_path, option):
+    _, config, _ = written(target, DsparkRecipe(layers=1, markov_rank=8), tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config | option))
+    with pytest.raises(UserError, match="not implemented"):
+        load_draft(str(tmp_path), target)

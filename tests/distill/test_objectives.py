@@ -1,0 +1,104 @@
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.spatial.distance import jensenshannon
+from torch.testing import assert_close
+
+from distill.objectives.acceptance import Accept, Lk, TotalVariation
+from distill.objectives.base import Chunk, Teacher
+from distill.objectives.divergences import CrossEntropy, ForwardKl, JensenShannon, ReverseKl
+from distill.objectives.mix import Mix
+from distill.sampling import Sampling
+from tests import tiny
+
+V, DEPTH = 4, 3
+ALL, SOME = torch.arange(V), torch.tensor([0, 2, 3])
+OBJECTIVES = [ForwardKl(), ReverseKl(), JensenShannon(), CrossEntropy(), TotalVariation(), Lk(), Accept()]
+
+
+def chunk(draft_logits, target_logits, labels, sampling, vocabulary=ALL, progress=1.0):
+    """One anchor, with a target whose head is the identity."""
+    head = {"logits": lambda final: final, "partial_head": lambda ids: lambda final: final[:, ids]}
+    teacher = Teacher(SimpleNamespace(vocab_size=V, **head), vocabulary, sampling)
+    ones, rows = torch.ones(1, len(labels)), torch.arange(len(labels))[None]
+    index = teacher.draft_index[torch.tensor([labels])]
+    return Chunk(draft_logits[None], index, ones.bool(), ones, progress, teacher, target_logits, rows)
+
+
+@pytest.fixture
+def logits():
+    return torch.randn(2, 1, V, generator=torch.Generator().manual_seed(0)) * 2
+
+
+def test_each_objective_equals_its_formula(logits):
+    q, p = (logits[:, 0] / 0.7).softmax(-1)
+    kl, tv = F.kl_div(q.log(), p, reduction="sum"), (p - q).abs().sum() / 2
+    share = torch.exp(-3 * (1 - tv))
+    divergences = [kl, F.kl_div(p.log(), q, reduction="sum"), jensenshannon(p, q) ** 2, -q[1].log()]
+    expected = [*divergences, tv, share * kl + (1 - share) * tv, 0.9 * tv + 0.1 * kl]
+    view = chunk(*logits, [1], Sampling(0.7))
+    assert [float(objective(view)) for objective in OBJECTIVES] == pytest.approx(list(map(float, expected)), abs=1e-5)
+    mix = Mix({"a": 0.5, "b": 2.0, "c": 0.0}, {"a": ForwardKl(), "b": TotalVariation(), "c": None})
+    assert_close(mix(view), 0.5 * kl + 2 * tv)
+
+
+def test_accept_takes_over_from_kl_during_its_warm_up(logits):
+    start, half, end = (chunk(*logits, [1], Sampling(1.0), progress=progress) for progress in (0, 0.2, 0.4))
+    accept, kl, tv = Accept(warmup=0.4, kl_weight=0), ForwardKl()(start), TotalVariation()(start)
+    assert_close([accept(start), accept(half), accept(end)], [kl, (kl + tv) / 2, tv])
+
+
+def test_a_reduced_vocabulary_cannot_win_the_mass_outside_it(logits):
+    target = logits[1]
+    perfect = chunk(target[:, SOME], target, [0], Sampling(1.0), SOME)
+    assert_close(TotalVariation()(perfect), target.softmax(-1)[0, 1])
+    assert_close(ForwardKl()(perfect), torch.tensor(0.0))
+
+
+def test_when_greedy_acceptance_is_the_drafts_probability_of_the_argmax():
+    draft, target = torch.randn(2, 2, V, generator=torch.Generator().manual_seed(1))
+    labels = target.argmax(-1).tolist()
+    first, second = draft.softmax(-1)[[0, 1], labels]
+    assert_close(Accept(kl_weight=0)(chunk(draft, target, labels, tiny.GREEDY)), 2 - first - first * second)
+
+
+@pytest.mark.parametrize("vocabulary", [ALL, SOME], ids=["all", "reduced"])
+@pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.7, top_k=3)], ids=["plain", "top-k"])
+def test_the_accept_estimator_and_its_gradient_equal_brute_force(vocabulary, sampling):
+    """The mean over the target's continuations, against the mean over all that the draft could propose."""
+    generator = torch.Generator().manual_seed(2)
+    prefixes = [prefix for length in range(DEPTH) for prefix in itertools.product(range(V), repeat=length)]
+    target = dict(zip(prefixes, 1.5 * torch.randn(len(prefixes), V, generator=generator), strict=True))
+    weights = torch.randn(len(prefixes), len(vocabulary), generator=generator, requires_grad=True)
+    draft = dict(zip(prefixes, weights, strict=True))
+    p = {prefix: sampling.probabilities(row[None])[0] for prefix, row in target.items()}
+
+    def accepted_after(prefix):
+        if len(prefix) == DEPTH:
+            return 0
+        proposals = zip(vocabulary.tolist(), (draft[prefix] / sampling.temperature).softmax(-1), strict=True)
+        return sum(q * (p[prefix][x] / q).clamp(max=1) * (1 + accepted_after((*prefix, x))) for x, q in proposals)
+
+    estimate = 0
+    for reply in itertools.product(range(V), repeat=DEPTH):
+        along = [reply[:d] for d in range(DEPTH)]
+        chance = torch.stack([p[prefix][token] for prefix, token in zip(along, reply, strict=True)]).prod()
+        rows = (torch.stack([table[prefix] for prefix in along]) for table in (draft, target))
+        estimate = estimate + chance * (DEPTH - Accept(kl_weight=0)(chunk(*rows, reply, sampling, vocabulary)))
+
+    exact = accepted_after(())
+    assert_close(estimate, exact)
+    assert_close(*(torch.autograd.grad(value, weights, retain_graph=True) for value in (estimate, exact)))
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda objective: type(objective).__name__)
+@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.8, top_k=5)], ids=["greedy", "sampled"])
+def test_each_objective_raises_acceptance_whatever_the_chunk(target, objective, sampling):
+    settings = {"objective": objective, "sampling": sampling, "max_steps": 25, "batch_size": 6}
+    whole, cut = (tiny.trainer(target, tiny.RECIPES["eagle3"], chunk=size, **settings) for size in (999, 20))
+    metrics = [whole.step(step) for step in range(25)]
+    assert cut.step(0)["train/grad_norm"] == pytest.approx(metrics[0]["train/grad_norm"], rel=1e-4)
+    assert metrics[-1]["train/predicted_accept_length"] > metrics[0]["train/predicted_accept_length"] + 0.3

@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.lm import LmRecipe
+from distill.errors import UserError
+from tests import tiny
+
+
+def saved(drafter, folder):
+    folder.mkdir()
+    drafter.save(folder)
+    return load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, recipe, tmp_path, lora_rank):
+    first = tiny.trained(target, replace(recipe, taps=[1, 2, 3]) if hasattr(recipe, "taps") else recipe).drafter
+    before = saved(first, tmp_path / "first")
+    again = replace(recipe, init=str(tmp_path / "first"), vocab_size=10, lora_rank=lora_rank)
+
+    drafter = tiny.trainer(target, again).drafter
+    assert_close(saved(drafter, tmp_path / "same"), before)
+    assert drafter.feature_layers == first.feature_layers
+    assert torch.equal(drafter.vocabulary, first.vocabulary)
+
+    retrained = tiny.load_target(tiny.save_model(tmp_path / "model", seed=1))
+    trainer = tiny.trainer(retrained, again, max_steps=15, batch_size=6)
+    losses = [trainer.step(step)["train/loss"] for step in range(15)]
+    after = saved(trainer.drafter, tmp_path / "second")
+    assert losses[-1] < 0.8 * losses[0]
+    assert after.keys() == before.keys()
+    assert all(torch.equal(after[name], before[name]) == bool(lora_rank) for name in after if "layernorm" in name)
+
+
+def test_a_draft_of_another_family_is_refused(target, tmp_path):
+    saved(tiny.trainer(target, Eagle3Recipe()).drafter, tmp_path / "eagle3")
+    with pytest.raises(UserError, match="not of the chosen family"):
+        LmRecipe(init=str(tmp_path / "eagle3")).feature_layers(target.source)
+
+
+def test_lora_on_random_weights_is_refused():
+    with pytest.raises(UserError, match=r"Set drafter\.init"):
+        Eagle3Recipe(lora_rank=4)

@@ -1,0 +1,89 @@
+"""`pytest -m gpu`: the CUDA paths against the plain ones."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from distill.drafters.base import Shape
+from distill.drafters.lookup import Lookup
+from distill.runtime.graphs import Graphs
+from distill.sampling import Sampler, Sampling
+from eval.decode import decode
+from tests import tiny
+from train.generation import ReplyWriter
+
+pytestmark = pytest.mark.gpu
+
+
+def on_gpu(folder, precision="fp32", **runtime):
+    return tiny.load_target(folder, device="cuda", precision=precision, **runtime)
+
+
+def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, recipe, tmp_path):
+    """The reply outgrows the cache, so the graphs are recorded again on the way."""
+    graphed, eager, prompt = on_gpu(model), on_gpu(model, cuda_graphs=False), tiny.prompts(1)[0]
+    drafter, recordings = tiny.trained(graphed, recipe, max_steps=20).drafter, Graphs.recordings
+    fast, plain = (
+        decode(target, prompt, 270, Sampler(tiny.GREEDY), tiny.reloaded(drafter, tmp_path, target), Shape(3))
+        for target in (graphed, eager)
+    )
+    assert Graphs.recordings > recordings + 4
+    assert fast.output_ids == tiny.generate(model, prompt, 270)
+    assert fast.rounds == plain.rounds
+    assert max(fast.rounds) > 1
+
+
+def test_a_second_prompt_replays_the_graphs_without_python(model, monkeypatch):
+    target, prompt = on_gpu(model), tiny.prompts(1)[0]
+    first = decode(target, prompt, 20, Sampler(tiny.GREEDY), Lookup(), Shape(3))
+    monkeypatch.setattr(target, "decoder", None)
+    assert decode(target, prompt, 20, Sampler(tiny.GREEDY), Lookup(), Shape(3)).output_ids == first.output_ids
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gemma2", {"sliding_window": 6, "attn_logit_softcapping": 0.5}),
+        ("qwen3", {}),
+        ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}),
+    ],
+)
+def test_other_kinds_decode_exactly_with_graphs_or_without(tmp_path, kind, settings):
+    folder, prompt = tiny.save_model(tmp_path, kind, **settings), tiny.prompts(1)[0]
+    output = decode(on_gpu(folder), prompt, 30, Sampler(tiny.GREEDY), Lookup(), Shape(3)).output_ids
+    assert output == tiny.generate(folder, prompt, 30)
+
+
+def test_graphed_reply_writing_equals_the_cpus(model):
+    written = []
+    for target in (on_gpu(model), tiny.load_target(model)):
+        target.stop_tokens = frozenset([7, 11])
+        written.append(
+            dict(ReplyWriter(target, Sampling(0.8, top_k=8), 20, batch_size=12, taps=(1, 2)).write(tiny.prompts(40)))
+        )
+    assert written[0].keys() == written[1].keys()
+    for document, features in written[0].items():
+        assert_close(features, written[1][document], atol=1e-2, rtol=2e-2)
+
+
+def test_a_training_step_equals_the_cpus(model, target, recipe):
+    here, there = (tiny.trainer(each, recipe) for each in (target, on_gpu(model)))
+    there.drafter.load_state_dict(here.drafter.state_dict())
+    ours, theirs = there.step(0), here.step(0)
+    for key in ("train/loss", "train/grad_norm"):
+        assert ours[key] == pytest.approx(theirs[key], rel=1e-3)
+
+
+@pytest.mark.parametrize("drafter", ["eagle3", "lm", "dflash", "dspark"])
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_the_main_job_runs_in_bf16(command, small_job, drafter, temperature):
+    settings = f"drafter={drafter} sampling.temperature={temperature} objective=accept train.max_steps=30"
+    command("distill", *small_job, *settings.split(), "runtime.device=auto", "run.dir=run")
+    report, lines = json.loads(Path("run/report.json").read_text()), Path("run/metrics.jsonl").read_text().splitlines()
+    assert (report["runtime"]["precision"], report["runtime"]["cuda_graphs"]) == ("bf16", True)
+    assert report["runtime"]["device"] == torch.cuda.get_device_name()
+    assert json.loads(lines[-2])["train/acceptance_1"] > json.loads(lines[0])["train/acceptance_1"]
