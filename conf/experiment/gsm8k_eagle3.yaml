@@ -8,11 +8,11 @@ defaults:
 data:
   limit: 1024
 train:
-  epochs: 3
+  epochs: 4
   greedy_temperature: 0.5
 select:
   limit: 12
-  evaluations: 3
+  evaluations: 2
   finalists: 1
 eval:
   limit: 48

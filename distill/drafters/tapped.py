@@ -16,6 +16,8 @@ from distill.pretrained import Pretrained
 from distill.target import Target
 
 _CALIBRATION_DOCUMENTS = 16
+# Of the target's final state. At full size, random states give confidently wrong logits that take long to unlearn.
+_FIRST_OUTPUT_SIZE = 0.125
 
 
 class TapProjection(nn.Module):
@@ -59,7 +61,7 @@ class TappedDrafter(Drafter):
         taps, final = (torch.cat(kept).square().mean(0).sqrt() for kept in rows)
         self.fc.scale.copy_(1 / taps.clamp(min=1e-2 * float(taps.median()) + 1e-8))
         if new:
-            self.norm.weight.copy_(final)  # The head's rows expect states of the target's size.
+            self.norm.weight.copy_(_FIRST_OUTPUT_SIZE * final)
         else:
             self.fc.linear.weight.div_(self.fc.scale)
 
