@@ -15,8 +15,10 @@ from torch import Tensor
 from conf.entry import run_command
 from conf.schema import Config
 from distill.drafters.base import Proposer, Shape
+from distill.head import linear_of
 from distill.progress import progress
 from distill.runtime.device import Runtime
+from distill.runtime.fused import tune
 from distill.sampling import Sampler, Sampling
 
 
@@ -48,12 +50,15 @@ class Limits:
     def __init__(self, runtime: Runtime) -> None:
         place = {"device": runtime.device, "dtype": runtime.dtype}
         size = 8192 if runtime.device.type == "cuda" else 2048
-        self._memory = torch.ones((1 << 30) // runtime.dtype.itemsize, **place)
         self._square = torch.randn(size, size, **place)
-        self.bytes, self.flops = self._memory.nbytes, 2 * size**3
+        self.bytes, self.flops = 1 << 30, 2 * size**3
+        memory = torch.ones(self.bytes // runtime.dtype.itemsize // 2048, 2048, **place)
+        layer = tune(linear_of(memory), runtime.kernels)
+        # The bandwidth is that of the faster way to read, so that a slow probe cannot flatter us.
+        self.reads: dict[str, Callable[[], object]] = {"sum": memory.sum, "product": lambda: layer(memory[:1])}
 
-    def read(self) -> None:
-        self._memory.sum()
+    def bandwidth(self, seconds: Mapping[str, float]) -> float:
+        return self.bytes / min(seconds[name] for name in self.reads)
 
     def multiply(self) -> None:
         self._square @ self._square

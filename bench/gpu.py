@@ -52,9 +52,9 @@ def passes(target: Target, limits: Limits) -> None:
         "stock": stock,
     }
     arms = {f"{name} {w}": functools.partial(path, w) for name, path in paths.items() for w in (1, DEPTH + 1)}
-    seconds = interleave({"read": limits.read, **arms}, 20, runtime.clock)
+    seconds = interleave({**limits.reads, **arms}, 20, runtime.clock)
     weights = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear))
-    floor = weights / limits.bytes * seconds["read"]
+    floor = weights / limits.bandwidth(seconds)
     rows = [
         [name, 1e3 * seconds[f"{name} 1"], seconds[f"{name} 1"] / floor, 1e3 * seconds[f"{name} {DEPTH + 1}"]]
         for name in paths

@@ -1,4 +1,7 @@
-"""A distilled standalone draft beside the sibling that it started from, and stock assisted generation."""
+"""A distilled standalone draft beside the sibling that it started from, and stock assisted generation.
+
+Give each draft the depth at which it was fastest on the selection prompts.
+"""
 
 import argparse
 import time
@@ -35,11 +38,11 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     )
     source = open_target(config)
     prompts, bench = read_test_data(config, source).splits.test, load_bench(config, source)
-    target, runtime, depth = bench.target, bench.target.runtime, max(config.eval.depths)
+    target, runtime = bench.target, bench.target.runtime
     arms = {
         "plain": bench.arm(),
-        "distilled": bench.arm(load_draft(str(config.draft), target), depth),
-        "untrained sibling": bench.arm(load_draft(str(sibling), target), depth),
+        "distilled": bench.arm(load_draft(str(config.draft), target), options.depth),
+        "untrained sibling": bench.arm(load_draft(str(sibling), target), options.sibling_depth),
     }
     stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (source.name, str(sibling)))
     few = options.stock_prompts  # The stock arm takes as long as all the others together.
@@ -54,8 +57,12 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         length = accept_length(own) if own[0].rounds else "-"
         rows.append([name, len(own), same, length, speedup(plain, own), speedup(own, distilled)])
     columns = ["Path", "Prompts", "Same text", "Accept length", "Over plain", "Distilled over this"]
-    show(f"{source.name}, depth {depth}, {runtime.describe()}", columns, rows)
+    show(
+        f"{source.name}, depth {options.depth}, the sibling's {options.sibling_depth}, {runtime.describe()}",
+        columns,
+        rows,
+    )
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, stock_prompts=4)
+    run_benchmark(measure, depth=7, sibling_depth=7, stock_prompts=4)

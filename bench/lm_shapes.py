@@ -1,7 +1,7 @@
 """Which standalone draft is fastest: fewer layers, a smaller head, or neither?
 
-Each shape trains for --steps. Its accept length is replayed on training prompts that it did not see, and combined
-with step times from one interleaved run into a decode-only estimate.
+A shape is layers/head/training steps. Its accept length is replayed on training prompts that it did not see, and
+combined with step times from one interleaved run into a decode-only estimate.
 """
 
 import argparse
@@ -24,40 +24,36 @@ from train.step import build_trainer
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     source, data = check_inputs(config)
-    target, depth = load_bench(config, source).target, max(config.eval.depths)
+    target, depths = load_bench(config, source).target, config.eval.depths
     corpus = build_corpus(config, target, data.splits.training)
-    unseen, seen = (
-        Corpus(part, corpus.features)
-        for part in (corpus.documents[-options.replies :], corpus.documents[: -options.replies])
-    )
-    prompt, cache = seen.documents[0].prompt, KVCache(target.runtime)
+    seen, unseen = corpus.documents[: -options.replies], corpus.documents[-options.replies :]
+    prompt, cache = seen[0].prompt, KVCache(target.runtime)
 
-    def verify(width: int) -> None:
-        tokens = torch.tensor([prompt[:width]], device=target.runtime.device)
+    def verify(depth: int) -> None:
+        tokens = torch.tensor([prompt[: depth + 1]], device=target.runtime.device)
         target.logits(target.read(cache, tokens, [len(prompt)]).final)
 
-    arms: dict[str, Callable[[], object]] = {
-        name: functools.partial(verify, w) for name, w in (("plain", 1), ("verify", depth + 1))
-    }
+    arms: dict[str, Callable[[], object]] = {f"verify {d}": functools.partial(verify, d) for d in (0, *depths)}
     lengths = {}
     for shape in options.shapes.split():
-        layers, vocabulary = (None if part == "all" else int(part) for part in shape.split("/"))
+        layers, vocabulary, steps = (None if part == "all" else int(part) for part in shape.split("/"))
         recipe = replace(config.drafter, layers=layers, vocab_size=vocabulary)
-        trainer = build_trainer(
-            replace(config, drafter=recipe, train=replace(config.train, max_steps=options.steps)), target, seen
-        )
-        for step in progress(f"Training {shape}", range(options.steps)):
+        settings = replace(config, drafter=recipe, train=replace(config.train, max_steps=steps or 1))
+        trainer = build_trainer(settings, target, Corpus(seen, corpus.features))
+        for step in progress(f"Training {shape}", range(steps or 0)):
             trainer.step(step)
-        lengths[shape] = predicted_accept_length(trainer.drafter, trainer.loss.teacher, unseen, depth)
-        arms[shape] = drafting(trainer.drafter.tuned(), prompt, torch.zeros(len(prompt), 0), depth)
-    seconds = interleave(arms, 9, target.runtime.clock)
-    rows = [
-        [shape, 1e3 * seconds[shape] / depth, length, length * seconds["plain"] / (seconds["verify"] + seconds[shape])]
-        for shape, length in lengths.items()
-    ]
-    title = f"{source.name}, depth {depth}: plain {seconds['plain']:.3f} s, verifying {seconds['verify']:.3f} s"
-    show(title, ["Layers/head", "Draft step, ms", "Accept length", "Estimated speedup"], rows)
+        for depth in depths:
+            replies = Corpus(unseen, corpus.features)
+            lengths[shape, depth] = predicted_accept_length(trainer.drafter, trainer.loss.teacher, replies, depth)
+        arms[shape] = drafting(trainer.drafter.tuned(), prompt, torch.zeros(len(prompt), 0), depths[-1])
+    seconds, rows = interleave(arms, 9, target.runtime.clock), []
+    for (shape, depth), length in lengths.items():
+        token = seconds[shape] / depths[-1]
+        estimate = length * seconds["verify 0"] / (seconds[f"verify {depth}"] + depth * token)
+        rows.append([shape, depth, 1e3 * token, length, estimate])
+    title = f"{source.name}: a plain step takes {1e3 * seconds['verify 0']:.0f} ms"
+    show(title, ["Layers/head/steps", "Depth", "Draft step, ms", "Accept length", "Estimated speedup"], rows)
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, shapes="all/all all/8192 24/8192", steps=8, replies=16)
+    run_benchmark(measure, shapes="all/all/0 all/all/8 all/8192/8 24/all/8", replies=12)

@@ -33,11 +33,11 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         argmax(model(tokens[:, context : context + width], past_key_values=stock_cache).logits)
         stock_cache.crop(-width)
 
-    arms: dict[str, Callable[[], None]] = {"read": limits.read}
+    arms: dict[str, Callable[[], object]] = dict(limits.reads)
     arms |= {f"{path.__name__} {width}": functools.partial(path, width) for path in (ours, stock) for width in WIDTHS}
     seconds = interleave(arms, options.repeats, runtime.clock)
 
-    bandwidth = limits.bytes / seconds["read"]
+    bandwidth = limits.bandwidth(seconds)
     floor = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear)) / bandwidth
     rows = []
     for path in ("ours", "stock"):

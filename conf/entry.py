@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -46,6 +47,8 @@ def run_command(job: Callable[[Config], None]) -> None:
     _set_up_logging()
     sys.argv[1:] = map(_quoted, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
+    # Unwinding lets the caches write what they hold when a scheduler ends the job.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with _short_errors():
         composed()
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,15 @@ from distill.files import digest, read_json, write_json
 
 SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
+_WRITTEN = (
+    *("best", "checkpoints", "data.json", "metrics.jsonl", "report.json", "samples.jsonl", "selection.json"),
+    *("state.safetensors", SETTINGS_FILE),
+)
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
-    *("run.", "wandb.", "cache.", "features.", "runtime.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
+    *("run.", "wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
+    *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs."),
     *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
 )
 
@@ -58,6 +63,7 @@ def open_run(config: Config, evaluation: bool = False) -> Iterator[Path]:
         identity |= flatten(config.runtime)
     folder = Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
     require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
+    _require_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -65,6 +71,15 @@ def open_run(config: Config, evaluation: bool = False) -> Iterator[Path]:
         raise UserError(f"Another job is running in {folder}. Wait for it, or choose another run.dir.") from None
     with lock:
         yield folder
+
+
+def _require_ours(folder: Path) -> None:
+    """Every command writes data.json first, so a folder without ours holds someone else's files."""
+    with suppress(UserError):
+        if {"format_version", "rejected"} <= read_json(folder / "data.json").keys():
+            return
+    taken = ", ".join(name for name in _WRITTEN if (folder / name).exists())
+    require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
 
 
 def require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
@@ -82,10 +97,12 @@ def require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
 
 def require_same_weights(folder: Path, fingerprint: str) -> None:
     if (folder / SETTINGS_FILE).exists():
-        same = read_json(folder / SETTINGS_FILE)["target_fingerprint"] == fingerprint
-        require(same, f"{folder} holds a run on other weights than the target has now. Choose another run.dir.")
+        same = read_json(folder / SETTINGS_FILE)["weights"] == fingerprint
+        require(
+            same, f"{folder} holds a run on other weights of the target or the starting draft. Choose another run.dir."
+        )
 
 
 def record_settings(folder: Path, settings: dict[str, Any], fingerprint: str, config: Config) -> None:
-    record = {"settings": settings, "target_fingerprint": fingerprint, "config": flatten(config)}
+    record = {"settings": settings, "weights": fingerprint, "config": flatten(config)}
     write_json(folder / SETTINGS_FILE, {"format_version": _FORMAT_VERSION} | record)

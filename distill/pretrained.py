@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
@@ -111,9 +112,14 @@ class Pretrained:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A key of the weights and configs, wherever they are stored. Call it after `load`."""
-        files = [*self.folder.glob("*.safetensors"), *self.folder.glob("adapter_config.json")]
-        files += self.folder.glob("config.json")
+        """A key of the weights and configs, wherever they are stored."""
+        if self.base:
+            names = {"adapter_config.json", "adapter_model.safetensors"}
+        elif index := self.file("model.safetensors.index.json"):
+            names = {"config.json", *read_json(index)["weight_map"].values()}
+        else:
+            names = {"config.json", "model.safetensors"}
+        files = [path for name in names if (path := self.file(name))]
         return digest([sorted(map(_sha256, files)), self.base and self.base.fingerprint])
 
     def copy_tokenizer(self, folder: Path) -> None:
@@ -138,7 +144,7 @@ class Pretrained:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, SafetensorError) as error:
+        except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
             fix = "Check the folder or hub id; a gated model needs `hf auth login`."
             raise UserError(f"Cannot load {self.name}: {first_line(error)}\n{fix}") from error
 

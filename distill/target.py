@@ -25,7 +25,7 @@ class Features(NamedTuple):
 
 class Target:
     def __init__(self, source: Pretrained, runtime: Runtime) -> None:
-        require_attention_only(source)
+        require_supported(source)
         self.source, self.runtime, self.config = source, runtime, source.config
         model = source.load(runtime.dtype, runtime.device, attention="eager").requires_grad_(False)
         self.embedding: torch.nn.Embedding = model.get_input_embeddings()
@@ -40,6 +40,7 @@ class Target:
         model.set_attn_implementation(IMPLEMENTATION)
         tune(model, runtime.kernels)
         self.decoder, self._head = model.get_decoder(), model.get_output_embeddings()
+        self._layers = decoder_layers(self.decoder)
         self._check(probe, expected)
 
     def read(
@@ -68,7 +69,7 @@ class Target:
     def _forward(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         tapped: list[Tensor] = []
         # Hooks that last for one pass leave plain decoding nothing to pay.
-        hooks = [self.decoder.layers[t].register_forward_pre_hook(lambda _, args: tapped.append(args[0])) for t in taps]
+        hooks = [self._layers[t].register_forward_pre_hook(lambda _, args: tapped.append(args[0])) for t in taps]
         try:
             final = self.decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state
         finally:
@@ -81,21 +82,30 @@ class Target:
         refusal = f"{self.source.name} ({self.config.model_type}) is not supported as a target"
         cache = KVCache(Runtime(self.runtime.device, self.runtime.dtype, self.runtime.kernels, cuda_graphs=False))
         try:
-            final = [self.read(cache, probe[:, :5], [0]).final, self.read(cache, probe[:, 5:], [5]).final]
-        except (TypeError, AttributeError, NotImplementedError, RuntimeError) as error:
+            final = [self.read(cache, probe[:, :5], [0], (0,)).final, self.read(cache, probe[:, 5:], [5]).final]
+        except (TypeError, AttributeError, IndexError, NotImplementedError, RuntimeError) as error:
             raise UserError(f"{refusal}: {first_line(error)}") from error
         gap = float((self.logits(torch.cat(final, 1)) - expected).norm() / expected.norm())
         tolerance = 1e-3 if self.runtime.dtype == torch.float32 else 0.15
         require(gap < tolerance, f"{refusal}: through our cache, its logits differ from its own by {gap:.1%}.")
 
 
-def require_attention_only(source: Pretrained) -> None:
+def require_supported(source: Pretrained) -> None:
+    quantised = getattr(source.config, "quantization_config", None)
+    require(not quantised, f"{source.name} is quantised, which is not supported. Use the model that it was made from.")
     kinds = set(getattr(source.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     require(
         not kinds,
         f"{source.name} has {', '.join(sorted(kinds))} layers. Rejected tokens can only be rolled back in full and "
         "sliding-window attention, so this model is not supported.",
     )
+
+
+def decoder_layers(decoder: Any) -> Any:
+    """The stack of layers, whatever the architecture calls it."""
+    stacks = [child for child in decoder.children() if isinstance(child, torch.nn.ModuleList)]
+    require(stacks, f"{type(decoder).__name__} has no plain stack of layers, so it is not supported.")
+    return max(stacks, key=len)
 
 
 def after_head(config: Any, logits: Tensor) -> Tensor:
@@ -111,5 +121,7 @@ def after_head(config: Any, logits: Tensor) -> Tensor:
 
 def _stop_tokens(model: Any, source: Pretrained) -> frozenset[int]:
     stops = model.generation_config.eos_token_id
-    stops = source.tokenizer.eos_token_id if stops is None else stops
-    return frozenset([stops] if isinstance(stops, int) else stops or ())
+    stops = {stops} if isinstance(stops, int) else set(stops or ())
+    if source.base or not stops:  # A chat adapter on a base model ends its turns with its own tokenizer's token.
+        stops.add(source.tokenizer.eos_token_id)
+    return frozenset(stops - {None})

@@ -10,7 +10,7 @@ from distill.data.readers import Source
 from distill.errors import UserError, require
 from distill.pretrained import Pretrained
 from distill.runtime.device import Runtime
-from distill.target import Target, require_attention_only
+from distill.target import Target, require_supported
 from eval.measure import Bench
 
 _BUNDLED = "bundled:"
@@ -22,7 +22,7 @@ def open_target(config: Config) -> Pretrained:
         raise UserError("No target is set. Pass target.model=<hub id or folder>, or try +experiment=quickstart.")
     Runtime.choose(**vars(config.runtime))  # Refuses an impossible device before any long work.
     source = Pretrained(config.target.model, config.target.revision, config.target.trust_remote_code)
-    require_attention_only(source)
+    require_supported(source)
     return source
 
 

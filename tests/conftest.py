@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from distill.runtime import native
 from tests import tiny
 from train import cli
 
@@ -16,6 +17,9 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    is_native = "native" in item.name.lower()
+    if is_native and not os.environ.get("CI") and native.library() is None:
+        pytest.skip("needs a C++ compiler with OpenMP")
 
 
 @pytest.fixture(scope="session")

@@ -38,8 +38,10 @@ def distill(config: Config) -> None:
         if config.dry_run:
             return
         bench = load_bench(config, source)
-        require_same_weights(folder, source.fingerprint)
-        record_settings(folder, settings, source.fingerprint, config)
+        origin = config.drafter.origin(source)
+        weights = digest([source.fingerprint, origin and origin.fingerprint])
+        require_same_weights(folder, weights)
+        record_settings(folder, settings, weights, config)
 
         tested_on = digest([data.splits.test, bench.target.runtime.describe()])
         report = read_json(folder / "report.json", FORMAT_VERSION) if (folder / "report.json").exists() else {}
@@ -57,17 +59,22 @@ def distill(config: Config) -> None:
 
 def _selection(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> dict[str, Any]:
     """Train and select, unless that is done. The winner is in best/."""
-    path = folder / "selection.json"
-    if not (path.exists() and (folder / "best").is_dir()):
+    path, best, runtime = folder / "selection.json", folder / "best", bench.target.runtime.describe()
+    prompts = splits.selection[: config.select.timed_limit]
+    if path.exists() and best.is_dir():
+        selection = read_json(path, FORMAT_VERSION)
+        if selection["runtime"] != runtime:  # The best depth belongs to the hardware.
+            selection |= _select(config, bench, {selection["checkpoint"]: best}, prompts)
+    else:
         steps, finalists = _train(config, bench, splits, tracker, folder)
-        selection = _select(config, bench, finalists, splits.selection[: config.select.timed_limit])
-        with atomic(folder / "best") as scratch:
-            shutil.copytree(finalists[0].with_name(selection["checkpoint"]), scratch)
-        write_json(path, {"format_version": FORMAT_VERSION, "steps": steps} | selection)
-    return read_json(path, FORMAT_VERSION)
+        selection = {"format_version": FORMAT_VERSION, "steps": steps} | _select(config, bench, finalists, prompts)
+        with atomic(best) as scratch:
+            shutil.copytree(finalists[selection["checkpoint"]], scratch)
+    write_json(path, selection | {"runtime": runtime})
+    return selection
 
 
-def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, list[Path]]:
+def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, dict[str, Path]]:
     corpus = build_corpus(config, bench.target, splits.training)
     trainer = build_trainer(config, bench.target, corpus)
     trainable = sum(parameter.numel() for parameter in trainer.drafter.parameters() if parameter.requires_grad)
@@ -93,10 +100,10 @@ def _evaluate(trainer: Trainer, bench: Bench, prompts: list[Prompt], depth: int,
     )
 
 
-def _select(config: Config, bench: Bench, finalists: list[Path], prompts: list[Prompt]) -> dict[str, Any]:
+def _select(config: Config, bench: Bench, finalists: dict[str, Path], prompts: list[Prompt]) -> dict[str, Any]:
     if len(finalists) == len(config.eval.depths) == 1:  # Nothing to choose between.
-        return {"checkpoint": finalists[0].name, "depth": config.eval.depths[0], "table": []}
-    drafts = {path.name: load_draft(str(path), bench.target) for path in finalists}
+        return {"checkpoint": next(iter(finalists)), "depth": config.eval.depths[0], "table": []}
+    drafts = {name: load_draft(str(path), bench.target) for name, path in finalists.items()}
     race = Race.run(bench, drafts, config.eval.depths, prompts, "Selecting")
     return {"checkpoint": race.winner.draft, "depth": race.winner.depth, "table": race.table()}
 

@@ -77,7 +77,7 @@ class FeatureSource:
     def _rows(self, document: Document) -> Tensor:
         if self.store is not None and (key := document.key) in self.store:
             return self.store[key].to(self.target.runtime.device)
-        return torch.cat(self._compute(document), -1)
+        return torch.cat(self._compute(document), -1).bfloat16()  # As if stored, so that the mode matters little.
 
     def _compute(self, document: Document) -> Features:
         tokens = torch.tensor([document.tokens], device=self.target.runtime.device)

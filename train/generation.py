@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -39,7 +39,9 @@ class ReplyWriter:
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.
 
-    def write(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Document, Tensor | None]]:
+    def write(
+        self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[Document, Tensor | None]]:
         """Each document as it ends, with its features in stored form [tokens, (taps + 1) * hidden]."""
         if not prompts:
             return
@@ -62,6 +64,7 @@ class ReplyWriter:
                 idle = min(free, -len(rows) % max(8, cache.rows // 4)) if self.target.runtime.cuda_graphs else 0
                 self._advance(cache, rows, tokens + [[0]] * idle, start + [shared] * idle, 0)
             yield from self._retire(cache, rows)
+            after_step()
 
     def _prefill_shared(self, cache: KVCache, prompts: Sequence[Prompt]) -> tuple[int, list[Tensor]]:
         """Read the prompts' common opening, such as a system prompt, once for all rows."""

@@ -30,7 +30,7 @@ class Evaluation(NamedTuple):
 
 def train(
     trainer: Trainer, evaluate: Callable[[Path], Evaluation], select: SelectConfig, tracker: Tracker, folder: Path
-) -> list[Path]:
+) -> dict[str, Path]:
     """Train, or go on training, and return the finalists.
 
     `evaluate` saves the draft at the path that it is given, and decodes with it.
@@ -56,12 +56,12 @@ def train(
             if evaluating or time.monotonic() - saved > 60 * config.save_minutes:
                 save_state(folder / STATE_FILE, trainer, state)
                 saved = time.monotonic()
-                for path in checkpoints.glob("*"):  # Only now, so that a saved state never names a missing one.
+                for path in checkpoints.glob("step-*"):  # Only now, so that a saved state never names a missing one.
                     if path.name not in state.shortlist:
                         remove(path)
             bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
             bar.update()
-    return [checkpoints / name for name in state.shortlist]
+    return {name: checkpoints / name for name in state.shortlist}
 
 
 def _announced(step: int, evaluation: Evaluation) -> Evaluation:

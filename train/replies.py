@@ -41,7 +41,15 @@ class ReplyCache:
         """A document per prompt, in order. Missing replies are written, and their features go to `features`."""
         missing = [prompt for prompt in prompts if digest(prompt) not in self.store]
         log.info("Replies: %d cached, %d to write.", len(prompts) - len(missing), len(missing))
-        written = progress("Writing replies", writer.write(missing), total=len(missing), disable=not missing)
+
+        def flush_if_due() -> None:  # Replies end in waves, and the last of a wave must not wait for the next.
+            for store in (self.store, features):
+                if store is not None:
+                    store.flush_if_due()
+
+        written = progress(
+            "Writing replies", writer.write(missing, flush_if_due), total=len(missing), disable=not missing
+        )
         with self.store, features or nullcontext():
             for document, stored in written:
                 self.store[digest(document.prompt)] = torch.tensor(document.reply, dtype=torch.int32)

@@ -28,6 +28,7 @@ def save_state(path: Path, trainer: Trainer, progress: Progress) -> None:
     for name, optimizer, parameter in _optimised(trainer):
         tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
     metadata = {"format_version": str(FORMAT_VERSION), "progress": json.dumps(asdict(progress))}
+    metadata["corpus"] = trainer.corpus.key
     with atomic(path) as scratch:
         save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, scratch, metadata)
 
@@ -41,6 +42,11 @@ def load_state(path: Path, trainer: Trainer) -> Progress:
         with safe_open(path, "pt") as file:
             metadata, keys = file.metadata(), file.keys()
             require(int(metadata["format_version"]) <= FORMAT_VERSION, f"{path} needs a newer Draftsmith. Upgrade.")
+            require(
+                metadata["corpus"] == trainer.corpus.key,  # The vocabulary and the order of the data come from it.
+                f"{path} was trained on other replies than the target gives now, as happens in another precision or "
+                "after its cache is lost. Restore cache.dir and the precision, or choose another run.dir.",
+            )
             for name, tensor in _changing(trainer):
                 tensor.copy_(file.get_tensor(f"model/{name}"))
             for name, optimizer, parameter in _optimised(trainer):

@@ -43,6 +43,9 @@ class Store:
     def __setitem__(self, key: str, value: Tensor) -> None:
         self._pending[key] = value
         self._pending_bytes += value.nbytes
+        self.flush_if_due()
+
+    def flush_if_due(self) -> None:
         if self._pending_bytes > _SHARD_BYTES or time.monotonic() - self._flushed > _SHARD_SECONDS:
             self.flush()
 

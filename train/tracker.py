@@ -17,7 +17,7 @@ from distill.files import atomic
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 30
+_START_SECONDS, _FINISH_SECONDS = 30, 120
 
 
 class Tracker:
@@ -77,8 +77,9 @@ def _start(config: Config, folder: Path, mode: str) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb  # Slow to import, and it reads the variable above.
 
+    timeouts = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
     # The console is not captured, because a warning can quote a prompt.
-    settings = wandb.Settings(mode=mode, silent=mode == "offline", console="off", init_timeout=_TIMEOUT_SECONDS)
+    settings = wandb.Settings(mode=mode, silent=mode == "offline", console="off", **timeouts)
     place = {"project": config.wandb.project, "entity": config.wandb.entity, "name": folder.name, "dir": folder}
     run = wandb.init(config=flatten(config), settings=settings, **place)
     run.define_metric("*", step_metric="step")

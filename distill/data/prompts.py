@@ -77,17 +77,16 @@ class Splits:
 
 
 def split(prompts: list[Prompt], test: list[Prompt] | None = None) -> Splits:
-    """Hold out selection prompts, and test prompts unless they are given.
+    """Hold out selection and test prompts; the latter also when `test` replaces them, for a later evaluation.
 
     The order comes from the prompts' content alone. So no seed, limit or shuffled file moves a training prompt
     into the test, and runs that differ in those share their replies.
     """
-    needed = 3 if test is None else 2
     require(
-        len(prompts) >= needed,
-        f"The data holds {len(prompts)} usable prompts, and splitting it takes at least {needed}. Add prompts.",
+        len(prompts) >= 3,
+        f"The data holds {len(prompts)} usable prompts, and splitting it takes at least 3. Add prompts.",
     )
     ordered = sorted(prompts, key=digest)
     size = min(1000, max(1, len(ordered) // 20, min(8, len(ordered) // 5)))
     selection, held_out, training = ordered[:size], ordered[size : 2 * size], ordered[2 * size :]
-    return Splits(training, selection, held_out) if test is None else Splits(training + held_out, selection, test)
+    return Splits(training, selection, held_out if test is None else test)

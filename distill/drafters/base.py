@@ -9,6 +9,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 from distill.batch import Batch, Document
 from distill.drafters.lora import merge_lora
+from distill.files import digest
 from distill.pretrained import Pretrained
 from distill.runtime.cache import CachePool
 from distill.runtime.fused import tune
@@ -153,3 +155,7 @@ class Corpus:
 
     documents: Sequence[Document]
     features: Callable[[Sequence[Document]], Features]
+
+    @cached_property
+    def key(self) -> str:
+        return digest([document.key for document in self.documents])

@@ -52,6 +52,11 @@ class Eagle3Recipe(TappedRecipe):
         require(layers >= 3, f"EAGLE-3 taps three layers, and the target has {layers}. Use drafter=lm.")
         return [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
 
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        size, count = target.config.hidden_size, target.config.num_attention_heads
+        require(size % count == 0, f"A Llama layer cannot have the target's {count} heads at width {size}. Use dflash.")
+        return super().feature_layers(target)
+
     def new(self, target: Target, corpus: Corpus) -> "Eagle3":
         config = LlamaConfig(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
@@ -147,7 +152,9 @@ class Eagle3(TappedDrafter):
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
-        return any("eagle3" in name.lower() for name in config.get("architectures") or ())
+        names = config.get("architectures") or ()
+        unnamed = names == ["LlamaForCausalLM"] and "draft_vocab_size" in config
+        return unnamed or any("eagle3" in name.lower() for name in names)
 
     @classmethod
     def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from distill.batch import Batch, shared_length
 from distill.drafters.base import Corpus, Drafter, Proposal, Shape, Unroll, cast_parameters
+from distill.drafters.eagle3 import Eagle3
 from distill.drafters.recipe import Recipe
 from distill.errors import require
 from distill.files import read_json, write_json
@@ -19,7 +20,7 @@ from distill.pretrained import Pretrained
 from distill.runtime.attention import IMPLEMENTATION, PackedStep
 from distill.runtime.cache import CachedStep
 from distill.sampling import Sampler
-from distill.target import Target, after_head, require_attention_only
+from distill.target import Target, after_head, decoder_layers, require_supported
 from distill.vocab import choose_vocabulary, require_same_tokens
 
 _VOCABULARY_FILE = "draft_vocabulary.json"
@@ -46,15 +47,15 @@ class LmRecipe(Recipe):
         return 1e-3 if self.lora_rank else 2e-4 if self.model or self.init else 5e-4
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        source = self.saved() or self._source(target)
-        require_attention_only(source)
+        source = self.origin(target)
+        require_supported(source)
         require_same_tokens(source, target)
         available = source.config.num_hidden_layers
         require((self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {source.name} has {available}.")
         return ()
 
     def new(self, target: Target, corpus: Corpus) -> "Lm":
-        source = self._source(target.source)
+        source = self.origin(target.source)
         available = source.config.num_hidden_layers
         layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
         model = _open(source, target, layers)
@@ -66,8 +67,9 @@ class LmRecipe(Recipe):
         for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
             embedding.requires_grad_(self.train_embeddings)
 
-    def _source(self, target: Pretrained) -> Pretrained:
-        return Pretrained(self.model, trust_remote_code=target.trust_remote_code) if self.model else target
+    def origin(self, target: Pretrained) -> Pretrained:
+        sibling = Pretrained(self.model, trust_remote_code=target.trust_remote_code) if self.model else None
+        return self.saved() or sibling or target
 
 
 def _open(source: Pretrained, target: Target, layers: int | None = None) -> Any:
@@ -76,14 +78,17 @@ def _open(source: Pretrained, target: Target, layers: int | None = None) -> Any:
     decoder, config = model.get_decoder(), model.config.get_text_config()
     if layers is not None and layers < config.num_hidden_layers:
         kept = torch.linspace(0, config.num_hidden_layers - 1, layers).round().long().tolist()
-        decoder.layers = nn.ModuleList(decoder.layers[index] for index in kept)
-        for index, layer in enumerate(decoder.layers):
+        stack = decoder_layers(decoder)
+        for index in sorted(set(range(len(stack))) - set(kept), reverse=True):
+            del stack[index]
+        for index, layer in enumerate(stack):
             for module in layer.modules():
                 if hasattr(module, "layer_idx"):
                     module.layer_idx = index
+        for name, values in vars(config).items():  # Such as layer_types and no_rope_layers.
+            if "layer" in name and isinstance(values, list) and len(values) == config.num_hidden_layers:
+                setattr(config, name, [values[index] for index in kept])
         config.num_hidden_layers = layers
-        if getattr(config, "layer_types", None):
-            config.layer_types = [config.layer_types[index] for index in kept]
     cast_parameters(model, torch.float32)
     if (size := config.vocab_size) != target.vocab_size:  # Only padding differs, and vLLM wants equal sizes.
         model.resize_token_embeddings(target.vocab_size, mean_resizing=False)
@@ -137,11 +142,13 @@ class Lm(Drafter):
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
-        return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+        endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        is_model = any(name.endswith(endings) for name in config.get("architectures") or ())
+        return is_model and not Eagle3.recognises(config)  # Published ones go by such names too.
 
     @classmethod
     def load(cls, source: Pretrained, target: Target) -> Self:
-        require_attention_only(source)
+        require_supported(source)
         require_same_tokens(source, target.source)
         listed = source.file(_VOCABULARY_FILE)
         ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)

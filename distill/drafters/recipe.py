@@ -57,6 +57,10 @@ class Recipe(ABC):
         self.freeze(draft)
         return draft
 
+    def origin(self, target: Pretrained) -> Pretrained | None:
+        """The checkpoint whose weights the draft starts from, if any."""
+        return self.saved()
+
     def saved(self) -> Pretrained | None:
         if self.init is None:
             return None

@@ -31,7 +31,7 @@ class KVCache:
     ) -> tuple[Tensor, ...]:
         """Call `forward(step, *inputs, *options)`, writing the cache from position `start[i]` of row `row + i`.
 
-        Inputs and outputs are [rows, width, ...].
+        Inputs and outputs are [rows, width, ...]. A cache serves one model.
         """
         rows, width = inputs[0].shape[:2]
         if len(start) != rows or row + rows > self.rows or min(start) < 0:
@@ -54,7 +54,9 @@ class KVCache:
         if self._graphs is None or width > _GRAPH_WIDTH or row > 0:
             return call(first, *inputs)
         span = min(self.capacity, _round_up(span))
-        return self._graphs.run((forward, options, rows, width, span), call, first, *inputs)
+        # A key that held the bound method would tie its owner and the graphs' memory into a cycle.
+        name = getattr(forward, "__func__", forward)
+        return self._graphs.run((name, options, rows, width, span), call, first, *inputs)
 
     def copy_row(self, source: int, destination: int | slice, length: int) -> None:
         for tensors in self.layers.values():

@@ -2,8 +2,9 @@
 
 import ctypes
 import platform
+import sys
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +62,7 @@ class Runtime:
     def free_memory(self) -> int:
         if self.device.type == "cuda":
             return torch.cuda.mem_get_info(self.device)[0]
-        return psutil.virtual_memory().available
+        return min(psutil.virtual_memory().available, _memory_limit() - psutil.Process().memory_info().rss)
 
     def describe(self) -> dict[str, object]:
         return {
@@ -82,6 +83,16 @@ def _device(name: str) -> torch.device:
     if index >= count:
         raise UserError(f"runtime.device={name}, but torch sees {count} GPUs. Use runtime.device=auto.")
     return torch.device("cuda", index)
+
+
+def _memory_limit() -> int:
+    """That of a container or a SLURM job, which the host's free memory says nothing about."""
+    limits = [sys.maxsize]
+    with suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":")[-1].lstrip("/"))
+        files = [Path("/sys/fs/cgroup") / folder / "memory.max" for folder in (group, *group.parents)]
+        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+    return min(limits)
 
 
 def _processor() -> str:

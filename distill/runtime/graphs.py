@@ -1,5 +1,6 @@
 """CUDA graphs: a pass of fixed shapes is recorded once, then replayed with no Python between its kernels."""
 
+import gc
 import logging
 import warnings
 from collections.abc import Callable, Hashable
@@ -32,9 +33,14 @@ class Graphs:
         return self._graphs.get(key, call)(*inputs)
 
     def _record(self, call: Call, slots: list[Tensor]) -> Call:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            outputs = call(*slots)
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Freeing an old graph in the middle of a recording would spoil it.
+        try:
+            with torch.cuda.graph(graph, pool=self._pool):
+                outputs = call(*slots)
+        finally:
+            if collecting:
+                gc.enable()
 
         def replay(*inputs: Tensor) -> tuple[Tensor, ...]:
             for slot, x in zip(slots, inputs, strict=True):

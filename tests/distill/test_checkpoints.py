@@ -129,3 +129,17 @@ def test_different_tokens_are_refused(target, tmp_path):
 def test_the_vocabulary_prefers_reply_tokens_then_prompt_tokens_then_low_ids():
     documents = [Document((9, 9, 9, 8), (7, 7, 5))]
     assert [choose_vocabulary(documents, size, 10).tolist() for size in (1, 3, 5)] == [[7], [5, 7, 9], [0, 5, 7, 8, 9]]
+
+
+@pytest.mark.parametrize("name", ["Eagle3LlamaForCausalLM", "LlamaForCausalLM"])
+def test_eagle3_is_recognised_under_its_other_names(saved_eagle3, target, name):
+    path = saved_eagle3 / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"architectures": [name]}))
+    assert load_draft(str(saved_eagle3), target).feature_layers == (1, 2, 3)
+
+
+def test_dropping_layers_keeps_each_layers_own_settings(tmp_path):
+    target = tiny.load_target(tiny.save_model(tmp_path / "model", "smollm3", no_rope_layers=[1, 1, 1, 0]))
+    assert tiny.reloaded(
+        tiny.trainer(target, LmRecipe(layers=2)).drafter, tmp_path / "lm", target
+    ).config.no_rope_layers == [1, 0]

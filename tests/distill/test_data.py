@@ -129,3 +129,8 @@ def test_splits_are_disjoint_and_ignore_the_order_of_the_file(count, seed):
 def test_too_few_prompts_are_refused():
     with pytest.raises(UserError, match="at least 3"):
         split(tiny.prompts(2))
+
+
+def test_held_out_prompts_stay_out_of_training_when_a_test_file_replaces_them():
+    prompts = [(index,) for index in range(50)]
+    assert split(prompts, [(99,)]).training == split(prompts).training

@@ -23,7 +23,7 @@ def test_packed_linear_equals_stock(kind, rows, inputs, outputs, bias):
     assert_close(kind(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
 
 
-def test_gated_linear_equals_stock_over_a_wide_range():
+def test_native_gated_linear_equals_stock_over_a_wide_range():
     gate, up, x = nn.Linear(24, 43), nn.Linear(24, 43), torch.randn(9, 24) * torch.logspace(-2, 2.5, 9)[:, None]
     assert_close(NativeLinear(gate, up, gated=True)(x), F.silu(gate(x)) * up(x), atol=1e-4, rtol=2e-4)
 
@@ -34,7 +34,7 @@ def test_native_linear_refuses_what_it_would_misread(x):
         NativeLinear(nn.Linear(8, 8))(x)
 
 
-def test_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
+def test_native_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
     assert Runtime.choose("cpu").kernels == "native"
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
     monkeypatch.setattr(native, "library", native.library.__wrapped__)
@@ -51,7 +51,7 @@ def test_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
         Runtime.choose("cpu", kernels="onednn")
 
 
-def test_the_target_runs_on_fused_layers(target):
+def test_the_target_runs_on_native_layers(target):
     assert all(isinstance(layer, FusedLayer) for layer in target.decoder.layers)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from distill import target as target_module
 from distill.drafters.base import Shape
@@ -27,6 +27,7 @@ KINDS = {
     "qwen3-moe": ("qwen3_moe", {"num_experts": 4} | EXPERTS),
     "granite": ("granite", {"logits_scaling": 4.0, "head_dim": 8}),
     "cohere": ("cohere", {"logit_scale": 0.25, "head_dim": 8}),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 1, 1, 0]}),
     "partial-rope": ("phi3", {"partial_rotary_factor": 0.25}),
 }
 
@@ -80,3 +81,41 @@ def test_missing_weights_are_not_filled_with_random_ones(tmp_path):
 def test_the_fingerprint_follows_the_weights_and_not_the_folder(model, tmp_path):
     same, other = tiny.save_model(tmp_path / "same"), tiny.save_model(tmp_path / "other", seed=1)
     assert Pretrained(str(model)).fingerprint == Pretrained(str(same)).fingerprint != Pretrained(str(other)).fingerprint
+
+
+def test_a_target_with_its_own_names_for_things_works(tmp_path):
+    folder, prompt = tiny.save_model(tmp_path / "model", "gpt2"), tiny.prompts(1)[0]
+    target = tiny.load_target(folder)
+    for family in ("eagle3", "lm"):
+        draft = tiny.reloaded(
+            tiny.trained(target, tiny.RECIPES[family], max_steps=1).drafter, tmp_path / family, target
+        )
+        assert decode(target, prompt, 12, Sampler(tiny.GREEDY), draft, Shape(2)).output_ids == tiny.generate(
+            folder, prompt, 12
+        )
+
+
+def test_a_text_model_inside_a_multimodal_one_works(tmp_path):
+    folder = tiny.save_model(tmp_path / "model", "gemma3_text")
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = AutoConfig.for_model(
+        "gemma3", text_config=AutoConfig.from_pretrained(folder), vision_config=vision, mm_tokens_per_image=4
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    target, prompt = tiny.load_target(folder), tiny.prompts(1)[0]
+    draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES["lm"], max_steps=1).drafter, tmp_path / "lm", target)
+    assert decode(target, prompt, 12, Sampler(tiny.GREEDY), draft, Shape(2)).output_ids == tiny.generate(
+        folder, prompt, 12
+    )
+
+
+def test_a_quantised_target_is_refused(tmp_path):
+    AutoConfig.for_model("llama", quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="is quantised"):
+        tiny.load_target(tmp_path)

@@ -180,3 +180,27 @@ def test_a_fault_in_saving_shows_during_training(command, small_job, monkeypatch
     monkeypatch.setattr(Lm, "save", lambda self, folder: tiny.save_model(folder, seed=1))
     command("distill", *job, "run.dir=faulty")
     assert "Training and decoding disagree" in caplog.text
+
+
+def test_a_folder_with_the_users_own_files_is_refused(command, small_job):
+    Path("checkpoints/step-1").mkdir(parents=True)
+    Path("data.json").write_text('{"prompt": "w5"}')
+    with pytest.raises(SystemExit, match=r"its checkpoints, data\.json would be overwritten"):
+        command("distill", *small_job, "run.dir=.")
+    assert read("data.json") == {"prompt": "w5"}
+
+
+def test_a_run_is_not_continued_from_a_changed_sibling(command, small_job, tmp_path):
+    job = [*small_job, "drafter=lm", f"drafter.model={tiny.save_model(tmp_path / 'sibling')}"]
+    command("distill", *job)
+    tiny.save_model(tmp_path / "sibling", seed=1)
+    with pytest.raises(SystemExit, match="other weights"):
+        command("distill", *job)
+
+
+def test_on_another_runtime_the_depth_is_selected_again(command, small_job):
+    command("distill", *small_job, "run.dir=run")
+    command("distill", *small_job, "run.dir=run", "runtime.kernels=stock")
+    report = read("run/report.json")
+    assert [(row["draft"], row["depth"]) for row in report["selection"]] == [(report["checkpoint"], d) for d in (2, 3)]
+    assert read("run/selection.json")["runtime"]["kernels"] == "stock"

@@ -11,6 +11,7 @@ from distill.errors import UserError
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampling
 from tests import tiny
+from train import store
 from train.features import FeatureSource
 from train.generation import ReplyWriter
 from train.replies import ReplyCache
@@ -56,9 +57,9 @@ class Counting(ReplyWriter):
 
     limit = None
 
-    def write(self, prompts):
+    def write(self, prompts, after_step):
         self.asked = list(prompts)
-        yield from itertools.islice(super().write(prompts), self.limit)
+        yield from itertools.islice(super().write(prompts, after_step), self.limit)
         if self.limit:
             raise KeyboardInterrupt
 
@@ -119,3 +120,21 @@ def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, mo
         features.complete(documents)
     monkeypatch.setattr(target, "read", None)
     assert_close(storage(target, tmp_path, "cache")(documents), online, atol=1e-3, rtol=1e-2)
+
+
+def test_finished_replies_reach_the_disk_while_others_are_still_written(target, tmp_path, monkeypatch):
+    writer, shards, read, now = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2), [], target.read, [0]
+
+    def watched(*arguments):
+        now[0] += 20
+        shards.append(len(list(tmp_path.rglob("*.safetensors"))))
+        return read(*arguments)
+
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(target, "read", watched)
+    prompts = tiny.prompts(3)
+    cache = ReplyCache(tmp_path, writer)
+    monkeypatch.setattr(store.Store, "__exit__", lambda *_: None)  # As if killed.
+    cache.fill(prompts, writer)
+    assert sum(ReplyCache(tmp_path, writer).get(prompt) is not None for prompt in prompts) >= 2
+    assert shards[-1] >= 1

@@ -105,3 +105,10 @@ def test_muon_follows_torchs(shape):
 
 def test_the_schedule_warms_up_holds_and_decays():
     assert [lr_factor(step, 10, 0.2, 0.4) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_a_state_is_not_resumed_on_other_replies(target, tmp_path):
+    recipe = tiny.RECIPES["eagle3"]
+    save_state(tmp_path / "state", tiny.trainer(target, recipe), Progress(1))
+    with pytest.raises(UserError, match="other replies"):
+        load_state(tmp_path / "state", tiny.trainer(target, recipe, data=tiny.corpus(target, recipe, length=13)))
