@@ -1,10 +1,8 @@
-"""A distilled standalone draft beside the sibling that it started from, and stock assisted generation.
-
-Give each draft the depth at which it was fastest on the selection prompts.
-"""
+"""A distilled standalone draft beside the sibling that it started from, and stock assisted generation."""
 
 import argparse
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,10 +37,13 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     source = open_target(config)
     prompts, bench = read_test_data(config, source).splits.test, load_bench(config, source)
     target, runtime = bench.target, bench.target.runtime
+    distilled, untrained = (load_draft(str(name), target) for name in (config.draft, sibling))
+    depth, fixed = max(config.eval.depths), replace(bench, min_confidence=0.0)
     arms = {
         "plain": bench.arm(),
-        "distilled": bench.arm(load_draft(str(config.draft), target), options.depth),
-        "untrained sibling": bench.arm(load_draft(str(sibling), target), options.sibling_depth),
+        "distilled": bench.arm(distilled, depth),
+        "untrained sibling": bench.arm(untrained, depth),
+        f"distilled, always {options.fixed_depth} tokens": fixed.arm(distilled, options.fixed_depth),
     }
     stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (source.name, str(sibling)))
     few = options.stock_prompts  # The stock arm takes as long as all the others together.
@@ -52,17 +53,14 @@ def measure(config: Config, options: argparse.Namespace) -> None:
 
     rows = []
     for name, own in runs.items():
-        plain, distilled = runs["plain"][: len(own)], runs["distilled"][: len(own)]
+        plain, ours = runs["plain"][: len(own)], runs["distilled"][: len(own)]
         same = sum(a.output_ids == b.output_ids for a, b in zip(own, plain, strict=True))
         length = accept_length(own) if own[0].rounds else "-"
-        rows.append([name, len(own), same, length, speedup(plain, own), speedup(own, distilled)])
+        rows.append([name, len(own), same, length, speedup(plain, own), speedup(own, ours)])
     columns = ["Path", "Prompts", "Same text", "Accept length", "Over plain", "Distilled over this"]
-    show(
-        f"{source.name}, depth {options.depth}, the sibling's {options.sibling_depth}, {runtime.describe()}",
-        columns,
-        rows,
-    )
+    title = f"{source.name}, depth {depth}, min_confidence {bench.min_confidence}, {runtime.describe()}"
+    show(title, columns, rows)
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, depth=7, sibling_depth=7, stock_prompts=4)
+    run_benchmark(measure, fixed_depth=5, stock_prompts=4)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -78,10 +79,18 @@ def write_report(folder: Path, report: dict[str, Any], race: Race) -> None:
 
 def print_report(report: dict[str, Any], folder: Path) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    table = Table("Prompts", "Draft", "Depth", "Accept length", "Speedup (95% interval)")
+    table = Table(
+        "Prompts", "Draft", "Depth", "Accept length", "Speedup (95% interval)", box=box.SIMPLE_HEAD, pad_edge=False
+    )
     for stage in ("selection", "test"):
         for row in report.get(stage, ()):
-            cells = stage, row["draft"], row["depth"], f"{row['accept_length']:.2f}", Estimate(**row["speedup"])
+            cells = (
+                stage,
+                Path(row["draft"]).name,
+                row["depth"],
+                f"{row['accept_length']:.2f}",
+                Estimate(**row["speedup"]),
+            )
             table.add_row(*(Text(str(cell)) for cell in cells))
         table.add_section()
     console.print(table)

@@ -13,7 +13,6 @@ train:
   batch_size: 4
   warmup: 0.05
   decay: 0.8
-  greedy_temperature: 0.5
 select:
   limit: 4
   evaluations: 2
@@ -22,4 +21,5 @@ select:
 eval:
   limit: 12
   max_new_tokens: 128
-  depths: [5, 7]
+  depths: [7, 11]
+  min_confidence: 0.35

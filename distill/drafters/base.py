@@ -38,7 +38,7 @@ class Shape:
     """What to propose: a chain of at most `depth` tokens."""
 
     depth: int
-    min_confidence: float = 0.0  # A draft with a confidence head stops where the chain's chance falls below this.
+    min_confidence: float = 0.0  # Drafting ends once the chain's estimated chance of acceptance falls below this.
 
 
 @dataclass(frozen=True)
@@ -125,18 +125,31 @@ class Drafter(nn.Module, ABC):
 
     @torch.no_grad()
     def chain(
-        self, anchor: int, depth: int, sampler: Sampler, logits_at: Callable[[int, Tensor], Tensor | None]
+        self,
+        anchor: int,
+        shape: Shape,
+        sampler: Sampler,
+        logits_at: Callable[[int, Tensor], Tensor],
+        confidence_at: Callable[[int, Tensor], Tensor] | None = None,
     ) -> Proposal:
-        """Draw tokens one by one from `logits_at(d, token a + d [1])` [1, draft vocabulary], until it gives None."""
-        token = torch.full((1,), anchor, device=self.vocabulary.device)
-        tokens: list[Tensor] = []
-        distributions = []
-        while len(tokens) < depth and (logits := logits_at(len(tokens), token)) is not None:
+        """Draw tokens one by one from `logits_at(d, token a + d [1])` [1, draft vocabulary].
+
+        `confidence_at`, with the same arguments, estimates the chance that the token is accepted. The default is
+        the draft's top probability. Neither depends on the token drawn, so ending early biases nothing.
+        """
+        token, survival = torch.full((1,), anchor, device=self.vocabulary.device), 1.0
+        tokens, distributions = [], []
+        for d in range(shape.depth):
+            logits = logits_at(d, token)
+            if shape.min_confidence:
+                survival *= float(confidence_at(d, token) if confidence_at else logits.float().softmax(-1).max())
             index, probabilities = sampler.pick(logits)
             token = self.vocabulary[index]
             tokens.append(token)
             if probabilities is not None:
                 distributions.append(probabilities)
+            if survival < shape.min_confidence:  # This token is paid for, so it stays.
+                break
         if not distributions:
             return Proposal(torch.cat(tokens))
         widened = distributions[0].new_zeros(len(tokens), self.target_vocab_size)

@@ -167,18 +167,15 @@ class _State:
         draft, anchor = self.draft, torch.full((1,), self.anchor, device=self.taps.device)
         (states,) = self.cache.run(draft.read_block, draft.block(anchor, shape.depth), start=[self.length])
         states = states[0, -shape.depth :, None]
-        logits, survival = draft.head(states), 1.0  # One reading of the head serves all slots.
+        logits = draft.head(states)  # One reading of the head serves all slots.
 
-        def logits_at(d: int, token: Tensor) -> Tensor | None:
-            nonlocal survival
-            if shape.min_confidence and draft.confidence_head:
-                # Whether a token is proposed depends on those before it and never on itself, so nothing is biased.
-                survival *= float(draft.confidence(states[d], token).sigmoid())
-                if d and survival < shape.min_confidence:
-                    return None
+        def logits_at(d: int, token: Tensor) -> Tensor:
             return logits[d] + draft.nudge(token) if draft.markov_head else logits[d]
 
-        return draft.chain(self.anchor, shape.depth, sampler, logits_at)
+        def confidence_at(d: int, token: Tensor) -> Tensor:
+            return draft.confidence(states[d], token).sigmoid()
+
+        return draft.chain(self.anchor, shape, sampler, logits_at, confidence_at if draft.confidence_head else None)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.anchor, self.taps = tokens[-1], torch.cat([self.taps, features])

@@ -206,7 +206,7 @@ class _State:
                 (hidden,) = self.cache.run(self.draft.from_hidden, token[None], hidden, start=[self.length + d - 1])
             return self.draft.logits(hidden[0], token)
 
-        return self.draft.chain(anchor, shape.depth, sampler, logits_at)
+        return self.draft.chain(anchor, shape, sampler, logits_at)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])

@@ -44,7 +44,7 @@ class LmRecipe(Recipe):
 
     @property
     def default_lr(self) -> float:
-        return 1e-3 if self.lora_rank else 2e-4 if self.model or self.init else 5e-4
+        return 1e-3 if self.lora_rank else 8e-5 if self.model or self.init else 5e-4
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         source = self.origin(target)
@@ -171,7 +171,7 @@ class _State:
                 (states,) = self.cache.run(self.draft.read, token[None], start=[self.cached + d - 1])
             return self.draft.logits(states[:, -1], token)
 
-        proposal = self.draft.chain(self.tokens[-1], shape.depth, sampler, logits_at)
+        proposal = self.draft.chain(self.tokens[-1], shape, sampler, logits_at)
         self.guesses = proposal.tokens[:-1]
         return proposal
 

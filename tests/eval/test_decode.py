@@ -58,6 +58,7 @@ def test_the_baseline_captures_no_features(target, monkeypatch):
 
 
 TOKENS, LENGTH, PROMPT, DRAWS = 6, 4, (1, 3, 4, 5, 3, 4, 0, 3), 1200
+CUT_BY_CONFIDENCE = DsparkRecipe(layers=1, depth=2, markov_rank=4), LmRecipe(layers=1, vocab_size=5)
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def narrow(tmp_path_factory):
     return tiny.load_target(tiny.save_model(folder, tokens=TOKENS, num_hidden_layers=3, initializer_range=0.25))
 
 
-def fit(target, draft, sampling):
+def fit(target, draft, sampling, min_confidence=0.0):
     """The p-value of whole decoded replies against their exact probabilities, taken from stock `generate`."""
     model = target.source.load(torch.float32)
     model.generation_config.eos_token_id = None
@@ -80,7 +81,7 @@ def fit(target, draft, sampling):
 
     sampler = Sampler(sampling, seed=1)
     counts = Counter(
-        tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2, 0.25)).output_ids) for _ in range(DRAWS)
+        tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2, min_confidence)).output_ids) for _ in range(DRAWS)
     )
     seen, expected = torch.tensor([counts[tuple(reply)] for reply in replies.tolist()]), exact / exact.sum() * DRAWS
     if seen[exact == 0].any():
@@ -98,18 +99,27 @@ def fit(target, draft, sampling):
         (LmRecipe(layers=1), Sampling(1.3, top_p=0.85)),
         (LmRecipe(layers=2), Sampling(0.7, top_k=3)),
         (Eagle3Recipe(vocab_size=4), Sampling(0.7, top_k=3)),
-        (DsparkRecipe(layers=1, depth=2, markov_rank=4), Sampling(1.0)),
+        *((recipe, Sampling(1.0)) for recipe in CUT_BY_CONFIDENCE),
     ],
-    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k", "dspark-cut-by-confidence"],
+    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k", "dspark-cut", "lm-cut"],
 )
 def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, recipe, sampling):
     draft = Lookup() if recipe == "lookup" else None
     if recipe and not draft:
         draft = tiny.reloaded(tiny.trained(narrow, recipe, sampling=sampling, max_steps=3).drafter, tmp_path, narrow)
-    assert fit(narrow, draft, sampling) > 1e-3
+    assert fit(narrow, draft, sampling, 0.5 * (recipe in CUT_BY_CONFIDENCE)) > 1e-3
 
 
 def test_that_check_fails_on_a_wrong_acceptance_rule(narrow, tmp_path, monkeypatch):
     monkeypatch.setattr(verify, "accepts", lambda p, q, sampler: sampler.uniforms(len(p)) < p)
     draft = tiny.reloaded(tiny.trainer(narrow, LmRecipe(layers=2)).drafter, tmp_path, narrow)
     assert fit(narrow, draft, Sampling(0.7, top_k=3)) < 1e-6
+
+
+def test_drafting_ends_where_the_drafts_own_confidence_runs_out(target, model):
+    prompt, draft = tiny.prompts(1)[0], load_draft(str(model), target)
+    result = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(9, min_confidence=0.002))
+    tokens = torch.tensor([[*prompt, *result.output_ids]])
+    top = target.source.load()(tokens).logits[0, len(prompt) :].softmax(-1).max(-1).values
+    assert result.output_ids == tiny.generate(model, prompt, 30)
+    assert 1 < result.proposed[0] == 1 + (top.cumprod(0) >= 0.002).sum() < 9
