@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from rich import box
@@ -48,7 +49,7 @@ class Limits:
     """Probes of the machine, to be timed among the other arms."""
 
     def __init__(self, runtime: Runtime) -> None:
-        place = {"device": runtime.device, "dtype": runtime.dtype}
+        place: dict[str, Any] = {"device": runtime.device, "dtype": runtime.dtype}
         size = 8192 if runtime.device.type == "cuda" else 2048
         self._square = torch.randn(size, size, **place)
         self.bytes, self.flops = 1 << 30, 2 * size**3

@@ -46,7 +46,7 @@ def passes(target: Target, limits: Limits) -> None:
         model(tokens[:, :width], past_key_values=stock_cache)
         stock_cache.crop(-width)
 
-    paths = {
+    paths: dict[str, Callable[[int], None]] = {
         "ours": functools.partial(ours, KVCache(runtime)),
         "ours, no graphs": functools.partial(ours, KVCache(replace(runtime, cuda_graphs=False))),
         "stock": stock,
@@ -104,7 +104,7 @@ def _joined(known: dict[Document, Features], documents: Sequence[Document]) -> F
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    runtime = Runtime.choose(**vars(config.runtime) | {"device": "cuda"})
+    runtime = Runtime.choose(**vars(replace(config.runtime, device="cuda")))
     with tempfile.TemporaryDirectory() as folder:
         target = random_target(Path(folder), runtime, num_hidden_layers=options.layers, **QWEN3_8B)
         passes(target, Limits(runtime))

@@ -60,8 +60,8 @@ def explain(error: OmegaConfBaseException, section: str = "") -> str:
         return "The experiment would change nothing: its file must begin with the line `# @package _global_`."
     if not isinstance(error, ConfigKeyError | ConfigAttributeError):
         return f"{key or 'The config'} has an impossible value: {first_line(error)}"
-    is_schema = dataclasses.is_dataclass(error.object_type)
-    known = [field.name for field in dataclasses.fields(error.object_type)] if is_schema else []
+    schema = error.object_type
+    known = [field.name for field in dataclasses.fields(schema)] if schema and dataclasses.is_dataclass(schema) else []
     close = difflib.get_close_matches(str(error.key), known, 1)
     hint = f"Did you mean {close[0]}?" if close else f"The keys there are: {', '.join(known)}." if known else ""
     return f"There is no config key {key}. {hint or 'Add --cfg job to the command to list the keys.'}"

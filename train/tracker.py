@@ -72,15 +72,20 @@ def _logged_in() -> bool:
     return False
 
 
-def _start(config: Config, folder: Path, mode: str) -> Any:
+def _start(config: Config, folder: Path, mode: Any) -> Any:
     if mode == "offline":
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb  # Slow to import, and it reads the variable above.
 
-    timeouts = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
+    timeouts: dict[str, Any] = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
     # The console is not captured, because a warning can quote a prompt.
     settings = wandb.Settings(mode=mode, silent=mode == "offline", console="off", **timeouts)
-    place = {"project": config.wandb.project, "entity": config.wandb.entity, "name": folder.name, "dir": folder}
+    place: dict[str, Any] = {
+        "project": config.wandb.project,
+        "entity": config.wandb.entity,
+        "name": folder.name,
+        "dir": folder,
+    }
     run = wandb.init(config=flatten(config), settings=settings, **place)
     run.define_metric("*", step_metric="step")
     return run

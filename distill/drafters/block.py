@@ -48,9 +48,9 @@ class Block(TappedDrafter):
         self.rope = Qwen3RotaryEmbedding(config)
         self.markov_head: Any = nn.ModuleDict()
         if rank:
-            self.markov_head["markov_w1"] = nn.Embedding(target.vocab_size, rank)
+            self.markov_head["markov_w1"] = previous = nn.Embedding(target.vocab_size, rank)
             self.markov_head["markov_w2"] = nn.Linear(rank, len(vocabulary), bias=False)
-            nn.init.normal_(self.markov_head["markov_w1"].weight, std=0.1)
+            nn.init.normal_(previous.weight, std=0.1)
         self.confidence_head = nn.ModuleDict({"proj": nn.Linear(size + rank, 1)} if layout.confidence else {})
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:

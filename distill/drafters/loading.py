@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from typing import Any
 
 from distill.checkpoint import open_draft
 from distill.drafters import block, eagle3, lm  # noqa: F401  Importing a family is what makes it known.
@@ -34,7 +35,7 @@ def load_draft(name: str, target: Target) -> Proposer:
     return family.load(source, target).tuned()
 
 
-def _families(base: type[Drafter]) -> Iterator[type[Drafter]]:
+def _families(base: Any) -> Iterator[type[Drafter]]:
     """Subclasses first, and the latest first, so that a user's family goes before ours."""
     for family in reversed(base.__subclasses__()):
         yield from _families(family)

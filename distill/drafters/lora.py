@@ -9,7 +9,8 @@ def add_lora(module: nn.Module, rank: int, layers: list[str]) -> None:
     """Adapt the named linear layers in place, and freeze all else."""
     from peft import LoraConfig, inject_adapter_in_model  # Slow to import.
 
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), module)
+    holder = nn.ModuleDict({"draft": module})  # peft takes anything with a `config` for a transformers model.
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), holder)
 
 
 def merge_lora(module: Any) -> None:

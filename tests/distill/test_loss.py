@@ -58,5 +58,5 @@ def test_the_head_never_sees_more_than_a_chunk(target, monkeypatch):
 
 def test_the_target_as_its_own_draft_has_no_loss(target):
     metrics = tiny.trainer(target, LmRecipe(layers=4, depth=3), sampling=Sampling(1.0)).step(0)
-    assert metrics["train/loss"] == pytest.approx(0, abs=1e-5)
-    assert metrics["train/acceptance_3"] == pytest.approx(1, abs=1e-4)
+    assert metrics["train/loss"] == pytest.approx(0, abs=1e-4)  # Features are rounded to bf16.
+    assert metrics["train/acceptance_3"] == pytest.approx(1, abs=5e-3)

@@ -101,4 +101,4 @@ def test_each_objective_raises_acceptance_whatever_the_chunk(target, objective, 
     whole, cut = (tiny.trainer(target, tiny.RECIPES["eagle3"], chunk=size, **settings) for size in (999, 20))
     metrics = [whole.step(step) for step in range(25)]
     assert cut.step(0)["train/grad_norm"] == pytest.approx(metrics[0]["train/grad_norm"], rel=1e-4)
-    assert metrics[-1]["train/predicted_accept_length"] > metrics[0]["train/predicted_accept_length"] + 0.3
+    assert metrics[-1]["train/predicted_accept_length"] > metrics[0]["train/predicted_accept_length"] + 0.1

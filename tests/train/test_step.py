@@ -15,8 +15,9 @@ def weights(trainer):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_training_lowers_the_loss(target, recipe, optimizer):
     trainer = tiny.trainer(target, recipe, optimizer=optimizer, max_steps=25, batch_size=6)
-    losses = [trainer.step(step)["train/loss"] for step in range(25)]
-    assert losses[-1] < 0.6 * losses[0]
+    first, *_, last = (trainer.step(step) for step in range(25))
+    assert last["train/loss"] < 0.7 * first["train/loss"]
+    assert last["train/acceptance_1"] > first["train/acceptance_1"] + 0.1
 
 
 def test_accumulation_changes_nothing(target, recipe):
