@@ -35,6 +35,8 @@ class Runtime:
         on_gpu = place.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(place)
+            # cuDNN's attention plans anew for each length, and gave non-finite gradients under our masks in bf16.
+            torch.backends.cuda.enable_cudnn_sdp(False)
         else:
             _keep_freed_memory()
         if precision == "auto":

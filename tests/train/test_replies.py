@@ -123,18 +123,14 @@ def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, mo
 
 
 def test_finished_replies_reach_the_disk_while_others_are_still_written(target, tmp_path, monkeypatch):
-    writer, shards, read, now = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2), [], target.read, [0]
+    writer, prompts, read = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2), tiny.prompts(3), target.read
+    on_disk = []
 
-    def watched(*arguments):
-        now[0] += 20
-        shards.append(len(list(tmp_path.rglob("*.safetensors"))))
+    def slow_read(*arguments):
+        on_disk.append(sum(ReplyCache(tmp_path, writer).get(prompt) is not None for prompt in prompts))
         return read(*arguments)
 
-    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(target, "read", watched)
-    prompts = tiny.prompts(3)
-    cache = ReplyCache(tmp_path, writer)
-    monkeypatch.setattr(store.Store, "__exit__", lambda *_: None)  # As if killed.
-    cache.fill(prompts, writer)
-    assert sum(ReplyCache(tmp_path, writer).get(prompt) is not None for prompt in prompts) >= 2
-    assert shards[-1] >= 1
+    monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: 20 * len(on_disk)))
+    monkeypatch.setattr(target, "read", slow_read)
+    ReplyCache(tmp_path, writer).fill(prompts, writer)
+    assert on_disk[-1] == 2
