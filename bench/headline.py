@@ -43,11 +43,14 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         "plain": bench.arm(),
         "distilled": bench.arm(distilled, depth),
         "untrained sibling": bench.arm(untrained, depth),
-        f"distilled, always {options.fixed_depth} tokens": fixed.arm(distilled, options.fixed_depth),
     }
     stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (source.name, str(sibling)))
-    few = options.stock_prompts  # The stock arm takes as long as all the others together.
-    runs = bench.time(arms | {"stock assisted": assisted(*stock)}, prompts[:few], "With stock")
+    extras = {
+        f"distilled, always {options.fixed_depth} tokens": fixed.arm(distilled, options.fixed_depth),
+        "stock assisted": assisted(*stock),
+    }
+    few = options.stock_prompts  # The extras take as long as all the others together.
+    runs = bench.time(arms | extras, prompts[:few], "With stock")
     for name, more in bench.time(arms, prompts[few:], "Without").items() if prompts[few:] else ():
         runs[name] += more
 
