@@ -30,7 +30,7 @@ from distill.vocab import choose_vocabulary, vocabulary_maps
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-_BLOCK = 512  # Anchors that attend together in training, which keeps the masks linear in a document's length.
+_BLOCK = 512  # Anchors that attend together in training, which bounds the later depths' keys that each must skip.
 
 
 @dataclass
