@@ -54,14 +54,18 @@ def _defaults(choice: Any) -> dict[str, Any]:
     return {f.name: f.default for f in dataclasses.fields(choice) if f.default is not dataclasses.MISSING}
 
 
-@contextmanager
-def open_run(config: Config, evaluation: bool = False) -> Iterator[Path]:
-    """The run's folder, locked against a second job."""
+def run_folder(config: Config, evaluation: bool = False) -> Path:
     name, identity = (config.run.name or "default").replace("/", "-"), settings_of(config)
     if evaluation:
         name, identity = f"{name}-eval", identity | {"draft": config.draft, "limit": config.eval.limit}
         identity |= flatten(config.runtime)
-    folder = Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
+    return Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
+
+
+@contextmanager
+def open_run(config: Config, evaluation: bool = False) -> Iterator[Path]:
+    """The run's folder, locked against a second job."""
+    folder = run_folder(config, evaluation)
     require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
     _require_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -99,6 +99,7 @@ class EvalConfig(Prompts):
 class RepliesConfig:
     max_new_tokens: int | None = None
     batch_size: int | None = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         rules = _Rules("replies", self)
@@ -110,6 +111,7 @@ class RepliesConfig:
 class FeaturesConfig:
     mode: str = "auto"
     max_gb: float = 100.0
+    taps: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         rules = _Rules("features", self)
@@ -125,6 +127,7 @@ class CacheConfig:
 @dataclass
 class TrainConfig:
     max_steps: int | None = None
+    minutes: float | None = None
     epochs: float = 3.0
     batch_size: int = 8
     micro_batch_tokens: int = 4096
@@ -144,7 +147,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         rules = _Rules("train", self)
         rules.at_least(1, "max_steps", "batch_size", "micro_batch_tokens", "max_anchors", "chunk", "log_every")
-        rules.positive("epochs", "lr", "clip", "depth_decay", "greedy_temperature")
+        rules.positive("minutes", "epochs", "lr", "clip", "depth_decay", "greedy_temperature")
         rules.at_least(0, "weight_decay", "save_minutes")
         rules.between(0, 1, "warmup", "decay", "depth_decay")
         rules.one_of("optimizer", "muon", "adamw")

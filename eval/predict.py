@@ -2,50 +2,71 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from distill.batch import Batch, Document
 from distill.drafters.base import Corpus, Drafter
 from distill.objectives.base import TINY, Teacher
-from distill.sampling import argmax
-from distill.target import Features
+from distill.sampling import Sampling, argmax
+from distill.target import Features, Target
 
 _ANCHORS = 32  # Whose logits exist at one time.
 
 
-@torch.no_grad()
 def predicted_accept_length(drafter: Drafter, teacher: Teacher, corpus: Corpus, depth: int) -> float:
-    """Replay the target's replies through `unroll`. Exact when greedy, and the expectation when sampling.
+    tokens, rounds = np.sum([(0, 0), *Replay(teacher.target, teacher.sampling).counts(drafter, corpus, depth)], 0)
+    return float(tokens / rounds) if rounds else 1.0
+
+
+class Replay:
+    """Runs the target's replies through `unroll`. Exact when greedy, and the expectation when sampling.
 
     A block drafter can differ in a reply's last round, where the length limit narrows its block.
     """
-    tokens, rounds = 0, 0.0
-    for document in corpus.documents:
-        if document.anchors:
-            with drafter.runtime.autocast():
-                chances = _chances(drafter, teacher, document, corpus.features([document]), depth)
-            tokens += len(document.anchors)
-            rounds += expected_rounds(chances.tolist())
-    return tokens / rounds if rounds else 1.0
 
+    def __init__(self, target: Target, sampling: Sampling) -> None:
+        self.target, self.sampling = target, sampling
+        self._known: dict[Document, Tensor] = {}
 
-def _chances(drafter: Drafter, teacher: Teacher, document: Document, features: Features, depth: int) -> Tensor:
-    """[anchors, depth]: given that the reply holds a token, the chance that it came as an accepted proposal."""
-    batch, sampling = Batch.pack([document], drafter.runtime.device), teacher.sampling
-    states, (chains, _) = drafter.unroll(batch, features.taps, depth).states, batch.chain(depth)
-    parts = []
-    for part, chain in zip(states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
-        logits, labels = drafter.logits(part, batch.tokens[chain]), teacher.draft_index[batch.labels[chain]]
-        if sampling.greedy:
-            parts.append((argmax(logits) == labels).float())
-            continue
-        positions, rows = chain.unique(return_inverse=True)
-        index = labels.clamp(min=0)
-        q = sampling.probabilities(logits.flatten(0, 1)).view(logits.shape).gather(2, index[..., None])[..., 0]
-        p = teacher.mass(features.final[positions])[rows, index]
-        parts.append((q / p.clamp(min=TINY)).clamp(max=1) * (labels >= 0))
-    return torch.cat(parts)
+    @torch.no_grad()
+    def counts(self, drafter: Drafter, corpus: Corpus, depth: int) -> list[tuple[int, float]]:
+        """Each reply's tokens after the first, and the rounds that emit them."""
+        counts = []
+        for document in corpus.documents:
+            if document.anchors:
+                with drafter.runtime.autocast():
+                    chances = self._chances(drafter, document, corpus.features([document]), depth)
+                counts.append((len(document.anchors), expected_rounds(chances.tolist())))
+        return counts
+
+    def _chances(self, drafter: Drafter, document: Document, features: Features, depth: int) -> Tensor:
+        """[anchors, depth]: given that the reply holds a token, the chance that it came as an accepted proposal."""
+        batch, sampling = Batch.pack([document], drafter.runtime.device), self.sampling
+        states, (chains, _) = drafter.unroll(batch, features.taps, depth).states, batch.chain(depth)
+        draft_index, parts = Teacher(self.target, drafter.vocabulary, sampling).draft_index, []
+        for part, chain in zip(states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
+            logits, labels = drafter.logits(part, batch.tokens[chain]), draft_index[batch.labels[chain]]
+            if sampling.greedy:
+                parts.append((argmax(logits) == labels).float())
+                continue
+            q = sampling.probabilities(logits.flatten(0, 1)).view(logits.shape)
+            q = q.gather(2, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)
+            p = self._target_chances(document, batch, features.final)[chain - len(document.prompt)]
+            parts.append((q / p.clamp(min=TINY)).clamp(max=1))
+        return torch.cat(parts)
+
+    def _target_chances(self, document: Document, batch: Batch, final: Tensor) -> Tensor:
+        """[anchors]: the target's probability of the token after each. It is the same for every draft."""
+        if document not in self._known:
+            self._known[document] = torch.cat(
+                [
+                    self.sampling.probabilities(self.target.logits(final[rows])).gather(1, batch.labels[rows, None])
+                    for rows in batch.anchors.split(4 * _ANCHORS)
+                ]
+            )[:, 0]
+        return self._known[document]
 
 
 def expected_rounds(chances: Sequence[Sequence[float]]) -> float:

@@ -1,9 +1,14 @@
 """The benchmarks run and print their tables. What they measure is not judged here."""
 
+import json
+import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
+
+from bench import recipes
 
 pytestmark = pytest.mark.slow
 
@@ -24,3 +29,19 @@ def test_a_benchmark_runs(small_job, model, tmp_path, monkeypatch, capsys, name,
     monkeypatch.setattr(sys, "argv", [name, *small_job, *arguments.format(model=model).split()])
     runpy.run_module(f"bench.{name}", run_name="__main__", alter_sys=True)
     assert f"| {row}" in capsys.readouterr().out
+
+
+def test_one_command_trains_the_arms_and_writes_their_table(small_job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sections = [{"title": "Losses", "base": "sampling.temperature=1", "sweeps": ["objective=kl,lk"]}]
+    plan = {"common": "select.evaluations=1", "prompts": {"selection": 3, "test": 4}, "depth": 3, "sections": sections}
+    Path("plan.yaml").write_text(json.dumps(plan))
+    Path("page.md").write_text("Before\n<!-- tables -->\nold\n<!-- /tables -->\nAfter")
+    monkeypatch.setattr(sys, "argv", ["recipes", "--plan", "plan.yaml", "--page", "page.md", *small_job])
+    recipes.main()
+    page = Path("page.md").read_text()
+    assert re.fullmatch(r"Before.*`objective=kl` \| 6 \|.*`objective=lk` \| 6 \|.*% to .*After", page, re.DOTALL)
+    assert "old" not in page
+    monkeypatch.setattr(recipes.subprocess, "run", None)
+    recipes.main()
+    assert Path("page.md").read_text() == page

@@ -81,7 +81,8 @@ def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folde
     covered = 100 * coverage(corpus.documents, trainer.drafter.vocabulary)
     log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, covered)
     evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths))
-    return trainer.steps, train(trainer, evaluate, config.select, tracker, folder)
+    finalists = train(trainer, evaluate, config.select, tracker, folder)
+    return trainer.steps, finalists
 
 
 def _evaluate(trainer: Trainer, bench: Bench, prompts: list[Prompt], depth: int, path: Path) -> Evaluation:

@@ -24,10 +24,11 @@ FORMAT_VERSION = 1
 
 
 class FeatureSource:
-    """Online until `choose_storage` gives it a cache."""
+    """Online until `choose_storage` gives it a cache. That also holds the `spare` taps, for other runs to share."""
 
-    def __init__(self, target: Target, taps: tuple[int, ...]) -> None:
-        self.target, self.taps = target, taps
+    def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:
+        self.target, self.taps = target, tuple(sorted({*taps, *spare}))
+        self._wanted = [*map(self.taps.index, taps), len(self.taps)]
         self.store: Store | None = None
         self._cache = target.caches.lend(self)
 
@@ -69,10 +70,10 @@ class FeatureSource:
 
     def __call__(self, documents: Sequence[Document]) -> Features:
         """The documents' features end to end, in the runtime's precision."""
-        runtime = self.target.runtime
-        rows = torch.cat([self._rows(document) for document in documents]).to(runtime.dtype)
-        hidden = self.target.config.hidden_size
-        return Features(*rows.split([len(self.taps) * hidden, hidden], -1))
+        rows, hidden = torch.cat([self._rows(document) for document in documents]), self.target.config.hidden_size
+        if len(self._wanted) <= len(self.taps):
+            rows = rows.unflatten(-1, (-1, hidden))[:, self._wanted].flatten(1)
+        return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
 
     def _rows(self, document: Document) -> Tensor:
         if self.store is not None and (key := document.key) in self.store:

@@ -1,7 +1,6 @@
 """The training loop. It keeps the checkpoints whose real accept length is highest."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,18 +34,22 @@ def train(
 
     `evaluate` saves the draft at the path that it is given, and decodes with it.
     """
-    config, steps, checkpoints = trainer.config, trainer.steps, folder / CHECKPOINTS
-    evaluations = {math.ceil(steps * (index + 1) / select.evaluations) for index in range(select.evaluations)}
+    config, checkpoints = trainer.config, folder / CHECKPOINTS
     state = load_state(folder / STATE_FILE, trainer)
+    trainer.pace(state.step, state.seconds)
     tracker.rewind(state.step)
     saved = time.monotonic()
-    with progress("Training", total=steps, initial=state.step, unit="step") as bar, logging_redirect_tqdm():
-        while state.step < steps:
+    with progress("Training", total=trainer.steps, initial=state.step, unit="step") as bar, logging_redirect_tqdm():
+        while state.step < trainer.steps:
             metrics = trainer.step(state.step)
             state.step += 1
-            evaluating = state.step in evaluations
+            state.seconds += metrics["train/step_seconds"]
+            metrics["train/seconds"] = state.seconds
+            trainer.pace(state.step, state.seconds)
+            due = state.step * select.evaluations // trainer.steps
+            evaluating = due > state.evaluations
             if evaluating:
-                name = f"step-{state.step}"
+                name, state.evaluations = f"step-{state.step}", due
                 evaluation = _announced(state.step, evaluate(checkpoints / name))
                 metrics |= {f"select/{key}": value for key, value in evaluation._asdict().items()}
                 scores = [(name, evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
@@ -59,6 +62,7 @@ def train(
                 for path in checkpoints.glob("step-*"):  # Only now, so that a saved state never names a missing one.
                     if path.name not in state.shortlist:
                         remove(path)
+            bar.total = trainer.steps
             bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
             bar.update()
     return {name: checkpoints / name for name in state.shortlist}

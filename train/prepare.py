@@ -9,6 +9,7 @@ from conf.runs import open_run, require_same_settings, settings_of
 from conf.schema import Config
 from distill.data.prompts import Prompt
 from distill.drafters.base import Corpus
+from distill.drafters.layers import checked_taps
 from distill.errors import require
 from distill.files import digest, write_json
 from distill.pretrained import Pretrained
@@ -25,6 +26,8 @@ def check_inputs(config: Config) -> tuple[Pretrained, Data]:
     """All that can be checked with no weights loaded and nothing written."""
     source = open_target(config)
     config.drafter.feature_layers(source)
+    if config.features.taps:
+        checked_taps(config.features.taps, source)
     return source, read_data(config, source)
 
 
@@ -44,10 +47,11 @@ def record_data(config: Config, data: Data, folder: Path) -> dict[str, Any]:
 def build_corpus(config: Config, target: Target, prompts: list[Prompt]) -> Corpus:
     """The target's replies to the prompts, and the source of their features."""
     root, taps = Path(config.cache.dir).expanduser(), config.drafter.feature_layers(target.source)
-    writer = ReplyWriter(target, config.sampling, config.reply_tokens, config.seed, config.replies.batch_size)
-    replies, features = ReplyCache(root, writer), FeatureSource(target, taps)
+    seed = config.seed if config.replies.seed is None else config.replies.seed
+    writer = ReplyWriter(target, config.sampling, config.reply_tokens, seed, config.replies.batch_size)
+    replies, features = ReplyCache(root, writer), FeatureSource(target, taps, config.features.taps)
     features.choose_storage(config.features.mode, root, config.features.max_gb, prompts, replies, config.reply_tokens)
-    writer.taps = None if features.store is None else taps
+    writer.taps = None if features.store is None else features.taps
     documents = [document for document in replies.fill(prompts, writer, features.store) if document.anchors]
     require(documents, "Every reply ends at its first token, so there is nothing to learn. Check the prompts.")
     features.complete(documents)

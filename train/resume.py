@@ -21,6 +21,8 @@ FORMAT_VERSION = 1
 class Progress:
     step: int = 0  # Steps taken.
     shortlist: dict[str, float] = field(default_factory=dict)  # The finalists' accept lengths, by checkpoint name.
+    seconds: float = 0.0  # Spent in those steps.
+    evaluations: int = 0  # Done.
 
 
 def save_state(path: Path, trainer: Trainer, progress: Progress) -> None:

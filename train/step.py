@@ -25,6 +25,12 @@ class Trainer:
         self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
 
+    def pace(self, taken: int, seconds: float) -> None:
+        """Under `train.minutes`, plan as many steps as fit at the speed so far. The schedule follows the plan."""
+        if self.config.minutes is not None and taken:
+            fitting = max(taken, round(taken * 60 * self.config.minutes / seconds))
+            self.steps = min(fitting, self.config.max_steps or fitting)
+
     def step(self, step: int) -> dict[str, float]:
         """Take step number `step`, counted from 0, and return its metrics."""
         runtime = self.drafter.runtime
@@ -52,11 +58,13 @@ class Trainer:
 
         acceptance, chains = (counts[1:] / counts[0].clamp(min=1)).tolist()
         tokens = sum(len(batch.tokens) for _, batch in batches)
+        seconds = runtime.clock() - began
         return {
+            "train/step_seconds": seconds,
             "train/loss": float(total),
             "train/lr": lr,
             "train/grad_norm": norm,
-            "train/tokens_per_second": tokens / (runtime.clock() - began),
+            "train/tokens_per_second": tokens / seconds,
             "train/predicted_accept_length": 1 + sum(chains),
             **{f"train/acceptance_{depth}": value for depth, value in enumerate(acceptance, 1)},
         }

@@ -5,4 +5,5 @@ taps: null            # target layers whose input is read; null for five, evenly
 mask_token_id: null   # null takes a special token that the data never uses
 vocab_size: null      # tokens that the draft can propose; only null, for all, loads in every engine
 init: null            # a saved draft to start from; its taps, vocabulary and sizes are kept
+init_layer: null      # the first of the target layers to start from; null for random weights
 lora_rank: 0          # 0 trains in full

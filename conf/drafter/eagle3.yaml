@@ -4,4 +4,5 @@ vocab_size: 32000   # tokens that the draft can propose; null for all
 taps: null          # three target layers whose input is read; null for 2, L/2 and L-3
 train_head: false   # the head starts as the target's own rows
 init: null          # a saved draft to start from; its taps and vocabulary are kept
+init_layer: null    # a target layer to start from; null for random weights
 lora_rank: 0        # 0 trains in full

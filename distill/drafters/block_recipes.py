@@ -9,6 +9,7 @@ from transformers import Qwen3Config
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block import Block
 from distill.drafters.block_config import BlockLayout
+from distill.drafters.inherit import copy_layers, require_copyable
 from distill.drafters.layers import decoder_settings
 from distill.drafters.tapped import TappedRecipe
 from distill.errors import require
@@ -38,6 +39,7 @@ class DflashRecipe(TappedRecipe):
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         mask, size = self.mask_token_id, target.config.vocab_size
         require(mask is None or 0 <= mask < size, f"drafter.mask_token_id is {mask}; use an id below {size}.")
+        require_copyable(target, self.init_layer, self.layers)
         return super().feature_layers(target)
 
     def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
@@ -57,6 +59,7 @@ class DflashRecipe(TappedRecipe):
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         draft = Block(config, target, self.layout(self.feature_layers(target.source), mask), vocabulary)
         draft.to(target.runtime.device).calibrate(corpus, new=True)
+        copy_layers(target.source, self.init_layer, list(draft.layers))
         if draft.layout.markov_rank:
             draft.markov_head["markov_w2"].weight.zero_()  # The head starts by changing nothing.
         return draft

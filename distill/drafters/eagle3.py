@@ -17,6 +17,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 from distill.batch import Batch
 from distill.checkpoint import read_tensors, require_fit, save_flat
 from distill.drafters.base import Corpus, Drafter, Proposal, Shape, Unroll
+from distill.drafters.inherit import copy_layers, require_copyable
 from distill.drafters.layers import decoder_settings, heads
 from distill.drafters.tapped import TappedDrafter, TappedRecipe
 from distill.errors import require
@@ -55,6 +56,7 @@ class Eagle3Recipe(TappedRecipe):
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         size, count = target.config.hidden_size, target.config.num_attention_heads
         require(size % count == 0, f"A Llama layer cannot have the target's {count} heads at width {size}. Use dflash.")
+        require_copyable(target, self.init_layer, 1)
         return super().feature_layers(target)
 
     def new(self, target: Target, corpus: Corpus) -> "Eagle3":
@@ -62,6 +64,7 @@ class Eagle3Recipe(TappedRecipe):
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         draft = Eagle3(config, target, self.feature_layers(target.source), vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
+        copy_layers(target.source, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
         return draft
 

@@ -88,11 +88,13 @@ class TappedDrafter(Drafter):
 @dataclass
 class TappedRecipe(Recipe):
     taps: list[int] | None = None
+    init_layer: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.init or not self.lora_rank, "LoRA adapts a trained draft. Set drafter.init, or lora_rank=0.")
         require(not (self.init and self.taps), "drafter.init brings its own taps. Leave drafter.taps at null.")
+        require(not self.init or self.init_layer is None, "Set only one of drafter.init and drafter.init_layer.")
 
     @property
     @abstractmethod

@@ -46,3 +46,14 @@ def test_a_draft_of_another_family_is_refused(target, tmp_path):
 def test_lora_on_random_weights_is_refused():
     with pytest.raises(UserError, match=r"Set drafter\.init"):
         Eagle3Recipe(lora_rank=4)
+
+
+@pytest.mark.parametrize(("name", "layer"), [("eagle3", "midlayer"), ("dflash", "layers.0")])
+def test_a_new_draft_can_start_from_the_targets_layers(target, model, name, layer):
+    weights = tiny.trainer(target, replace(tiny.RECIPES[name], init_layer=2)).drafter.state_dict()
+    donor = load_file(model / "model.safetensors")
+    for part in ("mlp.down_proj", "self_attn.k_proj", "post_attention_layernorm"):
+        expected = donor[f"model.layers.2.{part}.weight"]
+        assert torch.equal(weights[f"{layer}.{part}.weight"][..., -expected.shape[-1] :], expected)
+    with pytest.raises(UserError, match="init_layer is 4"):
+        replace(tiny.RECIPES[name], init_layer=4).feature_layers(target.source)

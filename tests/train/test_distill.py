@@ -204,3 +204,34 @@ def test_on_another_runtime_the_depth_is_selected_again(command, small_job):
     report = read("run/report.json")
     assert [(row["draft"], row["depth"]) for row in report["selection"]] == [(report["checkpoint"], d) for d in (2, 3)]
     assert read("run/selection.json")["runtime"]["kernels"] == "stock"
+
+
+@pytest.mark.parametrize(("cap", "steps"), [("null", 10), (7, 7)])
+def test_a_budget_in_time_sets_the_steps_also_across_a_resume(command, small_job, monkeypatch, cap, steps):
+    job = [*small_job, f"train.max_steps={cap}", "train.minutes=1", "select.evaluations=2", "train.log_every=1"]
+    step, taken = Trainer.step, []
+
+    def six_seconds(trainer, number):
+        taken.append(number)
+        if len(taken) == 7:
+            raise KeyboardInterrupt
+        return step(trainer, number) | {"train/step_seconds": 6.0}
+
+    monkeypatch.setattr(Trainer, "step", six_seconds)
+    with pytest.raises(SystemExit):
+        command("distill", *job, "run.dir=run")
+    command("distill", *job, "run.dir=run")
+    rows = read("run/metrics.jsonl")[:-1]
+    assert [row["train/seconds"] for row in rows] == [6 * (index + 1) for index in range(steps)]
+    assert [row["step"] for row in rows if "select/accept_length" in row] == [-(-steps // 2), steps]
+    assert rows[-1]["train/lr"] == pytest.approx(3e-3 / (steps / 2))
+
+
+def test_a_sweep_over_taps_and_seeds_shares_one_cache_and_trains_the_same(command, small_job):
+    job = [*small_job, "sampling.temperature=1", "replies.seed=0", "select.evaluations=1", "eval.depths=[2]"]
+    command("distill", "-m", *job, "features.taps=[0,1,2,3]", "seed=0,1", "drafter.taps=[0,1,3],[1,2,3]")
+    assert len(list(Path("runs/cache").glob("*/*/*.safetensors"))) == 2
+    command("distill", *job, "drafter.taps=[0,1,3]", "run.dir=alone", "cache.dir=other")
+    losses = [read(path)[0]["train/loss"] for path in Path("runs").glob("default-*/metrics.jsonl")]
+    assert len(set(losses)) == 4
+    assert read("alone/metrics.jsonl")[0]["train/loss"] in losses

@@ -1,0 +1,111 @@
+"""Trains the arms in recipes.yaml with Hydra multirun, scores them, and writes the tables in docs/recipes.md.
+
+Finished runs and scores are reused. Other arguments are overrides for every run, such as data.path.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from conf.runs import run_folder
+from conf.schema import Config
+from conf.validate import to_config
+from distill.drafters.loading import locate
+from distill.files import read_json, write_json
+from eval.inputs import load_bench, open_target, read_data
+from eval.predict import Replay
+from eval.stats import paired_ratio
+from train.prepare import build_corpus
+
+_COLUMNS = ("Change", "Steps", "Minutes", "Selection", "Test", "Test, against the first row")
+
+
+@dataclass
+class Scorer:
+    """Replays every draft on the same replies, which pairs the scores and costs a tenth of decoding."""
+
+    prompts: dict[str, int]  # By split.
+    depth: int
+    _shared: dict[str, Any] = field(default_factory=dict)  # By sampling setting.
+
+    def score(self, config: Config) -> dict[str, Any]:
+        folder = run_folder(config)
+        path = folder / f"replay-{self.depth}-{'-'.join(map(str, self.prompts.values()))}.json"
+        if not path.exists():
+            replay, splits = self._inputs(config)
+            family, source = locate(str(folder))
+            draft = family.load(source, replay.target)
+            corpora = {name: build_corpus(config, replay.target, getattr(splits, name)) for name in self.prompts}
+            write_json(path, {name: replay.counts(draft, corpus, self.depth) for name, corpus in corpora.items()})
+        logged = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return read_json(path) | [row for row in logged if "train/seconds" in row][-1]
+
+    def _inputs(self, config: Config) -> Any:
+        if (key := str(config.sampling)) not in self._shared:
+            source = open_target(config)
+            select = replace(config.select, limit=self.prompts["selection"])
+            wider = replace(config, select=select, eval=replace(config.eval, limit=self.prompts["test"]))
+            self._shared[key] = (
+                Replay(load_bench(config, source).target, config.sampling),
+                read_data(wider, source).splits,
+            )
+        return self._shared[key]
+
+
+def trained(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, Config]]:
+    """Each arm of a multirun with what sets it apart, once it is finished."""
+    arms = (
+        BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(sweep)), None)[0] if sweep else [[]]
+    )
+    with initialize_config_module("conf", version_base="1.3"):
+        configs = [to_config(compose("config", [*common, *arm])) for arm in arms]
+    if not all((run_folder(config) / "report.json").exists() for config in configs):
+        subprocess.run([sys.executable, "-m", "train.distill", "--multirun", *common, *sweep], check=True)
+    return zip((" ".join(arm) for arm in arms), configs, strict=True)
+
+
+def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str:
+    base, rows, reference = section.get("base", "").split(), [], None
+    for sweep in section["sweeps"]:
+        for label, config in trained([*common, *base], sweep.split()):
+            score = scorer.score(config)
+            reference = reference or score
+            lengths = [
+                sum(t for t, _ in score[name]) / sum(r for _, r in score[name]) for name in ("selection", "test")
+            ]
+            gain = paired_ratio(score["test"], reference["test"])
+            change = "{:+.1%} ({:+.1%} to {:+.1%})".format(*(x - 1 for x in (gain.value, gain.low, gain.high) if x))
+            cells = [f"`{label}`" if label else "none", score["step"], f"{score['train/seconds'] / 60:.1f}"]
+            rows.append([*cells, *(f"{length:.2f}" for length in lengths), "" if score is reference else change])
+            # Only the selection figure is printed, so that the next arm is not chosen by the test.
+            print(f"{section['title']}: {label}: {lengths[0]:.3f} after {score['step']} steps", flush=True)
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in (_COLUMNS, ["---"] * len(_COLUMNS), *rows)]
+    setting = [f"With `{' '.join(base)}`.", ""] if base else []
+    return "\n".join([f"### {section['title']}", "", *setting, *lines])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--plan", type=Path, default=Path(__file__).with_suffix(".yaml"))
+    parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs" / "recipes.md")
+    options, overrides = parser.parse_known_args()
+    plan = yaml.safe_load(options.plan.read_text())
+    common, scorer = [*plan["common"].split(), *overrides], Scorer(plan["prompts"], plan["depth"])
+    tables = "\n\n".join(table(section, common, scorer) for section in plan["sections"])
+    before, start, _, end, after = re.split("(<!-- /?tables -->)", options.page.read_text())
+    options.page.write_text(f"{before}{start}\n{tables}\n{end}{after}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+# For a small target and a narrow domain. Not every engine serves a reduced vocabulary.
+defaults:
+  - dspark
+layers: 1
+vocab_size: 4096
