@@ -16,7 +16,7 @@ quickstart: install
 	$(BIN)/python -m train.distill +experiment=quickstart
 
 test: install
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from conf.entry import run_command
 from conf.schema import Config
-from distill.drafters.base import Proposer, Shape
+from distill.drafters.base import Proposer
 from distill.head import linear_of
 from distill.progress import progress
+from distill.proposal import Shape
 from distill.runtime.device import Runtime
 from distill.runtime.fused import tune
 from distill.sampling import Sampler, Sampling

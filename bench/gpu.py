@@ -20,11 +20,11 @@ from distill.batch import Document
 from distill.drafters.base import Corpus
 from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
+from distill.generation import ReplyWriter
 from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
 from distill.target import Features, Target
 from train.features import FeatureSource
-from train.generation import ReplyWriter
 from train.step import build_trainer
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}

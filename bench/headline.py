@@ -9,7 +9,7 @@ import torch
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
-from distill.data.prompts import Prompt
+from distill.data.conversation import Prompt
 from distill.drafters.loading import load_draft
 from distill.errors import require
 from distill.pretrained import Pretrained

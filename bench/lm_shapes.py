@@ -18,7 +18,8 @@ from distill.progress import progress
 from distill.runtime.cache import KVCache
 from eval.inputs import load_bench
 from eval.predict import predicted_accept_length
-from train.prepare import build_corpus, check_inputs
+from train.corpus import build_corpus
+from train.prepare import check_inputs
 from train.step import build_trainer
 
 

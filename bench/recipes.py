@@ -26,7 +26,7 @@ from distill.files import read_json, write_json
 from eval.inputs import load_bench, open_target, read_data
 from eval.predict import Replay
 from eval.stats import paired_ratio
-from train.prepare import build_corpus
+from train.corpus import build_corpus
 
 _COLUMNS = ("Change", "Steps", "Minutes", "Selection", "Test", "Test, against the first row")
 

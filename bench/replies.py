@@ -10,10 +10,10 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
 from distill.batch import shared_length
-from distill.data.prompts import Prompt
+from distill.data.conversation import Prompt
+from distill.generation import ReplyWriter
 from distill.sampling import Sampling
 from eval.inputs import load_bench, open_target, read_data
-from train.generation import ReplyWriter
 
 
 def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
@@ -45,7 +45,7 @@ def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig
 @torch.no_grad()
 def measure(config: Config, options: argparse.Namespace) -> None:
     source = open_target(config)
-    prompts, target = read_data(config, source).splits.training, load_bench(config, source).target
+    prompts, target = [c.prompt for c in read_data(config, source).splits.training], load_bench(config, source).target
     runtime, taps, stops = target.runtime, config.drafter.feature_layers(source), sorted(target.stop_tokens)
     model, limits = source.load(runtime.dtype, runtime.device), Limits(runtime)
     settings = GenerationConfig(

@@ -38,7 +38,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         patch.object(target, "logits", timed(target.logits)),
         patch.object(draft, "logits", timed(draft.logits)) if isinstance(draft, Drafter) else nullcontext(),
     ):
-        for index, prompt in enumerate([prompts[0], *prompts]):
+        for index, prompt in enumerate(c.prompt for c in [prompts[0], *prompts]):
             for depth in depths:
                 passes.clear()
                 run = bench.arm(draft if depth else None, depth)(prompt, bench.max_new_tokens)

@@ -22,7 +22,8 @@ from distill.drafters.eagle3 import Eagle3
 from distill.errors import require
 from distill.vocab import vocabulary_maps
 from eval.inputs import load_bench
-from train.prepare import build_corpus, check_inputs
+from train.corpus import build_corpus
+from train.prepare import check_inputs
 from train.step import Trainer, build_trainer
 
 

@@ -22,14 +22,21 @@ from conf.schema import Config
 from conf.validate import check_user_files, explain, to_config
 from distill.errors import UserError, first_line, require
 
-_TEXT_KEYS = r"draft|(?:target|drafter)\.model|drafter\.init|target\.revision|(?:data|eval)\.path|(?:run|cache)\.dir"
+_TEXT_KEYS = (
+    r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
+    r"|data\.template|server\.url|(?:run|cache)\.dir"
+)
+_OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
 _OUT_OF_MEMORY = (
     "The GPU ran out of memory. While writing replies, lower replies.batch_size; "
     "while training, lower train.micro_batch_tokens, train.max_anchors or train.chunk."
 )
 
 
-def run_command(job: Callable[[Config], None]) -> None:
+def run_command(job: Callable[[Config], int | None]) -> None:
+    """A job may return an exit code. A sweep runs to its end, and exits with the highest."""
+    codes = [0]
+
     @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")
     @_short_errors()  # Inside too, or Hydra would first print all the overrides.
     def composed(values: DictConfig) -> None:
@@ -42,7 +49,7 @@ def run_command(job: Callable[[Config], None]) -> None:
             os.environ.get("WORLD_SIZE", "1") == "1",
             "A job runs in one process, on one device. Start it without torchrun, or with --nproc-per-node=1.",
         )
-        job(config)
+        codes.append(job(config) or 0)
 
     _set_up_logging()
     sys.argv[1:] = map(_quoted, sys.argv[1:])
@@ -51,6 +58,8 @@ def run_command(job: Callable[[Config], None]) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with _short_errors():
         composed()
+    if max(codes):
+        sys.exit(max(codes))
 
 
 @contextmanager
@@ -81,8 +90,12 @@ def _message(error: BaseException) -> str:
 
 def _quoted(argument: str) -> str:
     """Hydra's grammar refuses many paths, and reads the revision 1234e56 as a number. A comma stays a sweep."""
+    if re.match(_OPEN_KEYS, argument):
+        return f"++{argument}"  # These hold any key, which Hydra would otherwise ask a + for.
     match = re.fullmatch(rf"({_TEXT_KEYS})=([^'\",$\\]+)", argument)
-    return f"{match[1]}='{match[2]}'" if match and match[2] != "null" else argument
+    if not match or re.fullmatch(r"null|\[.*\]|\{.*:.*\}", match[2]):
+        return argument
+    return f"{match[1]}='{match[2]}'"
 
 
 def _set_up_logging() -> None:

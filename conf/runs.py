@@ -15,13 +15,24 @@ from distill.files import digest, read_json, write_json
 SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
 _WRITTEN = (
-    *("best", "checkpoints", "data.json", "metrics.jsonl", "report.json", "samples.jsonl", "selection.json"),
+    *(
+        "best",
+        "checkpoints",
+        "data.json",
+        "metrics.jsonl",
+        "report.json",
+        "report.html",
+        "samples.jsonl",
+        "selection.json",
+    ),
     *("state.safetensors", SETTINGS_FILE),
 )
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
     *("run.", "wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
+    *("plan.", "eval.min_speedup.", "eval.lookup.", "data.max_bad_share."),
+    *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
     *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs."),
     *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
 )
@@ -54,18 +65,19 @@ def _defaults(choice: Any) -> dict[str, Any]:
     return {f.name: f.default for f in dataclasses.fields(choice) if f.default is not dataclasses.MISSING}
 
 
-def run_folder(config: Config, evaluation: bool = False) -> Path:
+def run_folder(config: Config, job: str | None = None) -> Path:
+    """`job` names a command that measures, and so gets a folder apart from training's."""
     name, identity = (config.run.name or "default").replace("/", "-"), settings_of(config)
-    if evaluation:
-        name, identity = f"{name}-eval", identity | {"draft": config.draft, "limit": config.eval.limit}
+    if job:
+        name, identity = f"{name}-{job}", identity | {"draft": config.draft, "limit": config.eval.limit}
         identity |= flatten(config.runtime)
     return Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
 
 
 @contextmanager
-def open_run(config: Config, evaluation: bool = False) -> Iterator[Path]:
+def open_run(config: Config, job: str | None = None) -> Iterator[Path]:
     """The run's folder, locked against a second job."""
-    folder = run_folder(config, evaluation)
+    folder = run_folder(config, job)
     require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
     _require_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -32,6 +32,11 @@ class _Rules:
         for key in keys:
             self._require(self.values[key] is None or 0 < self.values[key] < math.inf, key, "a value above 0")
 
+    def each_between(self, low: float, high: float, key: str, example: str) -> None:
+        values, wanted = self.values[key], f"of {low} or more" if high == math.inf else f"from {low} to {high}"
+        holds = values and all(isinstance(v, int | float) and low <= v <= high and math.isfinite(v) for v in values)
+        self._require(bool(holds), key, f"a list of values {wanted}, such as {example}")
+
     def one_of(self, key: str, *choices: str) -> None:
         self._require(self.values[key] in choices, key, f"one of {', '.join(choices)}")
 
@@ -63,18 +68,25 @@ class RuntimeConfig:
 
 @dataclass
 class Prompts:
-    path: str | None = None
+    path: Any = None  # One source, or a list of sources or of their settings.
     name: str | None = None
     split: str = "train"
     limit: int | None = None
+    streaming: bool = False
+    fields: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
 class DataConfig(Prompts):
     max_prompt_tokens: int = 4096
+    max_bad_share: float = 0.5
+    template: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _Rules("data", self).at_least(1, "limit", "max_prompt_tokens")
+        rules = _Rules("data", self)
+        rules.at_least(1, "limit", "max_prompt_tokens")
+        rules.between(0, 1, "max_bad_share")
 
 
 @dataclass
@@ -83,28 +95,71 @@ class EvalConfig(Prompts):
     limit: int | None = 48
     max_new_tokens: int = 256
     depths: list[int] = field(default_factory=lambda: [3, 5, 7])
+    tree_nodes: list[int] = field(default_factory=list)
     min_confidence: float = 0.0
+    block_verification: bool = False
+    lookup: bool = True
+    min_speedup: float | None = None
 
     def __post_init__(self) -> None:
         rules = _Rules("eval", self)
         rules.at_least(1, "limit")
         rules.at_least(2, "max_new_tokens")
         rules.between(0, 1, "min_confidence")
-        usable = self.depths and all(isinstance(depth, int) and depth >= 1 for depth in self.depths)
-        require(usable, f"eval.depths is {self.depths}; use a list of depths of 1 or more, such as [3,5].")
-        self.depths = sorted(set(self.depths))
+        rules.positive("min_speedup")
+        rules.each_between(1, math.inf, "depths", "[3,5]")
+        if self.tree_nodes:
+            rules.each_between(1, 512, "tree_nodes", "[16]")
+        self.depths, self.tree_nodes = sorted(set(self.depths)), sorted(set(self.tree_nodes))
+
+
+@dataclass
+class PlanConfig:
+    accept_lengths: list[float] = field(default_factory=lambda: [1.5, 2.0, 3.0, 4.0])
+    max_batch: int = 256
+
+    def __post_init__(self) -> None:
+        rules = _Rules("plan", self)
+        rules.each_between(1, math.inf, "accept_lengths", "[2,3.5]")
+        rules.at_least(1, "max_batch")
 
 
 @dataclass
 class RepliesConfig:
+    source: str = "target"
     max_new_tokens: int | None = None
     batch_size: int | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:
         rules = _Rules("replies", self)
+        rules.one_of("source", "target", "logged", "server")
         rules.at_least(2, "max_new_tokens")
         rules.at_least(1, "batch_size")
+
+
+@dataclass
+class ServerConfig:
+    url: str | None = None
+    model: str | None = None
+    api: str = "completions"
+    key_variable: str = "OPENAI_API_KEY"
+    concurrency: int = 16
+    timeout: float = 600.0
+    retries: int = 6
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        rules = _Rules("server", self)
+        rules.one_of("api", "completions", "chat")
+        rules.at_least(1, "concurrency")
+        rules.at_least(0, "retries")
+        rules.positive("timeout")
+        # Neither message quotes the value, which may hold a key.
+        plain = self.url is None or re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.url)
+        require(plain, "server.url must look like http://localhost:8000/v1, with no password or query in it.")
+        named = re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
+        require(named, "server.key_variable must be the name of an environment variable, in capitals, not the key.")
 
 
 @dataclass
@@ -183,7 +238,7 @@ class WandbConfig:
 @dataclass
 class Config:
     seed: int = 0
-    draft: str | None = None
+    draft: Any = None  # One, or a list to rank.
     dry_run: bool = False
     target: TargetConfig = field(default_factory=TargetConfig)
     drafter: Any = MISSING  # A Recipe, once built from its `_target_`.
@@ -191,21 +246,28 @@ class Config:
     sampling: Sampling = field(default_factory=Sampling)
     data: DataConfig = field(default_factory=DataConfig)
     replies: RepliesConfig = field(default_factory=RepliesConfig)
+    server: ServerConfig = field(default_factory=ServerConfig)
     features: FeaturesConfig = field(default_factory=FeaturesConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     select: SelectConfig = field(default_factory=SelectConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     run: RunConfig = field(default_factory=RunConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 1 << 63, f"seed is {self.seed}; use a value from 0 to 2^63 - 1.")
+        require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
 
     @property
     def reply_tokens(self) -> int:
         return self.replies.max_new_tokens or self.eval.max_new_tokens
+
+    @property
+    def reply_seed(self) -> int:
+        return self.seed if self.replies.seed is None else self.replies.seed
 
 
 ConfigStore.instance().store(name="schema", node=Config)

@@ -10,8 +10,8 @@ from torch import Tensor
 from distill.files import digest
 
 
-def shared_length(*sequences: Sequence[int]) -> int:
-    """How many leading tokens all the sequences have in common."""
+def shared_length(*sequences: Sequence[object]) -> int:
+    """How many leading items all the sequences have in common."""
     return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
 
 

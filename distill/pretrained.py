@@ -78,6 +78,17 @@ class Pretrained:
         with self._reading():
             return AutoTokenizer.from_pretrained(source._location, **source._options)
 
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """Those of the generation config, as in `generate`."""
+        model = self.base or self
+        fields = read_json(model.file("generation_config.json") or model.folder / "config.json")
+        stops = fields.get("eos_token_id", getattr(self.config, "eos_token_id", None))
+        stops = {stops} if isinstance(stops, int) else set(stops or ())
+        if self.base or not stops:  # A chat adapter on a base model ends its turns with its own tokenizer's token.
+            stops.add(self.tokenizer.eos_token_id)
+        return frozenset(stops - {None})
+
     @property
     def context_length(self) -> int:
         """The longest sequence that we decode."""

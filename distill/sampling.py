@@ -64,3 +64,16 @@ class Sampler:
             return argmax(logits), None
         probabilities = self.sampling.probabilities(logits)
         return draw(probabilities, self.uniforms(len(logits))), probabilities
+
+    def coins(self, chances: Tensor) -> list[bool]:
+        """True with each of the chances [count]; always, where one is 1 or more."""
+        return (self.uniforms(len(chances)) < chances).tolist()
+
+    def choice(self, weights: Tensor) -> int:
+        """An index, in proportion to weights [vocabulary]."""
+        return int(draw(weights[None], self.uniforms(1)))
+
+    def distinct(self, probabilities: Tensor, count: int) -> Tensor:
+        """[rows, count]: successive draws without replacement. Tokens of probability 0 come last."""
+        waits = torch.empty_like(probabilities, dtype=torch.float64).exponential_(generator=self._generator)
+        return (probabilities / waits.clamp(min=1e-300)).topk(count).indices

@@ -32,7 +32,7 @@ class Target:
         self.head_weight: Tensor = model.get_output_embeddings().weight
         self.head_bias: Tensor | None = model.get_output_embeddings().bias
         self.vocab_size = len(self.head_weight)
-        self.stop_tokens = _stop_tokens(model, source)
+        self.stop_tokens = source.stop_tokens
         self.caches = CachePool(runtime)
 
         probe = torch.arange(3, 11, device=runtime.device)[None] % self.vocab_size
@@ -44,10 +44,16 @@ class Target:
         self._check(probe, expected)
 
     def read(
-        self, cache: KVCache, tokens: Tensor, start: Sequence[int], taps: tuple[int, ...] = (), row: int = 0
+        self,
+        cache: KVCache,
+        tokens: Tensor,
+        start: Sequence[int],
+        taps: tuple[int, ...] = (),
+        row: int = 0,
+        visible: Tensor | None = None,
     ) -> Features:
         """Run tokens [rows, width], each row following the first `start[i]` positions of its row of the cache."""
-        return Features(*cache.run(self._forward, tokens, start=start, row=row, options=(taps,)))
+        return Features(*cache.run(self._forward, tokens, start=start, row=row, options=(taps,), visible=visible))
 
     def logits(self, final: Tensor) -> Tensor:
         """[..., hidden] -> [..., vocabulary] in fp32."""
@@ -65,6 +71,16 @@ class Target:
         if len(vocabulary) < self.vocab_size:
             return FrozenHead(self.head_weight[vocabulary], self.runtime.kernels)
         return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
+
+    def cache_bytes(self, tokens: int) -> int:
+        heads = self.config.num_attention_heads
+        dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        width = (getattr(self.config, "num_key_value_heads", None) or heads) * dim
+        return 2 * self.config.num_hidden_layers * width * tokens * self.runtime.dtype.itemsize
+
+    def rows_that_fit(self, capacity: int) -> int:
+        """Of a cache, within half of the free memory."""
+        return max(1, self.runtime.free_memory() // 2 // self.cache_bytes(capacity))
 
     def _forward(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         tapped: list[Tensor] = []
@@ -117,11 +133,3 @@ def after_head(config: Any, logits: Tensor) -> Tensor:
     if cap := getattr(config, "final_logit_softcapping", None):
         logits = torch.tanh(logits / cap) * cap
     return logits
-
-
-def _stop_tokens(model: Any, source: Pretrained) -> frozenset[int]:
-    stops = model.generation_config.eos_token_id
-    stops = {stops} if isinstance(stops, int) else set(stops or ())
-    if source.base or not stops:  # A chat adapter on a base model ends its turns with its own tokenizer's token.
-        stops.add(source.tokenizer.eos_token_id)
-    return frozenset(stops - {None})

@@ -1,16 +1,20 @@
-"""The only decode loop. Plain decoding is its case without a draft."""
+"""The only decode loop. A chain is its tree of one branch, and plain decoding its case without a draft."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
-from distill.drafters.base import Proposal, Proposer, Shape
+from distill.drafters.base import Proposer
+from distill.proposal import Proposal, Shape, ancestry
 from distill.sampling import Sampler
 from distill.target import Target
-from eval.verify import verify
+from eval.verify import Verified, verify
 
 PLAIN = Shape(0)
+
+Verifier = Callable[[Tensor, Proposal, Sampler], Verified]
 
 
 @dataclass
@@ -19,13 +23,70 @@ class Decoded:
     output_ids: list[int] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)  # Tokens emitted by each verification; the prefill's is in none.
     proposed: list[int] = field(default_factory=list)  # Tokens drafted for each.
+    accepted: list[int] = field(default_factory=list)  # Emitted tokens that the draft had proposed.
+    corrected: list[bool] = field(default_factory=list)  # Whether the round ended by replacing a proposed token.
     seconds: float = 0.0
     prefill_seconds: float = 0.0  # The target's and the draft's.
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0  # The target's passes.
+    conversation: int | None = None  # Its place among the prompts; the turns of one share it.
+    turn: int = 0
+    category: str | None = None
+    source: str | None = None
 
 
-@torch.no_grad()
+class Decoding:
+    """One reply in the making. Creating it is the prefill."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        target: Target,
+        prompt: Sequence[int],
+        sampler: Sampler,
+        draft: Proposer | None = None,
+        verifier: Verifier = verify,
+    ) -> None:
+        self.target, self.sampler, self.verifier, self.result = target, sampler, verifier, Decoded(list(prompt))
+        self.taps, self.cache = draft.feature_layers if draft else (), target.caches.lend(self)
+        self.nothing = Proposal(torch.zeros(0, dtype=torch.long, device=target.runtime.device))
+        self.began = target.runtime.clock()
+        features = target.read(self.cache, torch.tensor([prompt], device=target.runtime.device), [0], self.taps)
+        self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
+        self.state = draft.start([*prompt, *self.result.output_ids], features.taps[0]) if draft else None
+        self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
+
+    @torch.no_grad()
+    def round(self, shape: Shape) -> None:
+        """Propose, verify, commit."""
+        target, result, clock = self.target, self.result, self.target.runtime.clock
+        drafting = clock()
+        proposal = self.state.propose(shape, self.sampler) if self.state and shape.depth else self.nothing
+        verifying = clock()
+        tokens = torch.cat([torch.full((1,), result.output_ids[-1], device=target.runtime.device), proposal.tokens])
+        visible = None if proposal.parents is None else ancestry([-1, *proposal.rows], tokens.device)
+        # Rollback is this position: what was rejected lies past it, and is overwritten.
+        anchor = len(result.prompt_ids) + len(result.output_ids) - 1
+        features = target.read(self.cache, tokens[None], [anchor], self.taps, visible=visible)
+        logits = target.logits(features.final[0])
+        result.draft_seconds += verifying - drafting
+        result.verify_seconds += clock() - verifying
+
+        path, own = self.verifier(logits, proposal, self.sampler)
+        proposed = proposal.tokens.tolist()
+        emitted = _until_stop([*(proposed[node] for node in path), own], target.stop_tokens)
+        rows = [0, *(node + 1 for node in path)][: len(emitted)]
+        self.cache.keep(anchor, rows)
+        if self.state:
+            self.state.commit(emitted, features.taps[0, slice(len(rows)) if visible is None else rows])
+        result.output_ids += emitted
+        result.rounds.append(len(emitted))
+        result.proposed.append(len(proposed))
+        result.accepted.append(min(len(path), len(emitted)))
+        result.corrected.append(len(emitted) > len(path) and rows[-1] in proposal.rows)
+        result.seconds = clock() - self.began
+
+
 def decode(
     target: Target,
     prompt: Sequence[int],
@@ -33,38 +94,13 @@ def decode(
     sampler: Sampler,
     draft: Proposer | None = None,
     shape: Shape = PLAIN,
+    verifier: Verifier = verify,
 ) -> Decoded:
-    clock, device = target.runtime.clock, target.runtime.device
-    result, taps = Decoded(list(prompt)), draft.feature_layers if draft else ()
-    output, nothing = result.output_ids, Proposal(torch.zeros(0, dtype=torch.long, device=device))
-    cache = target.caches.lend(nothing)  # Returned with this call's last local, not with the result.
-
-    began = clock()
-    features = target.read(cache, torch.tensor([prompt], device=device), [0], taps)
-    output += verify(target.logits(features.final[0, -1:]), nothing, sampler)
-    state = draft.start([*prompt, *output], features.taps[0]) if draft else None
-    result.prefill_seconds = clock() - began
-
+    decoding = Decoding(target, prompt, sampler, draft, verifier)
+    output = decoding.result.output_ids
     while len(output) < max_new_tokens and output[-1] not in target.stop_tokens:
-        depth = min(shape.depth, max_new_tokens - len(output) - 1)
-        drafting = clock()
-        proposal = state.propose(replace(shape, depth=depth), sampler) if state and depth else nothing
-        verifying = clock()
-        tokens = torch.cat([torch.full((1,), output[-1], device=device), proposal.tokens])
-        # Rollback is this position: what was rejected lies past it, and is overwritten.
-        features = target.read(cache, tokens[None], [len(prompt) + len(output) - 1], taps)
-        logits = target.logits(features.final[0])
-        result.draft_seconds += verifying - drafting
-        result.verify_seconds += clock() - verifying
-
-        emitted = _until_stop(verify(logits, proposal, sampler), target.stop_tokens)
-        if state:
-            state.commit(emitted, features.taps[0, : len(emitted)])
-        output += emitted
-        result.rounds.append(len(emitted))
-        result.proposed.append(len(proposal.tokens))
-    result.seconds = clock() - began
-    return result
+        decoding.round(replace(shape, depth=min(shape.depth, max_new_tokens - len(output) - 1)))
+    return decoding.result
 
 
 def _until_stop(tokens: list[int], stops: frozenset[int]) -> list[int]:

@@ -1,19 +1,32 @@
 """From a config to the prompts and the target, the same way in every command."""
 
-from dataclasses import dataclass
-from importlib.resources import files
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from conf.schema import Config, Prompts
-from distill.data.prompts import Reading, Splits, read_prompts, split
+from conf.schema import Config
+from conf.sources import SELF, rows_needed, sources_of
+from distill.data.chat import Template
+from distill.data.conversation import Conversation, Prompt
+from distill.data.prompts import Reading, read_prompts
 from distill.data.readers import Source
+from distill.data.render import Renderer
+from distill.data.self_prompts import SelfPrompts
+from distill.data.splits import evenly, mix, split
+from distill.data.spool import View
 from distill.errors import UserError, require
+from distill.files import digest
 from distill.pretrained import Pretrained
 from distill.runtime.device import Runtime
 from distill.target import Target, require_supported
 from eval.measure import Bench
 
-_BUNDLED = "bundled:"
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
 
 
 def open_target(config: Config) -> Pretrained:
@@ -27,50 +40,109 @@ def open_target(config: Config) -> Pretrained:
 
 
 def load_bench(config: Config, source: Pretrained) -> Bench:
-    target = Target(source, Runtime.choose(**vars(config.runtime)))
-    return Bench(target, config.sampling, config.eval.max_new_tokens, config.seed, config.eval.min_confidence)
+    target, chosen = Target(source, Runtime.choose(**vars(config.runtime))), config.eval
+    decoding = chosen.min_confidence, chosen.block_verification
+    return Bench(target, config.sampling, chosen.max_new_tokens, config.seed, *decoding, renderer_of(config, source))
+
+
+def renderer_of(config: Config, target: Pretrained) -> Renderer:
+    longest_reply, text = max(config.eval.max_new_tokens, config.reply_tokens), None
+    require(
+        longest_reply < target.context_length,
+        f"{target.name} has a context of {target.context_length} tokens. Lower max_new_tokens from {longest_reply}.",
+    )
+    if config.data.template is not None:
+        text = Path(config.data.template).expanduser().read_text("utf-8-sig", "replace")
+        require("{" in text, f"data.template is {config.data.template}, which holds no Jinja template.")
+    max_tokens = min(config.data.max_prompt_tokens, target.context_length - longest_reply)
+    return Renderer(Template(target.tokenizer, config.data.template_args, text), max_tokens, target.stop_tokens)
+
+
+@dataclass(frozen=True)
+class Splits:
+    training: Sequence[Conversation] = ()
+    selection: Sequence[Conversation] = ()
+    test: Sequence[Conversation] = ()
+    held_out: frozenset[Prompt] = frozenset()  # All prompts for selection and test, whatever their limits.
 
 
 @dataclass(frozen=True)
 class Data:
     splits: Splits
     summary: dict[str, Any]  # The content of data.json.
+    key: str = ""  # Of the content of the training and selection prompts.
 
 
 def read_data(config: Config, target: Pretrained) -> Data:
     """Training, selection and test prompts, disjoint and cut to their limits."""
-    require(config.data.path, "No training prompts are set. Pass data.path=<JSONL file or hub data set>.")
-    reading = _read(config.data, config, target)
-    test = _read(config.eval, config, target) if config.eval.path else None
-    if test:
-        reading.exclude(test.prompts, "also a test prompt")
-        require(reading.prompts, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
-    whole = split(reading.prompts, test.prompts if test else None)
+    require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
+    sources = [_written(source, config, target) for source in sources_of(config.data, "data")]
+    test = read_section(config, target, "eval") if config.eval.path else None
+    sources = [source for source in sources if source.path != SELF]
+    if not sources:
+        return Data(Splits(), _summary(Reading().counts(), Splits()))
+    logged = config.replies.source == "logged"
+    reading = read_prompts(sources, renderer_of(config, target), logged, config.data.max_bad_share)
+    entries = reading.entries
+    parts = split(entries, test.entries if test else ())
+    training = mix(parts.training, entries, [source.weight for source in sources], config.data.limit)
+    selection = evenly(parts.selection, entries, config.select.limit)
     splits = Splits(
-        whole.training[: config.data.limit], whole.selection[: config.select.limit], whole.test[: config.eval.limit]
+        View(reading.conversations, training),
+        list(View(reading.conversations, selection)),
+        _sample(test, range(len(test.entries)), config) if test else _sample(reading, parts.test, config),
+        frozenset(
+            c.prompt
+            for c in (*View(reading.conversations, parts.selection + parts.test), *(test.conversations if test else ()))
+        ),
     )
-    used = {name: len(prompts) for name, prompts in vars(splits).items()}
-    return Data(splits, {"format_version": 1, **reading.counts(), "used": used, "eval": test and test.counts()})
+    counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
+    if len(sources) > 1:
+        used, distinct = (Counter(entries[index].source for index in each) for each in (training, set(training)))
+        counts["sources"] = [
+            {"label": source.label, "training": used[number], "distinct": distinct[number]}
+            for number, source in enumerate(sources)
+        ]
+    return Data(
+        splits, _summary(counts, splits), digest([[entries[i].key for i in part] for part in (training, selection)])
+    )
 
 
 def read_test_data(config: Config, target: Pretrained) -> Data:
     """The same test prompts as `read_data`, without reading the training data unless they come from it."""
-    require(config.eval.path or config.data.path, "No prompts are set. Pass eval.path=<JSONL file or hub data set>.")
+    require(config.eval.path or config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
     if not config.eval.path:
         return read_data(config, target)
-    reading = _read(config.eval, config, target)
-    test = reading.prompts[: config.eval.limit]
-    return Data(Splits([], [], test), {"format_version": 1, **reading.counts(), "used": {"test": len(test)}})
+    reading = read_section(config, target, "eval")
+    splits = Splits(test=_sample(reading, range(len(reading.entries)), config))
+    return Data(splits, _summary(reading.counts(), splits))
 
 
-def _read(prompts: Prompts, config: Config, target: Pretrained) -> Reading:
-    path = str(prompts.path)
-    if path.startswith(_BUNDLED):
-        path = str(files("conf") / "prompts" / f"{path.removeprefix(_BUNDLED)}.jsonl")
-    longest_reply = max(config.eval.max_new_tokens, config.reply_tokens)
-    require(
-        longest_reply < target.context_length,
-        f"{target.name} has a context of {target.context_length} tokens. Lower max_new_tokens from {longest_reply}.",
-    )
-    max_tokens = min(config.data.max_prompt_tokens, target.context_length - longest_reply)
-    return read_prompts(Source(path, prompts.name, prompts.split), target.tokenizer, max_tokens)
+def read_section(config: Config, target: Pretrained, section: str) -> Reading:
+    """All that `data.path` or `eval.path` holds, unsplit."""
+    sources = [_written(source, config, target) for source in sources_of(getattr(config, section), section)]
+    return read_prompts(sources, renderer_of(config, target), False, config.data.max_bad_share)
+
+
+def _sample(reading: Reading, indices: Sequence[int], config: Config) -> list[Conversation]:
+    chosen = set(evenly(indices, reading.entries, config.eval.limit))
+    return [reading.conversations[index] for index in indices if index in chosen]
+
+
+def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    used = {name: len(getattr(splits, name)) for name in ("training", "selection", "test")}
+    return {"format_version": FORMAT_VERSION, **counts, "used": used}
+
+
+def _written(source: Source, config: Config, target: Pretrained) -> Source:
+    """For `data=self`, the file of the target's own prompts, which is written if need be."""
+    if source.path != SELF:
+        return source
+    root, count = Path(config.cache.dir).expanduser(), rows_needed(config.data.limit or config.eval.limit or 0)
+    prompts = SelfPrompts(root, renderer_of(config, target), target.fingerprint, count, config.reply_seed)
+    if not prompts.path.exists():
+        if config.dry_run:
+            log.info("The target can write its own prompts, which a dry run leaves out.")
+            return source
+        prompts.write(lambda: load_bench(config, target).target)
+    return replace(source, path=str(prompts.path), fields={})

@@ -1,48 +1,92 @@
-"""`python -m eval.run draft=D`: real speculative decoding for one draft, against plain decoding."""
+"""`python -m eval.run draft=D`: real speculative decoding against plain decoding. Several drafts are ranked."""
 
+import glob
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from conf.entry import run_command
 from conf.runs import SETTINGS_FILE, open_run
 from conf.schema import Config
-from distill.data.prompts import Prompt
 from distill.drafters.loading import LOOKUP, load_draft, locate
-from distill.errors import UserError, require
+from distill.errors import require
 from distill.files import write_json
 from eval.inputs import load_bench, open_target, read_test_data
-from eval.measure import Bench
-from eval.report import build_report, print_report, write_report
+from eval.measure import Bench, Prompts
+from eval.report import build_report, write_report, write_samples
+from eval.report.provenance import origin_of
+from eval.report.terminal import print_report
 from eval.select import Race
+from eval.verdict import exit_code, judged
 
 
 def report_on(
-    bench: Bench, draft: str, depths: Sequence[int], prompts: Sequence[Prompt], folder: Path, **extra: Any
+    config: Config,
+    bench: Bench,
+    drafts: Sequence[str],
+    depths: Sequence[int],
+    nodes: Sequence[int],
+    prompts: Prompts,
+    folder: Path,
+    **extra: Any,
 ) -> dict[str, Any]:
-    """Load a draft from disk, time it, and write the report with `extra` fields."""
-    race = Race.run(bench, {draft: load_draft(draft, bench.target)}, depths, prompts, "Testing")
-    report = build_report(bench, race) | extra
-    write_report(folder, report, race)
+    """Load drafts from disk, time them, and write the report with `extra` fields."""
+    loaded = {name: load_draft(name, bench.target) for name in drafts}
+    race = Race.run(bench, loaded, depths, prompts, "Testing", nodes, config.eval.lookup)
+    write_samples(folder, race)
+    report = judged(build_report(bench, race) | extra, config.eval.min_speedup)
+    write_report(folder, report)
     return report
 
 
-def evaluate(config: Config) -> None:
-    if config.draft is None:
-        raise UserError("No draft is set. Pass draft=<folder or hub id>, or draft=lookup.")
+def drafts_of(config: Config) -> list[str]:
+    """A glob stands for the drafts and finished runs that it matches, so it can name a whole sweep."""
+    require(config.draft, "No draft is set. Pass draft=<folder or hub id>, draft=[A,B] or draft=lookup.")
+    names = []
+    for name in map(str, config.draft if isinstance(config.draft, list) else [config.draft]):
+        path = Path(name).expanduser()
+        if re.search(r"[*?[]", name) and not path.exists():
+            matches = sorted(glob.glob(str(path)))  # noqa: PTH207  The pattern may be absolute.
+            found = [m for m in matches if any(Path(m, part, "config.json").exists() for part in (".", "best"))]
+            require(found, f"{name} matches no draft and no finished run.")
+            names += found
+        else:
+            names.append(name)
+    for name in names:
+        if name != LOOKUP:
+            locate(name)
+    return list(dict.fromkeys(names))
+
+
+def with_target_of(drafts: Sequence[str], config: Config) -> Config:
+    """Where no target is set, the one that the drafts were trained for."""
+    origins = [] if config.target.model else list(filter(None, map(origin_of, drafts)))
+    targets = {(origin["target"], origin.get("revision")) for origin in origins}
+    require(len(targets) <= 1, "The drafts were trained for different targets. Set target.model.")
+    for model, revision in targets:
+        return replace(config, target=replace(config.target, model=model, revision=revision))
+    return config
+
+
+def evaluate(config: Config) -> int:
+    drafts = drafts_of(config)
+    config = with_target_of(drafts, config)
     source = open_target(config)
-    if config.draft != LOOKUP:
-        locate(config.draft)
     data = read_test_data(config, source)
-    with open_run(config, evaluation=True) as folder:
+    with open_run(config, "eval") as folder:
         require(
             not (folder / SETTINGS_FILE).exists(),
             f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.",
         )
         write_json(folder / "data.json", data.summary)
-        if not config.dry_run:
-            bench = load_bench(config, source)
-            print_report(report_on(bench, config.draft, config.eval.depths, data.splits.test, folder), folder)
+        if config.dry_run:
+            return 0
+        shapes = config.eval.depths, [0, *config.eval.tree_nodes]
+        report = report_on(config, load_bench(config, source), drafts, *shapes, data.splits.test, folder)
+        print_report(report, folder)
+        return exit_code(report)
 
 
 def main() -> None:

@@ -1,50 +1,89 @@
-"""Chooses a checkpoint and a depth by measured speedup."""
+"""Chooses a draft and the shape of its proposals by measured speedup."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from distill.data.prompts import Prompt
 from distill.drafters.base import Proposer
+from distill.drafters.loading import LOOKUP
+from distill.drafters.lookup import Lookup
 from eval.decode import Decoded
-from eval.measure import Arm, Bench
-from eval.stats import accept_length, speedup
+from eval.measure import Arm, Bench, Prompts
+from eval.stats import accept_length, decode_only_speedup, speedup
 
 
 class Candidate(NamedTuple):
     draft: str
     depth: int
+    nodes: int = 0  # Of a tree; 0 is a chain.
 
 
 @dataclass(frozen=True)
 class Race:
-    """Drafts at several depths against the baseline, on the same prompts."""
+    """Drafts in several shapes against the baseline, on the same prompts."""
 
     baseline: list[Decoded]
     runs: dict[Candidate, list[Decoded]]
+    lookup: tuple[Candidate, list[Decoded]] | None = None  # The free alternative. It runs beside them, and cannot win.
 
     @classmethod
     def run(
-        cls, bench: Bench, drafts: Mapping[str, Proposer], depths: Sequence[int], prompts: Sequence[Prompt], label: str
+        cls,
+        bench: Bench,
+        drafts: Mapping[str, Proposer],
+        depths: Sequence[int],
+        prompts: Prompts,
+        label: str,
+        nodes: Sequence[int] = (0,),
+        lookup: bool = False,
     ) -> "Race":
-        candidates = [Candidate(name, depth) for name in drafts for depth in depths]
+        candidates = [
+            Candidate(n, d, size) for n in drafts for size in ((0,) if n == LOOKUP else nodes) for d in depths
+        ]
         arms: dict[Candidate | None, Arm] = {None: bench.arm()}
         for candidate in candidates:
-            arms[candidate] = bench.arm(drafts[candidate.draft], candidate.depth)
+            arms[candidate] = bench.arm(drafts[candidate.draft], candidate.depth, candidate.nodes)
+        free = Candidate(LOOKUP, max(depths)) if lookup and LOOKUP not in drafts else None
+        if free:
+            arms[free] = bench.arm(Lookup(), free.depth)
         runs = bench.time(arms, prompts, label)
-        return cls(runs[None], {candidate: runs[candidate] for candidate in candidates})
+        return cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
 
     @property
     def winner(self) -> Candidate:
+        return self._best(list(self.runs))
+
+    def ranking(self) -> list[dict[str, Any]]:
+        """Each draft in its best shape, the winner first."""
+        left, rows = list(self.runs), list[dict[str, Any]]()
+        while left:
+            best = self._best(left)
+            rows.append(
+                self._row(best, self.runs[best])
+                | {"against_winner": self._against_winner(self.runs[best]) if rows else None}
+            )
+            left = [candidate for candidate in left if candidate.draft != best.draft]
+        return rows
+
+    def table(self) -> list[dict[str, Any]]:
+        return [self._row(candidate, runs) for candidate, runs in self.runs.items()]
+
+    def lookup_row(self) -> dict[str, Any] | None:
+        return self.lookup and self._row(*self.lookup) | {"against_winner": self._against_winner(self.lookup[1])}
+
+    def _best(self, candidates: list[Candidate]) -> Candidate:
         """The fastest; where the paired interval cannot separate others from it, the highest accept length."""
-        by_speed = sorted(self.runs, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
-        fastest, *others = by_speed
+        fastest, *others = sorted(candidates, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
         close = [other for other in others if not speedup(self.runs[other], self.runs[fastest]).above_one]
         return max([fastest, *close], key=lambda candidate: accept_length(self.runs[candidate]))
 
-    def table(self) -> list[dict[str, Any]]:
-        return [
-            candidate._asdict()
-            | {"accept_length": accept_length(runs), "speedup": asdict(speedup(self.baseline, runs))}
-            for candidate, runs in self.runs.items()
-        ]
+    def _against_winner(self, runs: list[Decoded]) -> dict[str, Any]:
+        return asdict(speedup(self.runs[self.winner], runs))
+
+    def _row(self, candidate: Candidate, runs: list[Decoded]) -> dict[str, Any]:
+        decode_only = decode_only_speedup(self.baseline, runs)
+        return candidate._asdict() | {
+            "accept_length": accept_length(runs),
+            "speedup": asdict(speedup(self.baseline, runs)),
+            "decode_only_speedup": decode_only and asdict(decode_only),
+        }

@@ -1,6 +1,7 @@
 """Accept length and speedup, as docs/evaluation.md defines them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,13 +39,25 @@ def accept_length(runs: Sequence[Decoded]) -> float:
 
 def speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate:
     """The baseline's wall time per token over that of `runs`, prefill included."""
-    return paired_ratio(*([(run.seconds, len(run.output_ids)) for run in side] for side in (baseline, runs)))
+    return paired_ratio(*(_sums(side, lambda run: (run.seconds, len(run.output_ids))) for side in (baseline, runs)))
 
 
 def decode_only_speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate | None:
     """The same without the prefill and its token; None where no reply has a second token."""
-    sides = [[(run.seconds - run.prefill_seconds, sum(run.rounds)) for run in side] for side in (baseline, runs)]
+    sides = [_sums(side, lambda run: (run.seconds - run.prefill_seconds, sum(run.rounds))) for side in (baseline, runs)]
     return paired_ratio(*sides) if all(any(tokens for _, tokens in side) for side in sides) else None
+
+
+def conversations(runs: Sequence[Decoded]) -> list[list[Decoded]]:
+    """The turns of one conversation are not independent, so intervals count them as one prompt."""
+    groups = defaultdict(list)
+    for index, run in enumerate(runs):
+        groups[index if run.conversation is None else run.conversation].append(run)
+    return list(groups.values())
+
+
+def _sums(runs: Sequence[Decoded], counts: Callable[[Decoded], tuple[float, float]]) -> np.ndarray:
+    return np.array([np.sum(list(map(counts, turns)), 0) for turns in conversations(runs)])
 
 
 def paired_ratio(first: ArrayLike, second: ArrayLike) -> Estimate:

@@ -1,34 +1,78 @@
-"""The acceptance rule, on tensors alone."""
+"""The acceptance rules, on tensors alone. Each gives tokens distributed exactly as the target alone would.
+
+logits [length + 1, vocabulary] are the target's at the anchor and at each proposed token.
+"""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill.batch import shared_length
-from distill.drafters.base import Proposal
-from distill.sampling import Sampler, argmax, draw
+from distill.proposal import Proposal
+from distill.sampling import Sampler, argmax
 
 
-def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> list[int]:
-    """The accepted tokens and one of the target's own, distributed exactly as the target alone would give them.
+class Verified(NamedTuple):
+    path: list[int]  # The accepted branch, as indices into the proposal.
+    token: int  # The target's own, which follows it.
 
-    logits [length + 1, vocabulary] are the target's at the anchor and at each proposed token.
-    """
-    proposed = proposal.tokens.tolist()
+
+def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
+    """Walk down from the anchor, trying each node's children in turn."""
+    tokens, rows, path, row = proposal.tokens.tolist(), proposal.rows, list[int](), 0
     if sampler.sampling.greedy:
         best = argmax(logits).tolist()
-        return best[: shared_length(proposed, best) + 1]
-    p = sampler.sampling.probabilities(logits)
-    q = proposal.probabilities
-    if q is None:
-        q = torch.zeros_like(p[:-1]).scatter_(1, proposal.tokens[:, None], 1.0)
-    index = proposal.tokens[:, None]
-    count = [*accepts(p.gather(1, index)[:, 0], q.gather(1, index)[:, 0], sampler).tolist(), False].index(False)
-    leftover = p[count] if count == len(proposed) else F.relu(p[count] - q[count])
-    leftover = torch.where(leftover.sum() > 0, leftover, p[count])  # Rounding can reject where p equals q.
-    return [*proposed[:count], int(draw(leftover[None], sampler.uniforms(1)))]
+        for node, token in enumerate(tokens):
+            if rows[node] == row and token == best[row]:
+                path, row = [*path, node], node + 1
+        return Verified(path, best[row])
+    p, q = _distributions(logits, proposal, sampler)
+    # Decided together, which spares a GPU a wait per token. They hold for first children only.
+    firsts = accepts(p[list(rows), proposal.tokens], q.gather(1, proposal.tokens[:, None])[:, 0], sampler)
+    leftover = None
+    for node, token in enumerate(tokens):
+        if rows[node] == row:
+            if firsts[node] if leftover is None else accepts(leftover[None, token], q[node, None, token], sampler)[0]:
+                path, row, leftover = [*path, node], node + 1, None
+            else:
+                leftover = _excess(p[row] if leftover is None else leftover, q[node])
+    return Verified(path, sampler.choice(p[row] if leftover is None else leftover))
 
 
-def accepts(p: Tensor, q: Tensor, sampler: Sampler) -> Tensor:
+def verify_block(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
+    """Block verification (Sun et al., 2024): a later token that the target likes can save an earlier one.
+
+    It applies to sampled chains. All else is verified token by token.
+    """
+    if sampler.sampling.greedy or proposal.parents is not None or not len(proposal.tokens):
+        return verify(logits, proposal, sampler)
+    p, q = _distributions(logits, proposal, sampler)
+    index, weights = proposal.tokens[:, None], [1.0]
+    for ratio in (p.gather(1, index) / q.gather(1, index))[:, 0].tolist():
+        weights.append(min(1.0, weights[-1] * ratio))
+    weight = p.new_tensor(weights)  # The chance that a prefix is kept, over all that might have followed it.
+    excess = F.relu(weight[:-1, None] * p[:-1] - q)
+    mass, spare = excess.sum(1)[1:], 1 - weight[1:-1]
+    chances = torch.cat([torch.where(mass + spare > 0, mass / (mass + spare), 1), weight[-1:]])
+    count = max((length for length, kept in enumerate(sampler.coins(chances), 1) if kept), default=0)
+    following = p[count] if count == len(index) else _excess(weight[count] * p[count], q[count], p[count])
+    return Verified(list(range(count)), sampler.choice(following))
+
+
+def accepts(p: Tensor, q: Tensor, sampler: Sampler) -> list[bool]:
     """Each token with probability min(1, p / q)."""
-    return sampler.uniforms(len(p)) * q < p
+    return sampler.coins(p / q)
+
+
+def _distributions(logits: Tensor, proposal: Proposal, sampler: Sampler) -> tuple[Tensor, Tensor]:
+    p = sampler.sampling.probabilities(logits)
+    if proposal.probabilities is None:
+        return p, torch.zeros_like(p[:-1]).scatter_(1, proposal.tokens[:, None], 1.0)
+    return p, proposal.probabilities
+
+
+def _excess(p: Tensor, q: Tensor, otherwise: Tensor | None = None) -> Tensor:
+    """max(p - q, 0), normalised. Rounding can reject where p equals q, which leaves none."""
+    excess = F.relu(p - q)
+    return torch.where(excess.sum() > 0, excess / excess.sum(), p if otherwise is None else otherwise)

@@ -21,6 +21,8 @@ pytestmark = pytest.mark.slow
         ("replies", "--batch 4 --batches 1", "generate_batch"),
         ("train_step", "--repeats 1", "ours, muon"),
         ("lm_shapes", "drafter=lm --shapes 2/40/1 --replies 2", "2/40/1"),
+        ("coverage", "--pairs 4 --sizes 2", "2 "),
+        ("scale", "--rows 30", "30 "),
         ("headline", "drafter=lm drafter.model={model} draft={model} --stock-prompts 2", "stock assisted"),
     ],
 )
@@ -45,3 +47,10 @@ def test_one_command_trains_the_arms_and_writes_their_table(small_job, tmp_path,
     monkeypatch.setattr(recipes.subprocess, "run", None)
     recipes.main()
     assert Path("page.md").read_text() == page
+
+
+def test_the_forecast_is_held_against_a_finished_run(command, small_job, monkeypatch, capsys):
+    command("distill", *small_job, "eval.min_confidence=0.01", "run.dir=run")
+    monkeypatch.setattr(sys, "argv", ["forecast", *small_job, "draft=run"])
+    runpy.run_module("bench.forecast", run_name="__main__", alter_sys=True)
+    assert re.search(r"\| [+-][\d.]+% +\|", capsys.readouterr().out)

@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distill.drafters.base import Shape
 from distill.drafters.lookup import Lookup
+from distill.generation import ReplyWriter
+from distill.proposal import Shape
 from distill.runtime.graphs import Graphs
 from distill.sampling import Sampler, Sampling
 from eval.decode import decode
 from tests import tiny
-from train.generation import ReplyWriter
 
 pytestmark = pytest.mark.gpu
 
@@ -22,12 +22,13 @@ def on_gpu(folder, precision="fp32", **runtime):
     return tiny.load_target(folder, device="cuda", precision=precision, **runtime)
 
 
-def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, recipe, tmp_path):
+@pytest.mark.parametrize("shape", [Shape(3), Shape(3, nodes=8)], ids=["chain", "tree"])
+def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, recipe, tmp_path, shape):
     """The reply outgrows the cache, so the graphs are recorded again on the way."""
     graphed, eager, prompt = on_gpu(model), on_gpu(model, cuda_graphs=False), tiny.prompts(1)[0]
     drafter, recordings = tiny.trained(graphed, recipe, max_steps=20).drafter, Graphs.recordings
     fast, plain = (
-        decode(target, prompt, 270, Sampler(tiny.GREEDY), tiny.reloaded(drafter, tmp_path, target), Shape(3))
+        decode(target, prompt, 270, Sampler(tiny.GREEDY), tiny.reloaded(drafter, tmp_path, target), shape)
         for target in (graphed, eager)
     )
     assert Graphs.recordings > recordings + 4

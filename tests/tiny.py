@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -13,6 +14,7 @@ from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
+from distill.generation import ReplyWriter
 from distill.objectives.base import Teacher
 from distill.objectives.divergences import ForwardKl
 from distill.objectives.loss import Loss
@@ -21,7 +23,6 @@ from distill.runtime.device import Runtime
 from distill.sampling import Sampling
 from distill.target import Target
 from train.features import FeatureSource
-from train.generation import ReplyWriter
 from train.step import Trainer
 
 STOP = 2
@@ -120,3 +121,13 @@ def reloaded(drafter, folder, target):
     folder.mkdir(exist_ok=True)
     drafter.save(folder)
     return load_draft(str(folder), target)
+
+
+def read(path):
+    text = Path(path).read_text()
+    return [json.loads(line) for line in text.splitlines()] if str(path).endswith("l") else json.loads(text)
+
+
+def write_rows(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

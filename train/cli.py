@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-COMMANDS = {"distill": "train.distill", "prepare": "train.prepare", "eval": "eval.run"}
+COMMANDS = {"distill": "train.distill", "prepare": "train.prepare", "eval": "eval.run", "plan": "eval.plan"}
 _USAGE = f"Usage: draftsmith <{'|'.join(COMMANDS)}> [key=value ...]"
 
 

@@ -3,7 +3,7 @@
 import functools
 import logging
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,50 +11,57 @@ from conf.entry import run_command
 from conf.runs import open_run, record_settings, require_same_weights
 from conf.schema import Config
 from distill.batch import Document
-from distill.data.prompts import Prompt, Splits
 from distill.drafters.base import Corpus
 from distill.drafters.loading import load_draft
 from distill.files import atomic, digest, read_json, write_json
 from distill.vocab import coverage
-from eval.inputs import load_bench
-from eval.measure import Bench
+from eval.inputs import Splits, load_bench
+from eval.measure import Bench, Prompts
+from eval.plan import preflight
 from eval.predict import predicted_accept_length
-from eval.report import FORMAT_VERSION, print_report
+from eval.report import FORMAT_VERSION, write_report
+from eval.report.provenance import write_origin
+from eval.report.terminal import print_report
 from eval.run import report_on
 from eval.select import Race
 from eval.stats import accept_length
-from train.loop import Evaluation, train
-from train.prepare import build_corpus, check_inputs, record_data
+from eval.verdict import exit_code, judged
+from train.corpus import build_corpus
+from train.loop import STATE_FILE, Evaluation, train
+from train.prepare import check_inputs, record_data
 from train.step import Trainer, build_trainer
 from train.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
 
-def distill(config: Config) -> None:
+def distill(config: Config) -> int:
     source, data = check_inputs(config)
     with open_run(config) as folder:
         settings = record_data(config, data, folder)
         if config.dry_run:
-            return
+            return 0
         bench = load_bench(config, source)
         origin = config.drafter.origin(source)
         weights = digest([source.fingerprint, origin and origin.fingerprint])
         require_same_weights(folder, weights)
         record_settings(folder, settings, weights, config)
 
-        tested_on = digest([data.splits.test, bench.target.runtime.describe()])
+        tested_on = digest([list(map(ascii, data.splits.test)), bench.target.runtime.describe(), config.eval.lookup])
         report = read_json(folder / "report.json", FORMAT_VERSION) if (folder / "report.json").exists() else {}
         if report.get("tested_on") == tested_on and (folder / "best").is_dir():
             log.info("This run is finished.")
+            report = judged(report, config.eval.min_speedup)
+            write_report(folder, report)
         else:
             with Tracker(config, folder) as tracker:
                 selection = _selection(config, bench, data.splits, tracker, folder)
                 extra = {"selection": selection["table"], "checkpoint": selection["checkpoint"], "tested_on": tested_on}
-                best = str(folder / "best")
-                report = report_on(bench, best, [selection["depth"]], data.splits.test, folder, **extra)
+                winner = [str(folder / "best")], [selection["depth"]], [selection.get("nodes", 0)]
+                report = report_on(config, bench, *winner, data.splits.test, folder, **extra)
                 tracker.log(selection["steps"], _test_metrics(report))
         print_report(report, folder)
+        return exit_code(report)
 
 
 def _selection(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> dict[str, Any]:
@@ -75,25 +82,27 @@ def _selection(config: Config, bench: Bench, splits: Splits, tracker: Tracker, f
 
 
 def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, dict[str, Path]]:
-    corpus = build_corpus(config, bench.target, splits.training)
+    if not (folder / STATE_FILE).exists():
+        preflight(config, bench, splits.training)
+    corpus = build_corpus(config, bench.target, splits.training, splits.held_out)
     trainer = build_trainer(config, bench.target, corpus)
     trainable = sum(parameter.numel() for parameter in trainer.drafter.parameters() if parameter.requires_grad)
     covered = 100 * coverage(corpus.documents, trainer.drafter.vocabulary)
     log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, covered)
-    evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths))
+    longest = max(len(document.tokens) for document in corpus.documents)
+    evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths), longest)
     finalists = train(trainer, evaluate, config.select, tracker, folder)
     return trainer.steps, finalists
 
 
-def _evaluate(trainer: Trainer, bench: Bench, prompts: list[Prompt], depth: int, path: Path) -> Evaluation:
+def _evaluate(trainer: Trainer, bench: Bench, prompts: Prompts, depth: int, longest: int, path: Path) -> Evaluation:
     """Decode with the saved files, so that a fault in saving shows during training and not in serving."""
-    source = bench.target.source
-    origin = {"target": source.name, "fingerprint": source.fingerprint, "sampling": asdict(bench.sampling)}
     with atomic(path) as scratch:
         scratch.mkdir()
         trainer.drafter.save(scratch)
-        write_json(scratch / "draftsmith.json", {"format_version": FORMAT_VERSION} | origin)
-    whole_chains = replace(bench, min_confidence=0.0)  # Cutting them trades accept length for time.
+        write_origin(scratch, bench, longest)
+    # Cutting chains trades accept length for time, and the prediction verifies token by token.
+    whole_chains = replace(bench, min_confidence=0.0, block_verification=False)
     runs = bench.count(whole_chains.arm(load_draft(str(path), bench.target), depth), prompts, "Decoding")
     replies = Corpus([Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs], trainer.corpus.features)
     return Evaluation(
@@ -101,12 +110,14 @@ def _evaluate(trainer: Trainer, bench: Bench, prompts: list[Prompt], depth: int,
     )
 
 
-def _select(config: Config, bench: Bench, finalists: dict[str, Path], prompts: list[Prompt]) -> dict[str, Any]:
-    if len(finalists) == len(config.eval.depths) == 1:  # Nothing to choose between.
-        return {"checkpoint": next(iter(finalists)), "depth": config.eval.depths[0], "table": []}
+def _select(config: Config, bench: Bench, finalists: dict[str, Path], prompts: Prompts) -> dict[str, Any]:
+    depths, nodes = config.eval.depths, [0, *config.eval.tree_nodes]
+    if len(finalists) == len(depths) == len(nodes) == 1:  # Nothing to choose between.
+        return {"checkpoint": next(iter(finalists)), "depth": depths[0], "nodes": 0, "table": []}
     drafts = {name: load_draft(str(path), bench.target) for name, path in finalists.items()}
-    race = Race.run(bench, drafts, config.eval.depths, prompts, "Selecting")
-    return {"checkpoint": race.winner.draft, "depth": race.winner.depth, "table": race.table()}
+    race = Race.run(bench, drafts, depths, prompts, "Selecting", nodes)
+    checkpoint, depth, size = race.winner
+    return {"checkpoint": checkpoint, "depth": depth, "nodes": size, "table": race.table()}
 
 
 def _test_metrics(report: dict[str, Any]) -> dict[str, float]:

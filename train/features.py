@@ -2,20 +2,18 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from distill.batch import Document
-from distill.data.prompts import Prompt
 from distill.errors import require
 from distill.files import digest
+from distill.generation import stored_form
 from distill.progress import progress
 from distill.target import Features, Target
-from train.generation import stored_form
-from train.replies import ReplyCache
 from train.store import Store
 
 log = logging.getLogger(__name__)
@@ -32,21 +30,16 @@ class FeatureSource:
         self.store: Store | None = None
         self._cache = target.caches.lend(self)
 
-    def choose_storage(
-        self, mode: str, root: Path, max_gb: float, prompts: list[Prompt], replies: ReplyCache, max_new_tokens: int
-    ) -> None:
-        """`auto` caches when what is still to be written fits both `max_gb` and half of the free disk."""
+    def choose_storage(self, mode: str, root: Path, max_gb: float, documents: Iterable[Document | int]) -> None:
+        """`auto` caches when what is still to be written fits both `max_gb` and half of the free disk.
+
+        A document that is not written yet is given as the most tokens that it can have.
+        """
         if mode == "online":
             return
         setting = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting))
-        tokens = 0
-        for prompt in prompts:
-            document = replies.get(prompt)
-            if document is None:
-                tokens += len(prompt) + max_new_tokens
-            elif document.key not in store:
-                tokens += len(document.tokens)
+        tokens = sum(d if isinstance(d, int) else 0 if d.key in store else len(d.tokens) for d in documents)
         needed = tokens * (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
         root.mkdir(parents=True, exist_ok=True)
         free = shutil.disk_usage(root).free / 1e9
@@ -63,10 +56,10 @@ class FeatureSource:
     def complete(self, documents: Sequence[Document]) -> None:
         """Cache the features of replies that were written without them."""
         if self.store is not None:
-            missing = [document for document in documents if document.key not in self.store]
             with self.store:
-                for document in progress("Caching features", missing, disable=not missing):
-                    self.store[document.key] = stored_form(self._compute(document))
+                for document in progress("Caching features", documents, delay=2):
+                    if document.key not in self.store:
+                        self.store[document.key] = stored_form(self._compute(document))
 
     def __call__(self, documents: Sequence[Document]) -> Features:
         """The documents' features end to end, in the runtime's precision."""

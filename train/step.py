@@ -13,8 +13,8 @@ from distill.drafters.base import Corpus, Drafter
 from distill.errors import require
 from distill.objectives.base import Teacher
 from distill.objectives.loss import Loss
+from distill.optim import build_optimizers, lr_factor
 from distill.target import Target
-from train.optim import build_optimizers, lr_factor
 
 
 class Trainer:
@@ -22,7 +22,7 @@ class Trainer:
 
     def __init__(self, drafter: Drafter, loss: Loss, corpus: Corpus, config: TrainConfig, lr: float, seed: int) -> None:
         self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
-        self.optimizers = build_optimizers(drafter, config, lr)
+        self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
 
     def pace(self, taken: int, seconds: float) -> None:

@@ -1,61 +1,130 @@
-"""From a row to the token ids that a server would build for its reply."""
+"""A chat template's text: what a server builds for a turn, and what the model writes after it."""
 
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateSyntaxError
 
-from distill.data.readers import BadRow
+from distill.batch import shared_length
+from distill.data.conversation import Chat, Message
+from distill.data.messages import REASONING
+from distill.data.rows import BadRow
+from distill.errors import UserError, first_line
 
-FIELDS = ("messages", "turns", "prompt", "question")
-_TEMPLATE_DATE = datetime(2025, 1, 1)  # Templates can read the clock, which would change the ids overnight.
-
-Messages = list[dict[str, Any]]
-
-
-def messages_of(row: Any) -> Messages:
-    """The conversation up to its last user turn. Of `turns`, which holds no replies, that is the first."""
-    if isinstance(row, BadRow):
-        raise row
-    if not isinstance(row, dict):
-        raise BadRow("not a JSON object")
-    fields = {str(key).strip().lower(): value for key, value in row.items() if value is not None}
-    field = next((name for name in FIELDS if name in fields), None)
-    if field is None:
-        raise BadRow(f"no {', '.join(FIELDS[:-1])} or {FIELDS[-1]} field")
-    value = fields[field]
-    if field == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
-        value = value[0]
-    if isinstance(value, str) and field != "messages":
-        value = [{"role": "user", "content": value}]
-    if not isinstance(value, list):
-        raise BadRow(f"{field} has the wrong type")
-    messages = [_message(message) for message in value]
-    while messages and messages[-1]["role"] != "user":
-        messages.pop()
-    if not messages or not messages[-1]["content"].strip():
-        raise BadRow("empty prompt")
-    return messages
+_DATE = datetime(2025, 1, 1)  # Templates can read the clock, which would change the ids overnight.
+_MARK = "\ue000draftsmith\ue000"
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
-def _message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise BadRow("a message lacks a role or text content")
-    try:
-        message["content"].encode()
-    except UnicodeEncodeError:
-        raise BadRow("not valid UTF-8") from None
-    # Arrow fills absent keys with nulls, which a template can tell from absent.
-    return {key: value for key, value in message.items() if value is not None} | {"role": message["role"].lower()}
+@dataclass(frozen=True)
+class Template:
+    tokenizer: Any
+    options: dict[str, Any] = field(default_factory=dict)
+    text: str | None = None  # In place of the tokenizer's own.
+
+    @cached_property
+    def source(self) -> str:
+        """Empty for a base model."""
+        return str(self.text or self.tokenizer.chat_template or "")
+
+    def applies(self, chat: Chat) -> bool:
+        """Not to a base model, a completion request, or text that has been through the template already."""
+        if chat.raw or not self.source:
+            return False
+        first, (opening, ending) = chat.messages[0]["content"].strip(), self._frame
+        return not (opening and ending and first.startswith(opening) and first.endswith(ending))
+
+    def prompt(self, chat: Chat, count: int) -> str:
+        """What the model reads after `count` messages."""
+        if self.applies(chat):
+            return self._render(chat, chat.messages[:count], True)
+        return "\n\n".join(message["content"] for message in chat.messages[:count])
+
+    def reply(self, chat: Chat, count: int) -> str:
+        """The next message as the model wrote it, with all that the template closes it with."""
+        history, message = chat.messages[:count], chat.messages[count]
+        if not self.applies(chat):
+            return message["content"]
+        prompt, whole = self.prompt(chat, count), self._render(chat, [*history, message], False)
+        if whole.startswith(prompt):
+            return self._with_reasoning(prompt, whole[len(prompt) :], message)
+        # The template writes a finished turn otherwise than a live one, so a mark shows where the reply begins.
+        marked = self._render(chat, [*history, {"role": "assistant", "content": _MARK}], False)
+        return self._with_reasoning(prompt, whole[shared_length(marked.partition(_MARK)[0], whole) :], message)
+
+    def user_prefix(self) -> str:
+        """All that comes before the first user turn's own text."""
+        return self.prompt(Chat([{"role": "user", "content": _MARK}]), 1).partition(_MARK)[0]
+
+    @cached_property
+    def _frame(self) -> tuple[str, str]:
+        """The special token that a rendered prompt begins with, and the text that it ends with."""
+        with suppress(BadRow):
+            before, _, after = self._render(Chat([]), [{"role": "user", "content": _MARK}], True).partition(_MARK)
+            return next(filter(before.startswith, map(str, self.tokenizer.get_added_vocab())), ""), after.strip()
+        return "", ""
+
+    def _with_reasoning(self, prompt: str, written: str, message: Message) -> str:
+        """Put back reasoning that the template strips from a finished turn, and open it only once."""
+        inline, closed, _ = message["content"].partition(_CLOSE)
+        reasoning = message.get(REASONING[0]) or (inline.lstrip().removeprefix(_OPEN) if closed else "")
+        opened, declined = (prompt.rstrip().endswith(tag) for tag in (_OPEN, _CLOSE))
+        if _CLOSE in written:
+            return written.lstrip().removeprefix(_OPEN).lstrip("\n") if opened else written
+        if opened or (reasoning and not declined and _CLOSE in self.source and reasoning.strip() not in written):
+            return ("" if opened else f"{_OPEN}\n") + f"{reasoning.strip()}\n{_CLOSE}\n\n{written.lstrip()}"
+        return written
+
+    def _render(self, chat: Chat, messages: list[Message], live: bool) -> str:
+        """Where the template refuses the messages, try the forms that such templates take."""
+        options = {"strftime_now": _DATE.strftime} | self.options | chat.options
+        options |= {"tools": chat.tools, "chat_template": self.text, "add_generation_prompt": live, "tokenize": False}
+        messages, refusal = [self._public(message) for message in messages], None
+        for changes in ((), (_with_text_arguments,), (_without_system,), (_with_text_arguments, _without_system)):
+            changed = messages
+            for change in changes:
+                changed = change(changed)
+            try:
+                return self.tokenizer.apply_chat_template(changed, **options)
+            except TemplateSyntaxError as error:
+                raise UserError(f"Line {error.lineno} of the chat template is not valid: {error.message}") from None
+            except Exception as error:  # A template can raise anything.
+                refusal = refusal or error
+        raise BadRow(f"the chat template refused it ({first_line(refusal or Exception())[:80]})")
+
+    def _public(self, message: Message) -> Message:
+        unknown = message["role"] == "developer" and "developer" not in self.source
+        return {k: v for k, v in message.items() if not k.startswith("_")} | ({"role": "system"} if unknown else {})
 
 
-def render(tokenizer: Any, messages: Messages) -> list[int]:
-    if tokenizer.chat_template is None:  # A base model continues plain text.
-        return tokenizer.encode("\n\n".join(message["content"] for message in messages), verbose=False)
-    try:
-        text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, strftime_now=_TEMPLATE_DATE.strftime
-        )
-    except TemplateError as error:
-        raise BadRow(f"the chat template refused it ({error})") from None
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)  # The template writes any BOS itself.
+def as_request(chat: Chat) -> Chat:
+    """With its messages as an OpenAI server takes them."""
+    plain = [{k: v for k, v in m.items() if not k.startswith("_") and k not in REASONING[1:]} for m in chat.messages]
+    return replace(chat, messages=_with_text_arguments(plain))
+
+
+def _with_text_arguments(messages: list[Message]) -> list[Message]:
+    def encoded(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    return [m | {"tool_calls": list(map(encoded, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    """Its text goes before the next user turn's."""
+    kept, waiting = [], []
+    for message in messages:
+        if message["role"] == "system":
+            waiting.append(message["content"])
+        elif message["role"] == "user":
+            kept.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
+            waiting = []
+        else:
+            kept.append(message)
+    return messages if waiting else kept

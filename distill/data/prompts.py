@@ -1,92 +1,152 @@
-"""Reads prompts, accounts for every row, and splits them into training, selection and test."""
+"""Reads sources into distinct conversations, and accounts for every row."""
 
+import hashlib
+import itertools
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from distill.data.chat import messages_of, render
-from distill.data.readers import BadRow, Source, read_rows
+from distill.data.conversation import Chat, Conversation, Turn
+from distill.data.readers import Source, read_rows
+from distill.data.render import Renderer, has_reply
+from distill.data.rows import BadRow
+from distill.data.shapes import parse
+from distill.data.spool import Spool
 from distill.errors import require
 from distill.files import digest
 from distill.progress import progress
 
 log = logging.getLogger(__name__)
 
-Prompt = tuple[int, ...]
+_BATCH = 256
+_WARNINGS, _RECORDED = 10, 1000
+_HOPELESS = 2000  # A source whose first so many rows are all bad is not read to its end.
 
-_MAX_BAD_SHARE = 0.5
-_WARNINGS = 5
+
+class Entry(NamedTuple):
+    """What splitting needs to know of a conversation."""
+
+    key: str  # Of its content.
+    history: tuple[int, ...]  # A hash of all that was said before each of its turns, the system prompt aside.
+    source: int
+    category: str | None
 
 
 @dataclass
 class Reading:
-    """The distinct prompts of a source, in its order, and what became of the other rows."""
+    """The distinct conversations of some sources, in their order, and what became of the other rows."""
 
-    prompts: list[Prompt] = field(default_factory=list)
+    conversations: Spool[Conversation] = field(default_factory=Spool)
+    entries: list[Entry] = field(default_factory=list)
     rejected: Counter[str] = field(default_factory=Counter)
+    skipped: list[str] = field(default_factory=list)  # The first bad rows, each with its place and reason.
+    shortened: int = 0  # Conversations whose last turns were too long.
 
-    def exclude(self, others: list[Prompt], reason: str) -> None:
-        unwanted = set(others)
-        kept = [prompt for prompt in self.prompts if prompt not in unwanted]
-        self.rejected += Counter({reason: len(self.prompts) - len(kept)})
-        self.prompts = kept
-
-    def counts(self) -> dict[str, Any]:
-        kept = len(self.prompts)
-        return {"read": kept + self.rejected.total(), "kept": kept, "rejected": dict(self.rejected)}
+    def counts(self, excluded: Counter[str] | None = None) -> dict[str, Any]:
+        rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
+        counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
+        return counts | {"shortened": self.shortened, "skipped": self.skipped}
 
 
-def read_prompts(source: Source, tokenizer: Any, max_tokens: int) -> Reading:
-    reading, seen, faults = Reading(), set(), []
-    for place, row in progress("Reading prompts", read_rows(source), unit=" rows", delay=5):
-        try:
-            prompt = tuple(render(tokenizer, messages_of(row)))
-            if not prompt:
-                raise BadRow("empty prompt")
-            if len(prompt) > max_tokens:
-                raise BadRow(f"longer than {max_tokens} tokens (data.max_prompt_tokens, or the target's context)")
-        except BadRow as reason:
-            reading.rejected[str(reason)] += 1
-            faults.append(f"{place}: {reason}")
-            continue
-        if prompt in seen:
-            reading.rejected["duplicate"] += 1
-        else:
-            seen.add(prompt)
-            reading.prompts.append(prompt)
-    read = reading.counts()["read"]
-    require(read, f"{source.path} holds no rows.")
-    require(
-        len(faults) <= _MAX_BAD_SHARE * read,
-        f"{len(faults)} of {read} rows are unusable, first {faults[0] if faults else ''}.\n"
-        'Each line should be a JSON object such as {"prompt": "..."}.',
-    )
-    for fault in faults[:_WARNINGS]:
+def read_prompts(
+    sources: Sequence[Source], renderer: Renderer, logged: bool = False, max_bad_share: float = 0.5
+) -> Reading:
+    """With `logged`, a row must hold a reply, and rows that differ only in it are distinct."""
+    reading, seen, categories = Reading(), set(), dict[str | None, str | None]()
+    for number, source in enumerate(sources):
+        read, bad, first = 0, 0, ""
+        for place, row, result, shortened in _rendered(source, renderer, logged):
+            read += 1
+            if isinstance(result, BadRow):
+                bad, first = bad + 1, first or f"{place}: {result}.{_hint(row, result)}"
+                reading.rejected[str(result)] += 1
+                reading.skipped += [f"{place}: {result}"][: _RECORDED - len(reading.skipped)]
+                if bad == read == _HOPELESS:
+                    break
+            elif (key := _key(result, logged)) in seen:
+                reading.rejected["duplicate"] += 1
+            else:
+                seen.add(key)
+                category = categories.setdefault(result.category, result.category)  # One string for all.
+                reading.conversations.append(result)
+                reading.entries.append(Entry(key, _history(result), number, category))
+                reading.shortened += shortened
+        require(read, f"{source.path} holds no rows.")
+        require(
+            bad < read and bad <= max_bad_share * read,
+            f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}",
+        )
+    for fault in reading.skipped[:_WARNINGS]:
         log.warning("Skipped %s", fault)
-    if len(faults) > _WARNINGS:
-        log.warning("Skipped %d more rows; data.json counts them by reason.", len(faults) - _WARNINGS)
+    if (more := reading.rejected.total() - reading.rejected["duplicate"] - _WARNINGS) > 0:
+        log.warning("Skipped %d more rows; data.json lists them.", more)
+    if reading.shortened:
+        log.warning("%d conversations lose their last turns, which are too long.", reading.shortened)
     return reading
 
 
-@dataclass
-class Splits:
-    training: list[Prompt]
-    selection: list[Prompt]
-    test: list[Prompt]
-
-
-def split(prompts: list[Prompt], test: list[Prompt] | None = None) -> Splits:
-    """Hold out selection and test prompts; the latter also when `test` replaces them, for a later evaluation.
-
-    The order comes from the prompts' content alone. So no seed, limit or shuffled file moves a training prompt
-    into the test, and runs that differ in those share their replies.
-    """
-    require(
-        len(prompts) >= 3,
-        f"The data holds {len(prompts)} usable prompts, and splitting it takes at least 3. Add prompts.",
+def _rendered(
+    source: Source, renderer: Renderer, logged: bool
+) -> Iterator[tuple[str, Any, Conversation | BadRow, bool]]:
+    """Each row's place, the row, its conversation, and whether that lost turns."""
+    rows = iter(
+        progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
     )
-    ordered = sorted(prompts, key=digest)
-    size = min(1000, max(1, len(ordered) // 20, min(8, len(ordered) // 5)))
-    selection, held_out, training = ordered[:size], ordered[size : 2 * size], ordered[2 * size :]
-    return Splits(training, selection, held_out if test is None else test)
+    while batch := list(itertools.islice(rows, _BATCH)):
+        parsed = [_parsed(row, source) for _, row in batch]
+        results = renderer.conversations([content for content, _ in parsed])
+        for (place, row), (content, category), result in zip(batch, parsed, results, strict=True):
+            if isinstance(result, BadRow):
+                yield place, row, result, False
+            elif logged and not _has_reply(result.content):
+                yield place, row, BadRow("no logged reply"), False
+            else:
+                yield place, row, replace(result, category=category, source=source.label), result.content != content
+
+
+def _parsed(row: Any, source: Source) -> tuple[Chat | tuple[Turn, ...] | BadRow, str | None]:
+    try:
+        return parse(row, source.fields)
+    except BadRow as reason:
+        return reason, None
+
+
+def _has_reply(content: Chat | tuple[Turn, ...]) -> bool:
+    if isinstance(content, Chat):
+        return any(has_reply(message) for count in content.openings for message in content.messages[count : count + 1])
+    return any(turn.reply for turn in content)
+
+
+def _hint(row: Any, reason: BadRow) -> str:
+    if str(reason) == "no logged reply":
+        return " Name its field in data.fields.reply, or let the target write replies: replies.source=target."
+    if str(reason).startswith("no prompt field") and isinstance(row, dict):
+        names = ", ".join(repr(str(name)[:30]) for name in itertools.islice(row, 8))
+        return f" Its fields are {names}. Set data.fields.prompt=<name> (eval.fields.prompt for eval.path)."
+    if str(reason) == "not valid UTF-8":
+        return " Save the file as UTF-8."
+    return ' Each line should be an object such as {"prompt": "..."}.' if "JSON" in str(reason) else ""
+
+
+def _key(conversation: Conversation, logged: bool) -> str:
+    content = conversation.content
+    if logged:
+        return digest([conversation.prompt, ascii(content)])
+    return digest(
+        [conversation.prompt, content.pending] if isinstance(content, Chat) and content.pending else conversation.prompt
+    )
+
+
+def _history(conversation: Conversation) -> tuple[int, ...]:
+    """Of the user's words alone: logs repeat replies with their reasoning stripped, and date their system prompts."""
+    content, running, hashes = conversation.content, hashlib.blake2b(digest_size=8), []
+    if isinstance(content, Chat):
+        said = [" ".join(m["content"].split()) for m in content.messages if m["role"] == "user"]
+    else:
+        said = [str(turn.prompt) for turn in content]
+    for text in said:
+        running.update(text.encode(errors="replace") + b"\0")
+        hashes.append(int.from_bytes(running.digest()))
+    return tuple(hashes)

@@ -1,17 +1,26 @@
-"""Rows from a JSONL file or a hub data set."""
+"""Rows from a source: a file of any kind, a folder, a glob or a hub data set."""
 
 import codecs
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+import glob
+import gzip
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from distill.data.json_rows import bounded_lines, read_json_rows
+from distill.data.rows import BadRow, Rows
+from distill.data.shapes import prompt_fields
+from distill.data.tables import HEADER_LINES, find_header, read_table
 from distill.errors import UserError, first_line, require
 
-
-class BadRow(Exception):
-    """A row that cannot be used. Its message is the reason under which data.json counts it."""
+_JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
+_SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
+_KINDS = "JSONL, JSON, CSV, TSV, Parquet or plain text (.txt)"
+_NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e|notice)\b.*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_HEAD = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -19,47 +28,133 @@ class Source:
     path: str
     name: str | None = None  # A hub data set's configuration.
     split: str = "train"
+    fields: dict[str, str] = field(default_factory=dict)  # From our names to the data's.
+    max_rows: int | None = None  # A hub data set is then streamed.
+    weight: float | None = None
+    label: str | None = None  # Its slice in the report.
 
 
 def read_rows(source: Source) -> Iterator[tuple[str, Any]]:
     """Each row with its place, for messages. A row that does not parse comes as a `BadRow`."""
+    if (paths := files_of(source)) is None:
+        return ((f"{source.path} row {number}", row) for number, row in _hub(source))
+    fields = prompt_fields(source.fields)
+    return ((f"{path}:{number}", row) for path in paths for number, row in _file(path, fields))
+
+
+def files_of(source: Source) -> list[Path] | None:
+    """None for a hub data set."""
     path = Path(source.path).expanduser()
     if path.is_file():
-        return _jsonl(path)
-    require(not path.is_dir(), f"{path} is a folder. Name a JSONL file in it.")
-    names_a_file = path.suffix.lower() in (".jsonl", ".json", ".csv", ".txt", ".gz", ".parquet")
-    is_hub_id = not names_a_file and source.path.count("/") <= 1 and source.path[:1].isalnum()
-    require(is_hub_id, f"There is no file {path.absolute()}. Name a JSONL file or a hub data set.")
-    return _hub(source)
+        return [path]
+    if path.is_dir():
+        paths = _data_files(path)
+    elif re.search(r"[*?[]", source.path):
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207  The pattern may be absolute.
+        paths = list(dict.fromkeys(file for match in matches for file in _data_files(match)))
+    else:
+        is_hub_id = _suffix(path) not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
+        require(is_hub_id, f"There is no file {path.absolute()}. Name a file, a folder, a glob or a hub data set.")
+        return None
+    require(paths, f"{path.absolute()} holds no data files. They can be {_KINDS}, also in gzip.")
+    return paths
 
 
-def _jsonl(path: Path) -> Iterator[tuple[str, Any]]:
-    with path.open("rb") as file:
-        head = file.read(4096)
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    text = head.decode(encoding, errors="replace")
-    require("\0" not in text, f"{path} is not UTF-8 text. Convert it to JSONL, with one JSON object per line.")
-    require(not text.lstrip().startswith("["), f"{path} is a JSON array. Convert it to JSONL: `jq -c '.[]'`.")
+def _data_files(root: Path) -> list[Path]:
+    if root.is_file():
+        return [] if _NOT_DATA.fullmatch(root.name) else [root]
+    found = (path for path in sorted(root.rglob("*")) if path.is_file() and _suffix(path) in _SUFFIXES)
+    return [path for path in found if not any(map(_NOT_DATA.fullmatch, path.relative_to(root).parts))]
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _file(path: Path, fields: Collection[str]) -> Rows:
+    number = 0
+    try:
+        for number, row in _by_kind(path, fields):
+            yield number, row
+    except EOFError:
+        yield number + 1, BadRow("the file is cut off")
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
+
+
+def _by_kind(path: Path, fields: Collection[str]) -> Rows:
+    with path.open("rb") as plain:
+        opener: Any = gzip.open if plain.read(2) == b"\x1f\x8b" else open
+    start, suffix = b"", _suffix(path)
+    with opener(path, "rb") as binary:
+        try:
+            while len(start) < _HEAD and (more := binary.read1(_HEAD)):
+                start += more
+        except EOFError:
+            pass  # It comes again below, after the rows that are whole.
+    if start.startswith(b"PAR1") or suffix in _ARROW:
+        yield from _arrow(path, opener)
+        return
+    wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Undecodable bytes become lone surrogates, which cost their own row and no other.
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding != "utf-16" else "replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if line := line.strip().lstrip("\ufeff"):
-                try:
-                    row = json.loads(line)
-                except (ValueError, RecursionError):
-                    row = BadRow("not valid JSON")
-                yield f"{path}:{number}", row
+    coding: dict[str, Any] = (
+        {"encoding": "utf-16", "errors": "replace"} if wide else {"encoding": "utf-8-sig", "errors": "surrogateescape"}
+    )
+    head = re.sub("\r\n?", "\n", start.decode(**coding))
+    require(not start.startswith(b"PK\3\4"), f"{path} is a workbook or a zip file. Save it as CSV, or unpack it.")
+    require("\0" not in head[:1024], f"{path} is not UTF-8 text. Save it as {_KINDS}, in UTF-8.")
+    if not head.strip() and len(start) < _HEAD:
+        return
+    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', head)
+    header = None if suffix in _JSON or looks_like_json else find_header(head, fields)
+    with opener(path, "rt", **coding) as file:
+        if suffix in _JSON or looks_like_json:
+            yield from read_json_rows(file, head, str(path))
+        elif header and (suffix != ".txt" or header.delimiter == "\t"):
+            yield from read_table(file, header, str(path), fields)
+        elif suffix == ".txt":
+            lines = ((n, line if isinstance(line, BadRow) else line.strip()) for n, line in bounded_lines(file))
+            yield from ((number, line) for number, line in lines if line)
+        else:
+            require(suffix in _TABLES, f"{path} is not {_KINDS}. If it holds a prompt a line, name it .txt.")
+            raise UserError(
+                f"None of the first {HEADER_LINES} lines of {path} is a header with a column of prompts; it begins "
+                f"{head.lstrip().splitlines()[0][:80]!r}. Call that column prompt, or set "
+                "data.fields.prompt=<its name> (eval.fields.prompt for eval.path)."
+            )
 
 
-def _hub(source: Source) -> Iterator[tuple[str, Any]]:
+def _arrow(path: Path, opener: Any) -> Rows:
+    import pyarrow.parquet  # Slow to import.
+
+    try:
+        with opener(path, "rb") as file:
+            streamed = _suffix(path) == ".arrow"
+            batches = pyarrow.ipc.open_stream(file) if streamed else pyarrow.parquet.ParquetFile(file).iter_batches(256)
+            yield from _numbered(row for batch in batches for row in batch.to_pylist())
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is damaged, or not Parquet ({first_line(error)}). Copy or write it again.") from None
+
+
+def _hub(source: Source) -> Rows:
     import datasets  # Slow to import.
 
     try:
-        rows = datasets.load_dataset(source.path, source.name, split=source.split)
+        streaming = source.max_rows is not None
+        yield from _numbered(datasets.load_dataset(source.path, source.name, split=source.split, streaming=streaming))
     except Exception as error:  # The hub's failures share no narrower type.
         raise UserError(
             f"{source.path} is not a file, and did not load as a hub data set: {first_line(error)}\n"
             "Check the path, or the data set's name, configuration and split."
         ) from error
-    for number, row in enumerate(rows, 1):
-        yield f"{source.path} row {number}", row
+
+
+def _numbered(rows: Iterable[Any]) -> Rows:
+    return enumerate(map(_without_nulls, rows), 1)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all others, as nulls, and a template would print them."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
+    return [_without_nulls(part) for part in value] if isinstance(value, list) else value

@@ -8,7 +8,7 @@ target's output at `a + d`.
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -17,9 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from distill.batch import Batch, Document
+from distill.drafters.growth import Level, Reader, chain, tree
 from distill.drafters.lora import merge_lora
 from distill.files import digest
 from distill.pretrained import Pretrained
+from distill.proposal import Proposal, Shape
 from distill.runtime.cache import CachePool
 from distill.runtime.fused import tune
 from distill.sampling import Sampler
@@ -31,20 +33,6 @@ class Unroll:
     states: Tensor  # [anchors, depth, hidden]
     valid: Tensor  # [anchors, depth]: the document reaches that far
     confidence: Tensor | None = None  # [anchors, depth]: the logit of the draft's own estimate of acceptance
-
-
-@dataclass(frozen=True)
-class Shape:
-    """What to propose: a chain of at most `depth` tokens."""
-
-    depth: int
-    min_confidence: float = 0.0  # Drafting ends once the chain's estimated chance of acceptance falls below this.
-
-
-@dataclass(frozen=True)
-class Proposal:
-    tokens: Tensor  # [length], as target ids
-    probabilities: Tensor | None = None  # [length, target vocabulary] that they were drawn from; None if not drawn
 
 
 class DraftState(Protocol):
@@ -124,36 +112,19 @@ class Drafter(nn.Module, ABC):
         return draft
 
     @torch.no_grad()
-    def chain(
-        self,
-        anchor: int,
-        shape: Shape,
-        sampler: Sampler,
-        logits_at: Callable[[int, Tensor], Tensor],
-        confidence_at: Callable[[int, Tensor], Tensor] | None = None,
+    def grow(
+        self, anchor: int, shape: Shape, sampler: Sampler, logits_at: Reader, confidence_at: Reader | None = None
     ) -> Proposal:
-        """Draw tokens one by one from `logits_at(d, token a + d [1])` [1, draft vocabulary].
-
-        `confidence_at`, with the same arguments, estimates the chance that the token is accepted. The default is
-        the draft's top probability. Neither depends on the token drawn, so ending early biases nothing.
-        """
-        token, survival = torch.full((1,), anchor, device=self.vocabulary.device), 1.0
-        tokens, distributions = [], []
-        for d in range(shape.depth):
-            logits = logits_at(d, token)
-            if shape.min_confidence:
-                survival *= float(confidence_at(d, token) if confidence_at else logits.float().softmax(-1).max())
-            index, probabilities = sampler.pick(logits)
-            token = self.vocabulary[index]
-            tokens.append(token)
-            if probabilities is not None:
-                distributions.append(probabilities)
-            if survival < shape.min_confidence:  # This token is paid for, so it stays.
-                break
-        if not distributions:
-            return Proposal(torch.cat(tokens))
-        widened = distributions[0].new_zeros(len(tokens), self.target_vocab_size)
-        return Proposal(torch.cat(tokens), widened.index_copy_(1, self.vocabulary, torch.cat(distributions)))
+        """A proposal of that shape. `logits_at(level)` [width, draft vocabulary] scores what follows each token."""
+        root = Level(0, torch.full((1,), anchor, device=self.vocabulary.device))
+        if shape.nodes:
+            proposal = tree(root, shape, sampler, self.vocabulary, logits_at)
+        else:
+            proposal = chain(root, shape, sampler, self.vocabulary, logits_at, confidence_at)
+        if proposal.probabilities is None:
+            return proposal
+        widened = proposal.probabilities.new_zeros(len(proposal.tokens), self.target_vocab_size)
+        return replace(proposal, probabilities=widened.index_copy_(1, self.vocabulary, proposal.probabilities))
 
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:

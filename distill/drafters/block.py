@@ -18,11 +18,13 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMS
 
 from distill.batch import Batch
 from distill.checkpoint import read_tensors, save_flat
-from distill.drafters.base import Proposal, Shape, Unroll
+from distill.drafters.base import Unroll
 from distill.drafters.block_config import BlockLayout, read_layout
+from distill.drafters.growth import Level
 from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
 from distill.pretrained import Pretrained
+from distill.proposal import Proposal, Shape
 from distill.runtime.attention import IMPLEMENTATION, Layer, Step, causal_mask, masked_attention
 from distill.runtime.cache import CachedStep
 from distill.sampling import Sampler
@@ -169,13 +171,14 @@ class _State:
         states = states[0, -shape.depth :, None]
         logits = draft.head(states)  # One reading of the head serves all slots.
 
-        def logits_at(d: int, token: Tensor) -> Tensor:
-            return logits[d] + draft.nudge(token) if draft.markov_head else logits[d]
+        def logits_at(level: Level) -> Tensor:
+            shared = logits[level.depth].expand(len(level.tokens), -1)
+            return shared + draft.nudge(level.tokens) if draft.markov_head else shared
 
-        def confidence_at(d: int, token: Tensor) -> Tensor:
-            return draft.confidence(states[d], token).sigmoid()
+        def confidence_at(level: Level) -> Tensor:
+            return draft.confidence(states[level.depth], level.tokens).sigmoid()
 
-        return draft.chain(self.anchor, shape, sampler, logits_at, confidence_at if draft.confidence_head else None)
+        return draft.grow(self.anchor, shape, sampler, logits_at, confidence_at if draft.confidence_head else None)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.anchor, self.taps = tokens[-1], torch.cat([self.taps, features])

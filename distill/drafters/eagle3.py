@@ -16,13 +16,15 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 
 from distill.batch import Batch
 from distill.checkpoint import read_tensors, require_fit, save_flat
-from distill.drafters.base import Corpus, Drafter, Proposal, Shape, Unroll
+from distill.drafters.base import Corpus, Drafter, Unroll
+from distill.drafters.growth import Level
 from distill.drafters.inherit import copy_layers, require_copyable
 from distill.drafters.layers import decoder_settings, heads
 from distill.drafters.tapped import TappedDrafter, TappedRecipe
 from distill.errors import require
 from distill.files import read_json
 from distill.pretrained import Pretrained
+from distill.proposal import Proposal, Shape
 from distill.runtime.attention import IMPLEMENTATION, Layer, causal_mask, masked_attention
 from distill.runtime.cache import CachedStep
 from distill.sampling import Sampler
@@ -203,13 +205,14 @@ class _State:
         anchor = self.tokens[-1]
         hidden = self._read(len(self.tokens))[:, -1:]
 
-        def logits_at(d: int, token: Tensor) -> Tensor:
+        def logits_at(level: Level) -> Tensor:
             nonlocal hidden
-            if d:
-                (hidden,) = self.cache.run(self.draft.from_hidden, token[None], hidden, start=[self.length + d - 1])
-            return self.draft.logits(hidden[0], token)
+            if level.depth:
+                inputs, start = (level.tokens[None], hidden[:, level.parents]), [self.length + level.offset]
+                (hidden,) = self.cache.run(self.draft.from_hidden, *inputs, start=start, visible=level.visible)
+            return self.draft.logits(hidden[0], level.tokens)
 
-        return self.draft.chain(anchor, shape, sampler, logits_at)
+        return self.draft.grow(anchor, shape, sampler, logits_at)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])

@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distill.batch import Batch, shared_length
-from distill.drafters.base import Corpus, Drafter, Proposal, Shape, Unroll, cast_parameters
+from distill.drafters.base import Corpus, Drafter, Unroll, cast_parameters
 from distill.drafters.eagle3 import Eagle3
+from distill.drafters.growth import Level
 from distill.drafters.recipe import Recipe
 from distill.errors import require
 from distill.files import read_json, write_json
 from distill.head import linear_of
 from distill.pretrained import Pretrained
+from distill.proposal import Proposal, Shape
 from distill.runtime.attention import IMPLEMENTATION, PackedStep
 from distill.runtime.cache import CachedStep
 from distill.sampling import Sampler
@@ -164,15 +166,16 @@ class _State:
         self._read(len(tokens) - 1)
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
-        def logits_at(d: int, token: Tensor) -> Tensor:
-            if d == 0:
-                states = self._read(len(self.tokens))
+        def logits_at(level: Level) -> Tensor:
+            if level.depth == 0:
+                states = self._read(len(self.tokens))[:, -1:]
             else:
-                (states,) = self.cache.run(self.draft.read, token[None], start=[self.cached + d - 1])
-            return self.draft.logits(states[:, -1], token)
+                start = [self.cached + level.offset]
+                (states,) = self.cache.run(self.draft.read, level.tokens[None], start=start, visible=level.visible)
+            return self.draft.logits(states[0], level.tokens)
 
-        proposal = self.draft.chain(self.tokens[-1], shape, sampler, logits_at)
-        self.guesses = proposal.tokens[:-1]
+        proposal = self.draft.grow(self.tokens[-1], shape, sampler, logits_at)
+        self.guesses = None if shape.nodes else proposal.tokens[:-1]  # A tree's accepted branch is read again.
         return proposal
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:

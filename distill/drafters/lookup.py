@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distill.drafters.base import Proposal, Shape
+from distill.proposal import Proposal, Shape
 from distill.sampling import Sampler
 
 

@@ -27,16 +27,23 @@ class KVCache:
 
     @torch.no_grad()
     def run(
-        self, forward: Forward, *inputs: Tensor, start: Sequence[int], row: int = 0, options: tuple[Hashable, ...] = ()
+        self,
+        forward: Forward,
+        *inputs: Tensor,
+        start: Sequence[int],
+        row: int = 0,
+        options: tuple[Hashable, ...] = (),
+        visible: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Call `forward(step, *inputs, *options)`, writing the cache from position `start[i]` of row `row + i`.
 
-        Inputs and outputs are [rows, width, ...]. A cache serves one model.
+        Inputs and outputs are [rows, width, ...]. A cache serves one model. For a tree, visible [width, n] says
+        which of the n slots that end with this pass each token sees. It sees all earlier ones.
         """
         rows, width = inputs[0].shape[:2]
         if len(start) != rows or row + rows > self.rows or min(start) < 0:
             raise ValueError(f"{rows} rows from row {row} at positions {start} do not fit a cache of {self.rows} rows")
-        if width > _PASS_WIDTH:
+        if width > _PASS_WIDTH and visible is None:
             pieces = [
                 self.run(forward, *piece, start=[s + i * _PASS_WIDTH for s in start], row=row, options=options)
                 for i, piece in enumerate(zip(*(x.split(_PASS_WIDTH, 1) for x in inputs), strict=True))
@@ -48,15 +55,29 @@ class KVCache:
         # Unlike a copy from the host, a fill does not wait for the GPU.
         first = torch.full((1,), start[0], device=device) if rows == 1 else torch.tensor(start, device=device)
 
-        def call(first: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-            return forward(CachedStep(self, row, first, width, span), *inputs, *options)
+        # Padding gives trees of all sizes few shapes, and so few graphs.
+        tree = (
+            () if visible is None else (F.pad(visible, (-visible.shape[1] % _GRAPH_WIDTH, 0), value=True).contiguous(),)
+        )
 
-        if self._graphs is None or width > _GRAPH_WIDTH or row > 0:
-            return call(first, *inputs)
+        def call(first: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            step = CachedStep(self, row, first, width, span, *tensors[len(inputs) :])
+            return forward(step, *tensors[: len(inputs)], *options)
+
+        if self._graphs is None or width > _GRAPH_WIDTH + len(tree) or row > 0:
+            return call(first, *inputs, *tree)
         span = min(self.capacity, _round_up(span))
         # A key that held the bound method would tie its owner and the graphs' memory into a cycle.
-        name = getattr(forward, "__func__", forward)
-        return self._graphs.run((name, options, rows, width, span), call, first, *inputs)
+        key = (getattr(forward, "__func__", forward), options, rows, width, span, *(x.shape for x in tree))
+        return self._graphs.run(key, call, first, *inputs, *tree)
+
+    def keep(self, start: int, path: Sequence[int]) -> None:
+        """Close up the slots `start + path[i]` of row 0, which makes a branch of a tree plain context."""
+        if moves := [(start + place, start + slot) for place, slot in enumerate(path) if place != slot]:
+            places, slots = torch.tensor(moves, device=self.runtime.device).unbind(1)
+            for tensors in self.layers.values():
+                for tensor in tensors:
+                    tensor.index_copy_(2, places, tensor.index_select(2, slots))
 
     def copy_row(self, source: int, destination: int | slice, length: int) -> None:
         for tensors in self.layers.values():
@@ -80,10 +101,14 @@ def _round_up(length: int) -> int:
 class CachedStep:
     """One pass over some rows of a cache. Its shapes are fixed, and where it writes is data."""
 
-    def __init__(self, cache: KVCache, row: int, start: Tensor, width: int, span: int) -> None:
-        self.cache, self.row, self.start, self.span = cache, row, start, span
-        self.positions = start[:, None] + torch.arange(width, device=start.device)
-        self.horizon = self.positions  # The last position that each token sees.
+    def __init__(
+        self, cache: KVCache, row: int, start: Tensor, width: int, span: int, visible: Tensor | None = None
+    ) -> None:
+        self.cache, self.row, self.start, self.span, self.visible = cache, row, start, span, visible
+        self.slots = start[:, None] + torch.arange(width, device=start.device)
+        # In a tree, a token's position is the number of others that it sees.
+        self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)
+        self.horizon = self.slots  # The last slot that each token sees.
         self._masks: dict[int | None, Tensor] = {}
 
     def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -98,7 +123,7 @@ class CachedStep:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store keys and values [rows, kv_heads, width, dim], and return all that this step spans."""
         rows, kv_heads, _, dim = keys.shape
-        index = self.positions[:, None, :, None].expand_as(keys)
+        index = self.slots[:, None, :, None].expand_as(keys)
         all_keys, all_values = (
             stored[:rows].scatter_(2, index, new)[:, :, : self.span]
             for stored, new in zip(self.storage(layer, kv_heads, dim, keys.dtype), (keys, values), strict=True)
@@ -108,8 +133,17 @@ class CachedStep:
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = self.write(layer.index, keys, values)
         if layer.window not in self._masks:
-            self._masks[layer.window] = causal_mask(self.horizon, self.span, layer.window)
+            self._masks[layer.window] = self._mask(layer.window)
         return masked_attention(layer, queries, keys, values, self._masks[layer.window])
+
+    def _mask(self, window: int | None) -> Tensor:
+        if self.visible is None:
+            return causal_mask(self.horizon, self.span, window)
+        size = self.visible.shape[1]
+        column = torch.arange(self.span, device=self.start.device) - self.slots[:, -1:] + size - 1
+        seen = self.visible[:, column.clamp(0, size - 1)].transpose(0, 1) | (column < 0)[:, None]
+        seen = seen & (column < size)[:, None]
+        return seen if window is None else seen & (self.positions[..., None] + 1 - seen.cumsum(-1) < window)
 
 
 class CachePool:

@@ -79,6 +79,7 @@ class FusedLayer(nn.Module):
         cos, sin = checked(position_embeddings[0], self.dim), checked(position_embeddings[1], self.dim)
         keys, values = step.storage(self.index, self.kv_heads, self.dim, x.dtype)
         y = torch.empty_like(x)
-        pointers = map(address, (x, side, y, cos, sin, keys, values, step.start))
-        native.loaded().decoder_layer(self.layer, *pointers, *x.shape[:2], keys.shape[2], torch.get_num_threads())
+        pointers = map(address, (x, side, y, cos, sin, keys, values, step.start, step.visible))
+        sizes = (*x.shape[:2], keys.shape[2], 0 if step.visible is None else step.visible.shape[1])
+        native.loaded().decoder_layer(self.layer, *pointers, *sizes, torch.get_num_threads())
         return y

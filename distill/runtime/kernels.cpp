@@ -118,8 +118,10 @@ static inline void mix(const float *weights, const float *values, i64 count, i64
 
 // Rotate queries and keys, append keys and values to the cache, and attend causally over each row's own length.
 // qkv [rows, width, heads + 2 kv_heads, dim], changed in place; out [rows, width, heads, dim].
+// visible [width, tree] says which of the last `tree` slots each token sees; with tree 0 it is not read.
 static void attend(const Layer &layer, float *qkv, const float *cos, const float *sin, float *keys, float *values,
-                   const i64 *start, float *out, i64 rows, i64 width, i64 capacity, i64 threads) {
+                   const i64 *start, const bool *visible, float *out, i64 rows, i64 width, i64 capacity, i64 tree,
+                   i64 threads) {
   const i64 heads = layer.heads, kv_heads = layer.kv_heads, dim = layer.dim, window = layer.window;
   const i64 stride = (heads + 2 * kv_heads) * dim, half = dim / 2;
 #pragma omp parallel num_threads(threads)
@@ -147,13 +149,16 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
 #pragma omp for schedule(static)
     for (i64 job = 0; job < rows * heads * width; job++) {
       const i64 row = job / (heads * width), h = job / width % heads, token = row * width + job % width;
-      const i64 end = start[row] + job % width + 1, first = window ? std::max<i64>(0, end - window) : 0;
+      const i64 end = start[row] + job % width + 1, base = start[row] + width - tree;
+      const auto sees = [&](i64 t) { return t < base || visible[job % width * tree + t - base]; };
+      i64 first = window ? end : 0;
+      for (i64 left = window; left && first;) left -= sees(--first);
       const i64 count = end - first, slot = ((row * kv_heads + h / (heads / kv_heads)) * capacity + first) * dim;
       const float *query = qkv + token * stride + h * dim;
       float top = -INFINITY;
       for (i64 t = 0; t < count; t++) {
         for (i64 i = 0; i < dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
-        top = std::max(top, scores[t] = dot(query, keys + slot + t * dim, dim) * layer.scale);
+        top = std::max(top, scores[t] = sees(first + t) ? dot(query, keys + slot + t * dim, dim) * layer.scale : -INFINITY);
       }
       std::fill_n(scores + count, LANES, -INFINITY);
       vec mass{};
@@ -170,8 +175,8 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
 // x, side, y [rows, width, hidden]; cos, sin [rows, width, dim]; keys, values [rows, kv_heads, capacity, dim];
 // start [rows]. hidden is a multiple of LANES, and dim of PANEL.
 extern "C" void decoder_layer(const Layer &layer, const float *x, const float *side, float *y, const float *cos,
-                              const float *sin, float *keys, float *values, const i64 *start, i64 rows, i64 width,
-                              i64 capacity, i64 threads) {
+                              const float *sin, float *keys, float *values, const i64 *start, const bool *visible,
+                              i64 rows, i64 width, i64 capacity, i64 tree, i64 threads) {
   const i64 tokens = rows * width, hidden = layer.out.outputs, inputs = layer.qkv.inputs;
   static thread_local std::vector<float> scratch[2];
   const i64 widest = std::max({inputs, layer.qkv.outputs, layer.gate_up.outputs});
@@ -184,7 +189,7 @@ extern "C" void decoder_layer(const Layer &layer, const float *x, const float *s
     normalise(x + t * hidden, layer.attention_norm, a + (t + 1) * inputs - hidden, hidden, layer.eps);
   }
   linear(layer.qkv, a, nullptr, b, tokens, threads);
-  attend(layer, b, cos, sin, keys, values, start, a, rows, width, capacity, threads);
+  attend(layer, b, cos, sin, keys, values, start, visible, a, rows, width, capacity, tree, threads);
   linear(layer.out, a, x, y, tokens, threads);
 #pragma omp parallel for num_threads(threads) if (tokens > 16)
   for (i64 t = 0; t < tokens; t++) normalise(y + t * hidden, layer.mlp_norm, a + t * hidden, hidden, layer.eps);

@@ -52,7 +52,7 @@ def library() -> ctypes.CDLL | None:
         log.warning("The native CPU kernels did not build, so decoding will be slower: %s", first_line(error))
         return None
     kernels.linear.argtypes = [ctypes.POINTER(Matrix), *[c_void_p] * 3, *[c_int64] * 2]
-    kernels.decoder_layer.argtypes = [ctypes.POINTER(Layer), *[c_void_p] * 8, *[c_int64] * 4]
+    kernels.decoder_layer.argtypes = [ctypes.POINTER(Layer), *[c_void_p] * 9, *[c_int64] * 5]
     return kernels
 
 

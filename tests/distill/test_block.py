@@ -8,10 +8,10 @@ from safetensors.torch import load_file
 from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
 from distill.batch import Batch
-from distill.drafters.base import Shape
 from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
 from distill.drafters.loading import load_draft
 from distill.errors import UserError
+from distill.proposal import Shape
 from distill.sampling import Sampler
 from eval.decode import decode
 from tests import tiny

@@ -9,11 +9,11 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from distill.batch import Document
-from distill.drafters.base import Shape
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
 from distill.errors import UserError
+from distill.proposal import Shape
 from distill.sampling import Sampler, Sampling
 from distill.vocab import choose_vocabulary
 from eval.decode import decode

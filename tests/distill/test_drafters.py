@@ -5,9 +5,9 @@ import torch
 from torch.testing import assert_close
 
 from distill.batch import Batch, Document
-from distill.drafters import block, eagle3
-from distill.drafters.base import Shape
+from distill.drafters import base, block, eagle3
 from distill.drafters.lookup import Lookup
+from distill.proposal import Shape
 from distill.sampling import Sampler, Sampling
 from eval.decode import decode
 from tests import tiny
@@ -122,3 +122,32 @@ def test_lookup_proposes_what_followed_the_longest_match():
     assert state.propose(Shape(3), sampler).tokens.tolist() == []
     state.commit([8], nothing)
     assert state.propose(Shape(3), sampler).tokens.tolist() == [20, 8]
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["in-memory", "reloaded"])
+def test_each_branch_of_a_tree_gets_the_logits_of_its_own_chain(target, recipe, tmp_path, monkeypatch, saved):
+    trainer, prompt, seen, tree = tiny.trained(target, recipe, max_steps=2), tiny.prompts(1)[0], {}, base.tree
+    drafter = tiny.reloaded(trainer.drafter, tmp_path, target) if saved else trainer.drafter
+
+    def recording(root, shape, sampler, vocabulary, logits_at):
+        branches = [()]
+
+        def read(level):
+            nonlocal branches
+            if level.depth:
+                branches = [(*branches[row], int(t)) for row, t in zip(level.parents, level.tokens, strict=True)]
+            logits = logits_at(level)
+            seen.update(zip(branches, logits, strict=True))
+            return logits
+
+        return tree(root, shape, sampler, vocabulary, read)
+
+    monkeypatch.setattr(base, "tree", recording)
+    taps = trainer.corpus.features([Document(prompt, (7,))]).taps
+    drafter.start([*prompt, 7], taps).propose(Shape(DEPTH, nodes=120), Sampler(tiny.GREEDY))
+    deepest = [branch for branch in seen if len(branch) == DEPTH - 1]
+    assert len({branch[0] for branch in deepest}) > 1
+    for branch in deepest[:2] + deepest[-2:]:
+        sampler = Forced(drafter, [*branch, branch[0]])
+        drafter.start([*prompt, 7], taps).propose(Shape(DEPTH), sampler)
+        assert_close(seen[branch], sampler.seen[-1], atol=2e-4, rtol=1e-4)

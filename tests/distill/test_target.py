@@ -2,12 +2,15 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from distill import target as target_module
-from distill.drafters.base import Shape
 from distill.errors import UserError
 from distill.pretrained import Pretrained
+from distill.proposal import Shape, ancestry
+from distill.runtime.cache import KVCache
+from distill.runtime.device import KERNELS
 from distill.sampling import Sampler
 from eval.decode import decode
 from tests import tiny
@@ -42,6 +45,7 @@ def test_each_kind_of_target_trains_every_family_and_decodes_exactly(tmp_path, n
     for family, recipe in tiny.RECIPES.items():
         draft = tiny.reloaded(tiny.trained(target, recipe, max_steps=2).drafter, tmp_path / family, target)
         assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4)).output_ids == expected
+        assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4, nodes=30)).output_ids == expected
 
 
 def test_a_target_may_be_a_peft_adapter(model, tmp_path):
@@ -119,3 +123,19 @@ def test_a_quantised_target_is_refused(tmp_path):
     AutoConfig.for_model("llama", quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
     with pytest.raises(UserError, match="is quantised"):
         tiny.load_target(tmp_path)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("window", [None, 3, 9])
+def test_one_pass_reads_each_branch_of_a_tree_as_its_own_text(tmp_path, kernels, window):
+    target = tiny.load_target(tiny.save_model(tmp_path, "mistral", sliding_window=window), kernels)
+    stock, cache, prompt = target.source.load(), KVCache(target.runtime), list(range(3, 14))
+    parents, tokens, branches = [-1, 0, 0, 1, 2, 4, 3, 5, 2], list(range(20, 29)), {-1: prompt}
+    target.read(cache, torch.tensor([prompt]), [0])
+    final = target.read(cache, torch.tensor([tokens]), [len(prompt)], visible=ancestry(parents, "cpu")).final[0]
+    for node, parent in enumerate(parents):
+        branches[node] = [*branches[parent], tokens[node]]
+        assert_close(target.logits(final)[node], stock(torch.tensor([branches[node]])).logits[0, -1], atol=1e-4, rtol=0)
+    cache.keep(len(prompt), [0, 2, 4, 5, 7])
+    after = target.logits(target.read(cache, torch.tensor([[40]]), [len(branches[7])]).final[0])
+    assert_close(after[0], stock(torch.tensor([[*branches[7], 40]])).logits[0, -1], atol=1e-4, rtol=0)

@@ -5,12 +5,12 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from distill.drafters.base import Shape
 from distill.drafters.block_recipes import DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
 from distill.drafters.lookup import Lookup
+from distill.proposal import Shape
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler, Sampling
 from eval import verify
@@ -26,8 +26,8 @@ def test_greedy_output_equals_stock_generate(model, tmp_path, kernels):
         drafts.append(tiny.reloaded(tiny.trained(target, recipe, max_steps=20).drafter, tmp_path / name, target))
     for prompt in tiny.prompts(2):
         expected = tiny.generate(model, prompt, 25)
-        for draft, depth in itertools.product(drafts, (1, 4)):
-            result = decode(target, prompt, 25, Sampler(tiny.GREEDY), draft, Shape(depth))
+        for draft, shape in itertools.product(drafts, (Shape(1), Shape(4), Shape(4, nodes=12))):
+            result = decode(target, prompt, 25, Sampler(tiny.GREEDY), draft, shape)
             assert result.output_ids == expected
             assert sum(result.rounds) == 24
 
@@ -37,7 +37,8 @@ def test_the_target_as_its_own_draft_fills_every_round(target, model, sampling):
     draft = load_draft(str(model), target)
     result = decode(target, tiny.prompts(1)[0], 23, Sampler(sampling), draft, Shape(4))
     assert result.rounds == [5, 5, 5, 5, 2]
-    assert result.proposed == [4, 4, 4, 4, 1]
+    assert result.proposed == result.accepted == [4, 4, 4, 4, 1]
+    assert not any(result.corrected)
 
 
 def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
@@ -52,7 +53,7 @@ def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
 
 def test_the_baseline_captures_no_features(target, monkeypatch):
     read, taps = target.read, []
-    monkeypatch.setattr(target, "read", lambda *arguments: taps.append(arguments[3]) or read(*arguments))
+    monkeypatch.setattr(target, "read", lambda *given, **named: taps.append(given[3]) or read(*given, **named))
     assert decode(target, tiny.prompts(1)[0], 4, Sampler(tiny.GREEDY)).rounds == [1, 1, 1]
     assert taps == [()] * 4
 
@@ -67,7 +68,7 @@ def narrow(tmp_path_factory):
     return tiny.load_target(tiny.save_model(folder, tokens=TOKENS, num_hidden_layers=3, initializer_range=0.25))
 
 
-def fit(target, draft, sampling, min_confidence=0.0):
+def fit(target, draft, sampling, min_confidence=0.0, nodes=0, verifier=verify.verify):
     """The p-value of whole decoded replies against their exact probabilities, taken from stock `generate`."""
     model = target.source.load(torch.float32)
     model.generation_config.eos_token_id = None
@@ -81,7 +82,8 @@ def fit(target, draft, sampling, min_confidence=0.0):
 
     sampler = Sampler(sampling, seed=1)
     counts = Counter(
-        tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2, min_confidence)).output_ids) for _ in range(DRAWS)
+        tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2, min_confidence, nodes), verifier).output_ids)
+        for _ in range(DRAWS)
     )
     seen, expected = torch.tensor([counts[tuple(reply)] for reply in replies.tolist()]), exact / exact.sum() * DRAWS
     if seen[exact == 0].any():
@@ -111,7 +113,7 @@ def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, rec
 
 
 def test_that_check_fails_on_a_wrong_acceptance_rule(narrow, tmp_path, monkeypatch):
-    monkeypatch.setattr(verify, "accepts", lambda p, q, sampler: sampler.uniforms(len(p)) < p)
+    monkeypatch.setattr(verify, "accepts", lambda p, q, sampler: sampler.coins(p))
     draft = tiny.reloaded(tiny.trainer(narrow, LmRecipe(layers=2)).drafter, tmp_path, narrow)
     assert fit(narrow, draft, Sampling(0.7, top_k=3)) < 1e-6
 
@@ -123,3 +125,21 @@ def test_drafting_ends_where_the_drafts_own_confidence_runs_out(target, model):
     top = target.source.load()(tokens).logits[0, len(prompt) :].softmax(-1).max(-1).values
     assert result.output_ids == tiny.generate(model, prompt, 30)
     assert 1 < result.proposed[0] == 1 + (top.cumprod(0) >= 0.002).sum() < 9
+
+
+@pytest.mark.parametrize("how", [{"nodes": 5}, {"verifier": verify.verify_block}], ids=["tree", "block"])
+def test_sampled_trees_and_block_verification_are_exact_on_a_real_draft(narrow, tmp_path, how):
+    sampling = Sampling(0.9, top_k=4)
+    draft = tiny.trained(narrow, Eagle3Recipe(vocab_size=5), sampling=sampling, max_steps=3).drafter
+    assert fit(narrow, tiny.reloaded(draft, tmp_path, narrow), sampling, **how) > 1e-3
+
+
+@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.7)], ids=["greedy", "sampled"])
+def test_a_tree_needs_fewer_rounds_than_the_chain(target, recipe, tmp_path, sampling):
+    draft = tiny.reloaded(tiny.trained(target, recipe, sampling=sampling).drafter, tmp_path, target)
+    chains, trees = (
+        [decode(target, prompt, 20, Sampler(sampling), draft, Shape(3, nodes=n)) for prompt in tiny.prompts(8, seed=1)]
+        for n in (0, 16)
+    )
+    assert sum(len(run.rounds) for run in trees) < sum(len(run.rounds) for run in chains)
+    assert {max(run.proposed) for run in trees} == {16}

@@ -4,9 +4,9 @@ import pytest
 from distill.runtime.graphs import Graphs
 from eval.decode import Decoded
 from eval.measure import Bench
-from eval.report import verdict
 from eval.select import Candidate, Race
 from eval.stats import Estimate, accept_length, decode_only_speedup, paired_ratio, speedup
+from eval.verdict import verdict
 from tests import tiny
 
 
@@ -50,7 +50,10 @@ def test_the_fastest_wins_unless_the_interval_cannot_tell(deep_seconds, depth):
 
 def test_arms_are_warmed_up_interleaved_and_rotated(target):
     calls = []
-    arms = {name: lambda prompt, tokens, name=name: calls.append(f"{name}{prompt[0]}:{tokens}") for name in "ab"}
+    arms = {
+        name: lambda prompt, tokens, name=name: calls.append(f"{name}{prompt[0]}:{tokens}") or run(1, [])
+        for name in "ab"
+    }
     Bench(target, tiny.GREEDY, 50).time(arms, [(1,), (2,)], "")
     assert calls == ["a1:10", "b1:10", "a1:50", "b1:50", "b2:50", "a2:50"]
 
@@ -61,6 +64,6 @@ def test_a_run_that_recorded_a_cuda_graph_is_timed_again(target, monkeypatch):
     def arm(prompt, tokens):
         calls.append(tokens)
         monkeypatch.setattr(Graphs, "recordings", Graphs.recordings + (len(calls) == 2))
-        return len(calls)
+        return run(len(calls), [])
 
-    assert Bench(target, tiny.GREEDY, 50).time({"a": arm}, [(1,)], "") == {"a": [3]}
+    assert Bench(target, tiny.GREEDY, 50).time({"a": arm}, [(1,)], "")["a"][0].seconds == 3

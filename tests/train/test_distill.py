@@ -1,6 +1,5 @@
 """The commands, end to end on a tiny model."""
 
-import json
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,17 +9,13 @@ from filelock import FileLock
 from distill.drafters.lm import Lm
 from distill.pretrained import Pretrained
 from tests import tiny
+from tests.tiny import read
 from train import tracker
 from train.step import Trainer
 
 DRAFTERS = [
     path.name.removesuffix(".yaml") for path in (files("conf") / "drafter").iterdir() if "smollm" not in path.name
 ]
-
-
-def read(path):
-    text = Path(path).read_text()
-    return [json.loads(line) for line in text.splitlines()] if str(path).endswith("l") else json.loads(text)
 
 
 @pytest.mark.parametrize("drafter", sorted(DRAFTERS))
@@ -45,6 +40,7 @@ def test_the_main_job_writes_the_contracts_files(command, small_job, model, caps
     assert (folder / "best" / "model.safetensors").read_bytes() == chosen.read_bytes()
     assert len(list((folder / "checkpoints").iterdir())) == 2
     assert "Verdict:" in capsys.readouterr().out
+    assert (folder / "report.html").read_text().count("<img") == 6
 
     command("eval", *small_job, f"draft={folder}", f"eval.depths=[{report['depth']}]", "run.dir=again")
     assert [sample["rounds"] for sample in read("again/samples.jsonl")] == [sample["rounds"] for sample in samples]

@@ -8,12 +8,12 @@ import torch
 from torch.testing import assert_close
 
 from distill.errors import UserError
+from distill.generation import ReplyWriter
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampling
 from tests import tiny
 from train import store
 from train.features import FeatureSource
-from train.generation import ReplyWriter
 from train.replies import ReplyCache
 
 TAPS = (0, 1, 3)
@@ -94,8 +94,8 @@ def test_a_damaged_shard_is_written_again(target, tmp_path, caplog):
 
 
 def storage(target, root, mode, max_gb=1.0):
-    features, replies = FeatureSource(target, TAPS), ReplyCache(root, ReplyWriter(target, tiny.GREEDY, 8))
-    features.choose_storage(mode, root, max_gb, tiny.prompts(5), replies, 8)
+    features = FeatureSource(target, TAPS)
+    features.choose_storage(mode, root, max_gb, [len(prompt) + 8 for prompt in tiny.prompts(5)])
     return features
 
 

@@ -3,8 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from distill.errors import UserError
+from distill.optim import Muon, lr_factor
 from tests import tiny
-from train.optim import Muon, lr_factor
 from train.resume import Progress, load_state, save_state
 
 

@@ -1,15 +1,16 @@
 """Continuous batching: the target writes many replies at once, and a finished row makes way for the next prompt."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from distill.batch import Document, shared_length
-from distill.data.prompts import Prompt
+from distill.data.conversation import Prompt
 from distill.files import digest
 from distill.runtime.cache import KVCache
 from distill.sampling import Sampling, argmax, draw
@@ -39,6 +40,17 @@ class ReplyWriter:
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.
 
+    @property
+    def setting(self) -> dict[str, Any]:
+        """All that a reply depends on, besides its prompt's ids."""
+        return {
+            "weights": self.target.source.fingerprint,
+            "dtype": str(self.target.runtime.dtype),
+            "stop_tokens": sorted(self.target.stop_tokens),
+            "max_new_tokens": self.max_new_tokens,
+            "sampling": None if self.sampling.greedy else asdict(self.sampling) | {"seed": self.seed},
+        }
+
     def write(
         self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Document, Tensor | None]]:
@@ -47,15 +59,16 @@ class ReplyWriter:
             return
         waiting = deque(sorted(prompts, key=len, reverse=True))  # Prompts of like length prefill with little padding.
         capacity = len(waiting[0]) + self.max_new_tokens
-        cache = KVCache(self.target.runtime, min(len(prompts), self.batch_size or self._fitting(capacity)), capacity)
+        cache = KVCache(self.target.runtime, min(len(prompts), self.rows_for(capacity)), capacity)
         shared, shared_features = self._prefill_shared(cache, prompts)
         rows: list[_Row] = []
+        repeats = Counter[Prompt]()
         while waiting or rows:
             free = cache.rows - len(rows)
             if waiting and free >= max(1, cache.rows // 16):
                 count = min(free, len(waiting), max(1, _PREFILL_TOKENS // len(waiting[0])))
                 group = [waiting.popleft() for _ in range(count)]
-                new = [_Row(p, random.Random(digest([self.seed, p])), features=[*shared_features]) for p in group]
+                new = [_Row(p, self._stream(p, repeats), features=[*shared_features]) for p in group]
                 self._advance(cache, new, [row.prompt[shared:] for row in new], [shared] * count, len(rows))
                 rows += new
             else:
@@ -65,6 +78,16 @@ class ReplyWriter:
                 self._advance(cache, rows, tokens + [[0]] * idle, start + [shared] * idle, 0)
             yield from self._retire(cache, rows)
             after_step()
+
+    def rows_for(self, capacity: int) -> int:
+        """As many as keep the device busy, unless told."""
+        busy = 256 if self.target.runtime.device.type == "cuda" else 36
+        return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
+
+    def _stream(self, prompt: Prompt, repeats: Counter[Prompt]) -> random.Random:
+        """A prompt that comes again gets another reply."""
+        repeats[prompt] += 1
+        return random.Random(digest([self.seed, prompt, *([repeats[prompt]] if repeats[prompt] > 1 else [])]))
 
     def _prefill_shared(self, cache: KVCache, prompts: Sequence[Prompt]) -> tuple[int, list[Tensor]]:
         """Read the prompts' common opening, such as a system prompt, once for all rows."""
@@ -107,15 +130,6 @@ class ReplyWriter:
                     rows[index] = last
                     cache.copy_row(len(rows), index, last.cached)
                 yield Document(row.prompt, tuple(row.reply)), None if self.taps is None else torch.cat(row.features)
-
-    def _fitting(self, capacity: int) -> int:
-        """As many rows as keep the device busy, within half of its free memory."""
-        config, runtime = self.target.config, self.target.runtime
-        heads = config.num_attention_heads
-        dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-        width = (getattr(config, "num_key_value_heads", None) or heads) * dim
-        row_bytes = 2 * config.num_hidden_layers * width * capacity * runtime.dtype.itemsize
-        return max(1, min(256 if runtime.device.type == "cuda" else 36, runtime.free_memory() // 2 // row_bytes))
 
 
 def stored_form(features: Features) -> Tensor:

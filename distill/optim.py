@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conf.schema import TrainConfig
 from distill.drafters.base import Drafter
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -49,16 +48,16 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
-def build_optimizers(drafter: Drafter, config: TrainConfig, lr: float) -> list[torch.optim.Optimizer]:
+def build_optimizers(drafter: Drafter, name: str, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
     """Muon takes the hidden layers' matrices. AdamW takes heads, embeddings and vectors, or all if asked."""
-    hidden = {layer.weight for layer in drafter.hidden_linears().values() if config.optimizer == "muon"}
+    hidden = {layer.weight for layer in drafter.hidden_linears().values() if name == "muon"}
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := [parameter for parameter in trainable if parameter in hidden]:
-        optimizers.append(Muon(matrices, lr, config.weight_decay, drafter.runtime.dtype))
+        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.dtype))
     if rest := [parameter for parameter in trainable if parameter not in hidden]:
         groups = [
-            {"params": [p for p in rest if p.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay},
             {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
         ]
         optimizers.append(torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True))

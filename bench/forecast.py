@@ -1,0 +1,40 @@
+"""The plan's speedup, from an untrained draft and the true accept length, beside a finished run's measured one.
+
+Pass the run's own overrides, and its folder as draft=.
+"""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from bench.common import run_benchmark, show
+from conf.schema import Config
+from distill.batch import Document
+from distill.files import read_json
+from eval.costs import round_costs, untrained
+from eval.inputs import load_bench, open_target
+from eval.plan import REPEATS, typical
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    folder, bench = Path(config.draft), load_bench(config, open_target(config))
+    report, lines = read_json(folder / "report.json"), (folder / "samples.jsonl").read_text().splitlines()
+    samples = [json.loads(line) for line in lines]
+    prompts = [Document(tuple(sample["prompt_ids"]), ()) for sample in samples]
+    document = typical(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
+    depth = report["depth"]
+    if report["min_confidence"]:  # The depth was only a ceiling.
+        depth = np.mean([count for sample in samples for count in sample["proposed"]])
+    depths, draft = sorted({math.floor(depth), math.ceil(depth)}), untrained(config.drafter, bench.target, document)
+    (costs,) = round_costs(bench, {"": draft.tuned()}, depths, document, REPEATS).values()
+    predicted = float(np.interp(depth, depths, [cost.speedup(report["accept_length"]) for cost in costs]))
+    measured = report["speedup"]["value"]
+    row = [depth, report["accept_length"], predicted, measured, f"{predicted / measured - 1:+.1%}"]
+    show(str(folder), ["Depth", "Accept length", "Predicted", "Measured", "Error"], [row])
+
+
+if __name__ == "__main__":
+    run_benchmark(measure)

@@ -1,0 +1,43 @@
+"""Reading, tokenising and splitting at two sizes: the time should grow in proportion, and the memory hardly."""
+
+import argparse
+import json
+import multiprocessing
+import random
+import resource
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from bench.common import run_benchmark, show
+from conf.schema import Config
+from eval.inputs import open_target, read_data
+
+
+def _read(config: Config) -> tuple[float, float, int, int]:
+    source = open_target(config)
+    source.tokenizer  # noqa: B018  Loading it is no part of the time.
+    began = time.perf_counter()
+    data = read_data(config, source)
+    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return seconds, peak, data.summary["kept"], sum(len(c.prompt) for c in data.splits.test) // len(data.splits.test)
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    vocabulary = sorted(word for word in open_target(config).tokenizer.get_vocab() if word.isascii() and word.isalnum())
+    rng, rows = random.Random(0), list[list[float]]()
+    for count in map(int, options.rows.split()):
+        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+            for _ in range(count):
+                file.write(json.dumps({"prompt": " ".join(rng.choices(vocabulary, k=options.words))}) + "\n")
+            file.flush()
+            with multiprocessing.get_context("spawn").Pool(1) as pool:  # A process each, for its own peak.
+                data = replace(config.data, path=str(Path(file.name)), limit=None)
+                seconds, peak, kept, tokens = pool.apply(_read, [replace(config, data=data)])
+        rows.append([count, kept, tokens, seconds, seconds / (rows[0][3] if rows else seconds), peak])
+    show(str(config.target.model), ["Rows", "Kept", "Tokens a row", "Seconds", "Over the first", "Peak, GB"], rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, rows="100000 1000000", words=20)

@@ -1,0 +1,3 @@
+# The target writes its own prompts.
+path: "self:"
+limit: 2048

@@ -1,0 +1,37 @@
+"""A row of any shape, in the one form that training and evaluation use."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Prompt = tuple[int, ...]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    pending: tuple[str, ...] = ()  # Later user turns, each of which waits for the model's own reply.
+    tools: list[Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)  # Arguments of the template.
+    raw: bool = False  # A completion request: its text goes to the model as it is.
+
+    @property
+    def openings(self) -> list[int]:
+        """Where a reply begins: the numbers of messages after which a server was, or would be, asked."""
+        roles = [*(message["role"] for message in self.messages), "assistant"]
+        first = roles.index("user") if "user" in roles else len(roles)
+        return [i for i in range(first + 1, len(roles)) if roles[i] == "assistant" != roles[i - 1]]
+
+
+class Turn(NamedTuple):
+    prompt: Prompt
+    reply: tuple[int, ...] | None = None  # As logged.
+    chat: Chat | None = None  # That the prompt was rendered from.
+
+
+@dataclass(frozen=True)
+class Conversation:
+    prompt: Prompt  # Of its last turn whose context is known. Evaluation starts here.
+    content: Chat | tuple[Turn, ...] = ()  # Turns, if the row held token ids.
+    category: str | None = None
+    source: str | None = None

@@ -1,0 +1,74 @@
+"""Rows from JSON: a value per line, one array, or indented values one after another."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from distill.data import rows
+from distill.data.rows import BadRow, Rows, too_deep, too_large
+from distill.errors import UserError
+
+_CHUNK = 1 << 16
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
+
+
+def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
+    """Numbered lines. Only CR and LF end one, and one past the limit is never held whole."""
+    for number, line in enumerate(iter(lambda: file.readline(rows.MAX_CHARACTERS + 1), ""), 1):
+        if len(line) <= rows.MAX_CHARACTERS or line.endswith("\n"):
+            yield number, line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
+            continue
+        yield number, too_large()
+        while line and not line.endswith("\n"):
+            line = file.readline(_CHUNK)
+
+
+def read_json_rows(file: TextIO, head: str, name: str) -> Rows:
+    first, _, rest = head.lstrip().partition("\n")
+    if first.startswith("[") and not (rest.lstrip().startswith("[") and isinstance(_parse(first), list)):
+        return _values(file, name, in_array=True)
+    if first.startswith("{") and first.rstrip().endswith(("{", "[")):
+        return _values(file, name, in_array=False)
+    lines = ((number, line) for number, line in bounded_lines(file) if isinstance(line, BadRow) or line.strip())
+    return ((number, line if isinstance(line, BadRow) else _parse(line)) for number, line in lines)
+
+
+def _parse(line: str) -> Any:
+    try:
+        return json.loads(line.strip().removesuffix(","))
+    except ValueError:
+        return BadRow("not valid JSON")
+    except RecursionError:
+        return too_deep()
+
+
+def _values(file: TextIO, name: str, in_array: bool) -> Rows:
+    """Decodes value by value, so that the file need not fit in memory."""
+    decoder, text, at, line, ended, opened = json.JSONDecoder(), "", 0, 1, False, False
+    while True:
+        start = next(_BETWEEN.finditer(text, at)).end()
+        line, at = line + text.count("\n", at, start), start
+        if in_array and text.startswith("]" if opened else "[", at):
+            at, opened = at + 1, not opened
+            continue
+        try:
+            value, end = decoder.raw_decode(text, at)
+        except RecursionError:
+            raise UserError(f"{name}:{line}: this row is {too_deep()}. Remove it.") from None
+        except ValueError as error:
+            # Past a fault there is no telling where the next row begins, so only a cut at the end is survived.
+            cut = isinstance(error, json.JSONDecodeError) and (
+                len(text) - error.pos < 12 or "Unterminated" in error.msg
+            )
+            if not cut or len(text) - at > rows.MAX_CHARACTERS:
+                fault = too_large() if cut else f"not valid JSON ({getattr(error, 'msg', error)})"
+                raise UserError(f"{name}:{line}: the row that begins here is {fault}. Mend or remove it.") from None
+            if ended:
+                yield from [(line, BadRow("the file is cut off"))] if opened or at < len(text) else []
+                return
+            more = file.read(max(_CHUNK, len(text) - at))
+            text, at, ended = text[at:] + more, 0, not more
+            continue
+        yield line, value
+        line, at = line + text.count("\n", at, end), end

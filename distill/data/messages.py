@@ -1,0 +1,74 @@
+"""Messages and tools in their many dialects, as chat templates expect them."""
+
+from typing import Any
+
+from distill.data.conversation import Message
+from distill.data.rows import BadRow, field_name, unpacked
+
+CUT_OFF, UNSUPERVISED = "_cut_off", "_unsupervised"  # Our own marks, which no template sees.
+REASONING = ("reasoning_content", "reasoning", "thinking")
+
+_ALIASES = {
+    "user": ("human",),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "ai", "bot", "function_call", "tool_call"),
+    "tool": ("function", "observation", "ipython", "function_response", "tool_response"),
+    "system": (),
+    "developer": (),
+}
+_ROLES = {name: role for role, names in _ALIASES.items() for name in (role, *names)}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def message_of(value: Any) -> Message:
+    if not isinstance(value, dict):
+        raise BadRow("a message is not an object")
+    fields = {field_name(key): part for key, part in value.items() if part is not None}
+    speaker = field_name(fields.get("role", fields.get("from", "")))
+    if speaker not in _ROLES:
+        raise BadRow("a message has an unknown role" if speaker else "a message has no role")
+    content, calls = fields.get("content", fields.get("value")), fields.get("tool_calls") or fields.get("function_call")
+    if speaker in ("function_call", "tool_call"):
+        content, calls = None, content
+    message: Message = {"role": _ROLES[speaker], "content": text_of(content)}
+    message |= {key: str(fields[key]) for key in ("name", "tool_call_id") if key in fields}
+    if calls := _listed(calls):
+        message["tool_calls"] = [_call(call) for call in calls]
+    if reasoning := next((fields[key] for key in REASONING if fields.get(key)), None):
+        message |= dict.fromkeys(REASONING, text_of(reasoning))  # Each template knows one of the names.
+    if fields.get("finish_reason") == "length":
+        message[CUT_OFF] = True
+    if any(fields.get(flag) in (0, False) for flag in ("weight", "loss", "train")):
+        message[UNSUPERVISED] = True
+    return message
+
+
+def text_of(content: Any) -> str:
+    """Parts are joined by line breaks, as vLLM does."""
+    if isinstance(content, list):
+        return "\n".join(map(text_of, content))
+    if isinstance(content, dict):
+        if content.get("type", "text") not in _TEXT_PARTS or not isinstance(content.get("text"), str):
+            raise BadRow("content that is not text, such as an image")
+        return content["text"]
+    return "" if content is None else str(content)
+
+
+def tools_of(value: Any) -> list[Any] | None:
+    tools = _listed(value)
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("tools are not a list of objects")
+    return [{"type": "function", "function": t} if "name" in t and "type" not in t else t for t in tools] or None
+
+
+def _listed(value: Any) -> list[Any]:
+    value = unpacked(value)
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _call(call: Any) -> dict[str, Any]:
+    """Servers hand the template parsed arguments. Those that do not parse stay text."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow("a tool call has no name")
+    parsed = {"name": function["name"], "arguments": unpacked(function.get("arguments") or {})}
+    return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": parsed}

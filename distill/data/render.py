@@ -1,0 +1,181 @@
+"""From a conversation to token ids: each turn's context as a server would build it, then the reply."""
+
+import bisect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from distill.data.chat import Template
+from distill.data.conversation import Chat, Conversation, Message, Prompt, Turn
+from distill.data.messages import CUT_OFF, UNSUPERVISED
+from distill.data.rows import BadRow
+from distill.files import digest
+
+log = logging.getLogger(__name__)
+
+_CHARACTERS_PER_TOKEN = 32  # No real text averages more, so longer text is refused without tokenising it.
+
+
+@dataclass(frozen=True)
+class Renderer:
+    template: Template
+    max_tokens: int  # Of a prompt.
+    stop_tokens: frozenset[int]
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.template.tokenizer
+
+    @property
+    def key(self) -> str:
+        """Of the template and its arguments."""
+        return digest([self.template.source, self.template.options])
+
+    def conversations(self, contents: Sequence[Chat | tuple[Turn, ...] | BadRow]) -> list[Conversation | BadRow]:
+        """Each up to its last turn that fits. Many at once, since the tokenizer then uses every core."""
+        texts: dict[int, str] = {}
+        for index, content in enumerate(contents):
+            with suppress(BadRow):  # It is raised again below.
+                if isinstance(content, Chat) and self.template.applies(content):
+                    texts[index] = self._checked(self.template.prompt(content, content.openings[-1]))
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        encoded = (
+            dict(zip(texts, self.tokenizer(list(texts.values()), **options).input_ids, strict=True)) if texts else {}
+        )
+        results: list[Conversation | BadRow] = []
+        for index, content in enumerate(contents):
+            try:
+                if isinstance(content, BadRow):
+                    results.append(content)
+                elif isinstance(content, Chat) and 0 < len(encoded.get(index, ())) <= self.max_tokens:
+                    results.append(Conversation(tuple(encoded[index]), content))
+                else:
+                    results.append(self._fitted(content) if isinstance(content, Chat) else self._fitted_ids(content))
+            except BadRow as reason:
+                results.append(reason)
+        return results
+
+    def turns(self, conversation: Conversation, logged: bool = False) -> Iterator[Turn]:
+        """The turns to learn from; if `logged`, those with a reply on record."""
+        chat = conversation.content
+        if not isinstance(chat, Chat):
+            yield from (turn for turn in chat or [Turn(conversation.prompt)] if turn.reply or not logged)
+            return
+        openings = chat.openings
+        for count in openings:
+            message = chat.messages[count] if count < len(chat.messages) else {}
+            if message.get(UNSUPERVISED) or (logged and not has_reply(message)):
+                continue
+            with suppress(BadRow):  # The row was judged by its last turn; an earlier one may still be refused.
+                prompt = conversation.prompt if count == openings[-1] else self.prompt(chat, count)
+                reply = self.reply(chat, count, prompt) if logged else None
+                yield Turn(prompt, reply, replace(chat, messages=chat.messages[:count], pending=()))
+
+    def follow(self, conversation: Conversation, reply: Sequence[int]) -> Conversation | None:
+        """The next turn, after the model's own reply. None if there is none that can be rendered."""
+        chat = conversation.content
+        if not isinstance(chat, Chat) or not chat.pending:
+            return None
+        text = self.tokenizer.decode([token for token in reply if token not in self.stop_tokens])
+        # The turn before has been dealt with, so it is no longer one to learn from.
+        answer, question = (
+            {"role": "assistant", "content": text, UNSUPERVISED: True},
+            {"role": "user", "content": chat.pending[0]},
+        )
+        chat = replace(chat, messages=[*chat.messages, answer, question], pending=chat.pending[1:])
+        try:
+            return replace(conversation, prompt=self.prompt(chat, len(chat.messages)), content=chat)
+        except BadRow as reason:
+            log.warning("A conversation ends early. Its next turn: %s.", reason)
+            return None
+
+    def prompt(self, chat: Chat, count: int) -> Prompt:
+        ids = self._encode(chat, self._checked(self.template.prompt(chat, count)))
+        if not 0 < len(ids) <= self.max_tokens:
+            raise self._too_long() if ids else BadRow("empty prompt")
+        return ids
+
+    def reply(self, chat: Chat, count: int, prompt: Prompt) -> tuple[int, ...]:
+        """The ids of message `count`, up to its end token. One that was cut off gets none."""
+        ids = self.continuation(prompt, self.template.reply(chat, count))
+        if not self.template.applies(chat) and self.tokenizer.eos_token_id is not None:
+            ids = (*ids, self.tokenizer.eos_token_id)
+        end = next((index for index, token in enumerate(ids) if token in self.stop_tokens), len(ids))
+        return ids[: end if chat.messages[count].get(CUT_OFF) else end + 1]
+
+    def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
+        """Alone, some tokenizers would begin the text with a space; joined, they may merge across the boundary."""
+        ending = self.tokenizer.decode(list(prompt[-8:]))
+        before, joint = self._plain(ending), self._plain(ending + _whole(text))
+        return joint[len(before) :] if joint[: len(before)] == before else self._plain(text)
+
+    @cached_property
+    def end_of_turn(self) -> tuple[int, ...]:
+        """The stop token that closes a reply, if the template has one."""
+        chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        return tuple(token for token in self.reply(chat, 1, self.prompt(chat, 1)) if token in self.stop_tokens)
+
+    def _fitted(self, chat: Chat) -> Conversation:
+        openings = chat.openings
+
+        def fails(count: int) -> bool:
+            try:
+                return not self.prompt(chat, count)
+            except BadRow as reason:
+                if str(reason) == str(self._too_long()):
+                    return True
+                raise
+
+        fitting = bisect.bisect_left(openings, True, key=fails)
+        if not fitting:
+            raise self._too_long()
+        count = openings[fitting - 1]
+        kept = chat if fitting == len(openings) else replace(chat, messages=chat.messages[: count + 1], pending=())
+        return Conversation(self.prompt(chat, count), kept)
+
+    def _fitted_ids(self, turns: tuple[Turn, ...]) -> Conversation:
+        last = (*turns[-1].prompt, *(turns[-1].reply or ()))
+        if not turns[0].prompt:
+            raise BadRow("empty prompt")
+        if not 0 <= min(last) <= max(last) < self._size:
+            raise BadRow("token ids outside the target's vocabulary")
+        kept = tuple(turn for turn in turns if len(turn.prompt) <= self.max_tokens)
+        if not kept:
+            raise self._too_long()
+        return Conversation(kept[-1].prompt, kept)
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
+
+    def _encode(self, chat: Chat, text: str) -> Prompt:
+        """A template writes any BOS itself. Other text gets the tokenizer's, unless it has one."""
+        if self.template.applies(chat) or text.startswith(self.tokenizer.bos_token or "\0"):
+            return self._plain(text)
+        return tuple(self.tokenizer.encode(text, verbose=False))
+
+    def _plain(self, text: str) -> Prompt:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _checked(self, text: str) -> str:
+        if len(text) > _CHARACTERS_PER_TOKEN * self.max_tokens:
+            raise self._too_long()
+        return _whole(text)
+
+    def _too_long(self) -> BadRow:
+        return BadRow(f"longer than {self.max_tokens} tokens (data.max_prompt_tokens, or the target's context)")
+
+
+def has_reply(message: Message) -> bool:
+    return bool(message.get("content", "").strip() or message.get("tool_calls") or message.get("reasoning"))
+
+
+def _whole(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow("not valid UTF-8") from None
+    return text

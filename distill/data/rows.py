@@ -1,0 +1,54 @@
+"""What all readers share: the row that cannot be used, and the limits on a row."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+MAX_CHARACTERS = 32_000_000  # A context of a million tokens is about four million.
+MAX_NESTING = 64  # Tool schemas reach about twenty.
+
+Rows = Iterator[tuple[int, Any]]  # Each with its line or row number. One that does not parse comes as a `BadRow`.
+
+
+class BadRow(Exception):
+    """A row that cannot be used. Its message is the reason under which data.json counts it."""
+
+
+def too_large() -> BadRow:
+    return BadRow(f"larger than {MAX_CHARACTERS:,} characters")
+
+
+def too_deep() -> BadRow:
+    return BadRow(f"nested deeper than {MAX_NESTING} levels")
+
+
+def require_shallow(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        parents = [part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)]
+        if not parents:
+            return
+        level = [child for parent in parents for child in parent]
+    raise too_deep()
+
+
+def field_name(name: object) -> str:
+    """A key or a column's title, whatever its letter case and spacing."""
+    return "_".join(str(name).lower().split())
+
+
+def unpacked(value: Any) -> Any:
+    """The value inside a string of JSON, which is how tables and logs hold lists. It may be encoded twice."""
+    inner = value
+    for _ in range(2):
+        if isinstance(inner, str) and inner.lstrip()[:1] in ("[", "{", '"'):
+            try:
+                inner = json.loads(inner)
+            except ValueError:
+                return value
+            except RecursionError:
+                raise too_deep() from None
+    if not isinstance(inner, dict | list):
+        return value
+    require_shallow(inner)
+    return inner

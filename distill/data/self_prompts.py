@@ -1,0 +1,85 @@
+"""Prompts from no data: given the opening of a user turn, a chat model writes what a user might ask (Magpie)."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from distill.data.render import Renderer
+from distill.errors import require
+from distill.files import atomic, digest, read_json, write_json
+from distill.generation import ReplyWriter
+from distill.progress import progress
+from distill.repetition import loops
+from distill.sampling import Sampling
+from distill.target import Target
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+_SAMPLING = Sampling(1.0, top_p=0.98)
+_MAX_TOKENS = 128
+_MIN_CHARACTERS = 12
+_ATTEMPTS = 8  # Per prompt wanted, before giving up.
+_BLOCK = 1024  # The most attempts that an interruption loses.
+_SHINGLE, _MAX_OVERLAP = 4, 0.7
+
+
+class SelfPrompts:
+    def __init__(self, root: Path, renderer: Renderer, weights: str, count: int, seed: int) -> None:
+        require(renderer.template.source, "data=self needs a chat template, and the target has none. Set data.path.")
+        self.renderer, self.count, self.seed = renderer, count, seed
+        self.prefix = tuple(renderer.tokenizer.encode(renderer.template.user_prefix(), add_special_tokens=False))
+        require(self.prefix, "The chat template puts nothing before a user's text, so data=self has no opening.")
+        self.folder = root / f"prompts-v{FORMAT_VERSION}" / digest([weights, self.prefix, count, seed])
+        self.path = self.folder / "prompts.jsonl"
+
+    def write(self, load_target: Callable[[], Target]) -> None:
+        target, kept, seen, attempts = load_target(), list[str](), set[tuple[str, ...]](), 0
+        with progress("Writing prompts", total=self.count) as bar:
+            while len(kept) < self.count and attempts < _ATTEMPTS * self.count:
+                size = min(_BLOCK, max(32, (self.count - len(kept)) * 5 // 4))
+                for text in self._texts(self._block(target, attempts, size)):
+                    if len(kept) < self.count and _is_new(text, seen):
+                        kept.append(text)
+                        bar.update()
+                attempts += size
+        require(
+            len(kept) >= max(3, self.count // 4),
+            f"Only {len(kept)} of the target's {attempts} attempts gave a finished, new prompt. Set data.path.",
+        )
+        log.info("The target wrote %d usable prompts in %d attempts: %s", len(kept), attempts, self.path)
+        with atomic(self.path) as scratch:
+            scratch.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in kept))
+
+    def _block(self, target: Target, first: int, size: int) -> list[list[int]]:
+        path = self.folder / f"attempts-{first}.json"
+        if not path.exists():
+            tokens = min(_MAX_TOKENS, self.renderer.max_tokens - len(self.prefix))
+            writer = ReplyWriter(target, _SAMPLING, tokens, int(digest([self.seed, first])[:15], 16))
+            written = progress("Attempts", writer.write([self.prefix] * size), total=size, leave=False)
+            # By hash, since the order of finishing would favour short prompts.
+            write_json(path, {"ids": sorted((document.reply for document, _ in written), key=digest)})
+        return read_json(path)["ids"]
+
+    def _texts(self, attempts: list[list[int]]) -> Iterator[str]:
+        """Of those that the model ended itself, and that are plain text."""
+        tokenizer = self.renderer.tokenizer
+        special = set(tokenizer.added_tokens_decoder)
+        for *ids, last in attempts:
+            text = tokenizer.decode(ids).strip()
+            clean = special.isdisjoint(ids) and "\ufffd" not in text and not loops(ids)
+            if last in self.renderer.stop_tokens and clean and len(text) >= _MIN_CHARACTERS:
+                yield text
+
+
+def _is_new(text: str, seen: set[tuple[str, ...]]) -> bool:
+    """Whether enough of its runs of words are in no earlier prompt. If so, they are recorded."""
+    words = re.findall(r"\w+", text.casefold())
+    shingles = {tuple(words[start : start + _SHINGLE]) for start in range(max(1, len(words) - _SHINGLE + 1))}
+    new = bool(words) and len(shingles & seen) <= _MAX_OVERLAP * len(shingles)
+    if new:
+        seen |= shingles
+    return new

@@ -1,0 +1,56 @@
+"""Lists that live in a temporary file, so that memory does not grow with the data."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar, overload
+
+T = TypeVar("T")
+
+
+class _Lazy(Sequence[T]):
+    def _get(self, index: int) -> T:
+        raise NotImplementedError
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[T]: ...
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        return View(self, chosen) if isinstance(index, slice) else self._get(chosen)
+
+
+class View(_Lazy[T]):
+    def __init__(self, items: Sequence[T], indices: Sequence[int]) -> None:
+        self.items, self.indices = items, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def _get(self, index: int) -> T:
+        return self.items[self.indices[index]]
+
+
+class Spool(_Lazy[T]):
+    """The file has no name and holds only what this process wrote, so unpickling it is safe."""
+
+    def __init__(self, items: Iterable[T] = ()) -> None:
+        self._file, self._ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for item in items:
+            self.append(item)
+
+    def append(self, item: T) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def _get(self, index: int) -> T:
+        self._file.flush()
+        start, end = self._ends[index : index + 2]
+        return pickle.loads(os.pread(self._file.fileno(), end - start, start))

@@ -1,0 +1,97 @@
+"""JSON over HTTP to an inference server, with retries. The key is read from the environment and never shown."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing import TimeoutError as StillWaiting
+from multiprocessing.pool import ThreadPool
+from typing import Any, TypeVar
+
+import urllib3
+
+from conf.schema import ServerConfig
+from distill.errors import UserError, first_line, require
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PASSING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
+_BACKOFF = 1.0  # Seconds, doubled with each retry.
+
+
+class Refused(UserError):
+    """The server will not serve this request, though it may serve others."""
+
+
+class Client:
+    def __init__(self, url: str, config: ServerConfig) -> None:
+        self.root, self.config = url.rstrip("/").removesuffix("/v1"), config
+        self._key = os.environ.get(config.key_variable, "").strip()
+        require(
+            self._key.isascii() and self._key.isprintable(), f"${config.key_variable} holds characters that no key has."
+        )
+        retries = urllib3.Retry(
+            config.retries,
+            allowed_methods=None,
+            status_forcelist=_PASSING,
+            backoff_factor=_BACKOFF,
+            backoff_jitter=_BACKOFF,
+            raise_on_status=False,
+        )
+        timeout = urllib3.Timeout(connect=min(10, config.timeout), read=config.timeout)
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._pool = urllib3.PoolManager(headers=headers, maxsize=1024, retries=retries, timeout=timeout)
+
+    def text(self, path: str, body: dict[str, Any] | None = None) -> str:
+        url = self.root + path
+        try:  # A redirect would send the prompts somewhere that the user did not name.
+            response = self._pool.request("GET" if body is None else "POST", url, json=body, redirect=False)
+        except urllib3.exceptions.HTTPError as error:
+            cause = self._hidden(first_line(getattr(error, "reason", None) or error))
+            raise UserError(
+                f"{url} does not answer ({cause}). Is the server up? For a slow one, raise server.timeout."
+            ) from None
+        text = response.data.decode(errors="replace")
+        if response.status == 200:
+            return text
+        fix = f" Put its key in ${self.config.key_variable}." if response.status in (401, 403) else ""
+        kind = Refused if response.status in (400, 413, 422) else UserError
+        raise kind(f"{url} answered {response.status}: {self._hidden(' '.join(text.split()))[:300]!r}.{fix}")
+
+    def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
+        try:
+            value = json.loads(self.text(path, body))
+        except ValueError:
+            value = None
+        require(isinstance(value, dict), f"{self.root}{path} did not answer with a JSON object. Check the URL.")
+        return value
+
+    def model(self) -> str:
+        """The configured model, or the only one that is served."""
+        if self.config.model:
+            return self.config.model
+        listed = self.json("/v1/models").get("data")
+        names = (
+            [str(model.get("id")) for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
+        )
+        require(len(names) == 1, f"{self.root} serves {', '.join(names[:8]) or 'no named model'}. Set server.model.")
+        return names[0]
+
+    def _hidden(self, text: str) -> str:
+        return text.replace(self._key, "<key>") if self._key else text
+
+
+def concurrently(
+    call: Callable[[T], R], items: Sequence[T], count: int, while_waiting: Callable[[], None] = lambda: None
+) -> Iterator[R]:
+    """Results as they come, from `count` calls at once. Unlike an executor's, these threads never delay an exit."""
+    with ThreadPool(count) as pool:
+        results, left = pool.imap_unordered(call, items), len(items)
+        while left:
+            try:
+                result = results.next(timeout=1)
+            except StillWaiting:
+                while_waiting()
+                continue
+            left -= 1
+            yield result

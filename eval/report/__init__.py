@@ -1,0 +1,69 @@
+"""The report: built as a dictionary, which is report.json, and shown as a page and in the terminal."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from distill.files import atomic, write_json
+from eval.measure import Bench
+from eval.report import counts, outputs, provenance, slices
+from eval.report.page import render_page
+from eval.select import Race
+from eval.stats import conversations
+
+FORMAT_VERSION = 1
+
+DEFINITIONS = {
+    "accept_length": "Tokens emitted per verification by the target, its own token included, pooled over all rounds. "
+    "The prefill's token is in no round.",
+    "accept_lengths.mean_of_prompts": "The mean of each reply's own accept length.",
+    "accept_lengths.with_prefill_token": "All reply tokens over the rounds, as SGLang counts.",
+    "acceptance_rate": "Accepted tokens over drafted tokens, as llama.cpp counts.",
+    "positions.conditional": "Of the rounds that accepted all before this position and had a token for it, the share "
+    "that accepted it too.",
+    "positions.cumulative": "The share of all rounds that accepted this position, as vLLM counts.",
+    "speedup": "Plain decoding's wall time per token over the draft's, prefill included, at batch size 1, with a "
+    "paired 95% interval over conversations.",
+    "decode_only_speedup": "The same without the prefill and its token.",
+    "loops": "Replies in which a span stands at least three times in a row, over at least 32 tokens.",
+}
+
+
+def build_report(bench: Bench, race: Race) -> dict[str, Any]:
+    """All but the verdict."""
+    ranking, runs = race.ranking(), race.runs[race.winner]
+    losslessness = outputs.losslessness(bench.target, race.baseline, runs) if bench.sampling.greedy else None
+    return {
+        "format_version": FORMAT_VERSION,
+        **{key: value for key, value in ranking[0].items() if key != "against_winner"},
+        "prompts": len(runs),
+        "conversations": len(conversations(runs)),
+        "identical_outputs": losslessness and losslessness["identical"],
+        **counts.acceptance(runs, race.winner.depth),
+        "speculative": counts.totals(runs),
+        "baseline": counts.totals(race.baseline),
+        "test": race.table(),
+        "ranking": ranking,
+        "lookup": race.lookup_row(),
+        "slices": slices.slices(race),
+        "loops": slices.looping(race),
+        "losslessness": losslessness,
+        "examples": outputs.examples(bench.target.source.tokenizer, runs),
+        **provenance.describe(bench, race),
+        "definitions": DEFINITIONS,
+    }
+
+
+def write_samples(folder: Path, race: Race) -> None:
+    with atomic(folder / "samples.jsonl") as scratch, scratch.open("w") as samples:
+        for run, plain in zip(race.runs[race.winner], race.baseline, strict=True):
+            baseline = {f"baseline_{key}": getattr(plain, key) for key in ("seconds", "prefill_seconds")}
+            samples.write(json.dumps(asdict(run) | baseline | {"baseline_tokens": len(plain.output_ids)}) + "\n")
+
+
+def write_report(folder: Path, report: dict[str, Any]) -> None:
+    """report.json goes last: it marks the run as finished."""
+    with atomic(folder / "report.html") as scratch:
+        scratch.write_text(render_page(report), encoding="utf-8", errors="replace")
+    write_json(folder / "report.json", report)

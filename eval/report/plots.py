@@ -1,0 +1,123 @@
+"""The report's plots, as SVG."""
+
+import io
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from distill.text import printable
+from eval.report.words import draft_name
+
+Report = dict[str, Any]
+
+_BLUE, _ORANGE, _GREEN, _GREY = "#2563a8", "#d9822b", "#2f8f5b", "#8a929c"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # Drafts' names are the user's text.
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+}
+
+
+def plots(report: Report) -> Iterator[tuple[str, bytes]]:
+    """Those that the report has the figures for, each with its title."""
+    chosen: list[tuple[str, str, Callable[[Axes, Report], None]]] = [
+        ("Speedup by depth", "test", _by_depth),
+        ("Acceptance by position", "positions", _positions),
+        ("Tokens per round", "histogram", _histogram),
+        ("Accept length per prompt", "accept_lengths", _per_prompt),
+        ("Where the time goes", "speculative", _time),
+        ("Training", "training_curve", _training),
+    ]
+    for title, needed, draw in chosen:
+        if report.get(needed):
+            with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
+                figure, svg = Figure((4.4, 2.8)), io.BytesIO()
+                figure.subplots_adjust(0.15, 0.17, 0.87, 0.95)
+                draw(figure.subplots(), report)
+                figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+            yield title, svg.getvalue()
+
+
+def _by_depth(axes: Axes, report: Report) -> None:
+    chosen_earlier = len(report["test"]) == 1 and report.get("selection")
+    lines = defaultdict(list)
+    for row in report["selection"] if chosen_earlier else report["test"]:
+        lines[
+            printable(draft_name(row["draft"]))[-24:] + (f", tree of {row['nodes']}" if row.get("nodes") else "")
+        ].append(row)
+    for place, (name, rows) in enumerate(lines.items()):
+        depths = [row["depth"] + 0.08 * (place - (len(lines) - 1) / 2) for row in rows]
+        values = [row["speedup"]["value"] for row in rows]
+        errors = [
+            [abs((r["speedup"][side] or v) - v) for r, v in zip(rows, values, strict=True)] for side in ("low", "high")
+        ]
+        colour = (_BLUE, _ORANGE, _GREEN)[place] if place < 3 else f"C{place}"
+        axes.errorbar(depths, values, errors, marker="o", capsize=3, color=colour, label=f" {name}")
+        decode_only = [(row.get("decode_only_speedup") or {}).get("value", float("nan")) for row in rows]
+        axes.plot(depths, decode_only, ":x", color=colour, label=None if place else " decode only")
+    axes.axhline(1, color=_GREY, linewidth=1)
+    axes.set(xlabel="depth" + ", on the selection prompts" * bool(chosen_earlier), ylabel="speedup")
+    axes.set_xticks(sorted({row["depth"] for rows in lines.values() for row in rows}))
+    axes.legend()
+
+
+def _positions(axes: Axes, report: Report) -> None:
+    rows = report["positions"]
+    places = [row["position"] for row in rows]
+    axes.bar(places, [row["cumulative"] or 0 for row in rows], color=_BLUE, label="cumulative")
+    conditional = [float("nan") if row["conditional"] is None else row["conditional"] for row in rows]
+    axes.plot(places, conditional, "o-", color=_ORANGE, label="conditional")
+    axes.set(xlabel="position in the proposal", ylabel="accepted", ylim=(0, 1.15), yticks=[0, 0.25, 0.5, 0.75, 1])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(ncols=2, loc="upper center")
+
+
+def _histogram(axes: Axes, report: Report) -> None:
+    axes.bar(*([row[key] for row in report["histogram"]] for key in ("tokens", "rounds")), color=_BLUE)
+    axes.set(xlabel="tokens emitted", ylabel="rounds")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+
+
+def _per_prompt(axes: Axes, report: Report) -> None:
+    axes.hist(list(filter(None, report["accept_lengths"]["per_prompt"])), bins=16, color=_BLUE, rwidth=0.9)
+    axes.axvline(report["accept_length"], color=_ORANGE, label="pooled")
+    axes.set(xlabel="accept length", ylabel="prompts")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend()
+
+
+def _time(axes: Axes, report: Report) -> None:
+    sides, left = (report["speculative"], report["baseline"]), [0.0, 0.0]
+    for part, colour in zip(("prefill", "draft", "verify", "rest"), (_GREEN, _ORANGE, _BLUE, _GREY), strict=True):
+        widths = [1e3 * side["seconds"][part] / side["tokens"] for side in sides]
+        axes.barh(["draft", "plain"], widths, 0.6, left, color=colour, label=part)
+        left = [start + width for start, width in zip(left, widths, strict=True)]
+    axes.set(xlabel="ms per token", ylim=(-0.5, 1.9), xlim=(0, 1.05 * max(left)))
+    axes.legend(ncols=4, loc="upper center", columnspacing=1, handlelength=1)
+
+
+def _training(axes: Axes, report: Report) -> None:
+    rows, right = report["training_curve"], axes.twinx()
+    axes.plot([row["step"] for row in rows], [row["train/loss"] for row in rows], color=_GREY, linewidth=1)
+    axes.set(xlabel="step", ylabel="loss")
+    rows = [row for row in rows if "select/accept_length" in row]
+    for key, style, label in (("accept_length", "o-", "decoded"), ("predicted_accept_length", "x", "predicted")):
+        colour = _BLUE if label == "decoded" else _ORANGE
+        right.plot(
+            [row["step"] for row in rows], [row[f"select/{key}"] for row in rows], style, color=colour, label=label
+        )
+    right.set(ylabel="accept length", ylim=(1, 1.1 * max([1, *(row["select/accept_length"] for row in rows)])))
+    right.spines.right.set_visible(True)
+    right.legend(loc="center right")

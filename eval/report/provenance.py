@@ -1,0 +1,93 @@
+"""What was measured and on what, held against what the draft was trained for."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from distill.checkpoint import open_draft
+from distill.drafters.loading import LOOKUP
+from distill.files import read_json, write_json
+from eval.measure import Bench
+from eval.select import Race
+
+ORIGIN_FILE = "draftsmith.json"
+_FORMAT_VERSION = 1
+_CURVE_POINTS = 300
+
+
+def setting(bench: Bench) -> dict[str, Any]:
+    source, renderer = bench.target.source, bench.renderer
+    return {
+        "target": source.name,
+        "revision": source.revision,
+        "fingerprint": source.fingerprint,
+        "sampling": asdict(bench.sampling),
+        "template": renderer and renderer.key,
+        "template_args": renderer and renderer.template.options,
+        "runtime": bench.target.runtime.describe(),
+        "versions": {name: version(name) for name in ("torch", "transformers")},
+    }
+
+
+def write_origin(folder: Path, bench: Bench, longest_document: int) -> None:
+    record = {"format_version": _FORMAT_VERSION, "longest_document": longest_document} | setting(bench)
+    write_json(folder / ORIGIN_FILE, record)
+
+
+def origin_of(draft: str) -> dict[str, Any] | None:
+    """None for a draft that was trained elsewhere."""
+    path = None if draft == LOOKUP else open_draft(draft)[0].file(ORIGIN_FILE)
+    return read_json(path, _FORMAT_VERSION) if path else None
+
+
+def describe(bench: Bench, race: Race) -> dict[str, Any]:
+    now, draft = setting(bench), race.winner.draft
+    longest = max(len(run.prompt_ids) + len(run.output_ids) for run in race.baseline)
+    drafts = list(dict.fromkeys(candidate.draft for candidate in race.runs))
+    source, config = (None, {}) if draft == LOOKUP else open_draft(draft)
+    return {
+        "target": {"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
+        "draft_identity": source and {"architectures": config.get("architectures"), "fingerprint": source.fingerprint},
+        **{key: now[key] for key in ("sampling", "template", "template_args", "runtime", "versions")},
+        **{key: getattr(bench, key) for key in ("max_new_tokens", "min_confidence", "block_verification")},
+        "trained_for": origin_of(draft),
+        "warnings": [
+            (f"{name}: " if len(drafts) > 1 else "") + warning
+            for name in drafts
+            for warning in _mismatches(origin_of(name) or {}, now, longest)
+        ],
+        "training_curve": _curve(Path(source.name).expanduser().parent)
+        if source and Path(source.name).name == "best"
+        else [],
+    }
+
+
+def _mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
+    if then.get("fingerprint", now["fingerprint"]) != now["fingerprint"]:
+        yield f"The draft was trained for other target weights ({then.get('target')}). Refresh it with drafter.init."
+    if then.get("template", now["template"]) != now["template"]:
+        yield f"The draft was trained with another chat template or other arguments ({then.get('template_args')})."
+    greedy = not now["sampling"]["temperature"] and not then.get("sampling", {}).get("temperature")
+    pairs = (
+        {} if greedy else {key: (then.get("sampling", {}).get(key), value) for key, value in now["sampling"].items()}
+    )
+    pairs |= {key: (then.get("runtime", {}).get(key), now["runtime"][key]) for key in ("device", "precision")}
+    pairs |= {key: (then.get("versions", {}).get(key), value) for key, value in now["versions"].items()}
+    for key, (old, new) in pairs.items():
+        if old is not None and old != new:
+            yield f"The draft was trained with {key} {old}, and is measured with {new}."
+    if longest > 1.5 * then.get("longest_document", longest):
+        yield f"The draft was trained on at most {then['longest_document']} tokens, and is measured on up to {longest}."
+
+
+def _curve(run: Path) -> list[dict[str, float]]:
+    """From the run folder that the draft lies in."""
+    path, keys = run / "metrics.jsonl", ("step", "train/loss", "select/accept_length", "select/predicted_accept_length")
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    rows = [row for row in (json.loads(line) for line in lines if line.endswith("\n")) if "train/loss" in row]
+    stride = max(1, len(rows) // _CURVE_POINTS)
+    kept = (row for index, row in enumerate(rows) if index % stride == 0 or "select/accept_length" in row)
+    return [{key: row[key] for key in keys if key in row} for row in kept]

@@ -1,0 +1,191 @@
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pyarrow.parquet
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from distill.data import json_rows, rows
+from distill.data.prompts import read_prompts
+from distill.data.readers import Source
+from distill.errors import UserError
+from tests import chats
+
+RENDERER = chats.renderer("{{ messages[0].content }}")
+TEXTS = ['Say "hi", then; stop', "Déjà\u2028vu\x85 日本", "third"]
+GOOD = "".join(f'{{"prompt": "p{index}"}}\n' for index in range(10))
+
+
+def table(texts, delimiter=",", header=("id", "Prompt ")):
+    file = io.StringIO()
+    csv.writer(file, delimiter=delimiter, lineterminator="\n").writerows([header, *enumerate(texts)])
+    return file.getvalue()
+
+
+def lines(texts):
+    return "".join(json.dumps({"prompt": text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+FILES = {
+    "a.jsonl": lines,
+    "lines.json": lines,
+    "a.log": lines,
+    "a.json": lambda texts: json.dumps([{"prompt": text} for text in texts], ensure_ascii=False),
+    "indented.JSON": lambda texts: json.dumps([{"PROMPT": text} for text in texts], indent=2),
+    "strings.json": json.dumps,
+    "stream.json": lambda texts: "\n".join(json.dumps({"prompt": text}, indent=1) for text in texts),
+    "lists.jsonl": lambda texts: "".join(json.dumps(chats.said(text)) + "\n" for text in [*texts, texts[0]]),
+    "a.csv": table,
+    "semicolons.csv": lambda texts: "sep=;\nPrompt\nExported today;\n\n" + table(texts, ";") + ";\n",
+    "a.tsv": lambda texts: table(texts, "\t"),
+    "tabs.txt": lambda texts: table(texts, "\t"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="data.jsonl", **source):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return read_prompts([Source(str(tmp_path / name), **source)], RENDERER)
+
+    return run
+
+
+def texts_of(reading):
+    return [RENDERER.tokenizer.decode(conversation.prompt) for conversation in reading.conversations]
+
+
+@pytest.mark.parametrize("name", [*FILES, "a.txt"])
+def test_a_file_as_people_save_it_gives_the_same_prompts(read, name):
+    clean = FILES.get(name, "\n".join)(TEXTS)
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        for ending in ("\n", "\r\n", "\r", "\n\n"):
+            content = (ending + clean.replace("\n", ending)).encode(encoding)
+            for reading in (read(content, name), read(gzip.compress(content), f"{name}.gz")):
+                assert (texts_of(reading), reading.skipped) == (TEXTS, [])
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(
+        st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r\0\ufeff"), max_size=9), max_size=5
+    ),
+    st.sampled_from(list(FILES)),
+)
+def test_any_text_survives_any_container(read, monkeypatch, endings, name):
+    monkeypatch.setattr(json_rows, "_CHUNK", 7)
+    texts = list(dict.fromkeys(f"x{ending}" for ending in ["", *endings]))
+    assert texts_of(read(FILES[name](texts), name)) == texts
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@given(st.sampled_from(list(FILES)), st.integers(0, 200), st.integers(0, 200), st.binary(max_size=3))
+def test_a_damaged_file_is_accounted_for_or_refused(read, name, start, length, noise):
+    content = FILES[name](TEXTS).encode()
+    try:
+        counts = read(content[:start] + noise + content[start + length :], name).counts()
+    except UserError as error:
+        assert name in str(error)
+    else:
+        assert counts["read"] == counts["kept"] + sum(counts["rejected"].values()) > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "place"),
+    [
+        ("a.jsonl", GOOD + '{"prompt": "cu', "11: not valid JSON"),
+        ("a.json", "[\n" + GOOD.replace("\n", ",\n") + '{"prompt": "cu', "12: the file is cut off"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-4], "11: the file is cut off"),
+        ("a.csv", table([f"p{i}" for i in range(10)]) + "10", "12: the file is cut off"),
+        ("a.csv", table([f"p{i}" for i in range(10)]).replace("\n5,", '\nx,"stray\n5,'), "7: a quote is not closed"),
+        ("a.csv", table([f"p{i}" for i in range(10)]) + "10,one,two\n", "12: more cells"),
+        ("a.jsonl", GOOD.encode() + b'{"prompt": "caf\xe9"}', "11: not valid UTF-8"),
+        ("a.jsonl", GOOD + '{"prompt": "\\ud800"}', "11: not valid UTF-8"),
+        ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}\n" + GOOD, "1: nested deeper than 64"),
+        ("a.jsonl", GOOD + "[" * 100_000, "11: nested deeper than 64"),
+        ("a.jsonl", json.dumps({"prompt": "a" * 200_000}) + "\n" + GOOD, "1: larger than 150,000"),
+        ("a.jsonl", json.dumps({"prompt": "a" * 500}) + "\n" + GOOD, "1: longer than 400 tokens"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
+)
+def test_a_bad_row_costs_only_itself(read, caplog, monkeypatch, name, content, place):
+    monkeypatch.setattr(rows, "MAX_CHARACTERS", 150_000)
+    reading = read(content, name)
+    assert texts_of(reading) == [f"p{index}" for index in range(10)]
+    assert reading.counts()["read"] == 11
+    assert f"{name}:{place}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", "", "holds no rows"),
+        ("a.json", " [ ]", "holds no rows"),
+        ("a.csv", "prompt\n", "holds no rows"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt" "b"},\n{"prompt": "a long row"}]', r"a\.json:2: .* not valid JSON"),
+        ("a.jsonl", '{"text": "a"}', r"fields are 'text'\. Set data\.fields\.prompt"),
+        ("a.jsonl", GOOD + "oops\n" * 11, "11 of 21 rows are unusable"),
+        ("a.csv", "a,b\n1,2\n", r"is a header.*data\.fields\.prompt"),
+        ("a.csv", "prompt,Prompt\n1,2\n", "two columns are called prompt"),
+        ("a.csv", "prompt,question\n1,2\n", "both prompt and question"),
+        ("a.xlsx", b"PK\3\4...", "Save it as CSV"),
+        ("a.png", b"\x89PNG\0\0", "not UTF-8 text"),
+        ("a.html", "<html>", "is not JSONL"),
+        ("a.parquet", b"PAR1\0\0", "damaged"),
+        ("a.jsonl.gz", b"\x1f\x8bnot gzip at all", "damaged"),
+    ],
+)
+def test_a_wrong_file_stops_with_the_cause(read, name, content, cause):
+    with pytest.raises(UserError, match=cause):
+        read(content, name)
+
+
+def test_tables_with_unquoted_text(read):
+    assert texts_of(read("question\nOne, two; three\n", "a.csv")) == ["One, two; three"]
+    assert texts_of(read('text\tid\n"Hi" she said\t1\n', "a.tsv", fields={"prompt": "Text"})) == ['"Hi" she said']
+
+
+def test_parquet_rows_lose_the_nulls_of_merged_objects(tmp_path):
+    tools = [{"name": "f", "parameters": {"a": 1}}, {"name": "g", "parameters": {"b": 2}}]
+    written = [{"messages": chats.said("Hi"), "tools": [tool]} for tool in tools]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(written), tmp_path / "a.parquet")
+    renderer = chats.renderer(chats.MAPPED_ARGUMENTS)
+    reading = read_prompts([Source(str(tmp_path / "a.parquet"))], renderer)
+    prompts = [renderer.tokenizer.decode(conversation.prompt) for conversation in reading.conversations]
+    assert prompts == [f"[{json.dumps(tool)}]<|user|>Hi</s><|assistant|>" for tool in tools]
+
+
+def test_folders_and_globs_pass_over_what_is_not_data(tmp_path):
+    for name, content in {
+        "dt=1/a.jsonl": lines("a"),
+        "dt=2/b.csv": table("b"),
+        "README.txt": "x",
+        ".git/c.txt": "x",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    for path, expected in {"": "ab", "*": "ab", "**/*.csv": "b", "dt=[1]": "a"}.items():
+        assert texts_of(read_prompts([Source(f"{tmp_path}/{path}")], RENDERER)) == list(expected)
+    for path, cause in {f"{tmp_path}/*.tsv": "holds no data files", "data/promts.jsonl": "There is no file"}.items():
+        with pytest.raises(UserError, match=cause):
+            read_prompts([Source(path)], RENDERER)
+
+
+def test_a_hub_data_set_is_read_through_datasets_and_streamed_up_to_a_limit(monkeypatch, tmp_path):
+    (tmp_path / "test.jsonl").write_text(GOOD)
+    load, calls = datasets.load_dataset, []
+
+    def from_local_copy(path, name, **options):
+        calls.append((path, name, options["streaming"]))
+        return load("json", data_files={"test": str(tmp_path / "test.jsonl")}, cache_dir=str(tmp_path), **options)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_local_copy)
+    assert len(read_prompts([Source("some/set", "main", "test")], RENDERER).entries) == 10
+    assert texts_of(read_prompts([Source("some/set", None, "test", max_rows=2)], RENDERER)) == ["p0", "p1"]
+    assert calls == [("some/set", "main", False), ("some/set", None, True)]
+    with pytest.raises(UserError, match="did not load as a hub data set"):
+        read_prompts([Source("some/set", "main", "other")], RENDERER)

@@ -1,0 +1,79 @@
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from distill.data.prompts import Entry, read_prompts
+from distill.data.readers import Source
+from distill.data.splits import evenly, mix, split
+from distill.errors import UserError
+from distill.files import digest
+from tests import chats, tiny
+
+
+def entries(count, source=0, category=None):
+    return [Entry(digest([source, index]), (1000 * source + index,), source, category) for index in range(count)]
+
+
+def parts_of(rows, tmp_path):
+    reading = read_prompts([Source(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))], chats.renderer())
+    return [[reading.conversations[index].content.messages for index in part] for part in split(reading.entries)[:3]]
+
+
+@given(st.integers(3, 400), st.integers(0, 9))
+def test_splits_are_disjoint_and_ignore_the_order_of_the_file(count, seed):
+    orders = entries(count), random.Random(seed).sample(entries(count), count)
+    first, second = ([[order[index] for index in part] for part in split(order)[:3]] for order in orders)
+    assert first == second
+    assert sorted(entry for part in first for entry in part) == sorted(orders[0])
+    assert all(first)
+
+
+def test_a_logged_conversation_stays_in_one_split_whatever_its_system_prompt_says(tmp_path):
+    rows = [
+        [{"role": "system", "content": f"It is {end} o'clock"}, *chats.said(*f"q{n} a r b s".split()[:end])]
+        for n in range(40)
+        for end in (1, 3, 5, 5)
+    ]
+    parts = [Counter(messages[1]["content"] for messages in part) for part in parts_of(rows, tmp_path)]
+    assert [len(part) for part in parts] == [24, 8, 8]
+    assert {count for part in parts for count in part.values()} == {3}
+
+
+def test_shared_few_shot_examples_do_not_make_one_conversation(tmp_path):
+    rows = [chats.said("1+1", "2", "2+2", "4", f"{n}+3") for n in range(40)]
+    assert list(map(len, parts_of(rows, tmp_path))) == [24, 8, 8]
+
+
+def test_too_few_conversations_are_refused():
+    with pytest.raises(UserError, match="at least 3"):
+        split(entries(2))
+
+
+def test_a_separate_test_takes_its_conversations_out_and_moves_nothing_else():
+    own = entries(50)
+    assert split(own, entries(1, source=1)) == split(own)
+    continued = Entry("other", (*own[7].history, 99999), 0, None)
+    parts = split(own, [continued])
+    assert parts.leaked == 1
+    assert 7 not in parts.training + parts.selection + parts.test
+
+
+def test_every_source_is_held_out_from():
+    both = entries(400) + entries(10, source=1)
+    assert Counter(both[index].source for index in split(both).test) == {0: 20, 1: 2}
+
+
+@pytest.mark.parametrize(("limit", "counts"), [(8, {0: 2, 1: 6}), (None, {0: 30, 1: 90})])
+def test_weights_set_the_shares_and_lose_no_row(limit, counts):
+    both = entries(30) + entries(5, source=1)
+    mixed = mix(range(35), both, [None, 3], limit)
+    assert Counter(both[index].source for index in mixed) == counts
+    assert len(set(mixed)) == (7 if limit else 35)
+
+
+def test_a_limit_samples_evenly_across_categories():
+    rows = entries(50, category="a") + entries(2, category="b") + entries(50, category="c")
+    assert Counter(rows[index].category for index in evenly(range(102), rows, 12)) == {"a": 5, "b": 2, "c": 5}

@@ -1,0 +1,85 @@
+"""The plan's arithmetic, on a clock that only the models move."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from distill.batch import Document
+from distill.drafters.loading import load_draft
+from distill.runtime.cache import KVCache
+from distill.runtime.device import Runtime
+from eval.costs import RoundCost, round_costs, stops_paying
+from eval.measure import Bench
+from eval.stats import accept_length, speedup
+from tests import tiny
+from tests.tiny import read
+
+COST = RoundCost(depth=3, round=15.0, draft=3.0, start=20.0, plain=10.0, prefill=100.0, reply_tokens=101)
+
+
+@pytest.fixture
+def prices(monkeypatch):
+    """A pass costs its model's price, and a twentieth more for each token."""
+    run, now, table = KVCache.run, [0.0], {"Target": 1.0, "Eagle3": 0.1, "Block": 0.2, "Lm": 0.3}
+
+    def priced(cache, forward, *inputs, **options):
+        now[0] += table[type(forward.__self__).__name__] * (1 + inputs[0].shape[:2].numel() / 20) / 100
+        return run(cache, forward, *inputs, **options)
+
+    monkeypatch.setattr(KVCache, "run", priced)
+    monkeypatch.setattr(Runtime, "clock", lambda _: now.__setitem__(0, now[0] + 1e-8) or now[0])
+    return table
+
+
+def test_the_speedup_is_one_at_the_break_even():
+    assert COST.speedup(3) == pytest.approx(1100 / 620)
+    assert COST.speedup(COST.break_even) == pytest.approx(1)
+    assert replace(COST, round=40.0).break_even is None
+
+
+def test_speculation_stops_paying_where_wide_passes_stop_being_free():
+    passes = {batch: {width: max(10, batch * width) for width in (1, 4)} for batch in (1, 2, 4, 8, 16)}
+    assert [stops_paying(COST, length, passes, False) for length in (1.2, 2, 4, 9)] == [1, 4, 8, None]
+    assert [stops_paying(COST, 2.3, passes, parallel) for parallel in (False, True)] == [8, 4]
+
+
+def test_fed_the_true_accept_length_the_forecast_is_what_decoding_measures(target, model, prices):
+    bench, draft, prompt = Bench(target, tiny.GREEDY, 41), load_draft(str(model), target), tiny.prompts(1)[0]
+    runs = bench.time({depth: bench.arm(draft if depth else None, depth) for depth in (0, 3)}, [prompt], "")
+    ((cost,),) = round_costs(bench, {"own": draft}, [3], Document(prompt, tuple(runs[0][0].output_ids)), 3).values()
+    assert cost.speedup(accept_length(runs[3])) == pytest.approx(speedup(runs[0], runs[3]).value, rel=0.01)
+
+
+def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_job, prices, capsys):
+    command("plan", *small_job, "plan.max_batch=8", "run.dir=run")
+    plan, shown = read("run/plan.json"), capsys.readouterr().out
+    evens = {row["drafter"]: row["break_even"] for row in plan["drafts"] if row["depth"] == 3}
+    assert evens.keys() == {"eagle3", "dflash", "dspark", "lm"}
+    assert 1 < evens["dflash"] < evens["lm"]
+    assert {(row["batch"], row["width"]) for row in plan["passes"]} == {
+        (b, w) for b in (1, 2, 4, 8) for w in (1, 3, 4, 16)
+    }
+    assert all(words in shown for words in ("Break-even", "stops paying", "Time:", "Memory:", "Disk:"))
+    assert "Warning" not in shown
+
+    command("distill", *small_job, "run.dir=run")
+    features = sum(path.stat().st_size for path in Path("runs/cache/features-v1").rglob("*.safetensors"))
+    assert (plan["run"]["prompts"], plan["run"]["steps"]) == (12, 6)
+    assert plan["run"]["disk_bytes"]["features"] == pytest.approx(features, rel=0.25)
+
+
+def test_one_prompt_is_enough_for_a_plan(command, model):
+    Path("one.txt").write_text("w5 w6")
+    command(
+        "plan", f"target.model={model}", "eval.path=one.txt", "eval.max_new_tokens=8", "plan.max_batch=1", "run.dir=p"
+    )
+    assert read("p/plan.json")["prompt_tokens"] == 5
+
+
+@pytest.mark.parametrize("price", [0.1, 2.0])
+def test_the_main_job_plans_first_and_warns_when_nothing_could_pay(command, small_job, prices, caplog, price):
+    prices["Eagle3"] = price
+    command("distill", *small_job)
+    assert caplog.text.index("Plan:") < caplog.text.index("Replies:")
+    assert ("No accept length could pay" in caplog.text) == (price > 1)

@@ -1,0 +1,198 @@
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from distill.repetition import loops
+from distill.sampling import Sampler
+from eval import run as eval_run
+from eval.decode import Decoded, decode
+from eval.report import counts, outputs, slices, words
+from eval.select import Candidate, Race
+from eval.stats import Estimate, paired_ratio, speedup
+from eval.verdict import more_prompts
+from tests import chats, tiny
+from tests.tiny import read, write_rows
+
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }}[/b]$\\bad{$'
+
+
+def run(seconds=1.0, rounds=(2, 2), **fields):
+    counted = {"accepted": [n - 1 for n in rounds], "corrected": [True] * len(rounds), "proposed": [3] * len(rounds)}
+    defaults = {"prompt_ids": [1], "output_ids": list(range(sum(rounds) + 1))}
+    return Decoded(rounds=list(rounds), seconds=seconds, **defaults | counted | fields)
+
+
+def test_acceptance_by_position_counts_only_tokens_that_were_tried():
+    """The second round proposed one token only, and the last ended on an accepted stop token."""
+    figures = counts.acceptance(
+        [
+            run(rounds=[1, 2, 4], corrected=[True, False, False]),
+            run(rounds=[3, 2], accepted=[2, 2], corrected=[True, False]),
+        ],
+        3,
+    )
+    assert [(row["tried"], row["accepted"]) for row in figures["positions"]] == [(5, 4), (3, 3), (2, 1)]
+    assert [(row["conditional"], row["cumulative"]) for row in figures["positions"]] == [
+        (0.8, 0.8),
+        (1, 0.6),
+        (0.5, 0.2),
+    ]
+    assert [row["rounds"] for row in figures["histogram"]] == [1, 2, 1, 1]
+    assert figures["accept_lengths"]["per_prompt"] == [7 / 3, 2.5]
+
+
+def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
+    drafted = [run(s, category="slow", prompt_ids=[1] * 300) for s in (2.0, 2.1, 2.2)] + [run(0.5, category="fast")] * 2
+    drafted.append(run(0.5, [4] * 10, output_ids=[7] * 41, category="fast"))
+    race = Race([run()] * 6, {Candidate("a", 3): drafted})
+    tables, looping = slices.slices(race), slices.looping(race)
+    assert [(row["name"], row["surely_slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
+    assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
+    assert "by category: slow (0.48x)." in next(words.warnings({"slices": tables}))
+    assert (looping["count"], looping["without"]["prompts"], looping["without"]["accept_length"]) == (1, 5, 2)
+
+
+def test_a_loop_is_three_repeats_over_32_tokens():
+    sentence = list(range(20))
+    assert [loops(ids) for ids in ([5] * 32, [99, *sentence * 3, 98], [5] * 31, sentence * 2 + sentence[:-1], [])] == [
+        *(True, True, False, False, False)
+    ]
+
+
+def test_a_differing_output_is_located_with_its_logit_gap(target):
+    plain = decode(target, tiny.prompts(1)[0], 8, Sampler(tiny.GREEDY))
+    top = target.source.load()(torch.tensor([plain.prompt_ids + plain.output_ids[:3]])).logits[0, -1].topk(2)
+    other = replace(plain, output_ids=[*plain.output_ids[:3], int(top.indices[1]), 9])
+    result = outputs.losslessness(target, [plain, plain], [plain, other])
+    (difference,) = result["differences"]
+    assert (result["identical"], difference["prompt"], difference["position"]) == (1, 1, 3)
+    assert difference["logit_gap"] == pytest.approx(-top.values.diff().item(), abs=1e-4)
+    assert "more than rounding" in next(words.warnings({"losslessness": result, "runtime": {"precision": "fp32"}}))
+
+
+def test_examples_mark_tokens_and_keep_split_characters_whole():
+    tokenizer = chats.tokenizer()
+    decoded = run(
+        rounds=[3, 2], corrected=[True, False], output_ids=tokenizer.encode("abéde", add_special_tokens=False)
+    )
+    pieces = [(piece["kind"], piece["text"]) for piece in outputs.examples(tokenizer, [decoded])[0]["reply"]]
+    assert pieces == [("own", "a"), ("accepted", "b"), ("corrected", "é"), ("accepted", "d"), ("own", "e")]
+
+
+@pytest.mark.parametrize(("prompts", "turns"), [(4, 1), (12, 3), (48, 1)])
+def test_the_baseline_against_itself_covers_one_about_95_times_in_100(prompts, turns):
+    """The machine drifts, and the turns of a conversation share their luck."""
+    rng, covered = np.random.default_rng(1), 0
+    for _ in range(600):
+        lengths, drift = rng.integers(40, 129, prompts), np.exp(rng.normal(0, 0.05, prompts).cumsum())
+        sides = [
+            [Decoded([], [0] * lengths[n], seconds=s, conversation=n) for n, s in enumerate(side) for _ in range(turns)]
+            for side in lengths * drift * rng.lognormal(0, 0.1, (2, prompts))
+        ]
+        estimate = speedup(*sides)
+        covered += estimate.low < 1 < estimate.high
+    assert 0.92 <= covered / 600 <= 0.98
+
+
+def test_the_prompts_asked_for_would_just_settle_it():
+    def estimate(count):
+        return paired_ratio([(1.05, 1)] * count, [(0.8, 1), (1.2, 1)] * (count // 2))
+
+    more = more_prompts(estimate(20), 20)
+    assert not estimate(20 + (more - 8) // 2 * 2).above_one
+    assert estimate(20 + (more + 1) // 2 * 2).above_one
+    assert more_prompts(Estimate(1.0, 0.9, 1.1), 20) is more_prompts(Estimate(2.0), 1) is None
+
+
+def test_two_turn_files_run_evenly_and_continue_from_the_models_own_reply(command, small_job, capsys):
+    rows = [
+        {"category": "ab"[n > 8], "turns": [f"w{n + 5}", "w4"][: 2 - (n > 8)], "reference": [[1]]} for n in range(12)
+    ]
+    command(
+        "eval", *small_job, f"eval.path={write_rows('q.jsonl', rows)}", "eval.limit=4", "draft=lookup", "run.dir=run"
+    )
+    samples, report = read("run/samples.jsonl"), read("run/report.json")
+    assert [(s["category"], s["turn"]) for s in samples] == [("a", 0), ("a", 1)] * 2 + [("b", 0)] * 2
+    assert samples[1]["prompt_ids"] == [1, 5, 2, *(t for t in samples[0]["output_ids"] if t != 2), 2, 4, 2, 3]
+    assert (report["prompts"], report["conversations"], report["lookup"]) == (6, 4, None)
+    assert "By category" in capsys.readouterr().out
+
+
+def test_the_reports_figures_follow_from_its_raw_counts(command, small_job):
+    command("distill", *small_job, "eval.tree_nodes=[6]", "run.dir=run")
+    report, samples = read("run/report.json"), read("run/samples.jsonl")
+    seconds, rounds = report["speculative"]["seconds"], report["speculative"]["rounds"]
+    assert sum(seconds[part] for part in ("prefill", "draft", "verify", "rest")) == pytest.approx(seconds["total"])
+    assert min(seconds.values()) > 0
+    assert seconds["total"] == pytest.approx(sum(sample["seconds"] for sample in samples))
+    assert sum(row["tokens"] * row["rounds"] for row in report["histogram"]) / rounds == report["accept_length"]
+    assert sum(row["accepted"] for row in report["positions"]) == sum(sum(sample["accepted"]) for sample in samples)
+    assert {row["nodes"] for row in report["selection"]} == {0, 6}
+    assert (report["lookup"]["depth"], report["warnings"]) == (report["depth"], [])
+    assert report["training_curve"][-1]["step"] == 6
+
+
+def test_a_sweep_ends_in_one_winner_and_mismatches_are_warned_of(command, small_job, tmp_path):
+    job = [*small_job, "eval.depths=[2]", "select.evaluations=1"]
+    command("distill", "-m", *job, "drafter=eagle3,lm")
+    command("eval", *job, "target.model=null", "draft=runs/default-*", "run.dir=ranked")
+    report = read("ranked/report.json")
+    first, second = report["ranking"]
+    assert {first["draft"], second["draft"]} == set(map(str, Path("runs").glob("default-*")))
+    assert (report["draft"], report["warnings"]) == (first["draft"], [])
+    assert second["against_winner"]["value"] == pytest.approx(second["speedup"]["value"] / first["speedup"]["value"])
+
+    other = f"target.model={tiny.save_model(tmp_path / 'other', seed=1)}"
+    changes = [other, "sampling.temperature=1", "data.template_args.think=false", "runtime.precision=bf16"]
+    long = write_rows("long.jsonl", [{"prompt": "w5 " * 60}])
+    command("eval", *job, *changes, f"eval.path={long}", f"draft=[{first['draft']},lookup]", "run.dir=other")
+    causes = "other target weights", "chat template", "temperature 0.0", "precision fp32", "trained on at most"
+    warnings = read("other/report.json")["warnings"]
+    assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
+
+
+def test_min_speedup_turns_the_verdict_into_an_exit_code_without_timing_again(command, small_job, monkeypatch):
+    job = [*small_job, "eval.limit=8", "run.dir=run"]
+    command("distill", *job, "eval.min_speedup=0.001")
+    report = read("run/report.json")
+    assert report["verdict"] == "ship"
+    monkeypatch.setattr(eval_run.Race, "run", None)
+    for threshold, code, verdict in ((1000, 4, "do_not_ship"), (report["speedup"]["value"] * 1.001, 3, "inconclusive")):
+        with pytest.raises(SystemExit) as stop:
+            command("distill", *job, f"eval.min_speedup={threshold}")
+        assert (stop.value.code, read("run/report.json")["verdict"]) == (code, verdict)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="needs chromium")
+def test_in_a_browser_the_page_is_whole_and_users_text_stays_text(command, small_job, tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    model = tiny.save_model(tmp_path / "model", tokens=259)
+    chats.tokenizer().save_pretrained(model)
+    rows = write_rows("test.jsonl", [{"prompt": f"{n}{MARKUP}", "category": MARKUP[n:]} for n in range(2)])
+    job = [*small_job, f"target.model={model}", f"eval.path={rows}"]
+    command("distill", *job, "run.dir=run")
+    shutil.move("run", "<b>$x_$&")
+    command("eval", *job, "draft='<b>$x_$&'", "run.dir=shown")
+
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+        page, requests = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(Path("shown/report.html").absolute().as_uri())
+        assert [url for url in requests if not url.startswith("data:")] == [page.url]
+        assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 6
+        assert page.locator("script, h1 b").count() == 0
+        assert page.title() == "Draftsmith: <b>$x_$&"
+        assert MARKUP in page.locator(".example").first.inner_text()
+        assert page.get_by_role("cell", name=MARKUP, exact=True).count() == 1
+        colour = "node => getComputedStyle(node).backgroundColor"
+        assert len({page.locator(kind).first.evaluate(colour) for kind in (".accepted", ".corrected", ".own")}) == 3
+        page.set_viewport_size({"width": 380, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380

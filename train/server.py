@@ -1,0 +1,116 @@
+"""Replies from an OpenAI-compatible server that serves the target."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from conf.schema import ServerConfig
+from distill.batch import Document
+from distill.data.chat import as_request
+from distill.data.conversation import Chat, Prompt
+from distill.data.render import Renderer
+from distill.data.rows import BadRow
+from distill.data.shapes import reply_of
+from distill.errors import UserError, require
+from distill.files import digest
+from distill.pretrained import Pretrained
+from distill.sampling import Sampling
+from eval.client import Client, Refused, concurrently
+
+log = logging.getLogger(__name__)
+
+_HOPELESS = 20  # So many refusals in a row are not the prompts' fault.
+
+
+class ServerWriter:
+    def __init__(
+        self, config: ServerConfig, renderer: Renderer, target: Pretrained, sampling: Sampling, length: int, seed: int
+    ) -> None:
+        self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
+        self.client, self.size = Client(str(config.url), config), target.config.vocab_size
+        self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
+        self._other_template = False
+        # A server fills in its own top-k and min-p unless told, and the replies must follow the run's sampling.
+        self._body: dict[str, Any] = asdict(sampling) | {
+            "top_k": sampling.top_k or -1,
+            "min_p": 0,
+            "max_tokens": length,
+        }
+        self._body |= {"model": self.client.model(), "skip_special_tokens": False}
+        if config.api == "completions":  # vLLM's way to ask for the reply's ids, and llama.cpp's.
+            self._body |= {"return_token_ids": True, "logprobs": 1}
+        self.setting = {
+            "server": self._body | config.extra | {"api": config.api, "seed": None if sampling.greedy else seed},
+            "weights": target.fingerprint,
+            "tokenizer": digest(renderer.tokenizer.get_vocab()),
+            "template": renderer.key,
+        }
+
+    def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
+        refusals, in_a_row = [], 0
+        for result in concurrently(self._fetch, prompts, self.config.concurrency, after_step):
+            in_a_row = in_a_row + 1 if isinstance(result, Refused) else 0
+            if isinstance(result, Refused):
+                refusals.append(result)
+                require(
+                    in_a_row < _HOPELESS, f"Every request is refused. {result} server.extra.<field>=null drops a field."
+                )
+            else:
+                yield result, None
+        if refusals:
+            log.warning("%d prompts got no reply, and are left out. The first: %s", len(refusals), refusals[0])
+        if self._other_template:
+            log.warning("The server's prompts have other lengths than ours: its template or tokenizer differs.")
+
+    def _fetch(self, prompt: Prompt) -> Document | Refused:
+        chat, body = self.chats.get(prompt), self._body | {"seed": int(digest([self.seed, prompt])[:7], 16)}
+        if self.config.api == "chat":
+            if chat is None or not self.renderer.template.applies(chat):
+                raise UserError(
+                    "The chat API takes messages, and the data holds token ids or raw text. Unset server.api."
+                )
+            options = self.renderer.template.options | chat.options
+            body |= {
+                "messages": as_request(chat).messages,
+                "tools": chat.tools,
+                "chat_template_kwargs": options or None,
+            }
+        else:
+            body["prompt"] = prompt
+        body = {key: value for key, value in (body | self.config.extra).items() if value is not None}
+        try:
+            response = self.client.json("/v1/chat/completions" if "messages" in body else "/v1/completions", body)
+            usage, choice = response.get("usage") or {}, response["choices"][0]
+            self._other_template |= usage.get("prompt_tokens", len(prompt)) != len(prompt)
+            if choice.get("finish_reason") in ("abort", "error", "content_filter"):
+                return Refused(f"The server ended a reply with {choice['finish_reason']}.")
+            if chat is not None and "messages" in body:
+                answered = Chat([*chat.messages, reply_of(choice)], (), chat.tools, chat.options)
+                return Document(prompt, self.renderer.reply(answered, len(chat.messages), prompt))
+            return Document(prompt, self._ids(prompt, choice, usage.get("completion_tokens")))
+        except Refused as refusal:
+            return refusal
+        except BadRow as reason:
+            return Refused(f"The reply is unusable: {reason}.")
+        except (LookupError, TypeError, AttributeError):
+            raise UserError(f"{self.client.root} does not answer as an OpenAI server does. Check server.url.") from None
+
+    def _ids(self, prompt: Prompt, choice: dict[str, Any], count: int | None) -> tuple[int, ...]:
+        """The server's own if it gives them all, since text does not always tokenise back to what was drawn."""
+        ids = choice.get("token_ids") or [
+            token.get("id") for token in (choice.get("logprobs") or {}).get("content") or ()
+        ]
+        if (
+            not ids
+            or None in ids
+            or len(ids) + 1 < (count or 0)
+            or (len(ids) + 1 == count and choice["finish_reason"] != "stop")
+        ):
+            ids = self.renderer.continuation(prompt, choice["text"])
+        require(
+            all(0 <= token < self.size for token in ids),
+            "The server's token ids are not the target's. Check server.model.",
+        )
+        ended = choice.get("finish_reason") == "stop" and self.renderer.stop_tokens.isdisjoint(ids[-1:])
+        return (*ids, *(self.renderer.end_of_turn if ended else ()))
