@@ -5,7 +5,6 @@ Pass the run's own overrides, and its folder as draft=.
 
 import argparse
 import json
-import math
 from pathlib import Path
 
 import numpy as np
@@ -25,12 +24,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     samples = [json.loads(line) for line in lines]
     prompts = [Document(tuple(sample["prompt_ids"]), ()) for sample in samples]
     document = typical(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
-    depth = report["depth"]
-    if report["min_confidence"]:  # The depth was only a ceiling.
-        depth = np.mean([count for sample in samples for count in sample["proposed"]])
-    depths, draft = sorted({math.floor(depth), math.ceil(depth)}), untrained(config.drafter, bench.target, document)
-    (costs,) = round_costs(bench, {"": draft.tuned()}, depths, document, REPEATS).values()
-    predicted = float(np.interp(depth, depths, [cost.speedup(report["accept_length"]) for cost in costs]))
+    depth, draft = report["depth"], untrained(config.drafter, bench.target, document).tuned()
+    (cost,) = round_costs(bench, draft, [depth], document, REPEATS)
+    predicted = cost.speedup(report["accept_length"])
     measured = report["speedup"]["value"]
     row = [depth, report["accept_length"], predicted, measured, f"{predicted / measured - 1:+.1%}"]
     show(str(folder), ["Depth", "Accept length", "Predicted", "Measured", "Error"], [row])

@@ -28,7 +28,7 @@ from eval.predict import Replay
 from eval.stats import paired_ratio
 from train.corpus import build_corpus
 
-_COLUMNS = ("Change", "Steps", "Minutes", "Selection", "Test", "Test, against the first row")
+_COLUMNS = ("Change", "Steps", "Minutes", "Selection", "Against the first row", "Test", "Against the first row")
 
 
 @dataclass
@@ -56,10 +56,8 @@ class Scorer:
             source = open_target(config)
             select = replace(config.select, limit=self.prompts["selection"])
             wider = replace(config, select=select, eval=replace(config.eval, limit=self.prompts["test"]))
-            self._shared[key] = (
-                Replay(load_bench(config, source).target, config.sampling),
-                read_data(wider, source).splits,
-            )
+            replay = Replay(load_bench(config, source).target, config.sampling)
+            self._shared[key] = replay, read_data(wider, source).splits
         return self._shared[key]
 
 
@@ -81,18 +79,28 @@ def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str
         for label, config in trained([*common, *base], sweep.split()):
             score = scorer.score(config)
             reference = reference or score
-            lengths = [
-                sum(t for t, _ in score[name]) / sum(r for _, r in score[name]) for name in ("selection", "test")
-            ]
-            gain = paired_ratio(score["test"], reference["test"])
-            change = "{:+.1%} ({:+.1%} to {:+.1%})".format(*(x - 1 for x in (gain.value, gain.low, gain.high) if x))
-            cells = [f"`{label}`" if label else "none", score["step"], f"{score['train/seconds'] / 60:.1f}"]
-            rows.append([*cells, *(f"{length:.2f}" for length in lengths), "" if score is reference else change])
+            cells = {
+                name: _cells(score[name], None if score is reference else reference[name]) for name in scorer.prompts
+            }
+            minutes = f"{score['train/seconds'] / 60:.1f}"
+            rows.append(
+                [f"`{label}`" if label else "None", score["step"], minutes, *cells["selection"], *cells["test"]]
+            )
             # Only the selection figure is printed, so that the next arm is not chosen by the test.
-            print(f"{section['title']}: {label}: {lengths[0]:.3f} after {score['step']} steps", flush=True)
+            print(f"{section['title']}, {label}, {score['step']} steps:", *cells["selection"], flush=True)
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (_COLUMNS, ["---"] * len(_COLUMNS), *rows)]
     setting = [f"With `{' '.join(base)}`.", ""] if base else []
     return "\n".join([f"### {section['title']}", "", *setting, *lines])
+
+
+def _cells(counts: list[list[float]], reference: list[list[float]] | None) -> tuple[str, str]:
+    """The accept length, and its gain with the paired interval."""
+    length = f"{sum(tokens for tokens, _ in counts) / sum(rounds for _, rounds in counts):.2f}"
+    if reference is None:
+        return length, ""
+    gain = paired_ratio(counts, reference)
+    interval = f" ({gain.low - 1:+.1%} to {gain.high - 1:+.1%})" if gain.low and gain.high else ""
+    return length, f"{gain.value - 1:+.1%}{interval}"
 
 
 def main() -> None:

@@ -3,7 +3,7 @@ common: +experiment=screen run.name=screen wandb.mode=disabled
 prompts: {selection: 48, test: 100}
 depth: 7
 sections:
-  - title: Levers
+  - title: Levers, greedy
     sweeps:
       - ""
       - drafter.taps=[15,22,29],[27,28,29]
@@ -12,3 +12,19 @@ sections:
       - drafter.vocab_size=2048
       - train.optimizer=adamw
       - train.lr=0.008
+      - data.limit=128
+  - title: Objectives at temperature 1
+    base: sampling.temperature=1
+    sweeps: &objectives
+      - objective=kl,lk,accept,tv,ce,jsd,reverse_kl
+  - title: Objectives, greedy
+    sweeps: *objectives
+  - title: Families, greedy
+    sweeps: &families
+      - drafter=eagle3_small
+      - drafter=dflash_small train.max_anchors=48
+      - drafter=dspark_small drafter.markov_rank=64 train.max_anchors=48
+      - drafter=lm drafter.layers=2 drafter.vocab_size=4096 train.lr=0.002
+  - title: Families at temperature 1
+    base: sampling.temperature=1
+    sweeps: *families

@@ -14,6 +14,7 @@ import torch
 import transformers
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -49,7 +50,13 @@ def run_command(job: Callable[[Config], int | None]) -> None:
             os.environ.get("WORLD_SIZE", "1") == "1",
             "A job runs in one process, on one device. Start it without torchrun, or with --nproc-per-node=1.",
         )
-        codes.append(job(config) or 0)
+        try:
+            codes.append(job(config) or 0)
+        except UserError as error:
+            if HydraConfig.get().mode != RunMode.MULTIRUN:
+                raise
+            print(f"Error: {error}", file=sys.stderr)
+            codes.append(1)
 
     _set_up_logging()
     sys.argv[1:] = map(_quoted, sys.argv[1:])

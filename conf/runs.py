@@ -31,7 +31,8 @@ _WRITTEN = (
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
     *("run.", "wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
-    *("plan.", "eval.min_speedup.", "eval.lookup.", "data.max_bad_share."),
+    *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
+    "data.max_bad_share.",
     *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
     *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs."),
     *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
@@ -61,6 +62,11 @@ def settings_of(config: Config) -> dict[str, Any]:
     }
 
 
+def decoding_of(config: Config) -> dict[str, Any]:
+    """What decides the result of timing, though not of training."""
+    return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
+
+
 def _defaults(choice: Any) -> dict[str, Any]:
     return {f.name: f.default for f in dataclasses.fields(choice) if f.default is not dataclasses.MISSING}
 
@@ -70,7 +76,7 @@ def run_folder(config: Config, job: str | None = None) -> Path:
     name, identity = (config.run.name or "default").replace("/", "-"), settings_of(config)
     if job:
         name, identity = f"{name}-{job}", identity | {"draft": config.draft, "limit": config.eval.limit}
-        identity |= flatten(config.runtime)
+        identity |= flatten(config.runtime) | decoding_of(config)
     return Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
 
 

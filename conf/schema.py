@@ -117,11 +117,12 @@ class EvalConfig(Prompts):
 class PlanConfig:
     accept_lengths: list[float] = field(default_factory=lambda: [1.5, 2.0, 3.0, 4.0])
     max_batch: int = 256
+    prompts: int | None = None
 
     def __post_init__(self) -> None:
         rules = _Rules("plan", self)
         rules.each_between(1, math.inf, "accept_lengths", "[2,3.5]")
-        rules.at_least(1, "max_batch")
+        rules.at_least(1, "max_batch", "prompts")
 
 
 @dataclass
@@ -160,6 +161,8 @@ class ServerConfig:
         require(plain, "server.url must look like http://localhost:8000/v1, with no password or query in it.")
         named = re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
         require(named, "server.key_variable must be the name of an environment variable, in capitals, not the key.")
+        secret = any(re.search("api.?key|authorization|secret|password", name.lower()) for name in self.extra)
+        require(not secret, "server.extra is stored with the run. Put the key in the variable server.key_variable.")
 
 
 @dataclass

@@ -39,6 +39,7 @@ class ReplyWriter:
     seed: int = 0
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.
+    stops: frozenset[int] = frozenset()  # Besides the target's.
 
     @property
     def setting(self) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class ReplyWriter:
         return {
             "weights": self.target.source.fingerprint,
             "dtype": str(self.target.runtime.dtype),
-            "stop_tokens": sorted(self.target.stop_tokens),
+            "stop_tokens": sorted(self.target.stop_tokens | self.stops),
             "max_new_tokens": self.max_new_tokens,
             "sampling": None if self.sampling.greedy else asdict(self.sampling) | {"seed": self.seed},
         }
@@ -122,9 +123,10 @@ class ReplyWriter:
 
     def _retire(self, cache: KVCache, rows: list[_Row]) -> Iterator[tuple[Document, Tensor | None]]:
         """Hand over finished rows. The last row fills each gap, so the batch stays one slice of the cache."""
+        stops = self.target.stop_tokens | self.stops
         for index in reversed(range(len(rows))):
             row = rows[index]
-            if row.reply[-1] in self.target.stop_tokens or len(row.reply) == self.max_new_tokens:
+            if row.reply[-1] in stops or len(row.reply) == self.max_new_tokens:
                 last = rows.pop()
                 if last is not row:
                     rows[index] = last

@@ -94,22 +94,19 @@ def run_budget(
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
     if train.minutes:
         steps = min(train.max_steps or sys.maxsize, math.ceil(60 * train.minutes / step_seconds))
-    plain = cost.prefill + reply * cost.plain
-    drafted, shapes = (
-        plain / cost.speedup(_ACCEPT_LENGTH),
-        select.finalists * len(costs) * (1 + len(config.eval.tree_nodes)),
-    )
+    plain = cost.prefill + cost.reply_tokens * cost.plain
+    drafted = plain / cost.speedup(_ACCEPT_LENGTH)
+    shapes = select.finalists * len(costs) * (1 + len(config.eval.tree_nodes))
+    race = select.timed_limit * (plain + shapes * drafted) if shapes > 1 else 0
     seconds = {
         "replies": count * (writing if config.replies.source == "target" else cached * reading),
         "training": steps * step_seconds,
-        "selection": select.evaluations * select.limit * (drafted + reading)
-        + (shapes > 1) * select.timed_limit * (plain + shapes * drafted),
+        "selection": select.evaluations * select.limit * (drafted + reading) + race,
         "test": (config.eval.limit or count // 18) * (plain * (1 + config.eval.lookup) + drafted),
     }
     disk = {"features": features * cached, "replies": count * reply * 4}
-    disk["run"] = round(
-        (select.finalists + 2) * step["draft_bytes"] + 2 * step["state_bytes"]
-    )  # While both are saved anew.
+    # While a checkpoint and the state are saved anew, the old ones still exist.
+    disk["run"] = round((select.finalists + 2) * step["draft_bytes"] + 2 * step["state_bytes"])
     return {
         "prompts": count,
         "steps": steps,

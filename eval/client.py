@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from multiprocessing import TimeoutError as StillWaiting
 from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
@@ -23,6 +25,14 @@ class Refused(UserError):
     """The server will not serve this request, though it may serve others."""
 
 
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """Servers also send fractions, which the standard does not allow. What is unreadable asks for no wait."""
+        with suppress(urllib3.exceptions.InvalidHeader):
+            return super().parse_retry_after(retry_after)
+        return float(retry_after) if re.fullmatch(r"\d{1,4}\.\d+", retry_after.strip()) else 0.0
+
+
 class Client:
     def __init__(self, url: str, config: ServerConfig) -> None:
         self.root, self.config = url.rstrip("/").removesuffix("/v1"), config
@@ -30,7 +40,7 @@ class Client:
         require(
             self._key.isascii() and self._key.isprintable(), f"${config.key_variable} holds characters that no key has."
         )
-        retries = urllib3.Retry(
+        retries = _Retry(
             config.retries,
             allowed_methods=None,
             status_forcelist=_PASSING,

@@ -6,14 +6,16 @@ A draft's cost does not depend on what it has learnt, so an untrained one will d
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+import numpy as np
 import torch
 
 from distill.batch import Document
 from distill.drafters.base import Corpus, Drafter, Proposer
+from distill.drafters.block import Block
 from distill.drafters.recipe import Recipe
 from distill.proposal import Shape
 from distill.runtime.cache import KVCache
@@ -21,7 +23,7 @@ from distill.target import Features, Target
 from eval.decode import Decoding
 from eval.measure import Bench
 
-_LONGEST_PASS = 2.0  # Seconds. Larger batches are not tried once a pass takes this long.
+_LONGEST_PASS = 1.0  # Seconds. Larger batches are not tried once a pass takes this long.
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,32 @@ class RoundCost:
     plain: float  # A step of plain decoding.
     prefill: float
     reply_tokens: float
+    parallel: bool = False  # It drafts a whole block in one pass.
+    min_confidence: float = 0.0
+
+    def drafted(self, accept_length: float) -> float:
+        """Tokens in a mean chain. One that is cut is taken to end where a steady acceptance rate would cut it."""
+        if not self.min_confidence:
+            return self.depth
+        lengths = np.arange(1, self.depth + 1)
+        gains = [1 + (self.min_confidence ** (lengths[:length] / length)).sum() for length in lengths]
+        return float(np.interp(accept_length, gains, lengths))
+
+    def parts(self, accept_length: float) -> tuple[float, float]:
+        """The draft's part of a mean round, and the rest."""
+        share = self.drafted(accept_length) / self.depth
+        widening = self.round - self.draft - self.plain
+        return self.draft * (1 if self.parallel else share), self.plain + share * widening
 
     def speedup(self, accept_length: float) -> float:
         later = self.reply_tokens - 1
-        return (self.prefill + later * self.plain) / (self.prefill + self.start + later / accept_length * self.round)
+        rounds = later / accept_length * sum(self.parts(accept_length))
+        return (self.prefill + later * self.plain) / (self.prefill + self.start + rounds)
 
     @property
     def break_even(self) -> float | None:
-        """The accept length at which the speedup is 1; None if the depth does not allow as much."""
-        saved = self.plain - self.start / max(1.0, self.reply_tokens - 1)
-        return self.round / saved if self.round < saved * (self.depth + 1) else None
+        """The least accept length, in hundredths, that pays; None if the depth does not allow as much."""
+        return next((n / 100 for n in range(100, 100 * self.depth + 101) if self.speedup(n / 100) > 1), None)
 
 
 def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
@@ -66,30 +84,36 @@ def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
 
 
 def round_costs(
-    bench: Bench, drafts: Mapping[str, Proposer], depths: Sequence[int], document: Document, repeats: int
-) -> dict[str, list[RoundCost]]:
-    """Real rounds of the decode loop, in the middle of a typical reply."""
-    target, prompt = bench.target, document.prompt
+    bench: Bench, draft: Proposer, depths: Sequence[int], document: Document, repeats: int
+) -> list[RoundCost]:
+    """Real rounds of the decode loop, with whole chains, in the middle of a typical reply."""
+    target, prompt, sampler = bench.target, document.prompt, bench.sampler(document.prompt)
     room = max(1, target.source.context_length - (repeats + 1) * sum(depth + 1 for depth in depths) - 1)
-    middle, prefills = (prompt + document.reply[: len(document.reply) // 2])[:room], []
-    arms: dict[str | None, Proposer | None] = {None: None} | dict(drafts)
-    decodings = {name: Decoding(target, middle, bench.sampler(prompt), d, bench.verifier) for name, d in arms.items()}
-    for _ in range(min(3, repeats)):
-        prefills.append(Decoding(target, prompt, bench.sampler(prompt)).result.seconds)
+    middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
+    plain, drafted = (Decoding(target, middle, sampler, each, bench.verifier) for each in (None, draft))
     seconds, drafting = defaultdict(list), defaultdict(list)
-    for _, depth, (name, decoding) in itertools.product(range(repeats + 1), depths, decodings.items()):
-        depth, drafted = 0 if name is None else depth, decoding.result.draft_seconds
-        seconds[name, depth].append(timed(target, functools.partial(decoding.round, Shape(depth))))
-        drafting[name, depth].append(decoding.result.draft_seconds - drafted)
-    shared, costs = (median(seconds[None, 0][1:]), median(prefills), len(document.reply)), {}
-    for name, draft in drafts.items():
-        width = len(draft.feature_layers) * target.config.hidden_size
-        taps = torch.randn(len(prompt), width, device=target.runtime.device, dtype=target.runtime.dtype)
-        start = min(timed(target, functools.partial(draft.start, [*prompt, prompt[-1]], taps)) for _ in range(2))
-        costs[name] = [
-            RoundCost(d, median(seconds[name, d][1:]), median(drafting[name, d][1:]), start, *shared) for d in depths
-        ]
-    return costs
+    for _, depth in itertools.product(range(repeats + 1), depths):  # The first of each is a warm-up.
+        seconds[0].append(timed(target, functools.partial(plain.round, Shape(0))))
+        before = drafted.result.draft_seconds
+        seconds[depth].append(timed(target, functools.partial(drafted.round, Shape(depth))))
+        drafting[depth].append(drafted.result.draft_seconds - before)
+    prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
+    taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
+    start = min(timed(target, functools.partial(draft.start, [*prompt, prompt[-1]], taps)) for _ in range(2))
+    return [
+        RoundCost(
+            depth=depth,
+            round=median(seconds[depth][1:]),
+            draft=median(drafting[depth][1:]),
+            start=start,
+            plain=median(seconds[0][1:]),
+            prefill=prefill,
+            reply_tokens=len(document.reply),
+            parallel=isinstance(draft, Block),
+            min_confidence=bench.min_confidence,
+        )
+        for depth in depths
+    ]
 
 
 def pass_costs(
@@ -100,9 +124,7 @@ def pass_costs(
     context = min(context, target.source.context_length - max(widths))
     capacity = context + max(widths)
     for batch in batches:
-        if costs and (
-            batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS / 2
-        ):
+        if costs and (batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS):
             break
         cache, seconds = KVCache(target.runtime, batch, capacity), defaultdict(list)
         for _, width in itertools.product(range(6 if batch < 16 else 3), widths):
@@ -117,19 +139,16 @@ def _score(target: Target, cache: KVCache, tokens: torch.Tensor, context: int) -
     target.logits(target.read(cache, tokens, [context] * len(tokens)).final)
 
 
-def stops_paying(
-    cost: RoundCost, accept_length: float, passes: dict[int, dict[int, float]], parallel: bool
-) -> int | None:
+def stops_paying(cost: RoundCost, accept_length: float, passes: dict[int, dict[int, float]]) -> int | None:
     """The smallest measured batch at which decoding is no faster with the draft; None if there is none.
 
-    Drafts decode one row, so their cost is taken to grow as the target's does at the same width: one token, or
-    the whole block if they draft it in `parallel`.
+    Drafts decode one row, so their cost is taken to grow as the target's does at the same width.
     """
-    width = cost.depth + 1
-    own = width if parallel else 1
+    width, (draft, rest) = cost.depth + 1, cost.parts(accept_length)
+    own = width if cost.parallel else 1
     for batch, seconds in passes.items():
-        drafting = cost.draft * seconds[own] / passes[1][own]
-        verifying = (cost.round - cost.draft) * seconds[width] / passes[1][width]
+        drafting = draft * seconds[own] / passes[1][own]
+        verifying = rest * seconds[width] / passes[1][width]
         if accept_length * cost.plain * seconds[1] / passes[1][1] <= drafting + verifying:
             return batch
     return None

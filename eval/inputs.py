@@ -1,5 +1,6 @@
 """From a config to the prompts and the target, the same way in every command."""
 
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +11,11 @@ from typing import Any
 from conf.schema import Config
 from conf.sources import SELF, rows_needed, sources_of
 from distill.data.chat import Template
-from distill.data.conversation import Conversation, Prompt
+from distill.data.conversation import Conversation
 from distill.data.prompts import Reading, read_prompts
 from distill.data.readers import Source
 from distill.data.render import Renderer
-from distill.data.self_prompts import SelfPrompts
+from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
 from distill.data.splits import evenly, mix, split
 from distill.data.spool import View
 from distill.errors import UserError, require
@@ -40,9 +41,15 @@ def open_target(config: Config) -> Pretrained:
 
 
 def load_bench(config: Config, source: Pretrained) -> Bench:
-    target, chosen = Target(source, Runtime.choose(**vars(config.runtime))), config.eval
-    decoding = chosen.min_confidence, chosen.block_verification
-    return Bench(target, config.sampling, chosen.max_new_tokens, config.seed, *decoding, renderer_of(config, source))
+    return Bench(
+        Target(source, Runtime.choose(**vars(config.runtime))),
+        config.sampling,
+        config.eval.max_new_tokens,
+        config.seed,
+        min_confidence=config.eval.min_confidence,
+        block_verification=config.eval.block_verification,
+        renderer=renderer_of(config, source),
+    )
 
 
 def renderer_of(config: Config, target: Pretrained) -> Renderer:
@@ -63,7 +70,7 @@ class Splits:
     training: Sequence[Conversation] = ()
     selection: Sequence[Conversation] = ()
     test: Sequence[Conversation] = ()
-    held_out: frozenset[Prompt] = frozenset()  # All prompts for selection and test, whatever their limits.
+    held_out: frozenset[int] = frozenset()  # Hashes of all prompts for selection and test, whatever their limits.
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Data:
 def read_data(config: Config, target: Pretrained) -> Data:
     """Training, selection and test prompts, disjoint and cut to their limits."""
     require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
-    sources = [_written(source, config, target) for source in sources_of(config.data, "data")]
+    sources = [_on_disk(source, config, target) for source in sources_of(config.data, "data")]
     test = read_section(config, target, "eval") if config.eval.path else None
     sources = [source for source in sources if source.path != SELF]
     if not sources:
@@ -87,14 +94,14 @@ def read_data(config: Config, target: Pretrained) -> Data:
     parts = split(entries, test.entries if test else ())
     training = mix(parts.training, entries, [source.weight for source in sources], config.data.limit)
     selection = evenly(parts.selection, entries, config.select.limit)
+    held_out = itertools.chain(
+        View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()
+    )
     splits = Splits(
         View(reading.conversations, training),
         list(View(reading.conversations, selection)),
         _sample(test, range(len(test.entries)), config) if test else _sample(reading, parts.test, config),
-        frozenset(
-            c.prompt
-            for c in (*View(reading.conversations, parts.selection + parts.test), *(test.conversations if test else ()))
-        ),
+        frozenset(hash(conversation.prompt) for conversation in held_out),
     )
     counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
     if len(sources) > 1:
@@ -120,7 +127,7 @@ def read_test_data(config: Config, target: Pretrained) -> Data:
 
 def read_section(config: Config, target: Pretrained, section: str) -> Reading:
     """All that `data.path` or `eval.path` holds, unsplit."""
-    sources = [_written(source, config, target) for source in sources_of(getattr(config, section), section)]
+    sources = [_on_disk(source, config, target) for source in sources_of(getattr(config, section), section)]
     return read_prompts(sources, renderer_of(config, target), False, config.data.max_bad_share)
 
 
@@ -134,15 +141,17 @@ def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, **counts, "used": used}
 
 
-def _written(source: Source, config: Config, target: Pretrained) -> Source:
+def _on_disk(source: Source, config: Config, target: Pretrained) -> Source:
     """For `data=self`, the file of the target's own prompts, which is written if need be."""
     if source.path != SELF:
         return source
-    root, count = Path(config.cache.dir).expanduser(), rows_needed(config.data.limit or config.eval.limit or 0)
-    prompts = SelfPrompts(root, renderer_of(config, target), target.fingerprint, count, config.reply_seed)
+    renderer = renderer_of(config, target)
+    if config.dry_run:  # Even finding them in the cache would read the weights, for their fingerprint.
+        require(renderer.template.source, NEEDS_TEMPLATE)
+        log.info("The target will write its own prompts, which a dry run leaves out.")
+        return source
+    count = rows_needed(config.data.limit or config.eval.limit or 0)
+    prompts = SelfPrompts(Path(config.cache.dir).expanduser(), renderer, target.fingerprint, count, config.reply_seed)
     if not prompts.path.exists():
-        if config.dry_run:
-            log.info("The target can write its own prompts, which a dry run leaves out.")
-            return source
         prompts.write(lambda: load_bench(config, target).target)
     return replace(source, path=str(prompts.path), fields={})

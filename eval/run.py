@@ -63,11 +63,14 @@ def drafts_of(config: Config) -> list[str]:
 def with_target_of(drafts: Sequence[str], config: Config) -> Config:
     """Where no target is set, the one that the drafts were trained for."""
     origins = [] if config.target.model else list(filter(None, map(origin_of, drafts)))
-    targets = {(origin["target"], origin.get("revision")) for origin in origins}
-    require(len(targets) <= 1, "The drafts were trained for different targets. Set target.model.")
-    for model, revision in targets:
-        return replace(config, target=replace(config.target, model=model, revision=revision))
-    return config
+    if not origins:
+        return config
+    require(
+        len({origin["fingerprint"] for origin in origins}) == 1, "The drafts have different targets. Set target.model."
+    )
+    return replace(
+        config, target=replace(config.target, model=origins[0]["target"], revision=origins[0].get("revision"))
+    )
 
 
 def evaluate(config: Config) -> int:

@@ -9,7 +9,9 @@ from distill.drafters.loading import LOOKUP
 from distill.drafters.lookup import Lookup
 from eval.decode import Decoded
 from eval.measure import Arm, Bench, Prompts
-from eval.stats import accept_length, decode_only_speedup, speedup
+from eval.stats import accept_length, decode_only_speedup, speedup, totals
+
+_CLOSE = 1.1  # With few prompts an interval separates nothing, so a larger lead than this wins anyway.
 
 
 class Candidate(NamedTuple):
@@ -74,7 +76,8 @@ class Race:
     def _best(self, candidates: list[Candidate]) -> Candidate:
         """The fastest; where the paired interval cannot separate others from it, the highest accept length."""
         fastest, *others = sorted(candidates, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
-        close = [other for other in others if not speedup(self.runs[other], self.runs[fastest]).above_one]
+        leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in others}
+        close = [other for other, lead in leads.items() if lead.low and not lead.above_one and lead.value < _CLOSE]
         return max([fastest, *close], key=lambda candidate: accept_length(self.runs[candidate]))
 
     def _against_winner(self, runs: list[Decoded]) -> dict[str, Any]:
@@ -86,4 +89,5 @@ class Race:
             "accept_length": accept_length(runs),
             "speedup": asdict(speedup(self.baseline, runs)),
             "decode_only_speedup": decode_only and asdict(decode_only),
+            "speculative": totals(runs),
         }

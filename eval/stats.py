@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +36,18 @@ def accept_length(runs: Sequence[Decoded]) -> float:
     """Tokens emitted per verification, pooled over all rounds."""
     rounds = [count for run in runs for count in run.rounds]
     return sum(rounds) / len(rounds) if rounds else 1.0
+
+
+def totals(runs: Sequence[Decoded]) -> dict[str, Any]:
+    seconds = {part: sum(getattr(run, f"{part}_seconds") for run in runs) for part in ("prefill", "draft", "verify")}
+    total = sum(run.seconds for run in runs)
+    return {
+        "tokens": sum(len(run.output_ids) for run in runs),
+        "rounds": sum(len(run.rounds) for run in runs),
+        "proposed": sum(sum(run.proposed) for run in runs),
+        "accepted": sum(sum(run.accepted) for run in runs),
+        "seconds": seconds | {"rest": total - sum(seconds.values()), "total": total},
+    }
 
 
 def speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate:

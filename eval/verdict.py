@@ -9,6 +9,7 @@ from scipy.special import stdtrit
 from eval.stats import Estimate
 
 EXIT_CODES = {"ship": 0, "inconclusive": 3, "do_not_ship": 4}  # 1 is an error, and 2 a fault of usage.
+_ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that rounding can reverse.
 _MOST_PROMPTS = 100_000
 
 
@@ -19,7 +20,7 @@ def verdict(estimate: Estimate, threshold: float = 1.0) -> str:
 
 
 def more_prompts(estimate: Estimate, prompts: int, threshold: float = 1.0) -> int | None:
-    """How many more would narrow the interval past the threshold, if the estimate and the spread held.
+    """How many more would put the interval past the threshold four times in five, if the estimate is right.
 
     None where there is no interval to judge by, or no practical number would do.
     """
@@ -27,14 +28,20 @@ def more_prompts(estimate: Estimate, prompts: int, threshold: float = 1.0) -> in
         return None
     spread = math.log(estimate.high / estimate.value) / stdtrit(prompts - 1, 0.975) * math.sqrt(prompts)
     counts = np.arange(prompts, prompts + _MOST_PROMPTS)
-    enough = stdtrit(counts - 1, 0.975) * spread / np.sqrt(counts) < abs(math.log(estimate.value / threshold))
+    margins = (stdtrit(counts - 1, 0.975) + stdtrit(counts - 1, 0.8)) * spread / np.sqrt(counts)
+    enough = margins < abs(math.log(estimate.value / threshold))
     return int(enough.argmax()) if enough.any() else None
+
+
+def changes_output(report: dict[str, Any]) -> bool:
+    gaps = [difference["logit_gap"] for difference in (report.get("losslessness") or {}).get("differences", ())]
+    return any(gap > _ROUNDING[report["runtime"]["precision"]] for gap in gaps)
 
 
 def judged(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
     """The report with its verdict, which needs no new measurement when the threshold changes."""
     estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
-    word, more = verdict(estimate, threshold), None
+    word, more = "do_not_ship" if changes_output(report) else verdict(estimate, threshold), None
     if word == "inconclusive":
         more = more_prompts(estimate, report.get("conversations", report["prompts"]), threshold)
     return report | {"verdict": word, "min_speedup": min_speedup, "more_prompts": more}
@@ -47,8 +54,15 @@ def exit_code(report: dict[str, Any]) -> int:
 def explained(report: dict[str, Any]) -> str:
     threshold, more = f"{report['min_speedup'] or 1:g}x", report["more_prompts"]
     if report["verdict"] == "ship":
-        tree = f", with trees of {report['nodes']} nodes" if report.get("nodes") else ""
-        return f"Ship at depth {report['depth']}{tree}. The whole interval lies above {threshold}."
+        settings = {
+            f"trees of {report.get('nodes')} nodes": report.get("nodes"),
+            f"proposals cut at a confidence of {report['min_confidence']:g}": report["min_confidence"],
+            "block verification": report.get("block_verification") and report["sampling"]["temperature"],
+        }
+        needs = "".join(f", with {words}" for words, used in settings.items() if used)
+        return f"Ship at depth {report['depth']}{needs}. The whole interval lies above {threshold}."
+    if changes_output(report):
+        return "Do not ship. An output differs from plain decoding's by more than rounding explains."
     if report["verdict"] == "do_not_ship":
         return f"Do not ship. On this device, the whole interval lies below {threshold}."
     if report["speedup"]["low"] is None:
@@ -56,5 +70,6 @@ def explained(report: dict[str, Any]) -> str:
     if more is None:
         return f"Inconclusive. The speedup is too close to {threshold} for more prompts to settle it."
     return (
-        f"Inconclusive. The interval includes {threshold}; about {more} more test prompts (eval.limit) would settle it."
+        f"Inconclusive. The interval includes {threshold}; about {more} more test prompts would settle it. "
+        "Raise eval.limit, or bring more in eval.path."
     )

@@ -9,12 +9,11 @@ from pathlib import Path
 
 from conf.schema import Config
 from distill.batch import Document
-from distill.data.conversation import Chat, Conversation, Prompt, Turn
-from distill.data.render import Renderer
+from distill.data.conversation import Chat, Conversation, Turn
+from distill.data.render import Renderer, has_reply
 from distill.data.spool import Spool
 from distill.drafters.base import Corpus
 from distill.errors import require
-from distill.files import digest
 from distill.generation import ReplyWriter
 from distill.pretrained import Pretrained
 from distill.target import Target
@@ -30,7 +29,7 @@ NOTHING_TO_LEARN = "No token is supervised: every reply is missing or ends at it
 
 
 def build_corpus(
-    config: Config, target: Target, conversations: Sequence[Conversation], held_out: Container[Prompt] = ()
+    config: Config, target: Target, conversations: Sequence[Conversation], held_out: Container[int] = ()
 ) -> Corpus:
     root = Path(config.cache.dir).expanduser()
     features = FeatureSource(target, config.drafter.feature_layers(target.source), config.features.taps)
@@ -62,18 +61,26 @@ def logged_documents(config: Config, target: Pretrained, turns: Iterable[Turn]) 
 class _Turns:
     """Logs repeat a conversation's history in every row, and each of its turns should count once."""
 
-    def __init__(self, renderer: Renderer, held_out: Container[Prompt]) -> None:
+    def __init__(self, renderer: Renderer, held_out: Container[int]) -> None:
         self.renderer, self._held_out = renderer, held_out
 
-    def of(self, conversations: Iterable[Conversation], logged: bool = False) -> Iterator[Turn]:
+    def of(self, conversations: Sequence[Conversation], logged: bool = False) -> Iterator[Turn]:
+        # A row's own response goes before its copies in later rows' history, which may have lost their reasoning.
+        answered = {hash(c.prompt) for c in conversations if _ends_in_reply(c)} if logged else ()
         passes, seen = Counter[int](), set()
         for conversation in conversations:
             passes[row := hash(repr(conversation))] += 1  # A weighted source repeats whole rows, on purpose.
             for turn in self.renderer.turns(conversation, logged):
-                key = digest([turn.prompt, logged and turn.reply, passes[row]])
-                if key not in seen and turn.prompt not in self._held_out:
+                prompt = hash(turn.prompt)
+                key, is_copy = hash((prompt, logged and turn.reply, passes[row])), turn.prompt != conversation.prompt
+                if not (key in seen or prompt in self._held_out or (is_copy and prompt in answered)):
                     seen.add(key)
                     yield turn
+
+
+def _ends_in_reply(conversation: Conversation) -> bool:
+    chat = conversation.content
+    return isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant" and has_reply(chat.messages[-1])
 
 
 def _written(
@@ -96,6 +103,7 @@ def _written(
             block = list(wave[first : first + _BLOCK])
             if isinstance(writer, ServerWriter):
                 writer.chats = {turn.prompt: turn.chat for turn in block}
+                writer.has_served |= any(map(replies.get, writer.chats))
             else:
                 writer = replace(writer, taps=None if features.store is None else features.taps)
             yield from replies.fill([turn.prompt for turn in block], writer, features.store)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.entry import run_command
-from conf.runs import open_run, record_settings, require_same_weights
+from conf.runs import decoding_of, open_run, record_settings, require_same_weights
 from conf.schema import Config
 from distill.batch import Document
 from distill.drafters.base import Corpus
@@ -47,7 +47,7 @@ def distill(config: Config) -> int:
         require_same_weights(folder, weights)
         record_settings(folder, settings, weights, config)
 
-        tested_on = digest([list(map(ascii, data.splits.test)), bench.target.runtime.describe(), config.eval.lookup])
+        tested_on = digest([list(map(ascii, data.splits.test)), _timed_on(config, bench), config.eval.lookup])
         report = read_json(folder / "report.json", FORMAT_VERSION) if (folder / "report.json").exists() else {}
         if report.get("tested_on") == tested_on and (folder / "best").is_dir():
             log.info("This run is finished.")
@@ -64,13 +64,17 @@ def distill(config: Config) -> int:
         return exit_code(report)
 
 
+def _timed_on(config: Config, bench: Bench) -> dict[str, Any]:
+    return bench.target.runtime.describe() | decoding_of(config)
+
+
 def _selection(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> dict[str, Any]:
     """Train and select, unless that is done. The winner is in best/."""
-    path, best, runtime = folder / "selection.json", folder / "best", bench.target.runtime.describe()
+    path, best, runtime = folder / "selection.json", folder / "best", _timed_on(config, bench)
     prompts = splits.selection[: config.select.timed_limit]
     if path.exists() and best.is_dir():
         selection = read_json(path, FORMAT_VERSION)
-        if selection["runtime"] != runtime:  # The best depth belongs to the hardware.
+        if selection["runtime"] != runtime:  # The best depth belongs to the hardware and the decoding.
             selection |= _select(config, bench, {selection["checkpoint"]: best}, prompts)
     else:
         steps, finalists = _train(config, bench, splits, tracker, folder)

@@ -20,7 +20,7 @@ from eval.client import Client, Refused, concurrently
 
 log = logging.getLogger(__name__)
 
-_HOPELESS = 20  # So many refusals in a row are not the prompts' fault.
+_HOPELESS = 20  # So many refusals before any reply are not the prompts' fault.
 
 
 class ServerWriter:
@@ -30,6 +30,7 @@ class ServerWriter:
         self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
         self.client, self.size = Client(str(config.url), config), target.config.vocab_size
         self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
+        self.has_served = False  # With these settings, in this job or an earlier one.
         self._other_template = False
         # A server fills in its own top-k and min-p unless told, and the replies must follow the run's sampling.
         self._body: dict[str, Any] = asdict(sampling) | {
@@ -48,16 +49,15 @@ class ServerWriter:
         }
 
     def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
-        refusals, in_a_row = [], 0
+        refusals = []
         for result in concurrently(self._fetch, prompts, self.config.concurrency, after_step):
-            in_a_row = in_a_row + 1 if isinstance(result, Refused) else 0
-            if isinstance(result, Refused):
-                refusals.append(result)
-                require(
-                    in_a_row < _HOPELESS, f"Every request is refused. {result} server.extra.<field>=null drops a field."
-                )
-            else:
+            if isinstance(result, Document):
+                self.has_served = True
                 yield result, None
+                continue
+            refusals.append(result)
+            hopeful = self.has_served or len(refusals) < min(_HOPELESS, len(prompts))
+            require(hopeful, f"Every request is refused. {result} server.extra.<field>=null drops a field.")
         if refusals:
             log.warning("%d prompts got no reply, and are left out. The first: %s", len(refusals), refusals[0])
         if self._other_template:
@@ -98,15 +98,11 @@ class ServerWriter:
 
     def _ids(self, prompt: Prompt, choice: dict[str, Any], count: int | None) -> tuple[int, ...]:
         """The server's own if it gives them all, since text does not always tokenise back to what was drawn."""
-        ids = choice.get("token_ids") or [
-            token.get("id") for token in (choice.get("logprobs") or {}).get("content") or ()
-        ]
-        if (
-            not ids
-            or None in ids
-            or len(ids) + 1 < (count or 0)
-            or (len(ids) + 1 == count and choice["finish_reason"] != "stop")
-        ):
+        scored = (choice.get("logprobs") or {}).get("content") or ()
+        ids = choice.get("token_ids") or [token.get("id") for token in scored]
+        # The count may include an end token that the list does not.
+        unlisted = choice.get("finish_reason") == "stop" and self.renderer.stop_tokens.isdisjoint(ids[-1:])
+        if not ids or None in ids or len(ids) + unlisted < (count or 0):
             ids = self.renderer.continuation(prompt, choice["text"])
         require(
             all(0 <= token < self.size for token in ids),

@@ -1,6 +1,8 @@
 """A chat template's text: what a server builds for a turn, and what the model writes after it."""
 
+import functools
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -11,7 +13,7 @@ from jinja2 import TemplateSyntaxError
 
 from distill.batch import shared_length
 from distill.data.conversation import Chat, Message
-from distill.data.messages import REASONING
+from distill.data.messages import CUT_OFF, REASONING
 from distill.data.rows import BadRow
 from distill.errors import UserError, first_line
 
@@ -36,7 +38,10 @@ class Template:
         if chat.raw or not self.source:
             return False
         first, (opening, ending) = chat.messages[0]["content"].strip(), self._frame
-        return not (opening and ending and first.startswith(opening) and first.endswith(ending))
+        templated = bool(opening and ending) and first.startswith(opening)
+        if templated and not first.endswith(ending):
+            raise BadRow("templated text that does not end where a reply begins", "Give its messages instead.")
+        return not templated
 
     def prompt(self, chat: Chat, count: int) -> str:
         """What the model reads after `count` messages."""
@@ -49,22 +54,29 @@ class Template:
         history, message = chat.messages[:count], chat.messages[count]
         if not self.applies(chat):
             return message["content"]
-        prompt, whole = self.prompt(chat, count), self._render(chat, [*history, message], False)
-        if whole.startswith(prompt):
-            return self._with_reasoning(prompt, whole[len(prompt) :], message)
-        # The template writes a finished turn otherwise than a live one, so a mark shows where the reply begins.
-        marked = self._render(chat, [*history, {"role": "assistant", "content": _MARK}], False)
-        return self._with_reasoning(prompt, whole[shared_length(marked.partition(_MARK)[0], whole) :], message)
+        prompt = self.prompt(chat, count)
+        if prompt.rstrip().endswith(_CLOSE):  # Thinking is off.
+            answer = message["content"].rpartition(_CLOSE)[2].lstrip("\n")
+            message = {key: value for key, value in message.items() if key not in REASONING} | {"content": answer}
+        if message.get(CUT_OFF) and _CLOSE in self.source:
+            return _unfinished(prompt, message)
+        whole, start = self._render(chat, [*history, message], False), len(prompt)
+        if not whole.startswith(prompt):
+            # The template writes a finished turn otherwise than a live one, so a mark shows where the reply begins.
+            marked = self._render(chat, [*history, {"role": "assistant", "content": _MARK}], False)
+            start = shared_length(marked.partition(_MARK)[0], whole)
+        return self._with_reasoning(prompt, whole[start:], message)
 
-    def user_prefix(self) -> str:
-        """All that comes before the first user turn's own text."""
-        return self.prompt(Chat([{"role": "user", "content": _MARK}]), 1).partition(_MARK)[0]
+    def around_user(self) -> tuple[str, str]:
+        """What comes before and after the first user turn's own text."""
+        before, _, after = self._render(Chat([]), [{"role": "user", "content": _MARK}], True).partition(_MARK)
+        return before, after
 
     @cached_property
     def _frame(self) -> tuple[str, str]:
         """The special token that a rendered prompt begins with, and the text that it ends with."""
         with suppress(BadRow):
-            before, _, after = self._render(Chat([]), [{"role": "user", "content": _MARK}], True).partition(_MARK)
+            before, after = self.around_user()
             return next(filter(before.startswith, map(str, self.tokenizer.get_added_vocab())), ""), after.strip()
         return "", ""
 
@@ -72,17 +84,17 @@ class Template:
         """Put back reasoning that the template strips from a finished turn, and open it only once."""
         inline, closed, _ = message["content"].partition(_CLOSE)
         reasoning = message.get(REASONING[0]) or (inline.lstrip().removeprefix(_OPEN) if closed else "")
-        opened, declined = (prompt.rstrip().endswith(tag) for tag in (_OPEN, _CLOSE))
+        opened = prompt.rstrip().endswith(_OPEN)
         if _CLOSE in written:
             return written.lstrip().removeprefix(_OPEN).lstrip("\n") if opened else written
-        if opened or (reasoning and not declined and _CLOSE in self.source and reasoning.strip() not in written):
+        if opened or (reasoning and _CLOSE in self.source and reasoning.strip() not in written):
             return ("" if opened else f"{_OPEN}\n") + f"{reasoning.strip()}\n{_CLOSE}\n\n{written.lstrip()}"
         return written
 
     def _render(self, chat: Chat, messages: list[Message], live: bool) -> str:
         """Where the template refuses the messages, try the forms that such templates take."""
-        options = {"strftime_now": _DATE.strftime} | self.options | chat.options
-        options |= {"tools": chat.tools, "chat_template": self.text, "add_generation_prompt": live, "tokenize": False}
+        options = self.options | chat.options | {"tools": chat.tools, "add_generation_prompt": live, "tokenize": False}
+        options["chat_template"] = _undated(self.tokenizer.get_chat_template(self.text, chat.tools))
         messages, refusal = [self._public(message) for message in messages], None
         for changes in ((), (_with_text_arguments,), (_without_system,), (_with_text_arguments, _without_system)):
             changed = messages
@@ -99,6 +111,20 @@ class Template:
     def _public(self, message: Message) -> Message:
         unknown = message["role"] == "developer" and "developer" not in self.source
         return {k: v for k, v in message.items() if not k.startswith("_")} | ({"role": "system"} if unknown else {})
+
+
+@functools.cache
+def _undated(template: str) -> str:
+    """In the text, since transformers lets no function through to a template."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)
+
+
+def _unfinished(prompt: str, message: Message) -> str:
+    """A reply that was cut off, perhaps inside its reasoning, which a template would close."""
+    text, reasoning = message["content"], message.get(REASONING[0])
+    if reasoning:
+        text = f"{_OPEN}\n{reasoning.lstrip()}" + (f"\n{_CLOSE}\n\n{text.lstrip()}" if text else "")
+    return text.removeprefix(_OPEN).lstrip("\n") if prompt.rstrip().endswith(_OPEN) else text
 
 
 def as_request(chat: Chat) -> Chat:

@@ -7,9 +7,11 @@ from typing import Any, TextIO
 
 from distill.data import rows
 from distill.data.rows import BadRow, Rows, too_deep, too_large
+from distill.data.shapes import prompt_fields
 from distill.errors import UserError
 
 _CHUNK = 1 << 16
+_WRAPPERS = ("data", "rows", "records", "examples")  # Keys under which one object holds all the rows.
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
@@ -25,8 +27,16 @@ def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
 
 
 def read_json_rows(file: TextIO, head: str, name: str) -> Rows:
+    for number, value in _json_values(file, head, name):
+        lists = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
+        wraps = len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in lists[0])
+        yield from ((number, row) for row in (lists[0] if wraps and prompt_fields({}).isdisjoint(value) else [value]))
+
+
+def _json_values(file: TextIO, head: str, name: str) -> Rows:
     first, _, rest = head.lstrip().partition("\n")
-    if first.startswith("[") and not (rest.lstrip().startswith("[") and isinstance(_parse(first), list)):
+    lists_by_line = rest.lstrip().startswith("[") and isinstance(_parse(first), list)
+    if re.match(r'\[\s*([][{"]|$)', first) and not lists_by_line:
         return _values(file, name, in_array=True)
     if first.startswith("{") and first.rstrip().endswith(("{", "[")):
         return _values(file, name, in_array=False)
@@ -38,7 +48,7 @@ def _parse(line: str) -> Any:
     try:
         return json.loads(line.strip().removesuffix(","))
     except ValueError:
-        return BadRow("not valid JSON")
+        return BadRow("not valid JSON", 'Each line should be an object such as {"prompt": "..."}.')
     except RecursionError:
         return too_deep()
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from distill.data.conversation import Message
-from distill.data.rows import BadRow, field_name, unpacked
+from distill.data.rows import BadRow, field_name, is_null, unpacked
 
 CUT_OFF, UNSUPERVISED = "_cut_off", "_unsupervised"  # Our own marks, which no template sees.
 REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -22,7 +22,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 def message_of(value: Any) -> Message:
     if not isinstance(value, dict):
         raise BadRow("a message is not an object")
-    fields = {field_name(key): part for key, part in value.items() if part is not None}
+    fields = {field_name(key): part for key, part in value.items() if not is_null(part)}
     speaker = field_name(fields.get("role", fields.get("from", "")))
     if speaker not in _ROLES:
         raise BadRow("a message has an unknown role" if speaker else "a message has no role")

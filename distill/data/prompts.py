@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from distill.data.conversation import Chat, Conversation, Turn
 from distill.data.readers import Source, read_rows
-from distill.data.render import Renderer, has_reply
+from distill.data.render import Renderer
 from distill.data.rows import BadRow
 from distill.data.shapes import parse
 from distill.data.spool import Spool
@@ -29,7 +29,7 @@ class Entry(NamedTuple):
     """What splitting needs to know of a conversation."""
 
     key: str  # Of its content.
-    history: tuple[int, ...]  # A hash of all that was said before each of its turns, the system prompt aside.
+    history: tuple[int, ...]  # A running hash of its user turns, and at last of its system prompt.
     source: int
     category: str | None
 
@@ -57,12 +57,13 @@ def read_prompts(
     reading, seen, categories = Reading(), set(), dict[str | None, str | None]()
     for number, source in enumerate(sources):
         read, bad, first = 0, 0, ""
-        for place, row, result, shortened in _rendered(source, renderer, logged):
+        for place, result, shortened in _rendered(source, renderer, logged):
             read += 1
             if isinstance(result, BadRow):
-                bad, first = bad + 1, first or f"{place}: {result}.{_hint(row, result)}"
+                bad, first = bad + 1, first or f"{place}: {result}. {result.fix}".strip()
                 reading.rejected[str(result)] += 1
-                reading.skipped += [f"{place}: {result}"][: _RECORDED - len(reading.skipped)]
+                if len(reading.skipped) < _RECORDED:
+                    reading.skipped.append(f"{place}: {result}")
                 if bad == read == _HOPELESS:
                     break
             elif (key := _key(result, logged)) in seen:
@@ -87,23 +88,23 @@ def read_prompts(
     return reading
 
 
-def _rendered(
-    source: Source, renderer: Renderer, logged: bool
-) -> Iterator[tuple[str, Any, Conversation | BadRow, bool]]:
-    """Each row's place, the row, its conversation, and whether that lost turns."""
+def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, Conversation | BadRow, bool]]:
+    """Each row's place, its conversation, and whether that lost turns."""
     rows = iter(
         progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
     )
     while batch := list(itertools.islice(rows, _BATCH)):
         parsed = [_parsed(row, source) for _, row in batch]
         results = renderer.conversations([content for content, _ in parsed])
-        for (place, row), (content, category), result in zip(batch, parsed, results, strict=True):
-            if isinstance(result, BadRow):
-                yield place, row, result, False
-            elif logged and not _has_reply(result.content):
-                yield place, row, BadRow("no logged reply"), False
-            else:
-                yield place, row, replace(result, category=category, source=source.label), result.content != content
+        for (place, _), (content, category), result in zip(batch, parsed, results, strict=True):
+            try:
+                if isinstance(result, BadRow):
+                    raise result
+                if logged:
+                    renderer.require_reply(result)
+                yield place, replace(result, category=category, source=source.label), result.content != content
+            except BadRow as reason:
+                yield place, reason, False
 
 
 def _parsed(row: Any, source: Source) -> tuple[Chat | tuple[Turn, ...] | BadRow, str | None]:
@@ -111,23 +112,6 @@ def _parsed(row: Any, source: Source) -> tuple[Chat | tuple[Turn, ...] | BadRow,
         return parse(row, source.fields)
     except BadRow as reason:
         return reason, None
-
-
-def _has_reply(content: Chat | tuple[Turn, ...]) -> bool:
-    if isinstance(content, Chat):
-        return any(has_reply(message) for count in content.openings for message in content.messages[count : count + 1])
-    return any(turn.reply for turn in content)
-
-
-def _hint(row: Any, reason: BadRow) -> str:
-    if str(reason) == "no logged reply":
-        return " Name its field in data.fields.reply, or let the target write replies: replies.source=target."
-    if str(reason).startswith("no prompt field") and isinstance(row, dict):
-        names = ", ".join(repr(str(name)[:30]) for name in itertools.islice(row, 8))
-        return f" Its fields are {names}. Set data.fields.prompt=<name> (eval.fields.prompt for eval.path)."
-    if str(reason) == "not valid UTF-8":
-        return " Save the file as UTF-8."
-    return ' Each line should be an object such as {"prompt": "..."}.' if "JSON" in str(reason) else ""
 
 
 def _key(conversation: Conversation, logged: bool) -> str:
@@ -140,10 +124,11 @@ def _key(conversation: Conversation, logged: bool) -> str:
 
 
 def _history(conversation: Conversation) -> tuple[int, ...]:
-    """Of the user's words alone: logs repeat replies with their reasoning stripped, and date their system prompts."""
+    """Replies are left out, and the system prompt comes last: logs strip the first, and date the second."""
     content, running, hashes = conversation.content, hashlib.blake2b(digest_size=8), []
     if isinstance(content, Chat):
         said = [" ".join(m["content"].split()) for m in content.messages if m["role"] == "user"]
+        said.append(str([m["content"] for m in content.messages if m["role"] in ("system", "developer")]))
     else:
         said = [str(turn.prompt) for turn in content]
     for text in said:

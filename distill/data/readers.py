@@ -3,6 +3,7 @@
 import codecs
 import glob
 import gzip
+import logging
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -15,6 +16,8 @@ from distill.data.rows import BadRow, Rows
 from distill.data.shapes import prompt_fields
 from distill.data.tables import HEADER_LINES, find_header, read_table
 from distill.errors import UserError, first_line, require
+
+log = logging.getLogger(__name__)
 
 _JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
 _SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
@@ -48,7 +51,7 @@ def files_of(source: Source) -> list[Path] | None:
     if path.is_file():
         return [path]
     if path.is_dir():
-        paths = _data_files(path)
+        paths = _of_split(_data_files(path), path, source.split)
     elif re.search(r"[*?[]", source.path):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207  The pattern may be absolute.
         paths = list(dict.fromkeys(file for match in matches for file in _data_files(match)))
@@ -57,7 +60,20 @@ def files_of(source: Source) -> list[Path] | None:
         require(is_hub_id, f"There is no file {path.absolute()}. Name a file, a folder, a glob or a hub data set.")
         return None
     require(paths, f"{path.absolute()} holds no data files. They can be {_KINDS}, also in gzip.")
+    if len(paths) > 1:
+        log.info("Reading %d files: %s%s", len(paths), ", ".join(map(str, paths[:8])), ", ..." * (len(paths) > 8))
     return paths
+
+
+def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
+    """A folder with files of several splits, such as a copy of a hub data set, gives only the one asked for."""
+    words = {path: set(re.split(r"[^a-z]+", str(path.relative_to(root)).lower())) for path in paths}
+    splits = sorted({"train", "validation", "dev", "test"} & set().union(*words.values()))
+    if len(splits) < 2:
+        return paths
+    chosen = [path for path in paths if split.lower() in words[path]]
+    require(chosen, f"{root} holds the splits {', '.join(splits)}. Choose one with data.split or eval.split.")
+    return chosen
 
 
 def _data_files(root: Path) -> list[Path]:
@@ -155,6 +171,8 @@ def _numbered(rows: Iterable[Any]) -> Rows:
 
 def _without_nulls(value: Any) -> Any:
     """Arrow gives each object the keys of all others, as nulls, and a template would print them."""
+    if isinstance(value, bytes):  # Some writers do not mark text as such.
+        return value.decode(errors="surrogateescape")
     if isinstance(value, dict):
         return {key: _without_nulls(part) for key, part in value.items() if part is not None}
     return [_without_nulls(part) for part in value] if isinstance(value, list) else value

@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 _CHARACTERS_PER_TOKEN = 32  # No real text averages more, so longer text is refused without tokenising it.
 
 
+class _TooLong(BadRow):
+    pass
+
+
 @dataclass(frozen=True)
 class Renderer:
     template: Template
@@ -69,10 +73,28 @@ class Renderer:
             message = chat.messages[count] if count < len(chat.messages) else {}
             if message.get(UNSUPERVISED) or (logged and not has_reply(message)):
                 continue
-            with suppress(BadRow):  # The row was judged by its last turn; an earlier one may still be refused.
+            try:
                 prompt = conversation.prompt if count == openings[-1] else self.prompt(chat, count)
                 reply = self.reply(chat, count, prompt) if logged else None
+            except BadRow as reason:  # The row was judged by its last turn.
+                log.warning("An earlier turn of a conversation is left out: %s.", reason)
+            else:
                 yield Turn(prompt, reply, replace(chat, messages=chat.messages[:count], pending=()))
+
+    def require_reply(self, conversation: Conversation) -> None:
+        """That its last logged reply can be learnt from."""
+        chat, reply = conversation.content, None
+        if not isinstance(chat, Chat):
+            reply = chat[-1].reply
+        elif answered := [n for n in chat.openings if any(map(has_reply, chat.messages[n : n + 1]))]:
+            last = answered[-1]
+            reply = self.reply(
+                chat, last, conversation.prompt if last == chat.openings[-1] else self.prompt(chat, last)
+            )
+        if reply is None:
+            raise BadRow("no logged reply", "Name its field in data.fields.reply, or set replies.source=target.")
+        if len(reply) < 2:
+            raise BadRow("no supervised token: the rendered reply has fewer than two")
 
     def follow(self, conversation: Conversation, reply: Sequence[int]) -> Conversation | None:
         """The next turn, after the model's own reply. None if there is none that can be rendered."""
@@ -81,10 +103,8 @@ class Renderer:
             return None
         text = self.tokenizer.decode([token for token in reply if token not in self.stop_tokens])
         # The turn before has been dealt with, so it is no longer one to learn from.
-        answer, question = (
-            {"role": "assistant", "content": text, UNSUPERVISED: True},
-            {"role": "user", "content": chat.pending[0]},
-        )
+        answer = {"role": "assistant", "content": text, UNSUPERVISED: True}
+        question = {"role": "user", "content": chat.pending[0]}
         chat = replace(chat, messages=[*chat.messages, answer, question], pending=chat.pending[1:])
         try:
             return replace(conversation, prompt=self.prompt(chat, len(chat.messages)), content=chat)
@@ -101,8 +121,8 @@ class Renderer:
     def reply(self, chat: Chat, count: int, prompt: Prompt) -> tuple[int, ...]:
         """The ids of message `count`, up to its end token. One that was cut off gets none."""
         ids = self.continuation(prompt, self.template.reply(chat, count))
-        if not self.template.applies(chat) and self.tokenizer.eos_token_id is not None:
-            ids = (*ids, self.tokenizer.eos_token_id)
+        if not self.template.applies(chat):
+            ids += self.end_of_turn
         end = next((index for index, token in enumerate(ids) if token in self.stop_tokens), len(ids))
         return ids[: end if chat.messages[count].get(CUT_OFF) else end + 1]
 
@@ -115,6 +135,8 @@ class Renderer:
     @cached_property
     def end_of_turn(self) -> tuple[int, ...]:
         """The stop token that closes a reply, if the template has one."""
+        if not self.template.source:
+            return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
         chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         return tuple(token for token in self.reply(chat, 1, self.prompt(chat, 1)) if token in self.stop_tokens)
 
@@ -124,10 +146,8 @@ class Renderer:
         def fails(count: int) -> bool:
             try:
                 return not self.prompt(chat, count)
-            except BadRow as reason:
-                if str(reason) == str(self._too_long()):
-                    return True
-                raise
+            except _TooLong:
+                return True
 
         fitting = bisect.bisect_left(openings, True, key=fails)
         if not fitting:
@@ -166,7 +186,7 @@ class Renderer:
         return _whole(text)
 
     def _too_long(self) -> BadRow:
-        return BadRow(f"longer than {self.max_tokens} tokens (data.max_prompt_tokens, or the target's context)")
+        return _TooLong(f"longer than {self.max_tokens} tokens (data.max_prompt_tokens, or the target's context)")
 
 
 def has_reply(message: Message) -> bool:
@@ -177,5 +197,5 @@ def _whole(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise BadRow("not valid UTF-8") from None
+        raise BadRow("not valid UTF-8", "Save the file as UTF-8.") from None
     return text

@@ -1,6 +1,7 @@
 """What all readers share: the row that cannot be used, and the limits on a row."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,10 @@ Rows = Iterator[tuple[int, Any]]  # Each with its line or row number. One that d
 
 class BadRow(Exception):
     """A row that cannot be used. Its message is the reason under which data.json counts it."""
+
+    def __init__(self, reason: str, fix: str = "") -> None:
+        super().__init__(reason)
+        self.fix = fix  # Shown if such rows stop the run.
 
 
 def too_large() -> BadRow:
@@ -52,3 +57,8 @@ def unpacked(value: Any) -> Any:
         return value
     require_shallow(inner)
     return inner
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from distill.data.render import Renderer
-from distill.errors import require
+from distill.data.rows import BadRow
+from distill.errors import UserError, require
 from distill.files import atomic, digest, read_json, write_json
 from distill.generation import ReplyWriter
 from distill.progress import progress
@@ -18,6 +19,7 @@ from distill.target import Target
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+NEEDS_TEMPLATE = "data=self needs a chat template, and the target has none. Set data.path."
 
 _SAMPLING = Sampling(1.0, top_p=0.98)
 _MAX_TOKENS = 128
@@ -29,10 +31,17 @@ _SHINGLE, _MAX_OVERLAP = 4, 0.7
 
 class SelfPrompts:
     def __init__(self, root: Path, renderer: Renderer, weights: str, count: int, seed: int) -> None:
-        require(renderer.template.source, "data=self needs a chat template, and the target has none. Set data.path.")
+        require(renderer.template.source, NEEDS_TEMPLATE)
         self.renderer, self.count, self.seed = renderer, count, seed
-        self.prefix = tuple(renderer.tokenizer.encode(renderer.template.user_prefix(), add_special_tokens=False))
+        try:
+            before, after = renderer.template.around_user()
+        except BadRow as reason:
+            raise UserError(f"data=self needs a lone user turn, and {reason}. Set data.path.") from None
+        self.prefix, self.ending = tuple(renderer.tokenizer.encode(before, add_special_tokens=False)), after.strip()
         require(self.prefix, "The chat template puts nothing before a user's text, so data=self has no opening.")
+        # Not every template ends a user's turn with a stop token.
+        self.special = {i: str(token) for i, token in renderer.tokenizer.added_tokens_decoder.items() if token.special}
+        self.ends = renderer.stop_tokens | {i for i, token in self.special.items() if self.ending.startswith(token)}
         self.folder = root / f"prompts-v{FORMAT_VERSION}" / digest([weights, self.prefix, count, seed])
         self.path = self.folder / "prompts.jsonl"
 
@@ -58,7 +67,7 @@ class SelfPrompts:
         path = self.folder / f"attempts-{first}.json"
         if not path.exists():
             tokens = min(_MAX_TOKENS, self.renderer.max_tokens - len(self.prefix))
-            writer = ReplyWriter(target, _SAMPLING, tokens, int(digest([self.seed, first])[:15], 16))
+            writer = ReplyWriter(target, _SAMPLING, tokens, int(digest([self.seed, first])[:15], 16), stops=self.ends)
             written = progress("Attempts", writer.write([self.prefix] * size), total=size, leave=False)
             # By hash, since the order of finishing would favour short prompts.
             write_json(path, {"ids": sorted((document.reply for document, _ in written), key=digest)})
@@ -66,12 +75,12 @@ class SelfPrompts:
 
     def _texts(self, attempts: list[list[int]]) -> Iterator[str]:
         """Of those that the model ended itself, and that are plain text."""
-        tokenizer = self.renderer.tokenizer
-        special = set(tokenizer.added_tokens_decoder)
         for *ids, last in attempts:
-            text = tokenizer.decode(ids).strip()
-            clean = special.isdisjoint(ids) and "\ufffd" not in text and not loops(ids)
-            if last in self.renderer.stop_tokens and clean and len(text) >= _MIN_CHARACTERS:
+            text = self.renderer.tokenizer.decode(ids)
+            end = text.find(self.ending) if self.ending else -1
+            text = (text if end < 0 else text[:end]).strip()
+            clean = not any(token in text for token in (*self.special.values(), "\ufffd")) and not loops(ids)
+            if (last in self.ends or end >= 0) and clean and len(text) >= _MIN_CHARACTERS:
                 yield text
 
 

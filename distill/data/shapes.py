@@ -1,13 +1,14 @@
 """Finds the conversation in a row, whatever its shape."""
 
 import itertools
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from distill.data.conversation import Chat, Message, Turn
 from distill.data.messages import message_of, text_of, tools_of
-from distill.data.rows import BadRow, field_name, require_shallow, unpacked
+from distill.data.rows import BadRow, field_name, is_null, require_shallow, unpacked
 
 # Our name for a field, and the names that are found without a field map.
 FIELDS = {
@@ -18,7 +19,7 @@ FIELDS = {
     "input": ("input", "context"),
     "reply_ids": ("reply_ids", "output_ids", "completion_ids", "response_ids", "output_token_ids"),
     "mask": ("loss_mask", "assistant_masks", "completion_mask", "labels"),
-    "reply": ("reply", "completion", "answer", "output", "response"),
+    "reply": ("response", "completion", "reply", "output", "answer"),
     "system": ("system", "system_prompt", "instructions"),
     "tools": ("tools", "functions"),
     "category": ("category",),
@@ -46,12 +47,12 @@ def parse(row: Any, field_map: Mapping[str, str]) -> tuple[Content, str | None]:
     outer = _named(row if isinstance(row, dict) else {"prompt": row})
     fields = _opened(outer)
     found = _recognised(fields, outer, field_map)
-    content = _content(found, fields, raw=fields is not outer and "prompt" in fields)
-    return content, text_of(found["category"]).strip() or None if "category" in found else None
+    category = text_of(found.get("category")).strip()
+    return _content(found, fields, is_request=fields is not outer), category or None
 
 
 def _named(row: dict[Any, Any]) -> dict[str, Any]:
-    return {field_name(key): value for key, value in row.items() if value is not None and value != ""}
+    return {field_name(key): value for key, value in row.items() if not is_null(value) and value != ""}
 
 
 def _opened(fields: dict[str, Any]) -> dict[str, Any]:
@@ -70,11 +71,15 @@ def _recognised(fields: dict[str, Any], outer: dict[str, Any], field_map: Mappin
         if name in field_map:
             found[name] = _at(outer, field_map[name])
         elif present and not (mapped and name in (*_PROMPTS, "input")):
-            others = [alias for alias in present if fields[alias] != fields[present[0]]]
-            if name == "prompt" and others and not found:
-                raise BadRow(f"both {present[0]} and {others[0]} could be the prompt; name one in data.fields.prompt")
             found[name] = fields[present[0]]
-    return {name: value for name, value in found.items() if value is not None}
+    found = {name: value for name, value in found.items() if value is not None}
+    if not mapped and found.keys() & {*_PROMPTS} == {"prompt"}:
+        first, *others = (alias for alias in FIELDS["prompt"] if alias in fields)
+        for other in (other for other in others if fields[other] != fields[first]):
+            raise BadRow(f"both {first} and {other} could be the prompt", "Name one in data.fields.prompt.")
+    if not mapped and "messages" in found and found.keys().isdisjoint(("mask", "reply_ids")):
+        found.pop("prompt_ids", None)  # They would be those of the whole conversation.
+    return found
 
 
 def _at(fields: dict[str, Any], path: str) -> Any:
@@ -89,27 +94,28 @@ def _at(fields: dict[str, Any], path: str) -> Any:
     return value
 
 
-def _content(found: dict[str, Any], fields: dict[str, Any], raw: bool) -> Content:
-    kind = next((name for name in _PROMPTS if name in found), "input" if "input" in fields else None)
-    if kind not in found:
-        raise BadRow("a response without its request" if "custom_id" in fields else "no prompt field, or an empty one")
-    value = found[kind] if kind in ("prompt", "input") else unpacked(found[kind])
+def _content(found: dict[str, Any], fields: dict[str, Any], is_request: bool) -> Content:
+    kind = next((name for name in (*_PROMPTS, "input") if name in found), None)
+    if kind is None or (kind == "input" and "context" in fields and "input" not in fields):
+        if "custom_id" in fields:
+            raise BadRow("a response without its request")
+        names = ", ".join(repr(name[:30]) for name in itertools.islice(fields, 8))
+        fix = f"Its fields are {names}. Set data.fields.prompt=<name> (eval.fields.prompt for eval.path)."
+        raise BadRow("no prompt field, or an empty one", fix)
+    value = unpacked(found[kind])
+    if kind in ("prompt", "input") and isinstance(found[kind], str) and not _is_messages(value):
+        value = found[kind]  # A prompt may well be JSON.
     if kind == "prompt_ids" or (isinstance(value, list) and value and isinstance(value[0], int)):
         return _token_turns(value, found)
-    if kind in ("prompt", "input") and not isinstance(value, list):
-        extra = [found["input"]] if kind == "prompt" and isinstance(found.get("input"), str) else []
-        chat = Chat([*_history(fields), _said("user", "\n\n".join(map(text_of, [value, *extra])))], raw=raw)
-    elif not isinstance(value, list):
-        raise BadRow(f"{kind} is not a list")
-    elif value and kind != "messages" and all(isinstance(turn, str) for turn in value):
-        chat = Chat([_said("user", value[0])], tuple(value[1:]), raw=raw)
-    else:
-        chat = Chat([message_of(message) for message in value])
+    chat = replace(_chat(kind, value, found, fields), raw=is_request and kind == "prompt" and "prompt" in fields)
     messages = list(chat.messages)
     if "system" in found and not any(message["role"] in ("system", "developer") for message in messages):
         messages.insert(0, _said("system", found["system"]))
-    if "reply" in found and messages and messages[-1]["role"] != "assistant" and not chat.pending:
-        messages += _logged(found["reply"], fields)
+    if messages and messages[-1]["role"] == "assistant":
+        if is_request and "reply" in found:  # A prefill: neither it nor the response is a whole reply.
+            messages.pop()
+    elif "reply" in found and not chat.pending:
+        messages += _logged(found["reply"], fields, is_request)
     options = unpacked(fields.get("chat_template_kwargs") or {})
     if not isinstance(options, dict) or _RENDERER_OPTIONS & options.keys():
         raise BadRow("chat_template_kwargs is not an object of template arguments")
@@ -118,6 +124,23 @@ def _content(found: dict[str, Any], fields: dict[str, Any], raw: bool) -> Conten
     if not chat.openings or not any(m["role"] == "user" and m["content"].strip() for m in messages):
         raise BadRow("empty prompt")
     return chat
+
+
+def _chat(kind: str, value: Any, found: dict[str, Any], fields: dict[str, Any]) -> Chat:
+    if isinstance(value, list):
+        if value and kind != "messages" and all(isinstance(turn, str) for turn in value):
+            return Chat([_said("user", value[0])], tuple(value[1:]))
+        return Chat([message_of(message) for message in value])
+    if kind in ("messages", "turns") or isinstance(value, dict):
+        raise BadRow(f"{kind} has the wrong type", 'From pandas, save it with orient="records".')
+    context = found.get("input", []) if kind == "prompt" else []
+    parts = [value, *(context if isinstance(context, list) else [context])]
+    text = "\n\n".join(json.dumps(p, default=str) if isinstance(p, dict) else text_of(p) for p in parts)
+    return Chat([*_history(fields), _said("user", text)])
+
+
+def _is_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
 def _said(role: str, content: Any) -> Message:
@@ -137,7 +160,7 @@ def _history(fields: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _logged(reply: Any, fields: dict[str, Any]) -> list[Message]:
+def _logged(reply: Any, fields: dict[str, Any], is_request: bool) -> list[Message]:
     """The reply in a field: text, messages, or a server's response. One that failed or is unreadable is none."""
     response = unpacked(reply)
     body = unpacked(response.get("body", response)) if isinstance(response, dict) else None
@@ -146,6 +169,12 @@ def _logged(reply: Any, fields: dict[str, Any]) -> list[Message]:
             return [reply_of(choice) for choice in choices[:1]]
         if isinstance(reply, list) and all(isinstance(message, dict) for message in reply):
             return [message_of(message) for message in reply]
+        if (
+            is_request
+            and isinstance(reply, str)
+            and (body is not None or reply.lstrip().startswith(("data:", "event:")))
+        ):
+            return []  # An error, or a stream's chunks.
         marks = {key: fields[key] for key in ("finish_reason", "reasoning_content", "reasoning") if key in fields}
         return [message_of(reply if isinstance(reply, dict) else marks | {"role": "assistant", "content": reply})]
     except BadRow:

@@ -1,10 +1,13 @@
 """Splits by conversation, mixes sources by weight, and samples evenly across slices. All on indices."""
 
+import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from distill.data.prompts import Entry
 from distill.errors import require
@@ -30,7 +33,7 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     order = sorted((i for i in range(len(entries)) if families[i] not in taken), key=lambda i: entries[i].key)
     require(order or not test, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
     # A family counts towards the source of its first row.
-    sizes, places = Counter[int](), dict[int | str, tuple[int, int]]()
+    sizes, places = Counter[int](), dict[int, tuple[int, int]]()
     for index in order:
         if families[index] not in places:
             source = entries[index].source
@@ -49,20 +52,20 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     return parts
 
 
-def _families(entries: Sequence[Entry]) -> list[int | str]:
+def _families(entries: Sequence[Entry]) -> list[int]:
     """For each row, a name that it shares with all rows that repeat its history.
 
     An opening that a great many rows continue differently, such as few-shot examples, is no history: like a system
     prompt, it may stand in every split.
     """
-    paths = ((*entry.history, entry.key) for entry in entries)
-    branches = Counter(parent for parent, _ in {step for path in paths for step in itertools.pairwise(path)})
-    common = {parent for parent, count in branches.items() if count > max(_BOILERPLATE, len(entries) // 20)}
-    families: list[int | str] = []
-    for entry in entries:
-        first = max((place + 1 for place, part in enumerate(entry.history) if part in common), default=0)
-        families.append(entry.history[first] if first < len(entry.history) else entry.key)
-    return families
+    steps = itertools.chain.from_iterable(step for entry in entries for step in itertools.pairwise(entry.history))
+    parents, children = np.fromiter(steps, np.uint64).reshape(-1, 2).T
+    openings, branches = np.unique(parents[np.unique(children, return_index=True)[1]], return_counts=True)
+    common = set(openings[branches > max(_BOILERPLATE, len(entries) // 20)].tolist())
+    return [
+        entry.history[max((place + 1 for place, part in enumerate(entry.history) if part in common), default=0)]
+        for entry in entries
+    ]
 
 
 def evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
@@ -90,5 +93,5 @@ def mix(
     shares = {source: (weights[source] or 1) / total for source in sources}
     count = min(limit or math.inf, max(len(rows) / shares[source] for source, rows in sources.items()))
     # The k-th row of a source is due at (k + 1/2) / share, so every prefix is in proportion.
-    due = sorted(((k + 0.5) / share, s, k) for s, share in shares.items() for k in range(math.ceil(count * share)))
-    return [sources[source][k % len(sources[source])] for _, source, k in due[: round(count)]]
+    due = (zip(itertools.count(0.5 / shares[s], 1 / shares[s]), itertools.cycle(rows)) for s, rows in sources.items())
+    return [index for _, index in itertools.islice(heapq.merge(*due), round(count))]

@@ -25,7 +25,7 @@ class Header(NamedTuple):
 def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
     """The line that names a column of prompts. Titles above it are passed over.
 
-    Of several, one that is as wide as the row below it goes first, then a single name, then the widest.
+    Of several, one that is as wide as the row below it goes first, then a single name, then one with several names.
     """
     csv.field_size_limit(rows.MAX_CHARACTERS)
     lines, found = head.split("\n"), []
@@ -34,7 +34,7 @@ def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
             names = [field_name(cell) for cell in next(csv.reader([lines[start]], delimiter=delimiter), [])]
             if any(name in prompt_fields for name in names):
                 below = next(filter(any, csv.reader(lines[start + 1 :], delimiter=delimiter)), names)
-                rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)), -start
+                rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)) > 1, -start
                 found.append((rank, Header(start + 1, delimiter if len(names) > 1 else _ONE_COLUMN, names)))
     return max(found, key=lambda item: item[0])[1] if found else None
 

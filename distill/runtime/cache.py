@@ -15,7 +15,7 @@ from distill.runtime.graphs import Graphs
 Forward = Callable[..., tuple[Tensor, ...]]
 
 _PASS_WIDTH = 1024  # Longer inputs go through in pieces, which bounds the attention mask.
-_GRAPH_WIDTH = 32  # Wider passes are prefills, whose shapes seldom repeat.
+_GRAPH_WIDTH = 32  # Wider passes, but for trees, are prefills, whose shapes seldom repeat.
 _BUCKET = 256
 
 
@@ -64,7 +64,7 @@ class KVCache:
             step = CachedStep(self, row, first, width, span, *tensors[len(inputs) :])
             return forward(step, *tensors[: len(inputs)], *options)
 
-        if self._graphs is None or width > _GRAPH_WIDTH + len(tree) or row > 0:
+        if self._graphs is None or (width > _GRAPH_WIDTH and not tree) or row > 0:
             return call(first, *inputs, *tree)
         span = min(self.capacity, _round_up(span))
         # A key that held the bound method would tie its owner and the graphs' memory into a cycle.

@@ -10,7 +10,7 @@ from eval.measure import Bench
 from eval.report import counts, outputs, provenance, slices
 from eval.report.page import render_page
 from eval.select import Race
-from eval.stats import conversations
+from eval.stats import conversations, totals
 
 FORMAT_VERSION = 1
 
@@ -26,6 +26,8 @@ DEFINITIONS = {
     "speedup": "Plain decoding's wall time per token over the draft's, prefill included, at batch size 1, with a "
     "paired 95% interval over conversations.",
     "decode_only_speedup": "The same without the prefill and its token.",
+    "seconds": "prefill: the target's and the draft's reading of the prompt. draft: proposing. verify: the target's "
+    "passes and head. rest: the acceptance rule, the cache's upkeep and the loop.",
     "loops": "Replies in which a span stands at least three times in a row, over at least 32 tokens.",
 }
 
@@ -41,12 +43,12 @@ def build_report(bench: Bench, race: Race) -> dict[str, Any]:
         "conversations": len(conversations(runs)),
         "identical_outputs": losslessness and losslessness["identical"],
         **counts.acceptance(runs, race.winner.depth),
-        "speculative": counts.totals(runs),
-        "baseline": counts.totals(race.baseline),
+        "baseline": totals(race.baseline),
         "test": race.table(),
         "ranking": ranking,
         "lookup": race.lookup_row(),
         "slices": slices.slices(race),
+        "rounds_by_context": slices.by_reach(runs),
         "loops": slices.looping(race),
         "losslessness": losslessness,
         "examples": outputs.examples(bench.target.source.tokenizer, runs),

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from eval.decode import Decoded
-from eval.stats import accept_length
+from eval.stats import accept_length, totals
 
 
 def acceptance(runs: Sequence[Decoded], depth: int) -> dict[str, Any]:
@@ -28,18 +28,6 @@ def acceptance(runs: Sequence[Decoded], depth: int) -> dict[str, Any]:
         "acceptance_rate": _share(sums["accepted"], sums["proposed"]),
         "positions": positions,
         "histogram": [{"tokens": tokens, "rounds": emitted[tokens]} for tokens in range(1, depth + 2)],
-    }
-
-
-def totals(runs: Sequence[Decoded]) -> dict[str, Any]:
-    seconds = {part: sum(getattr(run, f"{part}_seconds") for run in runs) for part in ("prefill", "draft", "verify")}
-    total = sum(run.seconds for run in runs)
-    return {
-        "tokens": sum(len(run.output_ids) for run in runs),
-        "rounds": sum(len(run.rounds) for run in runs),
-        "proposed": sum(sum(run.proposed) for run in runs),
-        "accepted": sum(sum(run.accepted) for run in runs),
-        "seconds": seconds | {"rest": total - sum(seconds.values()), "total": total},
     }
 
 

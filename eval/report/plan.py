@@ -45,6 +45,8 @@ def plan_lines(plan: dict[str, Any], folder: Path) -> Iterator[str]:
         f"For prompts of {plan['prompt_tokens']} tokens and replies of {plan['reply_tokens']}, on "
         f"{plan['runtime']['device']}. {own} has the run's settings, and the others their defaults."
     )
+    if plan["min_confidence"]:
+        yield "Rounds are timed with whole chains. The speedups allow for chains that eval.min_confidence cuts short."
     yield from (f"{name} is left out: {reason}" for name, reason in plan["refused"].items())
     stages = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in run["seconds"].items())
     yield f"Training {own} on {run['prompts']} prompts for {run['steps']} steps, on this one device, would take about:"

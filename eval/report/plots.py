@@ -54,7 +54,7 @@ def _by_depth(axes: Axes, report: Report) -> None:
     lines = defaultdict(list)
     for row in report["selection"] if chosen_earlier else report["test"]:
         lines[
-            printable(draft_name(row["draft"]))[-24:] + (f", tree of {row['nodes']}" if row.get("nodes") else "")
+            printable(draft_name(row["draft"], report)) + (f", tree of {row['nodes']}" if row.get("nodes") else "")
         ].append(row)
     for place, (name, rows) in enumerate(lines.items()):
         depths = [row["depth"] + 0.08 * (place - (len(lines) - 1) / 2) for row in rows]

@@ -20,8 +20,9 @@ _CURVE_POINTS = 300
 
 def setting(bench: Bench) -> dict[str, Any]:
     source, renderer = bench.target.source, bench.renderer
+    local = Path(source.name).expanduser()
     return {
-        "target": source.name,
+        "target": str(local.absolute()) if local.is_dir() else source.name,
         "revision": source.revision,
         "fingerprint": source.fingerprint,
         "sampling": asdict(bench.sampling),

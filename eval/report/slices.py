@@ -1,5 +1,6 @@
 """The same figures on parts of the prompts, since an average can hide where a draft does harm."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -9,7 +10,7 @@ from distill.repetition import loops
 from eval.decode import Decoded
 from eval.report import counts
 from eval.select import Race
-from eval.stats import accept_length, decode_only_speedup, speedup
+from eval.stats import accept_length, decode_only_speedup, speedup, totals
 
 _SHORT = 128  # Tokens of context in the first bucket; each later one is twice as wide.
 
@@ -21,7 +22,7 @@ def slices(race: Race) -> dict[str, list[dict[str, Any]]]:
     kinds: dict[str, tuple[Sequence[int], Callable[[Decoded], str | None]]] = {
         "source": (range(len(runs)), lambda run: run.source),
         "category": (range(len(runs)), lambda run: run.category),
-        "context": (by_length, _bucket),
+        "context": (by_length, lambda run: _bucket(len(run.prompt_ids))),
     }
     tables = {}
     for kind, (order, label) in kinds.items():
@@ -45,8 +46,23 @@ def looping(race: Race) -> dict[str, Any]:
     }
 
 
-def _bucket(run: Decoded) -> str:
-    length = len(run.prompt_ids)
+def by_reach(runs: Sequence[Decoded]) -> list[dict[str, Any]]:
+    """Accept length by the context of each round, which a long reply carries far past its prompt's."""
+    rounds = [
+        pair
+        for run in runs
+        for pair in zip(itertools.accumulate(run.rounds, initial=len(run.prompt_ids) + 1), run.rounds, strict=False)
+    ]
+    groups = {
+        name: [count for _, count in group]
+        for name, group in itertools.groupby(sorted(rounds), lambda pair: _bucket(pair[0]))
+    }
+    return [
+        {"name": name, "rounds": len(each), "accept_length": sum(each) / len(each)} for name, each in groups.items()
+    ]
+
+
+def _bucket(length: int) -> str:
     low = 1 << (length.bit_length() - 1)
     return f"under {_SHORT} tokens" if length < _SHORT else f"{low} to {2 * low - 1} tokens"
 
@@ -60,10 +76,10 @@ def _figures(race: Race, part: list[int]) -> dict[str, Any]:
         "accept_length": accept_length(runs),
         "speedup": asdict(estimate),
         "decode_only_speedup": decode_only and asdict(decode_only),
-        "slower": estimate.value < 1,
-        "surely_slower": estimate.below_one,
+        "slower": estimate.below_one,
+        "maybe_slower": estimate.value < 1 and not estimate.below_one,
         "lookup": lookup and {"accept_length": accept_length(lookup), "speedup": asdict(speedup(baseline, lookup))},
         **counts.acceptance(runs, race.winner.depth),
-        "speculative": counts.totals(runs),
-        "baseline": counts.totals(baseline),
+        "speculative": totals(runs),
+        "baseline": totals(baseline),
     }

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from eval.stats import Estimate
 
-_ROUNDING = {"fp32": 1e-3, "bf16": 0.5}  # The largest gap between logits that rounding explains.
-
 
 class Table(NamedTuple):
     title: str
@@ -19,9 +17,13 @@ def ratio(estimate: dict[str, Any] | None) -> str:
     return "" if estimate is None else str(Estimate(**estimate))
 
 
-def draft_name(path: str) -> str:
-    parts = Path(path).parts
-    return "/".join(parts[-2:] if Path(path).name == "best" else parts[-1:]) or path
+def draft_name(path: str, report: dict[str, Any]) -> str:
+    """The shortest end of its path that no other draft in the report has."""
+    others = {Path(row["draft"]).parts for row in report["test"]} - {parts := Path(path).parts}
+    size = 1 + (parts[-1:] == ("best",))
+    while size < len(parts) and any(other[-size:] == parts[-size:] for other in others):
+        size += 1
+    return str(Path(*parts[-size:]))
 
 
 def shape(row: dict[str, Any]) -> str:
@@ -31,7 +33,7 @@ def shape(row: dict[str, Any]) -> str:
 def races(report: dict[str, Any]) -> Iterator[Table]:
     def cells(row: dict[str, Any], last: str) -> list[str]:
         figures = f"{row['accept_length']:.2f}", ratio(row["speedup"]), ratio(row.get(last))
-        return [draft_name(row["draft"]), shape(row), *figures]
+        return [draft_name(row["draft"], report), shape(row), *figures]
 
     columns, free = ["Draft", "Depth", "Accept length", "Speedup"], [report["lookup"]] if report.get("lookup") else []
     for title, rows in (("Selection prompts", report.get("selection")), ("Test prompts", report["test"] + free)):
@@ -53,15 +55,23 @@ def slices(report: dict[str, Any]) -> Iterator[Table]:
             figures = str(row["prompts"]), f"{row['accept_length']:.2f}", ratio(row["speedup"])
             table.rows.append([row["name"], *figures, *lookup, _slower(row)])
         yield table
+    if rows := report.get("rounds_by_context"):
+        cells = [[row["name"], str(row["rounds"]), f"{row['accept_length']:.2f}"] for row in rows]
+        yield Table("By each round's context, the reply so far included", ["Context", "Rounds", "Accept length"], cells)
 
 
 def _slower(row: dict[str, Any]) -> str:
-    return "slower" if row["surely_slower"] else "maybe slower" if row["slower"] else ""
+    return "slower" if row["slower"] else "maybe slower" if row["maybe_slower"] else ""
 
 
 def notes(report: dict[str, Any]) -> Iterator[str]:
-    runtime = report["runtime"]
-    yield f"{report['prompts']} test prompts, prefill included, on {runtime['device']} in {runtime['precision']}."
+    runtime, prompts, rows = report["runtime"], report["prompts"], report.get("conversations", report["prompts"])
+    tested = f"{prompts} test prompts" if rows == prompts else f"{prompts} turns of {rows} test prompts"
+    sampling = ", ".join(f"{key} {value:g}" for key, value in report["sampling"].items())
+    sampling = sampling if report["sampling"]["temperature"] else "greedy"
+    yield f"{tested}, {sampling}, prefill included, on {runtime['device']} in {runtime['precision']}."
+    if report.get("draft_identity") and not report["trained_for"]:
+        yield "The draft does not say what it was trained for, so that is not checked."
     if report["identical_outputs"] is not None:
         yield f"{report['identical_outputs']} of {report['prompts']} outputs equal plain decoding's."
     if differences := (report.get("losslessness") or {}).get("differences"):
@@ -81,10 +91,8 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
 def warnings(report: dict[str, Any]) -> Iterator[str]:
     yield from report.get("warnings", ())
     for kind, rows in report.get("slices", {}).items():
-        if len(rows) > 1 and (slower := [f"{r['name']} ({r['speedup']['value']:.2f}x)" for r in rows if r["slower"]]):
-            yield f"Slower than plain decoding, by {kind}: {', '.join(slower)}."
+        for word in ("slower", "maybe slower") if len(rows) > 1 else ():
+            if names := [f"{row['name']} ({row['speedup']['value']:.2f}x)" for row in rows if _slower(row) == word]:
+                yield f"{word.capitalize()} than plain decoding, by {kind}: {', '.join(names)}."
     if (lookup := report.get("lookup")) and lookup["against_winner"]["value"] > 1:
         yield f"Prompt lookup, which needs no training, ran at {ratio(lookup['against_winner'])} of this draft's speed."
-    gaps = [difference["logit_gap"] for difference in (report.get("losslessness") or {}).get("differences", ())]
-    if gaps and max(gaps) > _ROUNDING[report["runtime"]["precision"]]:
-        yield "An output differs from plain decoding's by more than rounding explains."

@@ -41,7 +41,7 @@ def test_the_verdict_follows_the_interval():
     assert [verdict(estimate) for estimate in estimates] == ["ship", "inconclusive", "do_not_ship", "inconclusive"]
 
 
-@pytest.mark.parametrize(("deep_seconds", "depth"), [([5.9, 6.0, 6.1], 2), ([4.6, 5.1, 5.6], 5)])
+@pytest.mark.parametrize(("deep_seconds", "depth"), [([5.9, 6.0, 6.1], 2), ([4.6, 5.1, 5.6], 5), ([3, 6, 12], 2)])
 def test_the_fastest_wins_unless_the_interval_cannot_tell(deep_seconds, depth):
     shallow, deep = [run(5, [2] * 6)] * 3, [run(seconds, [4] * 3) for seconds in deep_seconds]
     race = Race([run(10, [1] * 12)] * 3, {Candidate("a", 2): shallow, Candidate("a", 5): deep})

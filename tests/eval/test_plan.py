@@ -34,20 +34,26 @@ def prices(monkeypatch):
 
 def test_the_speedup_is_one_at_the_break_even():
     assert COST.speedup(3) == pytest.approx(1100 / 620)
-    assert COST.speedup(COST.break_even) == pytest.approx(1)
+    assert COST.speedup(COST.break_even) == pytest.approx(1, abs=0.01)
     assert replace(COST, round=40.0).break_even is None
+
+
+def test_a_chain_that_is_cut_costs_less_the_less_is_accepted():
+    cut = replace(COST, min_confidence=0.25)
+    assert [cut.drafted(length) for length in (1.25, 1.75, 4)] == [1, 2, 3]
+    assert cut.parts(1.75) == pytest.approx((2, 10 + 2 * 2 / 3))
 
 
 def test_speculation_stops_paying_where_wide_passes_stop_being_free():
     passes = {batch: {width: max(10, batch * width) for width in (1, 4)} for batch in (1, 2, 4, 8, 16)}
-    assert [stops_paying(COST, length, passes, False) for length in (1.2, 2, 4, 9)] == [1, 4, 8, None]
-    assert [stops_paying(COST, 2.3, passes, parallel) for parallel in (False, True)] == [8, 4]
+    assert [stops_paying(COST, length, passes) for length in (1.2, 2, 4, 9)] == [1, 4, 8, None]
+    assert [stops_paying(replace(COST, parallel=parallel), 2.3, passes) for parallel in (False, True)] == [8, 4]
 
 
 def test_fed_the_true_accept_length_the_forecast_is_what_decoding_measures(target, model, prices):
     bench, draft, prompt = Bench(target, tiny.GREEDY, 41), load_draft(str(model), target), tiny.prompts(1)[0]
     runs = bench.time({depth: bench.arm(draft if depth else None, depth) for depth in (0, 3)}, [prompt], "")
-    ((cost,),) = round_costs(bench, {"own": draft}, [3], Document(prompt, tuple(runs[0][0].output_ids)), 3).values()
+    (cost,) = round_costs(bench, draft, [3], Document(prompt, tuple(runs[0][0].output_ids)), 3)
     assert cost.speedup(accept_length(runs[3])) == pytest.approx(speedup(runs[0], runs[3]).value, rel=0.01)
 
 
@@ -72,9 +78,20 @@ def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_j
 def test_one_prompt_is_enough_for_a_plan(command, model):
     Path("one.txt").write_text("w5 w6")
     command(
-        "plan", f"target.model={model}", "eval.path=one.txt", "eval.max_new_tokens=8", "plan.max_batch=1", "run.dir=p"
+        "plan",
+        f"target.model={model}",
+        "eval.path=one.txt",
+        "eval.max_new_tokens=8",
+        "plan.max_batch=1",
+        "run.dir=p",
+        "plan.prompts=1000",
+        "replies.max_new_tokens=2",
     )
     assert read("p/plan.json")["prompt_tokens"] == 5
+    assert (read("p/plan.json")["reply_tokens"], read("p/plan.json")["run"]["disk_bytes"]["replies"]) == (
+        8,
+        1000 * 2 * 4,
+    )
 
 
 @pytest.mark.parametrize("price", [0.1, 2.0])

@@ -14,7 +14,7 @@ from eval.decode import Decoded, decode
 from eval.report import counts, outputs, slices, words
 from eval.select import Candidate, Race
 from eval.stats import Estimate, paired_ratio, speedup
-from eval.verdict import more_prompts
+from eval.verdict import explained, judged, more_prompts
 from tests import chats, tiny
 from tests.tiny import read, write_rows
 
@@ -51,8 +51,9 @@ def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
     drafted.append(run(0.5, [4] * 10, output_ids=[7] * 41, category="fast"))
     race = Race([run()] * 6, {Candidate("a", 3): drafted})
     tables, looping = slices.slices(race), slices.looping(race)
-    assert [(row["name"], row["surely_slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
+    assert [(row["name"], row["slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
     assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
+    assert [row["rounds"] for row in slices.by_reach([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
     assert "by category: slow (0.48x)." in next(words.warnings({"slices": tables}))
     assert (looping["count"], looping["without"]["prompts"], looping["without"]["accept_length"]) == (1, 5, 2)
 
@@ -72,7 +73,10 @@ def test_a_differing_output_is_located_with_its_logit_gap(target):
     (difference,) = result["differences"]
     assert (result["identical"], difference["prompt"], difference["position"]) == (1, 1, 3)
     assert difference["logit_gap"] == pytest.approx(-top.values.diff().item(), abs=1e-4)
-    assert "more than rounding" in next(words.warnings({"losslessness": result, "runtime": {"precision": "fp32"}}))
+    fast = {"speedup": {"value": 2, "low": 1.9, "high": 2.1}, "min_confidence": 0, "depth": 3}
+    report = judged(fast | {"losslessness": result, "runtime": {"precision": "fp32"}}, None)
+    assert report["verdict"] == "do_not_ship"
+    assert "more than rounding" in explained(report)
 
 
 def test_examples_mark_tokens_and_keep_split_characters_whole():
@@ -99,13 +103,11 @@ def test_the_baseline_against_itself_covers_one_about_95_times_in_100(prompts, t
     assert 0.92 <= covered / 600 <= 0.98
 
 
-def test_the_prompts_asked_for_would_just_settle_it():
-    def estimate(count):
-        return paired_ratio([(1.05, 1)] * count, [(0.8, 1), (1.2, 1)] * (count // 2))
-
-    more = more_prompts(estimate(20), 20)
-    assert not estimate(20 + (more - 8) // 2 * 2).above_one
-    assert estimate(20 + (more + 1) // 2 * 2).above_one
+def test_the_prompts_asked_for_settle_it_four_times_in_five():
+    first, rng = paired_ratio([(1.05, 1)] * 20, [(0.8, 1), (1.2, 1)] * 10), np.random.default_rng(0)
+    count = 20 + more_prompts(first, 20)
+    trials = (paired_ratio([(1.05, 1)] * count, np.c_[rng.normal(1, 0.205, count), [1] * count]) for _ in range(400))
+    assert 0.72 < np.mean([estimate.above_one for estimate in trials]) < 0.88
     assert more_prompts(Estimate(1.0, 0.9, 1.1), 20) is more_prompts(Estimate(2.0), 1) is None
 
 
@@ -154,6 +156,12 @@ def test_a_sweep_ends_in_one_winner_and_mismatches_are_warned_of(command, small_
     causes = "other target weights", "chat template", "temperature 0.0", "precision fp32", "trained on at most"
     warnings = read("other/report.json")["warnings"]
     assert all(cause in warning for cause, warning in zip(causes, warnings, strict=True))
+
+
+def test_drafts_with_the_same_last_name_are_told_apart():
+    report = {"test": [{"draft": path} for path in ("x/a/step-9", "x/b/step-9", "x/c/best", "lookup")]}
+    names = [words.draft_name(row["draft"], report) for row in report["test"]]
+    assert names == ["a/step-9", "b/step-9", "c/best", "lookup"]
 
 
 def test_min_speedup_turns_the_verdict_into_an_exit_code_without_timing_again(command, small_job, monkeypatch):

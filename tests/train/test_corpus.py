@@ -8,11 +8,12 @@ import pytest
 
 from distill.batch import Document
 from distill.data import self_prompts
+from distill.data.shapes import parse
 from distill.generation import ReplyWriter
 from distill.pretrained import Pretrained
 from tests import chats, tiny
 from tests.tiny import read, write_rows
-from train import prepare
+from train import corpus, prepare
 
 WORDS = [f"w{token}" for token in range(10, 40)]
 
@@ -51,7 +52,7 @@ def test_a_logged_reply_that_is_too_long_is_cut_with_a_warning_and_no_end_token(
     assert "18 logged replies were cut" in caplog.text
 
 
-@pytest.mark.parametrize(("extra", "cause"), [({}, "no logged reply"), ({"reply_ids": [2]}, "No token is supervised")])
+@pytest.mark.parametrize(("extra", "cause"), [({}, "no logged reply"), ({"reply_ids": [2]}, "no supervised token")])
 @pytest.mark.parametrize("dry_run", [True, False])
 def test_no_supervised_token_is_an_error(documents, extra, cause, dry_run):
     with pytest.raises(SystemExit, match=cause):
@@ -134,3 +135,22 @@ def test_attempts_at_one_prefix_differ_and_survive_an_interruption(target, tmp_p
     monkeypatch.setattr(ReplyWriter, "write", None)
     assert prompts._block(target, 0, 5) == block
     assert len(set(map(json.dumps, block))) == 5
+
+
+@pytest.mark.parametrize("closing", ["<|end|>", "[/INST]"])
+def test_a_users_turn_need_not_end_in_a_stop_token(tmp_path, closing):
+    renderer = chats.renderer("<s>{{ messages[0].content }}" + closing)
+    renderer.tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
+    prompts = self_prompts.SelfPrompts(tmp_path, renderer, "weights", 9, 0)
+    text = f"What is\nthe time now?{closing}" + "It is late" * (closing == "[/INST]")
+    assert list(prompts._texts([renderer.tokenizer.encode(text, add_special_tokens=False)])) == [
+        "What is\nthe time now?"
+    ]
+
+
+def test_a_rows_own_response_goes_before_its_stripped_copy_in_later_history():
+    renderer, first = chats.renderer(chats.THINKING), chats.said("Q", "A")
+    first[1]["reasoning"] = "so"
+    rows = renderer.conversations([parse(row, {})[0] for row in (chats.said("Q", "A", "R", "B"), first)])
+    replies = [renderer.tokenizer.decode(turn.reply) for turn in corpus._Turns(renderer, ()).of(rows, logged=True)]
+    assert replies == ["<think></think>B</s>", "<think>so</think>A</s>"]

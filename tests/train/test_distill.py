@@ -200,6 +200,15 @@ def test_on_another_runtime_the_depth_is_selected_again(command, small_job):
     report = read("run/report.json")
     assert [(row["draft"], row["depth"]) for row in report["selection"]] == [(report["checkpoint"], d) for d in (2, 3)]
     assert read("run/selection.json")["runtime"]["kernels"] == "stock"
+    command("distill", *small_job, "run.dir=run", "runtime.kernels=stock", "eval.tree_nodes=[4]")
+    assert [row["nodes"] for row in read("run/report.json")["selection"]] == [0, 0, 4, 4]
+
+
+def test_a_failing_arm_does_not_end_a_sweep(command, small_job, capsys):
+    with pytest.raises(SystemExit) as stop:
+        command("prepare", "-m", *small_job, "dry_run=true", "drafter.taps=[1,2,9],[1,2,3]")
+    assert (stop.value.code, len(list(Path("runs").glob("*/data.json")))) == (1, 1)
+    assert "from 0 to 3" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("cap", "steps"), [("null", 10), (7, 7)])

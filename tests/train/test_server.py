@@ -107,7 +107,7 @@ def test_no_more_requests_are_open_than_allowed(fetch, server):
 
 
 def test_passing_faults_are_retried_and_retry_after_is_honoured(fetch, server):
-    faults = {1: (429, {"Retry-After": 1}, {}), 2: (503, {}, {}), 3: (200, {"Content-Length": 999}, {})}
+    faults = {1: (429, {"Retry-After": 1.01}, {}), 2: (503, {}, {}), 3: (200, {"Content-Length": 999}, {})}
     server.answer = lambda number, _: faults.get(number) or time.sleep(0.6 * (number == 4)) or completion()
     assert len(fetch("server.concurrency=1", "server.timeout=0.3")) == 12
     assert len(server.requests) >= 16
@@ -133,10 +133,15 @@ def test_other_settings_get_other_replies(fetch, server, change):
     assert len(server.requests) == 24
 
 
-def test_a_refused_prompt_is_left_out_with_a_warning(fetch, server, caplog):
-    server.answer = lambda number, _: (400, {}, "too long") if number == 2 else completion()
-    assert len(fetch()) == 11
-    assert "1 prompts got no reply" in caplog.text
+def test_refused_prompts_are_left_out_with_a_warning_also_on_a_rerun(fetch, server, caplog):
+    server.answer = lambda number, _: completion() if number <= 3 else (400, {}, "too long")
+    assert len(fetch("data.limit=24", "server.concurrency=1")) == len(fetch("data.limit=24")) == 3
+    assert caplog.text.count("21 prompts got no reply") == 2
+
+
+def test_ids_that_miss_a_token_are_not_trusted(fetch, server):
+    server.answer = lambda *_: (200, {}, completion(token_ids=[7, 2])[2] | {"usage": {"completion_tokens": 3}})
+    assert {document.reply for document in fetch()} == {(5, 6, 2)}
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ FILES = {
     "a.log": lines,
     "a.json": lambda texts: json.dumps([{"prompt": text} for text in texts], ensure_ascii=False),
     "indented.JSON": lambda texts: json.dumps([{"PROMPT": text} for text in texts], indent=2),
+    "wrapped.json": lambda texts: json.dumps({"version": 1, "data": [{"prompt": text} for text in texts]}),
     "strings.json": json.dumps,
     "stream.json": lambda texts: "\n".join(json.dumps({"prompt": text}, indent=1) for text in texts),
     "lists.jsonl": lambda texts: "".join(json.dumps(chats.said(text)) + "\n" for text in [*texts, texts[0]]),
@@ -106,6 +107,7 @@ def test_a_damaged_file_is_accounted_for_or_refused(read, name, start, length, n
         ("a.jsonl", GOOD.encode() + b'{"prompt": "caf\xe9"}', "11: not valid UTF-8"),
         ("a.jsonl", GOOD + '{"prompt": "\\ud800"}', "11: not valid UTF-8"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}\n" + GOOD, "1: nested deeper than 64"),
+        ("a.jsonl", "[INFO] started\n" + GOOD, "1: not valid JSON"),
         ("a.jsonl", GOOD + "[" * 100_000, "11: nested deeper than 64"),
         ("a.jsonl", json.dumps({"prompt": "a" * 200_000}) + "\n" + GOOD, "1: larger than 150,000"),
         ("a.jsonl", json.dumps({"prompt": "a" * 500}) + "\n" + GOOD, "1: longer than 400 tokens"),
@@ -132,6 +134,7 @@ def test_a_bad_row_costs_only_itself(read, caplog, monkeypatch, name, content, p
         ("a.csv", "a,b\n1,2\n", r"is a header.*data\.fields\.prompt"),
         ("a.csv", "prompt,Prompt\n1,2\n", "two columns are called prompt"),
         ("a.csv", "prompt,question\n1,2\n", "both prompt and question"),
+        ("a.json", '{"prompt": {"0": "a"}}', 'orient="records"'),
         ("a.xlsx", b"PK\3\4...", "Save it as CSV"),
         ("a.png", b"\x89PNG\0\0", "not UTF-8 text"),
         ("a.html", "<html>", "is not JSONL"),
@@ -144,7 +147,14 @@ def test_a_wrong_file_stops_with_the_cause(read, name, content, cause):
         read(content, name)
 
 
-def test_tables_with_unquoted_text(read):
+def test_a_folder_of_splits_gives_the_one_asked_for(tmp_path):
+    for name in ("train", "test"):
+        (tmp_path / f"{name}-0001.txt").write_text(name)
+    assert texts_of(read_prompts([Source(str(tmp_path), split="test")], RENDERER)) == ["test"]
+
+
+def test_tables_with_odd_headers_and_unquoted_text(read):
+    assert texts_of(read(",prompt,type\n0,Reset it,question\n1,Why,other\n", "a.csv")) == ["Reset it", "Why"]
     assert texts_of(read("question\nOne, two; three\n", "a.csv")) == ["One, two; three"]
     assert texts_of(read('text\tid\n"Hi" she said\t1\n', "a.tsv", fields={"prompt": "Text"})) == ['"Hi" she said']
 

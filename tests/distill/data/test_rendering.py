@@ -27,7 +27,9 @@ IDS = chats.tokenizer().encode(ASKED + "A</s>", add_special_tokens=False)
         ),
         {"conversations": said("Q", "A")},
         {"instruction": "Q", "input": None, "output": "A"},
-        {"input": "Q", "output": "A"},
+        {"input": "Q", "output": "A", "system": float("nan")},
+        {"prompt": json.dumps(said("Q")), "answer": "gold", "response": "A"},
+        {"messages": said("Q", "A"), "input_ids": IDS},
         {"prompt": "Q", "completion": "A"},
         {"prompt": said("Q"), "completion": said("A", roles=["assistant"])},
         {" Question": "Q", "ANSWER": "A"},
@@ -131,6 +133,34 @@ def test_a_cut_off_reply_gets_no_end_token_and_a_flagged_one_no_loss():
     assert [reply for _, reply in turns(messages)] == ["B</s>"]
 
 
+@pytest.mark.parametrize(
+    ("template", "message", "reply"),
+    [
+        (chats.THINKING, {"reasoning": "so far"}, "<think>\nso far"),
+        (chats.THINKING, {"content": "<think>so far"}, "<think>so far"),
+        (chats.OPENS_THINKING, {"content": "so far"}, "so far"),
+        (chats.OPENS_THINKING, {"reasoning": "so", "content": "A"}, "so\n</think>\n\nA"),
+    ],
+)
+def test_reasoning_that_was_cut_off_is_not_closed(template, message, reply):
+    assert turns([*said("Q"), {"role": "assistant", "finish_reason": "length"} | message], template)[0][1] == reply
+
+
+@pytest.mark.parametrize("response", ['{"error": {"message": "busy"}}', {"error": 1}, 'data: {"choices": []}'])
+def test_a_failed_or_streamed_response_and_a_prefill_are_no_reply(response):
+    assert turns({"body": {"messages": said("Q")}, "response": response}) == []
+    assert turns({"body": {"messages": said("Q", "Here:")}, "response": RESPONSE}) == []
+
+
+def test_a_template_that_reads_the_clock_sees_a_fixed_date():
+    template = "{% if strftime_now is defined %}{{ strftime_now('%d %b %Y') }}{% endif %}" + chats.PLAIN
+    assert turns(said("Q", "A"), template) == [(f"01 Jan 2025{ASKED}", "A</s>")]
+
+
+def test_passages_follow_the_question():
+    assert turns({"question": "Q", "context": ["a", "b"]}, logged=False) == [(ASKED.replace("Q", "Q\n\na\n\nb"), None)]
+
+
 def test_a_conversation_that_is_too_long_keeps_the_turns_that_fit_whole():
     assert turns(said("Q", "A" * 50, "R", "B"), max_tokens=40) == [(ASKED, "A" * 50 + "</s>")]
 
@@ -148,6 +178,7 @@ def test_a_later_turn_follows_the_models_own_reply():
     ("row", "reason"),
     [
         ({"messages": []}, "empty prompt"),
+        ({"prompt": ASKED + "A</s>"}, "does not end where a reply begins"),
         ({"messages": said("A", roles=["assistant"])}, "empty prompt"),
         ({"messages": said("Q", roles=["narrator"])}, "unknown role"),
         ({"messages": said([{"type": "image_url", "image_url": {}}])}, "such as an image"),

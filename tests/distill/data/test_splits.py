@@ -18,7 +18,9 @@ def entries(count, source=0, category=None):
 
 
 def parts_of(rows, tmp_path):
-    reading = read_prompts([Source(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))], chats.renderer())
+    reading = read_prompts(
+        [Source(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))], chats.renderer(max_tokens=2000)
+    )
     return [[reading.conversations[index].content.messages for index in part] for part in split(reading.entries)[:3]]
 
 
@@ -77,3 +79,9 @@ def test_weights_set_the_shares_and_lose_no_row(limit, counts):
 def test_a_limit_samples_evenly_across_categories():
     rows = entries(50, category="a") + entries(2, category="b") + entries(50, category="c")
     assert Counter(rows[index].category for index in evenly(range(102), rows, 12)) == {"a": 5, "b": 2, "c": 5}
+
+
+def test_the_steps_of_an_agents_trace_stay_together(tmp_path):
+    steps = chats.said(*"ab" * 25, roles=["assistant", "tool"])
+    rows = [chats.said(f"{task}") + steps[:end] for task in range(5) for end in range(0, 46, 2)]
+    assert [len(part) for part in parts_of(rows, tmp_path)] == [69, 23, 23]
