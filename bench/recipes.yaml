@@ -28,3 +28,11 @@ sections:
   - title: Families at temperature 1
     base: sampling.temperature=1
     sweeps: *families
+  - title: The closest call, trained longer
+    base: sampling.temperature=1 train.minutes=3 train.lr=0.008
+    sweeps:
+      - objective=kl,accept
+  - title: The same with a second seed
+    base: sampling.temperature=1 train.minutes=3 train.lr=0.008 seed=1
+    sweeps:
+      - objective=kl,accept
