@@ -5,7 +5,7 @@ defaults:
   - target: null
   - data: null
   - drafter: eagle3
-  - objective: kl
+  - objective: auto
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

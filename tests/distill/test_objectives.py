@@ -8,6 +8,7 @@ from scipy.spatial.distance import jensenshannon
 from torch.testing import assert_close
 
 from distill.objectives.acceptance import Accept, Lk, TotalVariation
+from distill.objectives.auto import Auto
 from distill.objectives.base import Chunk, Teacher
 from distill.objectives.divergences import CrossEntropy, ForwardKl, JensenShannon, ReverseKl
 from distill.objectives.mix import Mix
@@ -49,6 +50,14 @@ def test_accept_takes_over_from_kl_during_its_warm_up(logits):
     start, half, end = (chunk(*logits, [1], Sampling(1.0), progress=progress) for progress in (0, 0.2, 0.4))
     accept, kl, tv = Accept(warmup=0.4, kl_weight=0), ForwardKl()(start), TotalVariation()(start)
     assert_close([accept(start), accept(half), accept(end)], [kl, (kl + tv) / 2, tv])
+
+
+@pytest.mark.parametrize(
+    ("sampling", "winner", "loser"), [(tiny.GREEDY, ForwardKl, Accept), (Sampling(1.0), Accept, ForwardKl)]
+)
+def test_the_default_follows_the_sampling(logits, sampling, winner, loser):
+    view = chunk(*logits, [1], sampling)
+    assert Auto()(view) == winner()(view) != loser()(view)
 
 
 def test_a_reduced_vocabulary_cannot_win_the_mass_outside_it(logits):

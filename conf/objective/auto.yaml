@@ -1,0 +1,2 @@
+# kl when greedy, and accept when sampling.
+_target_: distill.objectives.auto.Auto
