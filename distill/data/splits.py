@@ -25,12 +25,15 @@ class Parts(NamedTuple):
 def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     """Hold out conversations of each source; for the test also when `test` replaces them, for a later evaluation.
 
-    The order comes from their content alone. So no seed, limit or shuffled file moves a training prompt into the
-    test, and runs that differ in those share their replies.
+    The order comes from what the users said alone. So no seed, limit, template or shuffled file moves a training
+    prompt into the test, and runs that differ in those share their replies.
     """
     families = _families([*entries, *test])
     taken = set(families[len(entries) :])
-    order = sorted((i for i in range(len(entries)) if families[i] not in taken), key=lambda i: entries[i].key)
+    order = sorted(
+        (index for index in range(len(entries)) if families[index] not in taken),
+        key=lambda index: (families[index], entries[index].source, entries[index].key),
+    )
     require(order or not test, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
     # A family counts towards the source of its first row.
     sizes, places = Counter[int](), dict[int, tuple[int, int]]()

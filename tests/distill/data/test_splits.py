@@ -85,3 +85,12 @@ def test_the_steps_of_an_agents_trace_stay_together(tmp_path):
     steps = chats.said(*"ab" * 25, roles=["assistant", "tool"])
     rows = [chats.said(f"{task}") + steps[:end] for task in range(5) for end in range(0, 46, 2)]
     assert [len(part) for part in parts_of(rows, tmp_path)] == [69, 23, 23]
+
+
+def test_the_split_ignores_how_the_rows_were_rendered_and_how_many_a_conversation_has():
+    own = entries(100)
+    rendered = [entry._replace(key=digest(entry.key)) for entry in own]
+    assert split(rendered) == split(own)
+    last = split(own).training[-1]
+    repeated = [own[last]._replace(key=digest(turn), history=(last, 5000 + turn)) for turn in range(15)]
+    assert split(own + repeated)[1:] == split(own)[1:]
