@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -17,6 +17,12 @@ quickstart: install
 
 test: install
 	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+
+test-cluster: install
+	$(BIN)/python -m pytest -q -m cluster tests/cluster
+
+test-engines: install
+	$(BIN)/python -m pytest -q -rs -m engines tests/engines
 
 lint: install
 	$(BIN)/ruff check .

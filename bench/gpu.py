@@ -5,6 +5,7 @@ Random drafts are never accepted, so this measures costs and no accept length.
 
 import argparse
 import functools
+import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -80,7 +81,8 @@ def replies(target: Target, config: Config) -> None:
 
 def drafts(target: Target, config: Config) -> None:
     documents, rows = [random_document(target, 512, 513) for _ in range(config.train.batch_size)], []
-    for name, recipe in RECIPES.items():
+    for (name, recipe), attention in itertools.product(RECIPES.items(), ("sdpa", "flex")):
+        target.runtime = replace(target.runtime, attention=attention)
         compute = FeatureSource(target, recipe.feature_layers(target.source))
         corpus = Corpus(
             documents, functools.partial(_joined, {document: compute([document]) for document in documents})
@@ -93,7 +95,9 @@ def drafts(target: Target, config: Config) -> None:
         taps = corpus.features(documents[:1]).taps
         arms = {"draft": drafting(trainer.drafter.tuned(), documents[0].tokens[:CONTEXT], taps, DEPTH)}
         seconds |= interleave(arms, 9, target.runtime.clock)
-        rows.append([name, round(1024 * len(documents) / seconds["step"]), peak, 1e3 * seconds["draft"]])
+        rows.append(
+            [f"{name}, {attention}", round(1024 * len(documents) / seconds["step"]), peak, 1e3 * seconds["draft"]]
+        )
         del trainer, arms
     columns = ["Family", "Training tokens/s", "Peak, GB", f"Drafting {DEPTH} tokens, ms"]
     show(f"{len(documents)} documents of 1,024 tokens a step, half supervised; features at hand", columns, rows)

@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,9 +18,12 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from conf import ranks
 from conf.schema import Config
+from conf.signals import exit_on_signals
 from conf.validate import check_user_files, explain, to_config
-from distill.errors import UserError, first_line, require
+from distill.errors import UserError, first_line
+from distill.files import digest
 
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
@@ -29,31 +31,31 @@ _TEXT_KEYS = (
 )
 _OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
 _OUT_OF_MEMORY = (
-    "The GPU ran out of memory. While writing replies, lower replies.batch_size; "
-    "while training, lower train.micro_batch_tokens, train.max_anchors or train.chunk."
+    "The GPU ran out of memory. Lower eval.max_new_tokens or data.max_prompt_tokens, or raise target.shards."
 )
 
 
 def run_command(job: Callable[[Config], int | None]) -> None:
     """A job may return an exit code. A sweep runs to its end, and exits with the highest."""
-    codes = [0]
+    codes, group = [0], f"sweep-{digest(sys.argv[1:])[:10]}"  # A sweep that is repeated keeps its group.
 
     @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")
     @_short_errors()  # Inside too, or Hydra would first print all the overrides.
+    @ranks.lost_ranks()
     def composed(values: DictConfig) -> None:
         runtime = HydraConfig.get().runtime
         folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
         check_user_files(runtime.choices, folders)
         config = to_config(values)
         config.run.name = config.run.name or runtime.choices.get("experiment")
-        require(
-            os.environ.get("WORLD_SIZE", "1") == "1",
-            "A job runs in one process, on one device. Start it without torchrun, or with --nproc-per-node=1.",
-        )
+        sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
+        config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or (group if sweeping else None)
+        ranks.join(config)
+        _set_up_logging()
         try:
             codes.append(job(config) or 0)
         except UserError as error:
-            if HydraConfig.get().mode != RunMode.MULTIRUN:
+            if not sweeping or ranks.count() > 1:  # The other ranks may not have failed.
                 raise
             print(f"Error: {error}", file=sys.stderr)
             codes.append(1)
@@ -61,10 +63,10 @@ def run_command(job: Callable[[Config], int | None]) -> None:
     _set_up_logging()
     sys.argv[1:] = map(_quoted, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
-    # Unwinding lets the caches write what they hold when a scheduler ends the job.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with _short_errors():
+    exit_on_signals()
+    with _short_errors(), ranks.lost_ranks():
         composed()
+        ranks.leave()
     if max(codes):
         sys.exit(max(codes))
 
@@ -108,5 +110,5 @@ def _quoted(argument: str) -> str:
 def _set_up_logging() -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     for package in ("distill", "eval", "train", "__main__"):
-        logging.getLogger(package).setLevel(logging.INFO)
+        logging.getLogger(package).setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
     transformers.logging.disable_progress_bar()

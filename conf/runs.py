@@ -2,30 +2,22 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from conf import ranks
 from conf.schema import Config
 from distill.errors import UserError, require
-from distill.files import digest, read_json, write_json
+from distill.files import digest, read_json, remove_leftovers, write_json
 
 SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
 _WRITTEN = (
-    *(
-        "best",
-        "checkpoints",
-        "data.json",
-        "metrics.jsonl",
-        "report.json",
-        "report.html",
-        "samples.jsonl",
-        "selection.json",
-    ),
-    *("state.safetensors", SETTINGS_FILE),
+    *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
+    *("samples.jsonl", "selection.json", SETTINGS_FILE),
 )
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
@@ -34,7 +26,8 @@ _FREE = (
     *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
     "data.max_bad_share.",
     *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
-    *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs."),
+    *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs.", "runtime.attention."),
+    *("distributed.", "target.shards.", "train.checkpoint_activations.", "train.keep_states."),
     *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
 )
 
@@ -82,17 +75,24 @@ def run_folder(config: Config, job: str | None = None) -> Path:
 
 @contextmanager
 def open_run(config: Config, job: str | None = None) -> Iterator[Path]:
-    """The run's folder, locked against a second job."""
+    """The run's folder, which rank 0 locks against a second job."""
     folder = run_folder(config, job)
+    with ExitStack() as held:
+        ranks.on_main(lambda: _claim(folder, held))
+        require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")
+        yield folder
+
+
+def _claim(folder: Path, held: ExitStack) -> None:
     require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
     _require_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
+        held.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
     except Timeout:
         raise UserError(f"Another job is running in {folder}. Wait for it, or choose another run.dir.") from None
-    with lock:
-        yield folder
+    for part in (".", "checkpoints", "states"):
+        remove_leftovers(folder / part)
 
 
 def _require_ours(folder: Path) -> None:

@@ -49,6 +49,19 @@ class TargetConfig:
     model: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
+    shards: int = 1
+
+    def __post_init__(self) -> None:
+        _Rules("target", self).at_least(1, "shards")
+
+
+@dataclass
+class DistributedConfig:
+    fsdp: bool = False
+    timeout_minutes: float = 10.0
+
+    def __post_init__(self) -> None:
+        _Rules("distributed", self).positive("timeout_minutes")
 
 
 @dataclass
@@ -57,6 +70,7 @@ class RuntimeConfig:
     precision: str = "auto"
     kernels: str = "auto"
     cuda_graphs: bool = True
+    attention: str = "sdpa"
 
     def __post_init__(self) -> None:
         known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
@@ -64,6 +78,7 @@ class RuntimeConfig:
         rules = _Rules("runtime", self)
         rules.one_of("precision", "auto", *PRECISIONS)
         rules.one_of("kernels", "auto", *KERNELS)
+        rules.one_of("attention", "sdpa", "flex")
 
 
 @dataclass
@@ -199,12 +214,15 @@ class TrainConfig:
     depth_decay: float = 0.8
     greedy_temperature: float = 1.0
     chunk: int = 512
+    checkpoint_activations: bool = False
     log_every: int = 10
     save_minutes: float = 5.0
+    keep_states: int = 2
 
     def __post_init__(self) -> None:
         rules = _Rules("train", self)
         rules.at_least(1, "max_steps", "batch_size", "micro_batch_tokens", "max_anchors", "chunk", "log_every")
+        rules.at_least(1, "keep_states")
         rules.positive("minutes", "epochs", "lr", "clip", "depth_decay", "greedy_temperature")
         rules.at_least(0, "weight_decay", "save_minutes")
         rules.between(0, 1, "warmup", "decay", "depth_decay")
@@ -233,9 +251,14 @@ class WandbConfig:
     mode: str = "auto"
     project: str = "draftsmith"
     entity: str | None = None
+    group: str | None = None
+    artifacts: list[str] = field(default_factory=list)
+    prompt_text: bool = False
 
     def __post_init__(self) -> None:
         _Rules("wandb", self).one_of("mode", "auto", "online", "offline", "disabled")
+        known = set(self.artifacts) <= {"report", "draft"}
+        require(known, f"wandb.artifacts is {self.artifacts}; use [report], [draft] or [report,draft].")
 
 
 @dataclass
@@ -257,6 +280,7 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    distributed: DistributedConfig = field(default_factory=DistributedConfig)
     run: RunConfig = field(default_factory=RunConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 

@@ -1,8 +1,9 @@
 """Training documents, and batches of them packed into one row."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,11 +66,35 @@ class Batch:
         tokens, labels, positions, indices, reach = (torch.tensor(c, dtype=torch.long, device=device) for c in columns)
         return cls(tokens, labels, positions, indices, reach, lengths, chosen)
 
+    def pinned(self) -> "Batch":
+        return self._map(Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        changed: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        return replace(self, **changed)
+
     def chain(self, depth: int) -> tuple[Tensor, Tensor]:
         """The index of token anchor + d, and whether its document reaches that far. Both [anchors, depth]."""
         steps = torch.arange(depth, device=self.anchors.device)
         reach = self.reach[:, None]
         return self.anchors[:, None] + torch.minimum(steps, reach - 1), steps < reach
+
+    def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
+        """`size` anchors at a time, and how many distinct tokens their chains hold, counted on the host."""
+        spans, row = [], 0
+        for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
+            spans += [(row + position, row + min(position + depth, length)) for position in positions]
+            row += length
+        chunks = []
+        for first in range(0, len(spans), size):
+            count = reached = 0
+            for start, end in spans[first : first + size]:
+                count, reached = count + end - max(start, reached), end
+            chunks.append((slice(first, first + size), count))
+        return chunks
 
     def runs(self, size: int) -> Iterator[tuple[slice, slice]]:
         """Up to `size` anchors of one document at a time: the rows before the last of them, and their indices."""

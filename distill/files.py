@@ -3,12 +3,16 @@
 import hashlib
 import json
 import os
+import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from distill.errors import UserError
 
@@ -32,17 +36,43 @@ def remove(path: Path) -> None:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     replaced = scratch.with_suffix(".replaced")
     try:
-        yield scratch
-        if path.is_dir():  # A rename cannot overwrite a folder.
-            path.rename(replaced)
-        scratch.replace(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            for file in (scratch, *scratch.rglob("*")):  # Or a node that dies could leave the name without the content.
+                if file.is_file():
+                    with file.open("rb") as written:
+                        os.fsync(written.fileno())
+            if path.is_dir():  # A rename cannot overwrite a folder.
+                path.rename(replaced)
+            scratch.replace(path)
         remove(replaced)
     finally:
         remove(scratch)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        if not re.search("No space left|quota exceeded|File too large", str(error), re.IGNORECASE):
+            raise
+        raise UserError(
+            f"There is no room to write {path}. Earlier saves are whole: free some space, and repeat the command."
+        ) from error
+
+
+def remove_leftovers(folder: Path, older_than: float = 0) -> None:
+    """What `atomic` was writing when its job was killed. Another job's may still grow, unless they are old."""
+    for path in folder.glob(".*"):
+        if re.fullmatch(r"\.([0-9a-f]{32}\.(partial|replaced)|tmp[0-9A-Za-z]{6})", path.name):  # Or safetensors' own.
+            with suppress(OSError):
+                if not older_than or time.time() - path.stat().st_mtime > older_than:
+                    remove(path)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -33,9 +33,30 @@ class Muon(torch.optim.Optimizer):
                 if not state:
                     state["momentum"] = torch.zeros_like(parameter)
                 state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
-                update = _orthogonalise(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
+                direction = whole(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
+                update = _orthogonalise(direction)
+                update = placed_like(update, parameter) if _is_sharded(parameter) else update
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # DTensor is slow to import.
+
+
+def whole(tensor: Any) -> Tensor:
+    """Gathered from all ranks, if FSDP2 has sharded it."""
+    return tensor.full_tensor() if _is_sharded(tensor) else tensor
+
+
+def placed_like(value: Tensor, like: Any) -> Tensor:
+    """A copy on the device of `like`, and sharded as that is, unless it is a scalar."""
+    value = value.to(like.device, like.dtype, copy=True)
+    if not (_is_sharded(like) and value.ndim):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
 def _orthogonalise(matrix: Tensor) -> Tensor:

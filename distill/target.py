@@ -1,19 +1,25 @@
 """The target: a plain transformers model, with a cache that rolls back and taps on its residual stream."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from distill.errors import UserError, first_line, require
 from distill.head import FrozenHead
 from distill.pretrained import Pretrained
 from distill.runtime.attention import IMPLEMENTATION
 from distill.runtime.cache import CachedStep, CachePool, KVCache
-from distill.runtime.device import Runtime
+from distill.runtime.device import Runtime, needing_memory
 from distill.runtime.fused import tune
+from distill.runtime.sharding import shard
+
+T = TypeVar("T")
 
 
 class Features(NamedTuple):
@@ -24,10 +30,16 @@ class Features(NamedTuple):
 
 
 class Target:
-    def __init__(self, source: Pretrained, runtime: Runtime) -> None:
+    @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
+    def __init__(self, source: Pretrained, runtime: Runtime, mesh: DeviceMesh | None = None) -> None:
+        """With a mesh, its ranks hold the target together, and must all make the same calls."""
         require_supported(source)
-        self.source, self.runtime, self.config = source, runtime, source.config
-        model = source.load(runtime.dtype, runtime.device, attention="eager").requires_grad_(False)
+        runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
+        self.source, self.runtime, self.config, self._mesh = source, runtime, source.config, mesh
+        model = source.load(runtime.dtype, runtime.device if mesh is None else "cpu", "eager").requires_grad_(False)
+        if mesh is not None:
+            shard(model, source, mesh)
+            model.to(runtime.device)
         self.embedding: torch.nn.Embedding = model.get_input_embeddings()
         self.head_weight: Tensor = model.get_output_embeddings().weight
         self.head_bias: Tensor | None = model.get_output_embeddings().bias
@@ -41,6 +53,8 @@ class Target:
         tune(model, runtime.kernels)
         self.decoder, self._head = model.get_decoder(), model.get_output_embeddings()
         self._layers = decoder_layers(self.decoder)
+        self._hooks: dict[int, Any] = {}
+        self._tapped: dict[int, Tensor] = {}
         self._check(probe, expected)
 
     def read(
@@ -80,18 +94,29 @@ class Target:
 
     def rows_that_fit(self, capacity: int) -> int:
         """Of a cache, within half of the free memory."""
-        return max(1, self.runtime.free_memory() // 2 // self.cache_bytes(capacity))
+        shards = 1 if self._mesh is None else self._mesh.size()
+        return self.agreed(max(1, shards * self.runtime.free_memory() // 2 // self.cache_bytes(capacity)))
+
+    def agreed(self, value: T) -> T:
+        """The first shard's, for a measurement that decides which calls come next."""
+        values = [value]
+        if self._mesh is not None:
+            torch.distributed.broadcast_object_list(values, group=self._mesh.get_group(), group_src=0)
+        return values[0]
 
     def _forward(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        tapped: list[Tensor] = []
-        # Hooks that last for one pass leave plain decoding nothing to pay.
-        hooks = [self._layers[t].register_forward_pre_hook(lambda _, args: tapped.append(args[0])) for t in taps]
-        try:
-            final = self.decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state
-        finally:
-            for hook in hooks:
-                hook.remove()
+        self._tap(taps)
+        final = self.decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state
+        tapped = [self._tapped.pop(tap) for tap in taps]
         return torch.cat(tapped, -1) if taps else final[..., :0], final
+
+    def _tap(self, taps: tuple[int, ...]) -> None:
+        """Hooks on these layers alone, so that plain decoding pays for none."""
+        if taps != tuple(self._hooks):
+            for hook in self._hooks.values():
+                hook.remove()
+            keep = functools.partial(_keep, self._tapped)
+            self._hooks = {t: self._layers[t].register_forward_pre_hook(functools.partial(keep, t)) for t in taps}
 
     def _check(self, probe: Tensor, expected: Tensor) -> None:
         """Our cache, kernels and head must reproduce the model's own logits."""
@@ -104,6 +129,10 @@ class Target:
         gap = float((self.logits(torch.cat(final, 1)) - expected).norm() / expected.norm())
         tolerance = 1e-3 if self.runtime.dtype == torch.float32 else 0.15
         require(gap < tolerance, f"{refusal}: through our cache, its logits differ from its own by {gap:.1%}.")
+
+
+def _keep(tapped: dict[int, Tensor], layer: int, _: Any, inputs: tuple[Tensor, ...]) -> None:
+    tapped[layer] = inputs[0]
 
 
 def require_supported(source: Pretrained) -> None:

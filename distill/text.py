@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distill.batch import shared_length
+from distill.files import digest
 
 
 def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]:
@@ -20,3 +21,13 @@ def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]
 def printable(text: object) -> str:
     """Control characters spelt out, so that they cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def without_prose(value: Any) -> Any:
+    """Settings for files that get published: switches and single words stay, and other text becomes its hash."""
+    if isinstance(value, dict):
+        return {key: without_prose(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [without_prose(part) for part in value]
+    is_prose = isinstance(value, str) and not re.fullmatch(r"[A-Za-z0-9_.-]{0,16}", value)
+    return f"<text {digest(value)[:8]}>" if is_prose else value

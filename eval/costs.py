@@ -131,7 +131,7 @@ def pass_costs(
             # Varied tokens, since the experts of a mixture that a pass must read depend on them.
             tokens = torch.randint(target.vocab_size, (batch, width), device=target.runtime.device)
             seconds[width].append(timed(target, functools.partial(_score, target, cache, tokens, context)))
-        costs[batch] = {width: median(times[1:]) for width, times in seconds.items()}
+        costs[batch] = target.agreed({width: median(times[1:]) for width, times in seconds.items()})
     return costs
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from conf import ranks
 from conf.schema import Config
 from conf.sources import SELF, rows_needed, sources_of
 from distill.data.chat import Template
@@ -22,6 +23,7 @@ from distill.errors import UserError, require
 from distill.files import digest
 from distill.pretrained import Pretrained
 from distill.runtime.device import Runtime
+from distill.runtime.sharding import sharding_plan
 from distill.target import Target, require_supported
 from eval.measure import Bench
 
@@ -37,12 +39,14 @@ def open_target(config: Config) -> Pretrained:
     Runtime.choose(**vars(config.runtime))  # Refuses an impossible device before any long work.
     source = Pretrained(config.target.model, config.target.revision, config.target.trust_remote_code)
     require_supported(source)
+    if config.target.shards > 1:
+        sharding_plan(source, config.target.shards)
     return source
 
 
 def load_bench(config: Config, source: Pretrained) -> Bench:
     return Bench(
-        Target(source, Runtime.choose(**vars(config.runtime))),
+        Target(source, Runtime.choose(**vars(config.runtime)), ranks.target_mesh()),
         config.sampling,
         config.eval.max_new_tokens,
         config.seed,
@@ -152,6 +156,6 @@ def _on_disk(source: Source, config: Config, target: Pretrained) -> Source:
         return source
     count = rows_needed(config.data.limit or config.eval.limit or 0)
     prompts = SelfPrompts(Path(config.cache.dir).expanduser(), renderer, target.fingerprint, count, config.reply_seed)
-    if not prompts.path.exists():
-        prompts.write(lambda: load_bench(config, target).target)
+    if not ranks.on_main(prompts.path.exists):
+        ranks.on_first_replica(lambda: prompts.write(lambda: load_bench(config, target).target))
     return replace(source, path=str(prompts.path), fields={})

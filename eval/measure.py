@@ -68,7 +68,7 @@ class Bench:
             first = index % len(keys)  # Each arm takes each place in the order equally often.
             for key in keys[first:] + keys[:first]:
                 runs[key].append(replace(self._warm(arms[key], prompt), **place))
-        return runs
+        return self.target.agreed(runs)
 
     def _turns(
         self, prompts: Prompts, runs: list[Decoded], label: str, **bar: Any

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from conf import ranks
 from conf.entry import run_command
 from conf.runs import open_run
 from conf.schema import Config
@@ -152,14 +153,16 @@ def _sample(config: Config, source: Pretrained) -> tuple[list[Conversation], int
 
 
 def plan(config: Config) -> None:
+    require(ranks.replicas() == 1, "The plan times one copy of the target. Start as many ranks as target.shards.")
     source = open_target(config)
     config.drafter.feature_layers(source)
     conversations, count = _sample(config, source)
     if not config.dry_run:
         with open_run(config, "plan") as folder:
             result = make_plan(config, load_bench(config, source), conversations, count)
-            write_json(folder / "plan.json", result)
-            print_tables(plan_tables(result), plan_lines(result, folder))
+            if ranks.is_main():
+                write_json(folder / "plan.json", result)
+                print_tables(plan_tables(result), plan_lines(result, folder))
 
 
 def main() -> None:

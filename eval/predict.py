@@ -16,7 +16,11 @@ _ANCHORS = 32  # Whose logits exist at one time.
 
 
 def predicted_accept_length(drafter: Drafter, teacher: Teacher, corpus: Corpus, depth: int) -> float:
-    tokens, rounds = np.sum([(0, 0), *Replay(teacher.target, teacher.sampling).counts(drafter, corpus, depth)], 0)
+    return pooled(Replay(teacher.target, teacher.sampling).counts(drafter, corpus, depth))
+
+
+def pooled(counts: Sequence[tuple[int, float]]) -> float:
+    tokens, rounds = np.sum([(0, 0), *counts], 0)
     return float(tokens / rounds) if rounds else 1.0
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from conf import ranks
 from conf.entry import run_command
 from conf.runs import SETTINGS_FILE, open_run
 from conf.schema import Config
@@ -32,13 +33,18 @@ def report_on(
     folder: Path,
     **extra: Any,
 ) -> dict[str, Any]:
-    """Load drafts from disk, time them, and write the report with `extra` fields."""
-    loaded = {name: load_draft(name, bench.target) for name in drafts}
-    race = Race.run(bench, loaded, depths, prompts, "Testing", nodes, config.eval.lookup)
-    write_samples(folder, race)
-    report = judged(build_report(bench, race) | extra, config.eval.min_speedup)
-    write_report(folder, report)
-    return report
+    """Load drafts from disk, time them on one replica while the others rest, and write the report with `extra`."""
+
+    def measure() -> dict[str, Any]:
+        loaded = {name: load_draft(name, bench.target) for name in drafts}
+        race = Race.run(bench, loaded, depths, prompts, "Testing", nodes, config.eval.lookup)
+        report = judged(build_report(bench, race) | extra, config.eval.min_speedup)
+        if ranks.is_main():
+            write_samples(folder, race)
+            write_report(folder, report)
+        return report
+
+    return ranks.on_first_replica(measure)
 
 
 def drafts_of(config: Config) -> list[str]:
@@ -83,12 +89,12 @@ def evaluate(config: Config) -> int:
             not (folder / SETTINGS_FILE).exists(),
             f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.",
         )
-        write_json(folder / "data.json", data.summary)
+        ranks.on_main(lambda: write_json(folder / "data.json", data.summary))
         if config.dry_run:
             return 0
         shapes = config.eval.depths, [0, *config.eval.tree_nodes]
         report = report_on(config, load_bench(config, source), drafts, *shapes, data.splits.test, folder)
-        print_report(report, folder)
+        ranks.on_main(lambda: print_report(report, folder))
         return exit_code(report)
 
 

@@ -20,6 +20,9 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    for group in ("cluster", "engines"):
+        if item.get_closest_marker(group) and group not in item.config.getoption("markexpr"):
+            pytest.skip(f"runs with `make test-{group}`")
     is_native = "native" in item.name.lower()
     if is_native and not os.environ.get("CI") and native.library() is None:
         pytest.skip("needs a C++ compiler with OpenMP")

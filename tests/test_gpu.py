@@ -13,7 +13,7 @@ from distill.proposal import Shape
 from distill.runtime.graphs import Graphs
 from distill.sampling import Sampler, Sampling
 from eval.decode import decode
-from tests import tiny
+from tests import jobs, tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -88,3 +88,23 @@ def test_the_main_job_runs_in_bf16(command, small_job, drafter, temperature):
     assert (report["runtime"]["precision"], report["runtime"]["cuda_graphs"]) == ("bf16", True)
     assert report["runtime"]["device"] == torch.cuda.get_device_name()
     assert json.loads(lines[-2])["train/acceptance_1"] > json.loads(lines[0])["train/acceptance_1"]
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_flex_attention_and_recomputing_train_as_sdpa_does(model, name, precision):
+    plain = tiny.trainer(on_gpu(model, precision), tiny.RECIPES[name])
+    flex = tiny.trainer(on_gpu(model, precision, attention="flex"), tiny.RECIPES[name], checkpoint_activations=True)
+    for step in range(2):
+        ours, theirs = flex.step(step), plain.step(step)
+        for key in ("train/loss", "train/grad_norm"):
+            assert ours[key] == pytest.approx(theirs[key], rel=1e-2 if precision == "fp32" else 0.1)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("setting", ["distributed.fsdp=false", "distributed.fsdp=true", "target.shards=2"])
+def test_two_gpus_give_the_losses_of_one(command, small_job, setting):
+    job = ["distill", *small_job, "runtime.device=cuda", "runtime.precision=fp32", "train.log_every=1"]
+    command(*job, "run.dir=one")
+    assert jobs.run(2, *job, setting, "run.dir=two").codes == [0, 0]
+    assert jobs.losses("two") == pytest.approx(jobs.losses("one"), rel=1e-2)

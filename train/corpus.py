@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from conf import ranks
 from conf.schema import Config
 from distill.batch import Document
 from distill.data.conversation import Chat, Conversation, Turn
@@ -25,6 +26,7 @@ from train.server import ServerWriter
 log = logging.getLogger(__name__)
 
 _BLOCK = 16384  # Turns in memory at once.
+_LEAST_SHARE = 2048  # Of those, per replica: fewer would not keep its batch full.
 NOTHING_TO_LEARN = "No token is supervised: every reply is missing or ends at its first token. Check the prompts."
 
 
@@ -98,9 +100,10 @@ def _written(
     expected = (replies.get(turn.prompt) or len(turn.prompt) + length for turn in wave)
     later = sum(len(c.prompt) + 2 * length * (turn + 1) for c in waiting for turn in range(_pending(c)))
     features.choose_storage(config.features.mode, root, config.features.max_gb, itertools.chain(expected, [later]))
+    size = max(_BLOCK, _LEAST_SHARE * ranks.replicas())
     while wave or waiting:
-        for first in range(0, len(wave), _BLOCK):
-            block = list(wave[first : first + _BLOCK])
+        for first in range(0, len(wave), size):
+            block = list(wave[first : first + size])
             if isinstance(writer, ServerWriter):
                 writer.chats = {turn.prompt: turn.chat for turn in block}
                 writer.has_served |= any(map(replies.get, writer.chats))

@@ -2,12 +2,13 @@
 
 import logging
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from conf import ranks
 from distill.batch import Document
 from distill.errors import require
 from distill.files import digest
@@ -39,10 +40,11 @@ class FeatureSource:
             return
         setting = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting))
+        store.agree()
         tokens = sum(d if isinstance(d, int) else 0 if d.key in store else len(d.tokens) for d in documents)
         needed = tokens * (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
         root.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(root).free / 1e9
+        free = min(ranks.gather(shutil.disk_usage(root).free)) / 1e9
         require(
             mode == "auto" or needed <= free,
             f"The feature cache needs up to {needed:.1f} GB, and {root} has {free:.1f} GB free. "
@@ -56,22 +58,33 @@ class FeatureSource:
     def complete(self, documents: Sequence[Document]) -> None:
         """Cache the features of replies that were written without them."""
         if self.store is not None:
+            self.store.agree()
+            missing = [index for index, document in enumerate(documents) if document.key not in self.store]
             with self.store:
-                for document in progress("Caching features", documents, delay=2):
-                    if document.key not in self.store:
-                        self.store[document.key] = stored_form(self._compute(document))
+                for index in progress("Caching features", ranks.share(missing), delay=2):
+                    self.store[documents[index].key] = stored_form(self._compute(documents[index]))
+            self.store.agree()
 
     def __call__(self, documents: Sequence[Document]) -> Features:
         """The documents' features end to end, in the runtime's precision."""
-        rows, hidden = torch.cat([self._rows(document) for document in documents]), self.target.config.hidden_size
-        if len(self._wanted) <= len(self.taps):
-            rows = rows.unflatten(-1, (-1, hidden))[:, self._wanted].flatten(1)
-        return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
+        return self.staged(documents)()
 
-    def _rows(self, document: Document) -> Tensor:
-        if self.store is not None and (key := document.key) in self.store:
-            return self.store[key].to(self.target.runtime.device)
-        return torch.cat(self._compute(document), -1).bfloat16()  # As if stored, so that the mode matters little.
+    def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
+        """Read what is cached, which any thread may do. The function that is returned does the device's part."""
+        keys, store = [document.key for document in documents], self.store
+        if store is None or not all(key in store for key in keys):
+            # Rounded as if stored, so that the mode matters little.
+            return lambda: self._split(torch.cat([torch.cat(self._compute(d), -1).bfloat16() for d in documents]))
+        parts, device = [store[key] for key in keys], self.target.runtime.device
+        size, pinned = (sum(map(len, parts)), parts[0].shape[1]), device.type == "cuda"
+        rows = torch.cat(parts, out=torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned))
+        return lambda: self._split(rows.to(device, non_blocking=True))
+
+    def _split(self, rows: Tensor) -> Features:
+        hidden = self.target.config.hidden_size
+        if len(self._wanted) <= len(self.taps):
+            rows = torch.cat([rows[:, index * hidden : (index + 1) * hidden] for index in self._wanted], 1)
+        return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
 
     def _compute(self, document: Document) -> Features:
         tokens = torch.tensor([document.tokens], device=self.target.runtime.device)

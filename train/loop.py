@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
+from conf import ranks
 from conf.schema import SelectConfig
-from distill.files import remove
+from conf.signals import deferred_signals, stop
 from distill.progress import progress
-from train.resume import load_state, save_state
+from train.resume import CHECKPOINTS, Progress, load_state, save_state
 from train.step import Trainer
 from train.tracker import Tracker
 
-STATE_FILE = "state.safetensors"
-CHECKPOINTS = "checkpoints"
 _TOLERATED_GAP = 0.15
 
 log = logging.getLogger(__name__)
@@ -34,12 +33,11 @@ def train(
 
     `evaluate` saves the draft at the path that it is given, and decodes with it.
     """
-    config, checkpoints = trainer.config, folder / CHECKPOINTS
-    state = load_state(folder / STATE_FILE, trainer)
+    config, checkpoints, state = trainer.config, folder / CHECKPOINTS, load_state(folder, trainer)
     trainer.pace(state.step, state.seconds)
     tracker.rewind(state.step)
-    saved = time.monotonic()
-    with progress("Training", total=trainer.steps, initial=state.step, unit="step") as bar, logging_redirect_tqdm():
+    saved, bar = time.monotonic(), progress("Training", total=trainer.steps, initial=state.step, unit="step")
+    with bar, logging_redirect_tqdm(), deferred_signals() as received:
         while state.step < trainer.steps:
             metrics = trainer.step(state.step)
             state.step += 1
@@ -49,23 +47,30 @@ def train(
             due = state.step * select.evaluations // trainer.steps
             evaluating = due > state.evaluations
             if evaluating:
-                name, state.evaluations = f"step-{state.step}", due
-                evaluation = _announced(state.step, evaluate(checkpoints / name))
+                trainer.require_finite(state.step)
+                evaluation = _announced(state.step, evaluate(checkpoints / f"step-{state.step}"))
                 metrics |= {f"select/{key}": value for key, value in evaluation._asdict().items()}
-                scores = [(name, evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
-                state.shortlist = dict(sorted(scores, key=lambda item: -item[1])[: select.finalists])
+                state.shortlist, state.evaluations = _shortlist(state, evaluation, select.finalists), due
             if evaluating or state.step == 1 or state.step % config.log_every == 0:
                 tracker.log(state.step, metrics)
-            if evaluating or time.monotonic() - saved > 60 * config.save_minutes:
-                save_state(folder / STATE_FILE, trainer, state)
+            # A signal reaches the ranks at different times, or only some of them.
+            number, unsaved = ranks.highest(received(), time.monotonic() - saved)
+            if evaluating or number or unsaved > 60 * config.save_minutes:
+                trainer.require_finite(state.step)
+                save_state(folder, trainer, state)
                 saved = time.monotonic()
-                for path in checkpoints.glob("step-*"):  # Only now, so that a saved state never names a missing one.
-                    if path.name not in state.shortlist:
-                        remove(path)
+            if number:
+                log.warning("Stopped by a signal, and saved after step %d. The same command resumes.", state.step)
+                stop(int(number))
             bar.total = trainer.steps
             bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
             bar.update()
     return {name: checkpoints / name for name in state.shortlist}
+
+
+def _shortlist(state: Progress, evaluation: Evaluation, size: int) -> dict[str, float]:
+    scores = [(f"step-{state.step}", evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
+    return dict(sorted(scores, key=lambda item: -item[1])[:size])
 
 
 def _announced(step: int, evaluation: Evaluation) -> Evaluation:

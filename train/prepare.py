@@ -2,9 +2,11 @@
 
 import itertools
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from conf import ranks
 from conf.entry import run_command
 from conf.runs import open_run, require_same_settings, settings_of
 from conf.schema import Config
@@ -33,8 +35,10 @@ def check_inputs(config: Config) -> tuple[Pretrained, Data]:
 def record_data(config: Config, data: Data, folder: Path) -> dict[str, Any]:
     """Write data.json, unless the folder belongs to another run, and return this run's settings."""
     settings, summary = settings_of(config) | {"the prompts' content": data.key}, data.summary
+    same = all(other == settings for other in ranks.gather(settings))
+    require(same, "The ranks have different settings or prompts. Give every node the same command and files.")
     require_same_settings(folder, settings)
-    write_json(folder / "data.json", summary)
+    ranks.on_main(lambda: write_json(folder / "data.json", summary))
     used = ", ".join(f"{count} {name}" for name, count in summary["used"].items())
     log.info("Run folder: %s\nPrompts: %d read, %d kept; using %s.", folder, summary["read"], summary["kept"], used)
     for source in summary.get("sources", ()):
@@ -51,15 +55,15 @@ def prepare(config: Config) -> None:
         record_data(config, data, folder)
         if not config.dry_run:
             corpus = build_corpus(config, load_bench(config, source).target, splits.training, splits.held_out)
-            show_documents(corpus.documents, source.tokenizer)
+            shown: Iterable[Document] = corpus.documents
         elif config.replies.source == "logged":
             renderer = renderer_of(config, source)
             turns = (turn for conversation in splits.training for turn in renderer.turns(conversation, logged=True))
-            documents = list(itertools.islice(logged_documents(config, source, turns), 3))
-            require(documents, NOTHING_TO_LEARN)
-            show_documents(documents, source.tokenizer)
+            shown = list(itertools.islice(logged_documents(config, source, turns), 3))
+            require(shown, NOTHING_TO_LEARN)
         else:
-            show_documents((Document(conversation.prompt, ()) for conversation in splits.training), source.tokenizer)
+            shown = (Document(conversation.prompt, ()) for conversation in splits.training)
+        ranks.on_main(lambda: show_documents(shown, source.tokenizer))
 
 
 def main() -> None:

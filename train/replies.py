@@ -9,10 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from conf import ranks
 from distill.batch import Document
 from distill.data.conversation import Prompt
 from distill.files import digest
+from distill.generation import ReplyWriter
 from distill.progress import progress
+from distill.runtime.device import needing_memory
 from train.store import Store
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,7 @@ class ReplyCache:
 
     def __init__(self, root: Path, writer: Writer) -> None:
         self.store = Store(root / f"replies-v{FORMAT_VERSION}" / digest(writer.setting))
+        self.store.agree()
 
     def get(self, prompt: Prompt) -> Document | None:
         key = digest(prompt)
@@ -52,12 +56,13 @@ class ReplyCache:
                 if store is not None:
                     store.flush_if_due()
 
-        written = progress(
-            "Writing replies", writer.write(missing, flush_if_due), total=len(missing), disable=not missing
-        )
-        with self.store, features or nullcontext():
+        # One rank alone asks a server, so that server.concurrency holds for the whole job.
+        own = ranks.share(missing) if isinstance(writer, ReplyWriter) else missing * ranks.is_main()
+        written = progress("Writing replies", writer.write(own, flush_if_due), total=len(own), disable=not own)
+        with self.store, features or nullcontext(), needing_memory("writing replies", "Lower replies.batch_size."):
             for document, stored in written:
                 self.store[digest(document.prompt)] = torch.tensor(document.reply, dtype=torch.int32)
                 if features is not None and stored is not None:
                     features[document.key] = stored
+        self.store.agree()
         return [document for prompt in prompts if (document := self.get(prompt))]

@@ -1,27 +1,44 @@
-"""One optimiser step: which documents, in which micro-batches, and the update."""
+"""One optimiser step."""
 
-import functools
 import math
-import random
-from collections.abc import Iterator, Sequence
 
 import torch
 
+from conf import ranks
 from conf.schema import Config, TrainConfig
-from distill.batch import Batch, Document
 from distill.drafters.base import Corpus, Drafter
 from distill.errors import require
+from distill.files import digest
 from distill.objectives.base import Teacher
 from distill.objectives.loss import Loss
-from distill.optim import build_optimizers, lr_factor
+from distill.optim import build_optimizers, lr_factor, whole
+from distill.runtime.device import needing_memory
 from distill.target import Target
+from train.distributed import Parallel
+from train.feed import Feed
+
+_SMALLER_STEP = (
+    "Lower train.micro_batch_tokens, train.max_anchors or train.chunk, or set train.checkpoint_activations=true or "
+    "distributed.fsdp=true. All but max_anchors may change when the run resumes."
+)
 
 
 class Trainer:
     """A step depends only on the weights, the optimisers and its number, so resuming needs no other state."""
 
-    def __init__(self, drafter: Drafter, loss: Loss, corpus: Corpus, config: TrainConfig, lr: float, seed: int) -> None:
+    def __init__(
+        self,
+        drafter: Drafter,
+        loss: Loss,
+        corpus: Corpus,
+        config: TrainConfig,
+        lr: float,
+        seed: int,
+        fsdp: bool = False,
+    ) -> None:
         self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
+        self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations)
+        self.feed = Feed(corpus, config, seed, drafter.runtime.device, lockstep=self.parallel.sharded)
         self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
 
@@ -31,75 +48,64 @@ class Trainer:
             fitting = max(taken, round(taken * 60 * self.config.minutes / seconds))
             self.steps = min(fitting, self.config.max_steps or fitting)
 
+    @needing_memory("in a training step", _SMALLER_STEP)
     def step(self, step: int) -> dict[str, float]:
         """Take step number `step`, counted from 0, and return its metrics."""
-        runtime = self.drafter.runtime
+        runtime, samples = self.drafter.runtime, self.feed.samples(step)
         began = runtime.clock()
-        batches = list(self._micro_batches(step))
-        # Dividing by the whole step's weights makes the result independent of how it is cut.
-        weight = sum(self.loss.weights(batch.chain(self.loss.depth)[1]).sum() for _, batch in batches)
-        total, counts = torch.zeros((), device=runtime.device), torch.zeros(3, self.loss.depth, device=runtime.device)
-        for documents, batch in batches:
-            features = self.corpus.features(documents)
-            with runtime.autocast():
-                loss, batch_counts = self.loss(self.drafter, batch, features, step / self.steps)
-            (loss / weight).backward()
-            total += loss.detach() / weight
-            counts += batch_counts
+        loss, counts = self.accumulate(step)
+        norm = float(whole(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.config.clip)))
+        require(math.isfinite(float(loss) + norm), f"The loss is not finite at step {step + 1}. Lower train.lr.")
+        lr = self.update(step)
 
-        norm = float(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.config.clip))
-        require(math.isfinite(float(total) + norm), f"The loss is not finite at step {step + 1}. Lower train.lr.")
+        acceptance, chains = (counts[1:] / counts[0].clamp(min=1)).tolist()
+        (seconds,) = ranks.highest(runtime.clock() - began)
+        return {
+            "train/step_seconds": seconds,
+            "train/loss": float(loss),
+            "train/lr": lr,
+            "train/grad_norm": norm,
+            "train/tokens_per_second": sum(len(sample.document.tokens) for sample in samples) / seconds,
+            "train/predicted_accept_length": 1 + sum(chains),
+            **{f"train/acceptance_{depth}": value for depth, value in enumerate(acceptance, 1)},
+        }
+
+    def accumulate(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradients of the whole step, with its loss and counts. Nothing here waits for the device."""
+        torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
+        samples, device = self.feed.samples(step), self.drafter.runtime.device
+        # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
+        weight = sum(self.loss.weight_of(*sample) for sample in samples)
+        total, counts = torch.zeros((), device=device), torch.zeros(3, self.loss.depth, device=device)
+        plan, following = self.feed.plan(samples), self.feed.plan(self.feed.samples(step + 1))[0]
+        for index, (batch, features) in enumerate(self.feed.load(plan, following)):
+            scale = plan[index].counts * ranks.replicas() / weight
+            loss, own = self.parallel.backward(batch, features, step / self.steps, scale, index == len(plan) - 1)
+            if plan[index].counts:
+                total, counts = total + loss / weight, counts + own
+        return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
+
+    def update(self, step: int) -> float:
         lr = self.lr * lr_factor(step, self.steps, self.config.warmup, self.config.decay)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr
             optimizer.step()
             optimizer.zero_grad()
+        return lr
 
-        acceptance, chains = (counts[1:] / counts[0].clamp(min=1)).tolist()
-        tokens = sum(len(batch.tokens) for _, batch in batches)
-        seconds = runtime.clock() - began
-        return {
-            "train/step_seconds": seconds,
-            "train/loss": float(total),
-            "train/lr": lr,
-            "train/grad_norm": norm,
-            "train/tokens_per_second": tokens / seconds,
-            "train/predicted_accept_length": 1 + sum(chains),
-            **{f"train/acceptance_{depth}": value for depth, value in enumerate(acceptance, 1)},
-        }
-
-    def _micro_batches(self, step: int) -> Iterator[tuple[list[Document], Batch]]:
-        size, count = self.config.batch_size, len(self.corpus.documents)
-        groups: list[list[tuple[Document, Sequence[int]]]] = []
-        room = 0
-        for sample in range(step * size, (step + 1) * size):
-            document = self.corpus.documents[_order(self.seed, sample // count, count)[sample % count]]
-            if len(document.tokens) > room:
-                groups.append([])
-                room = self.config.micro_batch_tokens
-            groups[-1].append((document, self._anchors(document, sample)))
-            room -= len(document.tokens)
-        for group in groups:
-            documents = [document for document, _ in group]
-            yield documents, Batch.pack(documents, self.drafter.runtime.device, [anchors for _, anchors in group])
-
-    def _anchors(self, document: Document, sample: int) -> Sequence[int]:
-        limit = self.config.max_anchors
-        if limit is None or len(document.anchors) <= limit:
-            return document.anchors
-        return sorted(random.Random(f"anchors {self.seed} {sample}").sample(document.anchors, limit))
+    def require_finite(self, step: int) -> None:
+        """A finite gradient can still give an update that overflows."""
+        largest = torch.nn.utils.get_total_norm([p for p in self.drafter.parameters() if p.requires_grad])
+        require(whole(largest).isfinite(), f"The weights are not finite after step {step}. Lower train.lr.")
 
 
+@needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")
 def build_trainer(config: Config, target: Target, corpus: Corpus) -> Trainer:
     """A new draft, with its loss and optimisers."""
     torch.manual_seed(config.seed)
     drafter, train = config.drafter.build(target, corpus), config.train
     teacher = Teacher(target, drafter.vocabulary, config.sampling, train.greedy_temperature)
     loss = Loss(config.objective, teacher, config.drafter.depth, train.depth_decay, train.chunk)
-    return Trainer(drafter, loss, corpus, train, train.lr or config.drafter.default_lr, config.seed)
-
-
-@functools.lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, count: int) -> list[int]:
-    return random.Random(f"order {seed} {epoch}").sample(range(count), count)
+    lr = train.lr or config.drafter.default_lr
+    return Trainer(drafter, loss, corpus, train, lr, config.seed, config.distributed.fsdp)

@@ -4,6 +4,7 @@ import functools
 import logging
 import time
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from distill.files import atomic
+from conf import ranks
+from distill.errors import require
+from distill.files import atomic, remove_leftovers
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +31,25 @@ class Store:
         self._shards: dict[str, Path] = {}
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes, self._flushed = 0, time.monotonic()
-        for path in sorted(folder.glob("*.safetensors")):
+        self._known: set[Path] = set()
+        remove_leftovers(folder, older_than=86400)
+        self._adopt(folder.glob("*.safetensors"))
+
+    def agree(self) -> None:
+        """Wait for all ranks, and take up the shards that any of them knows, so that all hold the same."""
+        self.flush()
+        # By name, since a network file system may list another node's new files only later.
+        names = {name for known in ranks.gather([path.name for path in self._known]) for name in known}
+        paths = {self.folder / name for name in names} - self._known
+        shared = all(path.exists() for path in paths)
+        require(shared, f"Rank {ranks.rank()} does not see what others wrote. Put cache.dir where all nodes share it.")
+        self._adopt(paths)
+
+    def _adopt(self, paths: Iterable[Path]) -> None:
+        for path in sorted(paths):
             try:
                 self._shards |= dict.fromkeys(self._open(path).keys(), path)
+                self._known.add(path)
             except SafetensorError:
                 log.warning("%s is damaged; what it held will be computed again.", path)
 
@@ -41,9 +60,10 @@ class Store:
         return self._pending[key] if key in self._pending else self._open(self._shards[key]).get_tensor(key)
 
     def __setitem__(self, key: str, value: Tensor) -> None:
-        self._pending[key] = value
-        self._pending_bytes += value.nbytes
-        self.flush_if_due()
+        if ranks.leads_replica():  # The other shards of its target have the same value.
+            self._pending[key] = value
+            self._pending_bytes += value.nbytes
+            self.flush_if_due()
 
     def flush_if_due(self) -> None:
         if self._pending_bytes > _SHARD_BYTES or time.monotonic() - self._flushed > _SHARD_SECONDS:
@@ -55,6 +75,7 @@ class Store:
             with atomic(path) as scratch:
                 save_file(self._pending, scratch)
             self._shards |= dict.fromkeys(self._pending, path)
+            self._known.add(path)
         self._pending, self._pending_bytes, self._flushed = {}, 0, time.monotonic()
 
     def __enter__(self) -> Self:

@@ -65,7 +65,7 @@ class SelfPrompts:
 
     def _block(self, target: Target, first: int, size: int) -> list[list[int]]:
         path = self.folder / f"attempts-{first}.json"
-        if not path.exists():
+        if not target.agreed(path.exists()):
             tokens = min(_MAX_TOKENS, self.renderer.max_tokens - len(self.prefix))
             writer = ReplyWriter(target, _SAMPLING, tokens, int(digest([self.seed, first])[:15], 16), stops=self.ends)
             written = progress("Attempts", writer.write([self.prefix] * size), total=size, leave=False)

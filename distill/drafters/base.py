@@ -104,10 +104,18 @@ class Drafter(nn.Module, ABC):
             if isinstance(module, nn.Linear) and "head" not in name
         }
 
+    def blocks(self) -> list[nn.Module]:
+        """What FSDP2 gathers, and checkpointing recomputes, one at a time. Their weights serve only their `forward`."""
+        return [module for name, module in self.named_modules() if name.endswith(".mlp")]
+
+    def copy(self) -> Self:
+        """With parameters of its own. All else is shared."""
+        shared = [self.caches, *self.buffers(), *(x for x in vars(self).values() if isinstance(x, Tensor | Pretrained))]
+        return copy.deepcopy(self, {id(value): value for value in shared})
+
     def merged(self) -> Self:
         """A copy to save from, with any LoRA folded in."""
-        shared = [self.caches, *(value for value in vars(self).values() if isinstance(value, Tensor | Pretrained))]
-        draft = copy.deepcopy(self, {id(value): value for value in shared})
+        draft = self.copy()
         merge_lora(draft)
         return draft
 

@@ -25,13 +25,12 @@ from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
 from distill.pretrained import Pretrained
 from distill.proposal import Proposal, Shape
-from distill.runtime.attention import IMPLEMENTATION, Layer, Step, causal_mask, masked_attention
+from distill.runtime.attention import IMPLEMENTATION, Layer, Step
 from distill.runtime.cache import CachedStep
+from distill.runtime.unrolled import UnrolledAttention
 from distill.sampling import Sampler
 from distill.target import Target
 from distill.vocab import vocabulary_maps
-
-_SLOTS = 512  # Block slots that attend together in training.
 
 
 class BlockLayer(Qwen3DecoderLayer):
@@ -75,7 +74,8 @@ class Block(TappedDrafter):
         tokens = self.block(batch.tokens[batch.anchors], depth)
         slots = tokens.shape[1]
         positions = batch.positions[batch.anchors, None] + torch.arange(slots, device=tokens.device)
-        step = _UnrollStep(batch, slots, self._context(features, batch.positions[None]))
+        attention = UnrolledAttention(batch, slots, 1, self.runtime.attention)
+        step = _UnrollStep(attention, self._context(features, batch.positions[None]))
         states = self._states(step, tokens.view(1, -1), positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
         return Unroll(states, valid, self.confidence(states, batch.tokens[chain]) if self.confidence_head else None)
 
@@ -138,21 +138,12 @@ class Block(TappedDrafter):
 class _UnrollStep:
     """Blocks end to end in one row. Each sees itself, and its document's context before its anchor."""
 
-    batch: Batch
-    slots: int
+    attention: UnrolledAttention
     context: list[tuple[Tensor, Tensor]]
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        batch, parts = self.batch, []
-        for rows, anchors in batch.runs(max(1, _SLOTS // self.slots)):
-            own = slice(anchors.start * self.slots, anchors.stop * self.slots)
-            pairs = zip(self.context[layer.index], (keys, values), strict=True)
-            k, v = (torch.cat([context[:, :, rows], block[:, :, own]], 2) for context, block in pairs)
-            before = causal_mask(batch.positions[batch.anchors[anchors]] - 1, rows.stop - rows.start, None)
-            same = torch.eye(len(before), dtype=torch.bool, device=before.device).repeat_interleave(self.slots, 1)
-            mask = torch.cat([before, same], 1).repeat_interleave(self.slots, 0)
-            parts.append(masked_attention(layer, queries[:, :, own], k, v, mask[None]))
-        return torch.cat(parts, 2)
+        context_keys, context_values = self.context[layer.index]
+        return self.attention(layer, queries, [context_keys, keys], [context_values, values])
 
 
 class _State:

@@ -25,15 +25,15 @@ from distill.errors import require
 from distill.files import read_json
 from distill.pretrained import Pretrained
 from distill.proposal import Proposal, Shape
-from distill.runtime.attention import IMPLEMENTATION, Layer, causal_mask, masked_attention
+from distill.runtime.attention import IMPLEMENTATION, Layer
 from distill.runtime.cache import CachedStep
+from distill.runtime.unrolled import UnrolledAttention
 from distill.sampling import Sampler
 from distill.target import Target
 from distill.vocab import choose_vocabulary, vocabulary_maps
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
-_BLOCK = 512  # Anchors that attend together in training, which bounds the later depths' keys that each must skip.
 
 
 @dataclass
@@ -120,13 +120,10 @@ class Eagle3(TappedDrafter):
             keys.append(heads(attention.k_proj, x, dim, rope))
             values.append(heads(attention.v_proj, x, dim))
             if d == 0:
-                hidden, x, positions, rope = (
-                    hidden[rows],
-                    x[rows],
-                    positions[rows],
-                    (rope[0][:, rows], rope[1][:, rows]),
-                )
-            mixed = _unrolled_attention(batch, heads(attention.q_proj, x, dim, rope), keys, values, positions)
+                hidden, x, positions = hidden[rows], x[rows], positions[rows]
+                rope = rope[0][:, rows], rope[1][:, rows]
+            attend = UnrolledAttention(batch, 1, d, self.runtime.attention)
+            mixed = attend(Layer(0, None), heads(attention.q_proj, x, dim, rope), keys, values)
             hidden = layer.feed_forward(hidden + attention.o_proj(mixed[0].transpose(0, 1).flatten(1)))
             states.append(hidden)
             tokens = batch.labels[chain[:, d]]
@@ -177,19 +174,6 @@ class Eagle3(TappedDrafter):
         draft = cls(LlamaConfig.from_dict(read_json(source.folder / "config.json")), target, taps, vocabulary)
         draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
         return draft
-
-
-def _unrolled_attention(
-    batch: Batch, queries: Tensor, keys: list[Tensor], values: list[Tensor], positions: Tensor
-) -> Tensor:
-    """An anchor sees its document's depth-0 keys up to its own row, and its own key of each later depth."""
-    parts = []
-    for context, block in batch.runs(_BLOCK):
-        k, v = (torch.cat([x[0][:, :, context], *(y[:, :, block] for y in x[1:])], 2) for x in (keys, values))
-        own = torch.eye(block.stop - block.start, dtype=torch.bool, device=queries.device)
-        mask = torch.cat([causal_mask(positions[block], context.stop - context.start, None), *[own] * len(keys[1:])], 1)
-        parts.append(masked_attention(Layer(0, None), queries[:, :, block], k, v, mask[None]))
-    return torch.cat(parts, 2)
 
 
 class _State:

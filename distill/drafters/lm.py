@@ -116,6 +116,9 @@ class Lm(Drafter):
         head = self.model.get_output_embeddings()
         return after_head(self.config, F.linear(states, *self._head_rows()) if self.reduced else head(states))
 
+    def blocks(self) -> list[torch.nn.Module]:
+        return list(decoder_layers(self.model.get_decoder()))
+
     def _head_rows(self) -> tuple[Tensor, Tensor | None]:
         head = self.model.get_output_embeddings()
         return head.weight[self.vocabulary], None if head.bias is None else head.bias[self.vocabulary]

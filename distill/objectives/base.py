@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,18 @@ from distill.sampling import Sampling, argmax
 from distill.target import Target
 
 TINY = 1e-12
+
+
+def cached_property(compute: Callable[[Any], Any]) -> Any:
+    """That of functools takes a lock in Python 3.11, which `torch.compile` cannot trace."""
+    slot = f"_known_{compute.__name__}"
+
+    def get(owner: Any) -> Any:
+        if not hasattr(owner, slot):
+            setattr(owner, slot, compute(owner))
+        return getattr(owner, slot)
+
+    return property(get, doc=compute.__doc__)
 
 
 @dataclass

@@ -1,12 +1,14 @@
 """Applies both heads and an objective chunk by chunk, so that the chunk sets the logits' memory."""
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill.batch import Batch
+from distill.batch import Batch, Document
 from distill.drafters.base import Drafter
 from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
 from distill.target import Features
@@ -23,6 +25,11 @@ class Loss:
     def weights(self, valid: Tensor) -> Tensor:
         return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
 
+    def weight_of(self, document: Document, anchors: Sequence[int]) -> float:
+        """The sum of `weights` for these ascending anchors, without the device."""
+        length = len(document.tokens)
+        return sum(self.depth_decay**d * bisect_left(anchors, length - d) for d in range(self.depth))
+
     def __call__(
         self, drafter: Drafter, batch: Batch, features: Features, progress: float = 1.0
     ) -> tuple[Tensor, Tensor]:
@@ -38,11 +45,9 @@ class Loss:
         state_gradients = torch.empty_like(unroll.states)
         total, counts = torch.zeros((), device=chain.device), torch.zeros(3, self.depth, device=chain.device)
         acceptance = torch.empty(chain.shape, device=chain.device)
-        size = max(1, self.chunk // self.depth)
-        for first in range(0, len(chain), size):
-            part = slice(first, first + size)
+        for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
             states = unroll.states[part].detach().requires_grad_()
-            chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress)
+            chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress, distinct)
             value = self.objective(chunk)
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
             for index, gradient in enumerate(gradients):
@@ -70,10 +75,19 @@ class Loss:
         chain: Tensor,
         valid: Tensor,
         progress: float,
+        distinct: int | None = None,
     ) -> Chunk:
-        """What the objective sees of `states`, whose teachers are at the indices `chain`."""
-        positions, rows = chain.unique(return_inverse=True)
+        """What the objective sees of `states`, whose teachers are at the indices `chain`, `distinct` in all."""
+        positions, rows = chain.unique(return_inverse=True) if distinct is None else _unique(chain, distinct)
         logits, labels = drafter.logits(states, batch.tokens[chain]), self.teacher.draft_index[batch.labels[chain]]
         return Chunk(
             logits, labels, valid, self.weights(valid), progress, self.teacher, features.final[positions], rows
         )
+
+
+def _unique(chain: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`chain.unique(return_inverse=True)`, which would wait for the device to learn its size."""
+    first, last = chain[:, 0], chain[:, -1]
+    skipped = F.pad((first[1:] - last[:-1] - 1).clamp(min=0), (1, 0)).cumsum(0)
+    rows = chain - (first[:1] + skipped)[:, None]
+    return chain.new_zeros(count).scatter_(0, rows.flatten(), chain.flatten()), rows

@@ -4,7 +4,8 @@ import ctypes
 import platform
 import sys
 import time
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,10 +26,16 @@ class Runtime:
     dtype: torch.dtype
     kernels: str
     cuda_graphs: bool
+    attention: str = "sdpa"  # In training.
 
     @classmethod
     def choose(
-        cls, device: str = "auto", precision: str = "auto", kernels: str = "auto", cuda_graphs: bool = True
+        cls,
+        device: str = "auto",
+        precision: str = "auto",
+        kernels: str = "auto",
+        cuda_graphs: bool = True,
+        attention: str = "sdpa",
     ) -> "Runtime":
         """Resolve each `auto` to the fastest thing that works here."""
         place = _device(device)
@@ -50,7 +57,8 @@ class Runtime:
         if kernels == "auto":
             kernels = next(name for name in KERNELS if works[name]())
         require(works[kernels](), f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
-        return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu)
+        require(on_gpu or attention == "sdpa", "FlexAttention has no backward on a CPU. Use runtime.attention=sdpa.")
+        return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu, attention)
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -76,12 +84,22 @@ class Runtime:
         }
 
 
+@contextmanager
+def needing_memory(stage: str, fix: str) -> Iterator[None]:
+    """Names the settings to lower, should the GPU's memory run out in here."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(f"The GPU ran out of memory {stage}. {fix}") from None
+
+
 def _device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device(name)
-    index, count = torch.device(name).index or 0, torch.cuda.device_count()
+    count = torch.cuda.device_count()
+    index = int(name[5:]) if ":" in name else count and torch.cuda.current_device()  # Each rank has set its own.
     if index >= count:
         raise UserError(f"runtime.device={name}, but torch sees {count} GPUs. Use runtime.device=auto.")
     return torch.device("cuda", index)

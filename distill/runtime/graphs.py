@@ -36,7 +36,8 @@ class Graphs:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # Freeing an old graph in the middle of a recording would spoil it.
         try:
-            with torch.cuda.graph(graph, pool=self._pool):
+            # Other threads go on meanwhile: NCCL's watchdog, and the one that pins the next batch.
+            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 outputs = call(*slots)
         finally:
             if collecting:

@@ -10,6 +10,7 @@ from typing import Any
 from distill.checkpoint import open_draft
 from distill.drafters.loading import LOOKUP
 from distill.files import read_json, write_json
+from distill.text import without_prose
 from eval.measure import Bench
 from eval.select import Race
 
@@ -27,7 +28,7 @@ def setting(bench: Bench) -> dict[str, Any]:
         "fingerprint": source.fingerprint,
         "sampling": asdict(bench.sampling),
         "template": renderer and renderer.key,
-        "template_args": renderer and renderer.template.options,
+        "template_args": renderer and without_prose(renderer.template.options),
         "runtime": bench.target.runtime.describe(),
         "versions": {name: version(name) for name in ("torch", "transformers")},
     }

@@ -138,6 +138,7 @@ def test_each_job_of_a_multirun_gets_its_folder(command, small_job):
     assert len(list(Path("runs").glob("default-*/data.json"))) == 2
 
 
-def test_several_ranks_are_refused(refused, monkeypatch):
+def test_ranks_without_a_launcher_and_shards_without_ranks_are_refused(refused, monkeypatch):
+    assert "multiple of that" in refused("target.shards=2")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert "one process" in refused()
+    assert "Use torchrun" in refused()

@@ -10,7 +10,6 @@ from distill.drafters.lm import Lm
 from distill.pretrained import Pretrained
 from tests import tiny
 from tests.tiny import read
-from train import tracker
 from train.step import Trainer
 
 DRAFTERS = [
@@ -133,34 +132,6 @@ def test_lookup_needs_no_training_data(command, model, tmp_path):
     assert (report["speedup"]["low"], report["verdict"]) == (None, "inconclusive")
 
 
-@pytest.mark.slow
-def test_with_no_login_wandb_logs_offline(command, small_job, monkeypatch, tmp_path):
-    monkeypatch.setattr(tracker, "_logged_in", lambda: False)
-    monkeypatch.delenv("WANDB_MODE")
-    assert tracker.wandb_mode("auto") == tracker.wandb_mode("online") == "offline"
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    command("distill", *small_job, "run.dir=run")
-    (record,) = Path("run/wandb").glob("offline-run-*/*.wandb")
-    assert all(name in record.read_bytes() for name in (b"train/loss", b"test/speedup", b"train.max_steps"))
-
-
-def test_a_login_is_found_in_the_environment_or_netrc(monkeypatch, tmp_path):
-    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_MODE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://localhost:8080")
-    assert tracker.wandb_mode("auto") == "offline"
-    (tmp_path / "netrc").write_text("machine localhost:8080 login user password key\n")
-    assert tracker.wandb_mode("auto") == "online"
-
-
-def test_a_failing_wandb_does_not_stop_the_run(command, small_job, monkeypatch, caplog):
-    monkeypatch.setattr(tracker, "_start", lambda *_: 1 / 0)
-    command("distill", *small_job, "wandb.mode=offline", "run.dir=run")
-    assert "W&B could not start" in caplog.text
-    assert read("run/metrics.jsonl")
-
-
 @pytest.mark.parametrize("objective", sorted(path.stem for path in Path(str(files("conf") / "objective")).iterdir()))
 def test_every_objective_runs(command, small_job, objective):
     command("distill", *small_job, f"objective={objective}", "select.evaluations=1", "eval.depths=[2]", "run.dir=run")
@@ -240,3 +211,16 @@ def test_a_sweep_over_taps_and_seeds_shares_one_cache_and_trains_the_same(comman
     losses = [read(path)[0]["train/loss"] for path in Path("runs").glob("default-*/metrics.jsonl")]
     assert len(set(losses)) == 4
     assert read("alone/metrics.jsonl")[0]["train/loss"] in losses
+
+
+@pytest.mark.parametrize("name", ["qwen3_4b_dspark", "qwen3_4b", "qwen3_8b", "llama31_8b"])
+def test_a_gpu_experiment_runs_when_shrunk(command, small_job, tmp_path, name):
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
+    llama = {"rope_parameters": rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
+    model = tiny.save_model(tmp_path / "small", **llama if "llama" in name else {"kind": "qwen3"})
+    shrunk = f"target.model={model} replies.max_new_tokens=12 train.batch_size=4 select.evaluations=1 run.dir=run"
+    command("distill", f"+experiment={name}", *small_job, *shrunk.split())
+    config, report = read("run/settings.json")["config"], read("run/report.json")
+    assert (config["drafter.depth"], config["train.max_anchors"]) == (7, 512)
+    assert report["sampling"]["temperature"] > 0
+    assert ("DSpark" in report["draft_identity"]["architectures"][0]) == ("dspark" in name)

@@ -2,7 +2,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from distill.batch import Batch
 from distill.errors import UserError
+from distill.objectives.loss import _unique
 from distill.optim import Muon, lr_factor
 from tests import tiny
 from train.resume import Progress, load_state, save_state
@@ -40,9 +42,7 @@ def test_gradients_are_clipped(target):
 
 def test_an_epoch_visits_each_document_once(target):
     trainer = tiny.trainer(target, tiny.RECIPES["lm"], max_steps=None, epochs=2)
-    seen = [
-        document for step in range(trainer.steps) for group, _ in trainer._micro_batches(step) for document in group
-    ]
+    seen = [sample.document for step in range(trainer.steps) for sample in trainer.feed.samples(step)]
     assert len(seen) == 12
     assert set(seen[:6]) == set(seen[6:]) == set(trainer.corpus.documents)
     assert seen[:6] != seen[6:]
@@ -73,8 +73,8 @@ def test_ten_steps_equal_five_and_five(target, recipe, tmp_path):
     )
     for step in range(5):
         first.step(step)
-    save_state(tmp_path / "state", first, Progress(5, {"step-5": 1.5}))
-    assert load_state(tmp_path / "state", second) == Progress(5, {"step-5": 1.5})
+    save_state(tmp_path, first, Progress(5, {"step-5": 1.5}))
+    assert load_state(tmp_path, second) == Progress(5, {"step-5": 1.5})
     for step in range(5, 10):
         second.step(step)
     assert_close(weights(second), weights(whole), atol=0, rtol=0)
@@ -110,6 +110,30 @@ def test_the_schedule_warms_up_holds_and_decays():
 
 def test_a_state_is_not_resumed_on_other_replies(target, tmp_path):
     recipe = tiny.RECIPES["eagle3"]
-    save_state(tmp_path / "state", tiny.trainer(target, recipe), Progress(1))
+    save_state(tmp_path, tiny.trainer(target, recipe), Progress(1))
     with pytest.raises(UserError, match="other replies"):
-        load_state(tmp_path / "state", tiny.trainer(target, recipe, data=tiny.corpus(target, recipe, length=13)))
+        load_state(tmp_path, tiny.trainer(target, recipe, data=tiny.corpus(target, recipe, length=13)))
+
+
+def test_recomputing_activations_saves_fewer_and_changes_nothing(target, recipe):
+    def stepped(recompute):
+        trainer, saved = tiny.trainer(target, recipe, checkpoint_activations=recompute), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+            trainer.step(0)
+        return weights(trainer), sum(saved)
+
+    (plain, kept), (recomputed, fewer) = stepped(False), stepped(True)
+    assert_close(recomputed, plain)
+    assert fewer < kept
+
+
+@pytest.mark.parametrize("anchors", [None, 4])
+def test_the_hosts_counts_equal_the_devices(target, anchors):
+    trainer = tiny.trainer(target, tiny.RECIPES["dflash"], max_anchors=anchors)
+    samples, loss = trainer.feed.samples(0), trainer.loss
+    documents, picked = zip(*samples, strict=True)
+    batch = Batch.pack(documents, "cpu", picked)
+    chain, valid = batch.chain(loss.depth)
+    assert sum(loss.weight_of(*sample) for sample in samples) == pytest.approx(float(loss.weights(valid).sum()))
+    for part, distinct in batch.chunks(5, loss.depth):
+        assert_close(_unique(chain[part], distinct), chain[part].unique(return_inverse=True))

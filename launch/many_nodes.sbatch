@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# The main job on several nodes:  sbatch --nodes=8 launch/many_nodes.sbatch +experiment=x
+# run.dir and cache.dir must lie where all nodes share them.
+# Submit it from the clone with Draftsmith's environment active, or set DRAFTSMITH_LAUNCH to this folder.
+#SBATCH --job-name=draftsmith
+#SBATCH --nodes=2
+#SBATCH --gres=gpu:8
+#SBATCH --cpus-per-task=64
+#SBATCH --mem=0
+#SBATCH --time=12:00:00
+#SBATCH --ntasks-per-node=1
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+exec bash "${DRAFTSMITH_LAUNCH:-$SLURM_SUBMIT_DIR/launch}/run.sh" distill "$@"

@@ -1,0 +1,105 @@
+"""`make test-cluster`: the scripts in launch/ on a real SLURM. It needs root, and Debian's packages."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import jobs
+from tests.tiny import read
+
+pytestmark = pytest.mark.cluster
+LAUNCH = Path(__file__).parents[2] / "launch"
+
+
+def until(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return result
+
+
+class Cluster:
+    def __init__(self, folder, process):
+        self.folder = folder
+        self.enter = ["nsenter", "-t", Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().strip()]
+        self.environment = os.environ | {
+            "SLURM_CONF": str(folder / "slurm.conf"),
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "DRAFTSMITH_LAUNCH": str(LAUNCH),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+
+    def __call__(self, *command):
+        inside = [*self.enter, "-n", "-u", "-m", "-p", "env", "-C", Path.cwd(), *command]
+        done = subprocess.run(list(map(str, inside)), env=self.environment, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    def submit(self, script, *arguments, options=()):
+        sizes = ["--gres=none", "--cpus-per-task=1", "--mem=0", *options]
+        answer = self("sbatch", "--parsable", *sizes, LAUNCH / script, *arguments).strip()
+        assert answer.isdigit(), answer
+        return answer
+
+    def ends(self, job):
+        until(lambda: not self("squeue", "--noheader").strip())
+        print(*(path.read_text()[-3000:] for path in Path().glob("slurm-*.out")))
+        return re.findall(r"JobState=(\w+)", self("scontrol", "show", "job", job))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    assert shutil.which("slurmctld"), "apt-get install slurmctld slurmd slurm-client munge iproute2"
+    folder, script = tmp_path_factory.mktemp("slurm"), Path(__file__).with_name("slurm.sh")
+    namespaces = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+    with subprocess.Popen([*namespaces, "bash", script, folder], stdin=subprocess.PIPE) as process:
+        until(lambda: (folder / "started").exists() or process.poll() is not None)
+        cluster = Cluster(folder, process)
+        until(lambda: cluster("sinfo", "--noheader", "--format=%D %t").strip() == "2 idle", 30)
+        yield cluster
+
+
+@pytest.fixture
+def job(small_job, command):
+    return [*small_job, "train.log_every=1", "eval.depths=[2]", "eval.lookup=false", "select.evaluations=2"]
+
+
+def test_a_two_node_job_is_signalled_requeued_and_ends_as_the_unbroken_one(cluster, job):
+    job = [*job, "train.max_steps=200"]
+    assert cluster.ends(cluster.submit("many_nodes.sbatch", *job, "run.dir=whole")) == ["COMPLETED"]
+    number = cluster.submit("many_nodes.sbatch", *job, "run.dir=a run")
+    until(Path("a run/metrics.jsonl").exists)
+    cluster("scancel", "--batch", "--signal=USR1", number)
+    assert cluster.ends(number) == ["COMPLETED"]
+
+    assert re.search("Restarts=1.*NumNodes=2", cluster("scontrol", "--oneliner", "show", "job", number))
+    (saved,) = re.findall(r"saved after step (\d+)", log := Path(f"slurm-{number}.out").read_text())
+    assert int(saved) < 200
+    assert f"Resuming after step {saved}." in log
+    assert jobs.result("a run") == jobs.result("whole")
+
+
+def test_a_sweep_runs_as_an_array_and_its_drafts_are_ranked(cluster, job):
+    Path("arms.txt").write_text("# two arms\r\n\r\ndrafter=lm run.dir=runs/a;b\r\nseed=1 run.dir=runs/b\r\n")
+    assert cluster.ends(cluster.submit("sweep.sbatch", "arms.txt", *job, options=["--array=1-2"])) == ["COMPLETED"] * 2
+    assert cluster.ends(cluster.submit("eval.sbatch", *job, "draft=runs/*", "run.dir=ranked")) == ["COMPLETED"]
+    assert sorted(row["draft"] for row in read("ranked/report.json")["ranking"]) == ["runs/a;b", "runs/b"]
+
+
+def test_a_full_disk_fails_the_job_without_requeueing_and_it_resumes_when_there_is_room(cluster, job):
+    small = cluster.folder / "small"
+    cluster("dd", "if=/dev/zero", f"of={small}/ballast", "bs=1k", "count=3850")
+    cluster.environment["RANKS_PER_NODE"] = "2"
+    number = cluster.submit("one_node.sbatch", *job, f"run.dir={small}/run")
+    assert cluster.ends(number) == ["FAILED"]
+    assert "There is no room to write" in Path(f"slurm-{number}.out").read_text()
+    cluster("rm", small / "ballast")
+    assert cluster.ends(cluster.submit("one_node.sbatch", *job, f"run.dir={small}/run")) == ["COMPLETED"]
+    assert '"verdict"' in cluster("cat", small / "run/report.json")
+    del cluster.environment["RANKS_PER_NODE"]

@@ -1,0 +1,131 @@
+"""The real client, offline, with its run files read back."""
+
+import json
+import struct
+from pathlib import Path
+
+import pytest
+import yaml
+from wandb.proto.wandb_internal_pb2 import Record
+
+from launch.dashboard import workspace
+from tests.tiny import read
+from train import wandb_run
+from train.step import Trainer
+
+pytestmark = pytest.mark.slow
+_BLOCK = 32768
+
+
+def records(path):
+    """W&B's run file is a LevelDB log: a header, then blocks of records that may span blocks."""
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if _BLOCK - at % _BLOCK < 7:
+            at += _BLOCK - at % _BLOCK
+            continue
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        pending, at = pending + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def values(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def logged(folder, kind):
+    paths = sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"))
+    return [getattr(record, kind) for path in paths for record in records(path) if record.HasField(kind)]
+
+
+@pytest.fixture
+def job(small_job, monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("DATA", "CACHE", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    yield ["distill", *small_job, "train.log_every=1", "select.evaluations=2", "eval.lookup=false"]
+    import wandb
+
+    wandb.teardown()
+
+
+def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, monkeypatch):
+    job, step = [*job, "drafter.depth=7", "run.dir=run"], Trainer.step
+
+    def stopping(trainer, number):
+        if number == 4:
+            raise KeyboardInterrupt
+        return step(trainer, number)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Trainer, "step", stopping)
+        command(*job)
+    command(*job)
+
+    runs, history = logged("run", "run"), [values(row.item) for row in logged("run", "history")]
+    assert {run.run_id for run in runs} == {read("run/wandb.json")["id"]}
+    assert values(runs[0].config.update)["train.max_steps"] == 6
+    assert {metric.step_metric for metric in logged("run", "metric") if metric.glob_name} == {"step"}
+    by_step = {row["step"]: row["train/loss"] for row in history if "train/loss" in row}
+    assert by_step == {row["step"]: row["train/loss"] for row in read("run/metrics.jsonl")[:-1]}
+    summary = {key: value for part in logged("run", "summary") for key, value in values(part.update).items()}
+    assert summary["speedup"] == read("run/report.json")["speedup"]["value"]
+    (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/select/*.json")
+    assert [row[1] for row in read(table)["data"]] == [2, 3, 2, 3]
+
+    named = {yaml.safe_load((Path(__file__).parents[2] / "launch/wandb_sweep.yaml").read_text())["metric"]["name"]}
+    for panel in (panel for section in workspace("e", "p").sections for panel in section.panels):
+        parts = [getattr(panel, field, None) for field in ("x", "y", "metrics", "table_name")]
+        own = {getattr(x, "name", x) for part in parts if part for x in (part if isinstance(part, list) else [part])}
+        assert own, panel
+        named |= own
+    assert named <= {key.split(".")[0] for row in history for key in row}
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_prompt_text_leaves_only_when_asked(command, job, asked):
+    secret = ["data.template_args.system='the secret plan'", "wandb.artifacts=[report,draft]"]
+    command(*job, *secret, f"wandb.prompt_text={asked}", "run.dir=run")
+    artifacts = {artifact.type: artifact.manifest.contents for artifact in logged("run", "artifact")}
+    assert "model.safetensors" in [entry.path for entry in artifacts["model"]]
+    sent = [Path(entry.local_path) for entries in artifacts.values() for entry in entries]
+    sent += [
+        path for path in Path("run/wandb").glob("offline-run-*/**/*") if path.is_file() and "logs" not in path.parts
+    ]
+    content = b"".join(path.read_bytes() for path in sent)
+    prompt = read("run/report.json")["examples"][0]["prompt"]
+    assert [text.encode() in content for text in (prompt, "secret plan")] == [asked, asked]
+
+
+def test_the_jobs_of_a_multirun_are_runs_of_one_group(command, job):
+    command(*job, "seed=0,1", "--multirun")
+    first, second = (logged(folder, "run")[0] for folder in Path("runs").glob("default-*"))
+    assert first.run_id != second.run_id
+    assert first.run_group == second.run_group != ""
+
+
+def test_the_sweeps_command_is_accepted(command, small_job):
+    sweep = yaml.safe_load((Path(__file__).parents[2] / "launch/wandb_sweep.yaml").read_text())
+    drawn = [f"{key}={rule.get('min') or rule['values'][0]}" for key, rule in sweep["parameters"].items()]
+    command(*sweep["command"][2:-1], *drawn, *small_job, "dry_run=true", "run.dir=run")
+    assert read("run/data.json")["kept"] == 40
+
+
+@pytest.mark.parametrize("action", ["start", "log"])
+def test_an_outage_does_not_stop_the_run(command, job, monkeypatch, caplog, action):
+    monkeypatch.setattr(wandb_run, "_start", lambda *_: 1 / 0 if action == "start" else object())
+    command(*job, "run.dir=run")
+    assert caplog.text.count(f"W&B could not {action}") == (1 if action == "start" else 2)
+    assert "test/speedup" in read("run/metrics.jsonl")[-1]
+
+
+def test_with_no_login_it_logs_offline(monkeypatch, tmp_path):
+    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_MODE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://localhost:8080")
+    assert wandb_run.wandb_mode("auto") == wandb_run.wandb_mode("online") == "offline"
+    (tmp_path / "netrc").write_text("machine localhost:8080 login user password key\n")
+    assert wandb_run.wandb_mode("auto") == "online"

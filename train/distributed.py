@@ -1,0 +1,96 @@
+"""A draft that was written for one device, trained on many: with DDP, or with FSDP2."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from conf import ranks
+from distill.batch import Batch
+from distill.drafters.base import Drafter
+from distill.objectives.loss import Loss
+from distill.optim import whole
+from distill.target import Features
+
+
+class _Pass(nn.Module):
+    """The loss as a forward pass, which is where DDP and FSDP2 attach."""
+
+    def __init__(self, drafter: Drafter, loss: Loss) -> None:
+        super().__init__()
+        self.drafter, self.loss = drafter, loss
+
+    def forward(self, batch: Batch, features: Features, progress: float) -> tuple[Tensor, Tensor]:
+        with self.drafter.runtime.autocast():
+            return self.loss(self.drafter, batch, features, progress)
+
+
+class Parallel:
+    """Gradients are averaged over the ranks. Build the optimisers after this, since FSDP2 replaces the parameters."""
+
+    def __init__(self, drafter: Drafter, loss: Loss, fsdp: bool = False, recompute: bool = False) -> None:
+        self.drafter, self.sharded, self._recompute = drafter, fsdp and ranks.count() > 1, recompute
+        self._pass: Any = _Pass(drafter, loss)
+        if ranks.count() > 1:
+            ranks.gather(None)  # Building the draft reads the whole corpus, which takes some ranks longer.
+            for tensor in (*drafter.parameters(), *drafter.buffers()):
+                dist.broadcast(tensor.data, 0)
+        if self.sharded:
+            from torch.distributed.fsdp import fully_shard  # Slow to import.
+
+            self._twin = drafter.copy()
+            _empty(self._twin)
+            mesh = init_device_mesh(drafter.runtime.device.type, (ranks.count(),))
+            for module in (*drafter.blocks(), self._pass):
+                fully_shard(module, mesh=mesh)
+        elif ranks.count() > 1:
+            # Looking for unused parameters also keeps the buckets fixed, so a resumed job sums in the same order.
+            self._pass = DistributedDataParallel(self._pass, init_sync=False, find_unused_parameters=True)
+
+    def backward(
+        self, batch: Batch, features: Features, progress: float, scale: float, last: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Add one micro-batch's gradients, times `scale`. Returns its summed loss, and its counts."""
+        with ExitStack() as stack:
+            if isinstance(self._pass, DistributedDataParallel) and not last:
+                stack.enter_context(self._pass.no_sync())
+            for block in self.drafter.blocks() if self._recompute else ():
+                stack.enter_context(_recomputing(block))
+            loss, counts = self._pass(batch, features, progress)
+            (loss * scale).backward()
+        return loss.detach(), counts
+
+    @contextmanager
+    def gathered(self) -> Iterator[Drafter]:
+        """The draft with all its weights on this device, to save or to evaluate. Every rank must ask."""
+        if not self.sharded:
+            yield self.drafter
+            return
+        for mine, shard in zip(self._twin.parameters(), self.drafter.parameters(), strict=True):
+            mine.data = whole(shard.detach())
+        try:
+            yield self._twin
+        finally:
+            _empty(self._twin)
+
+
+def _empty(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        parameter.data = torch.empty(0, device=parameter.device)
+
+
+@contextmanager
+def _recomputing(block: nn.Module) -> Iterator[None]:
+    """Activation checkpointing for a while only, so that names and copies of the draft stay as they are."""
+    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        del block.forward
