@@ -27,7 +27,7 @@ from distill.files import digest
 
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
-    r"|data\.template|server\.url|(?:run|cache)\.dir"
+    r"|data\.template|server\.url|serve\.baseline_url|(?:run|cache)\.dir"
 )
 _OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
 _OUT_OF_MEMORY = (

@@ -27,6 +27,7 @@ _FREE = (
     "data.max_bad_share.",
     *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
     *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs.", "runtime.attention."),
+    *("serve.", "export.", "format."),
     *("distributed.", "target.shards.", "train.checkpoint_activations.", "train.keep_states."),
     *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
 )

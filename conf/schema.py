@@ -154,6 +154,39 @@ class RepliesConfig:
         rules.at_least(1, "batch_size")
 
 
+def _require_plain_url(key: str, url: str | None) -> None:
+    plain = url is None or re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url)
+    require(plain, f"{key} must look like http://localhost:8000/v1, with no password or query in it.")
+
+
+@dataclass
+class ServeConfig:
+    engine: str | None = None
+    baseline_url: str | None = None
+    concurrency: list[int] = field(default_factory=lambda: [1, 4, 16])
+
+    def __post_init__(self) -> None:
+        rules = _Rules("serve", self)
+        if self.engine is not None:
+            self.engine = re.sub(r"llama[_-]?cpp", "llama.cpp", self.engine.lower())
+            rules.one_of("engine", "vllm", "sglang", "llama.cpp", "transformers")
+        rules.each_between(1, 1024, "concurrency", "[1,8]")
+        _require_plain_url("serve.baseline_url", self.baseline_url)
+
+
+@dataclass
+class ExportConfig:
+    dtype: str = "auto"
+    target: bool = True
+    push: str | None = None
+    private: bool = True
+
+    def __post_init__(self) -> None:
+        _Rules("export", self).one_of("dtype", "auto", "f32", "f16", "bf16", "q8_0")
+        named = self.push is None or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.push)
+        require(named, f"export.push is {self.push}; use a hub id, such as my-team/my-draft.")
+
+
 @dataclass
 class ServerConfig:
     url: str | None = None
@@ -172,8 +205,7 @@ class ServerConfig:
         rules.at_least(0, "retries")
         rules.positive("timeout")
         # Neither message quotes the value, which may hold a key.
-        plain = self.url is None or re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", self.url)
-        require(plain, "server.url must look like http://localhost:8000/v1, with no password or query in it.")
+        _require_plain_url("server.url", self.url)
         named = re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
         require(named, "server.key_variable must be the name of an environment variable, in capitals, not the key.")
         secret = any(re.search("api.?key|authorization|secret|password", name.lower()) for name in self.extra)
@@ -266,6 +298,7 @@ class Config:
     seed: int = 0
     draft: Any = None  # One, or a list to rank.
     dry_run: bool = False
+    format: str = "gguf"
     target: TargetConfig = field(default_factory=TargetConfig)
     drafter: Any = MISSING  # A Recipe, once built from its `_target_`.
     objective: Any = MISSING  # Likewise an Objective.
@@ -273,6 +306,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     replies: RepliesConfig = field(default_factory=RepliesConfig)
     server: ServerConfig = field(default_factory=ServerConfig)
+    serve: ServeConfig = field(default_factory=ServeConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     features: FeaturesConfig = field(default_factory=FeaturesConfig)
     cache: CacheConfig = field(default_factory=CacheConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
@@ -286,6 +321,8 @@ class Config:
 
     def __post_init__(self) -> None:
         require(0 <= self.seed < 1 << 63, f"seed is {self.seed}; use a value from 0 to 2^63 - 1.")
+        known = self.format in ("gguf", "speculators", "native")
+        require(known, f"format is {self.format}; use gguf, speculators or native.")
         require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
 
     @property

@@ -1,11 +1,12 @@
 """The flat layout that engines load: config.json beside safetensors."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from distill.errors import UserError, first_line, require
@@ -21,7 +22,9 @@ def save_flat(
     # Readers from before transformers 5 would silently fall back to the default RoPE without these two.
     legacy = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": None if rope["rope_type"] == "default" else rope}
     name = str(dtype).removeprefix("torch.")
-    write_json(folder / "config.json", config.to_diff_dict() | legacy | {"dtype": name, "torch_dtype": name} | fields)
+    # transformers' DFlash class refuses a null window.
+    settings = {key: value for key, value in config.to_diff_dict().items() if key != "sliding_window"}
+    write_json(folder / "config.json", settings | legacy | {"dtype": name, "torch_dtype": name} | fields)
     stored = {k: v.detach().to("cpu", dtype if v.is_floating_point() else v.dtype) for k, v in tensors.items()}
     save_file({k: v.contiguous() for k, v in stored.items()}, folder / "model.safetensors", metadata={"format": "pt"})
 
@@ -33,15 +36,31 @@ def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
     return source, read_json((source.base or source).folder / "config.json")
 
 
+def weight_files(source: Pretrained) -> list[Path]:
+    index = source.file("model.safetensors.index.json")
+    names = sorted(set(read_json(index)["weight_map"].values())) if index else ["model.safetensors"]
+    paths = [source.file(name) if Path(name).name == name else None for name in names]
+    for name, path in zip(names, paths, strict=True):
+        require(
+            path, f"{source.name} holds no {name}. Other formats than safetensors are not loaded: they can run code."
+        )
+    return list(filter(None, paths))
+
+
+def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:
+    for path in weight_files(source):
+        try:
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                yield from ((name, file.get_tensor(name)) for name in names)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from error
+
+
 def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
     """The weights, and the target ids of the draft's vocabulary."""
-    path = source.file("model.safetensors")
-    if path is None:
-        raise UserError(f"{source.name} holds no model.safetensors. Other formats are not loaded: they can run code.")
-    try:
-        tensors = load_file(path)
-    except SafetensorError as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from error
+    # speculators may save copies of the target's norm and head, which only its loss uses.
+    tensors = {name: tensor for name, tensor in stored_tensors(source) if not name.startswith("verifier_")}
     tensors.pop("t2d", None)
     offsets = tensors.pop("d2t", torch.zeros(target_size, dtype=torch.long))
     vocabulary = offsets + torch.arange(len(offsets))

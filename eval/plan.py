@@ -32,6 +32,7 @@ from eval.measure import Bench
 from eval.report.plan import CANNOT_PAY, plan_lines, plan_tables
 from eval.report.provenance import setting
 from eval.report.terminal import print_tables
+from eval.serving.limits import require_servable
 
 log = logging.getLogger(__name__)
 
@@ -156,6 +157,7 @@ def plan(config: Config) -> None:
     require(ranks.replicas() == 1, "The plan times one copy of the target. Start as many ranks as target.shards.")
     source = open_target(config)
     config.drafter.feature_layers(source)
+    require_servable(config, source)
     conversations, count = _sample(config, source)
     if not config.dry_run:
         with open_run(config, "plan") as folder:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 from distill.runtime import native
-from tests import tiny
+from tests import served, tiny
 from train import cli
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
@@ -61,3 +61,8 @@ def small_job(model, tmp_path):
     data = tiny.write_prompts(tmp_path / "prompts.jsonl", 40)
     sizes = "data.limit=12 train.max_steps=6 eval.limit=3 eval.max_new_tokens=12 eval.depths=[2,3] select.limit=2"
     return [f"target.model={model}", f"data.path={data}", "runtime.device=cpu", *sizes.split()]
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    return served.Runs(tmp_path_factory.mktemp("served"))

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 from conf.schema import TrainConfig
 from distill.drafters.base import Corpus
 from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
-from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
+from distill.drafters.eagle3_config import Eagle3Layout
+from distill.drafters.layers import decoder_settings
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
 from distill.generation import ReplyWriter
@@ -28,8 +30,26 @@ from train.step import Trainer
 STOP = 2
 GREEDY = Sampling()
 TEMPLATE = "<s> {% for m in messages %}{{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}w3{% endif %}"
+
+
+class VariantRecipe(Eagle3Recipe):
+    """EAGLE-3 as others publish it: every norm variant, four taps, and a Qwen3 layer."""
+
+    def feature_layers(self, target):
+        return 0, 1, 2, 3
+
+    def new(self, target, corpus):
+        config = Qwen3Config(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
+        layout = Eagle3Layout((0, 1, 2, 3), True, True, True, True)
+        draft = Eagle3(config, target, layout, torch.arange(target.vocab_size)).to(target.runtime.device)
+        draft.calibrate(corpus, new=True)
+        draft.lm_head.weight.data.copy_(target.head_weight)
+        return draft
+
+
 RECIPES = {
     "eagle3": Eagle3Recipe(vocab_size=40),
+    "eagle3-variants": VariantRecipe(),
     "dflash": DflashRecipe(layers=2, depth=3),
     "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
     "lm": LmRecipe(layers=2, depth=3),

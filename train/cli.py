@@ -3,7 +3,14 @@
 import importlib
 import sys
 
-COMMANDS = {"distill": "train.distill", "prepare": "train.prepare", "eval": "eval.run", "plan": "eval.plan"}
+COMMANDS = {
+    "distill": "train.distill",
+    "prepare": "train.prepare",
+    "eval": "eval.run",
+    "plan": "eval.plan",
+    "export": "train.export",
+    "engine": "eval.engine",
+}
 _USAGE = f"Usage: draftsmith <{'|'.join(COMMANDS)}> [key=value ...]"
 
 

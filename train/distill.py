@@ -15,7 +15,9 @@ from conf.schema import Config
 from distill.batch import Document
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.loading import load_draft
+from distill.drafters.saved import saved_traits
 from distill.files import atomic, digest, read_json, write_json
+from distill.pretrained import Pretrained
 from distill.vocab import coverage
 from eval.inputs import Splits, load_bench
 from eval.measure import Bench, Prompts
@@ -29,6 +31,7 @@ from eval.select import Race
 from eval.stats import accept_length
 from eval.verdict import exit_code, judged
 from train.corpus import build_corpus
+from train.formats.card import write_card
 from train.loop import Evaluation, train
 from train.prepare import check_inputs, record_data
 from train.resume import keep_checkpoints, saved_states
@@ -57,15 +60,22 @@ def distill(config: Config) -> int:
             log.info("This run is finished.")
             report = judged(report, config.eval.min_speedup)
             ranks.on_main(lambda: write_report(folder, report))
+            ranks.on_main(lambda: _card(folder, source, report))
         else:
             with Tracker(config, folder) as tracker:
                 selection = _selection(config, bench, data.splits, tracker, folder, timed_on)
                 extra = {"selection": selection["table"], "checkpoint": selection["checkpoint"], "tested_on": tested_on}
                 winner = [str(folder / "best")], [selection["depth"]], [selection.get("nodes", 0)]
                 report = report_on(config, bench, *winner, data.splits.test, folder, **extra)
+                ranks.on_main(lambda: _card(folder, source, report))
                 tracker.conclude(selection["steps"], report)
         ranks.on_main(lambda: print_report(report, folder))
         return exit_code(report)
+
+
+def _card(folder: Path, target: Pretrained, report: dict[str, Any]) -> None:
+    best = folder.absolute() / "best"
+    write_card(best, saved_traits(str(best), target), target, report, report["depth"], str(best))
 
 
 def _stored(folder: Path, name: str) -> dict[str, Any]:
@@ -125,6 +135,8 @@ def _evaluate(trainer: Trainer, bench: Bench, prompts: Prompts, depth: int, long
         with atomic(path) as scratch:
             scratch.mkdir()
             drafter.save(scratch)
+            if not (scratch / "tokenizer_config.json").exists():
+                bench.target.source.copy_tokenizer(scratch)
             write_origin(scratch, bench, longest)
 
     # Cutting chains trades accept length for time, and the prediction verifies token by token.

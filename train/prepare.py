@@ -17,6 +17,7 @@ from distill.files import write_json
 from distill.pretrained import Pretrained
 from distill.text import printable
 from eval.inputs import Data, load_bench, open_target, read_data, renderer_of
+from eval.serving.limits import require_servable
 from train.corpus import NOTHING_TO_LEARN, build_corpus, logged_documents
 from train.preview import show_documents
 
@@ -27,6 +28,7 @@ def check_inputs(config: Config) -> tuple[Pretrained, Data]:
     """All that can be checked before the run's folder is made."""
     source = open_target(config)
     config.drafter.feature_layers(source)
+    require_servable(config, source)
     if config.features.taps:
         checked_taps(config.features.taps, source)
     return source, read_data(config, source)

@@ -6,10 +6,16 @@ from typing import Any
 from transformers import Qwen3Config
 
 from distill.checkpoint import require_fit
+from distill.drafters.fields import decoder_config, read_fields, refuse_options
 from distill.drafters.layers import checked_taps
 from distill.errors import require
-from distill.files import read_json
 from distill.pretrained import Pretrained
+
+_KEYS = (
+    *("target_layer_ids", "aux_hidden_state_layer_ids", "mask_token_id", "block_size", "sample_from_anchor"),
+    *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
+    "sliding_window_non_causal",  # It concerns sliding layers, which are refused.
+)
 
 
 @dataclass(frozen=True)
@@ -21,38 +27,45 @@ class BlockLayout:
     markov_rank: int = 0
     confidence: bool = False
 
+    @property
+    def family(self) -> str:
+        """Engines let only DSpark predict from the anchor's slot."""
+        return "dspark" if self.markov_rank or self.from_anchor else "dflash"
+
+    def heads(self) -> dict[str, Any]:
+        if self.family == "dflash":
+            return {}
+        confidence = dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), self.confidence)
+        return {"markov_rank": self.markov_rank, "markov_head_type": "vanilla"} | confidence
+
     def fields(self, target_layers: int) -> dict[str, Any]:
         shared = {"mask_token_id": self.mask_token, "target_layer_ids": [tap - 1 for tap in self.taps]}
         fields = shared | {"dflash_config": shared, "block_size": self.block_size, "num_target_layers": target_layers}
-        if not self.markov_rank:
+        if self.family == "dflash":
             return fields | {"architectures": ["DFlashDraftModel"]}
-        return fields | {
-            "architectures": ["Qwen3DSparkModel"],  # vLLM takes DSparkDraftModel for DeepSeek-V4.
-            "markov_rank": self.markov_rank,
-            "markov_head_type": "vanilla",
-            "enable_confidence_head": self.confidence,
-            "confidence_head_with_markov": self.confidence,
-            "sample_from_anchor": self.from_anchor,
-        }
+        name = "Qwen3DSparkModel"  # vLLM takes DSparkDraftModel for DeepSeek-V4.
+        return fields | self.heads() | {"architectures": [name], "sample_from_anchor": self.from_anchor}
 
 
 def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
-    fields = read_json(source.folder / "config.json")
-    fields |= fields.get("dflash_config") or {}
+    fields = read_fields(source)
+    fields |= fields.pop("dflash_config", None) or {}
+    is_nested, is_dspark = "speculators_model_type" in fields, "dspark" in str(fields.get("architectures")).lower()
+    if is_nested and is_dspark:  # The defaults of speculators' own class.
+        fields = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True} | fields
     rank, confidence = fields.get("markov_rank") or 0, bool(fields.get("enable_confidence_head"))
     unsupported = {
-        "the speculators layout": "transformer_layer_config" in fields,
-        "sliding-window layers": set(fields.get("layer_types") or ()) - {"full_attention"},
-        "causal blocks": fields.get("causal") or fields.get("is_causal"),
         "a Markov head other than vanilla": rank and fields.get("markov_head_type", "vanilla") != "vanilla",
         "confidence without the Markov head": confidence and not (rank and fields.get("confidence_head_with_markov")),
     }
-    used = [name for name, present in unsupported.items() if present]
-    require(not used, f"{source.name} uses {' and '.join(used)}, which is not implemented.")
+    refuse_options(source, unsupported)
+    config = decoder_config(source, fields, "qwen3", _KEYS)
     require_fit(source, fields, target)
-    missing = [key for key in ("target_layer_ids", "mask_token_id", "block_size") if fields.get(key) is None]
+    # The flat layout counts layers' outputs.
+    taps = fields.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in fields.get("target_layer_ids") or ()]
+    needed = {"target_layer_ids": taps or None} | {key: fields.get(key) for key in ("mask_token_id", "block_size")}
+    missing = [key for key, value in needed.items() if value is None]
     require(not missing, f"The config.json of {source.name} lacks {', '.join(missing)}.")
-    taps = checked_taps([layer + 1 for layer in fields["target_layer_ids"]], target)  # These count layers' outputs.
-    from_anchor = fields.get("sample_from_anchor", any("dspark" in name.lower() for name in fields["architectures"]))
-    layout = BlockLayout(taps, fields["mask_token_id"], fields["block_size"], from_anchor, rank, confidence)
-    return Qwen3Config.from_dict(fields), layout
+    from_anchor = fields.get("sample_from_anchor", is_dspark and not is_nested)
+    sizes = fields["mask_token_id"], fields["block_size"]
+    return config, BlockLayout(checked_taps(taps, target), *sizes, from_anchor, rank, confidence)

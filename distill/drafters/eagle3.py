@@ -13,16 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from distill.batch import Batch
-from distill.checkpoint import read_tensors, require_fit, save_flat
+from distill.checkpoint import read_tensors, save_flat
 from distill.drafters.base import Corpus, Drafter, Unroll
+from distill.drafters.eagle3_config import Eagle3Layout, read_layout, usual_taps
 from distill.drafters.growth import Level
 from distill.drafters.inherit import copy_layers, require_copyable
 from distill.drafters.layers import decoder_settings, heads
 from distill.drafters.tapped import TappedDrafter, TappedRecipe
 from distill.errors import require
-from distill.files import read_json
 from distill.pretrained import Pretrained
 from distill.proposal import Proposal, Shape
 from distill.runtime.attention import IMPLEMENTATION, Layer
@@ -31,9 +32,6 @@ from distill.runtime.unrolled import UnrolledAttention
 from distill.sampling import Sampler
 from distill.target import Target
 from distill.vocab import choose_vocabulary, vocabulary_maps
-
-_TAPS = "eagle_aux_hidden_state_layer_ids"
-_VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
 @dataclass
@@ -52,8 +50,7 @@ class Eagle3Recipe(TappedRecipe):
         return Eagle3
 
     def usual_taps(self, layers: int) -> list[int]:
-        require(layers >= 3, f"EAGLE-3 taps three layers, and the target has {layers}. Use drafter=lm.")
-        return [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
+        return usual_taps(layers)
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         size, count = target.config.hidden_size, target.config.num_attention_heads
@@ -64,7 +61,8 @@ class Eagle3Recipe(TappedRecipe):
     def new(self, target: Target, corpus: Corpus) -> "Eagle3":
         config = LlamaConfig(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        draft = Eagle3(config, target, self.feature_layers(target.source), vocabulary).to(target.runtime.device)
+        layout = Eagle3Layout(self.feature_layers(target.source))
+        draft = Eagle3(config, target, layout, vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
         copy_layers(target.source, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
@@ -77,8 +75,11 @@ class Eagle3Recipe(TappedRecipe):
 class Eagle3Layer(LlamaDecoderLayer):
     """Attention reads the token's embedding followed by the hidden state."""
 
-    def __init__(self, config: LlamaConfig) -> None:
+    def __init__(self, config: Any) -> None:
+        config.mlp_bias = getattr(config, "mlp_bias", False)
         super().__init__(config, layer_idx=0)
+        if config.model_type == "qwen3":  # It norms queries and keys.
+            self.self_attn = Qwen3Attention(config, layer_idx=0)
         self.hidden_norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
         for name in ("q_proj", "k_proj", "v_proj"):
             outputs = getattr(self.self_attn, name).out_features
@@ -90,19 +91,42 @@ class Eagle3Layer(LlamaDecoderLayer):
     def feed_forward(self, hidden: Tensor) -> Tensor:
         return hidden + self.mlp(self.post_attention_layernorm(hidden))
 
+    def residual(self, hidden: Tensor) -> Tensor:
+        return hidden
+
     def forward(self, hidden: Tensor, embedded: Tensor, **attention: Any) -> Tensor:
-        return self.feed_forward(hidden + self.self_attn(self.attention_input(hidden, embedded), **attention)[0])
+        mixed = self.self_attn(self.attention_input(hidden, embedded), attention_mask=None, **attention)[0]
+        return self.feed_forward(self.residual(hidden) + mixed)
+
+
+class NormedResidualLayer(Eagle3Layer):
+    """Under its own name it is not fused, since the fused layer adds to the bare hidden state."""
+
+    def residual(self, hidden: Tensor) -> Tensor:
+        return self.hidden_norm(hidden)
 
 
 class Eagle3(TappedDrafter):
-    def __init__(self, config: LlamaConfig, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
-        super().__init__(target, taps, vocabulary)
+    def __init__(self, config: Any, target: Target, layout: Eagle3Layout, vocabulary: Tensor) -> None:
+        super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
-        self.config = config
-        self.midlayer = Eagle3Layer(config)
+        self.config, self.layout = config, layout
+        size, eps, taps = config.hidden_size, config.rms_norm_eps, len(layout.taps)
+        self.midlayer = (NormedResidualLayer if layout.norm_before_residual else Eagle3Layer)(config)
         self.rope = LlamaRotaryEmbedding(config)
-        self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = nn.Linear(config.hidden_size, len(vocabulary), bias=False)
+        self.norm = LlamaRMSNorm(size, eps)
+        self.lm_head = nn.Linear(size, len(vocabulary), bias=False)
+        self.input_norm = LlamaRMSNorm(taps * size, eps) if layout.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(LlamaRMSNorm(size, eps) for _ in range(taps * layout.fc_norm))
+
+    def normed(self, taps: Tensor) -> Tensor:
+        taps = taps if self.input_norm is None else self.input_norm(taps)
+        if not self.fc_norm:
+            return taps
+        return torch.cat([norm(x) for norm, x in zip(self.fc_norm, taps.chunk(len(self.fc_norm), -1), strict=True)], -1)
+
+    def fed_back(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden) if self.layout.norm_output else hidden
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         return self.lm_head(self.norm(states))
@@ -112,30 +136,33 @@ class Eagle3(TappedDrafter):
         layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
         chain, valid = batch.chain(depth)
         rows = batch.anchors - 1
-        hidden, tokens, positions = self.fc(features).float(), batch.labels, batch.positions
+        hidden, tokens, positions = self.fc(self.normed(features)).float(), batch.labels, batch.positions
         keys, values, states = [], [], []
         for d in range(depth):
             x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
             rope = self.rope(hidden, positions[None] + d)
-            keys.append(heads(attention.k_proj, x, dim, rope))
+            keys.append(heads(attention.k_proj, x, dim, rope, getattr(attention, "k_norm", None)))
             values.append(heads(attention.v_proj, x, dim))
             if d == 0:
                 hidden, x, positions = hidden[rows], x[rows], positions[rows]
                 rope = rope[0][:, rows], rope[1][:, rows]
             attend = UnrolledAttention(batch, 1, d, self.runtime.attention)
-            mixed = attend(Layer(0, None), heads(attention.q_proj, x, dim, rope), keys, values)
-            hidden = layer.feed_forward(hidden + attention.o_proj(mixed[0].transpose(0, 1).flatten(1)))
-            states.append(hidden)
-            tokens = batch.labels[chain[:, d]]
+            queries = heads(attention.q_proj, x, dim, rope, getattr(attention, "q_norm", None))
+            mixed = attend(Layer(0, None), queries, keys, values)[0].transpose(0, 1).flatten(1)
+            states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))
+            hidden, tokens = self.fed_back(states[-1]), batch.labels[chain[:, d]]
         return Unroll(torch.stack(states, 1), valid)
 
     def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
         return _State(self, tokens, features)
 
     def from_taps(self, step: CachedStep, tokens: Tensor, taps: Tensor) -> tuple[Tensor]:
-        return self.from_hidden(step, tokens, self.fc(taps.to(self.norm.weight.dtype)))
+        return self._advance(step, tokens, self.fc(self.normed(taps.to(self.norm.weight.dtype))))
 
     def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
+        return self._advance(step, tokens, self.fed_back(hidden))
+
+    def _advance(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
         embedded = F.embedding(tokens, self.embedding).to(hidden.dtype)
         rope = self.rope(hidden, step.positions)
         return (self.midlayer(hidden, embedded=embedded, position_embeddings=rope, step=step),)
@@ -143,13 +170,7 @@ class Eagle3(TappedDrafter):
     def save(self, folder: Path) -> None:
         tensors = self.saved_tensors() | {"embed_tokens.weight": self.embedding}
         tensors |= vocabulary_maps(self.vocabulary, self.target_vocab_size)
-        fields = {
-            "architectures": ["LlamaForCausalLMEagle3"],
-            "draft_vocab_size": len(self.vocabulary),
-            "tie_word_embeddings": False,
-            _TAPS: list(self.feature_layers),
-            "eagle_config": {_TAPS: [tap - 1 for tap in self.feature_layers]},  # SGLang counts layers' outputs.
-        }
+        fields = self.layout.fields(self.config.model_type) | {"draft_vocab_size": len(self.vocabulary)}
         save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
 
     @classmethod
@@ -160,18 +181,13 @@ class Eagle3(TappedDrafter):
 
     @classmethod
     def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:
-        fields = read_json(source.folder / "config.json")
-        variants = ", ".join(name for name in (*_VARIANTS, "transformer_layer_config") if fields.get(name))
-        require(not variants, f"{source.name} uses {variants}; only the portable EAGLE-3 layout loads.")
-        require_fit(source, fields, target)
-        taps = fields.get(_TAPS) or [tap + 1 for tap in (fields.get("eagle_config") or {}).get(_TAPS, ())] or None
-        return Eagle3Recipe(taps=taps).feature_layers(target)
+        return read_layout(source, target)[1].taps
 
     @classmethod
     def load(cls, source: Pretrained, target: Target) -> Self:
-        taps = cls.saved_taps(source, target.source)
+        config, layout = read_layout(source, target.source)
         tensors, vocabulary = read_tensors(source, target.vocab_size)
-        draft = cls(LlamaConfig.from_dict(read_json(source.folder / "config.json")), target, taps, vocabulary)
+        draft = cls(config, target, layout, vocabulary)
         draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
         return draft
 

@@ -25,7 +25,7 @@ from distill.sampling import Sampler
 from distill.target import Target, after_head, decoder_layers, require_supported
 from distill.vocab import choose_vocabulary, require_same_tokens
 
-_VOCABULARY_FILE = "draft_vocabulary.json"
+VOCABULARY_FILE = "draft_vocabulary.json"
 _FORMAT_VERSION = 1
 _TARGET_LAYERS = 4
 
@@ -143,19 +143,21 @@ class Lm(Drafter):
         model.save_pretrained(folder)
         self.source.copy_tokenizer(folder)
         if self.reduced:
-            write_json(folder / _VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})
+            write_json(folder / VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
         endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
         is_model = any(name.endswith(endings) for name in config.get("architectures") or ())
-        return is_model and not Eagle3.recognises(config)  # Published ones go by such names too.
+        return (
+            is_model and "speculators_config" not in config and not Eagle3.recognises(config)
+        )  # Published ones go by such names too.
 
     @classmethod
     def load(cls, source: Pretrained, target: Target) -> Self:
         require_supported(source)
         require_same_tokens(source, target.source)
-        listed = source.file(_VOCABULARY_FILE)
+        listed = source.file(VOCABULARY_FILE)
         ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)
         vocabulary = torch.tensor([token for token in ids if token < target.vocab_size])
         return cls(_open(source, target), source, target, vocabulary).to(target.runtime.device)

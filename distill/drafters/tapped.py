@@ -51,12 +51,17 @@ class TappedDrafter(Drafter):
     def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:
         """From a checkpoint's config alone, which is also checked against the target."""
 
+    def normed(self, taps: Tensor) -> Tensor:
+        """What `fc` reads."""
+        return taps
+
     @torch.no_grad()
     def calibrate(self, corpus: Corpus, new: bool) -> None:
         """Scale the taps by their size on some replies. A draft that is not new keeps computing the same."""
         rows: tuple[list[Tensor], list[Tensor]] = [], []
         for document in corpus.documents[:_CALIBRATION_DOCUMENTS]:
-            for kept, part in zip(rows, corpus.features([document]), strict=True):
+            features = corpus.features([document])
+            for kept, part in zip(rows, (self.normed(features.taps), features.final), strict=True):
                 kept.append(part[len(document.prompt) - 1 :].float())
         taps, final = (torch.cat(kept).square().mean(0).sqrt() for kept in rows)
         self.fc.scale.copy_(1 / taps.clamp(min=1e-2 * float(taps.median()) + 1e-8))

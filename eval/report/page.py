@@ -12,8 +12,12 @@ from eval.verdict import explained
 def render_page(report: dict[str, Any]) -> str:
     from eval.report.plots import plots  # Slow to import.
 
+    images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(report)]
+    return render("page.html", r=report, verdict=explained(report), images=images)
+
+
+def render(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(report)]
-    return environment.get_template("page.html").render(r=report, words=words, verdict=explained(report), images=images)
+    return environment.get_template(template).render(words=words, **values)

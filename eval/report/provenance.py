@@ -45,6 +45,15 @@ def origin_of(draft: str) -> dict[str, Any] | None:
     return read_json(path, _FORMAT_VERSION) if path else None
 
 
+def run_report(draft: str) -> tuple[Path | None, dict[str, Any]]:
+    """The finished run that a draft lies in, and its report, if that is about these very weights."""
+    source = None if draft == LOOKUP else open_draft(draft)[0]
+    path = Path(source.name).expanduser().absolute().parent / "report.json" if source else None
+    report = read_json(path, _FORMAT_VERSION) if path and path.exists() and Path(draft).expanduser().is_dir() else {}
+    about = (report.get("draft_identity") or {}).get("fingerprint")
+    return (path.parent, report) if path and source and about and about == source.fingerprint else (None, {})
+
+
 def describe(bench: Bench, race: Race) -> dict[str, Any]:
     now, draft = setting(bench), race.winner.draft
     longest = max(len(run.prompt_ids) + len(run.output_ids) for run in race.baseline)

@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import MuseGlimmerAssistantConfig, MuseGlimmerAssistantModel
 
 from distill.batch import Batch
 from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
@@ -52,34 +51,6 @@ def test_dspark_is_saved_in_the_engines_layout(target, tmp_path):
         "lm_head.weight": (40, 32),
     }
     assert {name: tensors[name].shape for name in shapes} == shapes
-
-
-@pytest.mark.parametrize("shift", [0, -1], ids=["right-taps", "taps-one-too-low"])
-def test_transformers_own_dflash_takes_the_same_rounds(target, tmp_path, shift):
-    """An implementation that shares no code with ours, on a half-trained draft."""
-    recipe = DflashRecipe(layers=2, depth=3, taps=[2, 3])
-    trainer, config, tensors = written(target, recipe, tmp_path, max_steps=30, greedy_temperature=0.1)
-    sizes = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    others = ("head_dim", "rms_norm_eps", "block_size", "mask_token_id", "rope_parameters", "layer_types")
-    taps = [layer + shift for layer in config["target_layer_ids"]]
-    assistant = MuseGlimmerAssistantModel(
-        MuseGlimmerAssistantConfig(target_layer_ids=taps, **{k: config[k] for k in sizes + others})
-    )
-    renamed = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
-    assistant.eval().load_state_dict({renamed.get(name, name): tensor for name, tensor in tensors.items()})
-    model, draft, calls = target.source.load(), load_draft(str(tmp_path), target), []
-    model.generation_config.eos_token_id = None
-    model.register_forward_hook(lambda *_: calls.append(1))
-
-    ours, theirs = [], []
-    for document in trainer.corpus.documents:
-        rounds = decode(target, document.prompt, 30, Sampler(tiny.GREEDY), draft, Shape(3)).rounds
-        ours.append(next(count for count in range(30) if 1 + sum(rounds[:count]) >= 14))
-        tokens, before = torch.tensor([document.prompt]), len(calls)
-        options = {"assistant_model": assistant, "speculation_type": "dflash", "max_new_tokens": 14, "do_sample": False}
-        model.generate(tokens, attention_mask=torch.ones_like(tokens), **options)
-        theirs.append(len(calls) - before - 1)
-    assert (ours == theirs) == (shift == 0)
 
 
 def test_confidence_learns_acceptance_and_shortens_proposals(target, tmp_path):

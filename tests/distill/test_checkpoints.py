@@ -62,10 +62,22 @@ def test_eagle3_is_saved_in_the_portable_layout(tmp_path):
     assert torch.equal(tensors["t2d"].nonzero()[:, 0], drafter.vocabulary)
 
 
-def test_an_eagle3_variant_that_we_do_not_compute_is_refused(saved_eagle3, target):
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"num_hidden_layers": 2},
+        {"sliding_window": 8},
+        {"partial_rotary_factor": 0.5},
+        {"eagle_config": {"use_aux_hidden_state": False}},
+        {"eagle_config": {"use_mtp_layernorm": True}},
+        {"tomorrows_option": 3},
+    ],
+    ids=str,
+)
+def test_an_eagle3_variant_that_we_do_not_compute_is_refused(saved_eagle3, target, option):
     path = saved_eagle3 / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"norm_before_residual": True}))
-    with pytest.raises(UserError, match="norm_before_residual"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | option))
+    with pytest.raises(UserError, match="not implemented"):
         load_draft(str(saved_eagle3), target)
 
 

@@ -1,0 +1,53 @@
+"""A feature-reading draft's config.json, flat or in the speculators layout, with nothing in it passed over."""
+
+from collections.abc import Collection
+from typing import Any
+
+from transformers import LlamaConfig, Qwen3Config
+
+from distill.errors import require
+from distill.files import read_json
+from distill.pretrained import Pretrained
+
+DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
+NESTED = "transformer_layer_config"
+
+# Other spellings of the decoder's settings, and notes on how a draft was trained or packed.
+_HARMLESS = {
+    *("rope_theta", "rope_scaling", "torch_dtype", "model_type", "draft_vocab_size", "target_hidden_size"),
+    *("speculators_config", "speculators_model_type", "speculators_version", "auto_map", "has_no_defaults_at_init"),
+    *("embed_requires_grad", "num_anchors", "max_anchors", "ttt_length", "step_loss_decay", "num_target_layers"),
+    *("target_model_name_or_path", "target_model_type", "draft_num_hidden_layers", "pretraining_tp"),
+    *("max_window_layers", "layer_types", "sliding_window", "use_sliding_window", "partial_rotary_factor"),
+    *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation"),
+}
+
+
+def read_fields(source: Pretrained) -> dict[str, Any]:
+    """With the decoder's settings at the top."""
+    fields = read_json(source.folder / "config.json")
+    nested = fields.pop(NESTED, None) or {}
+    require(isinstance(nested, dict), f"The {NESTED} of {source.name} is no JSON object.")
+    return fields | {key: value for key, value in nested.items() if key != "architectures"}
+
+
+def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
+    """`own` are the keys that the family reads. Any other that is switched on is refused."""
+    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own}
+    rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
+    slides = fields.get("sliding_window") and not fields.get("layer_types") and fields.get("use_sliding_window", True)
+    options = {
+        **{key: value for key, value in fields.items() if key not in known and not key.startswith("_")},
+        "sliding-window layers": slides or set(fields.get("layer_types") or ()) - {"full_attention"},
+        "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
+        "multimodal RoPE": rope.get("mrope_section"),
+        "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
+    }
+    refuse_options(source, options)
+    usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling"} - {"model_type", "sliding_window"}
+    return DECODERS[kind].from_dict({key: value for key, value in fields.items() if key in usual})
+
+
+def refuse_options(source: Pretrained, options: dict[str, Any]) -> None:
+    used = [name for name, present in options.items() if present]
+    require(not used, f"{source.name} uses {' and '.join(used)}, which is not implemented. Use a draft without.")

@@ -1,0 +1,98 @@
+"""What each engine cannot serve, and what it would pass over in silence. docs/serving.md has the versions."""
+
+import logging
+from dataclasses import dataclass
+
+from conf.schema import Config
+from distill.drafters.block_config import BlockLayout
+from distill.drafters.eagle3_config import Eagle3Layout
+from distill.drafters.saved import Traits, planned_traits
+from distill.errors import require
+from distill.pretrained import Pretrained
+
+log = logging.getLogger(__name__)
+
+FAMILIES = {
+    "vllm": ("lm", "eagle3", "dflash", "dspark"),
+    "sglang": ("lm", "eagle3", "dflash", "dspark"),
+    "llama.cpp": ("lm", "eagle3", "dflash", "dspark"),
+    "transformers": ("lm", "dflash"),
+}
+GGUF_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+_SGLANG_TAPPED = ("llama", "mistral", "qwen3", "qwen3_moe")
+
+
+@dataclass(frozen=True)
+class Limits:
+    refused: list[str]
+    ignored: list[str]
+
+
+def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits:
+    """Each entry completes the sentence "The engine cannot serve ..." or "The engine ignores ..."."""
+    family, layout, kind = draft.family, draft.layout, target.config.model_type
+    if family not in FAMILIES[engine]:
+        return Limits([f"the {family} family; use {' or '.join(FAMILIES[engine])}"], [])
+    eagle = layout if isinstance(layout, Eagle3Layout) else Eagle3Layout((1, 2, 3))
+    block = layout if isinstance(layout, BlockLayout) else None
+    longest = block and block.block_size - 1 + block.from_anchor
+    whole = "; set drafter.vocab_size=null"
+    refused = {
+        "sglang": {
+            f"dspark with a reduced vocabulary{whole}": family == "dspark" and draft.reduced,
+            "a block drafter that taps layer 0; raise drafter.taps": block and 0 in block.taps,
+            f"a block drafter on a {kind} target; use eagle3": block and kind not in _SGLANG_TAPPED,
+            "norm_before_residual, which it would skip": eagle.norm_before_residual,
+        },
+        "llama.cpp": {
+            "fc_norm": eagle.fc_norm,
+            "norm_output, which it would skip": eagle.norm_output,
+            "EAGLE-3 with other than three taps": len(eagle.taps) != 3,
+            "EAGLE-3 on a Qwen3 layer": family == "eagle3" and draft.config and draft.config.model_type != "llama",
+            "dspark with no Markov head": family == "dspark" and block and not block.markov_rank,
+        },
+        "transformers": {f"dflash with a reduced vocabulary{whole}": family == "dflash" and draft.reduced},
+        "vllm": {
+            "a draft with another vocab_size than the target's; train it with drafter=lm, which pads it": family == "lm"
+            and draft.config is not None
+            and draft.config.vocab_size != target.config.vocab_size
+        },
+    }[engine]
+    ignored = {
+        f"the reduced vocabulary{whole}": draft.reduced
+        and (family == "lm" or (engine, family) == ("sglang", "dflash")),
+        f"depths above the block's {longest}; lower eval.depths": engine in ("llama.cpp", "transformers")
+        and longest
+        and depth > longest,
+        "the prompt's first token in a standalone draft": (engine, family) == ("sglang", "lm"),
+    }
+    return Limits(*([text for text, holds in rules.items() if holds] for rules in (refused, ignored)))
+
+
+def require_servable(config: Config, target: Pretrained) -> None:
+    """Before training, for `serve.engine`."""
+    engine, decoding = config.serve.engine, config.eval
+    if engine is None:
+        return
+    draft = planned_traits(config.drafter, target)
+    if draft.family == "lm":  # Training pads it to the target's vocabulary.
+        if engine == "llama.cpp" and draft.config.model_type not in GGUF_MODELS:
+            log.warning(
+                "Warning: train.export writes no GGUF of a %s; use llama.cpp's converter.", draft.config.model_type
+            )
+        draft = Traits("lm", draft.reduced)
+    found = limits(engine, draft, target, max(decoding.depths))
+    require(not found.refused, f"serve.engine is {engine}, which cannot serve {'; nor '.join(found.refused)}.")
+    has_trees = engine == "sglang" and draft.family in ("eagle3", "lm")
+    ours_alone = {
+        "eval.tree_nodes" + (", and grows trees by its own rule" if has_trees else ""): decoding.tree_nodes,
+        "eval.min_confidence": decoding.min_confidence,
+        "eval.block_verification": decoding.block_verification and not config.sampling.greedy,
+    }
+    for text in (*found.ignored, *(name for name, used in ours_alone.items() if used)):
+        log.warning("Warning: %s ignores %s. Its accept length will differ from the report's.", engine, text)
+    if not config.sampling.greedy and engine != "transformers":
+        log.warning(
+            "Warning: %s may draft greedily when it samples, which changes the accept length. Check with eval.engine.",
+            engine,
+        )

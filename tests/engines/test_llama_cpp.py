@@ -1,0 +1,72 @@
+"""LLAMA_SERVER names conda-forge's llama-server, and LLAMA_SERVER_HEADS one that knows EAGLE-3, DFlash and DSpark."""
+
+import pytest
+
+from tests import served, tiny
+from tests.engines.process import measured, serving, tool
+from train.store import Store
+
+pytestmark = pytest.mark.engines
+FP32 = ["--offline", "-t", "1", "-c", "1024", "-np", "2", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+DRAFT_FP32 = ["-ctkd", "f32", "-ctvd", "f32"]
+
+
+def exported(draft, folder, *settings):
+    served.draftsmith("export", f"draft={draft}", "format=gguf", f"run.dir={folder}", "eval.depths=[3]", *settings)
+    return served.from_card(folder / "gguf", "llama.cpp")[1:]
+
+
+@pytest.mark.parametrize(
+    ("setting", "family", "wrong"),
+    [
+        ("LLAMA_SERVER", "lm", False),
+        ("LLAMA_SERVER_HEADS", "lm", False),
+        *(("LLAMA_SERVER_HEADS", name, wrong) for name in ("eagle3", "dflash", "dspark") for wrong in (False, True)),
+    ],
+)
+def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, wrong):
+    binary, run = tool(setting), runs[family]
+    arguments = exported(served.with_a_wrong_tap(run, tmp_path / "wrong") if wrong else run, tmp_path / "out")
+    with serving([binary, *arguments, *FP32, *DRAFT_FP32]) as url:
+        report, samples = measured(url, run, tmp_path / "measured")
+
+    expected = served.expected(run, runs.target)
+    assert [sample["output_ids"] for sample in samples] == [counts.output for counts in expected]
+    # It drafts no further than the reply may go, and its last round keeps room for the target's own token.
+    ours = [(c.steps, len(c.output) - 1 - c.steps if len(c.output) == served.LENGTH else c.uncut) for c in expected]
+    theirs = [(sample["verifications"], sample["engine"]["accepted"]) for sample in samples]
+    print(ours, theirs)
+    assert (theirs == ours) != wrong
+    assert report["depth"] == served.DEPTH
+
+
+def test_two_servers_give_a_speedup_and_a_missing_draft_is_named(runs, tmp_path):
+    binary, run = tool("LLAMA_SERVER"), runs["lm"]
+    arguments = exported(run, tmp_path / "out", "export.dtype=q8_0")
+    with serving([binary, *arguments, *FP32]) as url, serving([binary, *arguments[:2], *FP32]) as plain:
+        report, _ = measured(url, run, tmp_path / "both", f"serve.baseline_url={plain}", "serve.concurrency=[2]")
+        with pytest.raises(SystemExit, match="speculation is off"):
+            measured(plain, run, tmp_path / "off")
+    assert [row["concurrency"] for row in report["concurrency"]] == [1, 2]
+    assert all(row["speedup"]["low"] < row["speedup"]["high"] for row in report["concurrency"])
+
+
+@pytest.mark.parametrize("api", ["completions", "chat"])
+def test_replies_fetched_from_it_are_the_targets_own(tmp_path, command, api):
+    """On a real model, whose replies are text."""
+    binary, model = tool("LLAMA_SERVER"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    arguments = exported(model, tmp_path / "out", f"target.model={model}", "export.dtype=f32", "export.target=false")
+    job = [
+        f"target.model={model}",
+        "data=python_tasks",
+        "data.limit=6",
+        "replies.max_new_tokens=100",
+        "features.mode=online",
+    ]
+    command("prepare", *job, "cache.dir=local")
+    with serving([binary, "-m", arguments[3], *FP32]) as url:
+        command("prepare", *job, "cache.dir=fetched", "replies.source=server", f"server.url={url}", f"server.api={api}")
+    local, fetched = (Store(next(tmp_path.glob(f"{name}/replies-*/*"))) for name in ("local", "fetched"))
+    replies = [{key: store[key].tolist() for key in store._shards} for store in (local, fetched)]
+    assert replies[0] == replies[1]
+    assert {reply[-1] == tiny.STOP for reply in replies[1].values()} == {True, False}

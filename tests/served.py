@@ -1,0 +1,128 @@
+"""A tiny target that the engines accept, partly trained drafts for it, and the counts that they must reproduce."""
+
+import json
+import random
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import PreTrainedTokenizerFast
+
+from distill.drafters.loading import load_draft
+from distill.proposal import Shape
+from distill.sampling import Sampler
+from eval.decode import Decoding
+from tests import tiny
+from train import cli
+
+DEPTH, LENGTH = 3, 32
+_WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]
+_SETTINGS = {
+    "eagle3": "drafter.taps=[1,3,5] drafter.vocab_size=200",
+    "dflash": "drafter.taps=[2,4] drafter.layers=2",
+    "dspark": "drafter.taps=[2,4] drafter.layers=2 drafter.vocab_size=200 drafter.markov_rank=32",
+    "lm": "drafter.layers=3 train.lr=0.003",
+}
+
+
+def draftsmith(*arguments):
+    with mock.patch.object(sys, "argv", ["draftsmith", *map(str, arguments)]):
+        cli.main()
+
+
+def save_target(folder):
+    """Its RoPE is scaled, its heads are grouped and its replies sometimes end, since exports can lose each of those."""
+    rope = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 32}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 6}
+    tiny.save_model(folder, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special, alphabet = ["<unk>", "<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=288, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([" ".join(_WORDS)], trainer)
+    names = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
+    PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=tiny.TEMPLATE, **names).save_pretrained(folder)
+    # Few tokens make it learnable, and llama.cpp refuses a reply that is no UTF-8.
+    weights, spoken = load_file(folder / "model.safetensors"), [tiny.STOP, *range(67, 91)]
+    weights["lm_head.weight"][sorted({*range(288)} - {*spoken})] = 0
+    weights["lm_head.weight"][tiny.STOP] *= 2
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+class Runs(dict):
+    """A finished run per family, trained when it is first asked for."""
+
+    def __init__(self, folder):
+        self.folder, self.target = folder, save_target(folder / "the target")
+        rng = random.Random(0)
+        rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
+        self.data = tiny.write_rows(folder / "prompts.jsonl", rows)
+
+    def __missing__(self, family):
+        run = self[family] = self.folder / f"{family} run"
+        places = [f"target.model={self.target}", f"data.path={self.data}", f"cache.dir={self.folder}", f"run.dir={run}"]
+        settings = (
+            f"drafter={family} {_SETTINGS[family]} drafter.depth={DEPTH} eval.depths=[{DEPTH}] train.max_steps=60 "
+            f"eval.max_new_tokens={LENGTH} eval.lookup=false train.greedy_temperature=0.1 select.evaluations=1 "
+            "select.limit=1 runtime.device=cpu"
+        )
+        draftsmith("distill", *places, *settings.split())
+        return run
+
+
+class Counts(NamedTuple):
+    output: list[int]
+    steps: int
+    accepted: int  # Of the tokens in the output.
+    uncut: int  # With those past its end.
+
+
+def prompts(run):
+    return [tuple(sample["prompt_ids"]) for sample in tiny.read(run / "samples.jsonl")]
+
+
+def expected(run, model):
+    """By our loop, with the last round as deep as the others, which is how the engines draft it."""
+    target, counts = tiny.load_target(model), []
+    draft = load_draft(str(run), target)
+    for prompt in prompts(run):
+        decoding = Decoding(target, prompt, Sampler(tiny.GREEDY), draft)
+        result = decoding.result
+        while len(result.output_ids) < LENGTH and tiny.STOP not in result.output_ids:
+            decoding.round(Shape(DEPTH))
+        output = result.output_ids[:LENGTH]
+        output = output[: output.index(tiny.STOP) + 1] if tiny.STOP in output else output
+        steps, uncut = len(result.rounds), sum(result.accepted)
+        counts.append(Counts(output, steps, uncut - max(0, len(result.output_ids) - len(output) - 1), uncut))
+    rate = sum(count.uncut for count in counts) / (DEPTH * sum(count.steps for count in counts))
+    assert 0.1 < rate < 0.9, "A draft that is always or never accepted would hide a fault."
+    return counts
+
+
+def with_a_wrong_tap(run, folder):
+    """A copy whose last tap is one too low."""
+    shutil.copytree(run / "best", folder)
+    config = tiny.read(folder / "config.json")
+    for holder in (config, config.get("eagle_config", {}), config.get("dflash_config", {})):
+        for key in {"eagle_aux_hidden_state_layer_ids", "target_layer_ids"} & holder.keys():
+            holder[key][-1] -= 1
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def from_card(folder, engine):
+    """The last command, or the code, that a model card gives for an engine."""
+    language, text = re.search(
+        rf"### {engine}\n\n```(\w+)\n(.*?)\n```", Path(folder, "README.md").read_text(), re.S
+    ).groups()
+    return text if language == "python" else shlex.split(text.splitlines()[-1])

@@ -1,0 +1,125 @@
+"""`python -m train.export draft=D format=gguf`: a draft in another format, with its model card."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from conf import ranks
+from conf.entry import run_command
+from conf.runs import open_run
+from conf.schema import Config
+from distill.checkpoint import open_draft, weight_files
+from distill.drafters.block_config import BlockLayout
+from distill.drafters.lm import VOCABULARY_FILE
+from distill.drafters.loading import LOOKUP
+from distill.drafters.saved import Traits, saved_traits
+from distill.errors import UserError, first_line, require
+from distill.files import atomic, write_json
+from distill.pretrained import Pretrained
+from eval.inputs import open_target
+from eval.report.provenance import ORIGIN_FILE, run_report
+from eval.run import drafts_of, with_target_of
+from eval.serving.limits import limits
+from train.formats.card import CARD, write_card
+from train.formats.speculators import write_speculators
+
+log = logging.getLogger(__name__)
+
+_MARKER, _FORMAT_VERSION = "export.json", 1
+
+
+def export(config: Config) -> None:
+    drafts, form = drafts_of(config), config.format
+    require(len(drafts) == 1 and drafts != [LOOKUP], "Export takes one draft with weights. Pass draft=<folder>.")
+    require(ranks.count() == 1, "Export is one process. Start it without torchrun.")
+    config = with_target_of(drafts, config)
+    target, source = open_target(config), open_draft(drafts[0])[0]
+    draft, report = saved_traits(drafts[0], target), run_report(drafts[0])[1]
+    depth = _depth(config, draft, report.get("depth"))
+    for engine in filter(None, {"llama.cpp" if form == "gguf" else None, config.serve.engine}):
+        found = limits(engine, draft, target, depth)
+        require(not found.refused, f"{engine} cannot serve {'; nor '.join(found.refused)}.")
+        for text in found.ignored:
+            log.warning("Warning: %s ignores %s.", engine, text)
+    if config.dry_run:
+        return
+    with open_run(config, "export") as run:
+        folder = run.absolute() / form
+        ours = not folder.exists() or (folder / _MARKER).exists()
+        require(ours, f"{folder} is no earlier export, and would be overwritten. Choose another run.dir.")
+        with atomic(folder) as scratch:
+            scratch.mkdir()
+            _write(scratch, config, source, draft, target, depth)
+            write_json(
+                scratch / _MARKER, {"format_version": _FORMAT_VERSION, "format": form, "from": source.fingerprint}
+            )
+            write_card(scratch, draft, target, report, depth, str(folder), form)
+        log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)
+        if config.export.push:
+            write_card(folder, draft, target, report, depth, config.export.push, form)
+            try:
+                _push(folder, config.export.push, config.export.private)
+            finally:
+                write_card(folder, draft, target, report, depth, str(folder), form)
+
+
+def _depth(config: Config, draft: Traits, selected: int | None) -> int:
+    """The one that is asked for, else the one that the run selected, else what a block was trained for."""
+    if len(config.eval.depths) == 1:
+        return config.eval.depths[0]
+    layout = draft.layout
+    return selected or (layout.block_size - 1 + layout.from_anchor if isinstance(layout, BlockLayout) else 3)
+
+
+def _write(folder: Path, config: Config, source: Pretrained, draft: Traits, target: Pretrained, depth: int) -> None:
+    if config.format == "gguf":
+        _write_gguf(folder, config, source, draft, target)
+    elif config.format == "speculators":
+        write_speculators(folder, source, draft, target, depth)
+    else:
+        others = ("config.json", "generation_config.json", "model.safetensors.index.json", VOCABULARY_FILE)
+        for path in (*weight_files(source), *filter(None, map(source.file, others))):
+            shutil.copyfile(path, folder / path.name)
+        same = Pretrained(str(folder)).fingerprint == source.fingerprint
+        require(same, f"The copy differs from {source.name}, so it was dropped.")
+    (source if draft.family == "lm" else target).copy_tokenizer(folder)
+    if origin := source.file(ORIGIN_FILE):
+        shutil.copyfile(origin, folder / ORIGIN_FILE)
+
+
+def _write_gguf(folder: Path, config: Config, source: Pretrained, draft: Traits, target: Pretrained) -> None:
+    from train.formats.gguf_file import write_gguf  # Only this format needs the package.
+    from train.formats.gguf_models import Model
+
+    write_gguf(folder / "draft.gguf", Model.of_draft(source, draft, target), config.export.dtype)
+    if config.export.target:
+        try:
+            model = Model.standalone(target, target)
+            model.metadata()
+        except UserError as reason:
+            log.warning("Warning: only the draft is written. %s", reason)
+        else:
+            write_gguf(folder / "target.gguf", model, config.export.dtype)
+
+
+def _push(folder: Path, name: str, private: bool) -> None:
+    from huggingface_hub import HfApi
+
+    try:
+        api = HfApi()
+        api.create_repo(name, private=private, exist_ok=True)
+        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf"])
+    except Exception as error:  # The client's errors share no base with those of its transport.
+        raise UserError(
+            f"The export is in {folder}, but pushing it to {name} failed: {first_line(error)}\n"
+            "Check the name, and run `hf auth login` with a token that may write."
+        ) from error
+    log.info("Pushed to %s.", name)
+
+
+def main() -> None:
+    run_command(export)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Formats other than the native one, and the model card."""
