@@ -1,5 +1,6 @@
 """What every command shares: Hydra's command line, logging, and short messages for users' mistakes."""
 
+import io
 import logging
 import os
 import re
@@ -60,6 +61,8 @@ def run_command(job: Callable[[Config], int | None]) -> None:
             print(f"Error: {error}", file=sys.stderr)
             codes.append(1)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may know only ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     _set_up_logging()
     sys.argv[1:] = map(_quoted, sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
@@ -69,6 +72,11 @@ def run_command(job: Callable[[Config], int | None]) -> None:
         ranks.leave()
     if max(codes):
         sys.exit(max(codes))
+
+
+def overridden(key: str) -> bool:
+    """Whether the command line sets this key, or one below it, be it to its default."""
+    return any(re.match(rf"\+*{re.escape(key)}[.=]", override) for override in HydraConfig.get().overrides.task)
 
 
 @contextmanager

@@ -17,7 +17,7 @@ SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
 _WRITTEN = (
     *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
-    *("samples.jsonl", "selection.json", SETTINGS_FILE),
+    *("samples.jsonl", "selection.json", "replies.json", SETTINGS_FILE),
 )
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.

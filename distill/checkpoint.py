@@ -23,7 +23,7 @@ def save_flat(
     legacy = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": None if rope["rope_type"] == "default" else rope}
     name = str(dtype).removeprefix("torch.")
     # transformers' DFlash class refuses a null window.
-    settings = {key: value for key, value in config.to_diff_dict().items() if key != "sliding_window"}
+    settings = {key: value for key, value in config.to_diff_dict().items() if value or key != "sliding_window"}
     write_json(folder / "config.json", settings | legacy | {"dtype": name, "torch_dtype": name} | fields)
     stored = {k: v.detach().to("cpu", dtype if v.is_floating_point() else v.dtype) for k, v in tensors.items()}
     save_file({k: v.contiguous() for k, v in stored.items()}, folder / "model.safetensors", metadata={"format": "pt"})
@@ -42,7 +42,9 @@ def weight_files(source: Pretrained) -> list[Path]:
     paths = [source.file(name) if Path(name).name == name else None for name in names]
     for name, path in zip(names, paths, strict=True):
         require(
-            path, f"{source.name} holds no {name}. Other formats than safetensors are not loaded: they can run code."
+            path,
+            f"{source.name} holds no {name}. Other formats than safetensors are not loaded, since they can run code. "
+            "Convert a .bin that you trust with safetensors.torch.save_file(torch.load(...), ...).",
         )
     return list(filter(None, paths))
 

@@ -7,10 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 from conf import ranks
-from conf.entry import run_command
+from conf.entry import overridden, run_command
 from conf.runs import SETTINGS_FILE, open_run
 from conf.schema import Config, EvalConfig
 from distill.data.conversation import Prompt
@@ -43,7 +44,7 @@ class Replayed:
 
 
 def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
-    """With no prompts set, those that the draft's run was tested on, and its settings where ours are defaults."""
+    """With no prompts set, those that the draft's run was tested on, and its settings where none are given."""
     folder, report = run_report(draft) if draft else (None, {})
     if config.eval.path or config.data.path or folder is None:
         data = read_test_data(config, open_target(config))
@@ -53,11 +54,11 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
         runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"]) for row in rows]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / 'samples.jsonl'} is damaged. Pass the prompts as eval.path.") from None
-    runs = runs if config.eval.limit == EvalConfig.limit else runs[: config.eval.limit]
+    runs = runs[: config.eval.limit] if overridden("eval.limit") else runs
     sampling, length = Sampling(**report["sampling"]), report["max_new_tokens"]
-    if config.sampling == Sampling():
+    if config.sampling == Sampling() and not overridden("sampling"):
         config = replace(config, sampling=sampling)
-    if config.eval.max_new_tokens == EvalConfig.max_new_tokens:
+    if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not overridden("eval.max_new_tokens"):
         config = replace(config, eval=replace(config.eval, max_new_tokens=length))
     is_chain = not (report.get("nodes") or report["min_confidence"] or report.get("block_verification"))
     holds = is_chain and (config.sampling, config.eval.max_new_tokens) == (sampling, length)
@@ -98,6 +99,12 @@ def _require_roles(servers: Sequence[Server], prompts: Sequence[Prompt]) -> None
         require(plain, f"serve.baseline_url, {baseline.client.root}, speculates too. Start it without a draft.")
 
 
+def _depth(alone: Sequence[Wave]) -> int:
+    """No engine tells it the same way. A reply's last rounds may be short or uncounted, so the replies vote."""
+    depths = [math.ceil(wave.counters.proposed / wave.rounds) for wave in alone if wave.rounds]
+    return max(multimode(filter(None, depths)), default=1)
+
+
 def _predicted(config: Config, draft: str | None, replayed: Replayed, depth: int) -> list[Decoded]:
     if draft is None or replayed.depth == depth:
         return replayed.runs if draft else []
@@ -130,7 +137,7 @@ def measure(config: Config) -> int:
         # Only a request that runs alone has counters of its own, so 1 is always among the levels.
         counts = sorted({1, *config.serve.concurrency})
         levels = ranks.on_main(lambda: {count: _measure(servers, replayed.prompts, count) for count in counts})
-        depth = max(math.ceil(wave.counters.proposed / max(1, wave.rounds)) for wave in levels[1][0])
+        depth = _depth(levels[1][0])
         setting = {
             "engine": engine,
             "draft": draft,

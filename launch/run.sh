@@ -3,6 +3,7 @@
 # scripts ask for before the time limit, it lets the ranks save, and requeues the job.
 #   RANKS_PER_NODE  default: the node's GPUs, or 1
 #   SAVE_SECONDS    how long ranks get to save before they are killed; default 240
+#   MAX_REQUEUES    default 30
 set -uo pipefail
 
 host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
@@ -14,7 +15,7 @@ export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it.
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SRUN_CPUS_PER_TASK + RANKS_PER_NODE - 1) / RANKS_PER_NODE))}
 
 # The single quotes leave the node's number to each node. torchrun passes USR1 on only when told to.
-srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 bash -c 'exec torchrun \
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 bash -c 'exec torchrun \
     --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" --nproc-per-node="$RANKS_PER_NODE" \
     --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1 \
     --no-python draftsmith "$@"' torchrun "$@" &
@@ -28,7 +29,7 @@ while wait "$step"; code=$?; kill -0 "$step" 2>/dev/null; do :; done
 wait "$step" 2>/dev/null; last=$?
 ((last == 127)) || code=$last
 
-if [[ $warned && $code != 0 ]]; then
+if [[ $warned && $code != 0 && ${SLURM_RESTART_COUNT:-0} -lt ${MAX_REQUEUES:-30} ]]; then
     echo "The time limit is near; requeueing job $SLURM_JOB_ID."
     scontrol requeue "$SLURM_JOB_ID"
 fi

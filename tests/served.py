@@ -26,6 +26,7 @@ _WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "s
 _SETTINGS = {
     "eagle3": "drafter.taps=[1,3,5] drafter.vocab_size=200",
     "dflash": "drafter.taps=[2,4] drafter.layers=2",
+    "dflash_small": "drafter.taps=[2,4] drafter.vocab_size=null",
     "dspark": "drafter.taps=[2,4] drafter.layers=2 drafter.vocab_size=200 drafter.markov_rank=32",
     "lm": "drafter.layers=3 train.lr=0.003",
 }

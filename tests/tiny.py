@@ -33,13 +33,14 @@ TEMPLATE = "<s> {% for m in messages %}{{ m.content }} </s> {% endfor %}{% if ad
 
 
 class VariantRecipe(Eagle3Recipe):
-    """EAGLE-3 as others publish it: every norm variant, four taps, and a Qwen3 layer."""
+    """EAGLE-3 as others publish it: every norm variant, four taps, a window, and a Qwen3 layer."""
 
     def feature_layers(self, target):
         return 0, 1, 2, 3
 
     def new(self, target, corpus):
         config = Qwen3Config(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
+        config.sliding_window, config.layer_types = 12, ["sliding_attention"]
         layout = Eagle3Layout((0, 1, 2, 3), True, True, True, True)
         draft = Eagle3(config, target, layout, torch.arange(target.vocab_size)).to(target.runtime.device)
         draft.calibrate(corpus, new=True)

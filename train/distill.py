@@ -16,7 +16,8 @@ from distill.batch import Document
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.loading import load_draft
 from distill.drafters.saved import saved_traits
-from distill.files import atomic, digest, read_json, write_json
+from distill.errors import require
+from distill.files import atomic, digest, read_json, remove, write_json
 from distill.pretrained import Pretrained
 from distill.vocab import coverage
 from eval.inputs import Splits, load_bench
@@ -112,18 +113,26 @@ def _selection(
 
 
 def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, dict[str, Path]]:
-    if not ranks.on_main(lambda: saved_states(folder)):
+    is_new, pin = not ranks.on_main(lambda: saved_states(folder)), folder / "replies.json"
+    if is_new:
+        ranks.on_main(lambda: remove(pin))
         ranks.on_first_replica(lambda: preflight(config, bench, splits.training))
-    corpus = build_corpus(config, bench.target, splits.training, splits.held_out)
+    corpus = build_corpus(config, bench.target, splits.training, splits.held_out, pin)
     trainer = build_trainer(config, bench.target, corpus)
     if config.train.batch_size < ranks.replicas():
         log.warning("train.batch_size counts the documents of all ranks, so at %d some idle.", config.train.batch_size)
-    trainable = sum(parameter.numel() for parameter in trainer.drafter.parameters() if parameter.requires_grad)
-    covered = 100 * coverage(corpus.documents, trainer.drafter.vocabulary)
-    log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, covered)
+    if is_new and ranks.is_main():
+        trainable = sum(parameter.numel() for parameter in trainer.drafter.parameters() if parameter.requires_grad)
+        covered = 100 * coverage(corpus.documents, trainer.drafter.vocabulary)
+        log.info(
+            "Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, covered
+        )
     longest = max(len(document.tokens) for document in corpus.documents)
     evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths), longest)
-    ranks.gather(None)  # From here on, a rank that lags is lost.
+    # The key takes long, so it must be known before a signal asks for a save.
+    require(
+        len(set(ranks.gather(corpus.key))) == 1, "The ranks read different replies. Check that cache.dir is shared."
+    )
     finalists = train(trainer, evaluate, config.select, tracker, folder)
     return trainer.steps, finalists
 
@@ -141,11 +150,10 @@ def _evaluate(trainer: Trainer, bench: Bench, prompts: Prompts, depth: int, long
 
     # Cutting chains trades accept length for time, and the prediction verifies token by token.
     whole_chains = replace(bench, min_confidence=0.0, block_verification=False)
+    own: Any = ranks.share(prompts)
     with trainer.parallel.gathered() as drafter:
         ranks.on_main(lambda: save(drafter))
-        runs = bench.count(
-            whole_chains.arm(load_draft(str(path), bench.target), depth), ranks.share(prompts), "Decoding"
-        )
+        runs = bench.count(whole_chains.arm(load_draft(str(path), bench.target), depth), own, "Decoding")
         documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
         counts = Replay(bench.target, bench.sampling).counts(drafter, Corpus(documents, trainer.corpus.features), depth)
     return Evaluation(accept_length(ranks.joined(runs)), pooled(ranks.joined(counts)))

@@ -8,19 +8,19 @@ from conf import ranks
 from conf.entry import run_command
 from conf.runs import open_run
 from conf.schema import Config
-from distill.checkpoint import open_draft, weight_files
+from distill.checkpoint import open_draft
 from distill.drafters.block_config import BlockLayout
-from distill.drafters.lm import VOCABULARY_FILE
 from distill.drafters.loading import LOOKUP
 from distill.drafters.saved import Traits, saved_traits
 from distill.errors import UserError, first_line, require
-from distill.files import atomic, write_json
+from distill.files import atomic, read_json, write_json
 from distill.pretrained import Pretrained
 from eval.inputs import open_target
 from eval.report.provenance import ORIGIN_FILE, run_report
 from eval.run import drafts_of, with_target_of
 from eval.serving.limits import limits
 from train.formats.card import CARD, write_card
+from train.formats.native import write_native
 from train.formats.speculators import write_speculators
 
 log = logging.getLogger(__name__)
@@ -45,15 +45,13 @@ def export(config: Config) -> None:
         return
     with open_run(config, "export") as run:
         folder = run.absolute() / form
-        ours = not folder.exists() or (folder / _MARKER).exists()
-        require(ours, f"{folder} is no earlier export, and would be overwritten. Choose another run.dir.")
+        _require_replaceable(folder, source)
         with atomic(folder) as scratch:
             scratch.mkdir()
             _write(scratch, config, source, draft, target, depth)
-            write_json(
-                scratch / _MARKER, {"format_version": _FORMAT_VERSION, "format": form, "from": source.fingerprint}
-            )
             write_card(scratch, draft, target, report, depth, str(folder), form)
+            record = {"from": source.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
+            write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION} | record)
         log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)
         if config.export.push:
             write_card(folder, draft, target, report, depth, config.export.push, form)
@@ -61,6 +59,14 @@ def export(config: Config) -> None:
                 _push(folder, config.export.push, config.export.private)
             finally:
                 write_card(folder, draft, target, report, depth, str(folder), form)
+
+
+def _require_replaceable(folder: Path, source: Pretrained) -> None:
+    """Only by the same draft's export, and only if nothing else lies there."""
+    record = read_json(folder / _MARKER, _FORMAT_VERSION) if (folder / _MARKER).exists() else {}
+    ours = {_MARKER, *record.get("files", ())} if record.get("from") == source.fingerprint else set()
+    others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours)
+    require(not others, f"{folder} holds {', '.join(others[:3])}, which would be overwritten. Choose another run.dir.")
 
 
 def _depth(config: Config, draft: Traits, selected: int | None) -> int:
@@ -77,11 +83,7 @@ def _write(folder: Path, config: Config, source: Pretrained, draft: Traits, targ
     elif config.format == "speculators":
         write_speculators(folder, source, draft, target, depth)
     else:
-        others = ("config.json", "generation_config.json", "model.safetensors.index.json", VOCABULARY_FILE)
-        for path in (*weight_files(source), *filter(None, map(source.file, others))):
-            shutil.copyfile(path, folder / path.name)
-        same = Pretrained(str(folder)).fingerprint == source.fingerprint
-        require(same, f"The copy differs from {source.name}, so it was dropped.")
+        write_native(folder, source, draft, target)
     (source if draft.family == "lm" else target).copy_tokenizer(folder)
     if origin := source.file(ORIGIN_FILE):
         shutil.copyfile(origin, folder / ORIGIN_FILE)
@@ -108,6 +110,7 @@ def _push(folder: Path, name: str, private: bool) -> None:
     try:
         api = HfApi()
         api.create_repo(name, private=private, exist_ok=True)
+        require(not private or api.repo_info(name).private, "it is public. Set export.private=false to push anyway.")
         api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf"])
     except Exception as error:  # The client's errors share no base with those of its transport.
         raise UserError(

@@ -28,6 +28,11 @@ class MicroBatch:
     counts: bool = True  # If not, it only keeps this rank in step with the others.
 
 
+class Step(NamedTuple):
+    samples: list[Sample]  # Of all replicas.
+    plan: list[MicroBatch]  # This one's.
+
+
 class Feed:
     """The order comes from the seed and a sample's number, so the position in the data is the step's number."""
 
@@ -39,7 +44,17 @@ class Feed:
         # Pinning on a thread's default GPU would take memory from rank 0.
         on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, initializer=on_gpu)
-        self._ahead: tuple[MicroBatch, Future[tuple[Batch, Callable[[], Features]]]] | None = None
+        self._steps: dict[int, Future[Step]] = {}
+        self._ahead: tuple[tuple[int, int], Future[tuple[Batch, Callable[[], Features]]]] | None = None
+
+    def step(self, number: int) -> Step:
+        """The next one is worked out meanwhile, since a large global batch would leave the device waiting."""
+        self._steps = {n: self._steps.get(n) or self._thread.submit(self._step, n) for n in (number, number + 1)}
+        return self._steps[number].result()
+
+    def _step(self, number: int) -> Step:
+        samples = self.samples(number)
+        return Step(samples, self._plan(samples))
 
     def samples(self, step: int) -> list[Sample]:
         """Those of all replicas."""
@@ -52,18 +67,23 @@ class Feed:
             samples.append(Sample(document, anchors))
         return samples
 
-    def plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+    def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """This replica's micro-batches. Every rank works out all the others', so none has to ask."""
         shares = [self._packed(share) for share in _balanced(samples, ranks.replicas())]
         own, needed = shares[ranks.replica()], max(map(len, shares)) if self.lockstep else 1
         shortest = min(samples, key=lambda sample: len(sample.document.tokens))
         return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
 
-    def load(self, plan: Sequence[MicroBatch], following: MicroBatch) -> Iterator[tuple[Batch, Features]]:
-        """While the device works on one, a thread reads the next into pinned memory."""
-        for micro, ahead in zip(plan, [*plan[1:], following], strict=True):
-            batch, features = self._ahead[1].result() if self._ahead and self._ahead[0] == micro else self._read(micro)
-            self._ahead = ahead, self._thread.submit(self._read, ahead)
+    def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
+        """The step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
+        plan, following = self.step(number).plan, self._steps[number + 1]
+        for index in range(len(plan)):
+            ready = self._ahead and self._ahead[0] == (number, index) and self._ahead[1].result()
+            batch, features = ready or self._read(plan[index])
+            if index + 1 < len(plan):
+                self._ahead = (number, index + 1), self._thread.submit(self._read, plan[index + 1])
+            else:
+                self._ahead = (number + 1, 0), self._thread.submit(lambda: self._read(following.result().plan[0]))
             yield batch.to(self.device), features()
 
     def _read(self, micro: MicroBatch) -> tuple[Batch, Callable[[], Features]]:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -12,9 +12,8 @@ from conf import ranks
 from conf.schema import SelectConfig
 from conf.signals import deferred_signals, stop
 from distill.progress import progress
-from train.resume import CHECKPOINTS, Progress, load_state, save_state
+from train.resume import CHECKPOINTS, Progress, checkpoint_checksum, load_state, save_state
 from train.step import Trainer
-from train.tracker import Tracker
 
 _TOLERATED_GAP = 0.15
 
@@ -26,51 +25,72 @@ class Evaluation(NamedTuple):
     predicted_accept_length: float  # By the training code, on the same replies.
 
 
+class Metrics(Protocol):
+    def log(self, step: int, metrics: dict[str, float]) -> None: ...
+
+    def rewind(self, step: float) -> None: ...
+
+
 def train(
-    trainer: Trainer, evaluate: Callable[[Path], Evaluation], select: SelectConfig, tracker: Tracker, folder: Path
+    trainer: Trainer, evaluate: Callable[[Path], Evaluation], select: SelectConfig, tracker: Metrics, folder: Path
 ) -> dict[str, Path]:
     """Train, or go on training, and return the finalists.
 
     `evaluate` saves the draft at the path that it is given, and decodes with it.
     """
-    config, checkpoints, state = trainer.config, folder / CHECKPOINTS, load_state(folder, trainer)
+    config, state = trainer.config, load_state(folder, trainer)
     trainer.pace(state.step, state.seconds)
-    tracker.rewind(state.step)
+    tracker.rewind(state.step - bool(state.unlogged))
     saved, bar = time.monotonic(), progress("Training", total=trainer.steps, initial=state.step, unit="step")
+
+    def due() -> int:
+        return state.step * select.evaluations // trainer.steps
+
     with bar, logging_redirect_tqdm(), deferred_signals() as received:
-        while state.step < trainer.steps:
-            metrics = trainer.step(state.step)
-            state.step += 1
-            state.seconds += metrics["train/step_seconds"]
-            metrics["train/seconds"] = state.seconds
-            trainer.pace(state.step, state.seconds)
-            due = state.step * select.evaluations // trainer.steps
-            evaluating = due > state.evaluations
+        while (evaluating := due() > state.evaluations) or state.step < trainer.steps:
             if evaluating:
-                trainer.require_finite(state.step)
-                evaluation = _announced(state.step, evaluate(checkpoints / f"step-{state.step}"))
-                metrics |= {f"select/{key}": value for key, value in evaluation._asdict().items()}
-                state.shortlist, state.evaluations = _shortlist(state, evaluation, select.finalists), due
-            if evaluating or state.step == 1 or state.step % config.log_every == 0:
+                metrics = state.unlogged | _judge(state, evaluate, select.finalists, folder)
+                state.unlogged, state.evaluations = {}, due()
                 tracker.log(state.step, metrics)
+            else:
+                metrics = _advance(trainer, state)
+                if due() > state.evaluations:
+                    state.unlogged = metrics
+                elif state.step == 1 or state.step % config.log_every == 0:
+                    tracker.log(state.step, metrics)
+                bar.total = trainer.steps
+                bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
+                bar.update()
             # A signal reaches the ranks at different times, or only some of them.
             number, unsaved = ranks.highest(received(), time.monotonic() - saved)
-            if evaluating or number or unsaved > 60 * config.save_minutes:
+            # Also before an evaluation, which may outlast the time that a signal leaves.
+            if evaluating or state.unlogged or number or unsaved > 60 * config.save_minutes:
                 trainer.require_finite(state.step)
                 save_state(folder, trainer, state)
                 saved = time.monotonic()
             if number:
                 log.warning("Stopped by a signal, and saved after step %d. The same command resumes.", state.step)
                 stop(int(number))
-            bar.total = trainer.steps
-            bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
-            bar.update()
-    return {name: checkpoints / name for name in state.shortlist}
+    return {name: folder / CHECKPOINTS / name for name in state.shortlist}
 
 
-def _shortlist(state: Progress, evaluation: Evaluation, size: int) -> dict[str, float]:
-    scores = [(f"step-{state.step}", evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
-    return dict(sorted(scores, key=lambda item: -item[1])[:size])
+def _advance(trainer: Trainer, state: Progress) -> dict[str, float]:
+    metrics = trainer.step(state.step)
+    state.step += 1
+    state.seconds += metrics["train/step_seconds"]
+    trainer.pace(state.step, state.seconds)
+    return metrics | {"train/seconds": state.seconds}
+
+
+def _judge(state: Progress, evaluate: Callable[[Path], Evaluation], finalists: int, folder: Path) -> dict[str, float]:
+    """Evaluate the present weights, and give them their place on the shortlist."""
+    name = f"step-{state.step}"
+    evaluation = _announced(state.step, evaluate(folder / CHECKPOINTS / name))
+    scores = [(name, evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
+    state.shortlist = dict(sorted(scores, key=lambda item: -item[1])[:finalists])
+    checksums = state.checksums | {name: ranks.on_main(lambda: checkpoint_checksum(folder, name))}
+    state.checksums = {finalist: checksums[finalist] for finalist in state.shortlist}
+    return {f"select/{key}": value for key, value in evaluation._asdict().items()}
 
 
 def _announced(step: int, evaluation: Evaluation) -> Evaluation:

@@ -33,6 +33,10 @@ class Progress:
     shortlist: dict[str, float] = field(default_factory=dict)  # The finalists' accept lengths, by checkpoint name.
     seconds: float = 0.0  # Spent in those steps.
     evaluations: int = 0  # Done.
+    checksums: dict[str, str] = field(default_factory=dict)  # Of the finalists.
+    unlogged: dict[str, float] = field(
+        default_factory=dict
+    )  # The last step's metrics, while they await its evaluation.
 
 
 def saved_states(folder: Path) -> list[Path]:
@@ -51,7 +55,7 @@ def save_state(folder: Path, trainer: Trainer, progress: Progress) -> None:
     def write() -> None:
         metadata = {"format_version": str(FORMAT_VERSION), "progress": json.dumps(asdict(progress))}
         metadata["corpus"] = trainer.corpus.key
-        metadata["checksum"] = _checksum(folder, metadata, (tensors[name] for name in sorted(tensors)))
+        metadata["checksum"] = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
         with atomic(folder / STATES / f"step-{progress.step}.safetensors") as scratch:
             save_file(tensors, scratch, metadata)
         for old in saved_states(folder)[trainer.config.keep_states :]:
@@ -85,20 +89,21 @@ def load_state(folder: Path, trainer: Trainer) -> Progress:
             prefix = f"optimizer/{name}/"
             for key in (key for key in keys if key.startswith(prefix)):
                 optimizer.state[parameter][key.removeprefix(prefix)] = placed_like(file.get_tensor(key), parameter)
-    progress = Progress(**json.loads(metadata["progress"]))
+    ranks.gather(None)  # Reading may take one node longer than a step may.
+    progress = ranks.on_main(lambda: _without_damaged_finalists(folder, Progress(**json.loads(metadata["progress"]))))
     log.info("Resuming after step %d.", progress.step)
     return progress
 
 
 def _is_whole(folder: Path, path: Path) -> bool:
-    """One that is not, or whose finalists are not, is set aside."""
+    """One that is not is set aside."""
     try:
         with safe_open(path, "pt") as file:
             metadata = dict(file.metadata() or {})
             require(int(metadata["format_version"]) <= FORMAT_VERSION, f"{path} needs a newer Draftsmith. Upgrade.")
-            if metadata.pop("checksum") == _checksum(folder, metadata, map(file.get_tensor, sorted(file.keys()))):
+            if metadata.pop("checksum") == _checksum(metadata, map(file.get_tensor, sorted(file.keys()))):
                 return True
-        reason = "it or one of its finalists has changed"
+        reason = "its checksum fails"
     except (SafetensorError, LookupError, ValueError, TypeError) as error:
         reason = first_line(error)
     path.replace(path.with_suffix(".damaged"))
@@ -107,17 +112,31 @@ def _is_whole(folder: Path, path: Path) -> bool:
     return False
 
 
-def _checksum(folder: Path, metadata: dict[str, str], tensors: Iterable[Tensor]) -> str:
+def _checksum(metadata: dict[str, str], tensors: Iterable[Tensor]) -> str:
     value = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
     for tensor in tensors:
         value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
-    for name in json.loads(metadata["progress"])["shortlist"]:
-        for path in sorted((folder / CHECKPOINTS / name).glob("*")):
-            if path.suffix == ".safetensors" or path.name == "config.json":
-                with path.open("rb") as file:
-                    while block := file.read(1 << 24):
-                        value = zlib.crc32(block, value)
     return f"{value:08x}"
+
+
+def checkpoint_checksum(folder: Path, name: str) -> str:
+    value = 0
+    for path in sorted(path for path in (folder / CHECKPOINTS / name).glob("*") if path.is_file()):
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                value = zlib.crc32(block, value)
+    return f"{value:08x}"
+
+
+def _without_damaged_finalists(folder: Path, progress: Progress) -> Progress:
+    for name in [
+        name for name, checksum in progress.checksums.items() if checkpoint_checksum(folder, name) != checksum
+    ]:
+        log.warning("Warning: %s is damaged or gone, and is no finalist any more.", folder / CHECKPOINTS / name)
+        del progress.shortlist[name], progress.checksums[name]
+        if not progress.shortlist:  # The present weights take its place.
+            progress.evaluations -= 1
+    return progress
 
 
 def _shortlist(path: Path) -> Iterable[str]:

@@ -51,8 +51,8 @@ class Trainer:
     @needing_memory("in a training step", _SMALLER_STEP)
     def step(self, step: int) -> dict[str, float]:
         """Take step number `step`, counted from 0, and return its metrics."""
-        runtime, samples = self.drafter.runtime, self.feed.samples(step)
-        began = runtime.clock()
+        runtime = self.drafter.runtime
+        began, samples = runtime.clock(), self.feed.step(step).samples
         loss, counts = self.accumulate(step)
         norm = float(whole(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.config.clip)))
         require(math.isfinite(float(loss) + norm), f"The loss is not finite at step {step + 1}. Lower train.lr.")
@@ -73,12 +73,11 @@ class Trainer:
     def accumulate(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradients of the whole step, with its loss and counts. Nothing here waits for the device."""
         torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
-        samples, device = self.feed.samples(step), self.drafter.runtime.device
+        (samples, plan), device = self.feed.step(step), self.drafter.runtime.device
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
         weight = sum(self.loss.weight_of(*sample) for sample in samples)
         total, counts = torch.zeros((), device=device), torch.zeros(3, self.loss.depth, device=device)
-        plan, following = self.feed.plan(samples), self.feed.plan(self.feed.samples(step + 1))[0]
-        for index, (batch, features) in enumerate(self.feed.load(plan, following)):
+        for index, (batch, features) in enumerate(self.feed.load(step)):
             scale = plan[index].counts * ranks.replicas() / weight
             loss, own = self.parallel.backward(batch, features, step / self.steps, scale, index == len(plan) - 1)
             if plan[index].counts:

@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +25,8 @@ _SHARD_SECONDS = 30  # The most work that a killed job loses.
 class Store:
     """A folder of memory-mapped safetensors shards. They appear whole and never change, so jobs can share it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, only: Sequence[str] = ()) -> None:
+        """`only` names the shards to read, if they all still exist."""
         self.folder = folder
         self._open = functools.lru_cache(maxsize=512)(_open)
         self._shards: dict[str, Path] = {}
@@ -33,13 +34,18 @@ class Store:
         self._pending_bytes, self._flushed = 0, time.monotonic()
         self._known: set[Path] = set()
         remove_leftovers(folder, older_than=86400)
-        self._adopt(folder.glob("*.safetensors"))
+        self.is_pinned = bool(only) and all((folder / name).exists() for name in only)
+        self._adopt([folder / name for name in only] if self.is_pinned else folder.glob("*.safetensors"))
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(path.name for path in self._known)
 
     def agree(self) -> None:
         """Wait for all ranks, and take up the shards that any of them knows, so that all hold the same."""
         self.flush()
         # By name, since a network file system may list another node's new files only later.
-        names = {name for known in ranks.gather([path.name for path in self._known]) for name in known}
+        names = {name for known in ranks.gather(self.names) for name in known}
         paths = {self.folder / name for name in names} - self._known
         shared = all(path.exists() for path in paths)
         require(shared, f"Rank {ranks.rank()} does not see what others wrote. Put cache.dir where all nodes share it.")
@@ -48,7 +54,9 @@ class Store:
     def _adopt(self, paths: Iterable[Path]) -> None:
         for path in sorted(paths):
             try:
-                self._shards |= dict.fromkeys(self._open(path).keys(), path)
+                keys = self._open(path).keys()
+                # Two jobs may have written one key. Whatever the order of reading, the same shard wins.
+                self._shards |= {key: min(path, self._shards.get(key, path)) for key in keys}
                 self._known.add(path)
             except SafetensorError:
                 log.warning("%s is damaged; what it held will be computed again.", path)

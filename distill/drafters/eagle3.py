@@ -26,7 +26,7 @@ from distill.drafters.tapped import TappedDrafter, TappedRecipe
 from distill.errors import require
 from distill.pretrained import Pretrained
 from distill.proposal import Proposal, Shape
-from distill.runtime.attention import IMPLEMENTATION, Layer
+from distill.runtime.attention import IMPLEMENTATION, Layer, window_of
 from distill.runtime.cache import CachedStep
 from distill.runtime.unrolled import UnrolledAttention
 from distill.sampling import Sampler
@@ -135,7 +135,7 @@ class Eagle3(TappedDrafter):
         """Every row gives keys and values at depth 0. All other work is done for anchors only."""
         layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
         chain, valid = batch.chain(depth)
-        rows = batch.anchors - 1
+        rows, window = batch.anchors - 1, window_of(attention)
         hidden, tokens, positions = self.fc(self.normed(features)).float(), batch.labels, batch.positions
         keys, values, states = [], [], []
         for d in range(depth):
@@ -146,7 +146,7 @@ class Eagle3(TappedDrafter):
             if d == 0:
                 hidden, x, positions = hidden[rows], x[rows], positions[rows]
                 rope = rope[0][:, rows], rope[1][:, rows]
-            attend = UnrolledAttention(batch, 1, d, self.runtime.attention)
+            attend = UnrolledAttention(batch, 1, d, self.runtime.attention, window and max(0, window - d))
             queries = heads(attention.q_proj, x, dim, rope, getattr(attention, "q_norm", None))
             mixed = attend(Layer(0, None), queries, keys, values)[0].transpose(0, 1).flatten(1)
             states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))

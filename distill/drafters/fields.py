@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from transformers import LlamaConfig, Qwen3Config
 
-from distill.errors import require
+from distill.errors import UserError, require
 from distill.files import read_json
 from distill.pretrained import Pretrained
 
@@ -20,6 +21,15 @@ _HARMLESS = {
     *("target_model_name_or_path", "target_model_type", "draft_num_hidden_layers", "pretraining_tp"),
     *("max_window_layers", "layer_types", "sliding_window", "use_sliding_window", "partial_rotary_factor"),
     *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation"),
+    *("confidence_head_alpha", "parallel_draft_heads_num_layers"),
+}
+# Other trainers' options, at the value at which they are what we compute.
+_NEUTRAL = {
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "projector_type": "dspark",
+    "attention_mode": "gqa",
+    "logit_scale": 1,
 }
 
 
@@ -31,21 +41,34 @@ def read_fields(source: Pretrained) -> dict[str, Any]:
     return fields | {key: value for key, value in nested.items() if key != "architectures"}
 
 
-def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
+def decoder_config(
+    source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str], may_slide: bool = False
+) -> Any:
     """`own` are the keys that the family reads. Any other that is switched on is refused."""
-    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own}
+    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *(k for k, v in _NEUTRAL.items() if fields.get(k) == v)}
     rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
-    slides = fields.get("sliding_window") and not fields.get("layer_types") and fields.get("use_sliding_window", True)
+    windowed = fields.get("sliding_window") and fields.get("use_sliding_window", True)
+    kinds = set(fields.get("layer_types") or ["sliding_attention" if windowed else "full_attention"]) - {
+        "full_attention"
+    }
+    slides = may_slide and kinds == {"sliding_attention"} and fields.get("sliding_window")
     options = {
         **{key: value for key, value in fields.items() if key not in known and not key.startswith("_")},
-        "sliding-window layers": slides or set(fields.get("layer_types") or ()) - {"full_attention"},
+        "sliding-window layers (speculators trains without under --full-attention-indices)": kinds and not slides,
         "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
         "multimodal RoPE": rope.get("mrope_section"),
         "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
     }
     refuse_options(source, options)
-    usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling"} - {"model_type", "sliding_window"}
-    return DECODERS[kind].from_dict({key: value for key, value in fields.items() if key in usual})
+    usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling"}
+    usual -= {"model_type", "sliding_window", "use_sliding_window"}
+    settings = {key: value for key, value in fields.items() if key in usual and value is not None}
+    if slides:
+        settings |= {"sliding_window": slides, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
+    try:
+        return DECODERS[kind].from_dict(settings)
+    except (StrictDataclassError, LookupError, TypeError, ValueError) as error:
+        raise UserError(f"The config.json of {source.name} is invalid: {' '.join(str(error).split())}") from error
 
 
 def refuse_options(source: Pretrained, options: dict[str, Any]) -> None:

@@ -39,6 +39,7 @@ class TapProjection(nn.Module):
 
 
 class TappedDrafter(Drafter):
+    config: Any
     norm: Any  # The last one, before the head.
 
     def __init__(self, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
@@ -122,5 +123,6 @@ class TappedRecipe(Recipe):
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft = self.family.load(source, target)
         draft.embedding = target.embedding.weight.detach()  # A fine-tuned target may have changed it.
+        draft.config.max_position_embeddings = target.config.max_position_embeddings  # Or engines stop at its own.
         draft.calibrate(corpus, new=False)
         return draft

@@ -71,6 +71,7 @@ class Runtime:
 
     def free_memory(self) -> int:
         if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # What torch has freed would count as used.
             return torch.cuda.mem_get_info(self.device)[0]
         return min(psutil.virtual_memory().available, _memory_limit() - psutil.Process().memory_info().rss)
 

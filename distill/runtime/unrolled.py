@@ -19,11 +19,13 @@ class UnrolledAttention:
     Keys are the context [length], followed by `extras` times the anchors' own [anchors * slots].
     """
 
-    def __init__(self, batch: Batch, slots: int, extras: int, kernel: str = "sdpa") -> None:
+    def __init__(self, batch: Batch, slots: int, extras: int, kernel: str = "sdpa", reach: int | None = None) -> None:
+        """With `reach`, only so many of the context's last rows are seen."""
         self.batch, self.slots, self.kernel = batch, slots, kernel
         length, device = len(batch.tokens), batch.tokens.device
         anchors = batch.anchors.repeat_interleave(slots)
-        self._first, self._end, self._own = anchors - batch.positions[anchors], anchors, anchors + length
+        seen = batch.positions[anchors].clamp(max=length if reach is None else reach)
+        self._first, self._end, self._own = anchors - seen, anchors, anchors + length
         self._names = torch.cat([torch.arange(length, device=device), *[self._own] * extras])
         self._block_mask: Any = None
 
@@ -52,7 +54,9 @@ class UnrolledAttention:
 
         if self._block_mask is None:
             sizes = len(self._own), len(self._names)
-            self._block_mask = create_block_mask(
+            # Uncompiled, it would hold the whole mask at once.
+            create: Any = _compiled(create_block_mask) if queries.is_cuda else create_block_mask
+            self._block_mask = create(
                 lambda _, __, query, key: self.sees(query, key), None, None, *sizes, device=queries.device
             )
         dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.

@@ -108,7 +108,9 @@ def _tables(report: dict[str, Any]) -> list[words.Table]:
 
 def _notes(report: dict[str, Any]) -> Iterator[str]:
     rows = report["per_prompt"]
-    yield f"{len(rows)} prompts; times include the prefill and HTTP."
+    sampling = ", ".join(f"{key} {value:g}" for key, value in report["sampling"].items())
+    sampling = sampling if report["sampling"]["temperature"] else "greedy"
+    yield f"{len(rows)} prompts, {sampling}, up to {report['max_new_tokens']} tokens, prefill and HTTP included."
     if report["predicted_accept_length"] is None:
         yield "Pass draft=<folder> for a prediction beside the measurement."
     elif not report["sampling"]["temperature"]:

@@ -1,7 +1,8 @@
 """What each engine cannot serve, and what it would pass over in silence. docs/serving.md has the versions."""
 
+import copy
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from conf.schema import Config
 from distill.drafters.block_config import BlockLayout
@@ -19,7 +20,12 @@ FAMILIES = {
     "transformers": ("lm", "dflash"),
 }
 GGUF_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-_SGLANG_TAPPED = ("llama", "mistral", "qwen3", "qwen3_moe")
+# Common targets whose layers an engine gives no draft access to. The lists are not complete.
+_UNTAPPED = {
+    "llama.cpp": ("qwen2", "gemma2", "gemma3_text", "phi3", "smollm3", "olmo2", "cohere", "gpt2"),
+    "vllm": ("gemma2", "gemma3_text", "olmo2", "gpt2"),
+}
+_SGLANG_BLOCKS = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "phi3")
 
 
 @dataclass(frozen=True)
@@ -33,23 +39,33 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
     family, layout, kind = draft.family, draft.layout, target.config.model_type
     if family not in FAMILIES[engine]:
         return Limits([f"the {family} family; use {' or '.join(FAMILIES[engine])}"], [])
+    if layout and kind in _UNTAPPED.get(engine, ()):
+        return Limits([f"a draft that reads the layers of a {kind} target; use drafter=lm"], [])
+    if target.base and engine != "transformers":
+        return Limits(["an adapter as the target; merge it into its base model first"], [])
     eagle = layout if isinstance(layout, Eagle3Layout) else Eagle3Layout((1, 2, 3))
     block = layout if isinstance(layout, BlockLayout) else None
     longest = block and block.block_size - 1 + block.from_anchor
     whole = "; set drafter.vocab_size=null"
-    refused = {
+    decoder = draft.config if family == "eagle3" else None
+    is_short = draft.config and getattr(draft.config, "max_position_embeddings", 1 << 30) < target.context_length
+    vllm_only: dict[str, object] = {
+        "EAGLE-3 on a Qwen3 layer": decoder and decoder.model_type != "llama",
+        "dspark with no Markov head": family == "dspark" and block and not block.markov_rank,
+    }
+    refused: dict[str, dict[str, object]] = {
         "sglang": {
             f"dspark with a reduced vocabulary{whole}": family == "dspark" and draft.reduced,
             "a block drafter that taps layer 0; raise drafter.taps": block and 0 in block.taps,
-            f"a block drafter on a {kind} target; use eagle3": block and kind not in _SGLANG_TAPPED,
+            f"a block drafter on a {kind} target; use eagle3": block and kind not in _SGLANG_BLOCKS,
             "norm_before_residual, which it would skip": eagle.norm_before_residual,
+            **vllm_only,
         },
         "llama.cpp": {
             "fc_norm": eagle.fc_norm,
             "norm_output, which it would skip": eagle.norm_output,
             "EAGLE-3 with other than three taps": len(eagle.taps) != 3,
-            "EAGLE-3 on a Qwen3 layer": family == "eagle3" and draft.config and draft.config.model_type != "llama",
-            "dspark with no Markov head": family == "dspark" and block and not block.markov_rank,
+            **vllm_only,
         },
         "transformers": {f"dflash with a reduced vocabulary{whole}": family == "dflash" and draft.reduced},
         "vllm": {
@@ -57,16 +73,18 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
             and draft.config is not None
             and draft.config.vocab_size != target.config.vocab_size
         },
-    }[engine]
-    ignored = {
+    }
+    ignored: dict[str, object] = {
         f"the reduced vocabulary{whole}": draft.reduced
         and (family == "lm" or (engine, family) == ("sglang", "dflash")),
         f"depths above the block's {longest}; lower eval.depths": engine in ("llama.cpp", "transformers")
         and longest
         and depth > longest,
+        "the draft's sliding window": engine != "vllm" and getattr(decoder, "sliding_window", None),
+        "a draft past its own context, which is shorter than the target's": engine == "vllm" and is_short,
         "the prompt's first token in a standalone draft": (engine, family) == ("sglang", "lm"),
     }
-    return Limits(*([text for text, holds in rules.items() if holds] for rules in (refused, ignored)))
+    return Limits(*([text for text, holds in rules.items() if holds] for rules in (refused[engine], ignored)))
 
 
 def require_servable(config: Config, target: Pretrained) -> None:
@@ -80,7 +98,8 @@ def require_servable(config: Config, target: Pretrained) -> None:
             log.warning(
                 "Warning: train.export writes no GGUF of a %s; use llama.cpp's converter.", draft.config.model_type
             )
-        draft = Traits("lm", draft.reduced)
+        draft = replace(draft, config=copy.copy(draft.config))
+        draft.config.vocab_size = target.config.vocab_size
     found = limits(engine, draft, target, max(decoding.depths))
     require(not found.refused, f"serve.engine is {engine}, which cannot serve {'; nor '.join(found.refused)}.")
     has_trees = engine == "sglang" and draft.family in ("eagle3", "lm")

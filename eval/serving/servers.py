@@ -152,9 +152,8 @@ class Vllm(Server):
 class Sglang(Server):
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
         options = vars(self.sampling) | {"top_k": self.sampling.top_k or -1, "max_new_tokens": self.max_new_tokens}
-        reply = self.client.json(
-            "/generate", {"input_ids": prompt, "sampling_params": options | {"sampling_seed": seed}}
-        )
+        body = {"input_ids": prompt, "sampling_params": options | {"sampling_seed": seed}}
+        reply = self.client.json("/generate", body | {"cache_salt": uuid.uuid4().hex})
         names = ("spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")  # Absent with no round.
         return reply["output_ids"], Counters(*(reply["meta_info"].get(name, 0) for name in names))
 

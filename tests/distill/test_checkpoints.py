@@ -66,7 +66,7 @@ def test_eagle3_is_saved_in_the_portable_layout(tmp_path):
     "option",
     [
         {"num_hidden_layers": 2},
-        {"sliding_window": 8},
+        {"parallel_draft_step": 2},
         {"partial_rotary_factor": 0.5},
         {"eagle_config": {"use_aux_hidden_state": False}},
         {"eagle_config": {"use_mtp_layernorm": True}},

@@ -56,11 +56,13 @@ def test_replies_fetched_from_it_are_the_targets_own(tmp_path, command, api):
     """On a real model, whose replies are text."""
     binary, model = tool("LLAMA_SERVER"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     arguments = exported(model, tmp_path / "out", f"target.model={model}", "export.dtype=f32", "export.target=false")
+    asked = ["Say hi.", "What is 2+2?", "Name a colour.", "Tell a long story.", "Explain rain.", "Yes or no?", "Hello"]
+    data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": text} for text in asked])
     job = [
         f"target.model={model}",
-        "data=python_tasks",
+        f"data.path={data}",
         "data.limit=6",
-        "replies.max_new_tokens=100",
+        "replies.max_new_tokens=30",
         "features.mode=online",
     ]
     command("prepare", *job, "cache.dir=local")

@@ -25,6 +25,7 @@ VARIANTS = ["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"]
 THEIRS = {
     "plain": ("eagle3", LLAMA, EAGLE),
     **{name: ("eagle3", LLAMA, EAGLE | {name: True}) for name in VARIANTS},
+    "window": ("eagle3", LLAMA | {"layer_types": ["sliding_attention"], "sliding_window": 2048}, EAGLE),
     "qwen3": ("eagle3", QWEN, EAGLE | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2, 3], "norm_output": True}),
     "dflash": ("dflash", QWEN | {"num_hidden_layers": 2}, BLOCK | {"block_size": 4}),
     "dflash-reduced": ("dflash", QWEN, BLOCK | {"block_size": 4, "draft_vocab_size": 100}),

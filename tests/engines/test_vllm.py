@@ -9,9 +9,13 @@ pytestmark = pytest.mark.engines
 SMALL = "--enforce-eager --max-model-len 256 --max-num-seqs 2 --max-num-batched-tokens 256 --no-enable-prefix-caching"
 
 
+# DFlash has one layer here: on a CPU, vLLM 0.32 norms every layer's context keys with the first layer's weights.
 @pytest.mark.parametrize(
     ("family", "form"),
-    [("lm", "best"), *((name, form) for name in ("eagle3", "dflash") for form in ("best", "speculators", "wrong"))],
+    [
+        ("lm", "best"),
+        *((name, form) for name in ("eagle3", "dflash_small") for form in ("best", "speculators", "wrong")),
+    ],
 )
 def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, family, form):
     python, run = tool("VLLM_PYTHON"), runs[family]

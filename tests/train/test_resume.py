@@ -6,6 +6,7 @@ from signal import SIGKILL
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from distill.generation import ReplyWriter
 from distill.pretrained import Pretrained
@@ -61,17 +62,35 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
     assert not list(Path("run").rglob(".*.partial"))
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped", "both", "finalist"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "both"])
 def test_a_damaged_state_is_set_aside_for_the_one_before(command, job, interrupted, caplog, damage):
     states = sorted(Path("run/states").iterdir())
     assert [path.name for path in states] == ["step-2.safetensors", "step-4.safetensors"]
-    for path in {"both": states, "finalist": Path("run").glob("checkpoints/*/*.safetensors")}.get(damage, states[1:]):
+    for path in states if damage == "both" else states[1:]:
         data = path.read_bytes()
         path.write_bytes(data[:-100] if damage == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
     command(*job, "run.dir=run")
     assert "step-4.safetensors is damaged" in caplog.text
     assert ("Resuming after step 2" in caplog.text) == (damage in ("cut", "flipped"))
     assert Path("run/states/step-4.damaged").exists()
+    assert jobs.result("run") == jobs.result("whole")
+
+
+def test_a_damaged_finalist_costs_no_training(command, job, interrupted, caplog):
+    for path in Path("run").glob("checkpoints/*/*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1] + b"?")
+    command(*job, "run.dir=run")
+    assert "no finalist any more" in caplog.text
+    assert "Resuming after step 4" in caplog.text
+    assert jobs.losses("run") == jobs.losses("whole")
+
+
+def test_what_other_jobs_add_to_the_cache_does_not_change_a_runs_replies(command, job, interrupted):
+    (shard,) = Path("runs/cache").glob("replies-*/*/*.safetensors")
+    others = {key: reply.flip(0) for key, reply in load_file(shard).items()}
+    for name in ("0", "z"):
+        save_file(others, shard.with_stem(name))
+    command(*job, "run.dir=run")
     assert jobs.result("run") == jobs.result("whole")
 
 

@@ -13,7 +13,7 @@ from distill.pretrained import Pretrained
 from distill.text import printable
 from eval.report import words
 from eval.serving import commands
-from eval.serving.limits import FAMILIES, limits
+from eval.serving.limits import FAMILIES, GGUF_MODELS, limits
 from eval.verdict import explained
 
 CARD = "README.md"
@@ -53,22 +53,26 @@ def write_card(
             lines.append(_block("python", commands.transformers(draft.family, target, place, depth, dtype)))
         elif engine == "llama.cpp":
             lines.append(
-                _block("bash", "\n".join(map(shlex.join, _llama_cpp(draft.family, folder, place, depth, form))))
+                _block("bash", "\n".join(map(shlex.join, _llama_cpp(draft.family, target, folder, place, depth, form))))
             )
         else:
-            lines.append(
-                _block("bash", shlex.join(getattr(commands, engine)(draft.family, target, place, depth, dtype)))
-            )
+            command = getattr(commands, engine)(draft.family, target, place, depth, dtype)
+            context = getattr(draft.config, "max_position_embeddings", target.context_length)
+            if engine == "sglang" and context < target.context_length:  # Or it refuses to start.
+                command += ["--context-length", str(context)]
+            lines.append(_block("bash", shlex.join(command)))
         lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
     with atomic(folder / CARD) as scratch:
         scratch.write_text("\n".join(lines) + "\n", encoding="utf-8", errors="replace")
 
 
-def _llama_cpp(family: str, folder: Path, place: str, depth: int, form: str) -> Iterator[list[str]]:
+def _llama_cpp(family: str, model: Pretrained, folder: Path, place: str, depth: int, form: str) -> Iterator[list[str]]:
     files, has_target = Path(place), (folder / "target.gguf").exists()
     if form == "native":
-        files, has_target = Path("export/gguf"), True
-        yield ["draftsmith", "export", f"draft={_hydra_text(place)}", "format=gguf", "run.dir=export"]
+        files, rope = Path("export/gguf"), getattr(model.config, "rope_parameters", None) or {}
+        has_target = model.config.model_type in GGUF_MODELS and rope.get("rope_type") in ("default", "llama3")
+        names = [f"draft={_hydra_text(place)}", f"target.model={_hydra_text(model.name)}"]
+        yield ["draftsmith", "export", *names, "format=gguf", "run.dir=export"]
     elif not files.is_absolute():
         files, has_target = Path(files.name), False
         yield ["hf", "download", place, "--local-dir", str(files)]

@@ -1,5 +1,6 @@
 """Writes a GGUF file, and reads it back against its source."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ _ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3}  # Of a tensor
 def write_gguf(path: Path, model: Model, dtype: str) -> None:
     metadata = model.metadata()
     writer = gguf.GGUFWriter(path, model.architecture, use_temp_file=True)
+    writer.temp_file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115  /tmp may not hold a whole model.
     for key, value in metadata.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)

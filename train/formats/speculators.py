@@ -3,18 +3,18 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 
 from distill.checkpoint import read_tensors
 from distill.drafters.block_config import BlockLayout
 from distill.drafters.eagle3_config import TAPS, Eagle3Layout
 from distill.drafters.fields import NESTED
-from distill.drafters.saved import Traits, saved_traits
-from distill.errors import UserError, require
+from distill.drafters.saved import Traits
+from distill.errors import UserError
 from distill.files import write_json
 from distill.pretrained import Pretrained
 from distill.vocab import vocabulary_maps
+from train.formats.native import require_reads_back
 
 _CLASSES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
 
@@ -42,15 +42,7 @@ def write_speculators(folder: Path, source: Pretrained, draft: Traits, target: P
     write_json(folder / "config.json", config)
     maps = vocabulary_maps(vocabulary, size) if draft.reduced else {}
     save_file(tensors | maps, folder / "model.safetensors", metadata={"format": "pt"})
-
-    again, (reread, tokens) = saved_traits(str(folder), target), read_tensors(Pretrained(str(folder)), size)
-    same = (again.family, again.layout, again.config.to_diff_dict() | {"architectures": None}, reread.keys()) == (
-        *(draft.family, draft.layout, decoder | {"architectures": None}, tensors.keys()),
-    )
-    same = (
-        same and torch.equal(tokens, vocabulary) and all(torch.equal(reread[name], tensors[name]) for name in tensors)
-    )
-    require(same, "The export does not read back as the draft that it was made from, so it was dropped.")
+    require_reads_back(folder, draft, target, tensors, vocabulary)
 
 
 def _own_fields(draft: Traits) -> dict[str, Any]:

@@ -1,0 +1,178 @@
+import json
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import gguf
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from distill.drafters.loading import load_draft
+from distill.proposal import Shape
+from distill.sampling import Sampler
+from eval.decode import decode
+from tests import served, tiny
+from train.formats import gguf_file
+
+
+def edit(folder, **fields):
+    (folder / "config.json").write_text(json.dumps(tiny.read(folder / "config.json") | fields))
+
+
+def test_an_eagle3_gguf_has_absolute_ids_interleaved_rows_and_the_taps(command, runs):
+    command("export", f"draft={runs['eagle3']}", "format=gguf")
+    (folder,) = Path("runs").glob("*-export-*/gguf")
+    reader, saved = gguf.GGUFReader(folder / "draft.gguf"), load_file(runs["eagle3"] / "best/model.safetensors")
+    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+    assert reader.get_field("eagle3.target_layers").contents() == [1, 3, 5]
+    assert tensors["d2t"].tolist() == saved["t2d"].nonzero()[:, 0].tolist()
+    assert np.array_equal(tensors["blk.0.attn_q.weight"][:4], saved["midlayer.self_attn.q_proj.weight"][[0, 16, 1, 17]])
+    assert (folder / "tokenizer.json").read_bytes() == (runs.target / "tokenizer.json").read_bytes()
+    assert served.from_card(folder, "llama.cpp")[1:5:2] == ["-m", "-md"]
+    assert all(Path(path).is_file() for path in served.from_card(folder, "llama.cpp")[2:5:2])
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("dspark", "q8_0"), ("dflash", "bf16"), ("lm", "f16")])
+def test_matrices_take_the_type_and_vectors_stay_fp32(command, runs, family, dtype):
+    command("export", f"draft={runs[family]}", f"export.dtype={dtype}", "export.target=false", "run.dir=out")
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader("out/gguf/draft.gguf").tensors}
+    assert (types["blk.0.ffn_up.weight"], types["output_norm.weight"]) == (dtype.upper(), "F32")
+    assert not Path("out/gguf/target.gguf").exists()
+
+
+def test_an_export_that_reads_back_wrongly_is_dropped_and_the_earlier_one_kept(command, runs, monkeypatch):
+    job = ["export", f"draft={runs['dflash']}", "run.dir=out"]
+    command(*job)
+    before = Path("out/gguf/draft.gguf").read_bytes()
+    monkeypatch.setattr(gguf_file.gguf, "quantize", lambda data, _: data * 1.01)
+    with pytest.raises(SystemExit, match="reads back with other"):
+        command(*job)
+    assert Path("out/gguf/draft.gguf").read_bytes() == before
+
+
+@pytest.mark.parametrize("family", ["eagle3", "dflash", "dspark"])
+def test_the_speculators_layout_decodes_the_same_and_warm_starts(command, runs, family):
+    command("export", f"draft={runs[family]}", "format=speculators", "run.dir=out")
+    assert "transformer_layer_config" in tiny.read("out/speculators/config.json")
+    target, sample = tiny.load_target(runs.target, stops=True), tiny.read(runs[family] / "samples.jsonl")[0]
+    draft = load_draft("out/speculators", target)
+    assert decode(target, sample["prompt_ids"], 32, Sampler(tiny.GREEDY), draft, Shape(3)).rounds == sample["rounds"]
+
+    command("export", "draft=out/speculators", "format=native", "run.dir=out")
+    assert tiny.read("out/native/config.json") == tiny.read(runs[family] / "best/config.json")
+
+    data = [f"target.model={runs.target}", f"data.path={runs.data}", f"cache.dir={runs.folder}", "run.dir=warm"]
+    small = "train.max_steps=1 train.lr=1e-9 drafter.depth=3 eval.depths=[3] eval.max_new_tokens=32"
+    small += " select.limit=1 eval.limit=1"
+    command("distill", *data, *small.split(), f"drafter={family}", "drafter.init=out/speculators")
+    assert tiny.read("warm/samples.jsonl")[0]["rounds"] == sample["rounds"]
+
+
+def test_a_block_that_predicts_from_its_anchor_keeps_doing_so_when_saved_again(target, tmp_path):
+    tiny.reloaded(tiny.trainer(target, tiny.RECIPES["dflash"]).drafter, tmp_path / "a", target)
+    edit(tmp_path / "a", architectures=["Qwen3DSparkModel"], markov_rank=0, num_anchors=512)
+    published = tiny.trainer(target, type(tiny.RECIPES["dflash"])(init=str(tmp_path / "a"), depth=3)).drafter
+    assert tiny.reloaded(published, tmp_path / "b", target).layout.from_anchor
+
+
+def test_a_checkpoint_in_shards_loads(target, tmp_path):
+    whole = tiny.reloaded(tiny.trainer(target, tiny.RECIPES["dflash"]).drafter, tmp_path, target)
+    tensors = load_file(tmp_path / "model.safetensors")
+    places = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for part in set(places.values()):
+        save_file({name: tensors[name] for name in tensors if places[name] == part}, tmp_path / part)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (tmp_path / "model.safetensors").unlink()
+    assert torch.equal(load_draft(str(tmp_path), target).norm.weight, whole.norm.weight)
+
+
+def test_the_card_has_the_figures_and_commands_that_survive_an_odd_path(command, runs, tmp_path):
+    command("export", f"draft={runs['dspark']}", "format=native", 'run.dir="it\'s ```; a run"')
+    folder = tmp_path / "it's ```; a run" / "native"
+    card, report = (folder / "README.md").read_text(), tiny.read(runs["dspark"] / "report.json")
+    assert f"| 3 | {report['accept_length']:.2f} | {report['speedup']['value']:.2f}x" in card
+    assert "cannot serve dspark with a reduced vocabulary" in card
+    (serve,) = (shlex.split(line) for line in card.splitlines() if line.startswith("vllm"))
+    assert json.loads(serve[-1]) == {"method": "dspark", "model": str(folder), "num_speculative_tokens": 3}
+    (again,) = (shlex.split(line) for line in card.splitlines() if line.startswith("draftsmith"))
+    command(*again[1:])
+    assert Path("export/gguf/draft.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("eagle3", "EAGLE3 num-steps 3 eagle-topk 1 num-draft-tokens 4"),
+        ("dflash", "DFLASH num-draft-tokens 4"),
+        ("lm", "STANDALONE num-steps 3 eagle-topk 1 num-draft-tokens 4"),
+    ],
+)
+def test_sglang_is_asked_for_a_chain_and_counts_the_anchor(runs, family, flags):
+    words = [word.removeprefix("--speculative-") for word in served.from_card(runs[family] / "best", "SGLang")]
+    assert [words[words.index("algorithm") + 1], *words[words.index("draft-model-path") + 2 :]] == flags.split()
+
+
+def test_a_push_is_private_and_its_card_names_the_hub(command, runs, monkeypatch):
+    calls = {}
+
+    class Hub:
+        def create_repo(self, name, **options):
+            calls.update(options)
+
+        def repo_info(self, name):
+            return SimpleNamespace(private=name != "team/open")
+
+        def upload_folder(self, repo_id, folder_path, **_):
+            calls[repo_id] = served.from_card(folder_path, "vLLM")[-1]
+
+    monkeypatch.setattr(huggingface_hub, "HfApi", Hub)
+    job = ["export", f"draft={runs['eagle3']}", "format=native", "export.push=team/draft", "run.dir=out"]
+    command(*job)
+    assert (calls["private"], json.loads(calls["team/draft"])["model"]) == (True, "team/draft")
+    with pytest.raises(SystemExit, match="it is public"):
+        command(*job, "export.push=team/open")
+    monkeypatch.delattr(Hub, "upload_folder")
+    with pytest.raises(SystemExit, match=r"The export is in .*pushing it to team/draft failed"):
+        command(*job)
+
+
+def test_refusals_name_their_cause(command, runs, tmp_path):
+    variant = served.with_a_wrong_tap(runs["eagle3"], tmp_path / "variant")
+    edit(variant, norm_output=True)
+    command("export", f"draft={runs['lm']}", "run.dir=mine")
+    Path("mine/gguf/quantised.gguf").touch()
+    for arguments, cause in (
+        ([f"draft={variant}"], "llama.cpp cannot serve norm_output"),
+        ([f"draft={runs['lm']}", "format=speculators"], "no lm family"),
+        ([f"draft={runs['lm']}", "format=onnx"], "use gguf, speculators or native"),
+        ([f"draft={runs['lm']}", "run.dir=mine"], "holds quantised.gguf, which would be overwritten"),
+        (["draft=lookup"], "one draft with weights"),
+    ):
+        with pytest.raises(SystemExit, match=cause):
+            command("export", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("settings", "refused", "text"),
+    [
+        ("serve.engine=transformers", True, "the eagle3 family"),
+        ("serve.engine=sglang drafter=dspark drafter.vocab_size=40", True, "drafter.vocab_size=null"),
+        ("serve.engine=sglang drafter=dflash drafter.taps=[0,2]", True, "taps layer 0"),
+        ("serve.engine=sglang drafter=dflash drafter.vocab_size=40", False, "ignores the reduced vocabulary"),
+        ("serve.engine=vllm drafter=lm drafter.vocab_size=40", False, "ignores the reduced vocabulary"),
+        ("serve.engine=vllm eval.tree_nodes=[8]", False, "ignores eval.tree_nodes"),
+        ("serve.engine=llamacpp drafter=dflash drafter.depth=2", False, "depths above the block's 2"),
+        ("serve.engine=vllm", False, None),
+    ],
+)
+def test_what_an_engine_cannot_serve_is_said_before_training(command, small_job, caplog, settings, refused, text):
+    job = ["distill", *small_job, *settings.split(), "dry_run=true"]
+    if refused:
+        with pytest.raises(SystemExit, match=text):
+            command(*job)
+    else:
+        command(*job)
+        assert text in caplog.text if text else "Warning" not in caplog.text
