@@ -25,7 +25,8 @@ from eval.inputs import FORMAT_VERSION, load_bench, open_target, read_test_data
 from eval.report.engine import engine_report, print_engine_report, write_engine_report
 from eval.report.provenance import run_report
 from eval.run import drafts_of, with_target_of
-from eval.serving.servers import SERVERS, Server, Wave, connect
+from eval.serving.servers import SERVERS, Server, connect
+from eval.serving.waves import Wave
 from eval.verdict import exit_code
 
 log = logging.getLogger(__name__)

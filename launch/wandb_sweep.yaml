@@ -1,5 +1,5 @@
 # `wandb sweep launch/wandb_sweep.yaml`, then one `wandb agent` per GPU. Put your experiment in the command.
-# The speedup is that of held-out prompts, and a sweep tunes on them: keep eval.path for testing the winner.
+# It tunes on the prompts held out of the data, so test the winner on others, with eval.run and eval.path.
 method: bayes
 metric:
   name: test/speedup

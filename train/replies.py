@@ -44,7 +44,7 @@ class ReplyCache:
         self.store.agree()
 
     def pin(self) -> None:
-        if self._pin and ranks.is_main():
+        if self._pin and ranks.is_main() and not self._pin.exists():
             write_json(self._pin, {"format_version": FORMAT_VERSION, "shards": self.store.names})
 
     def get(self, prompt: Prompt) -> Document | None:

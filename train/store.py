@@ -36,6 +36,7 @@ class Store:
         remove_leftovers(folder, older_than=86400)
         self.is_pinned = bool(only) and all((folder / name).exists() for name in only)
         self._adopt([folder / name for name in only] if self.is_pinned else folder.glob("*.safetensors"))
+        self.is_pinned &= len(self._known) == len(only)
 
     @property
     def names(self) -> list[str]:

@@ -30,11 +30,7 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     """
     families = _families([*entries, *test])
     taken = set(families[len(entries) :])
-    order = sorted(
-        (index for index in range(len(entries)) if families[index] not in taken),
-        key=lambda index: (families[index], entries[index].source, entries[index].key),
-    )
-    require(order or not test, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
+    order = sorted(range(len(entries)), key=lambda index: (families[index], entries[index].source, entries[index].key))
     # A family counts towards the source of its first row.
     sizes, places = Counter[int](), dict[int, tuple[int, int]]()
     for index in order:
@@ -47,11 +43,18 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
         f"The data holds {len(places)} distinct conversations, and splitting a source takes at least 3. Add prompts.",
     )
     held = {source: min(1000, max(1, n // 20, min(8, n // 5))) if n >= 3 else 0 for source, n in sizes.items()}
-    parts = Parts([], [], [], len(entries) - len(order))
-    for index in order:
+    # Those in `test` go only now, so that they move no other conversation across a boundary.
+    kept = [index for index in order if families[index] not in taken]
+    parts = Parts([], [], [], len(order) - len(kept))
+    for index in kept:
         source, place = places[families[index]]
         part = parts.selection if place < held[source] else parts.test if place < 2 * held[source] else parts.training
         part.append(index)
+    if parts.training and not parts.selection:  # `test` took them all.
+        first = families[parts.training[0]]
+        parts.selection.extend(index for index in parts.training if families[index] == first)
+        del parts.training[: len(parts.selection)]
+    require(parts.training, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
     return parts
 
 

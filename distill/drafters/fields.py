@@ -45,7 +45,7 @@ def decoder_config(
     source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str], may_slide: bool = False
 ) -> Any:
     """`own` are the keys that the family reads. Any other that is switched on is refused."""
-    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *(k for k, v in _NEUTRAL.items() if fields.get(k) == v)}
+    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL}
     rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
     windowed = fields.get("sliding_window") and fields.get("use_sliding_window", True)
     kinds = set(fields.get("layer_types") or ["sliding_attention" if windowed else "full_attention"]) - {
@@ -55,6 +55,7 @@ def decoder_config(
     options = {
         **{key: value for key, value in fields.items() if key not in known and not key.startswith("_")},
         "sliding-window layers (speculators trains without under --full-attention-indices)": kinds and not slides,
+        **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
         "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
         "multimodal RoPE": rope.get("mrope_section"),
         "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
@@ -63,6 +64,7 @@ def decoder_config(
     usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling"}
     usual -= {"model_type", "sliding_window", "use_sliding_window"}
     settings = {key: value for key, value in fields.items() if key in usual and value is not None}
+    settings.setdefault("num_key_value_heads", fields.get("num_attention_heads"))
     if slides:
         settings |= {"sliding_window": slides, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
     try:

@@ -61,7 +61,7 @@ class UnrolledAttention:
             )
         dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
         k, v = (torch.cat([part.to(dtype) for part in parts], 2) for parts in (keys, values))
-        attend = _compiled(flex_attention) if queries.is_cuda else flex_attention
+        attend: Any = _compiled(flex_attention) if queries.is_cuda else flex_attention
         return attend(queries.to(dtype), k, v, block_mask=self._block_mask, scale=layer.scale, enable_gqa=True)
 
 

@@ -11,7 +11,7 @@ from eval.decode import Decoded
 from eval.report import DEFINITIONS, FORMAT_VERSION, words
 from eval.report.page import render
 from eval.report.terminal import print_tables
-from eval.serving.servers import Wave
+from eval.serving.waves import Wave
 from eval.stats import accept_length, paired_ratio
 from eval.verdict import explained, judged
 

@@ -1,13 +1,12 @@
-"""Sends token ids to a running engine, and turns its own counters into our rounds."""
+"""Sends token ids to a running engine, and reads its own counters."""
 
-import logging
 import re
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from conf.schema import ServerConfig
 from distill.data.conversation import Prompt
@@ -15,43 +14,9 @@ from distill.errors import UserError, require
 from distill.files import digest
 from distill.sampling import Sampling
 from eval.client import Client, concurrently
-
-log = logging.getLogger(__name__)
+from eval.serving.waves import Counters, Wave
 
 _SETTLE_SECONDS = 5
-
-
-class Counters(NamedTuple):
-    steps: int = 0  # Verifications, as the engine counts them; 0 if it does not.
-    proposed: int = 0
-    accepted: int = 0
-
-
-@dataclass(frozen=True)
-class Wave:
-    """Some requests, served together."""
-
-    prompts: Sequence[Prompt]
-    outputs: list[list[int]]
-    seconds: float
-    counters: Counters
-
-    @property
-    def tokens(self) -> int:
-        return sum(map(len, self.outputs))
-
-    @property
-    def emitted(self) -> int:
-        """By rounds: the prefill's token is in none."""
-        return self.tokens - len(self.outputs)
-
-    @property
-    def rounds(self) -> int:
-        """Engines leave out a round with no draft, and may count accepted tokens past the reply's end.
-
-        The first spoils their count of steps, and the second the count that the tokens imply. Both err low.
-        """
-        return max(self.counters.steps, self.emitted - self.counters.accepted)
 
 
 @dataclass

@@ -67,6 +67,7 @@ def test_eagle3_is_saved_in_the_portable_layout(tmp_path):
     [
         {"num_hidden_layers": 2},
         {"parallel_draft_step": 2},
+        {"next_layer_regular": False},
         {"partial_rotary_factor": 0.5},
         {"eagle_config": {"use_aux_hidden_state": False}},
         {"eagle_config": {"use_mtp_layernorm": True}},

@@ -94,3 +94,15 @@ def test_the_split_ignores_how_the_rows_were_rendered_and_how_many_a_conversatio
     last = split(own).training[-1]
     repeated = [own[last]._replace(key=digest(turn), history=(last, 5000 + turn)) for turn in range(15)]
     assert split(own + repeated)[1:] == split(own)[1:]
+
+
+def test_prompts_shared_with_a_separate_test_move_no_other_into_training():
+    own = entries(200)
+    whole = split(own)
+    assert split(own, [own[index] for index in whole.selection[:5]]) == (
+        whole.training,
+        whole.selection[5:],
+        whole.test,
+        5,
+    )
+    assert split(own, [own[index] for index in whole.selection])[:2] == (whole.training[1:], whole.training[:1])
