@@ -32,7 +32,8 @@ def sglang(family: str, target: Pretrained, draft: str, depth: int, dtype: str) 
 def llama_cpp(family: str, target: str, draft: str, depth: int) -> list[str]:
     kind = "draft-simple" if family == "lm" else f"draft-{family}"
     chain = ["--spec-draft-n-max", str(depth), "--spec-draft-p-min", "0"]
-    return ["llama-server", "-m", target, "-md", draft, "--spec-type", kind, *chain, "--metrics"]
+    # Its default port differs between builds.
+    return ["llama-server", "-m", target, "-md", draft, "--spec-type", kind, *chain, "--metrics", "--port", "8080"]
 
 
 def transformers(family: str, target: Pretrained, draft: str, depth: int, dtype: str) -> str:

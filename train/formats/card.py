@@ -38,7 +38,7 @@ def write_card(
         f"tags: [speculative-decoding, draftsmith, {draft.family}]",
         "---",
         f"# A draft for {_code(target.name)}",
-        f"\nThis {draft.family} draft speeds up that model by speculative decoding, and leaves its output as it is.",
+        f"\nThis {draft.family} draft proposes tokens for speculative decoding. The output stays that of the model.",
         "\n## Measured\n",
         *(_figures(report) if report else ["No report lies beside this draft. Measure it with `draftsmith eval`."]),
         f"\n## Serving at depth {depth}",
