@@ -2,6 +2,9 @@
 
 import pytest
 
+from conf.schema import ServerConfig
+from eval.client import Client
+from eval.serving.servers import LlamaCpp
 from tests import served, tiny
 from tests.engines.process import measured, serving, tool
 from train.store import Store
@@ -38,6 +41,16 @@ def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, w
     print(ours, theirs)
     assert (theirs == ours) != wrong
     assert report["depth"] == served.DEPTH
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
+def test_other_exported_models_write_what_transformers_does(tmp_path, kind):
+    binary, model, prompt = tool("LLAMA_SERVER"), served.save_target(tmp_path / kind, kind), [1, 70, 80, 90, 75]
+    arguments = exported(model, tmp_path / "out", f"target.model={model}")
+    with serving([binary, *arguments[:2], *FP32]) as url:
+        wave = LlamaCpp(Client(url, ServerConfig()), tiny.GREEDY, 24, 0).serve([tuple(prompt)])
+    assert wave.outputs == [tiny.generate(model, prompt, 24, tiny.STOP)]
+    assert wave.tokens > 5
 
 
 def test_two_servers_give_a_speedup_and_a_missing_draft_is_named(runs, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from eval.serving.waves import Counters, Wave
 from tests import jobs, tiny
 
 
@@ -113,3 +114,12 @@ def test_a_wrong_server_is_named(command, job, start):
     ):
         with pytest.raises(SystemExit, match=cause):
             command(*job, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("counters", "rounds"),
+    [(Counters(2, 6, 6), 2), (Counters(2, 6, 3), 3), (Counters(0, 6, 4), 2)],
+    ids=["accepted-past-the-end", "a-last-round-with-no-draft", "no-count-of-steps"],
+)
+def test_a_reply_of_seven_tokens_takes_the_rounds_that_its_counters_imply(counters, rounds):
+    assert Wave([(1,)], [[5] * 7], 1.0, counters).rounds == rounds

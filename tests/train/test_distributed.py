@@ -91,3 +91,12 @@ def test_a_refusal_on_rank_0_reaches_all(job):
     ended = jobs.run(2, *job, "run.dir=taken")
     assert ended.codes == [1, 1]
     assert all("which is a file" in log for log in ended.logs)
+
+
+def test_the_other_commands_and_a_multirun_take_several_ranks(job):
+    sharded = [*job[1:], "target.shards=2"]
+    assert jobs.run(2, "eval", *sharded, "draft=lookup", "run.dir=eval").codes == [0, 0]
+    assert read("eval/report.json")["identical_outputs"] == 3
+    assert jobs.run(2, "plan", *sharded, "plan.max_batch=2", "run.dir=plan").codes == [0, 0]
+    assert jobs.run(2, *job, "seed=1,2", "--multirun").codes == [0, 0]
+    assert len(list(Path("runs").glob("default-*/report.json"))) == 2
