@@ -122,6 +122,15 @@ def with_a_wrong_tap(run, folder):
     return folder
 
 
+def with_a_window(run, folder, **fields):
+    """A copy of a run whose block drafter sees only the last few tokens."""
+    shutil.copytree(run, folder)
+    config = tiny.read(folder / "best/config.json")
+    window = {"layer_types": ["sliding_attention"] * config["num_hidden_layers"], "use_sliding_window": True}
+    (folder / "best/config.json").write_text(json.dumps(config | window | {"sliding_window": 8} | fields))
+    return folder
+
+
 def from_card(folder, engine):
     """The last command, or the code, that a model card gives for an engine."""
     language, text = re.search(

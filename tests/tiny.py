@@ -48,11 +48,22 @@ class VariantRecipe(Eagle3Recipe):
         return draft
 
 
+class WindowedRecipe(DsparkRecipe):
+    """A block drafter as others publish it: a causal layer with a window, beside a full one."""
+
+    def new(self, target, corpus):
+        draft = super().new(target, corpus)
+        draft.config.use_sliding_window, draft.config.sliding_window = True, 6
+        draft.config.layer_types[0], draft.causal[0] = "sliding_attention", True
+        return draft
+
+
 RECIPES = {
     "eagle3": Eagle3Recipe(vocab_size=40),
     "eagle3-variants": VariantRecipe(),
     "dflash": DflashRecipe(layers=2, depth=3),
     "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
+    "dspark-window": WindowedRecipe(layers=2, depth=3, markov_rank=8),
     "lm": LmRecipe(layers=2, depth=3),
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }

@@ -3,10 +3,11 @@
 The block is the anchor followed by mask tokens. It sees itself in both directions, and the target's features before
 the anchor, which enter every layer as keys and values. DSpark also predicts from the anchor's slot, lets each token
 nudge the next one's logits (the Markov head), and estimates its own acceptance (the confidence head).
+In drafts from elsewhere, a layer may see only a window of the context, or only the block's earlier slots.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,7 +26,7 @@ from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
 from distill.pretrained import Pretrained
 from distill.proposal import Proposal, Shape
-from distill.runtime.attention import IMPLEMENTATION, Layer, Step
+from distill.runtime.attention import IMPLEMENTATION, Layer, Step, masked_attention, window_of
 from distill.runtime.cache import CachedStep
 from distill.runtime.unrolled import UnrolledAttention
 from distill.sampling import Sampler
@@ -46,6 +47,7 @@ class Block(TappedDrafter):
         self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
         self.hidden_norm, self.norm = (Qwen3RMSNorm(size, config.rms_norm_eps) for _ in range(2))
         self.layers = nn.ModuleList(BlockLayer(config, index) for index in range(config.num_hidden_layers))
+        self.causal = layout.causal_layers(config)
         self.rope = Qwen3RotaryEmbedding(config)
         self.markov_head: Any = nn.ModuleDict()
         if rank:
@@ -74,8 +76,12 @@ class Block(TappedDrafter):
         tokens = self.block(batch.tokens[batch.anchors], depth)
         slots = tokens.shape[1]
         positions = batch.positions[batch.anchors, None] + torch.arange(slots, device=tokens.device)
-        attention = UnrolledAttention(batch, slots, 1, self.runtime.attention)
-        step = _UnrollStep(attention, self._context(features, batch.positions[None]))
+        kinds = [(window_of(layer.self_attn), causal) for layer, causal in zip(self.layers, self.causal, strict=True)]
+        rules = {
+            (window, causal): UnrolledAttention(batch, slots, 1, self.runtime.attention, window and window - 1, causal)
+            for window, causal in dict.fromkeys(kinds)
+        }
+        step = _UnrollStep([rules[kind] for kind in kinds], self._context(features, batch.positions[None]))
         states = self._states(step, tokens.view(1, -1), positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
         return Unroll(states, valid, self.confidence(states, batch.tokens[chain]) if self.confidence_head else None)
 
@@ -88,8 +94,7 @@ class Block(TappedDrafter):
         return ()
 
     def read_block(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
-        step.horizon = step.positions[:, -1:].expand_as(step.positions)
-        return (self._states(step, tokens, step.positions),)
+        return (self._states(_DecodeStep(step, self.causal), tokens, step.positions),)
 
     def _context(self, taps: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values [1, kv_heads, length, dim] for taps [length, ...]."""
@@ -138,12 +143,30 @@ class Block(TappedDrafter):
 class _UnrollStep:
     """Blocks end to end in one row. Each sees itself, and its document's context before its anchor."""
 
-    attention: UnrolledAttention
+    attentions: list[UnrolledAttention]
     context: list[tuple[Tensor, Tensor]]
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         context_keys, context_values = self.context[layer.index]
-        return self.attention(layer, queries, [context_keys, keys], [context_values, values])
+        return self.attentions[layer.index](layer, queries, [context_keys, keys], [context_values, values])
+
+
+@dataclass(frozen=True)
+class _DecodeStep:
+    """One block, after the context in the cache."""
+
+    step: CachedStep
+    causal: list[bool]
+    masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys, values = self.step.write(layer.index, keys, values)
+        window, causal = kind = layer.window, self.causal[layer.index]
+        if kind not in self.masks:
+            distance = self.step.slots[..., None] - torch.arange(self.step.span, device=keys.device)
+            seen = (distance if causal else distance[:, -1:].expand_as(distance)) >= 0
+            self.masks[kind] = seen & (distance < window) if window else seen
+        return masked_attention(layer, queries, keys, values, self.masks[kind])
 
 
 class _State:

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Qwen3Config
 
 from distill.checkpoint import require_fit
-from distill.drafters.fields import decoder_config, read_fields, refuse_options
+from distill.drafters.fields import SLIDING, decoder_config, read_fields, refuse_options
 from distill.drafters.layers import checked_taps
 from distill.errors import require
 from distill.pretrained import Pretrained
@@ -14,7 +14,7 @@ from distill.pretrained import Pretrained
 _KEYS = (
     *("target_layer_ids", "aux_hidden_state_layer_ids", "mask_token_id", "block_size", "sample_from_anchor"),
     *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
-    "sliding_window_non_causal",  # It concerns sliding layers, which are refused.
+    *("sliding_window_non_causal", "is_causal", "causal", "use_swa", "swa_window_size"),
 )
 
 
@@ -26,11 +26,16 @@ class BlockLayout:
     from_anchor: bool = False  # The anchor's slot predicts too.
     markov_rank: int = 0
     confidence: bool = False
+    causal: bool | None = None  # Of all layers. Unset, the engines make only the sliding ones causal.
 
     @property
     def family(self) -> str:
         """Engines let only DSpark predict from the anchor's slot."""
         return "dspark" if self.markov_rank or self.from_anchor else "dflash"
+
+    def causal_layers(self, config: Any) -> list[bool]:
+        """In which layers a slot sees no later one."""
+        return [kind == SLIDING if self.causal is None else self.causal for kind in config.layer_types]
 
     def heads(self) -> dict[str, Any]:
         if self.family == "dflash":
@@ -41,6 +46,8 @@ class BlockLayout:
     def fields(self, target_layers: int) -> dict[str, Any]:
         shared = {"mask_token_id": self.mask_token, "target_layer_ids": [tap - 1 for tap in self.taps]}
         fields = shared | {"dflash_config": shared, "block_size": self.block_size, "num_target_layers": target_layers}
+        if self.causal is not None:
+            fields["is_causal"] = self.causal
         if self.family == "dflash":
             return fields | {"architectures": ["DFlashDraftModel"]}
         name = "Qwen3DSparkModel"  # vLLM takes DSparkDraftModel for DeepSeek-V4.
@@ -59,13 +66,27 @@ def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, Bl
         "confidence without the Markov head": confidence and not (rank and fields.get("confidence_head_with_markov")),
     }
     refuse_options(source, unsupported)
-    config = decoder_config(source, fields, "qwen3", _KEYS)
+    config, causal = _attention(source, fields, is_nested)
     require_fit(source, fields, target)
     # The flat layout counts layers' outputs.
     taps = fields.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in fields.get("target_layer_ids") or ()]
     needed = {"target_layer_ids": taps or None} | {key: fields.get(key) for key in ("mask_token_id", "block_size")}
     missing = [key for key, value in needed.items() if value is None]
     require(not missing, f"The config.json of {source.name} lacks {', '.join(missing)}.")
+    window = config.sliding_window
+    refuse_options(source, {"a window no wider than its block": window and window <= fields["block_size"]})
     from_anchor = fields.get("sample_from_anchor", is_dspark and not is_nested)
     sizes = fields["mask_token_id"], fields["block_size"]
-    return config, BlockLayout(checked_taps(taps, target), *sizes, from_anchor, rank, confidence)
+    return config, BlockLayout(checked_taps(taps, target), *sizes, from_anchor, rank, confidence, causal)
+
+
+def _attention(source: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:
+    """The decoder with its windows, and `BlockLayout.causal`. Each trainer spells them in its own way."""
+    causal = next((bool(fields[key]) for key in ("is_causal", "causal") if fields.get(key) is not None), None)
+    if is_nested and fields.get("sliding_window_non_causal") and causal is None:
+        causal = False
+    fields = fields | {"sliding_window": fields.get("swa_window_size") or fields.get("sliding_window")}
+    if fields.get("use_swa") and SLIDING not in (fields.get("layer_types") or ()):
+        fields["layer_types"], causal = [SLIDING] * fields.get("num_hidden_layers", 1), bool(causal)
+    config = decoder_config(source, fields, "qwen3", _KEYS)
+    return config, None if {kind == SLIDING for kind in config.layer_types} == {causal} else causal

@@ -53,7 +53,7 @@ def read_layout(source: Pretrained, target: Pretrained) -> tuple[Any, Eagle3Layo
             **{f"{name}=false": not fields.get(name, True) for name in _ALWAYS_ON},
         },
     )
-    config = decoder_config(source, fields, kind, (TAPS, "target_layer_ids", *VARIANTS, *_ALWAYS_ON), may_slide=True)
+    config = decoder_config(source, fields, kind, (TAPS, "target_layer_ids", *VARIANTS, *_ALWAYS_ON))
     require_fit(source, fields, target)
     taps = fields.get(TAPS) or [layer + 1 for layer in outputs or ()] or usual_taps(target.config.num_hidden_layers)
     return config, Eagle3Layout(checked_taps(taps, target), *(bool(fields.get(name)) for name in VARIANTS))

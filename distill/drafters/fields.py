@@ -12,6 +12,7 @@ from distill.pretrained import Pretrained
 
 DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
 NESTED = "transformer_layer_config"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 # Other spellings of the decoder's settings, and notes on how a draft was trained or packed.
 _HARMLESS = {
@@ -41,20 +42,17 @@ def read_fields(source: Pretrained) -> dict[str, Any]:
     return fields | {key: value for key, value in nested.items() if key != "architectures"}
 
 
-def decoder_config(
-    source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str], may_slide: bool = False
-) -> Any:
+def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
     """`own` are the keys that the family reads. Any other that is switched on is refused."""
     known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL}
     rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
-    windowed = fields.get("sliding_window") and fields.get("use_sliding_window", True)
-    kinds = set(fields.get("layer_types") or ["sliding_attention" if windowed else "full_attention"]) - {
-        "full_attention"
-    }
-    slides = may_slide and kinds == {"sliding_attention"} and fields.get("sliding_window")
+    window = fields.get("sliding_window")
+    usual_kind = SLIDING if window and fields.get("use_sliding_window", True) else FULL
+    kinds = fields.get("layer_types") or [usual_kind] * fields.get("num_hidden_layers", 1)
     options = {
         **{key: value for key, value in fields.items() if key not in known and not key.startswith("_")},
-        "sliding-window layers (speculators trains without under --full-attention-indices)": kinds and not slides,
+        **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
+        "sliding layers with no sliding_window": SLIDING in kinds and not window,
         **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
         "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
         "multimodal RoPE": rope.get("mrope_section"),
@@ -65,8 +63,8 @@ def decoder_config(
     usual -= {"model_type", "sliding_window", "use_sliding_window"}
     settings = {key: value for key, value in fields.items() if key in usual and value is not None}
     settings.setdefault("num_key_value_heads", fields.get("num_attention_heads"))
-    if slides:
-        settings |= {"sliding_window": slides, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
+    if SLIDING in kinds:
+        settings |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds}
     try:
         return DECODERS[kind].from_dict(settings)
     except (StrictDataclassError, LookupError, TypeError, ValueError) as error:

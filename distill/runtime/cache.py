@@ -108,7 +108,6 @@ class CachedStep:
         self.slots = start[:, None] + torch.arange(width, device=start.device)
         # In a tree, a token's position is the number of others that it sees.
         self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)
-        self.horizon = self.slots  # The last slot that each token sees.
         self._masks: dict[int | None, Tensor] = {}
 
     def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -138,7 +137,7 @@ class CachedStep:
 
     def _mask(self, window: int | None) -> Tensor:
         if self.visible is None:
-            return causal_mask(self.horizon, self.span, window)
+            return causal_mask(self.slots, self.span, window)
         size = self.visible.shape[1]
         column = torch.arange(self.span, device=self.start.device) - self.slots[:, -1:] + size - 1
         seen = self.visible[:, column.clamp(0, size - 1)].transpose(0, 1) | (column < 0)[:, None]

@@ -19,19 +19,35 @@ class UnrolledAttention:
     Keys are the context [length], followed by `extras` times the anchors' own [anchors * slots].
     """
 
-    def __init__(self, batch: Batch, slots: int, extras: int, kernel: str = "sdpa", reach: int | None = None) -> None:
-        """With `reach`, only so many of the context's last rows are seen."""
-        self.batch, self.slots, self.kernel = batch, slots, kernel
+    def __init__(
+        self,
+        batch: Batch,
+        slots: int,
+        extras: int,
+        kernel: str = "sdpa",
+        reach: int | None = None,
+        causal: bool = False,
+    ) -> None:
+        """With `reach`, the first slot sees only so many of the context's last rows, and each later slot one fewer.
+
+        If `causal`, a slot sees no later one; that takes a single extra.
+        """
+        self.batch, self.slots, self.kernel, self.causal = batch, slots, kernel, causal
         length, device = len(batch.tokens), batch.tokens.device
         anchors = batch.anchors.repeat_interleave(slots)
-        seen = batch.positions[anchors].clamp(max=length if reach is None else reach)
+        seen = batch.positions[anchors]
+        if reach is not None:
+            seen = seen.minimum(reach - torch.arange(len(anchors), device=device) % slots)
         self._first, self._end, self._own = anchors - seen, anchors, anchors + length
         self._names = torch.cat([torch.arange(length, device=device), *[self._own] * extras])
         self._block_mask: Any = None
 
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         name = self._names[key]
-        return (self._first[query] <= name) & (name < self._end[query]) | (name == self._own[query])
+        own = name == self._own[query]
+        if self.causal:
+            own = own & (key - len(self.batch.tokens) <= query)
+        return (self._first[query] <= name) & (name < self._end[query]) | own
 
     def __call__(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         """queries [1, heads, anchors * slots, dim]; keys and values are the context's, then each extra's."""

@@ -48,6 +48,7 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
     longest = block and block.block_size - 1 + block.from_anchor
     whole = "; set drafter.vocab_size=null"
     decoder = draft.config if family == "eagle3" else None
+    causal = block.causal_layers(draft.config) if block and draft.config else []
     is_short = draft.config and getattr(draft.config, "max_position_embeddings", 1 << 30) < target.context_length
     vllm_only: dict[str, object] = {
         "EAGLE-3 on a Qwen3 layer": decoder and decoder.model_type != "llama",
@@ -81,6 +82,8 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
         and longest
         and depth > longest,
         "the draft's sliding window": engine != "vllm" and getattr(decoder, "sliding_window", None),
+        "that layers of the block are causal": any(causal)
+        and (engine == "transformers" or (engine == "llama.cpp" and not all(causal))),
         "a draft past its own context, which is shorter than the target's": engine == "vllm" and is_short,
         "the prompt's first token in a standalone draft": (engine, family) == ("sglang", "lm"),
     }

@@ -7,10 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from distill.batch import Batch
+from distill.drafters.block import Block
 from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
 from distill.drafters.loading import load_draft
 from distill.errors import UserError
+from distill.pretrained import Pretrained
 from distill.proposal import Shape
+from distill.runtime.attention import window_of
 from distill.sampling import Sampler
 from eval.decode import decode
 from tests import tiny
@@ -69,10 +72,33 @@ def test_confidence_learns_acceptance_and_shortens_proposals(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"layer_types": ["sliding_attention"]}, {"markov_head_type": "rnn"}, {"causal": True}]
+    "option",
+    [{"layer_types": ["sliding_attention"]}, {"markov_head_type": "rnn"}, {"use_swa": True, "swa_window_size": 4}],
 )
 def test_an_option_that_we_do_not_compute_is_refused(target, tmp_path, option):
     _, config, _ = written(target, DsparkRecipe(layers=1, markov_rank=8), tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config | option))
     with pytest.raises(UserError, match="not implemented"):
         load_draft(str(tmp_path), target)
+
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+@pytest.mark.parametrize(
+    ("fields", "windows", "causal"),
+    [
+        ({"layer_types": [SLIDING, FULL], "sliding_window": 9}, [9, None], [True, False]),
+        ({"layer_types": [SLIDING, SLIDING], "sliding_window": 9, "is_causal": False}, [9, 9], [False, False]),
+        ({"dflash_config": {"causal": True}}, [None, None], [True, True]),
+        ({"dflash_config": {"use_swa": True, "swa_window_size": 9}}, [9, 9], [False, False]),
+        ({"sliding_window": 9, "use_sliding_window": False}, [None, None], [False, False]),
+    ],
+)
+def test_windows_and_causality_are_read_as_vllm_does_and_survive_a_save(target, tmp_path, fields, windows, causal):
+    _, config, _ = written(target, DflashRecipe(layers=2, depth=3), tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config | fields))
+    for _ in range(2):
+        draft = Block.load(Pretrained(str(tmp_path)), target)
+        assert ([window_of(layer.self_attn) for layer in draft.layers], draft.causal) == (windows, causal)
+        draft.save(tmp_path)

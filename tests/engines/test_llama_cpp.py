@@ -29,18 +29,33 @@ def exported(draft, folder, *settings):
 )
 def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, wrong):
     binary, run = tool(setting), runs[family]
-    arguments = exported(served.with_a_wrong_tap(run, tmp_path / "wrong") if wrong else run, tmp_path / "out")
+    draft = served.with_a_wrong_tap(run, tmp_path / "wrong") if wrong else run
+    assert agrees(binary, draft, run, runs.target, tmp_path) != wrong
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"is_causal": False}, {"is_causal": False, "layer_types": ["full_attention", "sliding_attention"]}]
+)
+def test_it_takes_our_rounds_with_a_window(runs, tmp_path, fields):
+    binary, run = tool("LLAMA_SERVER_HEADS"), served.with_a_window(runs["dflash"], tmp_path / "run", **fields)
+    assert served.expected(run, runs.target) != served.expected(runs["dflash"], runs.target)
+    assert agrees(binary, run, run, runs.target, tmp_path)
+
+
+def agrees(binary, draft, run, target, tmp_path):
+    """Whether the engine, with `draft`, counts what our loop does with the run's own."""
+    arguments = exported(draft, tmp_path / "out")
     with serving([binary, *arguments, *FP32, *DRAFT_FP32]) as url:
         report, samples = measured(url, run, tmp_path / "measured")
 
-    expected = served.expected(run, runs.target)
+    expected = served.expected(run, target)
     assert [sample["output_ids"] for sample in samples] == [counts.output for counts in expected]
     # It drafts no further than the reply may go, and its last round keeps room for the target's own token.
     ours = [(c.steps, len(c.output) - 1 - c.steps if len(c.output) == served.LENGTH else c.uncut) for c in expected]
     theirs = [(sample["verifications"], sample["engine"]["accepted"]) for sample in samples]
     print(ours, theirs)
-    assert (theirs == ours) != wrong
     assert report["depth"] == served.DEPTH
+    return theirs == ours
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])

@@ -22,6 +22,9 @@ LLAMA, QWEN = ({"model_type": kind, "num_hidden_layers": 1} for kind in ("llama"
 EAGLE = {"eagle_aux_hidden_state_layer_ids": [1, 2, 5], "draft_vocab_size": 100}
 BLOCK = {"aux_hidden_state_layer_ids": [1, 4], "mask_token_id": 7, "draft_vocab_size": 288}
 VARIANTS = ["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"]
+# Past a window, speculators' training mask is a few rows wider than the engines', which is ours.
+MIXED = QWEN | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+MIXED |= {"sliding_window": 2048, "use_sliding_window": True}
 THEIRS = {
     "plain": ("eagle3", LLAMA, EAGLE),
     **{name: ("eagle3", LLAMA, EAGLE | {name: True}) for name in VARIANTS},
@@ -29,6 +32,9 @@ THEIRS = {
     "qwen3": ("eagle3", QWEN, EAGLE | {"eagle_aux_hidden_state_layer_ids": [0, 1, 2, 3], "norm_output": True}),
     "dflash": ("dflash", QWEN | {"num_hidden_layers": 2}, BLOCK | {"block_size": 4}),
     "dflash-reduced": ("dflash", QWEN, BLOCK | {"block_size": 4, "draft_vocab_size": 100}),
+    "dflash-causal": ("dflash", MIXED, BLOCK | {"block_size": 4}),
+    "dflash-window": ("dflash", MIXED, BLOCK | {"block_size": 4, "sliding_window_non_causal": True}),
+    "dspark-causal": ("dspark", MIXED, BLOCK | {"block_size": 3, "markov_rank": 8}),
     "dspark": ("dspark", QWEN, BLOCK | {"block_size": 3, "markov_rank": 8, "draft_vocab_size": 100}),
     "dspark-bonus": ("dspark", QWEN, BLOCK | {"block_size": 4, "markov_rank": 8, "sample_from_anchor": False}),
 }

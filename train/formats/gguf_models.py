@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from distill.checkpoint import read_tensors, stored_tensors
 from distill.drafters.block_config import BlockLayout
 from distill.drafters.eagle3_config import Eagle3Layout
+from distill.drafters.fields import SLIDING
 from distill.drafters.saved import Traits
 from distill.errors import require
 from distill.pretrained import Pretrained
@@ -70,6 +71,11 @@ class Model:
             own = {"target_layers": list(layout.taps), "block_size": layout.block_size}
             if layout.family == "dspark":
                 own |= {"sample_from_anchor": layout.from_anchor, "has_confidence_head": layout.confidence}
+            if all(layout.causal_layers(draft.config)):  # llama.cpp has one switch for all layers.
+                own["attention.causal"] = True
+            if window := draft.config.sliding_window:
+                slides = [kind == SLIDING for kind in draft.config.layer_types]
+                own |= {"attention.sliding_window": window, "attention.sliding_window_pattern": slides}
             own = {f"dflash.{key}": value for key, value in own.items()}
             return cls(
                 "dflash", source, draft.config, target, own | {"tokenizer.ggml.mask_token_id": layout.mask_token}

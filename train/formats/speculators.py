@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 from distill.checkpoint import read_tensors
 from distill.drafters.block_config import BlockLayout
 from distill.drafters.eagle3_config import TAPS, Eagle3Layout
-from distill.drafters.fields import NESTED
+from distill.drafters.fields import NESTED, SLIDING
 from distill.drafters.saved import Traits
-from distill.errors import UserError
+from distill.errors import UserError, require
 from distill.files import write_json
 from distill.pretrained import Pretrained
 from distill.vocab import vocabulary_maps
@@ -52,10 +52,12 @@ def _own_fields(draft: Traits) -> dict[str, Any]:
         return layout.variants | {TAPS: list(layout.taps)}
     if not isinstance(layout, BlockLayout):
         raise UserError(f"The speculators layout has no {draft.family} family. Engines load that draft as it is.")
+    causal, slides = layout.causal_layers(draft.config), [kind == SLIDING for kind in draft.config.layer_types]
+    require(not any(causal) or causal == slides, "In the speculators layout, only sliding layers can be causal.")
     return layout.heads() | {
         "aux_hidden_state_layer_ids": list(layout.taps),
         "block_size": layout.block_size,
         "mask_token_id": layout.mask_token,
         "sample_from_anchor": layout.from_anchor,
-        "sliding_window_non_causal": True,  # Otherwise vLLM makes every layer causal, the full ones too.
+        "sliding_window_non_causal": not any(causal),  # Without it, vLLM makes every layer causal, the full ones too.
     }
