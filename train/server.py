@@ -10,8 +10,8 @@ from distill.batch import Document
 from distill.data.chat import as_request
 from distill.data.conversation import Chat, Prompt
 from distill.data.render import Renderer
+from distill.data.responses import reply_of
 from distill.data.rows import BadRow
-from distill.data.shapes import reply_of
 from distill.errors import UserError, require
 from distill.files import digest
 from distill.pretrained import Pretrained

@@ -1,7 +1,6 @@
 """A chat template's text: what a server builds for a turn, and what the model writes after it."""
 
 import functools
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from jinja2 import TemplateSyntaxError
 
 from distill.batch import shared_length
 from distill.data.conversation import Chat, Message
-from distill.data.messages import CUT_OFF, REASONING
+from distill.data.messages import CUT_OFF, REASONING, as_json
 from distill.data.rows import BadRow
 from distill.errors import UserError, first_line
 
@@ -71,6 +70,14 @@ class Template:
         """What comes before and after the first user turn's own text."""
         before, _, after = self._render(Chat([]), [{"role": "user", "content": _MARK}], True).partition(_MARK)
         return before, after
+
+    def between_turns(self) -> tuple[str, str]:
+        """What leads from a reply to the user's next text, and from any user's text towards a reply."""
+        turns = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
+        with suppress(BadRow, ValueError):
+            _, asked, answered, live = self._render(Chat([]), turns, True).split(_MARK)
+            return answered, asked[: shared_length(asked, live)]
+        return "", ""
 
     @cached_property
     def _frame(self) -> tuple[str, str]:
@@ -136,7 +143,7 @@ def as_request(chat: Chat) -> Chat:
 def _with_text_arguments(messages: list[Message]) -> list[Message]:
     def encoded(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        text = arguments if isinstance(arguments, str) else as_json(arguments)
         return call | {"function": call["function"] | {"arguments": text}}
 
     return [m | {"tool_calls": list(map(encoded, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]

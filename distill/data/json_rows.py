@@ -2,16 +2,15 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
 from distill.data import rows
-from distill.data.rows import BadRow, Rows, too_deep, too_large
-from distill.data.shapes import prompt_fields
+from distill.data.rows import BadRow, Rows, field_name, too_deep, too_large
 from distill.errors import UserError
 
 _CHUNK = 1 << 16
-_WRAPPERS = ("data", "rows", "records", "examples")  # Keys under which one object holds all the rows.
+_WRAPPERS = ("data", "rows", "records", "examples", "prompts")  # Keys under which one object holds all the rows.
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
@@ -26,11 +25,17 @@ def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
             line = file.readline(_CHUNK)
 
 
-def read_json_rows(file: TextIO, head: str, name: str) -> Rows:
+def read_json_rows(file: TextIO, head: str, name: str, fields: Collection[str]) -> Rows:
     for number, value in _json_values(file, head, name):
         lists = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
-        wraps = len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in lists[0])
-        yield from ((number, row) for row in (lists[0] if wraps and prompt_fields({}).isdisjoint(value) else [value]))
+        wraps = len(lists) == 1 and all(_is_row(row) for row in lists[0])
+        yield from (
+            (number, row) for row in (lists[0] if wraps and {*map(field_name, value)}.isdisjoint(fields) else [value])
+        )
+
+
+def _is_row(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, dict) and "role" not in value)
 
 
 def _json_values(file: TextIO, head: str, name: str) -> Rows:
@@ -73,7 +78,8 @@ def _values(file: TextIO, name: str, in_array: bool) -> Rows:
             )
             if not cut or len(text) - at > rows.MAX_CHARACTERS:
                 fault = too_large() if cut else f"not valid JSON ({getattr(error, 'msg', error)})"
-                raise UserError(f"{name}:{line}: the row that begins here is {fault}. Mend or remove it.") from None
+                fix = too_large().fix if cut else "Mend or remove it."
+                raise UserError(f"{name}:{line}: the row that begins here is {fault}. {fix}") from None
             if ended:
                 yield from [(line, BadRow("the file is cut off"))] if opened or at < len(text) else []
                 return

@@ -1,5 +1,7 @@
 """Messages and tools in their many dialects, as chat templates expect them."""
 
+import json
+import re
 from typing import Any
 
 from distill.data.conversation import Message
@@ -7,6 +9,7 @@ from distill.data.rows import BadRow, field_name, is_null, unpacked
 
 CUT_OFF, UNSUPERVISED = "_cut_off", "_unsupervised"  # Our own marks, which no template sees.
 REASONING = ("reasoning_content", "reasoning", "thinking")
+ENDINGS = ("finish_reason", "stop_reason", "done_reason")
 
 _ALIASES = {
     "user": ("human",),
@@ -16,6 +19,8 @@ _ALIASES = {
     "developer": (),
 }
 _ROLES = {name: role for role, names in _ALIASES.items() for name in (role, *names)}
+_UNFINISHED = {"length", "max_tokens", "abort", "error", "content_filter"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video_url", "file")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -29,13 +34,15 @@ def message_of(value: Any) -> Message:
     content, calls = fields.get("content", fields.get("value")), fields.get("tool_calls") or fields.get("function_call")
     if speaker in ("function_call", "tool_call"):
         content, calls = None, content
+    if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+        content = as_json(content)
     message: Message = {"role": _ROLES[speaker], "content": text_of(content)}
     message |= {key: str(fields[key]) for key in ("name", "tool_call_id") if key in fields}
     if calls := _listed(calls):
         message["tool_calls"] = [_call(call) for call in calls]
     if reasoning := next((fields[key] for key in REASONING if fields.get(key)), None):
         message |= dict.fromkeys(REASONING, text_of(reasoning))  # Each template knows one of the names.
-    if fields.get("finish_reason") == "length":
+    if any(field_name(fields.get(key)) in _UNFINISHED for key in ENDINGS):
         message[CUT_OFF] = True
     if any(fields.get(flag) in (0, False) for flag in ("weight", "loss", "train")):
         message[UNSUPERVISED] = True
@@ -48,9 +55,20 @@ def text_of(content: Any) -> str:
         return "\n".join(map(text_of, content))
     if isinstance(content, dict):
         if content.get("type", "text") not in _TEXT_PARTS or not isinstance(content.get("text"), str):
-            raise BadRow("content that is not text, such as an image")
+            kind = str(content.get("type", ""))
+            raise BadRow("content that is not text" + (f", but {kind}" if re.fullmatch("[a-z_]{1,20}", kind) else ""))
         return content["text"]
     return "" if content is None else str(content)
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _are_parts(content: Any) -> bool:
+    """As against a tool's own structured result."""
+    parts = content if isinstance(content, list) else [content]
+    return bool(parts) and all(isinstance(p, dict) and p.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS) for p in parts)
 
 
 def tools_of(value: Any) -> list[Any] | None:

@@ -72,7 +72,7 @@ def read_prompts(
                 seen.add(key)
                 category = categories.setdefault(result.category, result.category)  # One string for all.
                 reading.conversations.append(result)
-                reading.entries.append(Entry(key, _history(result), number, category))
+                reading.entries.append(Entry(key, _history(result, renderer), number, category))
                 reading.shortened += shortened
         require(read, f"{source.path} holds no rows.")
         require(
@@ -123,15 +123,13 @@ def _key(conversation: Conversation, logged: bool) -> str:
     )
 
 
-def _history(conversation: Conversation) -> tuple[int, ...]:
+def _history(conversation: Conversation, renderer: Renderer) -> tuple[int, ...]:
     """Replies are left out, and the system prompt comes last: logs strip the first, and date the second."""
     content, running, hashes = conversation.content, hashlib.blake2b(digest_size=8), []
-    if isinstance(content, Chat):
-        said = [" ".join(m["content"].split()) for m in content.messages if m["role"] == "user"]
-        said.append(str([m["content"] for m in content.messages if m["role"] in ("system", "developer")]))
-    else:
-        said = [str(turn.prompt) for turn in content]
-    for text in said:
+    said, system = renderer.said(conversation)
+    # The later steps of an agent's trace differ in their system prompts, and are still no other conversations.
+    is_continued = isinstance(content, Chat) and len(content.openings) > 1
+    for text in (*(" ".join(turn.split()) for turn in said), "[]" if is_continued else system):
         running.update(text.encode(errors="replace") + b"\0")
         hashes.append(int.from_bytes(running.digest()))
     return tuple(hashes)

@@ -22,7 +22,9 @@ log = logging.getLogger(__name__)
 _JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
 _SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
 _KINDS = "JSONL, JSON, CSV, TSV, Parquet or plain text (.txt)"
-_NOT_DATA = re.compile(r"[._].*|(readme|licen[sc]e|notice)\b.*|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"[._].*|(readme|licen[sc]e|notice)(\..*)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
+)
 _HEAD = 1 << 18
 
 
@@ -41,6 +43,7 @@ def read_rows(source: Source) -> Iterator[tuple[str, Any]]:
     """Each row with its place, for messages. A row that does not parse comes as a `BadRow`."""
     if (paths := files_of(source)) is None:
         return ((f"{source.path} row {number}", row) for number, row in _hub(source))
+    _announce(Path(source.path).expanduser(), paths)
     fields = prompt_fields(source.fields)
     return ((f"{path}:{number}", row) for path in paths for number, row in _file(path, fields))
 
@@ -60,9 +63,20 @@ def files_of(source: Source) -> list[Path] | None:
         require(is_hub_id, f"There is no file {path.absolute()}. Name a file, a folder, a glob or a hub data set.")
         return None
     require(paths, f"{path.absolute()} holds no data files. They can be {_KINDS}, also in gzip.")
-    if len(paths) > 1:
-        log.info("Reading %d files: %s%s", len(paths), ", ".join(map(str, paths[:8])), ", ..." * (len(paths) > 8))
     return paths
+
+
+def _announce(root: Path, paths: list[Path]) -> None:
+    if len(paths) > 1:
+        log.info("Reading %d files: %s", len(paths), _some(paths))
+    if left := sorted(set(_files_in(root)) - set(paths)):
+        log.warning(
+            "Passed over, as of another split or kind: %s. Name them in a glob or a list to read them.", _some(left)
+        )
+
+
+def _some(paths: list[Path]) -> str:
+    return ", ".join(map(str, paths[:8])) + ", ..." * (len(paths) > 8)
 
 
 def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
@@ -71,7 +85,11 @@ def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
     splits = sorted({"train", "validation", "dev", "test"} & set().union(*words.values()))
     if len(splits) < 2:
         return paths
-    chosen = [path for path in paths if split.lower() in words[path]]
+    chosen = [
+        path
+        for path in paths
+        if split.lower() in (words[path] | ({"train"} if words[path].isdisjoint(splits) else set()))
+    ]
     require(chosen, f"{root} holds the splits {', '.join(splits)}. Choose one with data.split or eval.split.")
     return chosen
 
@@ -79,12 +97,17 @@ def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
 def _data_files(root: Path) -> list[Path]:
     if root.is_file():
         return [] if _NOT_DATA.fullmatch(root.name) else [root]
-    found = (path for path in sorted(root.rglob("*")) if path.is_file() and _suffix(path) in _SUFFIXES)
+    return [path for path in _files_in(root) if _suffix(path) in _SUFFIXES]
+
+
+def _files_in(root: Path) -> list[Path]:
+    found = (path for path in sorted(root.rglob("*")) if path.is_file())
     return [path for path in found if not any(map(_NOT_DATA.fullmatch, path.relative_to(root).parts))]
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Before any that log rotation and gzip have added."""
+    return Path(re.sub(r"([.-][0-9][0-9_-]*)?(\.gz)?$", "", path.name.lower())).suffix
 
 
 def _file(path: Path, fields: Collection[str]) -> Rows:
@@ -125,7 +148,7 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
     header = None if suffix in _JSON or looks_like_json else find_header(head, fields)
     with opener(path, "rt", **coding) as file:
         if suffix in _JSON or looks_like_json:
-            yield from read_json_rows(file, head, str(path))
+            yield from read_json_rows(file, head, str(path), fields)
         elif header and (suffix != ".txt" or header.delimiter == "\t"):
             yield from read_table(file, header, str(path), fields)
         elif suffix == ".txt":

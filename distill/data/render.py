@@ -2,6 +2,7 @@
 
 import bisect
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -139,6 +140,26 @@ class Renderer:
             return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
         chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         return tuple(token for token in self.reply(chat, 1, self.prompt(chat, 1)) if token in self.stop_tokens)
+
+    def said(self, conversation: Conversation) -> tuple[list[str], str]:
+        """The user's turns and the system's text, also of a row that came as ids or through the template already."""
+        chat = conversation.content
+        if isinstance(chat, Chat) and (self.template.applies(chat) or not self._user_turn):
+            system = str([m["content"] for m in chat.messages if m["role"] in ("system", "developer")])
+            return [m["content"] for m in chat.messages if m["role"] == "user"], system
+        text = self.tokenizer.decode(list(conversation.prompt))
+        system, *parts = self._user_turn.split(text) if self._user_turn else [text]
+        if parts:
+            return parts[::2], system
+        return [chat.messages[0]["content"] if isinstance(chat, Chat) else str(chat[0].prompt)], "[]"
+
+    @cached_property
+    def _user_turn(self) -> re.Pattern[str] | None:
+        opening, closing = self.template.between_turns() if self.template.source else ("", "")
+        for token in self.stop_tokens:  # The first user turn follows no reply.
+            opening = opening.rpartition(self.tokenizer.decode([token]) or "\0")[2]
+        ends = re.escape(opening.strip()), re.escape(closing.strip())
+        return re.compile(f"{ends[0]}(.*?)(?:{ends[1]}|$)", re.DOTALL) if all(ends) else None
 
     def _fitted(self, chat: Chat) -> Conversation:
         openings = chat.openings

@@ -20,7 +20,10 @@ class BadRow(Exception):
 
 
 def too_large() -> BadRow:
-    return BadRow(f"larger than {MAX_CHARACTERS:,} characters")
+    return BadRow(
+        f"larger than {MAX_CHARACTERS:,} characters",
+        "Remove it. If it holds all the rows, save them as JSONL or a bare array.",
+    )
 
 
 def too_deep() -> BadRow:

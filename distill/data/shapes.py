@@ -1,13 +1,13 @@
 """Finds the conversation in a row, whatever its shape."""
 
 import itertools
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from distill.data.conversation import Chat, Message, Turn
-from distill.data.messages import message_of, text_of, tools_of
+from distill.data.messages import ENDINGS, as_json, message_of, text_of, tools_of
+from distill.data.responses import is_completion, logged_reply
 from distill.data.rows import BadRow, field_name, is_null, require_shallow, unpacked
 
 # Our name for a field, and the names that are found without a field map.
@@ -46,9 +46,15 @@ def parse(row: Any, field_map: Mapping[str, str]) -> tuple[Content, str | None]:
         raise BadRow("not an object, a list of messages or a string")
     outer = _named(row if isinstance(row, dict) else {"prompt": row})
     fields = _opened(outer)
+    is_request = fields is not outer
+    for name in _PROMPTS:  # Tools and template arguments lie beside a mapped prompt.
+        fields = fields | _above(outer, field_map.get(name, ""))
+    endings = {key: value for key, value in _above(outer, field_map.get("reply", "")).items() if key in ENDINGS}
+    extra = unpacked(fields.get("extra_body"))
+    fields = fields | endings | (_named(extra) if isinstance(extra, dict) else {})
     found = _recognised(fields, outer, field_map)
     category = text_of(found.get("category")).strip()
-    return _content(found, fields, is_request=fields is not outer), category or None
+    return _content(found, fields, is_request), category or None
 
 
 def _named(row: dict[Any, Any]) -> dict[str, Any]:
@@ -66,13 +72,17 @@ def _opened(fields: dict[str, Any]) -> dict[str, Any]:
 def _recognised(fields: dict[str, Any], outer: dict[str, Any], field_map: Mapping[str, str]) -> dict[str, Any]:
     """The row's fields by our names."""
     found, mapped = {}, any(name in field_map for name in _PROMPTS)
+    # A prompt under one of its usual names keeps its input.
+    displaced = _PROMPTS if field_name(field_map.get("prompt", "")) in FIELDS["prompt"] else (*_PROMPTS, "input")
     for name, aliases in FIELDS.items():
         present = [alias for alias in aliases if alias in fields]
         if name in field_map:
             found[name] = _at(outer, field_map[name])
-        elif present and not (mapped and name in (*_PROMPTS, "input")):
+        elif present and not (mapped and name in displaced):
             found[name] = fields[present[0]]
     found = {name: value for name, value in found.items() if value is not None}
+    if mapped and "input" not in field_map and found.keys().isdisjoint(_PROMPTS):
+        found.pop("input", None)
     if not mapped and found.keys() & {*_PROMPTS} == {"prompt"}:
         first, *others = (alias for alias in FIELDS["prompt"] if alias in fields)
         for other in (other for other in others if fields[other] != fields[first]):
@@ -94,6 +104,16 @@ def _at(fields: dict[str, Any], path: str) -> Any:
     return value
 
 
+def _above(fields: dict[str, Any], path: str) -> dict[str, Any]:
+    """The fields of the objects that a dotted path leads through."""
+    keys = path.split(".")
+    found: dict[str, Any] = {}
+    for count in range(1, len(keys)):
+        if isinstance(parent := unpacked(_at(fields, ".".join(keys[:count]))), dict):
+            found |= _named(parent)
+    return found
+
+
 def _content(found: dict[str, Any], fields: dict[str, Any], is_request: bool) -> Content:
     kind = next((name for name in (*_PROMPTS, "input") if name in found), None)
     if kind is None or (kind == "input" and "context" in fields and "input" not in fields):
@@ -107,7 +127,10 @@ def _content(found: dict[str, Any], fields: dict[str, Any], is_request: bool) ->
         value = found[kind]  # A prompt may well be JSON.
     if kind == "prompt_ids" or (isinstance(value, list) and value and isinstance(value[0], int)):
         return _token_turns(value, found)
-    chat = replace(_chat(kind, value, found, fields), raw=is_request and kind == "prompt" and "prompt" in fields)
+    raw = kind == "prompt" and "prompt" in fields and (is_request or is_completion(found.get("reply")))
+    chat = replace(_chat(kind, value, found, fields), raw=raw)
+    if chat.raw and chat.pending:
+        raise BadRow("a completion request with several prompts", "Give each a row of its own.")
     messages = list(chat.messages)
     if "system" in found and not any(message["role"] in ("system", "developer") for message in messages):
         messages.insert(0, _said("system", found["system"]))
@@ -115,15 +138,20 @@ def _content(found: dict[str, Any], fields: dict[str, Any], is_request: bool) ->
         if is_request and "reply" in found:  # A prefill: neither it nor the response is a whole reply.
             messages.pop()
     elif "reply" in found and not chat.pending:
-        messages += _logged(found["reply"], fields, is_request)
+        messages += logged_reply(found["reply"], fields, is_request)
     options = unpacked(fields.get("chat_template_kwargs") or {})
     if not isinstance(options, dict) or _RENDERER_OPTIONS & options.keys():
         raise BadRow("chat_template_kwargs is not an object of template arguments")
-    options = {key: fields[key] for key in ("reasoning_effort", "enable_thinking") if key in fields} | options
+    options = {key: _flag(fields[key]) for key in ("reasoning_effort", "enable_thinking") if key in fields} | options
     chat = replace(chat, messages=messages, tools=tools_of(found.get("tools")), options=options)
     if not chat.openings or not any(m["role"] == "user" and m["content"].strip() for m in messages):
         raise BadRow("empty prompt")
     return chat
+
+
+def _flag(value: Any) -> Any:
+    """A spreadsheet's FALSE is text, and a template would take it for true."""
+    return {"true": True, "1": True, "false": False, "0": False}.get(field_name(value), value)
 
 
 def _chat(kind: str, value: Any, found: dict[str, Any], fields: dict[str, Any]) -> Chat:
@@ -135,7 +163,9 @@ def _chat(kind: str, value: Any, found: dict[str, Any], fields: dict[str, Any]) 
         raise BadRow(f"{kind} has the wrong type", 'From pandas, save it with orient="records".')
     context = found.get("input", []) if kind == "prompt" else []
     parts = [value, *(context if isinstance(context, list) else [context])]
-    text = "\n\n".join(json.dumps(p, default=str) if isinstance(p, dict) else text_of(p) for p in parts)
+    if isinstance(context, list) and all(isinstance(part, int) for part in context) and "input" not in fields:
+        parts = [value]  # Ollama's context is token ids.
+    text = "\n\n".join(as_json(part) if isinstance(part, dict) else text_of(part) for part in parts)
     return Chat([*_history(fields), _said("user", text)])
 
 
@@ -158,35 +188,6 @@ def _history(fields: dict[str, Any]) -> list[Message]:
     for pair in pairs:
         messages += [message_of(pair)] if isinstance(pair, dict) else map(_said, ("user", "assistant"), pair)
     return messages
-
-
-def _logged(reply: Any, fields: dict[str, Any], is_request: bool) -> list[Message]:
-    """The reply in a field: text, messages, or a server's response. One that failed or is unreadable is none."""
-    response = unpacked(reply)
-    body = unpacked(response.get("body", response)) if isinstance(response, dict) else None
-    try:
-        if isinstance(body, dict) and isinstance(choices := body.get("choices"), list):
-            return [reply_of(choice) for choice in choices[:1]]
-        if isinstance(reply, list) and all(isinstance(message, dict) for message in reply):
-            return [message_of(message) for message in reply]
-        if (
-            is_request
-            and isinstance(reply, str)
-            and (body is not None or reply.lstrip().startswith(("data:", "event:")))
-        ):
-            return []  # An error, or a stream's chunks.
-        marks = {key: fields[key] for key in ("finish_reason", "reasoning_content", "reasoning") if key in fields}
-        return [message_of(reply if isinstance(reply, dict) else marks | {"role": "assistant", "content": reply})]
-    except BadRow:
-        return []
-
-
-def reply_of(choice: Any) -> Message:
-    """From a choice of an OpenAI response, chat or completion."""
-    message = choice.get("message", {"content": choice.get("text")}) if isinstance(choice, dict) else None
-    if not isinstance(message, dict):
-        raise BadRow("the response holds no message")
-    return message_of(message | {"role": "assistant", "finish_reason": choice.get("finish_reason")})
 
 
 def _token_turns(tokens: Any, found: dict[str, Any]) -> tuple[Turn, ...]:

@@ -11,7 +11,9 @@ from typing import Any, TypeVar, overload
 T = TypeVar("T")
 
 
-class _Lazy(Sequence[T]):
+class Lazy(Sequence[T]):
+    """A sequence that fetches an item only when it is asked for."""
+
     def _get(self, index: int) -> T:
         raise NotImplementedError
 
@@ -24,7 +26,7 @@ class _Lazy(Sequence[T]):
         return View(self, chosen) if isinstance(index, slice) else self._get(chosen)
 
 
-class View(_Lazy[T]):
+class View(Lazy[T]):
     def __init__(self, items: Sequence[T], indices: Sequence[int]) -> None:
         self.items, self.indices = items, indices
 
@@ -35,7 +37,7 @@ class View(_Lazy[T]):
         return self.items[self.indices[index]]
 
 
-class Spool(_Lazy[T]):
+class Spool(Lazy[T]):
     """The file has no name and holds only what this process wrote, so unpickling it is safe."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:

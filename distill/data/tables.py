@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -11,6 +12,8 @@ from distill.data import rows
 from distill.data.json_rows import bounded_lines
 from distill.data.rows import BadRow, Rows, field_name
 from distill.errors import require
+
+log = logging.getLogger(__name__)
 
 HEADER_LINES = 20
 _ONE_COLUMN = "\x1f"  # With one column, a comma in the text may come unquoted.
@@ -25,16 +28,20 @@ class Header(NamedTuple):
 def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
     """The line that names a column of prompts. Titles above it are passed over.
 
-    Of several, one that is as wide as the row below it goes first, then a single name, then one with several names.
+    Of several, one that is as wide as the row below it goes first, then a single name, then one with several names,
+    then one whose names are short.
     """
     csv.field_size_limit(rows.MAX_CHARACTERS)
     lines, found = head.split("\n"), []
     for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;|"):
         with suppress(csv.Error):
             names = [field_name(cell) for cell in next(csv.reader([lines[start]], delimiter=delimiter), [])]
-            if any(name in prompt_fields for name in names):
+            # Below the first line, a number shows a row of data in which some cell happens to say "question".
+            is_data = any(map(str.strip, lines[:start])) and any(map(str.isdigit, names))
+            if any(name in prompt_fields for name in names) and not is_data:
                 below = next(filter(any, csv.reader(lines[start + 1 :], delimiter=delimiter)), names)
-                rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)) > 1, -start
+                plain = all(name.count("_") < 3 for name in names)
+                rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)) > 1, plain, -start
                 found.append((rank, Header(start + 1, delimiter if len(names) > 1 else _ONE_COLUMN, names)))
     return max(found, key=lambda item: item[0])[1] if found else None
 
@@ -43,9 +50,13 @@ def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collectio
     names = header.names
     twice = [field for field in prompt_fields if names.count(field) > 1]
     require(not twice, f"{name}:{header.line}: two columns are called {', '.join(twice)}. Rename one.")
+    if header.line > 1:
+        log.info("%s: line %d is taken as the header.", name, header.line)
     for number, cells, whole in _records(itertools.islice(bounded_lines(file), header.line, None), header.delimiter):
         if isinstance(cells, BadRow):
             yield number, cells
+        elif cells == ["```"]:  # The end of a table copied from a chat.
+            continue
         elif any(cell.strip() for cell in cells[len(names) :]):
             yield number, BadRow("more cells than the header has; quote text that holds the separator")
         elif len(cells) < len(names) and not whole:

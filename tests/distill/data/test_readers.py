@@ -38,6 +38,10 @@ FILES = {
     "indented.JSON": lambda texts: json.dumps([{"PROMPT": text} for text in texts], indent=2),
     "wrapped.json": lambda texts: json.dumps({"version": 1, "data": [{"prompt": text} for text in texts]}),
     "strings.json": json.dumps,
+    "wrapped strings.json": lambda texts: json.dumps({"prompts": texts}),
+    "a.jsonl.1": lines,
+    "fenced.csv": lambda texts: f"```csv\n{table(texts)}```\n",
+    "notes.csv": lambda texts: "Owner:,Bob\nQuery,select * from x\n\n" + table(texts),
     "stream.json": lambda texts: "\n".join(json.dumps({"prompt": text}, indent=1) for text in texts),
     "lists.jsonl": lambda texts: "".join(json.dumps(chats.said(text)) + "\n" for text in [*texts, texts[0]]),
     "a.csv": table,
@@ -132,6 +136,7 @@ def test_a_bad_row_costs_only_itself(read, caplog, monkeypatch, name, content, p
         ("a.jsonl", '{"text": "a"}', r"fields are 'text'\. Set data\.fields\.prompt"),
         ("a.jsonl", GOOD + "oops\n" * 11, "11 of 21 rows are unusable"),
         ("a.csv", "a,b\n1,2\n", r"is a header.*data\.fields\.prompt"),
+        ("a.csv", "id,Text,Type\n1,How so,question\n2,It broke,problem\n", r"is a header.*data\.fields\.prompt"),
         ("a.csv", "prompt,Prompt\n1,2\n", "two columns are called prompt"),
         ("a.csv", "prompt,question\n1,2\n", "both prompt and question"),
         ("a.json", '{"prompt": {"0": "a"}}', 'orient="records"'),
@@ -151,6 +156,13 @@ def test_a_folder_of_splits_gives_the_one_asked_for(tmp_path):
     for name in ("train", "test"):
         (tmp_path / f"{name}-0001.txt").write_text(name)
     assert texts_of(read_prompts([Source(str(tmp_path), split="test")], RENDERER)) == ["test"]
+
+
+def test_a_folder_loses_no_file_in_silence(tmp_path, caplog):
+    for name in ("license-questions.txt", "sales.txt.1", "test-prep.txt", "train.txt", "z.xlsx"):
+        (tmp_path / name).write_text(name[:2])
+    assert texts_of(read_prompts([Source(str(tmp_path))], RENDERER)) == ["li", "sa", "tr"]
+    assert f"{tmp_path}/test-prep.txt, {tmp_path}/z.xlsx." in caplog.text
 
 
 def test_tables_with_odd_headers_and_unquoted_text(read):

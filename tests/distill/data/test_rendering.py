@@ -181,7 +181,7 @@ def test_a_later_turn_follows_the_models_own_reply():
         ({"prompt": ASKED + "A</s>"}, "does not end where a reply begins"),
         ({"messages": said("A", roles=["assistant"])}, "empty prompt"),
         ({"messages": said("Q", roles=["narrator"])}, "unknown role"),
-        ({"messages": said([{"type": "image_url", "image_url": {}}])}, "such as an image"),
+        ({"messages": said([{"type": "image_url", "image_url": {}}])}, "not text, but image_url"),
         ({"prompt": "Q", "chat_template_kwargs": {"chat_template": "x"}}, "not an object of template arguments"),
         ({"custom_id": "1", "response": {"body": RESPONSE}}, "without its request"),
         ({"input_ids": [5, 9999]}, "outside the target's vocabulary"),
@@ -210,3 +210,66 @@ def test_any_json_is_a_conversation_or_a_bad_row(row):
     except BadRow as reason:
         result = reason
     assert str(result) if isinstance(result, BadRow) else all(turn.prompt for turn in RENDERER.turns(result, True))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"response": json.dumps({"error": {"message": "Overloaded"}})},
+        {"response": 'data: {"choices": []}\n\ndata: [DONE]'},
+        {"response": "Bad Gateway", "status": 502},
+    ],
+)
+def test_a_failure_or_a_stream_is_no_reply_in_an_envelope_or_out_of_one(record):
+    for request in ({"messages": said("Q")}, {"request": {"messages": said("Q")}}):
+        assert turns(request | record) == []
+
+
+def test_a_reply_in_json_is_a_reply():
+    assert turns({"request": {"messages": said("Q")}, "response": '{"a": 1}'}) == [(ASKED, '{"a": 1}</s>')]
+
+
+@pytest.mark.parametrize("reason", ["LENGTH", "abort", "max_tokens"])
+@pytest.mark.parametrize("fields", [{}, {"reply": "response.choices.0.message.content"}])
+def test_no_way_of_saying_that_a_reply_was_cut_gets_it_an_end_token(reason, fields):
+    response = {"choices": [RESPONSE["choices"][0] | {"finish_reason": reason}]}
+    assert turns({"messages": said("Q"), "response": response}, fields=fields) == [(ASKED, "A")]
+
+
+@pytest.mark.parametrize("result", [{"temp": "20°"}, [{"text": "a", "score": 1}]])
+def test_a_tools_structured_result_is_its_json(result):
+    chat, _ = parse([*said("Q", "A"), {"role": "tool", "content": result}], {})
+    assert chat.messages[-1]["content"] == json.dumps(result, ensure_ascii=False)
+
+
+OFF = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+@pytest.mark.parametrize(
+    ("row", "fields"),
+    [
+        ({"req": {"messages": said("Q")} | OFF}, {"messages": "req.messages"}),
+        ({"request": {"messages": said("Q"), "extra_body": OFF}}, {}),
+        ({"prompt": "Q", "enable_thinking": "FALSE"}, {}),
+    ],
+)
+def test_template_arguments_are_found_where_logs_put_them(row, fields):
+    assert parse(row, fields)[0].options == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("row", "fields", "text"),
+    [
+        ({"instruction": "Do", "input": "this"}, {"prompt": "instruction"}, "Do\n\nthis"),
+        ({"question": "Who?", "context": [{"text": "中文"}]}, {}, 'Who?\n\n{"text": "中文"}'),
+        ({"prompt": "Hi", "context": [1, 2, 3]}, {}, "Hi"),
+    ],
+)
+def test_what_follows_a_prompt(row, fields, text):
+    assert parse(row, fields)[0].messages == said(text)
+
+
+def test_a_flat_log_of_completions_gets_no_template_and_a_batch_is_no_conversation():
+    assert turns({"prompt": "Once", "response": {"choices": [{"text": " upon"}]}}) == [("<s>Once", " upon</s>")]
+    with pytest.raises(BadRow, match="several prompts"):
+        parse({"request": {"prompt": ["a", "b"]}}, {})

@@ -1,3 +1,4 @@
+import itertools
 import random
 from collections import Counter
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distill.data.conversation import Chat
 from distill.data.prompts import Entry, read_prompts
 from distill.data.readers import Source
 from distill.data.splits import evenly, mix, split
@@ -81,9 +83,14 @@ def test_a_limit_samples_evenly_across_categories():
     assert Counter(rows[index].category for index in evenly(range(102), rows, 12)) == {"a": 5, "b": 2, "c": 5}
 
 
-def test_the_steps_of_an_agents_trace_stay_together(tmp_path):
+@pytest.mark.parametrize("system", ["Be brief.", "This is step {}."])
+def test_the_steps_of_an_agents_trace_stay_together(tmp_path, system):
     steps = chats.said(*"ab" * 25, roles=["assistant", "tool"])
-    rows = [chats.said(f"{task}") + steps[:end] for task in range(5) for end in range(0, 46, 2)]
+    rows = [
+        chats.said(system.format(end), f"{task}", roles=["system", "user"]) + steps[:end]
+        for task in range(5)
+        for end in range(0, 46, 2)
+    ]
     assert [len(part) for part in parts_of(rows, tmp_path)] == [69, 23, 23]
 
 
@@ -106,3 +113,16 @@ def test_prompts_shared_with_a_separate_test_move_no_other_into_training():
         5,
     )
     assert split(own, [own[index] for index in whole.selection])[:2] == (whole.training[1:], whole.training[:1])
+
+
+@pytest.mark.parametrize("template", [chats.PLAIN, chats.OPENS_THINKING], ids=["plain", "thinking"])
+@pytest.mark.parametrize("field", ["prompt", "prompt_ids"])
+def test_a_log_of_rendered_prompts_keeps_its_conversations_together(tmp_path, template, field):
+    renderer, rows = chats.renderer(template), []
+    for number, end in itertools.product(range(40), (1, 3, 5)):
+        system = [{"role": "system", "content": f"It is {end} o'clock"}]
+        text = renderer.template.prompt(Chat(system + chats.said(*f"q{number} a r b s".split()[:end])), end + 1)
+        rows.append({"request": {field: text if field == "prompt" else renderer.tokenizer.encode(text)}})
+    reading = read_prompts([Source(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))], renderer)
+    parts = [Counter(index // 3 for index in part) for part in split(reading.entries)[:3]]
+    assert [list(part.values()) for part in parts] == [[3] * 24, [3] * 8, [3] * 8]
