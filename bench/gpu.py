@@ -90,16 +90,16 @@ def drafts(target: Target, config: Config) -> None:
         torch.cuda.reset_peak_memory_stats()
         trainer = build_trainer(replace(config, drafter=recipe), target, corpus)
         arms: dict[str, Callable[[], object]] = {"step": functools.partial(trainer.step, 0)}
+        arms["features"] = functools.partial(compute, documents)
         seconds = interleave(arms, 3, target.runtime.clock)
         peak = torch.cuda.max_memory_allocated() / 1e9
         taps = corpus.features(documents[:1]).taps
         arms = {"draft": drafting(trainer.drafter.tuned(), documents[0].tokens[:CONTEXT], taps, DEPTH)}
         seconds |= interleave(arms, 9, target.runtime.clock)
-        rows.append(
-            [f"{name}, {attention}", round(1024 * len(documents) / seconds["step"]), peak, 1e3 * seconds["draft"]]
-        )
+        rates = [round(1024 * len(documents) / seconds[arm]) for arm in ("step", "features")]
+        rows.append([f"{name}, {attention}", *rates, peak, 1e3 * seconds["draft"]])
         del trainer, arms
-    columns = ["Family", "Training tokens/s", "Peak, GB", f"Drafting {DEPTH} tokens, ms"]
+    columns = ["Family", "Training tokens/s", "Online features, tokens/s", "Peak, GB", f"Drafting {DEPTH} tokens, ms"]
     show(f"{len(documents)} documents of 1,024 tokens a step, half supervised; features at hand", columns, rows)
 
 

@@ -28,11 +28,12 @@ from distill.files import digest
 
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
-    r"|data\.template|server\.url|serve\.baseline_url|(?:run|cache)\.dir"
+    r"|data\.template|server\.url|serve\.baseline_url|export\.report|(?:run|cache)\.dir"
 )
 _OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
 _OUT_OF_MEMORY = (
-    "The GPU ran out of memory. Lower eval.max_new_tokens or data.max_prompt_tokens, or raise target.shards."
+    "The GPU ran out of memory. Raise target.shards, or lower eval.max_new_tokens or data.max_prompt_tokens. "
+    "Those two start a training run anew; eval.run measures its best/ with them."
 )
 
 

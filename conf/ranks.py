@@ -137,6 +137,8 @@ def join(config: Config) -> None:
         timeout = timedelta(minutes=config.distributed.timeout_minutes)
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)
         _groups.patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        if on_gpu:  # NCCL connects on first use, which would be hours in, after the replies.
+            dist.all_reduce(torch.zeros(1, device="cuda"))
     layout, names = torch.arange(size).view(-1, shards), ("replica", "shard")
     kind = "cuda" if on_gpu else "cpu"
     _groups.shards = DeviceMesh(kind, layout, mesh_dim_names=names)["shard"] if shards > 1 else None
@@ -151,7 +153,8 @@ def lost_ranks() -> Iterator[None]:
             raise
         raise UserError(
             f"Another rank stopped or does not answer; its own log says why. The same command resumes. "
-            f"({first_line(error)[:200]})"
+            # NCCL names the cause in its last lines, and the fault may well be this rank's own.
+            f"({str(error).strip() if isinstance(error, dist.DistBackendError) else first_line(error)[:200]})"
         ) from None
 
 

@@ -17,7 +17,7 @@ SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
 _WRITTEN = (
     *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
-    *("samples.jsonl", "selection.json", "replies.json", SETTINGS_FILE),
+    *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
 )
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
@@ -29,7 +29,8 @@ _FREE = (
     *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs.", "runtime.attention."),
     *("serve.", "export.", "format."),
     *("distributed.", "target.shards.", "train.checkpoint_activations.", "train.keep_states."),
-    *("train.micro_batch_tokens.", "train.chunk.", "train.log_every.", "train.save_minutes."),
+    *("train.micro_batch_tokens.", "train.micro_batch_anchors."),
+    *("train.chunk.", "train.log_every.", "train.save_minutes."),
 )
 
 
@@ -81,6 +82,18 @@ def open_run(config: Config, job: str | None = None) -> Iterator[Path]:
     with ExitStack() as held:
         ranks.on_main(lambda: _claim(folder, held))
         require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")
+        yield folder
+
+
+@contextmanager
+def open_measurement(config: Config, job: str, summary: dict[str, Any]) -> Iterator[Path]:
+    """The folder of a command that writes a report of its own, with `summary` as its data.json."""
+    with open_run(config, job) as folder:
+        require(
+            not (folder / SETTINGS_FILE).exists(),
+            f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.",
+        )
+        ranks.on_main(lambda: write_json(folder / "data.json", summary))
         yield folder
 
 

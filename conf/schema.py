@@ -180,6 +180,7 @@ class ExportConfig:
     target: bool = True
     push: str | None = None
     private: bool = True
+    report: str | None = None
 
     def __post_init__(self) -> None:
         _Rules("export", self).one_of("dtype", "auto", "f32", "f16", "bf16", "q8_0")
@@ -236,6 +237,7 @@ class TrainConfig:
     epochs: float = 3.0
     batch_size: int = 8
     micro_batch_tokens: int = 4096
+    micro_batch_anchors: int | None = None
     max_anchors: int | None = None
     optimizer: str = "muon"
     lr: float | None = None
@@ -253,7 +255,8 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         rules = _Rules("train", self)
-        rules.at_least(1, "max_steps", "batch_size", "micro_batch_tokens", "max_anchors", "chunk", "log_every")
+        rules.at_least(1, "max_steps", "batch_size", "max_anchors", "chunk", "log_every")
+        rules.at_least(1, "micro_batch_tokens", "micro_batch_anchors")
         rules.at_least(1, "keep_states")
         rules.positive("minutes", "epochs", "lr", "clip", "depth_decay", "greedy_temperature")
         rules.at_least(0, "weight_decay", "save_minutes")
@@ -276,6 +279,7 @@ class SelectConfig:
 class RunConfig:
     dir: str | None = None
     name: str | None = None
+    test: bool = True
 
 
 @dataclass

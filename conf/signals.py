@@ -8,6 +8,10 @@ from contextlib import contextmanager
 _STOPS = (signal.SIGTERM, signal.SIGUSR1)
 
 
+class AgreedStop(SystemExit):
+    """An exit that all ranks take at the same point, so they can still wait for each other."""
+
+
 def exit_on_signals() -> None:
     """Unwinding lets the caches write what they hold."""
     for number in _STOPS:

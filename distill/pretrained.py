@@ -1,6 +1,5 @@
 """Opens a transformers checkpoint, or a peft adapter on one, from a folder or the hub."""
 
-import hashlib
 import re
 import shutil
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from distill.errors import UserError, first_line, require
-from distill.files import digest, read_json
+from distill.files import digest, file_digest, read_json
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -131,7 +130,11 @@ class Pretrained:
         else:
             names = {"config.json", "model.safetensors"}
         files = [path for name in names if (path := self.file(name))]
-        return digest([sorted(map(_sha256, files)), self.base and self.base.fingerprint])
+        return digest([sorted(map(file_digest, files)), self.base and self.base.fingerprint])
+
+    @property
+    def tokenizer_key(self) -> str:
+        return digest([file_digest(path) for name in _TOKENIZER_FILES if (path := self._tokenizer_source.file(name))])
 
     def copy_tokenizer(self, folder: Path) -> None:
         """Byte for byte: a tokenizer saved by a newer transformers may not load in an engine's older one."""
@@ -158,11 +161,3 @@ class Pretrained:
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
             fix = "Check the folder or hub id; a gated model needs `hf auth login`."
             raise UserError(f"Cannot load {self.name}: {first_line(error)}\n{fix}") from error
-
-
-def _sha256(path: Path) -> str:
-    blob = path.resolve().name
-    if re.fullmatch("[0-9a-f]{64}", blob):  # The hub's cache names large files by their hash.
-        return blob
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

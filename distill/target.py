@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from distill.errors import UserError, first_line, require
 from distill.head import FrozenHead
 from distill.pretrained import Pretrained
-from distill.runtime.attention import IMPLEMENTATION
+from distill.runtime.attention import IMPLEMENTATION, PackedStep, Step
 from distill.runtime.cache import CachedStep, CachePool, KVCache
 from distill.runtime.device import Runtime, needing_memory
 from distill.runtime.fused import tune
@@ -57,6 +57,16 @@ class Target:
         self._tapped: dict[int, Tensor] = {}
         self._check(probe, expected)
 
+    @classmethod
+    def outline(cls, source: Pretrained) -> Self:
+        """With its sizes alone: a draft can be loaded beside it, and nothing can run."""
+        target, config = cls.__new__(cls), source.config
+        target.source, target.config, target.vocab_size = source, config, config.vocab_size
+        target.runtime = Runtime(torch.device("cpu"), torch.float32, "stock", cuda_graphs=False)
+        target.head_weight, target.head_bias = torch.zeros(1).expand(config.vocab_size, config.hidden_size), None
+        target.embedding, target._head = torch.nn.Embedding.from_pretrained(target.head_weight), None
+        return target
+
     def read(
         self,
         cache: KVCache,
@@ -68,6 +78,14 @@ class Target:
     ) -> Features:
         """Run tokens [rows, width], each row following the first `start[i]` positions of its row of the cache."""
         return Features(*cache.run(self._forward, tokens, start=start, row=row, options=(taps,), visible=visible))
+
+    @torch.no_grad()
+    def read_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
+        """Whole sequences end to end, in one pass and with no cache: [tokens, ...]. Not on the native kernels."""
+        rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]
+        tokens, positions = torch.tensor(rows, device=self.runtime.device).split(1)
+        step = PackedStep([len(each) for each in sequences])
+        return Features(*(part[0] for part in self._pass(step, tokens, positions, taps)))
 
     def logits(self, final: Tensor) -> Tensor:
         """[..., hidden] -> [..., vocabulary] in fp32."""
@@ -105,8 +123,11 @@ class Target:
         return values[0]
 
     def _forward(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        return self._pass(step, tokens, step.positions, taps)
+
+    def _pass(self, step: Step, tokens: Tensor, positions: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         self._tap(taps)
-        final = self.decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state
+        final = self.decoder(tokens, position_ids=positions, use_cache=False, step=step).last_hidden_state
         tapped = [self._tapped.pop(tap) for tap in taps]
         return torch.cat(tapped, -1) if taps else final[..., :0], final
 

@@ -31,7 +31,9 @@ def training_cost(config: Config, target: Target, documents: Sequence[Document])
     drafter, train = config.drafter.build(target, corpus), config.train
     optimizers = build_optimizers(drafter, train.optimizer, 0.0, train.weight_decay)
     length = fmean(len(document.tokens) for document in documents)
-    count = max(1, min(train.batch_size, int(train.micro_batch_tokens / length)))
+    anchors = fmean(len(document.anchors[: train.max_anchors]) for document in documents)
+    room = min(train.micro_batch_tokens / length, (train.micro_batch_anchors or math.inf) / max(1, anchors))
+    count = max(1, min(train.batch_size, int(room)))
     chosen = [documents[index % len(documents)] for index in range(count)]
     passing = min(_backward(config, target, drafter, corpus, chosen) for _ in range(2))
     updating = min(timed(target, lambda: [optimizer.step() for optimizer in optimizers]) for _ in range(2))

@@ -9,8 +9,12 @@ import time
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
+from unittest import mock
+
+import pytest
 
 from tests import tiny
+from train.step import Trainer
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -92,6 +96,19 @@ def run(ranks, *arguments, fault=None):
         texts = [log.read_text() for log in logs]
     print(*texts, sep="\n---\n")
     return Ended([process.exitcode for process in processes], texts)
+
+
+def interrupt(command, step, *arguments):
+    """Run a command in this process, and press Ctrl-C before that step."""
+    take = Trainer.step
+
+    def stopping(trainer, number):
+        if number == step:
+            raise KeyboardInterrupt
+        return take(trainer, number)
+
+    with mock.patch.object(Trainer, "step", stopping), pytest.raises(SystemExit):
+        command(*arguments)
 
 
 def losses(folder):

@@ -63,7 +63,7 @@ RECIPES = {
     "eagle3-variants": VariantRecipe(),
     "dflash": DflashRecipe(layers=2, depth=3),
     "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
-    "dspark-window": WindowedRecipe(layers=2, depth=3, markov_rank=8),
+    "dspark-window": WindowedRecipe(layers=2, depth=3, markov_rank=8, confidence=False),
     "lm": LmRecipe(layers=2, depth=3),
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }

@@ -31,24 +31,33 @@ NOTHING_TO_LEARN = "No token is supervised: every reply is missing or ends at it
 
 
 def build_corpus(
-    config: Config,
-    target: Target,
-    conversations: Sequence[Conversation],
-    held_out: Container[int] = (),
-    pin: Path | None = None,
+    config: Config, target: Target, conversations: Sequence[Conversation], held_out: Container[int] = ()
 ) -> Corpus:
     root = Path(config.cache.dir).expanduser()
-    features = FeatureSource(target, config.drafter.feature_layers(target.source), config.features.taps)
+    features = _features(config, target)
     turns = _Turns(renderer_of(config, target.source), held_out)
     if config.replies.source == "logged":
         documents = Spool(logged_documents(config, target.source, turns.of(conversations, logged=True)))
         features.choose_storage(config.features.mode, root, config.features.max_gb, documents)
     else:
-        documents = Spool(d for d in _written(config, target, conversations, turns, features, pin) if d.anchors)
+        documents = Spool(d for d in _written(config, target, conversations, turns, features) if d.anchors)
     require(documents, NOTHING_TO_LEARN)
     features.complete(documents)
     log.info("Corpus: %d replies, %d supervised tokens.", len(documents), sum(len(d.anchors) for d in documents))
     return Corpus(documents, features)
+
+
+def restored_corpus(config: Config, target: Target, documents: Sequence[Document], key: str) -> Corpus:
+    features = _features(config, target)
+    features.choose_storage(
+        config.features.mode, Path(config.cache.dir).expanduser(), config.features.max_gb, documents
+    )
+    features.complete(documents)
+    return Corpus(documents, features, key)
+
+
+def _features(config: Config, target: Target) -> FeatureSource:
+    return FeatureSource(target, config.drafter.feature_layers(target.source), config.features.taps)
 
 
 def logged_documents(config: Config, target: Pretrained, turns: Iterable[Turn]) -> Iterator[Document]:
@@ -95,7 +104,6 @@ def _written(
     conversations: Sequence[Conversation],
     turns: _Turns,
     features: FeatureSource,
-    pin: Path | None,
 ) -> Iterator[Document]:
     """In waves, since a later user turn waits for the reply to the one before."""
     root, length = Path(config.cache.dir).expanduser(), config.reply_tokens
@@ -104,7 +112,7 @@ def _written(
         writer = ServerWriter(config.server, turns.renderer, target.source, config.sampling, length, config.reply_seed)
     else:
         writer = ReplyWriter(target, config.sampling, length, config.reply_seed, config.replies.batch_size)
-    replies, wave = ReplyCache(root, writer, pin), Spool(turns.of(conversations))
+    replies, wave = ReplyCache(root, writer), Spool(turns.of(conversations))
     waiting = Spool(c for c in conversations if _pending(c))
     expected = (replies.get(turn.prompt) or len(turn.prompt) + length for turn in wave)
     later = sum(len(c.prompt) + 2 * length * (turn + 1) for c in waiting for turn in range(_pending(c)))
@@ -122,7 +130,6 @@ def _written(
         answered = ((c, document) for c in waiting if (document := replies.get(c.prompt)))
         following = Spool(filter(None, (turns.renderer.follow(c, document.reply) for c, document in answered)))
         wave, waiting = Spool(turns.of(following)), Spool(c for c in following if _pending(c))
-    replies.pin()
 
 
 def _pending(conversation: Conversation) -> int:

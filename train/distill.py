@@ -17,10 +17,11 @@ from distill.drafters.base import Corpus, Drafter
 from distill.drafters.loading import load_draft
 from distill.drafters.saved import saved_traits
 from distill.errors import require
-from distill.files import atomic, digest, read_json, remove, write_json
+from distill.files import atomic, digest, read_json, write_json
 from distill.pretrained import Pretrained
+from distill.runtime.device import needing_memory
 from distill.vocab import coverage
-from eval.inputs import Splits, load_bench
+from eval.inputs import Splits, load_bench, read_data
 from eval.measure import Bench, Prompts
 from eval.plan import preflight
 from eval.predict import Replay, pooled
@@ -31,19 +32,26 @@ from eval.run import report_on
 from eval.select import Race
 from eval.stats import accept_length
 from eval.verdict import exit_code, judged
-from train.corpus import build_corpus
+from train.corpus import build_corpus, restored_corpus
 from train.formats.card import write_card
 from train.loop import Evaluation, train
-from train.prepare import check_inputs, record_data
+from train.prepare import check_target, record_data
 from train.resume import keep_checkpoints, saved_states
+from train.snapshot import inputs_key, keep_corpus, keep_data, kept_data, kept_documents
 from train.step import Trainer, build_trainer
 from train.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
+_FREE_MEMORY = (
+    "Raise target.shards, or set distributed.fsdp=true or runtime.cuda_graphs=false. The run resumes with any of these."
+)
+
 
 def distill(config: Config) -> int:
-    source, data = check_inputs(config)
+    source = check_target(config)
+    inputs = ranks.on_main(lambda: inputs_key(config, source))
+    data = ranks.on_main(lambda: kept_data(config, inputs)) or read_data(config, source)
     with open_run(config) as folder:
         settings = record_data(config, data, folder)
         if config.dry_run:
@@ -53,8 +61,9 @@ def distill(config: Config) -> int:
         weights = digest([source.fingerprint, origin and origin.fingerprint])
         require_same_weights(folder, weights)
         ranks.on_main(lambda: record_settings(folder, settings, weights, config))
+        ranks.on_main(lambda: keep_data(folder, data, inputs))
 
-        timed_on = ranks.on_main(lambda: bench.target.runtime.describe() | decoding_of(config))
+        timed_on = ranks.on_main(lambda: _timed_on(config, bench))
         tested_on = digest([list(map(ascii, data.splits.test)), timed_on, config.eval.lookup])
         report = ranks.on_main(lambda: _stored(folder, "report.json"))
         if report.get("tested_on") == tested_on:
@@ -65,6 +74,11 @@ def distill(config: Config) -> int:
         else:
             with Tracker(config, folder) as tracker:
                 selection = _selection(config, bench, data.splits, tracker, folder, timed_on)
+                if not config.run.test:
+                    log.info(
+                        "The draft is in %s. Repeat the command without run.test=false to test it.", folder / "best"
+                    )
+                    return 0
                 extra = {"selection": selection["table"], "checkpoint": selection["checkpoint"], "tested_on": tested_on}
                 winner = [str(folder / "best")], [selection["depth"]], [selection.get("nodes", 0)]
                 report = report_on(config, bench, *winner, data.splits.test, folder, **extra)
@@ -72,6 +86,12 @@ def distill(config: Config) -> int:
                 tracker.conclude(selection["steps"], report)
         ranks.on_main(lambda: print_report(report, folder))
         return exit_code(report)
+
+
+def _timed_on(config: Config, bench: Bench) -> dict[str, Any]:
+    """What a timing holds for. Launchers set the threads differently, which a GPU does not feel."""
+    runtime = bench.target.runtime
+    return runtime.describe() | decoding_of(config) | ({"threads": None} if runtime.device.type == "cuda" else {})
 
 
 def _card(folder: Path, target: Pretrained, report: dict[str, Any]) -> None:
@@ -113,11 +133,8 @@ def _selection(
 
 
 def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, dict[str, Path]]:
-    is_new, pin = not ranks.on_main(lambda: saved_states(folder)), folder / "replies.json"
-    if is_new:
-        ranks.on_main(lambda: remove(pin))
-        ranks.on_first_replica(lambda: preflight(config, bench, splits.training))
-    corpus = build_corpus(config, bench.target, splits.training, splits.held_out, pin)
+    is_new = not ranks.on_main(lambda: saved_states(folder))
+    corpus = _corpus(config, bench, splits, folder, is_new)
     trainer = build_trainer(config, bench.target, corpus)
     if config.train.batch_size < ranks.replicas():
         log.warning("train.batch_size counts the documents of all ranks, so at %d some idle.", config.train.batch_size)
@@ -129,14 +146,25 @@ def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folde
         )
     longest = max(len(document.tokens) for document in corpus.documents)
     evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths), longest)
-    # The key takes long, so it must be known before a signal asks for a save.
-    require(
-        len(set(ranks.gather(corpus.key))) == 1, "The ranks read different replies. Check that cache.dir is shared."
-    )
     finalists = train(trainer, evaluate, config.select, tracker, folder)
     return trainer.steps, finalists
 
 
+def _corpus(config: Config, bench: Bench, splits: Splits, folder: Path, is_new: bool) -> Corpus:
+    if kept := kept_documents(folder):
+        return restored_corpus(config, bench.target, kept, kept.key)
+    splits = splits if splits.training else read_data(config, bench.target.source).splits
+    if is_new:
+        ranks.on_first_replica(lambda: preflight(config, bench, splits.training))
+    corpus = build_corpus(config, bench.target, splits.training, splits.held_out)
+    same = len(set(ranks.gather(corpus.key))) == 1
+    require(same, "The ranks read different replies. Check that cache.dir is shared.")
+    if is_new:  # Otherwise a state may yet refuse these replies, and the right ones may turn up.
+        ranks.on_main(lambda: keep_corpus(folder, corpus))
+    return corpus
+
+
+@needing_memory("in an evaluation", _FREE_MEMORY)
 def _evaluate(trainer: Trainer, bench: Bench, prompts: Prompts, depth: int, longest: int, path: Path) -> Evaluation:
     """Decode with the saved files, so that a fault in saving shows during training and not in serving."""
 
@@ -159,6 +187,7 @@ def _evaluate(trainer: Trainer, bench: Bench, prompts: Prompts, depth: int, long
     return Evaluation(accept_length(ranks.joined(runs)), pooled(ranks.joined(counts)))
 
 
+@needing_memory("while timing the finalists", _FREE_MEMORY)
 def _select(config: Config, bench: Bench, finalists: dict[str, Path], prompts: Prompts) -> dict[str, Any]:
     depths, nodes = config.eval.depths, [0, *config.eval.tree_nodes]
     if len(finalists) == len(depths) == len(nodes) == 1:  # Nothing to choose between.

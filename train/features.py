@@ -41,7 +41,8 @@ class FeatureSource:
         setting = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting))
         store.agree()
-        tokens = sum(d if isinstance(d, int) else 0 if d.key in store else len(d.tokens) for d in documents)
+        is_empty = not store.names  # Then no keys need be worked out.
+        tokens = sum(d if isinstance(d, int) else len(d.tokens) * (is_empty or d.key not in store) for d in documents)
         needed = tokens * (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
         root.mkdir(parents=True, exist_ok=True)
         free = min(ranks.gather(shutil.disk_usage(root).free)) / 1e9
@@ -73,8 +74,7 @@ class FeatureSource:
         """Read what is cached, which any thread may do. The function that is returned does the device's part."""
         keys, store = [document.key for document in documents], self.store
         if store is None or not all(key in store for key in keys):
-            # Rounded as if stored, so that the mode matters little.
-            return lambda: self._split(torch.cat([torch.cat(self._compute(d), -1).bfloat16() for d in documents]))
+            return lambda: self._split(self._online(documents).bfloat16())  # As if stored, so the mode matters little.
         parts, device = [store[key] for key in keys], self.target.runtime.device
         size, pinned = (sum(map(len, parts)), parts[0].shape[1]), device.type == "cuda"
         rows = torch.cat(parts, out=torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned))
@@ -85,6 +85,12 @@ class FeatureSource:
         if len(self._wanted) <= len(self.taps):
             rows = torch.cat([rows[:, index * hidden : (index + 1) * hidden] for index in self._wanted], 1)
         return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
+
+    def _online(self, documents: Sequence[Document]) -> Tensor:
+        """A GPU would wait for the launches of a pass per document. The tuned CPU layers run only on a cache."""
+        if self.target.runtime.kernels == "native":
+            return torch.cat([torch.cat(self._compute(document), -1) for document in documents])
+        return torch.cat(self.target.read_packed([document.tokens for document in documents], self.taps), -1)
 
     def _compute(self, document: Document) -> Features:
         tokens = torch.tensor([document.tokens], device=self.target.runtime.device)

@@ -1,6 +1,7 @@
 """Which documents a step trains on, which replica takes each, and their way to the device."""
 
 import functools
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -94,13 +95,13 @@ class Feed:
 
     def _packed(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         groups: list[list[Sample]] = []
-        room = 0
+        tokens = anchors = 0.0  # That the last group still has room for.
         for sample in samples:
-            if len(sample.document.tokens) > room:
+            if len(sample.document.tokens) > tokens or len(sample.anchors) > anchors:
                 groups.append([])
-                room = self.config.micro_batch_tokens
+                tokens, anchors = self.config.micro_batch_tokens, self.config.micro_batch_anchors or math.inf
             groups[-1].append(sample)
-            room -= len(sample.document.tokens)
+            tokens, anchors = tokens - len(sample.document.tokens), anchors - len(sample.anchors)
         return [MicroBatch(group) for group in groups]
 
 

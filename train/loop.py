@@ -10,9 +10,9 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from conf import ranks
 from conf.schema import SelectConfig
-from conf.signals import deferred_signals, stop
+from conf.signals import AgreedStop, deferred_signals
 from distill.progress import progress
-from train.resume import CHECKPOINTS, Progress, checkpoint_checksum, load_state, save_state
+from train.resume import CHECKPOINTS, Progress, Saver, checkpoint_checksum, load_state
 from train.step import Trainer
 
 _TOLERATED_GAP = 0.15
@@ -46,7 +46,7 @@ def train(
     def due() -> int:
         return state.step * select.evaluations // trainer.steps
 
-    with bar, logging_redirect_tqdm(), deferred_signals() as received:
+    with bar, logging_redirect_tqdm(), deferred_signals() as received, Saver(folder, trainer) as saver:
         while (evaluating := due() > state.evaluations) or state.step < trainer.steps:
             if evaluating:
                 metrics = state.unlogged | _judge(state, evaluate, select.finalists, folder)
@@ -64,13 +64,14 @@ def train(
             # A signal reaches the ranks at different times, or only some of them.
             number, unsaved = ranks.highest(received(), time.monotonic() - saved)
             # Also before an evaluation, which may outlast the time that a signal leaves.
-            if evaluating or state.unlogged or number or unsaved > 60 * config.save_minutes:
+            urgent = bool(evaluating or state.unlogged or number)
+            if urgent or unsaved > 60 * config.save_minutes:
                 trainer.require_finite(state.step)
-                save_state(folder, trainer, state)
+                saver.save(state, wait=urgent)
                 saved = time.monotonic()
             if number:
                 log.warning("Stopped by a signal, and saved after step %d. The same command resumes.", state.step)
-                stop(int(number))
+                raise AgreedStop(128 + int(number))
     return {name: folder / CHECKPOINTS / name for name in state.shortlist}
 
 

@@ -26,12 +26,17 @@ log = logging.getLogger(__name__)
 
 def check_inputs(config: Config) -> tuple[Pretrained, Data]:
     """All that can be checked before the run's folder is made."""
+    source = check_target(config)
+    return source, read_data(config, source)
+
+
+def check_target(config: Config) -> Pretrained:
     source = open_target(config)
     config.drafter.feature_layers(source)
     require_servable(config, source)
     if config.features.taps:
         checked_taps(config.features.taps, source)
-    return source, read_data(config, source)
+    return source
 
 
 def record_data(config: Config, data: Data, folder: Path) -> dict[str, Any]:

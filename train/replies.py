@@ -12,7 +12,7 @@ from torch import Tensor
 from conf import ranks
 from distill.batch import Document
 from distill.data.conversation import Prompt
-from distill.files import digest, read_json, write_json
+from distill.files import digest
 from distill.generation import ReplyWriter
 from distill.progress import progress
 from distill.runtime.device import needing_memory
@@ -37,15 +37,9 @@ class Writer(Protocol):
 class ReplyCache:
     """Replies by their prompt's ids, which already reflect the data, tokenizer and template."""
 
-    def __init__(self, root: Path, writer: Writer, pin: Path | None = None) -> None:
-        """`pin` lists the shards that a run trains on. Other jobs add more, and in bf16 their replies differ."""
-        self._pin, shards = pin, ranks.on_main(lambda: read_json(pin, FORMAT_VERSION) if pin and pin.exists() else {})
-        self.store = Store(root / f"replies-v{FORMAT_VERSION}" / digest(writer.setting), shards.get("shards", ()))
+    def __init__(self, root: Path, writer: Writer) -> None:
+        self.store = Store(root / f"replies-v{FORMAT_VERSION}" / digest(writer.setting))
         self.store.agree()
-
-    def pin(self) -> None:
-        if self._pin and ranks.is_main() and not self._pin.exists():
-            write_json(self._pin, {"format_version": FORMAT_VERSION, "shards": self.store.names})
 
     def get(self, prompt: Prompt) -> Document | None:
         key = digest(prompt)
@@ -55,8 +49,6 @@ class ReplyCache:
         """A document per prompt, in order. Missing replies are written, and their features go to `features`."""
         distinct = dict.fromkeys(prompts)
         missing = [prompt for prompt in distinct if digest(prompt) not in self.store]
-        if self.store.is_pinned and not isinstance(writer, ReplyWriter):
-            missing = []  # The server refused these, and the run has gone on without them.
         log.info("Replies: %d cached, %d to write.", len(distinct) - len(missing), len(missing))
 
         def flush_if_due() -> None:  # Replies end in waves, and the last of a wave must not wait for the next.

@@ -7,18 +7,20 @@ import json
 import logging
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from conf import ranks
-from distill.errors import first_line, require
-from distill.files import atomic, remove
+from distill.errors import require
+from distill.files import remove
 from distill.optim import placed_like, whole
+from train.sealed import damage, seal
 from train.step import Trainer
 
 log = logging.getLogger(__name__)
@@ -34,9 +36,7 @@ class Progress:
     seconds: float = 0.0  # Spent in those steps.
     evaluations: int = 0  # Done.
     checksums: dict[str, str] = field(default_factory=dict)  # Of the finalists.
-    unlogged: dict[str, float] = field(
-        default_factory=dict
-    )  # The last step's metrics, while they await its evaluation.
+    unlogged: dict[str, float] = field(default_factory=dict)  # The last step's metrics, until its evaluation.
 
 
 def saved_states(folder: Path) -> list[Path]:
@@ -44,25 +44,43 @@ def saved_states(folder: Path) -> list[Path]:
     return sorted((folder / STATES).glob("step-*[0-9].safetensors"), key=lambda path: -int(path.stem[5:]))
 
 
-def save_state(folder: Path, trainer: Trainer, progress: Progress) -> None:
-    """Every rank calls this, and rank 0 writes."""
-    tensors = {}
-    for name, tensor in _state(trainer):
-        gathered = whole(tensor.detach())
-        if ranks.is_main():
-            tensors[name] = gathered.cpu().contiguous()
+class Saver:
+    """Rank 0 writes a state from a copy, in a thread, so that a slow disk need not stop the other ranks."""
 
-    def write() -> None:
-        metadata = {"format_version": str(FORMAT_VERSION), "progress": json.dumps(asdict(progress))}
-        metadata["corpus"] = trainer.corpus.key
-        metadata["checksum"] = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
-        with atomic(folder / STATES / f"step-{progress.step}.safetensors") as scratch:
-            save_file(tensors, scratch, metadata)
-        for old in saved_states(folder)[trainer.config.keep_states :]:
+    def __init__(self, folder: Path, trainer: Trainer) -> None:
+        self.folder, self.trainer, self._thread = folder, trainer, ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, progress: Progress, wait: bool = True) -> None:
+        """Every rank calls this. If it does not wait, a failure is raised by the next save."""
+        self._settle()
+        tensors = {}
+        for name, tensor in _state(self.trainer):
+            gathered = whole(tensor.detach())
+            if ranks.is_main():
+                tensors[name] = gathered.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if ranks.is_main():
+            metadata = {"progress": json.dumps(asdict(progress)), "corpus": self.trainer.corpus.key}
+            self._writing = self._thread.submit(self._write, progress.step, tensors, metadata)
+        if wait:
+            self._settle()
+
+    def _settle(self) -> None:
+        writing, self._writing = self._writing, None
+        ranks.on_main(lambda: writing and writing.result())
+
+    def _write(self, step: int, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        folder = self.folder
+        seal(folder / STATES / f"step-{step}.safetensors", tensors, metadata, FORMAT_VERSION)
+        for old in saved_states(folder)[self.trainer.config.keep_states :]:
             remove(old)
         keep_checkpoints(folder, [name for path in saved_states(folder) for name in _shortlist(path)])
 
-    ranks.on_main(write)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()  # The folder's lock must outlast the write.
 
 
 def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
@@ -73,15 +91,15 @@ def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
 @torch.no_grad()
 def load_state(folder: Path, trainer: Trainer) -> Progress:
     """Restore the trainer from the newest state that is whole, if there is one."""
-    path = ranks.on_main(lambda: next((path for path in saved_states(folder) if _is_whole(folder, path)), None))
+    path = ranks.on_main(lambda: next(filter(_passes, saved_states(folder)), None))
     if path is None:
         return Progress()
     with safe_open(path, "pt") as file:
         metadata, keys = file.metadata(), file.keys()
         require(
             metadata["corpus"] == trainer.corpus.key,  # The vocabulary and the order of the data come from it.
-            f"{path} was trained on other replies than the target gives now, as happens in another precision or "
-            "after its cache is lost. Restore cache.dir and the precision, or choose another run.dir.",
+            f"{path} was trained on other replies than the target gives now, as happens when its "
+            "corpus.safetensors and cache.dir are both lost. Restore either, or choose another run.dir.",
         )
         for name, tensor in _changing(trainer):
             tensor.copy_(placed_like(file.get_tensor(f"model/{name}"), tensor))
@@ -95,28 +113,13 @@ def load_state(folder: Path, trainer: Trainer) -> Progress:
     return progress
 
 
-def _is_whole(folder: Path, path: Path) -> bool:
-    """One that is not is set aside."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = dict(file.metadata() or {})
-            require(int(metadata["format_version"]) <= FORMAT_VERSION, f"{path} needs a newer Draftsmith. Upgrade.")
-            if metadata.pop("checksum") == _checksum(metadata, map(file.get_tensor, sorted(file.keys()))):
-                return True
-        reason = "its checksum fails"
-    except (SafetensorError, LookupError, ValueError, TypeError) as error:
-        reason = first_line(error)
-    path.replace(path.with_suffix(".damaged"))
-    earlier = "the state before it" if saved_states(folder) else "the first step"
-    log.warning("Warning: %s is damaged (%s). Training falls back to %s.", path, reason, earlier)
-    return False
-
-
-def _checksum(metadata: dict[str, str], tensors: Iterable[Tensor]) -> str:
-    value = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
-    for tensor in tensors:
-        value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
-    return f"{value:08x}"
+def _passes(path: Path) -> bool:
+    """A damaged state is set aside."""
+    if reason := damage(path, FORMAT_VERSION):
+        path.replace(path.with_suffix(".damaged"))
+        earlier = "the state before it" if saved_states(path.parents[1]) else "the first step"
+        log.warning("Warning: %s is damaged (%s). Training falls back to %s.", path, reason, earlier)
+    return reason is None
 
 
 def checkpoint_checksum(folder: Path, name: str) -> str:

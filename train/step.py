@@ -18,8 +18,12 @@ from train.distributed import Parallel
 from train.feed import Feed
 
 _SMALLER_STEP = (
-    "Lower train.micro_batch_tokens, train.max_anchors or train.chunk, or set train.checkpoint_activations=true or "
-    "distributed.fsdp=true. All but max_anchors may change when the run resumes."
+    "Lower train.micro_batch_tokens, train.micro_batch_anchors or train.chunk, or set "
+    "train.checkpoint_activations=true or distributed.fsdp=true. The run resumes with any of these changed."
+)
+_DIVERGED = (
+    "Lower train.lr. That starts a new run; to keep what this one has learnt, set drafter.init to a folder in its "
+    "checkpoints/."
 )
 
 
@@ -55,7 +59,7 @@ class Trainer:
         began, samples = runtime.clock(), self.feed.step(step).samples
         loss, counts = self.accumulate(step)
         norm = float(whole(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.config.clip)))
-        require(math.isfinite(float(loss) + norm), f"The loss is not finite at step {step + 1}. Lower train.lr.")
+        require(math.isfinite(float(loss) + norm), f"The loss is not finite at step {step + 1}. {_DIVERGED}")
         lr = self.update(step)
 
         acceptance, chains = (counts[1:] / counts[0].clamp(min=1)).tolist()
@@ -96,7 +100,7 @@ class Trainer:
     def require_finite(self, step: int) -> None:
         """A finite gradient can still give an update that overflows."""
         largest = torch.nn.utils.get_total_norm([p for p in self.drafter.parameters() if p.requires_grad])
-        require(whole(largest).isfinite(), f"The weights are not finite after step {step}. Lower train.lr.")
+        require(whole(largest).isfinite(), f"The weights are not finite after step {step}. {_DIVERGED}")
 
 
 @needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")

@@ -4,7 +4,7 @@ import functools
 import logging
 import time
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,24 +19,22 @@ from distill.files import atomic, remove_leftovers
 log = logging.getLogger(__name__)
 
 _SHARD_BYTES = 1 << 30
+_OPEN_SHARDS = 8192  # Many ranks leave many small ones. An open shard holds a mapping, and no descriptor.
 _SHARD_SECONDS = 30  # The most work that a killed job loses.
 
 
 class Store:
     """A folder of memory-mapped safetensors shards. They appear whole and never change, so jobs can share it."""
 
-    def __init__(self, folder: Path, only: Sequence[str] = ()) -> None:
-        """`only` names the shards to read, if they all still exist."""
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._open = functools.lru_cache(maxsize=512)(_open)
+        self._open = functools.lru_cache(maxsize=_OPEN_SHARDS)(_open)
         self._shards: dict[str, Path] = {}
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes, self._flushed = 0, time.monotonic()
         self._known: set[Path] = set()
         remove_leftovers(folder, older_than=86400)
-        self.is_pinned = bool(only) and all((folder / name).exists() for name in only)
-        self._adopt([folder / name for name in only] if self.is_pinned else folder.glob("*.safetensors"))
-        self.is_pinned &= len(self._known) == len(only)
+        self._adopt(folder.glob("*.safetensors"))
 
     @property
     def names(self) -> list[str]:

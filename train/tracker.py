@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from conf import ranks
 from conf.schema import Config
+from conf.signals import AgreedStop
 from distill.files import atomic, writing
 from train.wandb_run import WandbRun
 
@@ -49,3 +50,5 @@ class Tracker:
 
     def __exit__(self, error: type | None, *_: object) -> None:
         self._wandb.finish(error)
+        if error is AgreedStop:  # The launcher kills rank 0 once another rank has ended.
+            ranks.gather(None)

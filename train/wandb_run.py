@@ -75,6 +75,8 @@ class WandbRun:
     def finish(self, error: type | None) -> None:
         if self._run is not None:
             with self._tolerated("finish"):
+                if error and issubclass(error, SystemExit):  # A signal, after which the job is meant to go on.
+                    self._run.mark_preempting()
                 self._run.finish(exit_code=int(error is not None))
 
     @contextmanager

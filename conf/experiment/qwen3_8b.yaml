@@ -21,6 +21,7 @@ train:
   batch_size: 256
   max_anchors: 512
   micro_batch_tokens: 8192
+  micro_batch_anchors: 2048
   chunk: 2048
   lr: 0.0006
 select:

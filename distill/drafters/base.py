@@ -147,7 +147,8 @@ class Corpus:
 
     documents: Sequence[Document]
     features: Callable[[Sequence[Document]], Features]
+    known_key: str | None = None  # Working it out reads every document.
 
     @cached_property
     def key(self) -> str:
-        return digest([document.key for document in self.documents])
+        return self.known_key or digest([document.key for document in self.documents])

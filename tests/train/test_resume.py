@@ -1,6 +1,9 @@
 """What a run survives."""
 
+import json
 import resource
+import shutil
+import threading
 from pathlib import Path
 from signal import SIGKILL
 
@@ -8,10 +11,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from distill.data.render import Renderer
 from distill.generation import ReplyWriter
 from distill.pretrained import Pretrained
-from tests import jobs
+from eval.measure import Bench
+from tests import chats, jobs, tiny
 from tests.jobs import Fault
+from train import resume
 from train.distributed import Parallel
 from train.step import Trainer
 
@@ -23,19 +29,10 @@ def job(small_job, command):
 
 
 @pytest.fixture
-def interrupted(command, job, monkeypatch):
+def interrupted(command, job):
     """A run with states after steps 2 and 4, and an unbroken one."""
     command(*job, "run.dir=whole")
-    step = Trainer.step
-
-    def stopping(trainer, number):
-        if number == 5:
-            raise KeyboardInterrupt
-        return step(trainer, number)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Trainer, "step", stopping)
-        command(*job, "run.dir=run")
+    jobs.interrupt(command, 5, *job, "run.dir=run")
 
 
 @pytest.mark.slow
@@ -45,9 +42,10 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
         "reading": Fault("train.prepare.write_json"),
         "replies": Fault("train.store.Store.__setitem__", 9),
         "between the caches": Fault("train.store.save_file", 2),
+        "keeping the corpus": Fault("train.sealed.save_file", after=True),
         "training": Fault("train.step.Trainer.step", 4),
         "saving a checkpoint": Fault("train.distill.write_origin"),
-        "saving a state": Fault("train.resume.save_file", after=True),
+        "saving a state": Fault("train.sealed.save_file", after=True),
         "retention": Fault("train.resume.keep_checkpoints"),
         "selection": Fault("train.distill._select"),
         "copying the winner": Fault("shutil.copyfile", 2),
@@ -94,6 +92,69 @@ def test_what_other_jobs_add_to_the_cache_does_not_change_a_runs_replies(command
     assert jobs.result("run") == jobs.result("whole")
 
 
+def test_a_restart_needs_neither_the_tokenizers_work_nor_the_cache(command, job, interrupted, monkeypatch):
+    shutil.rmtree("runs/cache")
+    monkeypatch.delattr(Renderer, "conversations")
+    monkeypatch.delattr(ReplyWriter, "write")
+    command(*job, "run.dir=run", "features.mode=online")
+    assert jobs.losses("run") == pytest.approx(jobs.losses("whole"), rel=1e-3)
+    assert tiny.read("run/report.json")["tested_on"] == tiny.read("whole/report.json")["tested_on"]
+
+
+@pytest.mark.parametrize("name", ["corpus.safetensors", "prompts.json"])
+def test_a_damaged_record_of_the_data_is_made_again(command, job, interrupted, name):
+    Path("run", name).write_bytes(Path("run", name).read_bytes()[:-4] + b"\1\0\0\0")
+    command(*job, "run.dir=run")
+    assert jobs.result("run") == jobs.result("whole")
+
+
+def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_path):
+    rows = [{"turns": ["w5", "w6"]}, {"prompt_ids": [1, 7], "output_ids": [8, 2]}, {"prompt_ids": [1, 9]}]
+    rows.append({"messages": chats.said("w8", "w9"), "tools": [{"name": "f"}], "category": "c"})
+    job = [*job, f"eval.path={tiny.write_rows(tmp_path / 'test.jsonl', rows)}", "eval.limit=4", "run.dir=run"]
+    command(*job)
+    before = Path("run/samples.jsonl").read_text()
+    command(*job)
+    assert Path("run/samples.jsonl").read_text() == before  # Another test would have other times.
+    with (tmp_path / "prompts.jsonl").open("a") as file:
+        file.writelines(json.dumps({"prompt": f"w{n} w{n}"}) + "\n" for n in range(3, 60))
+    with pytest.raises(SystemExit, match="the prompts' content"):
+        command(*job)
+
+
+def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_steps(command, job, monkeypatch):
+    command(*job, "run.dir=whole", "select.evaluations=1")
+    seal, update, moved = resume.seal, Trainer.update, threading.Event()
+
+    def slowly(*arguments):
+        assert moved.wait(20)
+        seal(*arguments)
+
+    def stopping(trainer, step):
+        lr = update(trainer, step)
+        if step == 1:
+            moved.set()
+            raise KeyboardInterrupt
+        return lr
+
+    job = [*job, "run.dir=run", "select.evaluations=1"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(resume, "seal", slowly)
+        patch.setattr(Trainer, "update", stopping)
+        command(*job, "train.save_minutes=1e-9")
+    assert [path.name for path in Path("run/states").iterdir()] == ["step-1.safetensors"]
+    command(*job)
+    assert jobs.result("run") == jobs.result("whole")
+
+
+def test_the_test_can_be_left_to_a_later_job(command, job, monkeypatch):
+    command(*job, "run.dir=run", "run.test=false")
+    assert (Path("run/best").is_dir(), Path("run/report.json").exists()) == (True, False)
+    monkeypatch.delattr("train.distill._train")
+    command(*job, "run.dir=run")
+    assert tiny.read("run/report.json")["checkpoint"] == tiny.read("run/selection.json")["checkpoint"]
+
+
 def test_a_write_that_finds_no_room_loses_nothing(command, job, interrupted):
     before, limits = Path("run/states/step-4.safetensors").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 1000, limits[1]))
@@ -130,6 +191,7 @@ def test_weights_that_overflow_are_never_saved(command, job, monkeypatch):
         (Pretrained, "load", "target.shards"),
         (ReplyWriter, "_advance", "replies.batch_size"),
         (Parallel, "backward", "train.micro_batch_tokens"),
+        (Bench, "count", "distributed.fsdp"),
     ],
 )
 def test_running_out_of_memory_names_the_setting_to_lower(command, job, monkeypatch, owner, name, setting):

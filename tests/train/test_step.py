@@ -7,7 +7,7 @@ from distill.errors import UserError
 from distill.objectives.loss import _unique
 from distill.optim import Muon, lr_factor
 from tests import tiny
-from train.resume import Progress, load_state, save_state
+from train.resume import Progress, Saver, load_state
 
 
 def weights(trainer):
@@ -73,7 +73,7 @@ def test_ten_steps_equal_five_and_five(target, recipe, tmp_path):
     )
     for step in range(5):
         first.step(step)
-    save_state(tmp_path, first, Progress(5, {"step-5": 1.5}))
+    Saver(tmp_path, first).save(Progress(5, {"step-5": 1.5}))
     assert load_state(tmp_path, second) == Progress(5, {"step-5": 1.5})
     for step in range(5, 10):
         second.step(step)
@@ -108,9 +108,21 @@ def test_the_schedule_warms_up_holds_and_decays():
     assert [lr_factor(step, 10, 0.2, 0.4) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 
 
+def test_a_micro_batch_holds_no_more_anchors_than_asked(target):
+    trainer = tiny.trainer(target, tiny.RECIPES["dflash"], batch_size=5, max_anchors=4, micro_batch_anchors=9)
+    assert [len(batch.anchors) for batch, _ in trainer.feed.load(0)] == [8, 8, 4]
+
+
+def test_online_features_are_the_same_packed_as_one_by_one(model):
+    target = tiny.load_target(model, "stock")
+    corpus = tiny.corpus(target, tiny.RECIPES["eagle3"])
+    alone = [torch.cat(corpus.features._compute(document), -1) for document in corpus.documents]
+    torch.testing.assert_close(torch.cat(corpus.features(corpus.documents), -1), torch.cat(alone), rtol=0.01, atol=1e-4)
+
+
 def test_a_state_is_not_resumed_on_other_replies(target, tmp_path):
     recipe = tiny.RECIPES["eagle3"]
-    save_state(tmp_path, tiny.trainer(target, recipe), Progress(1))
+    Saver(tmp_path, tiny.trainer(target, recipe)).save(Progress(1))
     with pytest.raises(UserError, match="other replies"):
         load_state(tmp_path, tiny.trainer(target, recipe, data=tiny.corpus(target, recipe, length=13)))
 

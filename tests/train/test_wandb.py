@@ -3,15 +3,16 @@
 import json
 import struct
 from pathlib import Path
+from signal import SIGTERM
 
 import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
 from launch.dashboard import workspace
+from tests import jobs
 from tests.tiny import read
 from train import wandb_run
-from train.step import Trainer
 
 pytestmark = pytest.mark.slow
 _BLOCK = 32768
@@ -51,17 +52,9 @@ def job(small_job, monkeypatch, tmp_path):
     wandb.teardown()
 
 
-def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, monkeypatch):
-    job, step = [*job, "drafter.depth=7", "run.dir=run"], Trainer.step
-
-    def stopping(trainer, number):
-        if number == 4:
-            raise KeyboardInterrupt
-        return step(trainer, number)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Trainer, "step", stopping)
-        command(*job)
+def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job):
+    job = [*job, "drafter.depth=7", "run.dir=run"]
+    jobs.interrupt(command, 4, *job)
     command(*job)
 
     runs, history = logged("run", "run"), [values(row.item) for row in logged("run", "history")]
@@ -97,6 +90,11 @@ def test_prompt_text_leaves_only_when_asked(command, job, asked):
     content = b"".join(path.read_bytes() for path in sent)
     prompt = read("run/report.json")["examples"][0]["prompt"]
     assert [text.encode() in content for text in (prompt, "secret plan")] == [asked, asked]
+
+
+def test_a_signalled_job_is_marked_as_preempted(command, job):
+    ended = jobs.run(1, *job, "run.dir=run", fault=jobs.Fault("train.step.Trainer.step", 2, SIGTERM))
+    assert (ended.codes, len(logged("run", "preempting"))) == ([128 + SIGTERM], 1)
 
 
 def test_the_jobs_of_a_multirun_are_runs_of_one_group(command, job):
