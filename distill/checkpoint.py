@@ -73,8 +73,10 @@ def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor
 
 def require_fit(source: Pretrained, fields: dict[str, Any], target: Pretrained) -> None:
     """A draft that reads the target's features only works on a target of the same sizes."""
-    for name in ("hidden_size", "vocab_size"):
-        ours, theirs = fields.get(name), getattr(target.config, name)
+    layers = fields.get("num_target_layers") or target.config.num_hidden_layers
+    sizes = {name: fields.get(name) for name in ("hidden_size", "vocab_size")} | {"num_hidden_layers": layers}
+    for name, ours in sizes.items():
+        theirs = getattr(target.config, name)
         require(
             ours == theirs,
             f"{source.name} was made for a target with {name} {ours}, and {target.name} has {theirs}. "

@@ -7,23 +7,21 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from statistics import multimode
 from typing import Any
 
 from conf import ranks
 from conf.entry import overridden, run_command
-from conf.runs import SETTINGS_FILE, open_run
+from conf.runs import open_measurement
 from conf.schema import Config, EvalConfig
 from distill.data.conversation import Prompt
 from distill.drafters.loading import load_draft
 from distill.errors import UserError, require
-from distill.files import write_json
 from distill.progress import progress
 from distill.sampling import Sampling
 from eval.decode import Decoded
 from eval.inputs import FORMAT_VERSION, load_bench, open_target, read_test_data
 from eval.report.engine import engine_report, print_engine_report, write_engine_report
-from eval.report.provenance import run_report
+from eval.report.provenance import is_on, run_report
 from eval.run import drafts_of, with_target_of
 from eval.serving.servers import SERVERS, Server, connect
 from eval.serving.waves import Wave
@@ -62,7 +60,8 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
     if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not overridden("eval.max_new_tokens"):
         config = replace(config, eval=replace(config.eval, max_new_tokens=length))
     is_chain = not (report.get("nodes") or report["min_confidence"] or report.get("block_verification"))
-    holds = is_chain and (config.sampling, config.eval.max_new_tokens) == (sampling, length)
+    is_same = not overridden("target") or is_on(report, open_target(config))
+    holds = is_chain and is_same and (config.sampling, config.eval.max_new_tokens) == (sampling, length)
     summary = {"format_version": FORMAT_VERSION, "read": len(runs), "kept": len(runs), "rejected": {}}
     return config, Replayed([tuple(run.prompt_ids) for run in runs], summary, report["depth"] if holds else None, runs)
 
@@ -100,10 +99,14 @@ def _require_roles(servers: Sequence[Server], prompts: Sequence[Prompt]) -> None
         require(plain, f"serve.baseline_url, {baseline.client.root}, speculates too. Start it without a draft.")
 
 
-def _depth(alone: Sequence[Wave]) -> int:
-    """No engine tells it the same way. A reply's last rounds may be short or uncounted, so the replies vote."""
-    depths = [math.ceil(wave.counters.proposed / wave.rounds) for wave in alone if wave.rounds]
-    return max(multimode(filter(None, depths)), default=1)
+def _levels(config: Config, servers: Sequence[Server]) -> list[int]:
+    """Only a request that runs alone has counters of its own, so 1 is always among them."""
+    slots, asked = min(server.slots() for server in servers), sorted({1, *config.serve.concurrency})
+    if asked[-1] > slots:
+        log.warning(
+            "Warning: a server has %d slots, so higher levels of concurrency are left out. Raise its -np.", slots
+        )
+    return [count for count in asked if count <= slots]
 
 
 def _predicted(config: Config, draft: str | None, replayed: Replayed, depth: int) -> list[Decoded]:
@@ -126,19 +129,14 @@ def measure(config: Config) -> int:
     engine = found[0][0]
     require(found[-1][0] == engine, f"The servers are {engine} and {found[-1][0]}. The baseline needs the same engine.")
     servers = [SERVERS[engine](client, config.sampling, config.eval.max_new_tokens, config.seed) for _, client in found]
-    with open_run(config, f"engine-{engine}") as folder:
-        require(
-            not (folder / SETTINGS_FILE).exists(),
-            f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.",
-        )
-        ranks.on_main(lambda: write_json(folder / "data.json", replayed.summary))
+    with open_measurement(config, f"engine-{engine}", replayed.summary) as folder:
         if config.dry_run:
             return 0
         ranks.on_main(lambda: _require_roles(servers, replayed.prompts))
-        # Only a request that runs alone has counters of its own, so 1 is always among the levels.
-        counts = sorted({1, *config.serve.concurrency})
+        counts = ranks.on_main(lambda: _levels(config, servers))
         levels = ranks.on_main(lambda: {count: _measure(servers, replayed.prompts, count) for count in counts})
-        depth = _depth(levels[1][0])
+        is_told = overridden("eval.depths") and len(config.eval.depths) == 1
+        depth = config.eval.depths[0] if is_told else servers[0].depth(levels[1][0])
         setting = {
             "engine": engine,
             "draft": draft,

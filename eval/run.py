@@ -9,11 +9,11 @@ from typing import Any
 
 from conf import ranks
 from conf.entry import run_command
-from conf.runs import SETTINGS_FILE, open_run
+from conf.runs import open_measurement
 from conf.schema import Config
 from distill.drafters.loading import LOOKUP, load_draft, locate
+from distill.drafters.saved import require_fitting
 from distill.errors import require
-from distill.files import write_json
 from eval.inputs import load_bench, open_target, read_test_data
 from eval.measure import Bench, Prompts
 from eval.report import build_report, write_report, write_samples
@@ -83,13 +83,11 @@ def evaluate(config: Config) -> int:
     drafts = drafts_of(config)
     config = with_target_of(drafts, config)
     source = open_target(config)
+    for name in drafts:
+        if name != LOOKUP:
+            require_fitting(name, source)
     data = read_test_data(config, source)
-    with open_run(config, "eval") as folder:
-        require(
-            not (folder / SETTINGS_FILE).exists(),
-            f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.",
-        )
-        ranks.on_main(lambda: write_json(folder / "data.json", data.summary))
+    with open_measurement(config, "eval", data.summary) as folder:
         if config.dry_run:
             return 0
         shapes = config.eval.depths, [0, *config.eval.tree_nodes]

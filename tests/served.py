@@ -37,12 +37,12 @@ def draftsmith(*arguments):
         cli.main()
 
 
-def save_target(folder, kind="llama"):
+def save_target(folder, kind="llama", **scaling):
     """Its RoPE is scaled, its heads are grouped and its replies sometimes end, since exports can lose each of those."""
     rope = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 32}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 6}
-    rope = rope if kind == "llama" else {"rope_type": "default", "rope_theta": 5e4}
+    rope = rope if kind == "llama" else {"rope_type": "default", "rope_theta": 5e4} | scaling
     tiny.save_model(folder, kind, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

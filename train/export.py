@@ -3,6 +3,7 @@
 import logging
 import shutil
 from pathlib import Path
+from typing import Any
 
 from conf import ranks
 from conf.entry import run_command
@@ -10,13 +11,13 @@ from conf.runs import open_run
 from conf.schema import Config
 from distill.checkpoint import open_draft
 from distill.drafters.block_config import BlockLayout
-from distill.drafters.loading import LOOKUP
+from distill.drafters.loading import LOOKUP, require_loadable
 from distill.drafters.saved import Traits, saved_traits
 from distill.errors import UserError, first_line, require
 from distill.files import atomic, read_json, write_json
 from distill.pretrained import Pretrained
 from eval.inputs import open_target
-from eval.report.provenance import ORIGIN_FILE, run_report
+from eval.report.provenance import ORIGIN_FILE, is_on, run_report
 from eval.run import drafts_of, with_target_of
 from eval.serving.limits import limits
 from train.formats.card import CARD, write_card
@@ -34,7 +35,7 @@ def export(config: Config) -> None:
     require(ranks.count() == 1, "Export is one process. Start it without torchrun.")
     config = with_target_of(drafts, config)
     target, source = open_target(config), open_draft(drafts[0])[0]
-    draft, report = saved_traits(drafts[0], target), run_report(drafts[0])[1]
+    draft, report = saved_traits(drafts[0], target), _report(config, drafts[0], target)
     depth = _depth(config, draft, report.get("depth"))
     for engine in filter(None, {"llama.cpp" if form == "gguf" else None, config.serve.engine}):
         found = limits(engine, draft, target, depth)
@@ -43,6 +44,7 @@ def export(config: Config) -> None:
             log.warning("Warning: %s ignores %s.", engine, text)
     if config.dry_run:
         return
+    require_loadable(drafts[0], target)
     with open_run(config, "export") as run:
         folder = run.absolute() / form
         _require_replaceable(folder, source)
@@ -59,6 +61,15 @@ def export(config: Config) -> None:
                 _push(folder, config.export.push, config.export.private)
             finally:
                 write_card(folder, draft, target, report, depth, str(folder), form)
+
+
+def _report(config: Config, draft: str, target: Pretrained) -> dict[str, Any]:
+    """The figures for the card, if there are any of this draft on this target."""
+    named = config.export.report
+    report = run_report(draft, named)[1]
+    fits = bool(report) and is_on(report, target)
+    require(fits or not named, f"export.report is {named}, which holds no report of this draft on this target.")
+    return report if fits else {}
 
 
 def _require_replaceable(folder: Path, source: Pretrained) -> None:

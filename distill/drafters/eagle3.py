@@ -187,6 +187,8 @@ class Eagle3(TappedDrafter):
     def load(cls, source: Pretrained, target: Target) -> Self:
         config, layout = read_layout(source, target.source)
         tensors, vocabulary = read_tensors(source, target.vocab_size)
+        if "lm_head.weight" not in tensors and len(vocabulary) == target.vocab_size:  # The engines take the target's.
+            tensors["lm_head.weight"] = target.head_weight
         draft = cls(config, target, layout, vocabulary)
         draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
         return draft

@@ -35,6 +35,12 @@ def load_draft(name: str, target: Target) -> Proposer:
     return family.load(source, target).tuned()
 
 
+def require_loadable(name: str, target: Pretrained) -> None:
+    """That a draft has just the tensors of its architecture. The target's weights are not read."""
+    family, source = locate(name)
+    family.load(source, Target.outline(target))
+
+
 def _families(base: Any) -> Iterator[type[Drafter]]:
     """Subclasses first, and the latest first, so that a user's family goes before ours."""
     for family in reversed(base.__subclasses__()):

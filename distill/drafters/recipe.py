@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-from distill.checkpoint import open_draft
+from distill.checkpoint import open_draft, weight_files
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.lora import add_lora
 from distill.errors import require
@@ -69,4 +69,6 @@ class Recipe(ABC):
             self.family.recognises(config),
             f"drafter.init is a {config.get('architectures')}, not of the chosen family. Set drafter= to match it.",
         )
+        if not source.base:
+            weight_files(source)  # A draft with no safetensors is refused before the replies are written.
         return source

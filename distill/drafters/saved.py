@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from distill.checkpoint import weight_files
 from distill.drafters import block_config, eagle3_config
 from distill.drafters.block import Block
 from distill.drafters.block_config import BlockLayout
@@ -38,6 +39,12 @@ def saved_traits(name: str, target: Pretrained) -> Traits:
         config, layout = block_config.read_layout(source, target)
         return Traits(layout.family, reduced, config, layout)
     return Traits(family.__name__)
+
+
+def require_fitting(name: str, target: Pretrained) -> None:
+    """All that can be refused before the target loads."""
+    if saved_traits(name, target).layout:
+        weight_files(locate(name)[1])
 
 
 def planned_traits(recipe: Recipe, target: Pretrained) -> Traits:

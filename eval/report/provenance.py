@@ -10,6 +10,7 @@ from typing import Any
 from distill.checkpoint import open_draft
 from distill.drafters.loading import LOOKUP
 from distill.files import read_json, write_json
+from distill.pretrained import Pretrained
 from distill.text import without_prose
 from eval.measure import Bench
 from eval.select import Race
@@ -21,9 +22,8 @@ _CURVE_POINTS = 300
 
 def setting(bench: Bench) -> dict[str, Any]:
     source, renderer = bench.target.source, bench.renderer
-    local = Path(source.name).expanduser()
     return {
-        "target": str(local.absolute()) if local.is_dir() else source.name,
+        "target": _full_name(source),
         "revision": source.revision,
         "fingerprint": source.fingerprint,
         "sampling": asdict(bench.sampling),
@@ -45,13 +45,27 @@ def origin_of(draft: str) -> dict[str, Any] | None:
     return read_json(path, _FORMAT_VERSION) if path else None
 
 
-def run_report(draft: str) -> tuple[Path | None, dict[str, Any]]:
-    """The finished run that a draft lies in, and its report, if that is about these very weights."""
-    source = None if draft == LOOKUP else open_draft(draft)[0]
-    path = Path(source.name).expanduser().absolute().parent / "report.json" if source else None
-    report = read_json(path, _FORMAT_VERSION) if path and path.exists() and Path(draft).expanduser().is_dir() else {}
+def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, dict[str, Any]]:
+    """The finished run that a draft lies in, or the one named, and its report, if that is about these very weights."""
+    if draft == LOOKUP or not (elsewhere or Path(draft).expanduser().is_dir()):
+        return None, {}
+    source = open_draft(draft)[0]
+    folder = Path(elsewhere).expanduser() if elsewhere else Path(source.name).expanduser().absolute().parent
+    report = read_json(folder / "report.json", _FORMAT_VERSION) if (folder / "report.json").exists() else {}
     about = (report.get("draft_identity") or {}).get("fingerprint")
-    return (path.parent, report) if path and source and about and about == source.fingerprint else (None, {})
+    return (folder, report) if about and about == source.fingerprint else (None, {})
+
+
+def is_on(report: dict[str, Any], target: Pretrained) -> bool:
+    """Whether a report's figures are those of this target. Its name comes first, since the weights may be far away."""
+    measured = report["target"]
+    is_named = (measured["model"], measured["revision"]) == (_full_name(target), target.revision)
+    return is_named or measured["fingerprint"] == target.fingerprint
+
+
+def _full_name(source: Pretrained) -> str:
+    local = Path(source.name).expanduser()
+    return str(local.absolute()) if local.is_dir() else source.name
 
 
 def describe(bench: Bench, race: Race) -> dict[str, Any]:

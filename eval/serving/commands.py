@@ -40,7 +40,8 @@ def transformers(family: str, target: Pretrained, draft: str, depth: int, dtype:
     """Python, which ends with the `options` to pass to `target.generate`."""
     classes = "AutoModelForCausalLM" + ", MuseGlimmerAssistantModel" * (family == "dflash")
     revision = f", revision={target.revision!r}" if target.revision else ""
-    load = f"target = AutoModelForCausalLM.from_pretrained({target.name!r}{revision}, dtype={dtype!r})"
+    trust = ", trust_remote_code=True" * target.trust_remote_code
+    load = f"target = AutoModelForCausalLM.from_pretrained({target.name!r}{revision}{trust}, dtype={dtype!r})"
     use = (_LM if family == "lm" else _DFLASH).format(draft=draft, depth=depth, width=depth + 1)
     return f"from transformers import {classes}\n\n{load}\n{use}\n# target.generate(**inputs, **options)"
 

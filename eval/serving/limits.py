@@ -3,10 +3,14 @@
 import copy
 import logging
 from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import Qwen3Config
 
 from conf.schema import Config
 from distill.drafters.block_config import BlockLayout
 from distill.drafters.eagle3_config import Eagle3Layout
+from distill.drafters.layers import decoder_settings
 from distill.drafters.saved import Traits, planned_traits
 from distill.errors import require
 from distill.pretrained import Pretrained
@@ -20,12 +24,23 @@ FAMILIES = {
     "transformers": ("lm", "dflash"),
 }
 GGUF_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-# Common targets whose layers an engine gives no draft access to. The lists are not complete.
-_UNTAPPED = {
-    "llama.cpp": ("qwen2", "gemma2", "gemma3_text", "phi3", "smollm3", "olmo2", "cohere", "gpt2"),
-    "vllm": ("gemma2", "gemma3_text", "olmo2", "gpt2"),
+# Targets whose layers an engine's source gives a draft access to, and common ones where it does not.
+_LLAMAS = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "gemma4_text")
+_CLOSED = ("gemma2", "olmo2", "gpt2")
+_CLOSED_TO_SGLANG = (*_CLOSED, "cohere", "granite", "mixtral", "glm4", "phi", "gemma", "smollm3")
+_TAPPED = {
+    "vllm": ((*_LLAMAS, "qwen2", "phi3", "granite", "deepseek_v3"), (*_CLOSED, "gemma3_text")),
+    "llama.cpp": (
+        (*_LLAMAS, "mixtral", "granite"),
+        (*_CLOSED, "qwen2", "qwen2_moe", "gemma", "gemma3_text", "phi", "phi3", "smollm3", "cohere", "glm4", "olmo3"),
+    ),
+    "sglang eagle3": ((*_LLAMAS, "qwen2", "qwen2_moe", "phi3", "gemma3_text", "deepseek_v3"), _CLOSED_TO_SGLANG),
+    "sglang": ((*_LLAMAS, "phi3", "deepseek_v3"), (*_CLOSED_TO_SGLANG, "qwen2", "qwen2_moe", "gemma3_text")),
 }
-_SGLANG_BLOCKS = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "phi3")
+_GGUF_ROPE = {
+    "linear": {"factor"},
+    "yarn": {"factor", "original_max_position_embeddings"},
+}
 
 
 @dataclass(frozen=True)
@@ -39,8 +54,9 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
     family, layout, kind = draft.family, draft.layout, target.config.model_type
     if family not in FAMILIES[engine]:
         return Limits([f"the {family} family; use {' or '.join(FAMILIES[engine])}"], [])
-    if layout and kind in _UNTAPPED.get(engine, ()):
-        return Limits([f"a draft that reads the layers of a {kind} target; use drafter=lm"], [])
+    if layout and kind in _tapped(engine, family)[1]:
+        other = "eagle3" if kind in _tapped(engine, "eagle3")[0] else "lm"
+        return Limits([f"{family}, which reads the layers of a {kind} target; use drafter={other}"], [])
     if target.base and engine != "transformers":
         return Limits(["an adapter as the target; merge it into its base model first"], [])
     eagle = layout if isinstance(layout, Eagle3Layout) else Eagle3Layout((1, 2, 3))
@@ -58,7 +74,6 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
         "sglang": {
             f"dspark with a reduced vocabulary{whole}": family == "dspark" and draft.reduced,
             "a block drafter that taps layer 0; raise drafter.taps": block and 0 in block.taps,
-            f"a block drafter on a {kind} target; use eagle3": block and kind not in _SGLANG_BLOCKS,
             "norm_before_residual, which it would skip": eagle.norm_before_residual,
             **vllm_only,
         },
@@ -68,7 +83,10 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
             "EAGLE-3 with other than three taps": len(eagle.taps) != 3,
             **vllm_only,
         },
-        "transformers": {f"dflash with a reduced vocabulary{whole}": family == "dflash" and draft.reduced},
+        "transformers": {
+            f"dflash with a reduced vocabulary{whole}": family == "dflash" and draft.reduced,
+            "dflash on a Gemma, whose embedding it would scale; use drafter=lm": block and kind.startswith("gemma"),
+        },
         "vllm": {
             "a draft with another vocab_size than the target's; train it with drafter=lm, which pads it": family == "lm"
             and draft.config is not None
@@ -90,6 +108,17 @@ def limits(engine: str, draft: Traits, target: Pretrained, depth: int) -> Limits
     return Limits(*([text for text, holds in rules.items() if holds] for rules in (refused[engine], ignored)))
 
 
+def _tapped(engine: str, family: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    return _TAPPED.get(f"{engine} {family}") or _TAPPED.get(engine, ((), ()))
+
+
+def has_gguf_rope(config: Any) -> bool:
+    """Whether `train.export` can write it."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kind, settings = rope.get("rope_type"), rope.keys() - {"rope_type", "type", "rope_theta"}
+    return kind in ("default", "llama3") or settings == _GGUF_ROPE.get(str(kind))
+
+
 def require_servable(config: Config, target: Pretrained) -> None:
     """Before training, for `serve.engine`."""
     engine, decoding = config.serve.engine, config.eval
@@ -97,14 +126,19 @@ def require_servable(config: Config, target: Pretrained) -> None:
         return
     draft = planned_traits(config.drafter, target)
     if draft.family == "lm":  # Training pads it to the target's vocabulary.
-        if engine == "llama.cpp" and draft.config.model_type not in GGUF_MODELS:
-            log.warning(
-                "Warning: train.export writes no GGUF of a %s; use llama.cpp's converter.", draft.config.model_type
-            )
         draft = replace(draft, config=copy.copy(draft.config))
         draft.config.vocab_size = target.config.vocab_size
     found = limits(engine, draft, target, max(decoding.depths))
     require(not found.refused, f"serve.engine is {engine}, which cannot serve {'; nor '.join(found.refused)}.")
+    kind, decoder = target.config.model_type, draft.config or Qwen3Config(**decoder_settings(target.config))
+    if draft.layout and engine != "transformers" and kind not in _tapped(engine, draft.family)[0]:
+        log.warning(
+            "Warning: %s may give a draft no access to the layers of a %s. Try it after one step.", engine, kind
+        )
+    if engine == "llama.cpp" and not (decoder.model_type in GGUF_MODELS and has_gguf_rope(decoder)):
+        log.warning(
+            "Warning: train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
+        )
     has_trees = engine == "sglang" and draft.family in ("eagle3", "lm")
     ours_alone = {
         "eval.tree_nodes" + (", and grows trees by its own rule" if has_trees else ""): decoding.tree_nodes,

@@ -1,11 +1,13 @@
 """Sends token ids to a running engine, and reads its own counters."""
 
+import math
 import re
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import multimode
 from typing import Any
 
 from conf.schema import ServerConfig
@@ -35,6 +37,15 @@ class Server(ABC):
     def counters(self, before: dict[str, int], replies: Counters, tokens: int) -> Counters:
         """Of a wave, from the totals before it and the sum of its replies' own."""
         return replies
+
+    def slots(self) -> float:
+        """How many requests it works on at once, if it tells."""
+        return math.inf
+
+    def depth(self, alone: Sequence[Wave]) -> int:
+        """No engine tells it the same way. A reply's last round may be uncounted, so the replies vote."""
+        depths = [math.ceil(wave.counters.proposed / wave.rounds) for wave in alone if wave.rounds]
+        return max(multimode(filter(None, depths)), default=1)
 
     def serve(self, prompts: Sequence[Prompt], concurrency: int = 1) -> Wave:
         def request(index: int) -> tuple[int, list[int], Counters]:
@@ -70,6 +81,20 @@ class LlamaCpp(Server):
             "/completion", body | vars(self.sampling) | {"cache_prompt": False, "return_tokens": True}
         )
         return reply["tokens"], Counters(0, *(reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")))
+
+    def slots(self) -> float:
+        return self.client.json("/props").get("total_slots") or math.inf
+
+    def depth(self, alone: Sequence[Wave]) -> int:
+        """It drafts no further than the reply may go, so this is the depth that best explains the tokens drafted."""
+
+        def drafted(depth: int, wave: Wave) -> float:
+            pace = (wave.tokens - 1) / max(1, wave.rounds)
+            return sum(min(depth, self.max_new_tokens - 2 - number * pace) for number in range(wave.rounds))
+
+        least = super().depth(alone)
+        candidates = range(max(1, least - 1), 2 * least + 1)
+        return min(candidates, key=lambda d: abs(sum(drafted(d, wave) - wave.counters.proposed for wave in alone)))
 
     def totals(self) -> dict[str, int]:
         return self._metrics("llamacpp") if self.client.json("/props").get("endpoint_metrics") else {}

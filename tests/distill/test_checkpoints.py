@@ -9,10 +9,11 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from distill.batch import Document
-from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
 from distill.errors import UserError
+from distill.pretrained import Pretrained
 from distill.proposal import Shape
 from distill.sampling import Sampler, Sampling
 from distill.vocab import choose_vocabulary
@@ -156,3 +157,24 @@ def test_dropping_layers_keeps_each_layers_own_settings(tmp_path):
     assert tiny.reloaded(
         tiny.trainer(target, LmRecipe(layers=2)).drafter, tmp_path / "lm", target
     ).config.no_rope_layers == [1, 0]
+
+
+def test_an_eagle3_with_no_head_takes_the_targets(target, tmp_path):
+    tiny.trained(target, Eagle3Recipe(vocab_size=None), max_steps=1).drafter.save(tmp_path)
+    path = tmp_path / "model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(path).items() if name != "lm_head.weight"}, path)
+    assert torch.equal(Eagle3.load(Pretrained(str(tmp_path)), target).lm_head.weight, target.head_weight)
+
+
+def test_a_draft_for_a_deeper_target_is_refused(saved_eagle3, target):
+    path = saved_eagle3 / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_target_layers": 64}))
+    with pytest.raises(UserError, match="num_hidden_layers 64"):
+        load_draft(str(saved_eagle3), target)
+
+
+def test_a_pickled_draft_is_refused_before_the_target_loads(saved_eagle3, command, small_job):
+    (saved_eagle3 / "model.safetensors").rename(saved_eagle3 / "pytorch_model.bin")
+    for job in (["eval", f"draft={saved_eagle3}"], ["distill", f"drafter.init={saved_eagle3}"]):
+        with pytest.raises(SystemExit, match=r"Convert a \.bin"):
+            command(*job, *small_job, "dry_run=true")

@@ -58,9 +58,17 @@ def agrees(binary, draft, run, target, tmp_path):
     return theirs == ours
 
 
-@pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
-def test_other_exported_models_write_what_transformers_does(tmp_path, kind):
-    binary, model, prompt = tool("LLAMA_SERVER"), served.save_target(tmp_path / kind, kind), [1, 70, 80, 90, 75]
+@pytest.mark.parametrize(
+    ("kind", "rope"),
+    [
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("qwen3", {"rope_type": "linear", "factor": 4.0}),
+        ("qwen3", {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}),
+    ],
+)
+def test_other_exported_models_write_what_transformers_does(tmp_path, kind, rope):
+    binary, model, prompt = tool("LLAMA_SERVER"), served.save_target(tmp_path / kind, kind, **rope), [1, 70, 80, 90, 75]
     arguments = exported(model, tmp_path / "out", f"target.model={model}")
     with serving([binary, *arguments[:2], *FP32]) as url:
         wave = LlamaCpp(Client(url, ServerConfig()), tiny.GREEDY, 24, 0).serve([tuple(prompt)])

@@ -1,6 +1,7 @@
 """eval.engine against stand-ins on loopback, which replay a run's own rounds in each engine's words."""
 
 import json
+import random
 import threading
 from collections import Counter
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from eval.serving.servers import LlamaCpp
 from eval.serving.waves import Counters, Wave
 from tests import jobs, tiny
 
@@ -19,7 +21,10 @@ class Handler(BaseHTTPRequestHandler):
         lines = (
             f'{owner}:{name}_total{{engine="0",model_name="a}} b"}} {n:.1f}\n' for name, n in server.totals.items()
         )
-        pages = {"/v1/models": {"data": [{"id": "m", "owned_by": owner}]}, "/props": {"endpoint_metrics": True}}
+        pages = {
+            "/v1/models": {"data": [{"id": "m", "owned_by": owner}]},
+            "/props": {"endpoint_metrics": True, "total_slots": 2},
+        }
         self.answer(pages.get(self.path) or "".join(lines))
 
     def do_POST(self):
@@ -123,3 +128,22 @@ def test_a_wrong_server_is_named(command, job, start):
 )
 def test_a_reply_of_seven_tokens_takes_the_rounds_that_its_counters_imply(counters, rounds):
     assert Wave([(1,)], [[5] * 7], 1.0, counters).rounds == rounds
+
+
+def test_a_concurrency_above_the_servers_slots_is_left_out(command, job, start, caplog):
+    command(*job, f"server.url={start('llamacpp')}", "serve.concurrency=[2,16]")
+    assert [row["concurrency"] for row in tiny.read("out/report.json")["concurrency"]] == [1, 2]
+    assert "has 2 slots" in caplog.text
+
+
+@pytest.mark.parametrize(("depth", "length"), [(1, 32), (3, 32), (7, 24), (15, 64), (15, 128)])
+def test_llama_cpps_depth_is_found_though_its_last_drafts_are_short(depth, length):
+    rng, waves = random.Random(0), []
+    for _ in range(12):
+        left, counts = length - 1, []
+        while left:
+            drafted = min(depth, left - 1)
+            counts.append((drafted > 0, drafted, min(drafted, int(rng.expovariate(0.4)))))
+            left -= counts[-1][2] + 1
+        waves.append(Wave([(1,)], [[5] * length], 1.0, Counters(*map(sum, zip(*counts, strict=True)))))
+    assert LlamaCpp(None, tiny.GREEDY, length, 0).depth(waves) == depth

@@ -1,5 +1,6 @@
 import json
 import shlex
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -176,3 +177,62 @@ def test_what_an_engine_cannot_serve_is_said_before_training(command, small_job,
     else:
         command(*job)
         assert text in caplog.text if text else "Warning" not in caplog.text
+
+
+@pytest.mark.parametrize(("family", "form"), [("eagle3", "native"), ("dspark", "speculators"), ("lm", "gguf")])
+def test_a_draft_that_lacks_a_tensor_is_not_exported(command, runs, family, form):
+    path = shutil.copytree(runs[family] / "best", Path("cut")) / "model.safetensors"
+    save_file({name: tensor for name, tensor in load_file(path).items() if "up_proj" not in name}, path)
+    with pytest.raises(SystemExit, match="up_proj"):
+        command("export", "draft=cut", f"format={form}")
+
+
+def test_a_card_has_figures_only_of_this_draft_on_this_target(command, runs, tmp_path):
+    def is_measured(draft, *settings):
+        command("export", f"draft={draft}", "format=native", "run.dir=out", *settings)
+        return "| Accept length |" in Path("out/native/README.md").read_text()
+
+    copy, tuned = shutil.copytree(runs["eagle3"] / "best", "copy"), shutil.copytree(runs.target, tmp_path / "tuned")
+    assert not is_measured(copy)
+    assert is_measured(copy, f"export.report={runs['eagle3']}")
+    assert is_measured(runs["eagle3"], f"target.model={tuned}")
+    edit(tuned, rms_norm_eps=0.1)
+    assert not is_measured(runs["eagle3"], f"target.model={tuned}")
+    with pytest.raises(SystemExit, match="no report of this draft"):
+        is_measured(copy, f"export.report={runs['lm']}")
+
+
+def test_the_cards_export_keeps_the_targets_revision(command, runs):
+    command(
+        "export",
+        f"draft={runs['lm']}",
+        "format=native",
+        "run.dir=out",
+        f"target.model={runs.target}",
+        "target.revision=abc",
+    )
+    assert "target.revision=abc format=gguf" in Path("out/native/README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "text"),
+    [
+        ("gemma2", "serve.engine=transformers drafter=dflash", "cannot serve dflash on a Gemma"),
+        ("granite", "serve.engine=sglang", "cannot serve eagle3, which reads the layers of a granite"),
+        ("qwen2", "serve.engine=sglang drafter=dflash", "use drafter=eagle3"),
+        ("smollm3", "serve.engine=vllm", "may give a draft no access"),
+    ],
+)
+def test_a_target_that_an_engine_cannot_tap_is_named(command, small_job, tmp_path, caplog, kind, settings, text):
+    try:
+        command(
+            "distill",
+            *small_job,
+            f"target.model={tiny.save_model(tmp_path / kind, kind)}",
+            *settings.split(),
+            "dry_run=true",
+        )
+        said = caplog.text
+    except SystemExit as refusal:
+        said = str(refusal)
+    assert text in said

@@ -13,10 +13,11 @@ from distill.pretrained import Pretrained
 from distill.text import printable
 from eval.report import words
 from eval.serving import commands
-from eval.serving.limits import FAMILIES, GGUF_MODELS, limits
+from eval.serving.limits import FAMILIES, GGUF_MODELS, has_gguf_rope, limits
 from eval.verdict import explained
 
 CARD = "README.md"
+_UNMEASURED = "Nothing yet. Run `draftsmith eval`, and name its folder in `export.report` when you export."
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang", "llama.cpp": "llama.cpp", "transformers": "transformers"}
 
 
@@ -40,7 +41,7 @@ def write_card(
         f"# A draft for {_code(target.name)}",
         f"\nThis {draft.family} draft proposes tokens for speculative decoding. The output stays that of the model.",
         "\n## Measured\n",
-        *(_figures(report) if report else ["No report lies beside this draft. Measure it with `draftsmith eval`."]),
+        *(_figures(report) if report else [_UNMEASURED]),
         f"\n## Serving at depth {depth}",
     ]
     dtype = "float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16"
@@ -69,9 +70,10 @@ def write_card(
 def _llama_cpp(family: str, model: Pretrained, folder: Path, place: str, depth: int, form: str) -> Iterator[list[str]]:
     files, has_target = Path(place), (folder / "target.gguf").exists()
     if form == "native":
-        files, rope = Path("export/gguf"), getattr(model.config, "rope_parameters", None) or {}
-        has_target = model.config.model_type in GGUF_MODELS and rope.get("rope_type") in ("default", "llama3")
+        files, has_target = Path("export/gguf"), model.config.model_type in GGUF_MODELS and has_gguf_rope(model.config)
         names = [f"draft={_hydra_text(place)}", f"target.model={_hydra_text(model.name)}"]
+        names += [f"target.revision={_hydra_text(model.revision)}"] if model.revision else []
+        names += ["target.trust_remote_code=true"] * model.trust_remote_code
         yield ["draftsmith", "export", *names, "format=gguf", "run.dir=export"]
     elif not files.is_absolute():
         files, has_target = Path(files.name), False

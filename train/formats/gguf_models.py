@@ -17,7 +17,7 @@ from distill.drafters.fields import SLIDING
 from distill.drafters.saved import Traits
 from distill.errors import require
 from distill.pretrained import Pretrained
-from eval.serving.limits import GGUF_MODELS
+from eval.serving.limits import GGUF_MODELS, has_gguf_rope
 from train.formats.gguf_tokenizer import tokenizer_metadata
 
 _NAMES = {
@@ -88,7 +88,7 @@ class Model:
 
     def metadata(self) -> dict[str, Any]:
         config, rope = self.config, self.config.rope_parameters
-        known = rope["rope_type"] in ("default", "llama3") and config.hidden_act == "silu"
+        known = has_gguf_rope(config) and config.hidden_act == "silu"
         require(known, f"{self.source.name} has {rope['rope_type']} RoPE and {config.hidden_act}. {_OTHERWISE}")
         decoder = {
             "block_count": config.num_hidden_layers,
@@ -102,6 +102,10 @@ class Model:
             "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
             "rope.freq_base": float(rope["rope_theta"]),
         }
+        if rope["rope_type"] in ("linear", "yarn"):
+            decoder |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
+        if rope["rope_type"] == "yarn":
+            decoder["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
         named = {f"{self.architecture}.{key}": value for key, value in decoder.items()}
         return named | self.own | tokenizer_metadata(self.target, config.vocab_size)
 
