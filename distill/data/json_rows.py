@@ -7,6 +7,7 @@ from typing import Any, TextIO
 
 from distill.data import rows
 from distill.data.rows import BadRow, Rows, field_name, too_deep, too_large
+from distill.data.shapes import prompt_fields
 from distill.errors import UserError
 
 _CHUNK = 1 << 16
@@ -26,16 +27,19 @@ def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
 
 
 def read_json_rows(file: TextIO, head: str, name: str, fields: Collection[str]) -> Rows:
+    own = {*prompt_fields({}), *(path.partition(".")[0] for path in fields), *fields}
     for number, value in _json_values(file, head, name):
-        lists = [value[key] for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
-        wraps = len(lists) == 1 and all(_is_row(row) for row in lists[0])
-        yield from (
-            (number, row) for row in (lists[0] if wraps and {*map(field_name, value)}.isdisjoint(fields) else [value])
-        )
+        yield from ((number, row) for row in _wrapped(value, own) or [value])
 
 
-def _is_row(value: Any) -> bool:
-    return isinstance(value, str) or (isinstance(value, dict) and "role" not in value)
+def _wrapped(value: Any, own: set[str]) -> list[Any]:
+    """The rows that an object holds, unless it has `own` fields and so is a row itself."""
+    keys = [key for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
+    if len(keys) != 1 or not own.isdisjoint(map(field_name, value)):
+        return []
+    kinds = (dict, str) if keys == ["prompts"] or len(value) == 1 else (dict,)
+    held: list[Any] = value[keys[0]]
+    return held if all(isinstance(row, kinds) and not (isinstance(row, dict) and "role" in row) for row in held) else []
 
 
 def _json_values(file: TextIO, head: str, name: str) -> Rows:

@@ -23,8 +23,10 @@ _JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".pa
 _SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
 _KINDS = "JSONL, JSON, CSV, TSV, Parquet or plain text (.txt)"
 _NOT_DATA = re.compile(
-    r"[._].*|(readme|licen[sc]e|notice)(\..*)?|dataset_(infos?|dict)\.json|state\.json", re.IGNORECASE
+    r"[._].*|(readme|licen[sc]e|notice)(\b.*\.(txt|md)|\..*|-[^.]*)?|dataset_(infos?|dict)\.json|state\.json",
+    re.IGNORECASE,
 )
+_SPLITS = {"train", "validation", "valid", "val", "dev", "eval", "test"}
 _HEAD = 1 << 18
 
 
@@ -82,7 +84,7 @@ def _some(paths: list[Path]) -> str:
 def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
     """A folder with files of several splits, such as a copy of a hub data set, gives only the one asked for."""
     words = {path: set(re.split(r"[^a-z]+", str(path.relative_to(root)).lower())) for path in paths}
-    splits = sorted({"train", "validation", "dev", "test"} & set().union(*words.values()))
+    splits = sorted(_SPLITS & set().union(*words.values()))
     if len(splits) < 2:
         return paths
     chosen = [

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import logging
+import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -28,22 +29,29 @@ class Header(NamedTuple):
 def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
     """The line that names a column of prompts. Titles above it are passed over.
 
-    Of several, one that is as wide as the row below it goes first, then a single name, then one with several names,
-    then one whose names are short.
+    Of several, one that is as wide as the row below it goes first, then a single name, then one with several names.
     """
     csv.field_size_limit(rows.MAX_CHARACTERS)
     lines, found = head.split("\n"), []
     for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;|"):
         with suppress(csv.Error):
-            names = [field_name(cell) for cell in next(csv.reader([lines[start]], delimiter=delimiter), [])]
-            # Below the first line, a number shows a row of data in which some cell happens to say "question".
-            is_data = any(map(str.strip, lines[:start])) and any(map(str.isdigit, names))
+            names = _names(lines[start], delimiter)
+            above = _names(next(filter(str.strip, reversed(lines[:start])), ""), delimiter)
+            # Under a line of its own shape, a cell that says "question" may well be data, or a note.
+            continues = len(above) == len(names) and sum(map(bool, above)) > 1
+            is_data = continues and any(re.fullmatch(r"[\d._]+", name) for name in names)
             if any(name in prompt_fields for name in names) and not is_data:
                 below = next(filter(any, csv.reader(lines[start + 1 :], delimiter=delimiter)), names)
-                plain = all(name.count("_") < 3 for name in names)
-                rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)) > 1, plain, -start
+                is_note = continues and any(name.count("_") > 2 for name in names)
+                rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)) > 1, not is_note, -start
                 found.append((rank, Header(start + 1, delimiter if len(names) > 1 else _ONE_COLUMN, names)))
     return max(found, key=lambda item: item[0])[1] if found else None
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        return [field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+    return []
 
 
 def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collection[str]) -> Rows:

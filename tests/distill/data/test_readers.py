@@ -159,13 +159,27 @@ def test_a_folder_of_splits_gives_the_one_asked_for(tmp_path):
 
 
 def test_a_folder_loses_no_file_in_silence(tmp_path, caplog):
-    for name in ("license-questions.txt", "sales.txt.1", "test-prep.txt", "train.txt", "z.xlsx"):
+    for name in ("LICENSE-DATA.txt", "sales.txt.1", "test-prep.txt", "train.txt", "val.txt", "z.xlsx"):
         (tmp_path / name).write_text(name[:2])
+    (tmp_path / "license-questions.jsonl").write_text(lines(["li"]))
     assert texts_of(read_prompts([Source(str(tmp_path))], RENDERER)) == ["li", "sa", "tr"]
-    assert f"{tmp_path}/test-prep.txt, {tmp_path}/z.xlsx." in caplog.text
+    assert f"{tmp_path}/test-prep.txt, {tmp_path}/val.txt, {tmp_path}/z.xlsx." in caplog.text
+
+
+def test_a_row_with_a_list_in_it_is_no_wrapper(tmp_path):
+    rows = [{"request": {"text": "a"}, "examples": []}, {"request": {"text": "b"}, "examples": [{"prompt": "x"}]}]
+    rows.append({"request": {"text": "c"}, "examples": ["y", "z"]})
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    source = Source(str(tmp_path / "a.jsonl"), fields={"prompt": "request.text"})
+    assert texts_of(read_prompts([source], RENDERER)) == ["a", "b", "c"]
 
 
 def test_tables_with_odd_headers_and_unquoted_text(read):
+    assert texts_of(read("Log\nprompt,kind,time_to_first_token\nHi,chat,low\nWhy,question,low\n", "a.csv")) == [
+        "Hi",
+        "Why",
+    ]
+    assert texts_of(read("My export\nprompt,2024\nHi,x\nWhy,y\n", "a.csv")) == ["Hi", "Why"]
     assert texts_of(read(",prompt,type\n0,Reset it,question\n1,Why,other\n", "a.csv")) == ["Reset it", "Why"]
     assert texts_of(read("question\nOne, two; three\n", "a.csv")) == ["One, two; three"]
     assert texts_of(read('text\tid\n"Hi" she said\t1\n', "a.tsv", fields={"prompt": "Text"})) == ['"Hi" she said']
