@@ -37,18 +37,19 @@ def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, w
     "fields", [{}, {"is_causal": False}, {"is_causal": False, "layer_types": ["full_attention", "sliding_attention"]}]
 )
 def test_it_takes_our_rounds_with_a_window(runs, tmp_path, fields):
-    binary, run = tool("LLAMA_SERVER_HEADS"), served.with_a_window(runs["dflash"], tmp_path / "run", **fields)
-    assert served.expected(run, runs.target) != served.expected(runs["dflash"], runs.target)
-    assert agrees(binary, run, run, runs.target, tmp_path)
+    binary, run = tool("LLAMA_SERVER_HEADS"), runs["dflash"]
+    windowed = served.with_a_window(run, tmp_path / "run", **fields)
+    assert served.expected(windowed, runs.target) != served.expected(run, runs.target)
+    assert agrees(binary, windowed, run, runs.target, tmp_path, counted=windowed)
 
 
-def agrees(binary, draft, run, target, tmp_path):
-    """Whether the engine, with `draft`, counts what our loop does with the run's own."""
+def agrees(binary, draft, run, target, tmp_path, counted=None):
+    """Whether the engine, with `draft`, counts on the run's prompts what our loop does with its own, or `counted`."""
     arguments = exported(draft, tmp_path / "out")
     with serving([binary, *arguments, *FP32, *DRAFT_FP32]) as url:
         report, samples = measured(url, run, tmp_path / "measured")
 
-    expected = served.expected(run, target)
+    expected = served.expected(counted or run, target)
     assert [sample["output_ids"] for sample in samples] == [counts.output for counts in expected]
     # It drafts no further than the reply may go, and its last round keeps room for the target's own token.
     ours = [(c.steps, len(c.output) - 1 - c.steps if len(c.output) == served.LENGTH else c.uncut) for c in expected]
