@@ -21,7 +21,7 @@ from distill.files import atomic, digest, read_json, write_json
 from distill.pretrained import Pretrained
 from distill.runtime.device import needing_memory
 from distill.vocab import coverage
-from eval.inputs import Splits, load_bench, read_data
+from eval.inputs import Data, load_bench, read_data
 from eval.measure import Bench, Prompts
 from eval.plan import preflight
 from eval.predict import Replay, pooled
@@ -36,7 +36,7 @@ from train.corpus import build_corpus, restored_corpus
 from train.formats.card import write_card
 from train.loop import Evaluation, train
 from train.prepare import check_target, record_data
-from train.resume import keep_checkpoints, saved_states
+from train.resume import could_continue, keep_checkpoints, saved_states
 from train.snapshot import inputs_key, keep_corpus, keep_data, kept_data, kept_documents
 from train.step import Trainer, build_trainer
 from train.tracker import Tracker
@@ -73,7 +73,7 @@ def distill(config: Config) -> int:
             ranks.on_main(lambda: _card(folder, source, report))
         else:
             with Tracker(config, folder) as tracker:
-                selection = _selection(config, bench, data.splits, tracker, folder, timed_on)
+                selection = _selection(config, bench, data, tracker, folder, timed_on)
                 if not config.run.test:
                     log.info(
                         "The draft is in %s. Repeat the command without run.test=false to test it.", folder / "best"
@@ -105,18 +105,18 @@ def _stored(folder: Path, name: str) -> dict[str, Any]:
 
 
 def _selection(
-    config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path, timed_on: dict[str, Any]
+    config: Config, bench: Bench, data: Data, tracker: Tracker, folder: Path, timed_on: dict[str, Any]
 ) -> dict[str, Any]:
     """Train and select, unless that is done. The winner is in best/."""
     best, selection = folder / "best", ranks.on_main(lambda: _stored(folder, "selection.json"))
     if selection:
         finalists = {selection["checkpoint"]: best}
     else:
-        steps, finalists = _train(config, bench, splits, tracker, folder)
+        steps, finalists = _train(config, bench, data, tracker, folder)
         selection = {"format_version": FORMAT_VERSION, "steps": steps}
         gc.collect()  # The optimisers' memory goes before the timing.
     if selection.get("runtime") != timed_on:  # The best depth belongs to the hardware and the decoding.
-        prompts = splits.selection[: config.select.timed_limit]
+        prompts = data.splits.selection[: config.select.timed_limit]
         selection |= ranks.on_first_replica(lambda: _select(config, bench, finalists, prompts)) | {"runtime": timed_on}
 
     def record() -> None:
@@ -132,34 +132,35 @@ def _selection(
     return selection
 
 
-def _train(config: Config, bench: Bench, splits: Splits, tracker: Tracker, folder: Path) -> tuple[int, dict[str, Path]]:
-    is_new = not ranks.on_main(lambda: saved_states(folder))
-    corpus = _corpus(config, bench, splits, folder, is_new)
+def _train(config: Config, bench: Bench, data: Data, tracker: Tracker, folder: Path) -> tuple[int, dict[str, Path]]:
+    corpus = _corpus(config, bench, data, folder)
     trainer = build_trainer(config, bench.target, corpus)
     if config.train.batch_size < ranks.replicas():
         log.warning("train.batch_size counts the documents of all ranks, so at %d some idle.", config.train.batch_size)
-    if is_new and ranks.is_main():
+    if ranks.is_main() and not saved_states(folder):
         trainable = sum(parameter.numel() for parameter in trainer.drafter.parameters() if parameter.requires_grad)
         covered = 100 * coverage(corpus.documents, trainer.drafter.vocabulary)
         log.info(
             "Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", trainable / 1e6, covered
         )
     longest = max(len(document.tokens) for document in corpus.documents)
-    evaluate = functools.partial(_evaluate, trainer, bench, splits.selection, max(config.eval.depths), longest)
+    evaluate = functools.partial(_evaluate, trainer, bench, data.splits.selection, max(config.eval.depths), longest)
     finalists = train(trainer, evaluate, config.select, tracker, folder)
     return trainer.steps, finalists
 
 
-def _corpus(config: Config, bench: Bench, splits: Splits, folder: Path, is_new: bool) -> Corpus:
+def _corpus(config: Config, bench: Bench, data: Data, folder: Path) -> Corpus:
     if kept := kept_documents(folder):
         return restored_corpus(config, bench.target, kept, kept.key)
-    splits = splits if splits.training else read_data(config, bench.target.source).splits
-    if is_new:
+    if not data.splits.training:  # They are not kept, and a hub data set may have changed meanwhile.
+        record_data(config, data := read_data(config, bench.target.source), folder)
+    splits = data.splits
+    if not ranks.on_main(lambda: saved_states(folder)):
         ranks.on_first_replica(lambda: preflight(config, bench, splits.training))
     corpus = build_corpus(config, bench.target, splits.training, splits.held_out)
     same = len(set(ranks.gather(corpus.key))) == 1
     require(same, "The ranks read different replies. Check that cache.dir is shared.")
-    if is_new:  # Otherwise a state may yet refuse these replies, and the right ones may turn up.
+    if ranks.on_main(lambda: could_continue(folder, corpus.key)):  # Otherwise the right replies may yet turn up.
         ranks.on_main(lambda: keep_corpus(folder, corpus))
     return corpus
 

@@ -8,6 +8,7 @@ import logging
 import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
@@ -42,6 +43,15 @@ class Progress:
 def saved_states(folder: Path) -> list[Path]:
     """The newest first."""
     return sorted((folder / STATES).glob("step-*[0-9].safetensors"), key=lambda path: -int(path.stem[5:]))
+
+
+def could_continue(folder: Path, corpus: str) -> bool:
+    """Whether no saved state was trained on another corpus than the one with this key."""
+    for path in saved_states(folder):
+        with suppress(SafetensorError, LookupError, TypeError), safe_open(path, "pt") as file:
+            if file.metadata()["corpus"] != corpus:
+                return False
+    return True
 
 
 class Saver:

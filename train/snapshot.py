@@ -47,17 +47,18 @@ def inputs_key(config: Config, target: Pretrained) -> str:
 def keep_data(folder: Path, data: Data, inputs: str) -> None:
     """All but the training prompts, whose place the corpus takes."""
     held = {name: list(map(asdict, getattr(data.splits, name))) for name in ("selection", "test")}
-    record = {"format_version": FORMAT_VERSION, "inputs": inputs, "key": data.key, "summary": data.summary} | held
+    kept = {"inputs": inputs, "key": data.key, "summary": data.summary} | held
     with suppress(TypeError, ValueError):  # A row may hold what JSON cannot, such as a date. It is then read again.
-        write_json(folder / PROMPTS, record)
+        write_json(folder / PROMPTS, {"format_version": FORMAT_VERSION, "checksum": digest(kept), "kept": kept})
 
 
 def kept_data(config: Config, inputs: str) -> Data | None:
     with suppress(UserError):
         record = read_json(run_folder(config) / PROMPTS, FORMAT_VERSION)
-        if record["inputs"] == inputs:
-            selection, test = (list(map(_conversation, record[name])) for name in ("selection", "test"))
-            return Data(Splits((), selection, test), record["summary"], record["key"])
+        kept = record.get("kept", {})
+        if record.get("checksum") == digest(kept) and kept["inputs"] == inputs:
+            selection, test = (list(map(_conversation, kept[name])) for name in ("selection", "test"))
+            return Data(Splits((), selection, test), kept["summary"], kept["key"])
     return None
 
 

@@ -3,6 +3,7 @@
 import json
 import resource
 import shutil
+import sys
 import threading
 from pathlib import Path
 from signal import SIGKILL
@@ -103,9 +104,24 @@ def test_a_restart_needs_neither_the_tokenizers_work_nor_the_cache(command, job,
 
 @pytest.mark.parametrize("name", ["corpus.safetensors", "prompts.json"])
 def test_a_damaged_record_of_the_data_is_made_again(command, job, interrupted, name):
-    Path("run", name).write_bytes(Path("run", name).read_bytes()[:-4] + b"\1\0\0\0")
+    whole = Path("run", name).read_bytes()
+    damaged = whole.replace(b'"content"', b'"cnntent"') if name.endswith("json") else whole[:-4] + b"\1\0\0\0"
+    Path("run", name).write_bytes(damaged)
     command(*job, "run.dir=run")
     assert jobs.result("run") == jobs.result("whole")
+    assert whole != damaged != Path("run", name).read_bytes()
+
+
+def test_a_hub_data_set_that_changes_before_the_replies_are_written_is_refused(command, job, monkeypatch):
+    rows = [{"prompt": f"w{n} w{n + 1}"} for n in range(3, 30)]
+    monkeypatch.setattr("distill.data.readers._hub", lambda source: enumerate(rows))
+    job = [*job, "data.path=team/prompts", "run.dir=run"]
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("train.distill.build_corpus", lambda *_: sys.exit(143))
+        command(*job)
+    rows += [{"prompt": f"w{n} w{n}"} for n in range(3, 60)]
+    with pytest.raises(SystemExit, match="the prompts' content"):
+        command(*job)
 
 
 def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_path):
