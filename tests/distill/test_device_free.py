@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from distill.batch import Batch
 from distill.objectives.acceptance import Accept
+from distill.optim import Muon
 from distill.proposal import Shape
 from distill.runtime.cache import CachePool
 from distill.sampling import Sampler, Sampling
@@ -69,6 +70,7 @@ def test_a_step_and_a_round_stay_on_the_device(model, name):
     with Strays() as strays:
         trainer.loss(trainer.drafter, batch, features, 0.5)[0].backward()
         torch.nn.utils.clip_grad_norm_(trainer.drafter.parameters(), 1.0)
+        Muon([p for p in trainer.drafter.parameters() if p.ndim == 2], 0.1, 0.1, torch.float32).step()
         logits = round_of(target, trainer.drafter, META)()
     assert (strays.found, logits.shape) == (set(), (4, 64))
     assert all(p.grad is not None for p in trainer.drafter.parameters() if p.requires_grad)
