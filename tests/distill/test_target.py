@@ -139,3 +139,13 @@ def test_one_pass_reads_each_branch_of_a_tree_as_its_own_text(tmp_path, kernels,
     cache.keep(len(prompt), [0, 2, 4, 5, 7])
     after = target.logits(target.read(cache, torch.tensor([[40]]), [len(branches[7])]).final[0])
     assert_close(after[0], stock(torch.tensor([[*branches[7], 40]])).logits[0, -1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen2-window", "mistral-window", "gemma2"])
+def test_packed_documents_keep_the_models_windows_and_soft_caps(tmp_path, name):
+    """Gemma 2 has capped layers both with and without a window."""
+    kind, settings = KINDS[name]
+    target = tiny.load_target(tiny.save_model(tmp_path, kind, **settings), "stock")
+    stock, documents = target.source.load(attention="eager"), [list(range(3, 20)), list(range(40, 29, -1))]
+    expected = torch.cat([stock(torch.tensor([document])).logits[0] for document in documents])
+    assert_close(target.logits(target.read_packed(documents, ()).final), expected, atol=1e-4, rtol=0)

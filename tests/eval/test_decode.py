@@ -143,3 +143,15 @@ def test_a_tree_needs_fewer_rounds_than_the_chain(target, recipe, tmp_path, samp
     )
     assert sum(len(run.rounds) for run in trees) < sum(len(run.rounds) for run in chains)
     assert {max(run.proposed) for run in trees} == {16}
+
+
+def test_after_a_tree_the_draft_gets_the_features_of_the_accepted_branch(target, tmp_path, monkeypatch):
+    draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES["eagle3"]).drafter, tmp_path, target)
+    prompt, given = tiny.prompts(1, seed=1)[0], []
+    state = type(draft.start([1, 3], torch.zeros(1, 3 * target.config.hidden_size)))
+    commit = state.commit
+    monkeypatch.setattr(state, "commit", lambda self, tokens, taps: (given.append(taps), commit(self, tokens, taps)))
+    output = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(3, nodes=24)).output_ids
+    tokens = torch.tensor([[*prompt, *output[:-1]]])
+    plain = target.read(target.caches.lend(tokens), tokens, [0], draft.feature_layers).taps[0, len(prompt) :]
+    torch.testing.assert_close(torch.cat(given), plain, atol=1e-4, rtol=0)

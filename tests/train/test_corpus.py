@@ -154,3 +154,11 @@ def test_a_rows_own_response_goes_before_its_stripped_copy_in_later_history():
     rows = renderer.conversations([parse(row, {})[0] for row in (chats.said("Q", "A", "R", "B"), first)])
     replies = [renderer.tokenizer.decode(turn.reply) for turn in corpus._Turns(renderer, ()).of(rows, logged=True)]
     assert replies == ["<think></think>B</s>", "<think>so</think>A</s>"]
+
+
+def test_a_test_prompt_is_not_learnt_as_an_earlier_turn_of_other_conversations(documents):
+    """So many rows continue the opening differently that they are not held out with it."""
+    rows = [chats.said("w5", "w6", f"{word} w7") for word in WORDS]
+    found = documents(rows, f"eval.path={write_rows('test.jsonl', [{'prompt': 'w5'}])}")
+    assert len(found) > 10
+    assert (1, 5, 2, 3) not in {document.prompt for document in found}

@@ -8,6 +8,8 @@ from filelock import FileLock
 
 from distill.drafters.lm import Lm
 from distill.pretrained import Pretrained
+from eval.measure import Bench
+from eval.select import Race
 from tests import tiny
 from tests.tiny import read
 from train.step import Trainer
@@ -224,3 +226,41 @@ def test_a_gpu_experiment_runs_when_shrunk(command, small_job, tmp_path, name):
     assert (config["drafter.depth"], config["train.max_anchors"]) == (7, 512)
     assert report["sampling"]["temperature"] > 0
     assert ("DSpark" in report["draft_identity"]["architectures"][0]) == ("dspark" in name)
+
+
+def test_checkpoints_and_depths_are_chosen_on_the_selection_prompts_and_the_winner_is_tested(
+    command, small_job, monkeypatch
+):
+    decoded, count, time = {}, Bench.count, Bench.time
+
+    def recording(method):
+        def run(bench, decoders, prompts, label):
+            decoded.setdefault(label, set()).update(conversation.prompt for conversation in prompts)
+            return method(bench, decoders, prompts, label)
+
+        return run
+
+    monkeypatch.setattr(Bench, "count", recording(count))
+    monkeypatch.setattr(Bench, "time", recording(time))
+    monkeypatch.setattr(Race, "winner", property(lambda comparison: list(comparison.runs)[-1]))
+    command("distill", *small_job, "run.dir=run")
+    kept = read("run/prompts.json")["kept"]
+    selection, test = ({tuple(row["prompt"]) for row in kept[name]} for name in ("selection", "test"))
+    assert selection.isdisjoint(test)
+    assert decoded == {"Decoding": selection, "Selecting": selection, "Testing": test}
+    assert read("run/selection.json")["depth"] == read("run/report.json")["depth"] == 3
+
+
+def test_checkpoints_are_ranked_on_whole_chains(command, small_job):
+    job = [*small_job, "drafter=lm", "drafter.layers=4", "train.lr=1e-6", "select.evaluations=1", "run.test=false"]
+    command("distill", *job, "eval.min_confidence=1", "run.dir=run")
+    assert read("run/metrics.jsonl")[-1]["select/accept_length"] > 3  # Cut chains would give at most 2.
+
+
+@pytest.mark.parametrize("setting", ["train.depth_decay=0.1", "train.greedy_temperature=0.1"])
+def test_a_setting_of_the_loss_reaches_it(command, small_job, setting):
+    job = [*small_job, "train.max_steps=1", "eval.depths=[2]", "run.test=false"]
+    command("distill", *job, "run.dir=usual")
+    command("distill", *job, setting, "run.dir=other")
+    usual, other = (read(f"{run}/metrics.jsonl")[0]["train/loss"] for run in ("usual", "other"))
+    assert other != pytest.approx(usual, rel=1e-3)

@@ -1,0 +1,146 @@
+"""The two promises: programs written for a release keep working, and what it stored still opens.
+
+The release's own code, unpacked from the archive beside this file, writes everything that is compared here.
+"""
+
+import filecmp
+import importlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+from pkgutil import resolve_name
+
+import pytest
+from filelock import FileLock
+
+from tests import jobs, served, tiny
+from tests.released import program
+
+pytestmark = pytest.mark.slow
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    """What the release wrote, made once for all of pytest's workers."""
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "released"
+    with FileLock(f"{root}.lock"):
+        if not root.exists():
+            for name in ("half", "work"):
+                (root / name).mkdir(parents=True)
+            served.Runs(root).target.rename(root / "target")
+            with tarfile.open(HERE / "source-9e67c40.tar.xz") as archive:
+                archive.extractall(root / "source", **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+            environment = os.environ | {"PYTHONPATH": str(root / "source")}
+            subprocess.run([sys.executable, HERE / "program.py", root], cwd=root, env=environment, check=True)
+    return root
+
+
+@pytest.fixture
+def released(root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = tiny.read(root / "found.json")
+    assert found["code"] == str(root / "source" / "distill")
+    return found
+
+
+def accepts(now, then):
+    """Whether every call that fitted the parameters `then` fits those of `now`."""
+    kept, added = now[: len(then)], now[len(then) :]
+    same = all(new[:2] == old[:2] and new[2] >= old[2] for new, old in zip(kept, then, strict=False))
+    return len(kept) == len(then) and same and all(optional or "VAR" in kind for _, kind, optional in added)
+
+
+def test_every_public_name_is_at_its_old_path_and_takes_its_old_arguments(released):
+    assert len(released["surface"]) > 900
+    broken = []
+    for path, parameters in released["surface"].items():
+        try:
+            found = resolve_name(path) if ":" in path else importlib.import_module(path)
+        except (ImportError, AttributeError):
+            broken.append(f"{path} is gone")
+        else:
+            if parameters is not None and not accepts(program.parameters(found), parameters):
+                broken.append(f"{path} takes other arguments")
+    assert broken == []
+
+
+def test_a_released_program_gets_the_same_results(released, root):
+    assert program.library(root) == released["library"]
+
+
+def test_the_same_settings_give_the_same_folder(released):
+    assert released["folders"].items() <= program.folders().items()
+
+
+def test_the_releases_own_yaml_files_name_the_same_recipes_and_objectives(released, root):
+    for choice, folder in released["folders"].items():
+        group, name = choice.split("=")
+        for line in (root / "source" / "conf" / group / f"{name}.yaml").read_text().splitlines():
+            if line.startswith("_target_: "):
+                config = program.configured(choice, "seed=3", f"{group}._target_={line.split()[1]}")
+                assert str(program.run_folder(config)) == folder
+
+
+def test_released_drafts_export_to_the_same_bytes_and_cards(released, root):
+    assert program.exports(root) == released["exports"]
+
+
+@pytest.mark.parametrize("family", program.RUNS)
+def test_a_new_run_ends_with_the_releases_weights(command, root, family):
+    command("distill", *program.job(root, family), "run.dir=run")
+    assert jobs.result("run") == jobs.result(root / family)
+    assert filecmp.cmp("run/best/model.safetensors", root / family / "best/model.safetensors", shallow=False)
+
+
+@pytest.mark.parametrize("family", program.RUNS)
+def test_a_half_trained_run_is_found_and_resumes_to_the_same_weights(command, root, caplog, family):
+    shutil.copytree(root / "half/runs", "runs")
+    command("distill", *program.job(root, family))
+    (report,) = Path("runs").glob("*/report.json")
+    assert len(list(Path("runs").glob("default-*"))) == len(program.RUNS)
+    assert "Resuming after step 3" in caplog.text
+    assert jobs.result(report.parent) == jobs.result(root / family)
+
+
+@pytest.mark.parametrize("family", program.RUNS)
+def test_a_finished_run_stays_finished_and_its_draft_decodes_the_same(command, root, caplog, family):
+    shutil.copytree(root / family, "run")
+    command("distill", *program.job(root, family), "run.dir=run")
+    assert "This run is finished" in caplog.text
+    assert tiny.read("run/report.json") == tiny.read(root / family / "report.json")
+    command("eval", *program.job(root, family), "draft=run", "run.dir=again")
+    then, now = ([row["rounds"] for row in tiny.read(f"{run}/samples.jsonl")] for run in ("run", "again"))
+    assert now == then
+
+
+def test_the_releases_caches_are_used(command, root, caplog):
+    shutil.copytree(root / "cache", "cache")
+    before = sorted(Path("cache").rglob("*"))
+    command("prepare", *program.job(root, "eagle3"), "cache.dir=cache")
+    assert "12 cached, 0 to write" in caplog.text
+    assert sorted(Path("cache").rglob("*")) == before
+
+
+def test_the_released_commands_start_with_python_m(tmp_path):
+    modules = ["train.distill", "train.prepare", "train.export", "eval.run", "eval.plan", "eval.engine"]
+    script = (
+        "import runpy, sys\n"
+        f"for module in {json.dumps(modules)}:\n"
+        "    sys.argv = [module, 'seed=-1']\n"
+        "    try:\n"
+        "        runpy.run_module(module, run_name='__main__', alter_sys=True)\n"
+        "    except SystemExit as stop:\n"
+        "        print(stop.code)\n"
+    )
+    result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert result.stdout.count("Error: seed is -1") == len(modules)
+
+
+def test_the_released_launch_scripts_are_still_there(root):
+    assert not filecmp.dircmp(root / "source" / "launch", HERE.parents[1] / "launch").left_only
