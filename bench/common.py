@@ -15,13 +15,16 @@ from torch import Tensor
 
 from conf.entry import run_command
 from conf.schema import Config
-from distill.drafters.base import Proposer
-from distill.head import linear_of
+from distill.drafters.base import Corpus, Proposer
+from distill.drafters.proposal import Shape
 from distill.progress import progress
-from distill.proposal import Shape
 from distill.runtime.device import Runtime
-from distill.runtime.fused import tune
+from distill.runtime.fused import use_fast_kernels
 from distill.sampling import Sampler, Sampling
+from distill.targets import Target
+from distill.targets.head import linear_of
+from train.inputs import TrainingInputs
+from train.step import Trainer
 
 
 def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults: object) -> None:
@@ -34,20 +37,20 @@ def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults:
 
 
 def interleave(
-    arms: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
+    decoders: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, float]:
-    """Median seconds per arm, after one warm-up call each."""
-    seconds: dict[str, list[float]] = {name: [] for name in arms}
+    """Median seconds per decoder, after one warm-up call each."""
+    seconds: dict[str, list[float]] = {name: [] for name in decoders}
     for _ in progress("Timing", range(repeats + 1), leave=False):
-        for name, arm in arms.items():
+        for name, decoder in decoders.items():
             began = clock()
-            arm()
+            decoder()
             seconds[name].append(clock() - began)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
 class Limits:
-    """Probes of the machine, to be timed among the other arms."""
+    """Probes of the machine, to be timed among the other decoders."""
 
     def __init__(self, runtime: Runtime) -> None:
         place: dict[str, Any] = {"device": runtime.device, "dtype": runtime.dtype}
@@ -55,7 +58,7 @@ class Limits:
         self._square = torch.randn(size, size, **place)
         self.bytes, self.flops = 1 << 30, 2 * size**3
         memory = torch.ones(self.bytes // runtime.dtype.itemsize // 2048, 2048, **place)
-        layer = tune(linear_of(memory), runtime.kernels)
+        layer = use_fast_kernels(linear_of(memory), runtime.kernels)
         # The bandwidth is that of the faster way to read, so that a slow probe cannot flatter us.
         self.reads: dict[str, Callable[[], object]] = {"sum": memory.sum, "product": lambda: layer(memory[:1])}
 
@@ -67,7 +70,7 @@ class Limits:
 
 
 def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -> Callable[[], None]:
-    """An arm that is the draft's part of a greedy round, after `tokens`."""
+    """An decoder that is the draft's part of a greedy round, after `tokens`."""
     state, sampler = draft.start(tokens, taps[: len(tokens) - 1]), Sampler(Sampling())
 
     def one_round() -> None:
@@ -75,6 +78,13 @@ def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -
         state.commit(tokens[:1], taps[:1])
 
     return one_round
+
+
+def trainer_on(target: Target, config: Config, corpus: Corpus) -> Trainer:
+    """Build the config's trainer on a target that is loaded already."""
+    inputs = TrainingInputs(config)
+    inputs.target = target
+    return inputs.trainer(corpus)
 
 
 def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

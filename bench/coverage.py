@@ -5,15 +5,16 @@ import statistics
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
-from eval.inputs import load_bench, open_target, read_test_data
+from eval.inputs import Inputs
 from eval.stats import speedup
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    source = open_target(config)
-    prompts, bench = read_test_data(config, source).splits.test, load_bench(config, source)
+    inputs = Inputs(config)
+    source = inputs.source
+    prompts, bench = inputs.read_test_data().splits.test, inputs.bench
     chosen = [prompts[index % len(prompts)].prompt for index in range(options.pairs)]
-    first, second = bench.time({"first": bench.arm(), "second": bench.arm()}, chosen, "Timing").values()
+    first, second = bench.time({"first": bench.decoder(), "second": bench.decoder()}, chosen, "Timing").values()
     rows = []
     for size in map(int, options.sizes.split()):
         estimates = [speedup(first[i : i + size], second[i : i + size]) for i in range(0, len(first) - size + 1, size)]

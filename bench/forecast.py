@@ -14,17 +14,17 @@ from conf.schema import Config
 from distill.batch import Document
 from distill.files import read_json
 from eval.costs import round_costs, untrained
-from eval.inputs import load_bench, open_target
+from eval.inputs import Inputs
 from eval.plan import REPEATS, typical
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    folder, bench = Path(config.draft), load_bench(config, open_target(config))
+    folder, bench = Path(config.draft), Inputs(config).bench
     report, lines = read_json(folder / "report.json"), (folder / "samples.jsonl").read_text().splitlines()
     samples = [json.loads(line) for line in lines]
     prompts = [Document(tuple(sample["prompt_ids"]), ()) for sample in samples]
     document = typical(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
-    depth, draft = report["depth"], untrained(config.drafter, bench.target, document).tuned()
+    depth, draft = report["depth"], untrained(config.drafter, bench.target, document).prepare_for_inference()
     (cost,) = round_costs(bench, draft, [depth], document, REPEATS)
     predicted = cost.speedup(report["accept_length"])
     measured = report["speedup"]["value"]

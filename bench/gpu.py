@@ -14,19 +14,18 @@ from pathlib import Path
 import torch
 from transformers import DynamicCache
 
-from bench.common import Limits, drafting, interleave, run_benchmark, show
+from bench.common import Limits, drafting, interleave, run_benchmark, show, trainer_on
 from bench.synthetic import random_document, random_target
 from conf.schema import Config
 from distill.batch import Document
 from distill.drafters.base import Corpus
-from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
+from distill.drafters.block import DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.generation import ReplyWriter
 from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
-from distill.target import Features, Target
-from train.features import FeatureSource
-from train.step import build_trainer
+from distill.targets import Features, Target
+from distill.targets.generation import ReplyWriter
+from train.data.features import FeatureSource
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 RECIPES = {"eagle3": Eagle3Recipe(), "dflash": DflashRecipe(), "dspark": DsparkRecipe()}
@@ -41,7 +40,7 @@ def passes(target: Target, limits: Limits) -> None:
     model(tokens, past_key_values=stock_cache)
 
     def ours(cache: KVCache, width: int) -> None:
-        target.logits(target.read(cache, tokens[:, :width], [CONTEXT]).final)
+        target.logits(target.forward(cache, tokens[:, :width], [CONTEXT]).final)
 
     def stock(width: int) -> None:
         model(tokens[:, :width], past_key_values=stock_cache)
@@ -52,8 +51,8 @@ def passes(target: Target, limits: Limits) -> None:
         "ours, no graphs": functools.partial(ours, KVCache(replace(runtime, cuda_graphs=False))),
         "stock": stock,
     }
-    arms = {f"{name} {w}": functools.partial(path, w) for name, path in paths.items() for w in (1, DEPTH + 1)}
-    seconds = interleave({**limits.reads, **arms}, 20, runtime.clock)
+    decoders = {f"{name} {w}": functools.partial(path, w) for name, path in paths.items() for w in (1, DEPTH + 1)}
+    seconds = interleave({**limits.reads, **decoders}, 20, runtime.clock)
     weights = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear))
     floor = weights / limits.bandwidth(seconds)
     rows = [
@@ -88,17 +87,19 @@ def drafts(target: Target, config: Config) -> None:
             documents, functools.partial(_joined, {document: compute([document]) for document in documents})
         )
         torch.cuda.reset_peak_memory_stats()
-        trainer = build_trainer(replace(config, drafter=recipe), target, corpus)
-        arms: dict[str, Callable[[], object]] = {"step": functools.partial(trainer.step, 0)}
-        arms["features"] = functools.partial(compute, documents)
-        seconds = interleave(arms, 3, target.runtime.clock)
+        trainer = trainer_on(target, replace(config, drafter=recipe), corpus)
+        decoders: dict[str, Callable[[], object]] = {"step": functools.partial(trainer.step, 0)}
+        decoders["features"] = functools.partial(compute, documents)
+        seconds = interleave(decoders, 3, target.runtime.clock)
         peak = torch.cuda.max_memory_allocated() / 1e9
         taps = corpus.features(documents[:1]).taps
-        arms = {"draft": drafting(trainer.drafter.tuned(), documents[0].tokens[:CONTEXT], taps, DEPTH)}
-        seconds |= interleave(arms, 9, target.runtime.clock)
-        rates = [round(1024 * len(documents) / seconds[arm]) for arm in ("step", "features")]
+        decoders = {
+            "draft": drafting(trainer.drafter.prepare_for_inference(), documents[0].tokens[:CONTEXT], taps, DEPTH)
+        }
+        seconds |= interleave(decoders, 9, target.runtime.clock)
+        rates = [round(1024 * len(documents) / seconds[decoder]) for decoder in ("step", "features")]
         rows.append([f"{name}, {attention}", *rates, peak, 1e3 * seconds["draft"]])
-        del trainer, arms
+        del trainer, decoders
     columns = ["Family", "Training tokens/s", "Online features, tokens/s", "Peak, GB", f"Drafting {DEPTH} tokens, ms"]
     show(f"{len(documents)} documents of 1,024 tokens a step, half supervised; features at hand", columns, rows)
 

@@ -12,14 +12,14 @@ from conf.schema import Config
 from distill.data.conversation import Prompt
 from distill.drafters.loading import load_draft
 from distill.errors import require
-from distill.pretrained import Pretrained
+from distill.targets import Pretrained
 from eval.decode import Decoded
-from eval.inputs import load_bench, open_target, read_test_data
-from eval.measure import Arm
+from eval.inputs import Inputs
+from eval.measure import Decoder
 from eval.stats import accept_length, speedup
 
 
-def assisted(model: Any, assistant: Any) -> Arm:
+def assisted(model: Any, assistant: Any) -> Decoder:
     def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
         tokens, began = torch.tensor([prompt], device=model.device), time.perf_counter()
         settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "assistant_model": assistant}
@@ -34,24 +34,25 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     require(
         config.draft and sibling and config.sampling.greedy, "This needs draft=, drafter.model= and greedy decoding."
     )
-    source = open_target(config)
-    prompts, bench = read_test_data(config, source).splits.test, load_bench(config, source)
+    inputs = Inputs(config)
+    source = inputs.source
+    prompts, bench = inputs.read_test_data().splits.test, inputs.bench
     target, runtime = bench.target, bench.target.runtime
     distilled, untrained = (load_draft(str(name), target) for name in (config.draft, sibling))
     depth, fixed = max(config.eval.depths), replace(bench, min_confidence=0.0)
-    arms = {
-        "plain": bench.arm(),
-        "distilled": bench.arm(distilled, depth),
-        "untrained sibling": bench.arm(untrained, depth),
+    decoders = {
+        "plain": bench.decoder(),
+        "distilled": bench.decoder(distilled, depth),
+        "untrained sibling": bench.decoder(untrained, depth),
     }
     stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (source.name, str(sibling)))
     extras = {
-        f"distilled, always {options.fixed_depth} tokens": fixed.arm(distilled, options.fixed_depth),
+        f"distilled, always {options.fixed_depth} tokens": fixed.decoder(distilled, options.fixed_depth),
         "stock assisted": assisted(*stock),
     }
     few = options.stock_prompts  # The extras take as long as all the others together.
-    runs = bench.time(arms | extras, prompts[:few], "With stock")
-    for name, more in bench.time(arms, prompts[few:], "Without").items() if prompts[few:] else ():
+    runs = bench.time(decoders | extras, prompts[:few], "With stock")
+    for name, more in bench.time(decoders, prompts[few:], "Without").items() if prompts[few:] else ():
         runs[name] += more
 
     rows = []

@@ -11,43 +11,44 @@ from dataclasses import replace
 
 import torch
 
-from bench.common import drafting, interleave, run_benchmark, show
+from bench.common import drafting, interleave, run_benchmark, show, trainer_on
 from conf.schema import Config
 from distill.drafters.base import Corpus
 from distill.progress import progress
 from distill.runtime.cache import KVCache
-from eval.inputs import load_bench
-from eval.predict import predicted_accept_length
-from train.corpus import build_corpus
-from train.prepare import check_inputs
-from train.step import build_trainer
+from train.inputs import TrainingInputs
+from train.predict import Replay, pooled
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    source, data = check_inputs(config)
-    target, depths = load_bench(config, source).target, config.eval.depths
-    corpus = build_corpus(config, target, data.splits.training)
+    inputs = TrainingInputs(config)
+    inputs.check()
+    source, data = inputs.source, inputs.read_data()
+    target, depths = inputs.target, config.eval.depths
+    corpus = inputs.corpus(data.splits.training)
     seen, unseen = corpus.documents[: -options.replies], corpus.documents[-options.replies :]
     prompt, cache = seen[0].prompt, KVCache(target.runtime)
 
     def verify(depth: int) -> None:
         tokens = torch.tensor([prompt[: depth + 1]], device=target.runtime.device)
-        target.logits(target.read(cache, tokens, [len(prompt)]).final)
+        target.logits(target.forward(cache, tokens, [len(prompt)]).final)
 
-    arms: dict[str, Callable[[], object]] = {f"verify {d}": functools.partial(verify, d) for d in (0, *depths)}
+    decoders: dict[str, Callable[[], object]] = {f"verify {d}": functools.partial(verify, d) for d in (0, *depths)}
     lengths = {}
     for shape in options.shapes.split():
         layers, vocabulary, steps = (None if part == "all" else int(part) for part in shape.split("/"))
         recipe = replace(config.drafter, layers=layers, vocab_size=vocabulary)
         settings = replace(config, drafter=recipe, train=replace(config.train, max_steps=steps or 1))
-        trainer = build_trainer(settings, target, Corpus(seen, corpus.features))
+        trainer = trainer_on(target, settings, Corpus(seen, corpus.features))
         for step in progress(f"Training {shape}", range(steps or 0)):
             trainer.step(step)
         for depth in depths:
             replies = Corpus(unseen, corpus.features)
-            lengths[shape, depth] = predicted_accept_length(trainer.drafter, trainer.loss.teacher, replies, depth)
-        arms[shape] = drafting(trainer.drafter.tuned(), prompt, torch.zeros(len(prompt), 0), depths[-1])
-    seconds, rows = interleave(arms, 9, target.runtime.clock), []
+            lengths[shape, depth] = pooled(Replay(target, config.sampling).counts(trainer.drafter, replies, depth))
+        decoders[shape] = drafting(
+            trainer.drafter.prepare_for_inference(), prompt, torch.zeros(len(prompt), 0), depths[-1]
+        )
+    seconds, rows = interleave(decoders, 9, target.runtime.clock), []
     for (shape, depth), length in lengths.items():
         token = seconds[shape] / depths[-1]
         estimate = length * seconds["verify 0"] / (seconds[f"verify {depth}"] + depth * token)

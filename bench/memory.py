@@ -11,13 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from bench.common import run_benchmark, show
+from bench.common import run_benchmark, show, trainer_on
 from bench.synthetic import random_document, random_target
 from conf.schema import Config
 from distill.drafters.base import Corpus
 from distill.runtime.device import Runtime
-from train.features import FeatureSource
-from train.step import build_trainer
+from train.data.features import FeatureSource
 
 VOCABULARIES = (151936, 1000)
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
@@ -33,7 +32,7 @@ def peak_megabytes(config: Config, vocabulary: int, tokens: int) -> float:
         target = random_target(Path(folder), Runtime.choose("cpu"), vocab_size=vocabulary, **SIZES, **HEADS)
         documents = [random_document(target, 16, tokens + 1)]
         features = FeatureSource(target, config.drafter.feature_layers(target.source))(documents)
-        trainer = build_trainer(config, target, Corpus(documents, lambda _: features))
+        trainer = trainer_on(target, config, Corpus(documents, lambda _: features))
         before = status("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         trainer.step(0)

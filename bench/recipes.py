@@ -23,10 +23,10 @@ from conf.schema import Config
 from conf.validate import to_config
 from distill.drafters.loading import locate
 from distill.files import read_json, write_json
-from eval.inputs import load_bench, open_target, read_data
-from eval.predict import Replay
+from eval.inputs import Inputs
 from eval.stats import paired_ratio
-from train.corpus import build_corpus
+from train.inputs import TrainingInputs
+from train.predict import Replay
 
 _COLUMNS = ("Change", "Steps", "Minutes", "Selection", "Against the first row", "Test", "Against the first row")
 
@@ -46,18 +46,19 @@ class Scorer:
             replay, splits = self._inputs(config)
             family, source = locate(str(folder))
             draft = family.load(source, replay.target)
-            corpora = {name: build_corpus(config, replay.target, getattr(splits, name)) for name in self.prompts}
+            inputs = TrainingInputs(config)
+            inputs.target = replay.target
+            corpora = {name: inputs.corpus(getattr(splits, name)) for name in self.prompts}
             write_json(path, {name: replay.counts(draft, corpus, self.depth) for name, corpus in corpora.items()})
         logged = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
         return read_json(path) | [row for row in logged if "train/seconds" in row][-1]
 
     def _inputs(self, config: Config) -> Any:
         if (key := str(config.sampling)) not in self._shared:
-            source = open_target(config)
             select = replace(config.select, limit=self.prompts["selection"])
             wider = replace(config, select=select, eval=replace(config.eval, limit=self.prompts["test"]))
-            replay = Replay(load_bench(config, source).target, config.sampling)
-            self._shared[key] = replay, read_data(wider, source).splits
+            replay = Replay(Inputs(config).target, config.sampling)
+            self._shared[key] = replay, Inputs(wider).read_data().splits
         return self._shared[key]
 
 

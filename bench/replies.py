@@ -11,13 +11,13 @@ from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
 from distill.batch import shared_length
 from distill.data.conversation import Prompt
-from distill.generation import ReplyWriter
 from distill.sampling import Sampling
-from eval.inputs import load_bench, open_target, read_data
+from distill.targets.generation import ReplyWriter
+from eval.inputs import Inputs
 
 
 def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
-    """Returns the reply tokens, as the other arms do."""
+    """Returns the reply tokens, as the other decoders do."""
     width, kept = max(map(len, prompts)), []
     tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
@@ -44,15 +44,16 @@ def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig
 
 @torch.no_grad()
 def measure(config: Config, options: argparse.Namespace) -> None:
-    source = open_target(config)
-    prompts, target = [c.prompt for c in read_data(config, source).splits.training], load_bench(config, source).target
+    inputs = Inputs(config)
+    source = inputs.source
+    prompts, target = [c.prompt for c in inputs.read_data().splits.training], inputs.target
     runtime, taps, stops = target.runtime, config.drafter.feature_layers(source), sorted(target.stop_tokens)
     model, limits = source.load(runtime.dtype, runtime.device), Limits(runtime)
     settings = GenerationConfig(
         max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
     writer = ReplyWriter(target, Sampling(), config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
-    arms = {
+    decoders = {
         "ours": lambda group: sum(len(document.reply) for document, _ in writer.write(group)),
         "static batch": lambda group: static_batch(model, group, settings, taps),
         "generate_batch": lambda group: generate_batch(model, group, settings),
@@ -62,17 +63,17 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for first in range(0, options.batches * options.batch, options.batch):
         group = prompts[first : first + options.batch]
         prefilled += sum(map(len, group)) - (len(group) - 1) * shared_length(*group)
-        for name, arm in arms.items():
+        for name, decoder in decoders.items():
             if name == "generate_batch" and first:  # It is only for scale, and slow.
                 continue
             rates.append(limits.flops / interleave({"": limits.multiply}, 5, runtime.clock)[""])
             began = runtime.clock()
-            tokens[name] += arm(group)
+            tokens[name] += decoder(group)
             seconds[name] += runtime.clock() - began
 
     body = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
     flops = 2 * (body * (prefilled + tokens["ours"]) + target.head_weight.numel() * tokens["ours"])
-    speeds = {name: tokens[name] / seconds[name] for name in arms} | {"limit": tokens["ours"] * max(rates) / flops}
+    speeds = {name: tokens[name] / seconds[name] for name in decoders} | {"limit": tokens["ours"] * max(rates) / flops}
     rows = [
         [name, speed, speed / speeds["static batch"], 100 * speed / speeds["limit"]] for name, speed in speeds.items()
     ]

@@ -12,12 +12,13 @@ from conf.schema import Config
 from distill.drafters.base import Drafter
 from distill.drafters.loading import LOOKUP, load_draft
 from distill.runtime.cache import KVCache
-from eval.inputs import load_bench, open_target, read_test_data
+from eval.inputs import Inputs
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    source = open_target(config)
-    prompts, bench = read_test_data(config, source).splits.test[: options.prompts], load_bench(config, source)
+    inputs = Inputs(config)
+    source = inputs.source
+    prompts, bench = inputs.read_test_data().splits.test[: options.prompts], inputs.bench
     target, draft = bench.target, load_draft(config.draft or LOOKUP, bench.target)
     clock = target.runtime.clock
     passes: list[tuple[float, float]] = []
@@ -41,7 +42,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         for index, prompt in enumerate(c.prompt for c in [prompts[0], *prompts]):
             for depth in depths:
                 passes.clear()
-                run = bench.arm(draft if depth else None, depth)(prompt, bench.max_new_tokens)
+                run = bench.decoder(draft if depth else None, depth)(prompt, bench.max_new_tokens)
                 seconds = run.seconds - run.prefill_seconds
                 first_round = clock() - seconds
                 if index:  # The first is the warm-up.

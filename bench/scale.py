@@ -12,20 +12,23 @@ from pathlib import Path
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
-from eval.inputs import open_target, read_data
+from eval.inputs import Inputs
 
 
 def _read(config: Config) -> tuple[float, float, int, int]:
-    source = open_target(config)
+    inputs = Inputs(config)
+    source = inputs.source
     source.tokenizer  # noqa: B018  Loading it is no part of the time.
     began = time.perf_counter()
-    data = read_data(config, source)
+    data = inputs.read_data()
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return seconds, peak, data.summary["kept"], sum(len(c.prompt) for c in data.splits.test) // len(data.splits.test)
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    vocabulary = sorted(word for word in open_target(config).tokenizer.get_vocab() if word.isascii() and word.isalnum())
+    vocabulary = sorted(
+        word for word in Inputs(config).source.tokenizer.get_vocab() if word.isascii() and word.isalnum()
+    )
     rng, rows = random.Random(0), list[list[float]]()
     for count in map(int, options.rows.split()):
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:

@@ -11,31 +11,33 @@ from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
 from distill.runtime.cache import KVCache
 from distill.sampling import argmax
-from eval.inputs import load_bench, open_target
+from eval.inputs import Inputs
 
 WIDTHS = (1, 6, 8, 16)
 
 
 @torch.no_grad()
 def measure(config: Config, options: argparse.Namespace) -> None:
-    target = load_bench(config, open_target(config)).target
+    target = Inputs(config).target
     runtime, context = target.runtime, options.context
     model, limits = target.source.load(runtime.dtype, runtime.device), Limits(runtime)
     tokens = torch.randint(target.vocab_size, (1, context + max(WIDTHS)), device=runtime.device)
     cache, stock_cache = KVCache(runtime), DynamicCache()
-    target.read(cache, tokens[:, :context], [0])
+    target.forward(cache, tokens[:, :context], [0])
     model(tokens[:, :context], past_key_values=stock_cache)
 
     def ours(width: int) -> None:
-        argmax(target.logits(target.read(cache, tokens[:, context : context + width], [context]).final))
+        argmax(target.logits(target.forward(cache, tokens[:, context : context + width], [context]).final))
 
     def stock(width: int) -> None:
         argmax(model(tokens[:, context : context + width], past_key_values=stock_cache).logits)
         stock_cache.crop(-width)
 
-    arms: dict[str, Callable[[], object]] = dict(limits.reads)
-    arms |= {f"{path.__name__} {width}": functools.partial(path, width) for path in (ours, stock) for width in WIDTHS}
-    seconds = interleave(arms, options.repeats, runtime.clock)
+    decoders: dict[str, Callable[[], object]] = dict(limits.reads)
+    decoders |= {
+        f"{path.__name__} {width}": functools.partial(path, width) for path in (ours, stock) for width in WIDTHS
+    }
+    seconds = interleave(decoders, options.repeats, runtime.clock)
 
     bandwidth = limits.bandwidth(seconds)
     floor = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear)) / bandwidth

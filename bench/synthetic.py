@@ -8,9 +8,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from distill.batch import Document
-from distill.pretrained import Pretrained
 from distill.runtime.device import Runtime
-from distill.target import Target
+from distill.targets import Pretrained, Target
 
 
 def random_target(folder: Path, runtime: Runtime, **sizes: Any) -> Target:

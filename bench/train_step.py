@@ -15,16 +15,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from bench.common import Limits, interleave, run_benchmark, show
+from bench.common import Limits, interleave, run_benchmark, show, trainer_on
 from conf.schema import Config
 from distill.batch import Batch
 from distill.drafters.eagle3 import Eagle3
+from distill.drafters.vocab import vocabulary_maps
 from distill.errors import require
-from distill.vocab import vocabulary_maps
-from eval.inputs import load_bench
-from train.corpus import build_corpus
-from train.prepare import check_inputs
-from train.step import Trainer, build_trainer
+from train.inputs import TrainingInputs
+from train.step import Trainer
 
 
 def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
@@ -76,13 +74,15 @@ def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> It
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    source, data = check_inputs(config)
-    target, size = load_bench(config, source).target, config.train.batch_size
-    whole = build_corpus(config, target, data.splits.training[:size])
+    inputs = TrainingInputs(config)
+    inputs.check()
+    source, data = inputs.source, inputs.read_data()
+    target, size = inputs.target, config.train.batch_size
+    whole = inputs.corpus(data.splits.training[:size])
     trainers = {}
     for optimizer in ("adamw", "muon"):
         settings = replace(config, train=replace(config.train, optimizer=optimizer))
-        trainers[optimizer] = build_trainer(settings, target, whole)
+        trainers[optimizer] = trainer_on(target, settings, whole)
     draft, limits = trainers["adamw"].drafter, Limits(target.runtime)
     if not isinstance(draft, Eagle3):
         raise SystemExit("This benchmark is for drafter=eagle3.")
@@ -90,16 +90,16 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     job = {"target": source.name, "taps": draft.feature_layers, "depth": config.drafter.depth}
     job["train_head"] = config.drafter.train_head
 
-    arms: dict[str, Callable[[], object]] = {
+    decoders: dict[str, Callable[[], object]] = {
         f"ours, {name}": functools.partial(t.step, 0) for name, t in trainers.items()
     }
     with peer(options.peer_python, trainers["adamw"], batch, job) if options.peer_python else nullcontext() as step:
         if step:
-            arms |= {
+            decoders |= {
                 f"speculators, adamw, {count} documents a pass": functools.partial(step, count)
                 for count in (size, 2, 1)
             }
-        seconds = interleave(arms | {"matmul": limits.multiply}, options.repeats, target.runtime.clock)
+        seconds = interleave(decoders | {"matmul": limits.multiply}, options.repeats, target.runtime.clock)
 
     rate, flops = limits.flops / seconds.pop("matmul"), useful_flops(draft, batch, config.drafter.depth)
     rows = [[name, round(len(batch.tokens) / time), 100 * flops / time / rate] for name, time in seconds.items()]

@@ -5,9 +5,11 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import hydra
 import torch
@@ -19,12 +21,10 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from conf import ranks
 from conf.schema import Config
-from conf.signals import exit_on_signals
 from conf.validate import check_user_files, explain, to_config
-from distill.errors import UserError, first_line
-from distill.files import digest
+from distill import UserError, digest, first_line, log
+from distill.job import exit_on_signals, ranks
 
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
@@ -35,44 +35,57 @@ _OUT_OF_MEMORY = (
     "The GPU ran out of memory. Raise target.shards, or lower eval.max_new_tokens or data.max_prompt_tokens. "
     "Those two start a training run anew; eval.run measures its best/ with them."
 )
+MISTAKES = (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError, torch.OutOfMemoryError)
 
 
 def run_command(job: Callable[[Config], int | None]) -> None:
-    """A job may return an exit code. A sweep runs to its end, and exits with the highest."""
+    """Run a job on the command line's config, and exit with its code. A sweep exits with the highest."""
     codes, group = [0], f"sweep-{digest(sys.argv[1:])[:10]}"  # A sweep that is repeated keeps its group.
+    full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
     @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")
-    @_short_errors()  # Inside too, or Hydra would first print all the overrides.
+    @_short_errors(full_errors)  # Inside too, or Hydra would first print all the overrides.
     @ranks.lost_ranks()
     def composed(values: DictConfig) -> None:
-        runtime = HydraConfig.get().runtime
-        folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
-        check_user_files(runtime.choices, folders)
-        config = to_config(values)
-        config.run.name = config.run.name or runtime.choices.get("experiment")
         sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
-        config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or (group if sweeping else None)
-        ranks.join(config)
+        config = checked_config(values, HydraConfig.get())
+        config.wandb.group = config.wandb.group or (group if sweeping else None)
+        ranks.connect(config.target.shards, config.runtime.device, config.distributed.timeout_minutes)
         _set_up_logging()
         try:
             codes.append(job(config) or 0)
         except UserError as error:
             if not sweeping or ranks.count() > 1:  # The other ranks may not have failed.
                 raise
-            print(f"Error: {error}", file=sys.stderr)
+            print(traceback.format_exc() if full_errors else f"Error: {error}", file=sys.stderr)
             codes.append(1)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may know only ASCII.
         sys.stdout.reconfigure(errors="backslashreplace")
     _set_up_logging()
-    sys.argv[1:] = map(_quoted, sys.argv[1:])
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
+    sys.argv[1:] = map(quote_override, sys.argv[1:])
     exit_on_signals()
-    with _short_errors(), ranks.lost_ranks():
-        composed()
-        ranks.leave()
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
+    try:
+        with _short_errors(full_errors), ranks.lost_ranks():
+            composed()
+            ranks.leave()
+    finally:
+        os.environ["HYDRA_FULL_ERROR"] = str(int(full_errors))
     if max(codes):
         sys.exit(max(codes))
+
+
+def checked_config(values: DictConfig, hydra_settings: Any) -> Config:
+    """Turn what Hydra composed into a checked config, with the experiment's name and the keys that the user set."""
+    runtime = hydra_settings.runtime
+    folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
+    given = check_user_files(runtime.choices, folders)
+    config = to_config(values)
+    config.given = frozenset(given | {each.partition("=")[0].lstrip("+") for each in hydra_settings.overrides.task})
+    config.run.name = config.run.name or runtime.choices.get("experiment")
+    config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or None
+    return config
 
 
 def overridden(key: str) -> bool:
@@ -81,17 +94,21 @@ def overridden(key: str) -> bool:
 
 
 @contextmanager
-def _short_errors() -> Iterator[None]:
+def _short_errors(full_errors: bool) -> Iterator[None]:
+    """Exit with a message in place of a traceback, unless the user asks for `full_errors`."""
     try:
         yield
-    except (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError, torch.OutOfMemoryError) as error:
-        sys.exit(f"Error: {_message(error)}")
+    except MISTAKES as error:
+        if full_errors:
+            raise
+        sys.exit(f"Error: {error_message(error)}")
     except KeyboardInterrupt:
         print("\nInterrupted. The same command resumes.", file=sys.stderr)
         sys.exit(130)
 
 
-def _message(error: BaseException) -> str:
+def error_message(error: BaseException) -> str:
+    """Put a user's mistake into words that name its cause and its fix."""
     cause = error.__cause__ or error.__context__
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
@@ -106,8 +123,8 @@ def _message(error: BaseException) -> str:
     return str(error)
 
 
-def _quoted(argument: str) -> str:
-    """Hydra's grammar refuses many paths, and reads the revision 1234e56 as a number. A comma stays a sweep."""
+def quote_override(argument: str) -> str:
+    """Quote paths and names, which Hydra's grammar may refuse or read as numbers. A comma still means a sweep."""
     if re.match(_OPEN_KEYS, argument):
         return f"++{argument}"  # These hold any key, which Hydra would otherwise ask a + for.
     match = re.fullmatch(rf"({_TEXT_KEYS})=([^'\",$\\]+)", argument)
@@ -118,6 +135,5 @@ def _quoted(argument: str) -> str:
 
 def _set_up_logging() -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    for package in ("distill", "eval", "train", "__main__"):
-        logging.getLogger(package).setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
+    log.setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
     transformers.logging.disable_progress_bar()

@@ -1,33 +1,26 @@
-"""A run's folder: its name, its lock, and the settings that it belongs to."""
+"""Which settings identify a run, which folder they lead to, and how a stored run keeps its own."""
 
+import copy
 import dataclasses
+import glob
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from conf import ranks
 from conf.schema import Config
-from distill.errors import UserError, require
-from distill.files import digest, read_json, remove_leftovers, write_json
+from distill import UserError, digest, require
+from distill.job import read_settings
 
-SETTINGS_FILE = "settings.json"
-_FORMAT_VERSION = 1
-_WRITTEN = (
-    *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
-    *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
-)
+Changes = dict[str, tuple[Any, Any]]  # By key: the stored value, and the present one.
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
     *("run.", "wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
     *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
-    "data.max_bad_share.",
+    *("eval.min_confidence.", "data.max_bad_share.", "serve.", "export.", "format."),
     *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
     *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs.", "runtime.attention."),
-    *("serve.", "export.", "format."),
     *("distributed.", "target.shards.", "train.checkpoint_activations.", "train.keep_states."),
     *("train.micro_batch_tokens.", "train.micro_batch_anchors."),
     *("train.chunk.", "train.log_every.", "train.save_minutes."),
@@ -35,30 +28,26 @@ _FREE = (
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
-    """A config by its dotted keys. The drafter and the objective are named by their classes."""
+    """Return a config by its dotted keys. A recipe or an objective goes by its `stable_name`, or else by its path."""
     if dataclasses.is_dataclass(value):
-        is_choice = key.startswith(("drafter", "objective"))
-        value = vars(value) | ({"_target_": f"{type(value).__module__}.{type(value).__name__}"} if is_choice else {})
+        kind = type(value)
+        name = vars(kind).get("stable_name", f"{kind.__module__}.{kind.__name__}")
+        named = {"_target_": name} if key.startswith(("drafter", "objective")) else {}
+        value = {k: v for k, v in vars(value).items() if key or k != "given"} | named
     if not isinstance(value, dict):
         return {key: value}
     return {k: v for name, part in value.items() for k, v in flatten(part, f"{key}.{name}".lstrip(".")).items()}
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    """What decides the result of training.
-
-    Keys at their defaults are left out, so that a release that adds a key still finds the runs made before it.
-    """
+    """Return the keys that decide the result of training and are not at their defaults."""
     defaults = flatten(Config(drafter=_defaults(config.drafter), objective=_defaults(config.objective)))
-    return {
-        key: value
-        for key, value in flatten(config).items()
-        if not f"{key}.".startswith(_FREE) and (key.endswith("_target_") or defaults.get(key) != value)
-    }
+    deciding = ((key, value) for key, value in flatten(config).items() if not f"{key}.".startswith(_FREE))
+    return {key: value for key, value in deciding if key.endswith("_target_") or defaults.get(key) != value}
 
 
 def decoding_of(config: Config) -> dict[str, Any]:
-    """What decides the result of timing, though not of training."""
+    """Return the keys that choose the way of verifying. They change a timing, but not what is trained."""
     return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
 
 
@@ -67,78 +56,69 @@ def _defaults(choice: Any) -> dict[str, Any]:
 
 
 def run_folder(config: Config, job: str | None = None) -> Path:
-    """`job` names a command that measures, and so gets a folder apart from training's."""
+    """Return `run.dir`, or a folder named by the settings. `job` names a command other than training."""
     name, identity = (config.run.name or "default").replace("/", "-"), settings_of(config)
-    if job:
-        name, identity = f"{name}-{job}", identity | {"draft": config.draft, "limit": config.eval.limit}
-        identity |= flatten(config.runtime) | decoding_of(config)
-    return Path(config.run.dir or f"runs/{name}-{digest(identity)[:10]}").expanduser()
+    if config.run.dir:
+        return Path(config.run.dir).expanduser()
+    if job is None:
+        return _training_folder(config, name, identity)
+    identity |= {"draft": config.draft, "limit": config.eval.limit} | flatten(config.runtime) | decoding_of(config)
+    identity |= {"eval.min_confidence": config.eval.min_confidence} if config.eval.min_confidence else {}
+    return Path(f"runs/{name}-{job}-{digest(identity)[:10]}")
 
 
-@contextmanager
-def open_run(config: Config, job: str | None = None) -> Iterator[Path]:
-    """The run's folder, which rank 0 locks against a second job."""
-    folder = run_folder(config, job)
-    with ExitStack() as held:
-        ranks.on_main(lambda: _claim(folder, held))
-        require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")
-        yield folder
+def _training_folder(config: Config, name: str, identity: dict[str, Any]) -> Path:
+    """Prefer a stored run with these settings. Its hash may differ, since the hash depends on the defaults."""
+    usual, matches = Path(f"runs/{name}-{digest(identity)[:10]}"), []
+    for folder in usual.parent.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 10}"):
+        with suppress(UserError):
+            if (record := read_settings(folder)) and not _changes(record, config)[1]:
+                has_other_cut = record["config"]["eval.min_confidence"] != config.eval.min_confidence
+                matches.append((has_other_cut, folder != usual, folder))
+    if matches or not read_settings(usual):
+        return min(matches)[2] if matches else usual
+    # The user asks for a value that is the default now, and that was not when the run in `usual` began.
+    return usual.with_name(f"{name}-{digest([identity, _changes(read_settings(usual), config)[1]])[:10]}")
 
 
-@contextmanager
-def open_measurement(config: Config, job: str, summary: dict[str, Any]) -> Iterator[Path]:
-    """The folder of a command that writes a report of its own, with `summary` as its data.json."""
-    with open_run(config, job) as folder:
-        require(
-            not (folder / SETTINGS_FILE).exists(),
-            f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.",
-        )
-        ranks.on_main(lambda: write_json(folder / "data.json", summary))
-        yield folder
+def as_begun(config: Config, folder: Path) -> Config:
+    """Return the config with the defaults that the run in `folder` began with. Refuse any other difference."""
+    if not (record := read_settings(folder)):
+        return config
+    defaults, conflicts = _changes(record, config)
+    require_unchanged(folder, conflicts)
+    config = copy.deepcopy(config)
+    for key, owner, field in _fields(config):
+        if key in defaults:
+            setattr(owner, field.name, defaults[key][0])
+    return config
 
 
-def _claim(folder: Path, held: ExitStack) -> None:
-    require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
-    _require_ours(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
-    except Timeout:
-        raise UserError(f"Another job is running in {folder}. Wait for it, or choose another run.dir.") from None
-    for part in (".", "checkpoints", "states"):
-        remove_leftovers(folder / part)
+def require_unchanged(folder: Path, changes: Changes) -> None:
+    """Refuse to continue a run under other settings, and name them."""
+    named = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in sorted(changes.items()))
+    require(not changes, f"{folder} holds a run with other settings: {named}. Choose another run.dir.")
 
 
-def _require_ours(folder: Path) -> None:
-    """Every command writes data.json first, so a folder without ours holds someone else's files."""
-    with suppress(UserError):
-        if {"format_version", "rejected"} <= read_json(folder / "data.json").keys():
-            return
-    taken = ", ".join(name for name in _WRITTEN if (folder / name).exists())
-    require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
+def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
+    """Compare a stored run with a config. Return the keys whose default has changed, and those that conflict."""
+    then, now, fields = record["config"], flatten(config), {key: field for key, _, field in _fields(config)}
+    defaults, conflicts = Changes(), Changes()
+    for key in now.keys() | (then.keys() & record["settings"].keys()):
+        field, new = fields.get(key), now.get(key)
+        default = field and (field.default_factory() if callable(field.default_factory) else field.default)
+        # A run from before a key existed behaves as the key's `absent` value says, or else as its default.
+        old = then.get(key, field and field.metadata.get("absent", default))
+        if old != new and not f"{key}.".startswith(_FREE):
+            is_unset = field and new == default and key not in config.given and key not in record["settings"]
+            (defaults if is_unset else conflicts)[key] = old, new
+    return defaults, conflicts
 
 
-def require_same_settings(folder: Path, settings: dict[str, Any]) -> None:
-    """Refuse to continue a run under other settings. Only keys that one side lacks count as defaults."""
-    if not (folder / SETTINGS_FILE).exists():
-        return
-    stored = read_json(folder / SETTINGS_FILE, _FORMAT_VERSION)["settings"]
-    changes = [
-        f"{key} ({stored.get(key, 'default')} -> {settings.get(key, 'default')})"
-        for key in sorted(stored.keys() | settings.keys())
-        if stored.get(key, "default") != settings.get(key, "default")
-    ]
-    require(not changes, f"{folder} holds a run with other settings: {', '.join(changes)}. Choose another run.dir.")
-
-
-def require_same_weights(folder: Path, fingerprint: str) -> None:
-    if (folder / SETTINGS_FILE).exists():
-        same = read_json(folder / SETTINGS_FILE)["weights"] == fingerprint
-        require(
-            same, f"{folder} holds a run on other weights of the target or the starting draft. Choose another run.dir."
-        )
-
-
-def record_settings(folder: Path, settings: dict[str, Any], fingerprint: str, config: Config) -> None:
-    record = {"settings": settings, "weights": fingerprint, "config": flatten(config)}
-    write_json(folder / SETTINGS_FILE, {"format_version": _FORMAT_VERSION} | record)
+def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """Yield every dataclass field in a config, with its dotted key and the object that holds it."""
+    if dataclasses.is_dataclass(value):
+        yield from ((prefix + field.name, value, field) for field in dataclasses.fields(value))
+        value = vars(value)
+    for name, part in value.items() if isinstance(value, dict) else ():
+        yield from _fields(part, f"{prefix}{name}.")

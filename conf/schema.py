@@ -1,157 +1,60 @@
-"""Every config key, with its type, default and allowed values. docs/configuration.md says what each means."""
+"""Every config key, with its type, default and allowed values. docs/configuration.md says what each means.
+
+When a new key's default changes what is trained, give its field `metadata={"absent": value}`, with the value that
+trains as before. Runs that began without the key then resume with that value.
+"""
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
-from distill.errors import require
+from distill import Sampling, require
+from distill.engines import engines
 from distill.runtime.device import KERNELS, PRECISIONS
-from distill.sampling import Sampling
+
+Rule = tuple[Callable[[Any], object], str]  # A test of a value, and the words for the values that pass it.
 
 
-class _Rules:
-    """Checks on the keys of one section. A key that is null passes."""
-
-    def __init__(self, section: str, values: object) -> None:
-        self.section, self.values = section, vars(values)
-
-    def between(self, low: float, high: float, *keys: str) -> None:
-        wanted = f"{low} or more" if high == math.inf else f"a value from {low} to {high}"
-        for key in keys:
-            value = self.values[key]
-            self._require(value is None or (low <= value <= high and math.isfinite(value)), key, wanted)
-
-    def at_least(self, low: float, *keys: str) -> None:
-        self.between(low, math.inf, *keys)
-
-    def positive(self, *keys: str) -> None:
-        for key in keys:
-            self._require(self.values[key] is None or 0 < self.values[key] < math.inf, key, "a value above 0")
-
-    def each_between(self, low: float, high: float, key: str, example: str) -> None:
-        values, wanted = self.values[key], f"of {low} or more" if high == math.inf else f"from {low} to {high}"
-        holds = values and all(isinstance(v, int | float) and low <= v <= high and math.isfinite(v) for v in values)
-        self._require(bool(holds), key, f"a list of values {wanted}, such as {example}")
-
-    def one_of(self, key: str, *choices: str) -> None:
-        self._require(self.values[key] in choices, key, f"one of {', '.join(choices)}")
-
-    def _require(self, holds: bool, key: str, wanted: str) -> None:
-        require(holds, f"{self.section}.{key} is {self.values[key]}; use {wanted}.")
+def _range(low: float, high: float = math.inf) -> Rule:
+    words = f"{low} or more" if high == math.inf else f"a value from {low} to {high}"
+    return lambda value: isinstance(value, int | float) and low <= value <= high and math.isfinite(value), words
 
 
-@dataclass
-class TargetConfig:
-    model: str | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
-    shards: int = 1
-
-    def __post_init__(self) -> None:
-        _Rules("target", self).at_least(1, "shards")
+def _list(low: float, high: float, example: str, may_be_empty: bool = False) -> Rule:
+    words = "a list of values " + (f"of {low} or more" if high == math.inf else f"from {low} to {high}")
+    fits = _range(low, high)[0]
+    return lambda values: (values or may_be_empty) and all(map(fits, values)), f"{words}, such as {example}"
 
 
-@dataclass
-class DistributedConfig:
-    fsdp: bool = False
-    timeout_minutes: float = 10.0
-
-    def __post_init__(self) -> None:
-        _Rules("distributed", self).positive("timeout_minutes")
+def _one_of(*choices: str) -> Rule:
+    return choices.__contains__, f"one of {', '.join(choices)}"
 
 
-@dataclass
-class RuntimeConfig:
-    device: str = "auto"
-    precision: str = "auto"
-    kernels: str = "auto"
-    cuda_graphs: bool = True
-    attention: str = "sdpa"
-
-    def __post_init__(self) -> None:
-        known = re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
-        require(known, f"runtime.device is {self.device}; use auto, cpu, cuda or cuda:N.")
-        rules = _Rules("runtime", self)
-        rules.one_of("precision", "auto", *PRECISIONS)
-        rules.one_of("kernels", "auto", *KERNELS)
-        rules.one_of("attention", "sdpa", "flex")
+_COUNT, _SHARE = _range(1), _range(0, 1)
+_POSITIVE: Rule = (lambda value: 0 < value < math.inf, "a value above 0")
 
 
-@dataclass
-class Prompts:
-    path: Any = None  # One source, or a list of sources or of their settings.
-    name: str | None = None
-    split: str = "train"
-    limit: int | None = None
-    streaming: bool = False
-    fields: dict[str, str] = field(default_factory=dict)
+def _key(default: Any, *rules: Rule) -> Any:
+    """Declare a key with its default, and the rules that any value but null must pass."""
+    if isinstance(default, list):
+        return field(default_factory=default.copy, metadata={"rules": rules})
+    return field(default=default, metadata={"rules": rules})
 
 
-@dataclass
-class DataConfig(Prompts):
-    max_prompt_tokens: int = 4096
-    max_bad_share: float = 0.5
-    template: str | None = None
-    template_args: dict[str, Any] = field(default_factory=dict)
+class _Section:
+    """Checks a section's keys against their rules. The section's name comes from its class."""
 
-    def __post_init__(self) -> None:
-        rules = _Rules("data", self)
-        rules.at_least(1, "limit", "max_prompt_tokens")
-        rules.between(0, 1, "max_bad_share")
-
-
-@dataclass
-class EvalConfig(Prompts):
-    split: str = "test"
-    limit: int | None = 48
-    max_new_tokens: int = 256
-    depths: list[int] = field(default_factory=lambda: [3, 5, 7])
-    tree_nodes: list[int] = field(default_factory=list)
-    min_confidence: float = 0.0
-    block_verification: bool = False
-    lookup: bool = True
-    min_speedup: float | None = None
-
-    def __post_init__(self) -> None:
-        rules = _Rules("eval", self)
-        rules.at_least(1, "limit")
-        rules.at_least(2, "max_new_tokens")
-        rules.between(0, 1, "min_confidence")
-        rules.positive("min_speedup")
-        rules.each_between(1, math.inf, "depths", "[3,5]")
-        if self.tree_nodes:
-            rules.each_between(1, 512, "tree_nodes", "[16]")
-        self.depths, self.tree_nodes = sorted(set(self.depths)), sorted(set(self.tree_nodes))
-
-
-@dataclass
-class PlanConfig:
-    accept_lengths: list[float] = field(default_factory=lambda: [1.5, 2.0, 3.0, 4.0])
-    max_batch: int = 256
-    prompts: int | None = None
-
-    def __post_init__(self) -> None:
-        rules = _Rules("plan", self)
-        rules.each_between(1, math.inf, "accept_lengths", "[2,3.5]")
-        rules.at_least(1, "max_batch", "prompts")
-
-
-@dataclass
-class RepliesConfig:
-    source: str = "target"
-    max_new_tokens: int | None = None
-    batch_size: int | None = None
-    seed: int | None = None
-
-    def __post_init__(self) -> None:
-        rules = _Rules("replies", self)
-        rules.one_of("source", "target", "logged", "server")
-        rules.at_least(2, "max_new_tokens")
-        rules.at_least(1, "batch_size")
+    def __post_init__(self: Any) -> None:
+        section = type(self).__name__.removesuffix("Config").lower()
+        for key in fields(self):
+            name, value = f"{section}.{key.name}".lstrip("."), getattr(self, key.name)
+            for passes, wanted in key.metadata.get("rules", ()):
+                require(value is None or passes(value), f"{name} is {value}; use {wanted}.")
 
 
 def _require_plain_url(key: str, url: str | None) -> None:
@@ -160,52 +63,115 @@ def _require_plain_url(key: str, url: str | None) -> None:
 
 
 @dataclass
-class ServeConfig:
-    engine: str | None = None
-    baseline_url: str | None = None
-    concurrency: list[int] = field(default_factory=lambda: [1, 4, 16])
+class TargetConfig(_Section):
+    model: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    shards: int = _key(1, _COUNT)
+
+
+@dataclass
+class DistributedConfig(_Section):
+    fsdp: bool = False
+    timeout_minutes: float = _key(10.0, _POSITIVE)
+
+
+@dataclass
+class RuntimeConfig(_Section):
+    device: str = _key("auto", (re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch, "auto, cpu, cuda or cuda:N"))
+    precision: str = _key("auto", _one_of("auto", *PRECISIONS))
+    kernels: str = _key("auto", _one_of("auto", *KERNELS))
+    cuda_graphs: bool = True
+    attention: str = _key("sdpa", _one_of("sdpa", "flex"))
+
+
+@dataclass
+class Prompts(_Section):
+    path: Any = None  # One source, or a list of sources or of their settings.
+    name: str | None = None
+    split: str = "train"
+    limit: int | None = _key(None, _COUNT)
+    streaming: bool = False
+    fields: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class DataConfig(Prompts):
+    max_prompt_tokens: int = _key(4096, _COUNT)
+    max_bad_share: float = _key(0.5, _SHARE)
+    template: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class EvalConfig(Prompts):
+    split: str = "test"
+    limit: int | None = _key(48, _COUNT)
+    max_new_tokens: int = _key(256, _range(2))
+    depths: list[int] = _key([3, 5, 7], _list(1, math.inf, "[3,5]"))
+    tree_nodes: list[int] = _key([], _list(1, 512, "[16]", may_be_empty=True))
+    min_confidence: float = _key(0.0, _SHARE)
+    block_verification: bool = False
+    lookup: bool = True
+    min_speedup: float | None = _key(None, _POSITIVE)
 
     def __post_init__(self) -> None:
-        rules = _Rules("serve", self)
-        if self.engine is not None:
-            self.engine = re.sub(r"llama[_-]?cpp", "llama.cpp", self.engine.lower())
-            rules.one_of("engine", "vllm", "sglang", "llama.cpp", "transformers")
-        rules.each_between(1, 1024, "concurrency", "[1,8]")
+        super().__post_init__()
+        self.depths, self.tree_nodes = sorted(set(self.depths)), sorted(set(self.tree_nodes))
+
+
+@dataclass
+class PlanConfig(_Section):
+    accept_lengths: list[float] = _key([1.5, 2.0, 3.0, 4.0], _list(1, math.inf, "[2,3.5]"))
+    max_batch: int = _key(256, _COUNT)
+    prompts: int | None = _key(None, _COUNT)
+
+
+@dataclass
+class RepliesConfig(_Section):
+    source: str = _key("target", _one_of("target", "logged", "server"))
+    max_new_tokens: int | None = _key(None, _range(2))
+    batch_size: int | None = _key(None, _COUNT)
+    seed: int | None = None
+
+
+@dataclass
+class ServeConfig(_Section):
+    engine: str | None = _key(None, _one_of(*engines()))
+    baseline_url: str | None = None
+    concurrency: list[int] = _key([1, 4, 16], _list(1, 1024, "[1,8]"))
+
+    def __post_init__(self) -> None:
+        if self.engine is not None:  # Any letter case and punctuation will do.
+            names = {re.sub("[._-]", "", name): name for name in engines()}
+            self.engine = names.get(re.sub("[._-]", "", self.engine.lower()), self.engine)
+        super().__post_init__()
         _require_plain_url("serve.baseline_url", self.baseline_url)
 
 
 @dataclass
-class ExportConfig:
-    dtype: str = "auto"
+class ExportConfig(_Section):
+    dtype: str = _key("auto", _one_of("auto", "f32", "f16", "bf16", "q8_0"))
     target: bool = True
-    push: str | None = None
+    push: str | None = _key(None, (re.compile(r"\w[\w.-]*/\w[\w.-]*").fullmatch, "a hub id, such as my-team/my-draft"))
     private: bool = True
     report: str | None = None
 
-    def __post_init__(self) -> None:
-        _Rules("export", self).one_of("dtype", "auto", "f32", "f16", "bf16", "q8_0")
-        named = self.push is None or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.push)
-        require(named, f"export.push is {self.push}; use a hub id, such as my-team/my-draft.")
-
 
 @dataclass
-class ServerConfig:
+class ServerConfig(_Section):
     url: str | None = None
     model: str | None = None
-    api: str = "completions"
+    api: str = _key("completions", _one_of("completions", "chat"))
     key_variable: str = "OPENAI_API_KEY"
-    concurrency: int = 16
-    timeout: float = 600.0
-    retries: int = 6
+    concurrency: int = _key(16, _COUNT)
+    timeout: float = _key(600.0, _POSITIVE)
+    retries: int = _key(6, _range(0))
     extra: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        rules = _Rules("server", self)
-        rules.one_of("api", "completions", "chat")
-        rules.at_least(1, "concurrency")
-        rules.at_least(0, "retries")
-        rules.positive("timeout")
-        # Neither message quotes the value, which may hold a key.
+        super().__post_init__()
+        # These messages do not quote the value, which may hold a key.
         _require_plain_url("server.url", self.url)
         named = re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
         require(named, "server.key_variable must be the name of an environment variable, in capitals, not the key.")
@@ -214,15 +180,10 @@ class ServerConfig:
 
 
 @dataclass
-class FeaturesConfig:
-    mode: str = "auto"
-    max_gb: float = 100.0
+class FeaturesConfig(_Section):
+    mode: str = _key("auto", _one_of("auto", "online", "cache"))
+    max_gb: float = _key(100.0, _range(0))
     taps: list[int] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        rules = _Rules("features", self)
-        rules.one_of("mode", "auto", "online", "cache")
-        rules.at_least(0, "max_gb")
 
 
 @dataclass
@@ -231,48 +192,35 @@ class CacheConfig:
 
 
 @dataclass
-class TrainConfig:
-    max_steps: int | None = None
-    minutes: float | None = None
-    epochs: float = 3.0
-    batch_size: int = 8
-    micro_batch_tokens: int = 4096
-    micro_batch_anchors: int | None = None
-    max_anchors: int | None = None
-    optimizer: str = "muon"
-    lr: float | None = None
-    warmup: float = 0.03
-    decay: float = 0.5
-    weight_decay: float = 0.0
-    clip: float = 1.0
-    depth_decay: float = 0.8
-    greedy_temperature: float = 1.0
-    chunk: int = 512
+class TrainConfig(_Section):
+    max_steps: int | None = _key(None, _COUNT)
+    minutes: float | None = _key(None, _POSITIVE)
+    epochs: float = _key(3.0, _POSITIVE)
+    batch_size: int = _key(8, _COUNT)
+    micro_batch_tokens: int = _key(4096, _COUNT)
+    micro_batch_anchors: int | None = _key(None, _COUNT)
+    max_anchors: int | None = _key(None, _COUNT)
+    optimizer: str = _key("muon", _one_of("muon", "adamw"))
+    lr: float | None = _key(None, _POSITIVE)
+    warmup: float = _key(0.03, _SHARE)
+    decay: float = _key(0.5, _SHARE)
+    weight_decay: float = _key(0.0, _range(0))
+    clip: float = _key(1.0, _POSITIVE)
+    depth_decay: float = _key(0.8, _POSITIVE, _SHARE)
+    greedy_temperature: float = _key(1.0, _POSITIVE)
+    chunk: int = _key(512, _COUNT)
     checkpoint_activations: bool = False
-    log_every: int = 10
-    save_minutes: float = 5.0
-    keep_states: int = 2
-
-    def __post_init__(self) -> None:
-        rules = _Rules("train", self)
-        rules.at_least(1, "max_steps", "batch_size", "max_anchors", "chunk", "log_every")
-        rules.at_least(1, "micro_batch_tokens", "micro_batch_anchors")
-        rules.at_least(1, "keep_states")
-        rules.positive("minutes", "epochs", "lr", "clip", "depth_decay", "greedy_temperature")
-        rules.at_least(0, "weight_decay", "save_minutes")
-        rules.between(0, 1, "warmup", "decay", "depth_decay")
-        rules.one_of("optimizer", "muon", "adamw")
+    log_every: int = _key(10, _COUNT)
+    save_minutes: float = _key(5.0, _range(0))
+    keep_states: int = _key(2, _COUNT)
 
 
 @dataclass
-class SelectConfig:
-    limit: int = 16
-    evaluations: int = 4
-    finalists: int = 2
-    timed_limit: int = 8
-
-    def __post_init__(self) -> None:
-        _Rules("select", self).at_least(1, "limit", "evaluations", "finalists", "timed_limit")
+class SelectConfig(_Section):
+    limit: int = _key(16, _COUNT)
+    evaluations: int = _key(4, _COUNT)
+    finalists: int = _key(2, _COUNT)
+    timed_limit: int = _key(8, _COUNT)
 
 
 @dataclass
@@ -283,26 +231,21 @@ class RunConfig:
 
 
 @dataclass
-class WandbConfig:
-    mode: str = "auto"
+class WandbConfig(_Section):
+    mode: str = _key("auto", _one_of("auto", "online", "offline", "disabled"))
     project: str = "draftsmith"
     entity: str | None = None
     group: str | None = None
-    artifacts: list[str] = field(default_factory=list)
+    artifacts: list[str] = _key([], ({"report", "draft"}.issuperset, "[report], [draft] or [report,draft]"))
     prompt_text: bool = False
-
-    def __post_init__(self) -> None:
-        _Rules("wandb", self).one_of("mode", "auto", "online", "offline", "disabled")
-        known = set(self.artifacts) <= {"report", "draft"}
-        require(known, f"wandb.artifacts is {self.artifacts}; use [report], [draft] or [report,draft].")
 
 
 @dataclass
-class Config:
-    seed: int = 0
+class Config(_Section):
+    seed: int = _key(0, (lambda seed: 0 <= seed < 1 << 63, "a value from 0 to 2^63 - 1"))
     draft: Any = None  # One, or a list to rank.
     dry_run: bool = False
-    format: str = "gguf"
+    format: str = _key("gguf", (("gguf", "speculators", "native").__contains__, "gguf, speculators or native"))
     target: TargetConfig = field(default_factory=TargetConfig)
     drafter: Any = MISSING  # A Recipe, once built from its `_target_`.
     objective: Any = MISSING  # Likewise an Objective.
@@ -322,11 +265,11 @@ class Config:
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     run: RunConfig = field(default_factory=RunConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    # Not a key: the keys that the user's command line and own YAML files set, even if to their defaults.
+    given: frozenset[str] = field(default=frozenset(), compare=False, metadata={"omegaconf_ignore": True})
 
     def __post_init__(self) -> None:
-        require(0 <= self.seed < 1 << 63, f"seed is {self.seed}; use a value from 0 to 2^63 - 1.")
-        known = self.format in ("gguf", "speculators", "native")
-        require(known, f"format is {self.format}; use gguf, speculators or native.")
+        super().__post_init__()
         require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
 
     @property

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Prompts
-from distill.data.readers import Source
+from distill import require
+from distill.data import Source
 from distill.data.shapes import FIELDS
-from distill.errors import require
 
 SELF = "self:"
 _BUNDLED = "bundled:"
@@ -24,14 +24,9 @@ def sources_of(prompts: Prompts, section: str) -> list[Source]:
     if len(sources) == 1:
         return sources
     names = Counter(Path(source.path).name for source in sources)
-    short = [
-        Path(s.path).name if names[Path(s.path).name] == 1 else " ".join([s.path, s.name or "", s.split])
-        for s in sources
-    ]
-    return [
-        replace(source, label=source.label or " ".join(name.split()))
-        for source, name in zip(sources, short, strict=True)
-    ]
+    whole = [" ".join([source.path, source.name or "", source.split]) for source in sources]
+    short = [Path(s.path).name if names[Path(s.path).name] == 1 else w for s, w in zip(sources, whole, strict=True)]
+    return [replace(s, label=s.label or " ".join(name.split())) for s, name in zip(sources, short, strict=True)]
 
 
 def rows_needed(limit: int) -> int:
@@ -45,21 +40,14 @@ def _source(item: dict[str, Any], prompts: Prompts, section: str) -> Source:
         f"{section}.path holds {item}. A source is a path, or has the keys {', '.join(_KEYS)}.",
     )
     fields, weight, path = item.get("fields", prompts.fields), item.get("weight"), str(item["path"])
-    require(
-        isinstance(fields, dict) and fields.keys() <= FIELDS.keys(),
-        f"{section}.fields is {fields}. It maps any of {', '.join(FIELDS)} to the data's own names.",
-    )
+    known = isinstance(fields, dict) and fields.keys() <= FIELDS.keys()
+    require(known, f"{section}.fields is {fields}. It maps any of {', '.join(FIELDS)} to the data's own names.")
     positive = weight is None or (isinstance(weight, int | float) and 0 < weight < math.inf)
     require(positive, f"The weight of {path} is {weight}; use a number above 0.")
     require(prompts.limit or not (prompts.streaming or path == SELF), f"{path} has no end here. Set {section}.limit.")
     if path.startswith(_BUNDLED):
         path = str(files("conf") / "prompts" / f"{path.removeprefix(_BUNDLED)}.jsonl")
-    return Source(
-        path,
-        item.get("name", prompts.name),
-        str(item.get("split", prompts.split)),
-        {name: str(value) for name, value in fields.items()},
-        rows_needed(prompts.limit or 0) if prompts.streaming else None,
-        weight,
-        str(item["label"]) if "label" in item else "self" if path == SELF else None,
-    )
+    name, split = item.get("name", prompts.name), str(item.get("split", prompts.split))
+    max_rows = rows_needed(prompts.limit or 0) if prompts.streaming else None
+    label = str(item["label"]) if "label" in item else "self" if path == SELF else None
+    return Source(path, name, split, {ours: str(theirs) for ours, theirs in fields.items()}, max_rows, weight, label)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import sys
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -11,9 +12,10 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from conf.runs import flatten
 from conf.schema import Config
-from distill.drafters.recipe import Recipe
-from distill.errors import UserError, first_line, require
+from distill import UserError, first_line, require
+from distill.drafters import Recipe
 from distill.objectives.base import Objective
 
 
@@ -34,16 +36,16 @@ def _merge(schema: type, values: Any, section: str = "") -> Any:
 
 def _build(node: Any, section: str, kind: type) -> Any:
     """The dataclass that `_target_` names is the schema of the keys beside it."""
-    require(
-        isinstance(node, dict) and "_target_" in node,
-        f"Choose it with {section}=<name>, or `override /{section}: <name>` under an experiment's defaults.",
-    )
+    fix = f"Choose it with {section}=<name>, or `override /{section}: <name>` under an experiment's defaults."
+    require(isinstance(node, dict) and "_target_" in node, fix)
+    if "" not in sys.path:  # Unlike `python -m`, a script does not look in the current folder.
+        sys.path.append("")
     try:
         schema = get_class(node["_target_"])
     except (ImportError, ValueError) as error:
-        raise UserError(
-            f"{section}._target_ is {node['_target_']}, which cannot be imported. Is it on the path?"
-        ) from error
+        cause, fix = first_line(error.__cause__ or error), "Install its package, or put it in the current folder."
+        fault = f"{section}._target_ is {node['_target_']}, which cannot be imported: {cause}"
+        raise UserError(f"{fault}\n{fix}") from error
     require(issubclass(schema, kind), f"{section}._target_ must name a subclass of {kind.__module__}.{kind.__name__}.")
     merged = _merge(schema, {key: value for key, value in node.items() if key != "_target_"}, section)
     built: Any = OmegaConf.to_object(merged)
@@ -61,25 +63,23 @@ def explain(error: OmegaConfBaseException, section: str = "") -> str:
     if not isinstance(error, ConfigKeyError | ConfigAttributeError):
         return f"{key or 'The config'} has an impossible value: {first_line(error)}"
     schema = error.object_type
-    known = [field.name for field in dataclasses.fields(schema)] if schema and dataclasses.is_dataclass(schema) else []
+    fields = dataclasses.fields(schema) if schema and dataclasses.is_dataclass(schema) else ()
+    known = [field.name for field in fields if not field.metadata.get("omegaconf_ignore")]
     close = difflib.get_close_matches(str(error.key), known, 1)
     hint = f"Did you mean {close[0]}?" if close else f"The keys there are: {', '.join(known)}." if known else ""
     return f"There is no config key {key}. {hint or 'Add --cfg job to the command to list the keys.'}"
 
 
-def check_user_files(choices: Mapping[str, str | None], folders: Sequence[Path]) -> None:
-    """Refuse a chosen file of the user's that Hydra would pass over, or that sets nothing."""
+def check_user_files(choices: Mapping[str, str | None], folders: Sequence[Path]) -> set[str]:
+    """Return the keys that the user's chosen files set. Refuse one that Hydra would skip, or that sets nothing."""
+    given = set()
     for group, name in choices.items():
         shipped = Path(str(files("conf"))) / group / f"{name}.yaml"
         for path in (folder / group / f"{name}.yaml" for folder in folders):
             if path.is_file() and path.resolve() != shipped.resolve():
                 require(not shipped.is_file(), f"{path} would be ignored: a shipped {group} has that name. Rename it.")
-                require(_sets_something(OmegaConf.to_container(OmegaConf.load(path))), f"{path} sets nothing.")
-
-
-def _sets_something(node: Any) -> bool:
-    if not isinstance(node, dict):
-        return True
-    return any(
-        _sets_something(value) for key, value in node.items() if key != "defaults" or value not in ([], ["_self_"])
-    )
+                content = flatten(OmegaConf.to_container(OmegaConf.load(path))).items()
+                keys = {key for key, value in content if key != "defaults" or value not in ([], ["_self_"])}
+                require(keys, f"{path} sets nothing.")
+                given |= keys | {f"{group}.{key}" for key in keys}  # Its keys lie at the root, or in its group.
+    return given

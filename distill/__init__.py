@@ -1,1 +1,8 @@
-"""The library: targets, drafters, objectives and data. No Hydra, no W&B, no process groups."""
+"""The library: targets, drafters, objectives, data, engines and jobs. It knows neither Hydra nor W&B."""
+
+from distill import forwarding  # Importing it makes the released paths work.
+from distill.batch import Batch, Document, Prompt, shared_length
+from distill.errors import UserError, first_line, log, require
+from distill.files import atomic, digest, file_digest, read_json, write_json, write_text
+from distill.sampling import Sampler, Sampling, argmax
+from distill.text import loops, pieces, printable, without_prose

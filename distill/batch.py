@@ -10,6 +10,8 @@ from torch import Tensor
 
 from distill.files import digest
 
+Prompt = tuple[int, ...]
+
 
 def shared_length(*sequences: Sequence[object]) -> int:
     """How many leading items all the sequences have in common."""
@@ -44,7 +46,7 @@ class Batch:
     labels: Tensor  # [length]: the token that follows
     positions: Tensor  # [length], from 0 in each document
     anchors: Tensor  # [anchors]: ascending indices into the row
-    reach: Tensor  # [anchors]: how many tokens the document holds after each anchor
+    remaining: Tensor  # [anchors]: how many tokens the document holds after each anchor
     lengths: list[int]  # Tokens per document.
     anchor_positions: list[Sequence[int]]  # Per document, on the host, so that slicing never waits for the device.
 
@@ -63,8 +65,8 @@ class Batch:
             [offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked],
             [length - a for length, picked in zip(lengths, chosen, strict=True) for a in picked],
         )
-        tokens, labels, positions, indices, reach = (torch.tensor(c, dtype=torch.long, device=device) for c in columns)
-        return cls(tokens, labels, positions, indices, reach, lengths, chosen)
+        tokens, labels, positions, indices, left = (torch.tensor(c, dtype=torch.long, device=device) for c in columns)
+        return cls(tokens, labels, positions, indices, left, lengths, chosen)
 
     def pinned(self) -> "Batch":
         return self._map(Tensor.pin_memory)
@@ -79,8 +81,8 @@ class Batch:
     def chain(self, depth: int) -> tuple[Tensor, Tensor]:
         """The index of token anchor + d, and whether its document reaches that far. Both [anchors, depth]."""
         steps = torch.arange(depth, device=self.anchors.device)
-        reach = self.reach[:, None]
-        return self.anchors[:, None] + torch.minimum(steps, reach - 1), steps < reach
+        remaining = self.remaining[:, None]
+        return self.anchors[:, None] + torch.minimum(steps, remaining - 1), steps < remaining
 
     def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
         """`size` anchors at a time, and how many distinct tokens their chains hold, counted on the host."""

@@ -1,4 +1,8 @@
-"""The error that commands print without a traceback."""
+"""How the product reports to its user: the log, and the error that commands print without a traceback."""
+
+import logging
+
+log = logging.getLogger("draftsmith")
 
 
 class UserError(Exception):

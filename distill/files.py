@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done, and content keys."""
+"""Writes files so that a crash cannot leave them half done, and hashes content so that damage shows."""
 
 import hashlib
 import json
@@ -7,14 +7,18 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
 
-from distill.errors import UserError
+from distill.errors import UserError, first_line, require
 
 
 def digest(value: Any) -> str:
@@ -69,9 +73,8 @@ def writing(path: Path) -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         if not re.search("No space left|quota exceeded|File too large", str(error), re.IGNORECASE):
             raise
-        raise UserError(
-            f"There is no room to write {path}. Earlier saves are whole: free some space, and repeat the command."
-        ) from error
+        fix = "Earlier saves are whole: free some space, and repeat the command."
+        raise UserError(f"There is no room to write {path}. {fix}") from error
 
 
 def remove_leftovers(folder: Path, older_than: float = 0) -> None:
@@ -83,9 +86,14 @@ def remove_leftovers(folder: Path, older_than: float = 0) -> None:
                     remove(path)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_text(path: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with atomic(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
@@ -99,3 +107,29 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     if newest_format is not None and value.get("format_version", 1) > newest_format:
         raise UserError(f"{path} was written by a newer Draftsmith. Upgrade to open it.")
     return value
+
+
+def save_with_checksum(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], version: int) -> None:
+    metadata = metadata | {"format_version": str(version)}
+    checksum = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
+    with atomic(path) as scratch:
+        save_file(tensors, scratch, metadata | {"checksum": checksum})
+
+
+def find_damage(path: Path, newest_format: int) -> str | None:
+    """Why the file is not whole, if it is not."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = dict(file.metadata() or {})
+            require(int(metadata["format_version"]) <= newest_format, f"{path} needs a newer Draftsmith. Upgrade.")
+            is_whole = metadata.pop("checksum") == _checksum(metadata, map(file.get_tensor, sorted(file.keys())))
+        return None if is_whole else "its checksum fails"
+    except (SafetensorError, LookupError, ValueError, TypeError) as error:
+        return first_line(error)
+
+
+def _checksum(metadata: dict[str, str], tensors: Iterable[Tensor]) -> str:
+    value = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+    for tensor in tensors:
+        value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"

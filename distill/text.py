@@ -1,12 +1,16 @@
-"""Tokens and users' text, for showing to people."""
+"""Helpers for tokens and users' text: finding loops, and showing text to people safely."""
 
 import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from distill.batch import shared_length
 from distill.files import digest
+
+_REPEATS, _TOKENS = 3, 32
 
 
 def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]:
@@ -31,3 +35,13 @@ def without_prose(value: Any) -> Any:
         return [without_prose(part) for part in value]
     is_prose = isinstance(value, str) and not re.fullmatch(r"[A-Za-z0-9_.-]{0,16}", value)
     return f"<text {digest(value)[:8]}>" if is_prose else value
+
+
+def loops(tokens: Sequence[int]) -> bool:
+    """Whether some span stands at least three times in a row, over at least 32 tokens."""
+    ids = np.asarray(tokens)
+    for period in range(1, len(ids) // _REPEATS + 1):
+        breaks = np.flatnonzero(np.r_[True, ids[period:] != ids[:-period], True])
+        if np.diff(breaks).max() - 1 + period >= max(_TOKENS, _REPEATS * period):
+            return True
+    return False

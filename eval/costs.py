@@ -8,18 +8,15 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 import torch
 
-from distill.batch import Document
-from distill.drafters.base import Corpus, Drafter, Proposer
-from distill.drafters.block import Block
-from distill.drafters.recipe import Recipe
-from distill.proposal import Shape
-from distill.runtime.cache import KVCache
-from distill.target import Features, Target
+from distill import Document
+from distill.drafters import Corpus, Drafter, Proposer, Recipe, Shape
+from distill.runtime import KVCache
+from distill.targets import Features, Target
 from eval.decode import Decoding
 from eval.measure import Bench
 
@@ -65,13 +62,20 @@ class RoundCost:
         return next((n / 100 for n in range(100, 100 * self.depth + 101) if self.speedup(n / 100) > 1), None)
 
 
+def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
+    """A document with a prompt of the mean length. Its content does not change what it costs."""
+    lengths = round(fmean(len(document.prompt) for document in documents)), max(2, round(reply_tokens))
+    tokens = itertools.cycle(token for document in documents for token in document.prompt + document.reply)
+    return Document(*(tuple(itertools.islice(tokens, length)) for length in lengths))
+
+
 def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
     """A few documents with their features in memory."""
 
     @functools.cache
     def read(document: Document) -> Features:
         tokens = torch.tensor([document.tokens], device=target.runtime.device)
-        return target.read(target.caches.lend(tokens), tokens, [0], taps)
+        return target.forward(target.caches.lend(tokens), tokens, [0], taps)
 
     def features(chosen: Sequence[Document]) -> Features:
         return Features(*(torch.cat(parts, 1)[0] for parts in zip(*map(read, chosen), strict=True)))
@@ -100,20 +104,9 @@ def round_costs(
     prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
     taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
     start = min(timed(target, functools.partial(draft.start, [*prompt, prompt[-1]], taps)) for _ in range(2))
-    return [
-        RoundCost(
-            depth=depth,
-            round=median(seconds[depth][1:]),
-            draft=median(drafting[depth][1:]),
-            start=start,
-            plain=median(seconds[0][1:]),
-            prefill=prefill,
-            reply_tokens=len(document.reply),
-            parallel=isinstance(draft, Block),
-            min_confidence=bench.min_confidence,
-        )
-        for depth in depths
-    ]
+    plain_step, parallel = median(seconds[0][1:]), isinstance(draft, Drafter) and draft.parallel
+    shared = start, plain_step, prefill, len(document.reply), parallel, bench.min_confidence
+    return [RoundCost(depth, median(seconds[depth][1:]), median(drafting[depth][1:]), *shared) for depth in depths]
 
 
 def pass_costs(
@@ -131,12 +124,12 @@ def pass_costs(
             # Varied tokens, since the experts of a mixture that a pass must read depend on them.
             tokens = torch.randint(target.vocab_size, (batch, width), device=target.runtime.device)
             seconds[width].append(timed(target, functools.partial(_score, target, cache, tokens, context)))
-        costs[batch] = target.agreed({width: median(times[1:]) for width, times in seconds.items()})
+        costs[batch] = target.broadcast({width: median(times[1:]) for width, times in seconds.items()})
     return costs
 
 
 def _score(target: Target, cache: KVCache, tokens: torch.Tensor, context: int) -> None:
-    target.logits(target.read(cache, tokens, [context] * len(tokens)).final)
+    target.logits(target.forward(cache, tokens, [context] * len(tokens)).final)
 
 
 def stops_paying(cost: RoundCost, accept_length: float, passes: dict[int, dict[int, float]]) -> int | None:

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from distill.drafters.base import Proposer
-from distill.proposal import Proposal, Shape, ancestry
-from distill.sampling import Sampler
-from distill.target import Target
+from distill import Sampler
+from distill.drafters import DEFAULT_DEPTH, Proposal, Proposer, Shape, ancestry
+from distill.targets import Target
 from eval.verify import Verified, verify
 
 PLAIN = Shape(0)
@@ -51,7 +50,7 @@ class Decoding:
         self.taps, self.cache = draft.feature_layers if draft else (), target.caches.lend(self)
         self.nothing = Proposal(torch.zeros(0, dtype=torch.long, device=target.runtime.device))
         self.began = target.runtime.clock()
-        features = target.read(self.cache, torch.tensor([prompt], device=target.runtime.device), [0], self.taps)
+        features = target.forward(self.cache, torch.tensor([prompt], device=target.runtime.device), [0], self.taps)
         self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
         self.state = draft.start([*prompt, *self.result.output_ids], features.taps[0]) if draft else None
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
@@ -67,7 +66,7 @@ class Decoding:
         visible = None if proposal.parents is None else ancestry([-1, *proposal.rows], tokens.device)
         # Rollback is this position: what was rejected lies past it, and is overwritten.
         anchor = len(result.prompt_ids) + len(result.output_ids) - 1
-        features = target.read(self.cache, tokens[None], [anchor], self.taps, visible=visible)
+        features = target.forward(self.cache, tokens[None], [anchor], self.taps, visible=visible)
         logits = target.logits(features.final[0])
         result.draft_seconds += verifying - drafting
         result.verify_seconds += clock() - verifying
@@ -93,9 +92,11 @@ def decode(
     max_new_tokens: int,
     sampler: Sampler,
     draft: Proposer | None = None,
-    shape: Shape = PLAIN,
+    shape: Shape | None = None,
     verifier: Verifier = verify,
 ) -> Decoded:
+    """Decode one reply. With a draft and no `shape`, each round proposes a chain of the default depth."""
+    shape = shape or (Shape(DEFAULT_DEPTH) if draft else PLAIN)
     decoding = Decoding(target, prompt, sampler, draft, verifier)
     output = decoding.result.output_ids
     while len(output) < max_new_tokens and output[-1] not in target.stop_tokens:

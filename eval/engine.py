@@ -2,32 +2,27 @@
 
 import itertools
 import json
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from conf import ranks
 from conf.entry import overridden, run_command
-from conf.runs import open_measurement
+from conf.runs import run_folder
 from conf.schema import Config, EvalConfig
-from distill.data.conversation import Prompt
-from distill.drafters.loading import load_draft
-from distill.errors import UserError, require
+from distill import Prompt, Sampling, UserError, log, require
+from distill.data.splits import FORMAT_VERSION
+from distill.drafters import load_draft
+from distill.engines import connect, engines
+from distill.engines.server import Server, Wave
+from distill.job import locked, ranks
 from distill.progress import progress
-from distill.sampling import Sampling
 from eval.decode import Decoded
-from eval.inputs import FORMAT_VERSION, load_bench, open_target, read_test_data
+from eval.inputs import Inputs, find_drafts, target_for
 from eval.report.engine import engine_report, print_engine_report, write_engine_report
 from eval.report.provenance import is_on, run_report
-from eval.run import drafts_of, with_target_of
-from eval.serving.servers import SERVERS, Server, connect
-from eval.serving.waves import Wave
 from eval.verdict import exit_code
-
-log = logging.getLogger(__name__)
 
 _LEAST_WAVES = 3
 
@@ -46,7 +41,7 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
     """With no prompts set, those that the draft's run was tested on, and its settings where none are given."""
     folder, report = run_report(draft) if draft else (None, {})
     if config.eval.path or config.data.path or folder is None:
-        data = read_test_data(config, open_target(config))
+        data = Inputs(config).read_test_data()
         return config, Replayed([conversation.prompt for conversation in data.splits.test], data.summary)
     try:
         rows = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
@@ -60,7 +55,7 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
     if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not overridden("eval.max_new_tokens"):
         config = replace(config, eval=replace(config.eval, max_new_tokens=length))
     is_chain = not (report.get("nodes") or report["min_confidence"] or report.get("block_verification"))
-    is_same = not overridden("target") or is_on(report, open_target(config))
+    is_same = not overridden("target") or is_on(report, Inputs(config).source)
     holds = is_chain and is_same and (config.sampling, config.eval.max_new_tokens) == (sampling, length)
     summary = {"format_version": FORMAT_VERSION, "read": len(runs), "kept": len(runs), "rejected": {}}
     return config, Replayed([tuple(run.prompt_ids) for run in runs], summary, report["depth"] if holds else None, runs)
@@ -89,63 +84,56 @@ def _measure(servers: Sequence[Server], prompts: Sequence[Prompt], concurrency: 
 def _require_roles(servers: Sequence[Server], prompts: Sequence[Prompt]) -> None:
     """Several prompts, since a reply may end before its first round."""
     drafts = any(servers[0].serve([prompt]).counters.proposed for prompt in prompts[:8])
-    require(
-        drafts,
-        f"{servers[0].client.root} drafted no token, so speculation is off there. "
-        "Start it with the command in the draft's README.md, and see its log.",
-    )
+    fix = "Start it with the command in the draft's README.md, and see its log."
+    require(drafts, f"{servers[0].client.root} drafted no token, so speculation is off there. {fix}")
     for baseline in servers[1:]:
         plain = not baseline.serve(prompts[:2]).counters.proposed
         require(plain, f"serve.baseline_url, {baseline.client.root}, speculates too. Start it without a draft.")
 
 
-def _levels(config: Config, servers: Sequence[Server]) -> list[int]:
+def _levels(concurrency: Sequence[int], servers: Sequence[Server]) -> list[int]:
     """Only a request that runs alone has counters of its own, so 1 is always among them."""
-    slots, asked = min(server.slots() for server in servers), sorted({1, *config.serve.concurrency})
+    slots, asked = min(server.slots() for server in servers), sorted({1, *concurrency})
     if asked[-1] > slots:
-        log.warning(
-            "Warning: a server has %d slots, so higher levels of concurrency are left out. Raise its -np.", slots
-        )
+        effect = "so higher levels of concurrency are left out. Raise its -np."
+        log.warning("Warning: a server has %d slots, %s", slots, effect)
     return [count for count in asked if count <= slots]
 
 
-def _predicted(config: Config, draft: str | None, replayed: Replayed, depth: int) -> list[Decoded]:
+def _predicted(inputs: Inputs, draft: str | None, replayed: Replayed, depth: int) -> list[Decoded]:
     if draft is None or replayed.depth == depth:
         return replayed.runs if draft else []
     log.info("Decoding the same prompts here, at the engine's depth of %d.", depth)
-    bench = replace(load_bench(config, open_target(config)), min_confidence=0.0, block_verification=False)
-    return bench.count(bench.arm(load_draft(draft, bench.target), depth), replayed.prompts, "Predicting")
+    bench = replace(inputs.bench, min_confidence=0.0, block_verification=False)
+    return bench.count(bench.decoder(load_draft(draft, bench.target), depth), replayed.prompts, "Predicting")
 
 
 def measure(config: Config) -> int:
     require(config.server.url, "No server is set. Pass server.url=http://localhost:8000, the one with the draft.")
     require(ranks.replicas() == 1, "Start eval.engine without torchrun, or with as many ranks as target.shards.")
-    drafts = drafts_of(config) if config.draft else []
+    drafts = find_drafts(config.draft) if config.draft else []
     require(len(drafts) <= 1, "A server has one draft. Pass that one as draft=<folder>.")
     draft = next(iter(drafts), None)
-    config, replayed = _prompts(with_target_of(drafts, config), draft)
+    config, replayed = _prompts(replace(config, target=target_for(drafts, config.target)), draft)
     urls = list(filter(None, (config.server.url, config.serve.baseline_url)))
     found = [connect(url, config.server, config.serve.engine) for url in urls]
     engine = found[0][0]
     require(found[-1][0] == engine, f"The servers are {engine} and {found[-1][0]}. The baseline needs the same engine.")
-    servers = [SERVERS[engine](client, config.sampling, config.eval.max_new_tokens, config.seed) for _, client in found]
-    with open_measurement(config, f"engine-{engine}", replayed.summary) as folder:
+    server: Any = engines()[engine].server
+    servers = [server(client, config.sampling, config.eval.max_new_tokens, config.seed) for _, client in found]
+    with locked(run_folder(config, f"engine-{engine}"), replayed.summary) as folder:
         if config.dry_run:
             return 0
         ranks.on_main(lambda: _require_roles(servers, replayed.prompts))
-        counts = ranks.on_main(lambda: _levels(config, servers))
+        counts = ranks.on_main(lambda: _levels(config.serve.concurrency, servers))
         levels = ranks.on_main(lambda: {count: _measure(servers, replayed.prompts, count) for count in counts})
         is_told = overridden("eval.depths") and len(config.eval.depths) == 1
         depth = config.eval.depths[0] if is_told else servers[0].depth(levels[1][0])
-        setting = {
-            "engine": engine,
-            "draft": draft,
-            "depth": depth,
-            "target": {"model": config.target.model, "revision": config.target.revision},
-            "sampling": asdict(config.sampling),
-            "max_new_tokens": config.eval.max_new_tokens,
-        }
-        report = engine_report(setting, levels, _predicted(config, draft, replayed, depth), config.eval.min_speedup)
+        setting = {"engine": engine, "draft": draft, "depth": depth, "sampling": asdict(config.sampling)}
+        setting["target"] = {"model": config.target.model, "revision": config.target.revision}
+        setting["max_new_tokens"] = config.eval.max_new_tokens
+        predicted = _predicted(Inputs(config), draft, replayed, depth)
+        report = engine_report(setting, levels, predicted, config.eval.min_speedup)
         ranks.on_main(lambda: _finish(folder, report, levels[1][0]))
         return exit_code(report)
 

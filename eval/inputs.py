@@ -1,161 +1,133 @@
-"""From a config to the prompts and the target, the same way in every command."""
+"""Opens what a config names, the same way in every command: the target, the prompts and the drafts."""
 
-import itertools
-import logging
-from collections import Counter
+import glob
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from conf import ranks
-from conf.schema import Config
+from conf.schema import Config, TargetConfig
 from conf.sources import SELF, rows_needed, sources_of
+from distill import UserError, log, require
+from distill.data import Renderer, Source
 from distill.data.chat import Template
-from distill.data.conversation import Conversation
 from distill.data.prompts import Reading, read_prompts
-from distill.data.readers import Source
-from distill.data.render import Renderer
 from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
-from distill.data.splits import evenly, mix, split
-from distill.data.spool import View
-from distill.errors import UserError, require
-from distill.files import digest
-from distill.pretrained import Pretrained
-from distill.runtime.device import Runtime
-from distill.runtime.sharding import sharding_plan
-from distill.target import Target, require_supported
+from distill.data.splits import Data, only_test, split_data
+from distill.drafters.loading import LOOKUP, locate
+from distill.job import ranks
+from distill.runtime import Runtime
+from distill.targets import Pretrained, Target, require_supported
+from distill.targets.sharding import sharding_plan
 from eval.measure import Bench
-
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
+from eval.report.provenance import origin_of
 
 
-def open_target(config: Config) -> Pretrained:
-    """The target's config and tokenizer. No weights are read."""
-    if config.target.model is None:
-        raise UserError("No target is set. Pass target.model=<hub id or folder>, or try +experiment=quickstart.")
-    Runtime.choose(**vars(config.runtime))  # Refuses an impossible device before any long work.
-    source = Pretrained(config.target.model, config.target.revision, config.target.trust_remote_code)
-    require_supported(source)
-    if config.target.shards > 1:
-        sharding_plan(source, config.target.shards)
-    return source
+@dataclass
+class Inputs:
+    """The wiring from a config to the library's objects. Each property is built when it is first used."""
 
+    config: Config
 
-def load_bench(config: Config, source: Pretrained) -> Bench:
-    return Bench(
-        Target(source, Runtime.choose(**vars(config.runtime)), ranks.target_mesh()),
-        config.sampling,
-        config.eval.max_new_tokens,
-        config.seed,
-        min_confidence=config.eval.min_confidence,
-        block_verification=config.eval.block_verification,
-        renderer=renderer_of(config, source),
-    )
-
-
-def renderer_of(config: Config, target: Pretrained) -> Renderer:
-    longest_reply, text = max(config.eval.max_new_tokens, config.reply_tokens), None
-    require(
-        longest_reply < target.context_length,
-        f"{target.name} has a context of {target.context_length} tokens. Lower max_new_tokens from {longest_reply}.",
-    )
-    if config.data.template is not None:
-        text = Path(config.data.template).expanduser().read_text("utf-8-sig", "replace")
-        require("{" in text, f"data.template is {config.data.template}, which holds no Jinja template.")
-    max_tokens = min(config.data.max_prompt_tokens, target.context_length - longest_reply)
-    return Renderer(Template(target.tokenizer, config.data.template_args, text), max_tokens, target.stop_tokens)
-
-
-@dataclass(frozen=True)
-class Splits:
-    training: Sequence[Conversation] = ()
-    selection: Sequence[Conversation] = ()
-    test: Sequence[Conversation] = ()
-    held_out: frozenset[int] = frozenset()  # Hashes of all prompts for selection and test, whatever their limits.
-
-
-@dataclass(frozen=True)
-class Data:
-    splits: Splits
-    summary: dict[str, Any]  # The content of data.json.
-    key: str = ""  # Of the content of the training and selection prompts.
-
-
-def read_data(config: Config, target: Pretrained) -> Data:
-    """Training, selection and test prompts, disjoint and cut to their limits."""
-    require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
-    sources = [_on_disk(source, config, target) for source in sources_of(config.data, "data")]
-    test = read_section(config, target, "eval") if config.eval.path else None
-    sources = [source for source in sources if source.path != SELF]
-    if not sources:
-        return Data(Splits(), _summary(Reading().counts(), Splits()))
-    logged = config.replies.source == "logged"
-    reading = read_prompts(sources, renderer_of(config, target), logged, config.data.max_bad_share)
-    entries = reading.entries
-    parts = split(entries, test.entries if test else ())
-    training = mix(parts.training, entries, [source.weight for source in sources], config.data.limit)
-    selection = evenly(parts.selection, entries, config.select.limit)
-    held_out = itertools.chain(
-        View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()
-    )
-    splits = Splits(
-        View(reading.conversations, training),
-        list(View(reading.conversations, selection)),
-        _sample(test, range(len(test.entries)), config) if test else _sample(reading, parts.test, config),
-        frozenset(hash(conversation.prompt) for conversation in held_out),
-    )
-    counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
-    if len(sources) > 1:
-        used, distinct = (Counter(entries[index].source for index in each) for each in (training, set(training)))
-        counts["sources"] = [
-            {"label": source.label, "training": used[number], "distinct": distinct[number]}
-            for number, source in enumerate(sources)
-        ]
-    return Data(
-        splits, _summary(counts, splits), digest([[entries[i].key for i in part] for part in (training, selection)])
-    )
-
-
-def read_test_data(config: Config, target: Pretrained) -> Data:
-    """The same test prompts as `read_data`, without reading the training data unless they come from it."""
-    require(config.eval.path or config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
-    if not config.eval.path:
-        return read_data(config, target)
-    reading = read_section(config, target, "eval")
-    splits = Splits(test=_sample(reading, range(len(reading.entries)), config))
-    return Data(splits, _summary(reading.counts(), splits))
-
-
-def read_section(config: Config, target: Pretrained, section: str) -> Reading:
-    """All that `data.path` or `eval.path` holds, unsplit."""
-    sources = [_on_disk(source, config, target) for source in sources_of(getattr(config, section), section)]
-    return read_prompts(sources, renderer_of(config, target), False, config.data.max_bad_share)
-
-
-def _sample(reading: Reading, indices: Sequence[int], config: Config) -> list[Conversation]:
-    chosen = set(evenly(indices, reading.entries, config.eval.limit))
-    return [reading.conversations[index] for index in indices if index in chosen]
-
-
-def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
-    used = {name: len(getattr(splits, name)) for name in ("training", "selection", "test")}
-    return {"format_version": FORMAT_VERSION, **counts, "used": used}
-
-
-def _on_disk(source: Source, config: Config, target: Pretrained) -> Source:
-    """For `data=self`, the file of the target's own prompts, which is written if need be."""
-    if source.path != SELF:
+    @cached_property
+    def source(self) -> Pretrained:
+        """Open the target's config and tokenizer, and refuse a target that cannot work. No weights are read."""
+        settings = self.config.target
+        if settings.model is None:
+            raise UserError("No target is set. Pass target.model=<hub id or folder>, or try +experiment=quickstart.")
+        Runtime.choose(**vars(self.config.runtime))  # Refuses an impossible device before any long work.
+        source = Pretrained(settings.model, settings.revision, settings.trust_remote_code)
+        require_supported(source)
+        if settings.shards > 1:
+            sharding_plan(source, settings.shards)
         return source
-    renderer = renderer_of(config, target)
-    if config.dry_run:  # Even finding them in the cache would read the weights, for their fingerprint.
-        require(renderer.template.source, NEEDS_TEMPLATE)
-        log.info("The target will write its own prompts, which a dry run leaves out.")
-        return source
-    count = rows_needed(config.data.limit or config.eval.limit or 0)
-    prompts = SelfPrompts(Path(config.cache.dir).expanduser(), renderer, target.fingerprint, count, config.reply_seed)
-    if not ranks.on_main(prompts.path.exists):
-        ranks.on_first_replica(lambda: prompts.write(lambda: load_bench(config, target).target))
-    return replace(source, path=str(prompts.path), fields={})
+
+    @cached_property
+    def target(self) -> Target:
+        """Load the target's weights. All ranks of a replica must ask at the same time."""
+        return Target(self.source, Runtime.choose(**vars(self.config.runtime)), ranks.target_mesh())
+
+    @cached_property
+    def bench(self) -> Bench:
+        """Set up decoding with the target, as the `sampling` and `eval` keys say."""
+        config, settings = self.config, self.config.eval
+        verifying = settings.min_confidence, settings.block_verification
+        return Bench(self.target, config.sampling, settings.max_new_tokens, config.seed, *verifying, self.renderer)
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        """Set up the chat template, with a limit on prompts that leaves room for the longest reply."""
+        data, source, text = self.config.data, self.source, None
+        reply, context = max(self.config.eval.max_new_tokens, self.config.reply_tokens), source.context_length
+        require(reply < context, f"{source.name} has a context of {context} tokens. Lower max_new_tokens from {reply}.")
+        if data.template is not None:
+            text = Path(data.template).expanduser().read_text("utf-8-sig", "replace")
+            require("{" in text, f"data.template is {data.template}, which holds no Jinja template.")
+        template = Template(source.tokenizer, data.template_args, text)
+        return Renderer(template, min(data.max_prompt_tokens, context - reply), source.stop_tokens)
+
+    def read_data(self) -> Data:
+        """Read the training, selection and test prompts."""
+        config = self.config
+        require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
+        sources = [source for source in map(self._on_disk, sources_of(config.data, "data")) if source.path != SELF]
+        test = self.read_section("eval") if config.eval.path else None
+        if not sources:
+            return only_test(Reading(), None)
+        reading = read_prompts(sources, self.renderer, config.replies.source == "logged", config.data.max_bad_share)
+        return split_data(reading, sources, test, (config.data.limit, config.select.limit, config.eval.limit))
+
+    def read_test_data(self) -> Data:
+        """Read the same test prompts as `read_data`, and the training data only if they come from it."""
+        test = self.config.eval
+        require(test.path or self.config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
+        return only_test(self.read_section("eval"), test.limit) if test.path else self.read_data()
+
+    def read_section(self, section: str) -> Reading:
+        """Read all that `data.path` or `eval.path` holds, without splitting it."""
+        sources = list(map(self._on_disk, sources_of(getattr(self.config, section), section)))
+        return read_prompts(sources, self.renderer, False, self.config.data.max_bad_share)
+
+    def _on_disk(self, source: Source) -> Source:
+        """Replace `data=self` by the file of the target's own prompts, which is written if it is missing."""
+        config = self.config
+        if source.path != SELF:
+            return source
+        if config.dry_run:  # Even finding them in the cache would read the weights, for their fingerprint.
+            require(self.renderer.template.source, NEEDS_TEMPLATE)
+            log.info("The target will write its own prompts, which a dry run leaves out.")
+            return source
+        root, count = Path(config.cache.dir).expanduser(), rows_needed(config.data.limit or config.eval.limit or 0)
+        prompts = SelfPrompts(root, self.renderer, self.source.fingerprint, count, config.reply_seed)
+        if not ranks.on_main(prompts.path.exists):
+            ranks.on_first_replica(lambda: prompts.write(lambda: self.target))
+        return replace(source, path=str(prompts.path), fields={})
+
+
+def find_drafts(named: Any) -> list[str]:
+    """List the drafts that the `draft` key names. A glob gives the drafts and finished runs that it matches."""
+    require(named, "No draft is set. Pass draft=<folder or hub id>, draft=[A,B] or draft=lookup.")
+    names = []
+    for name in map(str, named if isinstance(named, list) else [named]):
+        path = Path(name).expanduser()
+        if re.search(r"[*?[]", name) and not path.exists():
+            matches = sorted(glob.glob(str(path)))  # noqa: PTH207  The pattern may be absolute.
+            found = [m for m in matches if any(Path(m, part, "config.json").exists() for part in (".", "best"))]
+            require(found, f"{name} matches no draft and no finished run.")
+            names += found
+        else:
+            names.append(name)
+    for name in names:
+        if name != LOOKUP:
+            locate(name)
+    return list(dict.fromkeys(names))
+
+
+def target_for(drafts: Sequence[str], target: TargetConfig) -> TargetConfig:
+    """Return `target`, or if it names no model, the one that the drafts were trained for."""
+    origins = [] if target.model else list(filter(None, map(origin_of, drafts)))
+    weights = {origin["fingerprint"] for origin in origins}
+    require(len(weights) <= 1, "The drafts have different targets. Set target.model.")
+    return replace(target, model=origins[0]["target"], revision=origins[0].get("revision")) if origins else target

@@ -4,19 +4,16 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from distill.data.conversation import Conversation, Prompt
-from distill.data.render import Renderer
-from distill.drafters.base import Proposer
-from distill.files import digest
+from distill import Prompt, Sampler, Sampling, digest
+from distill.data import Conversation, Renderer
+from distill.drafters import DEFAULT_DEPTH, Proposer, Shape
 from distill.progress import progress
-from distill.proposal import Shape
 from distill.runtime.graphs import Graphs
-from distill.sampling import Sampler, Sampling
-from distill.target import Target
+from distill.targets import Target
 from eval.decode import Decoded, Verifier, decode
 from eval.verify import verify, verify_block
 
-Arm = Callable[[Prompt, int], Decoded]  # Decodes a prompt, up to so many new tokens.
+Decoder = Callable[[Prompt, int], Decoded]  # Decodes a prompt, up to so many new tokens.
 Prompts = Sequence[Conversation] | Sequence[Prompt]
 Key = TypeVar("Key", bound=Hashable)
 
@@ -25,7 +22,7 @@ _WARM_UP_TOKENS = 10
 
 @dataclass(frozen=True)
 class Bench:
-    """What all arms of a measurement share."""
+    """What all decoders of a measurement share."""
 
     target: Target
     sampling: Sampling
@@ -35,7 +32,7 @@ class Bench:
     block_verification: bool = False
     renderer: Renderer | None = None  # Of the later turns of a conversation.
 
-    def arm(self, draft: Proposer | None = None, depth: int = 0, nodes: int = 0) -> Arm:
+    def decoder(self, draft: Proposer | None = None, depth: int = DEFAULT_DEPTH, nodes: int = 0) -> Decoder:
         """With no draft, the baseline: the same loop and kernels, and no feature capture."""
 
         def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
@@ -51,24 +48,24 @@ class Bench:
     def verifier(self) -> Verifier:
         return verify_block if self.block_verification else verify
 
-    def count(self, arm: Arm, prompts: Prompts, label: str) -> list[Decoded]:
+    def count(self, decoder: Decoder, prompts: Prompts, label: str) -> list[Decoded]:
         """Decode for the rounds alone, with no care for timing."""
         runs: list[Decoded] = []
         for prompt, place in self._turns(prompts, runs, label, leave=False, delay=2):
-            runs.append(replace(arm(prompt, self.max_new_tokens), **place))
+            runs.append(replace(decoder(prompt, self.max_new_tokens), **place))
         return runs
 
-    def time(self, arms: Mapping[Key, Arm], prompts: Prompts, label: str) -> dict[Key, list[Decoded]]:
-        """Every arm continues a conversation from the first arm's reply, which keeps their prompts equal."""
-        keys = list(arms)
+    def time(self, decoders: Mapping[Key, Decoder], prompts: Prompts, label: str) -> dict[Key, list[Decoded]]:
+        """Every decoder continues a conversation from the first decoder's reply, which keeps their prompts equal."""
+        keys = list(decoders)
         runs: dict[Key, list[Decoded]] = {key: [] for key in keys}
         for index, (prompt, place) in enumerate(self._turns(prompts, runs[keys[0]], label)):
-            for arm in arms.values() if index == 0 else ():
-                arm(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
-            first = index % len(keys)  # Each arm takes each place in the order equally often.
+            for decoder in decoders.values() if index == 0 else ():
+                decoder(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
+            first = index % len(keys)  # Each decoder takes each place in the order equally often.
             for key in keys[first:] + keys[:first]:
-                runs[key].append(replace(self._warm(arms[key], prompt), **place))
-        return self.target.agreed(runs)
+                runs[key].append(replace(self._warm(decoders[key], prompt), **place))
+        return self.target.broadcast(runs)
 
     def _turns(
         self, prompts: Prompts, runs: list[Decoded], label: str, **bar: Any
@@ -83,10 +80,10 @@ class Bench:
                     break
                 conversation, turn = following, turn + 1
 
-    def _warm(self, arm: Arm, prompt: Prompt) -> Decoded:
+    def _warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
         """A run that had to record a CUDA graph was still warming up, so it is repeated."""
         while True:
             recordings = Graphs.recordings
-            run = arm(prompt, self.max_new_tokens)
+            run = decoder(prompt, self.max_new_tokens)
             if Graphs.recordings == recordings:
                 return run

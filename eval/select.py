@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from distill.drafters.base import Proposer
-from distill.drafters.loading import LOOKUP
+from distill.drafters import LOOKUP, Proposer
 from distill.drafters.lookup import Lookup
 from eval.decode import Decoded
-from eval.measure import Arm, Bench, Prompts
+from eval.measure import Bench, Decoder, Prompts
 from eval.stats import accept_length, decode_only_speedup, speedup, totals
 
 _CLOSE = 1.1  # With few prompts an interval separates nothing, so a larger lead than this wins anyway.
@@ -21,7 +20,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Race:
+class Comparison:
     """Drafts in several shapes against the baseline, on the same prompts."""
 
     baseline: list[Decoded]
@@ -38,17 +37,16 @@ class Race:
         label: str,
         nodes: Sequence[int] = (0,),
         lookup: bool = False,
-    ) -> "Race":
-        candidates = [
-            Candidate(n, d, size) for n in drafts for size in ((0,) if n == LOOKUP else nodes) for d in depths
-        ]
-        arms: dict[Candidate | None, Arm] = {None: bench.arm()}
+    ) -> "Comparison":
+        sizes = {name: (0,) if name == LOOKUP else nodes for name in drafts}
+        candidates = [Candidate(name, depth, size) for name in drafts for size in sizes[name] for depth in depths]
+        decoders: dict[Candidate | None, Decoder] = {None: bench.decoder()}
         for candidate in candidates:
-            arms[candidate] = bench.arm(drafts[candidate.draft], candidate.depth, candidate.nodes)
+            decoders[candidate] = bench.decoder(drafts[candidate.draft], candidate.depth, candidate.nodes)
         free = Candidate(LOOKUP, max(depths)) if lookup and LOOKUP not in drafts else None
         if free:
-            arms[free] = bench.arm(Lookup(), free.depth)
-        runs = bench.time(arms, prompts, label)
+            decoders[free] = bench.decoder(Lookup(), free.depth)
+        runs = bench.time(decoders, prompts, label)
         return cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
 
     @property
@@ -60,10 +58,8 @@ class Race:
         left, rows = list(self.runs), list[dict[str, Any]]()
         while left:
             best = self._best(left)
-            rows.append(
-                self._row(best, self.runs[best])
-                | {"against_winner": self._against_winner(self.runs[best]) if rows else None}
-            )
+            against = self._against_winner(self.runs[best]) if rows else None
+            rows.append(self._row(best, self.runs[best]) | {"against_winner": against})
             left = [candidate for candidate in left if candidate.draft != best.draft]
         return rows
 

@@ -38,7 +38,7 @@ def changes_output(report: dict[str, Any]) -> bool:
     return any(gap > _ROUNDING[report["runtime"]["precision"]] for gap in gaps)
 
 
-def judged(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
+def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
     """The report with its verdict, which needs no new measurement when the threshold changes."""
     estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
     word, more = "do_not_ship" if changes_output(report) else verdict(estimate, threshold), None
@@ -48,10 +48,10 @@ def judged(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
 
 
 def exit_code(report: dict[str, Any]) -> int:
-    return 0 if report["min_speedup"] is None else EXIT_CODES[report["verdict"]]
+    return 0 if report.get("min_speedup") is None else EXIT_CODES[report["verdict"]]
 
 
-def explained(report: dict[str, Any]) -> str:
+def explain_verdict(report: dict[str, Any]) -> str:
     threshold, more = f"{report['min_speedup'] or 1:g}x", report["more_prompts"]
     if report["verdict"] == "ship":
         settings = {
@@ -69,7 +69,5 @@ def explained(report: dict[str, Any]) -> str:
         return "Inconclusive. An interval takes at least two test prompts (eval.limit)."
     if more is None:
         return f"Inconclusive. The speedup is too close to {threshold} for more prompts to settle it."
-    return (
-        f"Inconclusive. The interval includes {threshold}; about {more} more test prompts would settle it. "
-        "Raise eval.limit, or bring more in eval.path."
-    )
+    fix = "Raise eval.limit, or bring more in eval.path."
+    return f"Inconclusive. The interval includes {threshold}; about {more} more test prompts would settle it. {fix}"

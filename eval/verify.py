@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill.proposal import Proposal
-from distill.sampling import Sampler, argmax
+from distill import Sampler, argmax
+from distill.drafters import Proposal
 
 
 class Verified(NamedTuple):

@@ -6,8 +6,8 @@ import torch
 from hypothesis import settings
 
 from distill.runtime import native
+from draftsmith import cli
 from tests import served, tiny
-from train import cli
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"

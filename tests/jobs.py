@@ -61,7 +61,7 @@ def free_port():
 
 
 def _rank(rank, environment, folder, arguments, fault, log):
-    from train import cli
+    from draftsmith import cli
 
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.chdir(folder)

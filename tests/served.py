@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from distill.drafters.loading import load_draft
-from distill.proposal import Shape
+from distill.drafters.proposal import Shape
 from distill.sampling import Sampler
+from draftsmith import cli
 from eval.decode import Decoding
 from tests import tiny
-from train import cli
 
 DEPTH, LENGTH = 3, 32
 _WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]

@@ -8,10 +8,10 @@ import torch
 from torch.testing import assert_close
 
 from distill.drafters.lookup import Lookup
-from distill.generation import ReplyWriter
-from distill.proposal import Shape
+from distill.drafters.proposal import Shape
 from distill.runtime.graphs import Graphs
 from distill.sampling import Sampler, Sampling
+from distill.targets.generation import ReplyWriter
 from eval.decode import decode
 from tests import jobs, tiny
 

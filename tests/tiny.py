@@ -10,21 +10,20 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from conf.schema import TrainConfig
 from distill.drafters.base import Corpus
-from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
+from distill.drafters.block import DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
-from distill.drafters.eagle3_config import Eagle3Layout
+from distill.drafters.eagle3.config import Eagle3Layout
 from distill.drafters.layers import decoder_settings
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
-from distill.generation import ReplyWriter
 from distill.objectives.base import Teacher
 from distill.objectives.divergences import ForwardKl
 from distill.objectives.loss import Loss
-from distill.pretrained import Pretrained
 from distill.runtime.device import Runtime
 from distill.sampling import Sampling
-from distill.target import Target
-from train.features import FeatureSource
+from distill.targets import Pretrained, Target
+from distill.targets.generation import ReplyWriter
+from train.data.features import FeatureSource
 from train.step import Trainer
 
 STOP = 2

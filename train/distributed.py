@@ -12,12 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from conf import ranks
-from distill.batch import Batch
-from distill.drafters.base import Drafter
+from distill import Batch
+from distill.drafters import Drafter
+from distill.job import ranks
 from distill.objectives.loss import Loss
-from distill.optim import whole
-from distill.target import Features
+from distill.targets import Features
+from train.optim import whole
 
 
 class _Pass(nn.Module):

@@ -1,6 +1,5 @@
 """The training loop. It keeps the checkpoints whose real accept length is highest."""
 
-import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,16 +7,14 @@ from typing import NamedTuple, Protocol
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from conf import ranks
 from conf.schema import SelectConfig
-from conf.signals import AgreedStop, deferred_signals
+from distill import log
+from distill.job import CollectiveExit, deferred_signals, ranks
 from distill.progress import progress
-from train.resume import CHECKPOINTS, Progress, Saver, checkpoint_checksum, load_state
+from train.state.resume import CHECKPOINTS, Progress, Saver, checkpoint_checksum, load_state
 from train.step import Trainer
 
 _TOLERATED_GAP = 0.15
-
-log = logging.getLogger(__name__)
 
 
 class Evaluation(NamedTuple):
@@ -71,7 +68,7 @@ def train(
                 saved = time.monotonic()
             if number:
                 log.warning("Stopped by a signal, and saved after step %d. The same command resumes.", state.step)
-                raise AgreedStop(128 + int(number))
+                raise CollectiveExit(128 + int(number))
     return {name: folder / CHECKPOINTS / name for name in state.shortlist}
 
 

@@ -1,76 +1,52 @@
-"""`python -m train.prepare`: the main job's data stage alone."""
+"""`python -m train.prepare`: the main job's data stage alone, with a preview of what training will see."""
 
 import itertools
-import logging
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from conf import ranks
+from rich.console import Console
+from rich.text import Text
+
 from conf.entry import run_command
-from conf.runs import open_run, require_same_settings, settings_of
 from conf.schema import Config
-from distill.batch import Document
-from distill.drafters.layers import checked_taps
-from distill.errors import require
-from distill.files import write_json
-from distill.pretrained import Pretrained
-from distill.text import printable
-from eval.inputs import Data, load_bench, open_target, read_data, renderer_of
-from eval.serving.limits import require_servable
-from train.corpus import NOTHING_TO_LEARN, build_corpus, logged_documents
-from train.preview import show_documents
+from distill import Document, pieces, printable, require
+from distill.job import ranks
+from train.data.corpus import NOTHING_TO_LEARN
+from train.job import Job
 
-log = logging.getLogger(__name__)
+_DOCUMENTS, _CHARACTERS = 3, 400
 
 
-def check_inputs(config: Config) -> tuple[Pretrained, Data]:
-    """All that can be checked before the run's folder is made."""
-    source = check_target(config)
-    return source, read_data(config, source)
+def show_documents(documents: Iterable[Document], tokenizer: Any) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    for number, document in enumerate(itertools.islice(documents, _DOCUMENTS), 1):
+        # The reply's first token comes from the target's prefill, so no draft predicts it.
+        ids, context = document.prompt + document.reply, len(document.prompt) + 1
+        before, supervised = (_shortened(text) for text in pieces(tokenizer, ids, [context, len(ids)]))
+        note = f"{len(document.anchors)} supervised, in [[ ]]" if document.reply else "its reply is not written yet"
+        console.print(Text(f"\nSample {number}: {len(ids)} tokens; {note}", "bold"))
+        console.print(Text.assemble((before, "dim"), (f"[[{supervised}]]" if document.reply else "", "green")))
 
 
-def check_target(config: Config) -> Pretrained:
-    source = open_target(config)
-    config.drafter.feature_layers(source)
-    require_servable(config, source)
-    if config.features.taps:
-        checked_taps(config.features.taps, source)
-    return source
-
-
-def record_data(config: Config, data: Data, folder: Path) -> dict[str, Any]:
-    """Write data.json, unless the folder belongs to another run, and return this run's settings."""
-    settings, summary = settings_of(config) | {"the prompts' content": data.key}, data.summary
-    same = all(other == settings for other in ranks.gather(settings))
-    require(same, "The ranks have different settings or prompts. Give every node the same command and files.")
-    require_same_settings(folder, settings)
-    ranks.on_main(lambda: write_json(folder / "data.json", summary))
-    used = ", ".join(f"{count} {name}" for name, count in summary["used"].items())
-    log.info("Run folder: %s\nPrompts: %d read, %d kept; using %s.", folder, summary["read"], summary["kept"], used)
-    for source in summary.get("sources", ()):
-        log.info(
-            "  %s: %d for training, %d distinct.", printable(source["label"]), source["training"], source["distinct"]
-        )
-    return settings
+def _shortened(text: str) -> str:
+    half = _CHARACTERS // 2
+    return printable(text if len(text) <= _CHARACTERS else f"{text[:half]} ... {text[-half:]}")
 
 
 def prepare(config: Config) -> None:
-    source, data = check_inputs(config)
-    splits = data.splits
-    with open_run(config) as folder:
-        record_data(config, data, folder)
+    """Read the prompts, fill the caches unless this is a dry run, and show a few training documents."""
+    with Job(config) as job:
+        job.open_folder(job.read_data())
+        training = job.data.splits.training
         if not config.dry_run:
-            corpus = build_corpus(config, load_bench(config, source).target, splits.training, splits.held_out)
-            shown: Iterable[Document] = corpus.documents
+            shown: Iterable[Document] = job.corpus(training, job.data.splits.held_out).documents
         elif config.replies.source == "logged":
-            renderer = renderer_of(config, source)
-            turns = (turn for conversation in splits.training for turn in renderer.turns(conversation, logged=True))
-            shown = list(itertools.islice(logged_documents(config, source, turns), 3))
+            turns = (turn for conversation in training for turn in job.renderer.turns(conversation, logged=True))
+            shown = list(itertools.islice(job.logged_documents(turns), 3))
             require(shown, NOTHING_TO_LEARN)
         else:
-            shown = (Document(conversation.prompt, ()) for conversation in splits.training)
-        ranks.on_main(lambda: show_documents(shown, source.tokenizer))
+            shown = (Document(conversation.prompt, ()) for conversation in training)
+        ranks.on_main(lambda: show_documents(shown, job.source.tokenizer))
 
 
 def main() -> None:

@@ -4,18 +4,15 @@ import math
 
 import torch
 
-from conf import ranks
-from conf.schema import Config, TrainConfig
-from distill.drafters.base import Corpus, Drafter
-from distill.errors import require
-from distill.files import digest
-from distill.objectives.base import Teacher
+from conf.schema import TrainConfig
+from distill import digest, require
+from distill.drafters import Corpus, Drafter
+from distill.job import ranks
 from distill.objectives.loss import Loss
-from distill.optim import build_optimizers, lr_factor, whole
-from distill.runtime.device import needing_memory
-from distill.target import Target
+from distill.runtime import needing_memory
+from train.data.feed import Feed
 from train.distributed import Parallel
-from train.feed import Feed
+from train.optim import build_optimizers, lr_factor, whole
 
 _SMALLER_STEP = (
     "Lower train.micro_batch_tokens, train.micro_batch_anchors or train.chunk, or set "
@@ -101,14 +98,3 @@ class Trainer:
         """A finite gradient can still give an update that overflows."""
         largest = torch.nn.utils.get_total_norm([p for p in self.drafter.parameters() if p.requires_grad])
         require(whole(largest).isfinite(), f"The weights are not finite after step {step}. {_DIVERGED}")
-
-
-@needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")
-def build_trainer(config: Config, target: Target, corpus: Corpus) -> Trainer:
-    """A new draft, with its loss and optimisers."""
-    torch.manual_seed(config.seed)
-    drafter, train = config.drafter.build(target, corpus), config.train
-    teacher = Teacher(target, drafter.vocabulary, config.sampling, train.greedy_temperature)
-    loss = Loss(config.objective, teacher, config.drafter.depth, train.depth_decay, train.chunk)
-    lr = train.lr or config.drafter.default_lr
-    return Trainer(drafter, loss, corpus, train, lr, config.seed, config.distributed.fsdp)

@@ -1,4 +1,4 @@
-_target_: distill.drafters.block_recipes.DflashRecipe
+_target_: distill.drafters.block.DflashRecipe
 depth: 7              # tokens that a block predicts in training
 layers: 5
 taps: null            # target layers whose input is read; null for five, evenly spread

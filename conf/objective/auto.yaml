@@ -1,2 +1,2 @@
 # kl when greedy, and accept when sampling.
-_target_: distill.objectives.auto.Auto
+_target_: distill.objectives.mix.Auto

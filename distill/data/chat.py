@@ -10,11 +10,10 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from distill.batch import shared_length
+from distill import UserError, first_line, shared_length
 from distill.data.conversation import Chat, Message
 from distill.data.messages import CUT_OFF, REASONING, as_json
 from distill.data.rows import BadRow
-from distill.errors import UserError, first_line
 
 _DATE = datetime(2025, 1, 1)  # Templates can read the clock, which would change the ids overnight.
 _MARK = "\ue000draftsmith\ue000"

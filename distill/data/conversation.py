@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Prompt = tuple[int, ...]
+from distill import Prompt
+
 Message = dict[str, Any]
 
 

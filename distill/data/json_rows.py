@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
+from distill import UserError
 from distill.data import rows
 from distill.data.rows import BadRow, Rows, field_name, too_deep, too_large
 from distill.data.shapes import prompt_fields
-from distill.errors import UserError
 
 _CHUNK = 1 << 16
 _WRAPPERS = ("data", "rows", "records", "examples", "prompts")  # Keys under which one object holds all the rows.
@@ -77,9 +77,8 @@ def _values(file: TextIO, name: str, in_array: bool) -> Rows:
             raise UserError(f"{name}:{line}: this row is {too_deep()}. Remove it.") from None
         except ValueError as error:
             # Past a fault there is no telling where the next row begins, so only a cut at the end is survived.
-            cut = isinstance(error, json.JSONDecodeError) and (
-                len(text) - error.pos < 12 or "Unterminated" in error.msg
-            )
+            near_end = len(text) - getattr(error, "pos", 0) < 12
+            cut = isinstance(error, json.JSONDecodeError) and (near_end or "Unterminated" in error.msg)
             if not cut or len(text) - at > rows.MAX_CHARACTERS:
                 fault = too_large() if cut else f"not valid JSON ({getattr(error, 'msg', error)})"
                 fix = too_large().fix if cut else "Mend or remove it."

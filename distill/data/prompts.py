@@ -2,23 +2,19 @@
 
 import hashlib
 import itertools
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from distill import digest, log, require
 from distill.data.conversation import Chat, Conversation, Turn
 from distill.data.readers import Source, read_rows
 from distill.data.render import Renderer
 from distill.data.rows import BadRow
 from distill.data.shapes import parse
 from distill.data.spool import Spool
-from distill.errors import require
-from distill.files import digest
 from distill.progress import progress
-
-log = logging.getLogger(__name__)
 
 _BATCH = 256
 _WARNINGS, _RECORDED = 10, 1000
@@ -75,10 +71,8 @@ def read_prompts(
                 reading.entries.append(Entry(key, _history(result, renderer), number, category))
                 reading.shortened += shortened
         require(read, f"{source.path} holds no rows.")
-        require(
-            bad < read and bad <= max_bad_share * read,
-            f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}",
-        )
+        fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
+        require(bad < read and bad <= max_bad_share * read, fault)
     for fault in reading.skipped[:_WARNINGS]:
         log.warning("Skipped %s", fault)
     if (more := reading.rejected.total() - reading.rejected["duplicate"] - _WARNINGS) > 0:
@@ -90,9 +84,8 @@ def read_prompts(
 
 def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, Conversation | BadRow, bool]]:
     """Each row's place, its conversation, and whether that lost turns."""
-    rows = iter(
-        progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
-    )
+    limited = itertools.islice(read_rows(source), source.max_rows)
+    rows = iter(progress("Reading prompts", limited, unit=" rows", delay=5))
     while batch := list(itertools.islice(rows, _BATCH)):
         parsed = [_parsed(row, source) for _, row in batch]
         results = renderer.conversations([content for content, _ in parsed])
@@ -118,9 +111,8 @@ def _key(conversation: Conversation, logged: bool) -> str:
     content = conversation.content
     if logged:
         return digest([conversation.prompt, ascii(content)])
-    return digest(
-        [conversation.prompt, content.pending] if isinstance(content, Chat) and content.pending else conversation.prompt
-    )
+    pending = content.pending if isinstance(content, Chat) else ()
+    return digest([conversation.prompt, pending] if pending else conversation.prompt)
 
 
 def _history(conversation: Conversation, renderer: Renderer) -> tuple[int, ...]:

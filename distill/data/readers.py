@@ -1,33 +1,40 @@
 """Rows from a source: a file of any kind, a folder, a glob or a hub data set."""
 
+import bz2
 import codecs
 import glob
 import gzip
-import logging
+import io
+import lzma
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import filetype
+import webencodings
+
+from distill import UserError, first_line, log, require
 from distill.data.json_rows import bounded_lines, read_json_rows
 from distill.data.rows import BadRow, Rows
 from distill.data.shapes import prompt_fields
 from distill.data.tables import HEADER_LINES, find_header, read_table
-from distill.errors import UserError, first_line, require
-
-log = logging.getLogger(__name__)
 
 _JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
 _SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
 _KINDS = "JSONL, JSON, CSV, TSV, Parquet or plain text (.txt)"
 _NOT_DATA = re.compile(
-    r"[._].*|(readme|licen[sc]e|notice)(\b.*\.(txt|md)|\..*|-[^.]*)?|dataset_(infos?|dict)\.json|state\.json",
-    re.IGNORECASE,
+    r"(?i)[._].*|(readme|licen[sc]e|notice)(\b.*\.(txt|md)|\..*|-[^.]*)?|dataset_(infos?|dict)\.json|state\.json"
 )
 _SPLITS = {"train", "validation", "valid", "val", "dev", "eval", "test"}
 _HEAD = 1 << 18
+_OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+# Bytes that do not decode become a lone surrogate, which costs its own row and no other.
+_MARK_BAD_BYTES = "draftsmith.mark"
+codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
 @dataclass(frozen=True)
@@ -72,9 +79,8 @@ def _announce(root: Path, paths: list[Path]) -> None:
     if len(paths) > 1:
         log.info("Reading %d files: %s", len(paths), _some(paths))
     if left := sorted(set(_files_in(root)) - set(paths)):
-        log.warning(
-            "Passed over, as of another split or kind: %s. Name them in a glob or a list to read them.", _some(left)
-        )
+        fix = "Name them in a glob or a list to read them."
+        log.warning("Passed over, as of another split or kind: %s. %s", _some(left), fix)
 
 
 def _some(paths: list[Path]) -> str:
@@ -87,11 +93,8 @@ def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
     splits = sorted(_SPLITS & set().union(*words.values()))
     if len(splits) < 2:
         return paths
-    chosen = [
-        path
-        for path in paths
-        if split.lower() in (words[path] | ({"train"} if words[path].isdisjoint(splits) else set()))
-    ]
+    unmarked = {path for path in paths if split.lower() == "train" and words[path].isdisjoint(splits)}
+    chosen = [path for path in paths if split.lower() in words[path] or path in unmarked]
     require(chosen, f"{root} holds the splits {', '.join(splits)}. Choose one with data.split or eval.split.")
     return chosen
 
@@ -119,36 +122,34 @@ def _file(path: Path, fields: Collection[str]) -> Rows:
             yield number, row
     except EOFError:
         yield number + 1, BadRow("the file is cut off")
-    except (gzip.BadGzipFile, zlib.error) as error:
+    except (OSError, zlib.error, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # The system's own, such as a missing permission.
+            raise
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
 
 
+def _decompressed(path: Path) -> Any:
+    """Open a file as bytes. Its content decides the compression, since a download may keep or drop the suffix."""
+    return _OPENERS.get(filetype.guess_extension(path), open)(path, "rb")
+
+
 def _by_kind(path: Path, fields: Collection[str]) -> Rows:
-    with path.open("rb") as plain:
-        opener: Any = gzip.open if plain.read(2) == b"\x1f\x8b" else open
     start, suffix = b"", _suffix(path)
-    with opener(path, "rb") as binary:
-        try:
-            while len(start) < _HEAD and (more := binary.read1(_HEAD)):
-                start += more
-        except EOFError:
-            pass  # It comes again below, after the rows that are whole.
+    with _decompressed(path) as binary, suppress(EOFError):  # A cut comes again below, after the rows that are whole.
+        while len(start) < _HEAD and (more := binary.read1(_HEAD)):
+            start += more
     if start.startswith(b"PAR1") or suffix in _ARROW:
-        yield from _arrow(path, opener)
+        yield from _arrow(path)
         return
-    wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Undecodable bytes become lone surrogates, which cost their own row and no other.
-    coding: dict[str, Any] = (
-        {"encoding": "utf-16", "errors": "replace"} if wide else {"encoding": "utf-8-sig", "errors": "surrogateescape"}
-    )
-    head = re.sub("\r\n?", "\n", start.decode(**coding))
+    head, encoding = webencodings.decode(start, "utf-8", _MARK_BAD_BYTES)
+    head = re.sub("\r\n?", "\n", head)
     require(not start.startswith(b"PK\3\4"), f"{path} is a workbook or a zip file. Save it as CSV, or unpack it.")
     require("\0" not in head[:1024], f"{path} is not UTF-8 text. Save it as {_KINDS}, in UTF-8.")
     if not head.strip() and len(start) < _HEAD:
         return
     looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', head)
     header = None if suffix in _JSON or looks_like_json else find_header(head, fields)
-    with opener(path, "rt", **coding) as file:
+    with _decompressed(path) as binary, io.TextIOWrapper(binary, encoding.name, _MARK_BAD_BYTES) as file:
         if suffix in _JSON or looks_like_json:
             yield from read_json_rows(file, head, str(path), fields)
         elif header and (suffix != ".txt" or header.delimiter == "\t"):
@@ -158,18 +159,16 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
             yield from ((number, line) for number, line in lines if line)
         else:
             require(suffix in _TABLES, f"{path} is not {_KINDS}. If it holds a prompt a line, name it .txt.")
-            raise UserError(
-                f"None of the first {HEADER_LINES} lines of {path} is a header with a column of prompts; it begins "
-                f"{head.lstrip().splitlines()[0][:80]!r}. Call that column prompt, or set "
-                "data.fields.prompt=<its name> (eval.fields.prompt for eval.path)."
-            )
+            fault = f"None of the first {HEADER_LINES} lines of {path} is a header with a column of prompts"
+            fix = "Call that column prompt, or set data.fields.prompt=<its name> (eval.fields.prompt for eval.path)."
+            raise UserError(f"{fault}; it begins {head.lstrip().splitlines()[0][:80]!r}. {fix}")
 
 
-def _arrow(path: Path, opener: Any) -> Rows:
+def _arrow(path: Path) -> Rows:
     import pyarrow.parquet  # Slow to import.
 
     try:
-        with opener(path, "rb") as file:
+        with _decompressed(path) as file:
             streamed = _suffix(path) == ".arrow"
             batches = pyarrow.ipc.open_stream(file) if streamed else pyarrow.parquet.ParquetFile(file).iter_batches(256)
             yield from _numbered(row for batch in batches for row in batch.to_pylist())

@@ -1,7 +1,6 @@
 """From a conversation to token ids: each turn's context as a server would build it, then the reply."""
 
 import bisect
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,13 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from distill import Prompt, digest, log
 from distill.data.chat import Template
-from distill.data.conversation import Chat, Conversation, Message, Prompt, Turn
+from distill.data.conversation import Chat, Conversation, Message, Turn
 from distill.data.messages import CUT_OFF, UNSUPERVISED
 from distill.data.rows import BadRow
-from distill.files import digest
-
-log = logging.getLogger(__name__)
 
 _CHARACTERS_PER_TOKEN = 32  # No real text averages more, so longer text is refused without tokenising it.
 
@@ -47,9 +44,8 @@ class Renderer:
                 if isinstance(content, Chat) and self.template.applies(content):
                     texts[index] = self._checked(self.template.prompt(content, content.openings[-1]))
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        encoded = (
-            dict(zip(texts, self.tokenizer(list(texts.values()), **options).input_ids, strict=True)) if texts else {}
-        )
+        ids = self.tokenizer(list(texts.values()), **options).input_ids if texts else []
+        encoded = dict(zip(texts, ids, strict=True))
         results: list[Conversation | BadRow] = []
         for index, content in enumerate(contents):
             try:
@@ -89,9 +85,8 @@ class Renderer:
             reply = chat[-1].reply
         elif answered := [n for n in chat.openings if any(map(has_reply, chat.messages[n : n + 1]))]:
             last = answered[-1]
-            reply = self.reply(
-                chat, last, conversation.prompt if last == chat.openings[-1] else self.prompt(chat, last)
-            )
+            prompt = conversation.prompt if last == chat.openings[-1] else self.prompt(chat, last)
+            reply = self.reply(chat, last, prompt)
         if reply is None:
             raise BadRow("no logged reply", "Name its field in data.fields.reply, or set replies.source=target.")
         if len(reply) < 2:

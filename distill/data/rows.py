@@ -20,10 +20,8 @@ class BadRow(Exception):
 
 
 def too_large() -> BadRow:
-    return BadRow(
-        f"larger than {MAX_CHARACTERS:,} characters",
-        "Remove it. If it holds all the rows, save them as JSONL or a bare array.",
-    )
+    fix = "Remove it. If it holds all the rows, save them as JSONL or a bare array."
+    return BadRow(f"larger than {MAX_CHARACTERS:,} characters", fix)
 
 
 def too_deep() -> BadRow:

@@ -1,22 +1,15 @@
 """Prompts from no data: given the opening of a user turn, a chat model writes what a user might ask (Magpie)."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from distill import Sampling, UserError, digest, log, loops, read_json, require, write_json, write_text
 from distill.data.render import Renderer
 from distill.data.rows import BadRow
-from distill.errors import UserError, require
-from distill.files import atomic, digest, read_json, write_json
-from distill.generation import ReplyWriter
 from distill.progress import progress
-from distill.repetition import loops
-from distill.sampling import Sampling
-from distill.target import Target
-
-log = logging.getLogger(__name__)
+from distill.targets import ReplyWriter, Target
 
 FORMAT_VERSION = 1
 NEEDS_TEMPLATE = "data=self needs a chat template, and the target has none. Set data.path."
@@ -55,17 +48,14 @@ class SelfPrompts:
                         kept.append(text)
                         bar.update()
                 attempts += size
-        require(
-            len(kept) >= max(3, self.count // 4),
-            f"Only {len(kept)} of the target's {attempts} attempts gave a finished, new prompt. Set data.path.",
-        )
+        fault = f"Only {len(kept)} of the target's {attempts} attempts gave a finished, new prompt."
+        require(len(kept) >= max(3, self.count // 4), f"{fault} Set data.path.")
         log.info("The target wrote %d usable prompts in %d attempts: %s", len(kept), attempts, self.path)
-        with atomic(self.path) as scratch:
-            scratch.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in kept))
+        write_text(self.path, "".join(json.dumps({"prompt": text}) + "\n" for text in kept))
 
     def _block(self, target: Target, first: int, size: int) -> list[list[int]]:
         path = self.folder / f"attempts-{first}.json"
-        if not target.agreed(path.exists()):
+        if not target.broadcast(path.exists()):
             tokens = min(_MAX_TOKENS, self.renderer.max_tokens - len(self.prefix))
             writer = ReplyWriter(target, _SAMPLING, tokens, int(digest([self.seed, first])[:15], 16), stops=self.ends)
             written = progress("Attempts", writer.write([self.prefix] * size), total=size, leave=False)

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from distill.data.conversation import Chat, Message, Turn
-from distill.data.messages import ENDINGS, as_json, message_of, text_of, tools_of
-from distill.data.responses import is_completion, logged_reply
+from distill.data.messages import ENDINGS, as_json, is_completion, logged_reply, message_of, text_of, tools_of
 from distill.data.rows import BadRow, field_name, is_null, require_shallow, unpacked
 
 # Our name for a field, and the names that are found without a field map.

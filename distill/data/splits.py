@@ -1,18 +1,77 @@
-"""Splits by conversation, mixes sources by weight, and samples evenly across slices. All on indices."""
+"""Divides conversations into training, selection and test prompts, and mixes sources by weight."""
 
 import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from distill.data.prompts import Entry
-from distill.errors import require
+from distill import digest, require
+from distill.data.conversation import Conversation
+from distill.data.prompts import Entry, Reading
+from distill.data.readers import Source
+from distill.data.spool import View
 
+FORMAT_VERSION = 1
 _BOILERPLATE = 20
+
+
+@dataclass(frozen=True)
+class Splits:
+    training: Sequence[Conversation] = ()
+    selection: Sequence[Conversation] = ()
+    test: Sequence[Conversation] = ()
+    held_out: frozenset[int] = frozenset()  # Hashes of all prompts for selection and test, whatever their limits.
+
+
+@dataclass(frozen=True)
+class Data:
+    splits: Splits
+    summary: dict[str, Any]  # The content of data.json.
+    key: str = ""  # Of the content of the training and selection prompts.
+
+
+def split_data(
+    reading: Reading, sources: Sequence[Source], test: Reading | None, limits: tuple[int | None, int, int | None]
+) -> Data:
+    """Make three disjoint splits, cut to their `limits`. With `test`, the test prompts come from there."""
+    entries, parts = reading.entries, split(reading.entries, test.entries if test else ())
+    training = mix(parts.training, entries, [source.weight for source in sources], limits[0])
+    selection = evenly(parts.selection, entries, limits[1])
+    held_out = View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()
+    splits = Splits(
+        View(reading.conversations, training),
+        list(View(reading.conversations, selection)),
+        only_test(test, limits[2]).splits.test if test else _sample(reading, parts.test, limits[2]),
+        frozenset(hash(conversation.prompt) for conversation in itertools.chain(*held_out)),
+    )
+    counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
+    if len(sources) > 1:
+        used, distinct = (Counter(entries[index].source for index in each) for each in (training, set(training)))
+        labels = enumerate(source.label for source in sources)
+        counts["sources"] = [{"label": label, "training": used[n], "distinct": distinct[n]} for n, label in labels]
+    key = digest([[entries[index].key for index in part] for part in (training, selection)])
+    return Data(splits, _summary(counts, splits), key)
+
+
+def only_test(reading: Reading, limit: int | None) -> Data:
+    """Take up to `limit` of the prompts as test prompts, and none for training."""
+    splits = Splits(test=_sample(reading, range(len(reading.entries)), limit))
+    return Data(splits, _summary(reading.counts(), splits))
+
+
+def _sample(reading: Reading, indices: Sequence[int], limit: int | None) -> list[Conversation]:
+    chosen = set(evenly(indices, reading.entries, limit))
+    return [reading.conversations[index] for index in indices if index in chosen]
+
+
+def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    used = {name: len(getattr(splits, name)) for name in ("training", "selection", "test")}
+    return {"format_version": FORMAT_VERSION, **counts, "used": used}
 
 
 class Parts(NamedTuple):
@@ -38,10 +97,8 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
             source = entries[index].source
             places[families[index]] = source, sizes[source]
             sizes[source] += 1
-    require(
-        max(sizes.values(), default=0) >= 3,
-        f"The data holds {len(places)} distinct conversations, and splitting a source takes at least 3. Add prompts.",
-    )
+    fault = f"The data holds {len(places)} distinct conversations, and splitting a source takes at least 3."
+    require(max(sizes.values(), default=0) >= 3, f"{fault} Add prompts.")
     held = {source: min(1000, max(1, n // 20, min(8, n // 5))) if n >= 3 else 0 for source, n in sizes.items()}
     # Those in `test` go only now, so that they move no other conversation across a boundary.
     kept = [index for index in order if families[index] not in taken]
@@ -68,10 +125,8 @@ def _families(entries: Sequence[Entry]) -> list[int]:
     parents, children = np.fromiter(steps, np.uint64).reshape(-1, 2).T
     openings, branches = np.unique(parents[np.unique(children, return_index=True)[1]], return_counts=True)
     common = set(openings[branches > max(_BOILERPLATE, len(entries) // 20)].tolist())
-    return [
-        entry.history[max((place + 1 for place, part in enumerate(entry.history) if part in common), default=0)]
-        for entry in entries
-    ]
+    histories = (entry.history for entry in entries)
+    return [each[max((i + 1 for i, part in enumerate(each) if part in common), default=0)] for each in histories]
 
 
 def evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:

@@ -2,19 +2,16 @@
 
 import csv
 import itertools
-import logging
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TextIO
 
+from distill import log, require
 from distill.data import rows
 from distill.data.json_rows import bounded_lines
 from distill.data.rows import BadRow, Rows, field_name
-from distill.errors import require
-
-log = logging.getLogger(__name__)
 
 HEADER_LINES = 20
 _ONE_COLUMN = "\x1f"  # With one column, a comma in the text may come unquoted.

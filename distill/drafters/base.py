@@ -16,16 +16,13 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor, nn
 
-from distill.batch import Batch, Document
-from distill.drafters.growth import Level, Reader, chain, tree
-from distill.drafters.lora import merge_lora
-from distill.files import digest
-from distill.pretrained import Pretrained
-from distill.proposal import Proposal, Shape
-from distill.runtime.cache import CachePool
-from distill.runtime.fused import tune
-from distill.sampling import Sampler
-from distill.target import Features, Target
+from distill import Batch, Document, Sampler, digest
+from distill.drafters.layers import merge_lora
+from distill.drafters.proposal import Level, Proposal, Reader, Shape, chain, tree
+from distill.drafters.traits import Traits
+from distill.runtime import CachePool
+from distill.runtime.fused import use_fast_kernels
+from distill.targets import Features, Pretrained, Target
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,10 @@ class Proposer(Protocol):
 
 
 class Drafter(nn.Module, ABC):
+    """A draft model. A family implements `unroll` and `logits` for training, and `start` for decoding."""
+
     vocabulary: Tensor  # [draft vocabulary]: the ascending target ids that `logits` scores
+    parallel = False  # Whether one pass drafts all depths, so that a shorter proposal costs the draft no less.
 
     def __init__(self, target: Target, feature_layers: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__()
@@ -89,20 +89,22 @@ class Drafter(nn.Module, ABC):
     def load(cls, source: Pretrained, target: Target) -> Self:
         """A trainable fp32 module on the target's device."""
 
-    def tuned(self) -> Self:
+    @classmethod
+    def traits(cls, source: Pretrained, target: Pretrained) -> Traits:
+        """Describe a saved draft from its config, and refuse one that does not fit the target."""
+        return Traits(cls.__name__)
+
+    def prepare_for_inference(self) -> Self:
         """Put this module on the target's precision and kernels. After that it can only decode."""
         merge_lora(self)
         cast_parameters(self, self.runtime.dtype)
-        tune(self.requires_grad_(False).eval(), self.runtime.kernels)
+        use_fast_kernels(self.requires_grad_(False).eval(), self.runtime.kernels)
         return self
 
     def hidden_linears(self) -> dict[str, nn.Linear]:
         """The linear layers that are not heads: what Muon and LoRA apply to."""
-        return {
-            name: module
-            for name, module in self.named_modules()
-            if isinstance(module, nn.Linear) and "head" not in name
-        }
+        modules = self.named_modules()
+        return {name: module for name, module in modules if isinstance(module, nn.Linear) and "head" not in name}
 
     def blocks(self) -> list[nn.Module]:
         """What FSDP2 gathers, and checkpointing recomputes, one at a time. Their weights serve only their `forward`."""

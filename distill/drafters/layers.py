@@ -1,15 +1,17 @@
-"""Parts that the feature-reading drafters share."""
+"""Builds a draft's layers: sized like the target's, copied from the target's, or adapted with LoRA."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import rotate_half
 
-from distill.errors import require
-from distill.pretrained import Pretrained
+from distill import require
+from distill.targets import Pretrained, decoder_layers
 
 Rope = tuple[Tensor, Tensor]
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def checked_taps(taps: Sequence[int], target: Pretrained) -> tuple[int, ...]:
@@ -48,3 +50,43 @@ def heads(projection: Any, x: Tensor, dim: int, rope: Rope | None = None, norm: 
     y = projection(x).view(1, len(x), -1, dim)
     y = (y if norm is None else norm(y)).transpose(1, 2)
     return y if rope is None else (y * rope[0] + rotate_half(y) * rope[1]).to(y.dtype)
+
+
+def require_copyable(target: Pretrained, first: int | None, count: int) -> None:
+    if first is not None:
+        kind, last = target.config.model_type, target.config.num_hidden_layers - count
+        known = ", ".join(_LLAMA_LIKE)
+        require(kind in _LLAMA_LIKE, f"drafter.init_layer takes a {known} target, not {kind}. Unset it.")
+        require(0 <= first <= last, f"drafter.init_layer is {first}; for {count} layers, use a value from 0 to {last}.")
+
+
+@torch.no_grad()
+def copy_layers(target: Pretrained, first: int | None, layers: Sequence[nn.Module]) -> None:
+    """Copy from target layer `first` on. What only one side has, such as a bias, is left."""
+    if first is None:
+        return
+    # Loaded afresh, since the running target's weights may be packed.
+    for layer, donor in zip(layers, decoder_layers(target.load().get_decoder())[first:], strict=False):
+        weights = donor.state_dict()
+        weights["hidden_norm.weight"] = weights["input_layernorm.weight"]
+        for name, parameter in layer.named_parameters():
+            if name in weights:  # A draft's attention may have a wider input, which ends with the hidden state.
+                parameter[..., -weights[name].shape[-1] :] = weights[name]
+
+
+def add_lora(module: nn.Module, rank: int, layers: list[str]) -> None:
+    """Adapt the named linear layers in place, and freeze all else."""
+    from peft import LoraConfig, inject_adapter_in_model  # Slow to import.
+
+    holder = nn.ModuleDict({"draft": module})  # peft takes anything with a `config` for a transformers model.
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers), holder)
+
+
+def merge_lora(module: Any) -> None:
+    """Fold any adapters into their layers, in place."""
+    for name, child in list(module.named_children()):
+        if hasattr(child, "lora_A"):
+            child.merge()
+            setattr(module, name, child.get_base_layer())
+        else:
+            merge_lora(child)

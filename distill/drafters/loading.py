@@ -1,24 +1,46 @@
-"""Opens a saved draft of any family."""
+"""Finds the families, and opens a saved draft of any of them."""
 
+import functools
+import importlib
 import inspect
+import pkgutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from distill.checkpoint import open_draft
-from distill.drafters import block, eagle3, lm  # noqa: F401  Importing a family is what makes it known.
+from distill import UserError
 from distill.drafters.base import Drafter, Proposer
+from distill.drafters.checkpoint import open_draft, weight_files
 from distill.drafters.lookup import Lookup
-from distill.errors import UserError
-from distill.pretrained import Pretrained
-from distill.target import Target
+from distill.drafters.recipe import Recipe
+from distill.drafters.traits import Traits
+from distill.targets import Pretrained, Target
 
 LOOKUP = "lookup"
 
 
+@functools.cache
+def shipped_families() -> dict[str, tuple[type[Recipe], Traits]]:
+    """Import each folder beside this file, and return the recipes found there, by their family's name."""
+    folders = [f"{__package__}.{m.name}" for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.ispkg]
+    values: list[Any] = [value for folder in folders for value in vars(importlib.import_module(folder)).values()]
+    found = [(v, v.family_traits) for v in values if getattr(v, "__dict__", {}).get("family_traits")]
+    return {each[1].family: each for each in sorted(found, key=lambda each: (each[1].standalone, each[1].parallel))}
+
+
+def drafter_classes(base: Any = Drafter) -> Iterator[type[Drafter]]:
+    """Yield the imported classes that load drafts. Subclasses and users' classes come before ours."""
+    shipped_families()
+    for family in reversed(sorted(base.__subclasses__(), key=lambda c: not c.__module__.startswith("distill."))):  # noqa: C413
+        yield from drafter_classes(family)
+        if not inspect.isabstract(family) and "recognises" in vars(family):
+            yield family
+
+
 def locate(name: str) -> tuple[type[Drafter], Pretrained]:
-    """The family and files of a draft folder, a run folder or a hub id. No weights are read."""
+    """Find the class and the files of a draft folder, a run folder or a hub id. No weights are read."""
     source, config = open_draft(name)
-    for family in _families(Drafter):
+    for family in drafter_classes():
         if family.recognises(config):
             return family, source
     raise UserError(
@@ -28,22 +50,31 @@ def locate(name: str) -> tuple[type[Drafter], Pretrained]:
 
 
 def load_draft(name: str, target: Target) -> Proposer:
-    """A draft ready for decoding, on the same tuned path as the target."""
+    """Load a draft for decoding, in the target's precision and on its kernels."""
     if name == LOOKUP:
         return Lookup()
     family, source = locate(name)
-    return family.load(source, target).tuned()
+    return family.load(source, target).prepare_for_inference()
+
+
+def saved_traits(name: str, target: Pretrained) -> Traits:
+    """Describe a saved draft. A class with a format of its own does not inherit its parent's description."""
+    family, source = locate(name)
+    return family.traits(source, target) if "traits" in vars(family) else Traits(family.__name__)
+
+
+def planned_traits(recipe: Recipe, target: Pretrained) -> Traits:
+    """Describe the draft that a recipe starts from."""
+    return saved_traits(recipe.init, target) if recipe.init else recipe.traits(target)
+
+
+def require_fitting(name: str, target: Pretrained) -> None:
+    """Refuse a draft whose config does not fit the target, or that has no safetensors, before the target loads."""
+    if saved_traits(name, target).layout:
+        weight_files(locate(name)[1])
 
 
 def require_loadable(name: str, target: Pretrained) -> None:
-    """That a draft has just the tensors of its architecture. The target's weights are not read."""
+    """Check that a draft has exactly the tensors of its architecture. The target's weights are not read."""
     family, source = locate(name)
     family.load(source, Target.outline(target))
-
-
-def _families(base: Any) -> Iterator[type[Drafter]]:
-    """Subclasses first, and the latest first, so that a user's family goes before ours."""
-    for family in reversed(base.__subclasses__()):
-        yield from _families(family)
-        if not inspect.isabstract(family) and "recognises" in vars(family):
-            yield family

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from distill.proposal import Proposal, Shape
-from distill.sampling import Sampler
+from distill import Sampler
+from distill.drafters.proposal import Proposal, Shape
 
 
 class Lookup:

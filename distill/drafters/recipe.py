@@ -1,19 +1,23 @@
 """How a family's draft begins: new, or from a saved one."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from distill.checkpoint import open_draft, weight_files
+from distill import require
 from distill.drafters.base import Corpus, Drafter
-from distill.drafters.lora import add_lora
-from distill.errors import require
-from distill.pretrained import Pretrained
-from distill.target import Target
+from distill.drafters.checkpoint import open_draft, weight_files
+from distill.drafters.layers import add_lora
+from distill.drafters.traits import Traits
+from distill.targets import Pretrained, Target
 
 
 @dataclass
 class Recipe(ABC):
     """A family's settings. A YAML file in conf/drafter names its class as `_target_`."""
+
+    family_traits: ClassVar[Traits | None] = None  # Names the family, and says which engines serve it.
 
     depth: int = 1
     vocab_size: int | None = None
@@ -42,6 +46,11 @@ class Recipe(ABC):
     def new(self, target: Target, corpus: Corpus) -> Drafter:
         """A trainable fp32 module on the target's device."""
 
+    def traits(self, target: Pretrained) -> Traits:
+        """Describe the new draft that these settings would give."""
+        reduced = (self.vocab_size or math.inf) < target.config.vocab_size
+        return replace(self.family_traits or Traits(self.family.__name__), reduced=reduced)
+
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         """The same, from a saved draft."""
         return self.family.load(source, target)
@@ -65,10 +74,8 @@ class Recipe(ABC):
         if self.init is None:
             return None
         source, config = open_draft(self.init)
-        require(
-            self.family.recognises(config),
-            f"drafter.init is a {config.get('architectures')}, not of the chosen family. Set drafter= to match it.",
-        )
+        kind, fits = config.get("architectures"), self.family.recognises(config)
+        require(fits, f"drafter.init is a {kind}, not of the chosen family. Set drafter= to match it.")
         if not source.base:
             weight_files(source)  # A draft with no safetensors is refused before the replies are written.
         return source

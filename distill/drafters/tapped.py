@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distill import require
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.layers import checked_taps
 from distill.drafters.recipe import Recipe
-from distill.errors import require
-from distill.pretrained import Pretrained
-from distill.target import Target
+from distill.targets import Pretrained, Target
 
 _CALIBRATION_DOCUMENTS = 16
 # Of the target's final state. At full size, random states give confidently wrong logits that take long to unlearn.
@@ -48,9 +47,9 @@ class TappedDrafter(Drafter):
         self.fc = TapProjection(len(taps) * target.config.hidden_size, target.config.hidden_size)
 
     @classmethod
-    @abstractmethod
     def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:
-        """From a checkpoint's config alone, which is also checked against the target."""
+        """Read the taps from a checkpoint's config, and check that config against the target."""
+        return cls.traits(source, target).layout.taps
 
     def normed(self, taps: Tensor) -> Tensor:
         """What `fc` reads."""
@@ -116,9 +115,8 @@ class TappedRecipe(Recipe):
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         if source := self.saved():
             return self.family.saved_taps(source, target)
-        return checked_taps(
-            self.usual_taps(target.config.num_hidden_layers) if self.taps is None else self.taps, target
-        )
+        layers = target.config.num_hidden_layers
+        return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
 
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft = self.family.load(source, target)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distill.errors import require
+from distill import require
 from distill.objectives.base import Chunk, Objective, chain_acceptance
 from distill.objectives.divergences import forward_kl
 

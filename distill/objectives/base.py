@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.sampling import Sampling, argmax
-from distill.target import Target
+from distill import Sampling, argmax
+from distill.targets import Target
 
 TINY = 1e-12
 

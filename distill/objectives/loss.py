@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill.batch import Batch, Document
-from distill.drafters.base import Drafter
+from distill import Batch, Document
+from distill.drafters import Drafter
 from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
-from distill.target import Features
+from distill.targets import Features
 
 
 @dataclass
@@ -58,13 +58,13 @@ class Loss:
             rates = torch.ones_like(survival), acceptance[part], chain_acceptance(acceptance[part], survival)
             counts += (torch.stack(rates) * chunk.valid).sum(1)
             del chunk, value
-        carrier = (unroll.states * state_gradients).sum()
+        surrogate = (unroll.states * state_gradients).sum()
         for index, gradient in head_gradients.items():
-            carrier = carrier + (trainable[index] * gradient).sum()
+            surrogate = surrogate + (trainable[index] * gradient).sum()
         if unroll.confidence is not None:
             weights = self.weights(unroll.valid)
             total = total + F.binary_cross_entropy_with_logits(unroll.confidence, acceptance, weights, reduction="sum")
-        return total + (carrier - carrier.detach()), counts
+        return total + (surrogate - surrogate.detach()), counts
 
     def view(
         self,
@@ -80,9 +80,8 @@ class Loss:
         """What the objective sees of `states`, whose teachers are at the indices `chain`, `distinct` in all."""
         positions, rows = chain.unique(return_inverse=True) if distinct is None else _unique(chain, distinct)
         logits, labels = drafter.logits(states, batch.tokens[chain]), self.teacher.draft_index[batch.labels[chain]]
-        return Chunk(
-            logits, labels, valid, self.weights(valid), progress, self.teacher, features.final[positions], rows
-        )
+        weights = self.weights(valid)
+        return Chunk(logits, labels, valid, weights, progress, self.teacher, features.final[positions], rows)
 
 
 def _unique(chain: Tensor, count: int) -> tuple[Tensor, Tensor]:

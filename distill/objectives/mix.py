@@ -1,4 +1,4 @@
-"""A weighted sum of objectives."""
+"""Objectives that are made of others."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,8 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.errors import require
+from distill import require
+from distill.objectives.acceptance import Accept
 from distill.objectives.base import Chunk, Objective
+from distill.objectives.divergences import ForwardKl
+
+
+@dataclass
+class Auto(Objective):
+    """What won docs/recipes.md's comparison: forward KL for greedy decoding, and acceptance itself for sampling."""
+
+    stable_name = "distill.objectives.auto.Auto"
+
+    def __call__(self, chunk: Chunk) -> Tensor:
+        return (ForwardKl() if chunk.teacher.sampling.greedy else Accept())(chunk)
 
 
 @dataclass

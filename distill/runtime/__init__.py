@@ -1,1 +1,13 @@
 """Device, precision, KV caches and the fast paths."""
+
+from distill.runtime.attention import (
+    IMPLEMENTATION,
+    Layer,
+    PackedStep,
+    Step,
+    UnrolledAttention,
+    masked_attention,
+    window_of,
+)
+from distill.runtime.cache import CachedStep, CachePool, KVCache
+from distill.runtime.device import Runtime, needing_memory

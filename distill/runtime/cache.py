@@ -56,9 +56,8 @@ class KVCache:
         first = torch.full((1,), start[0], device=device) if rows == 1 else torch.tensor(start, device=device)
 
         # Padding gives trees of all sizes few shapes, and so few graphs.
-        tree = (
-            () if visible is None else (F.pad(visible, (-visible.shape[1] % _GRAPH_WIDTH, 0), value=True).contiguous(),)
-        )
+        tree = [] if visible is None else [F.pad(visible, (-visible.shape[1] % _GRAPH_WIDTH, 0), value=True)]
+        tree = [mask.contiguous() for mask in tree]
 
         def call(first: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
             step = CachedStep(self, row, first, width, span, *tensors[len(inputs) :])

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from distill.errors import UserError, require
+from distill import UserError, require
 from distill.runtime import native
 from distill.runtime.packed import has_onednn
 

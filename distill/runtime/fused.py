@@ -10,11 +10,12 @@ from distill.runtime.attention import window_of
 from distill.runtime.cache import CachedStep
 from distill.runtime.packed import NativeLinear, OneDnnLinear, address, checked
 
-# Layers that compute just what the kernel does. Others keep their own code, with packed linear layers.
-_FUSABLE = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer", "Eagle3Layer")
+# Layers that compute just what the kernel does; a draft's own class says so with `fusable = True`. Other layers,
+# subclasses included, keep their own code and get packed linear layers.
+_FUSABLE = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 
 
-def tune(module: nn.Module, kernels: str) -> nn.Module:
+def use_fast_kernels(module: nn.Module, kernels: str) -> nn.Module:
     """The tuned form of `module`, whose children are replaced in place."""
     if kernels == "stock":
         return module
@@ -23,13 +24,13 @@ def tune(module: nn.Module, kernels: str) -> nn.Module:
     if kernels == "native" and _is_fusable(module):
         return FusedLayer(module)
     for name in [name for name, _ in module.named_children()]:
-        setattr(module, name, tune(getattr(module, name), kernels))
+        setattr(module, name, use_fast_kernels(getattr(module, name), kernels))
     return module
 
 
 def _is_fusable(layer: Any) -> bool:
     return (
-        type(layer).__name__ in _FUSABLE
+        (type(layer).__name__ in _FUSABLE or vars(type(layer)).get("fusable", False))
         and layer.mlp.config.hidden_act == "silu"
         and layer.mlp.hidden_size % native.LANES == 0
         and layer.self_attn.head_dim % native.PANEL == 0
@@ -49,13 +50,8 @@ class FusedLayer(nn.Module):
         self.index, self.dim, self.hidden = attention.layer_idx, attention.head_dim, mlp.hidden_size
         self.kv_heads = attention.k_proj.out_features // self.dim
         self.has_side = hasattr(layer, "hidden_norm")
-        norms = (
-            layer.hidden_norm if self.has_side else layer.input_layernorm,
-            layer.post_attention_layernorm,
-            layer.input_layernorm if self.has_side else None,
-            getattr(attention, "q_norm", None),
-            getattr(attention, "k_norm", None),
-        )
+        first, side = (layer.hidden_norm, layer.input_layernorm) if self.has_side else (layer.input_layernorm, None)
+        norms = first, layer.post_attention_layernorm, side, *(getattr(attention, f"{x}_norm", None) for x in "qk")
         # These two lists own the memory that the structure points to.
         self.norms = [None if norm is None else norm.weight.detach().clone() for norm in norms]
         self.linears = [

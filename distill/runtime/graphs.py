@@ -1,14 +1,13 @@
 """CUDA graphs: a pass of fixed shapes is recorded once, then replayed with no Python between its kernels."""
 
 import gc
-import logging
 import warnings
 from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 
-log = logging.getLogger(__name__)
+from distill import log
 
 Call = Callable[..., tuple[Tensor, ...]]
 

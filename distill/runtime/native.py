@@ -2,17 +2,14 @@
 
 import ctypes
 import functools
-import logging
 import os
 import shlex
 import subprocess
 from ctypes import c_float, c_int64, c_void_p
 from pathlib import Path
 
-from distill.errors import first_line
+from distill import first_line, log
 from distill.files import atomic, digest, user_cache
-
-log = logging.getLogger(__name__)
 
 LANES = 8
 PANEL = 2 * LANES

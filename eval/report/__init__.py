@@ -5,12 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from distill.files import atomic, write_json
+from distill import atomic, write_json, write_text
 from eval.measure import Bench
-from eval.report import counts, outputs, provenance, slices
-from eval.report.page import render_page
-from eval.select import Race
-from eval.stats import conversations, totals
+from eval.report import figures, provenance
+from eval.report.display import render_page
+from eval.select import Comparison
+from eval.stats import acceptance, conversations, totals
 
 FORMAT_VERSION = 1
 
@@ -32,40 +32,39 @@ DEFINITIONS = {
 }
 
 
-def build_report(bench: Bench, race: Race) -> dict[str, Any]:
+def build_report(bench: Bench, comparison: Comparison) -> dict[str, Any]:
     """All but the verdict."""
-    ranking, runs = race.ranking(), race.runs[race.winner]
-    losslessness = outputs.losslessness(bench.target, race.baseline, runs) if bench.sampling.greedy else None
+    ranking, runs = comparison.ranking(), comparison.runs[comparison.winner]
+    losslessness = figures.losslessness(bench.target, comparison.baseline, runs) if bench.sampling.greedy else None
     return {
         "format_version": FORMAT_VERSION,
         **{key: value for key, value in ranking[0].items() if key != "against_winner"},
         "prompts": len(runs),
         "conversations": len(conversations(runs)),
         "identical_outputs": losslessness and losslessness["identical"],
-        **counts.acceptance(runs, race.winner.depth),
-        "baseline": totals(race.baseline),
-        "test": race.table(),
+        **acceptance(runs, comparison.winner.depth),
+        "baseline": totals(comparison.baseline),
+        "test": comparison.table(),
         "ranking": ranking,
-        "lookup": race.lookup_row(),
-        "slices": slices.slices(race),
-        "rounds_by_context": slices.by_reach(runs),
-        "loops": slices.looping(race),
+        "lookup": comparison.lookup_row(),
+        "slices": figures.slices(comparison),
+        "rounds_by_context": figures.by_context(runs),
+        "loops": figures.looping(comparison),
         "losslessness": losslessness,
-        "examples": outputs.examples(bench.target.source.tokenizer, runs),
-        **provenance.describe(bench, race),
+        "examples": figures.examples(bench.target.source.tokenizer, runs),
+        **provenance.describe(bench, comparison),
         "definitions": DEFINITIONS,
     }
 
 
-def write_samples(folder: Path, race: Race) -> None:
+def write_samples(folder: Path, comparison: Comparison) -> None:
     with atomic(folder / "samples.jsonl") as scratch, scratch.open("w") as samples:
-        for run, plain in zip(race.runs[race.winner], race.baseline, strict=True):
+        for run, plain in zip(comparison.runs[comparison.winner], comparison.baseline, strict=True):
             baseline = {f"baseline_{key}": getattr(plain, key) for key in ("seconds", "prefill_seconds")}
             samples.write(json.dumps(asdict(run) | baseline | {"baseline_tokens": len(plain.output_ids)}) + "\n")
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
     """report.json goes last: it marks the run as finished."""
-    with atomic(folder / "report.html") as scratch:
-        scratch.write_text(render_page(report), encoding="utf-8", errors="replace")
+    write_text(folder / "report.html", render_page(report))
     write_json(folder / "report.json", report)

@@ -6,14 +6,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from distill.files import atomic, write_json
+from distill import atomic, write_json, write_text
+from distill.engines.server import Wave
 from eval.decode import Decoded
 from eval.report import DEFINITIONS, FORMAT_VERSION, words
-from eval.report.page import render
-from eval.report.terminal import print_tables
-from eval.serving.waves import Wave
+from eval.report.display import print_tables, render
 from eval.stats import accept_length, paired_ratio
-from eval.verdict import explained, judged
+from eval.verdict import explain_verdict, with_verdict
 
 _TOLERATED_GAP = 0.05
 _NO_BASELINE = "Inconclusive. A speedup needs a second server with no draft: serve.baseline_url."
@@ -28,25 +27,18 @@ def engine_report(
     """`levels` holds each server's waves, those with the draft first. The headline is that of concurrency 1."""
     ours = {tuple(run.prompt_ids): run for run in predicted}
     rows, alone = [_level(count, served, ours) for count, served in levels.items()], levels[1][0]
-    per_prompt = [
-        {
-            "tokens": wave.tokens,
-            "rounds": wave.rounds,
-            "predicted_rounds": (run := ours.get(wave.prompts[0])) and len(run.rounds),
-            "same_output": run and run.output_ids == wave.outputs[0],
-        }
-        for wave in alone
-    ]
+    per_prompt: list[dict[str, Any]] = []
+    for wave in alone:
+        run = ours.get(wave.prompts[0])
+        same = {"predicted_rounds": run and len(run.rounds), "same_output": run and run.output_ids == wave.outputs[0]}
+        per_prompt.append({"tokens": wave.tokens, "rounds": wave.rounds} | same)
     report = {"format_version": FORMAT_VERSION, **setting, **rows[0], "prompts": len(alone), "concurrency": rows}
-    report |= {
-        "per_prompt": per_prompt,
-        "min_confidence": 0.0,
-        "definitions": {"accept_length": DEFINITIONS["accept_length"]},
-    }
+    report |= {"per_prompt": per_prompt, "min_confidence": 0.0}
+    report["definitions"] = {"accept_length": DEFINITIONS["accept_length"]}
     report["warnings"] = list(_warnings(report))
     if report["speedup"] is None:
         return report | {"verdict": "inconclusive", "min_speedup": min_speedup, "more_prompts": None}
-    return judged(report, min_speedup)
+    return with_verdict(report, min_speedup)
 
 
 def _level(count: int, served: list[list[Wave]], ours: dict[Any, Decoded]) -> dict[str, Any]:
@@ -71,9 +63,8 @@ def _warnings(report: dict[str, Any]) -> Iterator[str]:
     measured, predicted = report["accept_length"], report["predicted_accept_length"]
     greedy = not report["sampling"]["temperature"]
     if predicted and abs(measured - predicted) > _TOLERATED_GAP * predicted:
-        cause = (
-            "the server's draft, taps, precision and early stopping" if greedy else "whether the engine drafts greedily"
-        )
+        cause = "the server's draft, taps, precision and early stopping"
+        cause = cause if greedy else "whether the engine drafts greedily"
         yield f"The engine's accept length is {measured / predicted - 1:+.0%} off the prediction. Check {cause}."
     if slower := [
         str(row["concurrency"]) for row in report["concurrency"] if row["speedup"] and row["speedup"]["value"] < 1
@@ -82,27 +73,14 @@ def _warnings(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _tables(report: dict[str, Any]) -> list[words.Table]:
-    def shown(value: float | None, digits: int) -> str:
-        return "" if value is None else f"{value:.{digits}f}"
-
-    columns = [
-        "Concurrency",
-        "Requests",
-        "Predicted accept length",
-        "Measured",
-        "Tokens/s",
-        "Without the draft",
-        "Speedup",
-    ]
-    rows = [
-        [
-            *(str(row[key]) for key in ("concurrency", "requests")),
-            *(shown(row[key], 2) for key in ("predicted_accept_length", "accept_length")),
-            *(shown(row[key], 1) for key in ("tokens_per_second", "baseline_tokens_per_second")),
-            words.ratio(row["speedup"]),
-        ]
-        for row in report["concurrency"]
-    ]
+    columns = ["Concurrency", "Requests", "Predicted accept length", "Measured"]
+    columns += ["Tokens/s", "Without the draft", "Speedup"]
+    formats = {"concurrency": "d", "requests": "d", "predicted_accept_length": ".2f", "accept_length": ".2f"}
+    formats |= {"tokens_per_second": ".1f", "baseline_tokens_per_second": ".1f"}
+    rows = []
+    for row in report["concurrency"]:
+        cells = ["" if row[key] is None else format(row[key], digits) for key, digits in formats.items()]
+        rows.append([*cells, words.ratio(row["speedup"])])
     return [words.Table(f"{report['engine']} at depth {report['depth']}", columns, rows)]
 
 
@@ -120,22 +98,17 @@ def _notes(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _verdict(report: dict[str, Any]) -> str:
-    return explained(report) if report["speedup"] else _NO_BASELINE
+    return explain_verdict(report) if report["speedup"] else _NO_BASELINE
 
 
 def write_engine_report(folder: Path, report: dict[str, Any], alone: Sequence[Wave]) -> None:
     with atomic(folder / "samples.jsonl") as scratch, scratch.open("w") as samples:
         for wave, row in zip(alone, report["per_prompt"], strict=True):
-            ids = {
-                "prompt_ids": wave.prompts[0],
-                "output_ids": wave.outputs[0],
-                "rounds": None,
-            }  # Engines give only sums.
+            ids = {"prompt_ids": wave.prompts[0], "output_ids": wave.outputs[0], "rounds": None}  # Engines give sums.
             counts = {"verifications": row["rounds"], "engine": wave.counters._asdict(), "seconds": wave.seconds}
             samples.write(json.dumps(ids | counts) + "\n")
     page = render("engine.html", r=report, tables=_tables(report), notes=list(_notes(report)), verdict=_verdict(report))
-    with atomic(folder / "report.html") as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="replace")
+    write_text(folder / "report.html", page)
     write_json(folder / "report.json", report)
 
 

@@ -11,21 +11,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from distill.text import printable
+from distill import printable
 from eval.report.words import draft_name
 
 Report = dict[str, Any]
 
 _BLUE, _ORANGE, _GREEN, _GREY = "#2563a8", "#d9822b", "#2f8f5b", "#8a929c"
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,  # Drafts' names are the user's text.
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "legend.frameon": False,
-    "legend.fontsize": 8,
-}
+_STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "legend.fontsize": 8}
+_STYLE |= dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False)
+_STYLE["text.parse_math"] = False  # Drafts' names are the user's text.
 
 
 def plots(report: Report) -> Iterator[tuple[str, bytes]]:
@@ -53,15 +47,13 @@ def _by_depth(axes: Axes, report: Report) -> None:
     chosen_earlier = len(report["test"]) == 1 and report.get("selection")
     lines = defaultdict(list)
     for row in report["selection"] if chosen_earlier else report["test"]:
-        lines[
-            printable(draft_name(row["draft"], report)) + (f", tree of {row['nodes']}" if row.get("nodes") else "")
-        ].append(row)
+        tree = f", tree of {row['nodes']}" if row.get("nodes") else ""
+        lines[printable(draft_name(row["draft"], report)) + tree].append(row)
     for place, (name, rows) in enumerate(lines.items()):
         depths = [row["depth"] + 0.08 * (place - (len(lines) - 1) / 2) for row in rows]
         values = [row["speedup"]["value"] for row in rows]
-        errors = [
-            [abs((r["speedup"][side] or v) - v) for r, v in zip(rows, values, strict=True)] for side in ("low", "high")
-        ]
+        bounds = ([row["speedup"][side] for row in rows] for side in ("low", "high"))
+        errors = [[abs((bound or value) - value) for bound, value in zip(each, values, strict=True)] for each in bounds]
         colour = (_BLUE, _ORANGE, _GREEN)[place] if place < 3 else f"C{place}"
         axes.errorbar(depths, values, errors, marker="o", capsize=3, color=colour, label=f" {name}")
         decode_only = [(row.get("decode_only_speedup") or {}).get("value", float("nan")) for row in rows]
@@ -115,9 +107,8 @@ def _training(axes: Axes, report: Report) -> None:
     rows = [row for row in rows if "select/accept_length" in row]
     for key, style, label in (("accept_length", "o-", "decoded"), ("predicted_accept_length", "x", "predicted")):
         colour = _BLUE if label == "decoded" else _ORANGE
-        right.plot(
-            [row["step"] for row in rows], [row[f"select/{key}"] for row in rows], style, color=colour, label=label
-        )
+        lengths = [row[f"select/{key}"] for row in rows]
+        right.plot([row["step"] for row in rows], lengths, style, color=colour, label=label)
     right.set(ylabel="accept length", ylim=(1, 1.1 * max([1, *(row["select/accept_length"] for row in rows)])))
     right.spines.right.set_visible(True)
     right.legend(loc="center right")

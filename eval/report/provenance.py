@@ -7,13 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from distill.checkpoint import open_draft
-from distill.drafters.loading import LOOKUP
-from distill.files import read_json, write_json
-from distill.pretrained import Pretrained
-from distill.text import without_prose
+from distill import read_json, without_prose, write_json
+from distill.drafters import LOOKUP, open_draft
+from distill.targets import Pretrained
 from eval.measure import Bench
-from eval.select import Race
+from eval.select import Comparison
 
 ORIGIN_FILE = "draftsmith.json"
 _FORMAT_VERSION = 1
@@ -37,6 +35,12 @@ def setting(bench: Bench) -> dict[str, Any]:
 def write_origin(folder: Path, bench: Bench, longest_document: int) -> None:
     record = {"format_version": _FORMAT_VERSION, "longest_document": longest_document} | setting(bench)
     write_json(folder / ORIGIN_FILE, record)
+
+
+def record_selection(folder: Path, selection: dict[str, Any]) -> None:
+    """Store the selected shape with the draft, so that it travels with the draft's folder."""
+    shape = {key: selection[key] for key in ("depth", "nodes", "min_confidence")}
+    write_json(folder / ORIGIN_FILE, (origin_of(str(folder)) or {}) | {"selected": shape})
 
 
 def origin_of(draft: str) -> dict[str, Any] | None:
@@ -68,11 +72,12 @@ def _full_name(source: Pretrained) -> str:
     return str(local.absolute()) if local.is_dir() else source.name
 
 
-def describe(bench: Bench, race: Race) -> dict[str, Any]:
-    now, draft = setting(bench), race.winner.draft
-    longest = max(len(run.prompt_ids) + len(run.output_ids) for run in race.baseline)
-    drafts = list(dict.fromkeys(candidate.draft for candidate in race.runs))
+def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
+    now, draft = setting(bench), comparison.winner.draft
+    longest = max(len(run.prompt_ids) + len(run.output_ids) for run in comparison.baseline)
+    drafts = list(dict.fromkeys(candidate.draft for candidate in comparison.runs))
     source, config = (None, {}) if draft == LOOKUP else open_draft(draft)
+    folder = Path(source.name if source else "").expanduser()
     return {
         "target": {"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
         "draft_identity": source and {"architectures": config.get("architectures"), "fingerprint": source.fingerprint},
@@ -84,9 +89,7 @@ def describe(bench: Bench, race: Race) -> dict[str, Any]:
             for name in drafts
             for warning in _mismatches(origin_of(name) or {}, now, longest)
         ],
-        "training_curve": _curve(Path(source.name).expanduser().parent)
-        if source and Path(source.name).name == "best"
-        else [],
+        "training_curve": _curve(folder.parent) if folder.name == "best" else [],
     }
 
 
@@ -96,9 +99,8 @@ def _mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iter
     if then.get("template", now["template"]) != now["template"]:
         yield f"The draft was trained with another chat template or other arguments ({then.get('template_args')})."
     greedy = not now["sampling"]["temperature"] and not then.get("sampling", {}).get("temperature")
-    pairs = (
-        {} if greedy else {key: (then.get("sampling", {}).get(key), value) for key, value in now["sampling"].items()}
-    )
+    sampling = {} if greedy else now["sampling"]
+    pairs = {key: (then.get("sampling", {}).get(key), value) for key, value in sampling.items()}
     pairs |= {key: (then.get("runtime", {}).get(key), now["runtime"][key]) for key in ("device", "precision")}
     pairs |= {key: (then.get("versions", {}).get(key), value) for key, value in now["versions"].items()}
     for key, (old, new) in pairs.items():

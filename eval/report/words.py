@@ -1,10 +1,16 @@
-"""The tables and sentences that the terminal and the page share."""
+"""The tables and sentences of a report and of a plan, which the terminal and the page share."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from eval.stats import Estimate
+
+CANNOT_PAY = (
+    "No accept length could pay: even with every token accepted, a round of this draft costs more than it saves. "
+    "Choose a cheaper draft (fewer layers, a smaller drafter.vocab_size); `draftsmith plan` compares the families."
+)
 
 
 class Table(NamedTuple):
@@ -30,7 +36,7 @@ def shape(row: dict[str, Any]) -> str:
     return f"{row['depth']}, tree of {row['nodes']}" if row.get("nodes") else str(row["depth"])
 
 
-def races(report: dict[str, Any]) -> Iterator[Table]:
+def comparisons(report: dict[str, Any]) -> Iterator[Table]:
     def cells(row: dict[str, Any], last: str) -> list[str]:
         figures = f"{row['accept_length']:.2f}", ratio(row["speedup"]), ratio(row.get(last))
         return [draft_name(row["draft"], report), shape(row), *figures]
@@ -40,9 +46,8 @@ def races(report: dict[str, Any]) -> Iterator[Table]:
         if rows:
             yield Table(title, [*columns, "Decode only"], [cells(row, "decode_only_speedup") for row in rows])
     if len(report.get("ranking", ())) > 1:
-        yield Table(
-            "Ranking", [*columns, "Against the winner"], [cells(r, "against_winner") for r in report["ranking"]]
-        )
+        ranked = [cells(row, "against_winner") for row in report["ranking"]]
+        yield Table("Ranking", [*columns, "Against the winner"], ranked)
 
 
 def slices(report: dict[str, Any]) -> Iterator[Table]:
@@ -76,10 +81,8 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
         yield f"{report['identical_outputs']} of {report['prompts']} outputs equal plain decoding's."
     if differences := (report.get("losslessness") or {}).get("differences"):
         first, gap = differences[0], max(difference["logit_gap"] for difference in differences)
-        yield (
-            f"Prompt {first['prompt']} first differs at token {first['position']}, where the two logits are "
-            f"{first['logit_gap']:.3g} apart. The largest such gap is {gap:.3g}."
-        )
+        gaps = f"the two logits are {first['logit_gap']:.3g} apart. The largest such gap is {gap:.3g}."
+        yield f"Prompt {first['prompt']} first differs at token {first['position']}, where {gaps}"
     if (loops := report.get("loops")) and loops["count"]:
         rest = loops["without"]
         without = f" Without them: accept length {rest['accept_length']:.2f}, {ratio(rest['speedup'])}." if rest else ""
@@ -96,3 +99,52 @@ def warnings(report: dict[str, Any]) -> Iterator[str]:
                 yield f"{word.capitalize()} than plain decoding, by {kind}: {', '.join(names)}."
     if (lookup := report.get("lookup")) and lookup["against_winner"]["value"] > 1:
         yield f"Prompt lookup, which needs no training, ran at {ratio(lookup['against_winner'])} of this draft's speed."
+
+
+def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
+    passes = defaultdict[int, dict[int, float]](dict)
+    for row in plan["passes"]:
+        passes[row["batch"]][row["width"]] = row["seconds"]
+    rows = [[str(batch), *(f"{1e3 * seconds:.1f}" for seconds in row.values())] for batch, row in passes.items()]
+    yield Table("The target's pass, in ms, by tokens per row", ["Batch", *map(str, passes[1])], rows)
+
+    lengths = [f"At {length:g}" for length in plan["accept_lengths"]]
+    columns = ["Draft", "Depth", "Draft, ms", "Round, ms", "Break-even", *lengths]
+    speedups = Table("Speedup by accept length, at batch size 1", columns, [])
+    batches = Table("The batch size at which speculation stops paying", ["Draft", "Depth", *lengths], [])
+    for row in plan["drafts"]:
+        name, at = [row["drafter"], str(row["depth"])], {each["accept_length"]: each for each in row["at"]}
+        forecasts = [at.get(length) for length in plan["accept_lengths"]]
+        costs = [f"{1e3 * row['seconds'][part]:.1f}" for part in ("draft", "round")]
+        even = "never" if row["break_even"] is None else f"{row['break_even']:.2f}"
+        speedups.rows.append([*name, *costs, even, *(f"{f['speedup']:.2f}x" if f else "" for f in forecasts)])
+        batches.rows.append([*name, *(str(f["stops_paying"] or f"over {max(passes)}") if f else "" for f in forecasts)])
+    yield from (speedups, batches)
+
+
+def plan_lines(plan: dict[str, Any], folder: Path) -> Iterator[str]:
+    run, own = plan["run"], plan["drafter"]
+    yield (
+        f"For prompts of {plan['prompt_tokens']} tokens and replies of {plan['reply_tokens']}, on "
+        f"{plan['runtime']['device']}. {own} has the run's settings, and the others their defaults."
+    )
+    if plan["min_confidence"]:
+        yield "Rounds are timed with whole chains. The speedups allow for chains that eval.min_confidence cuts short."
+    yield from (f"{name} is left out: {reason}" for name, reason in plan["refused"].items())
+    stages = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in run["seconds"].items())
+    yield f"Training {own} on {run['prompts']} prompts for {run['steps']} steps, on this one device, would take about:"
+    yield f"  Time: {_duration(sum(run['seconds'].values()))} ({stages})"
+    yield f"  Memory: {run['memory_bytes'] / 1e9:.1f} GB"
+    disk = sum(run["disk_bytes"].values())
+    yield f"  Disk: {disk / 1e9:.1f} GB, of which features {run['disk_bytes']['features'] / 1e9:.1f}"
+    if disk > run["free_disk_bytes"]:
+        yield f"Warning: only {run['free_disk_bytes'] / 1e9:.1f} GB are free. Move cache.dir, or set features.mode."
+    if all(row["break_even"] is None for row in plan["drafts"] if row["drafter"] == own):
+        yield f"Warning: {CANNOT_PAY}"
+    yield f"Plan: {folder / 'plan.json'}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -8,7 +8,7 @@ from hydra import compose, initialize_config_module
 
 from conf.runs import flatten, settings_of
 from conf.validate import to_config
-from distill.pretrained import Pretrained
+from distill.targets import Pretrained
 
 HEADER = "# @package _global_\n"
 

@@ -7,14 +7,13 @@ import torch
 from safetensors.torch import load_file
 
 from distill.batch import Batch
-from distill.drafters.block import Block
-from distill.drafters.block_recipes import DflashRecipe, DsparkRecipe
+from distill.drafters.block import Block, DflashRecipe, DsparkRecipe
 from distill.drafters.loading import load_draft
+from distill.drafters.proposal import Shape
 from distill.errors import UserError
-from distill.pretrained import Pretrained
-from distill.proposal import Shape
 from distill.runtime.attention import window_of
 from distill.sampling import Sampler
+from distill.targets import Pretrained
 from eval.decode import decode
 from tests import tiny
 

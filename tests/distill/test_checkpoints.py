@@ -12,11 +12,11 @@ from distill.batch import Document
 from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
+from distill.drafters.proposal import Shape
+from distill.drafters.vocab import choose_vocabulary
 from distill.errors import UserError
-from distill.pretrained import Pretrained
-from distill.proposal import Shape
 from distill.sampling import Sampler, Sampling
-from distill.vocab import choose_vocabulary
+from distill.targets import Pretrained
 from eval.decode import decode
 from tests import tiny
 

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from distill.batch import Batch
+from distill.drafters.proposal import Shape
 from distill.objectives.acceptance import Accept
-from distill.optim import Muon
-from distill.proposal import Shape
 from distill.runtime.cache import CachePool
 from distill.sampling import Sampler, Sampling
 from tests import tiny
+from train.optim import Muon
 
 FAMILIES = ["eagle3", "dflash", "dspark", "lm"]
 META = torch.device("meta")
@@ -53,13 +53,13 @@ def prepared(model, name, device=None):
 def round_of(target, drafter, device):
     """A round up to its one reading of the result, which says how many tokens were accepted."""
     cache, prompt, taps = target.caches.lend(drafter), [1, 5, 4, 9], drafter.feature_layers
-    state = drafter.start([*prompt, 7], target.read(cache, torch.tensor([prompt], device=device), [0], taps).taps[0])
+    state = drafter.start([*prompt, 7], target.forward(cache, torch.tensor([prompt], device=device), [0], taps).taps[0])
     sampler = Sampler(tiny.GREEDY)
 
     def run():
         proposal = state.propose(Shape(3), sampler)
         tokens = torch.cat([torch.full((1,), 7, device=device), proposal.tokens])
-        return target.logits(target.read(cache, tokens[None], [4], taps).final[0])
+        return target.logits(target.forward(cache, tokens[None], [4], taps).final[0])
 
     return run
 

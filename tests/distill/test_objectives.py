@@ -8,10 +8,9 @@ from scipy.spatial.distance import jensenshannon
 from torch.testing import assert_close
 
 from distill.objectives.acceptance import Accept, Lk, TotalVariation
-from distill.objectives.auto import Auto
 from distill.objectives.base import Chunk, Teacher
 from distill.objectives.divergences import CrossEntropy, ForwardKl, JensenShannon, ReverseKl
-from distill.objectives.mix import Mix
+from distill.objectives.mix import Auto, Mix
 from distill.sampling import Sampling
 from tests import tiny
 

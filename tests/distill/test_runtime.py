@@ -64,9 +64,9 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
     tokens, kv = torch.randint(3, 64, (1, 270)), KVCache(target.runtime)
     expected = target.source.load(torch.float32)(tokens, output_hidden_states=True)
 
-    first = target.read(kv, tokens[:, :250], [0], (0, 2))
-    target.read(kv, tokens[:, :5], [250])
-    second = target.read(kv, tokens[:, 250:], [250], (0, 2))
+    first = target.forward(kv, tokens[:, :250], [0], (0, 2))
+    target.forward(kv, tokens[:, :5], [250])
+    second = target.forward(kv, tokens[:, 250:], [250], (0, 2))
 
     taps, final = (torch.cat(parts, 1) for parts in zip(first, second, strict=True))
     assert_close(target.logits(final), expected.logits, atol=2e-4, rtol=1e-4)
@@ -75,7 +75,7 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
 
 def test_a_pass_outside_the_cache_is_refused(target):
     with pytest.raises(ValueError, match="do not fit"):
-        target.read(KVCache(target.runtime, rows=2), torch.ones(2, 1, dtype=torch.long), [0, 0], row=1)
+        target.forward(KVCache(target.runtime, rows=2), torch.ones(2, 1, dtype=torch.long), [0, 0], row=1)
 
 
 def test_caches_are_reused_but_never_shared(target):

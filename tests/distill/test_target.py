@@ -5,13 +5,13 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from distill import target as target_module
+from distill.drafters.proposal import Shape, ancestry
 from distill.errors import UserError
-from distill.pretrained import Pretrained
-from distill.proposal import Shape, ancestry
 from distill.runtime.cache import KVCache
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler
+from distill.targets import Pretrained
+from distill.targets import target as target_module
 from eval.decode import decode
 from tests import tiny
 
@@ -131,13 +131,13 @@ def test_one_pass_reads_each_branch_of_a_tree_as_its_own_text(tmp_path, kernels,
     target = tiny.load_target(tiny.save_model(tmp_path, "mistral", sliding_window=window), kernels)
     stock, cache, prompt = target.source.load(), KVCache(target.runtime), list(range(3, 14))
     parents, tokens, branches = [-1, 0, 0, 1, 2, 4, 3, 5, 2], list(range(20, 29)), {-1: prompt}
-    target.read(cache, torch.tensor([prompt]), [0])
-    final = target.read(cache, torch.tensor([tokens]), [len(prompt)], visible=ancestry(parents, "cpu")).final[0]
+    target.forward(cache, torch.tensor([prompt]), [0])
+    final = target.forward(cache, torch.tensor([tokens]), [len(prompt)], visible=ancestry(parents, "cpu")).final[0]
     for node, parent in enumerate(parents):
         branches[node] = [*branches[parent], tokens[node]]
         assert_close(target.logits(final)[node], stock(torch.tensor([branches[node]])).logits[0, -1], atol=1e-4, rtol=0)
     cache.keep(len(prompt), [0, 2, 4, 5, 7])
-    after = target.logits(target.read(cache, torch.tensor([[40]]), [len(branches[7])]).final[0])
+    after = target.logits(target.forward(cache, torch.tensor([[40]]), [len(branches[7])]).final[0])
     assert_close(after[0], stock(torch.tensor([[*branches[7], 40]])).logits[0, -1], atol=1e-4, rtol=0)
 
 
@@ -148,4 +148,4 @@ def test_packed_documents_keep_the_models_windows_and_soft_caps(tmp_path, name):
     target = tiny.load_target(tiny.save_model(tmp_path, kind, **settings), "stock")
     stock, documents = target.source.load(attention="eager"), [list(range(3, 20)), list(range(40, 29, -1))]
     expected = torch.cat([stock(torch.tensor([document])).logits[0] for document in documents])
-    assert_close(target.logits(target.read_packed(documents, ()).final), expected, atol=1e-4, rtol=0)
+    assert_close(target.logits(target.forward_packed(documents, ()).final), expected, atol=1e-4, rtol=0)

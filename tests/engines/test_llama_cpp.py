@@ -3,11 +3,11 @@
 import pytest
 
 from conf.schema import ServerConfig
-from eval.client import Client
-from eval.serving.servers import LlamaCpp
+from distill.engines.client import Client
+from distill.engines.llama_cpp import LlamaCppServer
 from tests import served, tiny
 from tests.engines.process import measured, serving, tool
-from train.store import Store
+from train.data.store import Store
 
 pytestmark = pytest.mark.engines
 FP32 = ["--offline", "-t", "1", "-c", "1024", "-np", "2", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
@@ -72,7 +72,7 @@ def test_other_exported_models_write_what_transformers_does(tmp_path, kind, rope
     binary, model, prompt = tool("LLAMA_SERVER"), served.save_target(tmp_path / kind, kind, **rope), [1, 70, 80, 90, 75]
     arguments = exported(model, tmp_path / "out", f"target.model={model}")
     with serving([binary, *arguments[:2], *FP32]) as url:
-        wave = LlamaCpp(Client(url, ServerConfig()), tiny.GREEDY, 24, 0).serve([tuple(prompt)])
+        wave = LlamaCppServer(Client(url, ServerConfig()), tiny.GREEDY, 24, 0).serve([tuple(prompt)])
     assert wave.outputs == [tiny.generate(model, prompt, 24, tiny.STOP)]
     assert wave.tokens > 5
 

@@ -14,7 +14,7 @@ from distill.batch import Batch, Document
 from distill.drafters.loading import locate
 from tests import served, tiny
 from tests.engines.process import tool
-from train.features import FeatureSource
+from train.data.features import FeatureSource
 
 pytestmark = pytest.mark.engines
 DOCUMENT, ANCHORS = Document((1, 40, 50), tuple(range(60, 280, 11))), [3, 4, 9, 15]

@@ -5,12 +5,12 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from distill.drafters.block_recipes import DsparkRecipe
+from distill.drafters.block import DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
 from distill.drafters.lookup import Lookup
-from distill.proposal import Shape
+from distill.drafters.proposal import Shape
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler, Sampling
 from eval import verify
@@ -52,7 +52,7 @@ def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
 
 
 def test_the_baseline_captures_no_features(target, monkeypatch):
-    read, taps = target.read, []
+    read, taps = target.forward, []
     monkeypatch.setattr(target, "read", lambda *given, **named: taps.append(given[3]) or read(*given, **named))
     assert decode(target, tiny.prompts(1)[0], 4, Sampler(tiny.GREEDY)).rounds == [1, 1, 1]
     assert taps == [()] * 4
@@ -153,5 +153,5 @@ def test_after_a_tree_the_draft_gets_the_features_of_the_accepted_branch(target,
     monkeypatch.setattr(state, "commit", lambda self, tokens, taps: (given.append(taps), commit(self, tokens, taps)))
     output = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(3, nodes=24)).output_ids
     tokens = torch.tensor([[*prompt, *output[:-1]]])
-    plain = target.read(target.caches.lend(tokens), tokens, [0], draft.feature_layers).taps[0, len(prompt) :]
+    plain = target.forward(target.caches.lend(tokens), tokens, [0], draft.feature_layers).taps[0, len(prompt) :]
     torch.testing.assert_close(torch.cat(given), plain, atol=1e-4, rtol=0)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from eval.serving.servers import LlamaCpp
-from eval.serving.waves import Counters, Wave
+from distill.engines.llama_cpp import LlamaCppServer
+from distill.engines.server import Counters, Wave
 from tests import jobs, tiny
 
 
@@ -146,4 +146,4 @@ def test_llama_cpps_depth_is_found_though_its_last_drafts_are_short(depth, lengt
             counts.append((drafted > 0, drafted, min(drafted, int(rng.expovariate(0.4)))))
             left -= counts[-1][2] + 1
         waves.append(Wave([(1,)], [[5] * length], 1.0, Counters(*map(sum, zip(*counts, strict=True)))))
-    assert LlamaCpp(None, tiny.GREEDY, length, 0).depth(waves) == depth
+    assert LlamaCppServer(None, tiny.GREEDY, length, 0).depth(waves) == depth

@@ -4,7 +4,7 @@ import pytest
 from distill.runtime.graphs import Graphs
 from eval.decode import Decoded
 from eval.measure import Bench
-from eval.select import Candidate, Race
+from eval.select import Candidate, Comparison
 from eval.stats import Estimate, accept_length, decode_only_speedup, paired_ratio, speedup
 from eval.verdict import verdict
 from tests import tiny
@@ -44,26 +44,26 @@ def test_the_verdict_follows_the_interval():
 @pytest.mark.parametrize(("deep_seconds", "depth"), [([5.9, 6.0, 6.1], 2), ([4.6, 5.1, 5.6], 5), ([3, 6, 12], 2)])
 def test_the_fastest_wins_unless_the_interval_cannot_tell(deep_seconds, depth):
     shallow, deep = [run(5, [2] * 6)] * 3, [run(seconds, [4] * 3) for seconds in deep_seconds]
-    race = Race([run(10, [1] * 12)] * 3, {Candidate("a", 2): shallow, Candidate("a", 5): deep})
-    assert race.winner.depth == depth
+    comparison = Comparison([run(10, [1] * 12)] * 3, {Candidate("a", 2): shallow, Candidate("a", 5): deep})
+    assert comparison.winner.depth == depth
 
 
 def test_arms_are_warmed_up_interleaved_and_rotated(target):
     calls = []
-    arms = {
+    decoders = {
         name: lambda prompt, tokens, name=name: calls.append(f"{name}{prompt[0]}:{tokens}") or run(1, [])
         for name in "ab"
     }
-    Bench(target, tiny.GREEDY, 50).time(arms, [(1,), (2,)], "")
+    Bench(target, tiny.GREEDY, 50).time(decoders, [(1,), (2,)], "")
     assert calls == ["a1:10", "b1:10", "a1:50", "b1:50", "b2:50", "a2:50"]
 
 
 def test_a_run_that_recorded_a_cuda_graph_is_timed_again(target, monkeypatch):
     calls = []
 
-    def arm(prompt, tokens):
+    def decoder(prompt, tokens):
         calls.append(tokens)
         monkeypatch.setattr(Graphs, "recordings", Graphs.recordings + (len(calls) == 2))
         return run(len(calls), [])
 
-    assert Bench(target, tiny.GREEDY, 50).time({"a": arm}, [(1,)], "")["a"][0].seconds == 3
+    assert Bench(target, tiny.GREEDY, 50).time({"a": decoder}, [(1,)], "")["a"][0].seconds == 3

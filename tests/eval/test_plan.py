@@ -14,6 +14,7 @@ from eval.measure import Bench
 from eval.stats import accept_length, speedup
 from tests import tiny
 from tests.tiny import read
+from train.step import Trainer
 
 COST = RoundCost(depth=3, round=15.0, draft=3.0, start=20.0, plain=10.0, prefill=100.0, reply_tokens=101)
 
@@ -52,7 +53,7 @@ def test_speculation_stops_paying_where_wide_passes_stop_being_free():
 
 def test_fed_the_true_accept_length_the_forecast_is_what_decoding_measures(target, model, prices):
     bench, draft, prompt = Bench(target, tiny.GREEDY, 41), load_draft(str(model), target), tiny.prompts(1)[0]
-    runs = bench.time({depth: bench.arm(draft if depth else None, depth) for depth in (0, 3)}, [prompt], "")
+    runs = bench.time({depth: bench.decoder(draft if depth else None, depth) for depth in (0, 3)}, [prompt], "")
     (cost,) = round_costs(bench, draft, [3], Document(prompt, tuple(runs[0][0].output_ids)), 3)
     assert cost.speedup(accept_length(runs[3])) == pytest.approx(speedup(runs[0], runs[3]).value, rel=0.01)
 
@@ -100,3 +101,12 @@ def test_the_main_job_plans_first_and_warns_when_nothing_could_pay(command, smal
     command("distill", *small_job)
     assert caplog.text.index("Plan:") < caplog.text.index("Replies:")
     assert ("No accept length could pay" in caplog.text) == (price > 1)
+
+
+def test_the_plan_times_the_real_step_and_scales_a_micro_batch_to_the_batch(command, small_job, prices, monkeypatch):
+    step = Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *arguments: step(*arguments) | {"train/step_seconds": 100.0})
+    monkeypatch.setattr("train.forecast.timed", lambda target, call: (call(), 10.0)[1])
+    monkeypatch.setattr("eval.plan.REPEATS", 1)
+    command("plan", *small_job, "plan.max_batch=1", "train.batch_size=5", "train.micro_batch_tokens=1", "run.dir=run")
+    assert read("run/plan.json")["run"]["seconds"]["training"] == 6 * (100 + 4 * 10)

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from distill.repetition import loops
 from distill.sampling import Sampler
+from distill.text import loops
 from eval import run as eval_run
+from eval import stats
 from eval.decode import Decoded, decode
-from eval.report import counts, outputs, slices, words
-from eval.select import Candidate, Race
+from eval.report import figures, words
+from eval.select import Candidate, Comparison
 from eval.stats import Estimate, paired_ratio, speedup
-from eval.verdict import explained, judged, more_prompts
+from eval.verdict import explain_verdict, more_prompts, with_verdict
 from tests import chats, tiny
 from tests.tiny import read, write_rows
 
@@ -29,7 +30,7 @@ def run(seconds=1.0, rounds=(2, 2), **fields):
 
 def test_acceptance_by_position_counts_only_tokens_that_were_tried():
     """The second round proposed one token only, and the last ended on an accepted stop token."""
-    figures = counts.acceptance(
+    figures = stats.acceptance(
         [
             run(rounds=[1, 2, 4], corrected=[True, False, False]),
             run(rounds=[3, 2], accepted=[2, 2], corrected=[True, False]),
@@ -49,11 +50,11 @@ def test_acceptance_by_position_counts_only_tokens_that_were_tried():
 def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
     drafted = [run(s, category="slow", prompt_ids=[1] * 300) for s in (2.0, 2.1, 2.2)] + [run(0.5, category="fast")] * 2
     drafted.append(run(0.5, [4] * 10, output_ids=[7] * 41, category="fast"))
-    race = Race([run()] * 6, {Candidate("a", 3): drafted})
-    tables, looping = slices.slices(race), slices.looping(race)
+    comparison = Comparison([run()] * 6, {Candidate("a", 3): drafted})
+    tables, looping = figures.slices(comparison), figures.looping(comparison)
     assert [(row["name"], row["slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
     assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
-    assert [row["rounds"] for row in slices.by_reach([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
+    assert [row["rounds"] for row in figures.by_context([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
     assert "by category: slow (0.48x)." in next(words.warnings({"slices": tables}))
     assert (looping["count"], looping["without"]["prompts"], looping["without"]["accept_length"]) == (1, 5, 2)
 
@@ -69,14 +70,14 @@ def test_a_differing_output_is_located_with_its_logit_gap(target):
     plain = decode(target, tiny.prompts(1)[0], 8, Sampler(tiny.GREEDY))
     top = target.source.load()(torch.tensor([plain.prompt_ids + plain.output_ids[:3]])).logits[0, -1].topk(2)
     other = replace(plain, output_ids=[*plain.output_ids[:3], int(top.indices[1]), 9])
-    result = outputs.losslessness(target, [plain, plain], [plain, other])
+    result = figures.losslessness(target, [plain, plain], [plain, other])
     (difference,) = result["differences"]
     assert (result["identical"], difference["prompt"], difference["position"]) == (1, 1, 3)
     assert difference["logit_gap"] == pytest.approx(-top.values.diff().item(), abs=1e-4)
     fast = {"speedup": {"value": 2, "low": 1.9, "high": 2.1}, "min_confidence": 0, "depth": 3}
-    report = judged(fast | {"losslessness": result, "runtime": {"precision": "fp32"}}, None)
+    report = with_verdict(fast | {"losslessness": result, "runtime": {"precision": "fp32"}}, None)
     assert report["verdict"] == "do_not_ship"
-    assert "more than rounding" in explained(report)
+    assert "more than rounding" in explain_verdict(report)
 
 
 def test_examples_mark_tokens_and_keep_split_characters_whole():
@@ -84,7 +85,7 @@ def test_examples_mark_tokens_and_keep_split_characters_whole():
     decoded = run(
         rounds=[3, 2], corrected=[True, False], output_ids=tokenizer.encode("abéde", add_special_tokens=False)
     )
-    pieces = [(piece["kind"], piece["text"]) for piece in outputs.examples(tokenizer, [decoded])[0]["reply"]]
+    pieces = [(piece["kind"], piece["text"]) for piece in figures.examples(tokenizer, [decoded])[0]["reply"]]
     assert pieces == [("own", "a"), ("accepted", "b"), ("corrected", "é"), ("accepted", "d"), ("own", "e")]
 
 
@@ -169,7 +170,7 @@ def test_min_speedup_turns_the_verdict_into_an_exit_code_without_timing_again(co
     command("distill", *job, "eval.min_speedup=0.001")
     report = read("run/report.json")
     assert report["verdict"] == "ship"
-    monkeypatch.setattr(eval_run.Race, "run", None)
+    monkeypatch.setattr(eval_run.Comparison, "run", None)
     for threshold, code, verdict in ((1000, 4, "do_not_ship"), (report["speedup"]["value"] * 1.001, 3, "inconclusive")):
         with pytest.raises(SystemExit) as stop:
             command("distill", *job, f"eval.min_speedup={threshold}")

@@ -6,9 +6,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from distill.drafters import growth
-from distill.drafters.growth import Level
-from distill.proposal import Proposal, Shape
+from distill.drafters import proposal as growth
+from distill.drafters.proposal import Level, Proposal, Shape
 from distill.sampling import Sampler, Sampling
 from eval.verify import verify, verify_block
 

@@ -17,6 +17,7 @@ from pkgutil import resolve_name
 import pytest
 from filelock import FileLock
 
+import draftsmith
 from tests import jobs, served, tiny
 from tests.released import program
 
@@ -117,6 +118,12 @@ def test_a_finished_run_stays_finished_and_its_draft_decodes_the_same(command, r
     command("eval", *program.job(root, family), "draft=run", "run.dir=again")
     then, now = ([row["rounds"] for row in tiny.read(f"{run}/samples.jsonl")] for run in ("run", "again"))
     assert now == then
+
+
+def test_a_released_draft_generates_in_the_shape_that_its_run_selected(root, tmp_path):
+    run = shutil.copytree(root / "eagle3", tmp_path / "run")
+    (run / "selection.json").write_text(json.dumps(tiny.read(run / "selection.json") | {"depth": 2}))
+    assert max(draftsmith.load(run).generate("the token", 12).rounds) <= 1 + draftsmith.load(run / "best").depth == 3
 
 
 def test_the_releases_caches_are_used(command, root, caplog):

@@ -9,11 +9,12 @@ import pytest
 from distill.batch import Document
 from distill.data import self_prompts
 from distill.data.shapes import parse
-from distill.generation import ReplyWriter
-from distill.pretrained import Pretrained
+from distill.targets import Pretrained
+from distill.targets.generation import ReplyWriter
 from tests import chats, tiny
 from tests.tiny import read, write_rows
-from train import corpus, prepare
+from train import prepare
+from train.data import corpus
 
 WORDS = [f"w{token}" for token in range(10, 40)]
 

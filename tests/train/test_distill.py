@@ -7,9 +7,9 @@ import pytest
 from filelock import FileLock
 
 from distill.drafters.lm import Lm
-from distill.pretrained import Pretrained
+from distill.targets import Pretrained
 from eval.measure import Bench
-from eval.select import Race
+from eval.select import Comparison
 from tests import tiny
 from tests.tiny import read
 from train.step import Trainer
@@ -242,7 +242,7 @@ def test_checkpoints_and_depths_are_chosen_on_the_selection_prompts_and_the_winn
 
     monkeypatch.setattr(Bench, "count", recording(count))
     monkeypatch.setattr(Bench, "time", recording(time))
-    monkeypatch.setattr(Race, "winner", property(lambda comparison: list(comparison.runs)[-1]))
+    monkeypatch.setattr(Comparison, "winner", property(lambda comparison: list(comparison.runs)[-1]))
     command("distill", *small_job, "run.dir=run")
     kept = read("run/prompts.json")["kept"]
     selection, test = ({tuple(row["prompt"]) for row in kept[name]} for name in ("selection", "test"))

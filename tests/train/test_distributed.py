@@ -8,7 +8,7 @@ import pytest
 from tests import jobs
 from tests.jobs import Fault, losses
 from tests.tiny import read
-from train.store import Store
+from train.data.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -75,7 +75,7 @@ def test_a_run_goes_on_with_other_numbers_of_ranks(command, job):
 
 
 def test_no_rank_times_out_while_another_prepares(job):
-    slow = Fault("train.replies.ReplyCache.fill", sleep=6, rank=1)
+    slow = Fault("train.data.replies.ReplyCache.fill", sleep=6, rank=1)
     assert jobs.run(2, *job, "distributed.timeout_minutes=0.07", fault=slow).codes == [0, 0]
 
 

@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from distill.drafters.loading import load_draft
-from distill.proposal import Shape
+from distill.drafters.proposal import Shape
+from distill.formats import gguf_file
 from distill.sampling import Sampler
 from eval.decode import decode
 from tests import served, tiny
-from train.formats import gguf_file
 
 
 def edit(folder, **fields):

@@ -8,13 +8,13 @@ import torch
 from torch.testing import assert_close
 
 from distill.errors import UserError
-from distill.generation import ReplyWriter
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampling
+from distill.targets.generation import ReplyWriter
 from tests import tiny
-from train import store
-from train.features import FeatureSource
-from train.replies import ReplyCache
+from train.data import store
+from train.data.features import FeatureSource
+from train.data.replies import ReplyCache
 
 TAPS = (0, 1, 3)
 
@@ -123,7 +123,7 @@ def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, mo
 
 
 def test_finished_replies_reach_the_disk_while_others_are_still_written(target, tmp_path, monkeypatch):
-    writer, prompts, read = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2), tiny.prompts(3), target.read
+    writer, prompts, read = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2), tiny.prompts(3), target.forward
     on_disk = []
 
     def slow_read(*arguments):

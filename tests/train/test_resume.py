@@ -13,13 +13,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from distill.data.render import Renderer
-from distill.generation import ReplyWriter
-from distill.pretrained import Pretrained
+from distill.targets import Pretrained
+from distill.targets.generation import ReplyWriter
 from eval.measure import Bench
 from tests import chats, jobs, tiny
 from tests.jobs import Fault
-from train import resume
 from train.distributed import Parallel
+from train.state import resume
 from train.step import Trainer
 
 
@@ -40,15 +40,15 @@ def interrupted(command, job):
 def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one(job, monkeypatch):
     jobs.run(1, *job, "run.dir=whole", "cache.dir=other")
     stages = {
-        "reading": Fault("train.prepare.write_json"),
-        "replies": Fault("train.store.Store.__setitem__", 9),
-        "between the caches": Fault("train.store.save_file", 2),
-        "keeping the corpus": Fault("train.sealed.save_file", after=True),
+        "reading": Fault("train.job.write_json"),
+        "replies": Fault("train.data.store.Store.__setitem__", 9),
+        "between the caches": Fault("train.data.store.save_file", 2),
+        "keeping the corpus": Fault("distill.files.save_file", after=True),
         "training": Fault("train.step.Trainer.step", 4),
-        "saving a checkpoint": Fault("train.distill.write_origin"),
-        "saving a state": Fault("train.sealed.save_file", after=True),
-        "retention": Fault("train.resume.keep_checkpoints"),
-        "selection": Fault("train.distill._select"),
+        "saving a checkpoint": Fault("train.stages.write_origin"),
+        "saving a state": Fault("distill.files.save_file", after=True),
+        "retention": Fault("train.state.resume.keep_checkpoints"),
+        "selection": Fault("train.stages.Selection.compute"),
         "copying the winner": Fault("shutil.copyfile", 2),
         "test": Fault("eval.run.write_report"),
     }
@@ -117,7 +117,7 @@ def test_a_hub_data_set_that_changes_before_the_replies_are_written_is_refused(c
     monkeypatch.setattr("distill.data.readers._hub", lambda source: enumerate(rows))
     job = [*job, "data.path=team/prompts", "run.dir=run"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("train.distill.build_corpus", lambda *_: sys.exit(143))
+        patch.setattr("train.job.Job.corpus", lambda *_: sys.exit(143))
         command(*job)
     rows += [{"prompt": f"w{n} w{n}"} for n in range(3, 60)]
     with pytest.raises(SystemExit, match="the prompts' content"):
@@ -140,7 +140,7 @@ def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_pat
 
 def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_steps(command, job, monkeypatch):
     command(*job, "run.dir=whole", "select.evaluations=1")
-    seal, update, moved = resume.seal, Trainer.update, threading.Event()
+    seal, update, moved = resume.save_with_checksum, Trainer.update, threading.Event()
 
     def slowly(*arguments):
         assert moved.wait(20)
@@ -155,7 +155,7 @@ def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_st
 
     job = [*job, "run.dir=run", "select.evaluations=1"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(resume, "seal", slowly)
+        patch.setattr(resume, "save_with_checksum", slowly)
         patch.setattr(Trainer, "update", stopping)
         command(*job, "train.save_minutes=1e-9")
     assert [path.name for path in Path("run/states").iterdir()] == ["step-1.safetensors"]
@@ -166,7 +166,7 @@ def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_st
 def test_the_test_can_be_left_to_a_later_job(command, job, monkeypatch):
     command(*job, "run.dir=run", "run.test=false")
     assert (Path("run/best").is_dir(), Path("run/report.json").exists()) == (True, False)
-    monkeypatch.delattr("train.distill._train")
+    monkeypatch.delattr("train.stages.train")
     command(*job, "run.dir=run")
     assert tiny.read("run/report.json")["checkpoint"] == tiny.read("run/selection.json")["checkpoint"]
 

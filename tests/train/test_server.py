@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from eval import client
+from distill.engines import client
 from tests import tiny
 from train import prepare
 

@@ -5,9 +5,9 @@ from torch.testing import assert_close
 from distill.batch import Batch
 from distill.errors import UserError
 from distill.objectives.loss import _unique
-from distill.optim import Muon, lr_factor
 from tests import tiny
-from train.resume import Progress, Saver, load_state
+from train.optim import Muon, lr_factor
+from train.state.resume import Progress, Saver, load_state
 
 
 def weights(trainer):

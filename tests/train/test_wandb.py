@@ -12,7 +12,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 from launch.dashboard import workspace
 from tests import jobs
 from tests.tiny import read
-from train import wandb_run
+from train import tracking
 
 pytestmark = pytest.mark.slow
 _BLOCK = 32768
@@ -113,7 +113,7 @@ def test_the_sweeps_command_is_accepted(command, small_job):
 
 @pytest.mark.parametrize("action", ["start", "log"])
 def test_an_outage_does_not_stop_the_run(command, job, monkeypatch, caplog, action):
-    monkeypatch.setattr(wandb_run, "_start", lambda *_: 1 / 0 if action == "start" else object())
+    monkeypatch.setattr(tracking, "_start", lambda *_: 1 / 0 if action == "start" else object())
     command(*job, "run.dir=run")
     assert caplog.text.count(f"W&B could not {action}") == (1 if action == "start" else 2)
     assert "test/speedup" in read("run/metrics.jsonl")[-1]
@@ -124,6 +124,6 @@ def test_with_no_login_it_logs_offline(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.setenv("WANDB_BASE_URL", "http://localhost:8080")
-    assert wandb_run.wandb_mode("auto") == wandb_run.wandb_mode("online") == "offline"
+    assert tracking.wandb_mode("auto") == tracking.wandb_mode("online") == "offline"
     (tmp_path / "netrc").write_text("machine localhost:8080 login user password key\n")
-    assert wandb_run.wandb_mode("auto") == "online"
+    assert tracking.wandb_mode("auto") == "online"

@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 
 import datasets
 import pyarrow.parquet
@@ -144,7 +146,7 @@ def test_a_bad_row_costs_only_itself(read, caplog, monkeypatch, name, content, p
         ("a.png", b"\x89PNG\0\0", "not UTF-8 text"),
         ("a.html", "<html>", "is not JSONL"),
         ("a.parquet", b"PAR1\0\0", "damaged"),
-        ("a.jsonl.gz", b"\x1f\x8bnot gzip at all", "damaged"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08\0 not gzip at all", "damaged"),
     ],
 )
 def test_a_wrong_file_stops_with_the_cause(read, name, content, cause):
@@ -225,3 +227,24 @@ def test_a_hub_data_set_is_read_through_datasets_and_streamed_up_to_a_limit(monk
     assert calls == [("some/set", "main", False), ("some/set", None, True)]
     with pytest.raises(UserError, match="did not load as a hub data set"):
         read_prompts([Source("some/set", "main", "other")], RENDERER)
+
+
+@pytest.mark.parametrize("module", [gzip, bz2, lzma])
+def test_compression_is_known_by_the_content_and_not_by_the_name(read, module):
+    packed = module.compress(GOOD.encode())
+    for content, name in ((packed, "a.jsonl"), (packed, "a.jsonl.gz"), (GOOD, "a.jsonl.gz")):
+        assert len(texts_of(read(content, name))) == 10
+    with pytest.raises(UserError, match="is damaged"):
+        read(packed[:8] + b"\xff" * 13 + packed[21:], "a.jsonl")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_broken_character_in_utf_16_costs_its_row(read, encoding):
+    reading = read(("\ufeff" + lines(["a\ud83db"]) + GOOD).encode(encoding, "surrogatepass"))
+    assert (len(reading.entries), reading.rejected) == (10, {"not valid UTF-8": 1})
+
+
+def test_an_array_survives_what_python_javascript_and_hands_write_into_it(read):
+    content = b'[{"prompt": "a", "score": NaN},\n{"prompt": "\\ud83d"},\n{"prompt": "caf\xe9"},\n{"prompt": "b"},\n]'
+    reading = read(content, "a.json")
+    assert (texts_of(reading), reading.rejected) == (["a", "b"], {"not valid UTF-8": 2})

@@ -1,0 +1,203 @@
+"""DFlash and DSpark: a whole block of tokens from one pass.
+
+The block is the anchor followed by mask tokens. It sees itself in both directions, and the target's features before
+the anchor, which enter every layer as keys and values. DSpark also predicts from the anchor's slot, lets each token
+bias the next one's logits (the Markov head), and estimates its own acceptance (the confidence head).
+In drafts from elsewhere, a layer may see only a window of the context, or only the block's earlier slots.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding
+
+from distill import Batch, Sampler
+from distill.drafters import Proposal, Shape, Unroll
+from distill.drafters.block.config import BlockLayout, BlockTraits, read_layout
+from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
+from distill.drafters.layers import heads
+from distill.drafters.proposal import Level
+from distill.drafters.tapped import TappedDrafter
+from distill.drafters.vocab import vocabulary_maps
+from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention, masked_attention, window_of
+from distill.targets import Pretrained, Target
+
+
+class BlockLayer(Qwen3DecoderLayer):
+    """Under its own name it is not fused: the fused layer is causal, and hides the projections."""
+
+
+class Block(TappedDrafter):
+    """The model of both DFlash and DSpark. DFlash is the case with no Markov head and no confidence head."""
+
+    parallel = True
+
+    def __init__(self, config: Qwen3Config, target: Target, layout: BlockLayout, vocabulary: Tensor) -> None:
+        super().__init__(target, layout.taps, vocabulary)
+        config._attn_implementation = IMPLEMENTATION
+        self.config, self.layout, self.target_layers = config, layout, target.config.num_hidden_layers
+        size, rank = config.hidden_size, layout.markov_rank
+        self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
+        self.hidden_norm, self.norm = (Qwen3RMSNorm(size, config.rms_norm_eps) for _ in range(2))
+        self.layers = nn.ModuleList(BlockLayer(config, index) for index in range(config.num_hidden_layers))
+        self.causal = layout.causal_layers(config)
+        self.rope = Qwen3RotaryEmbedding(config)
+        self.markov_head: Any = nn.ModuleDict()
+        if rank:
+            self.markov_head["markov_w1"] = previous = nn.Embedding(target.vocab_size, rank)
+            self.markov_head["markov_w2"] = nn.Linear(rank, len(vocabulary), bias=False)
+            nn.init.normal_(previous.weight, std=0.1)
+        self.confidence_head = nn.ModuleDict({"proj": nn.Linear(size + rank, 1)} if layout.confidence else {})
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        return self.head(states) + self.markov_bias(previous_tokens) if self.markov_head else self.head(states)
+
+    def markov_bias(self, previous_tokens: Tensor) -> Tensor:
+        return self.markov_head["markov_w2"](self.markov_head["markov_w1"](previous_tokens))
+
+    def confidence(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        """[...]: the logit of the chance that the token after `previous_tokens` is accepted."""
+        previous = self.markov_head["markov_w1"](previous_tokens).to(states.dtype)
+        return self.confidence_head["proj"](torch.cat([states, previous], -1))[..., 0]
+
+    def block(self, anchors: Tensor, depth: int) -> Tensor:
+        """[anchors] -> [anchors, slots]. As in the engines, the block is only as wide as the depth needs."""
+        return F.pad(anchors[:, None], (0, depth - self.layout.from_anchor), value=self.layout.mask_token)
+
+    def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
+        chain, valid = batch.chain(depth)
+        tokens = self.block(batch.tokens[batch.anchors], depth)
+        slots = tokens.shape[1]
+        positions = batch.positions[batch.anchors, None] + torch.arange(slots, device=tokens.device)
+        kinds = [(window_of(layer.self_attn), causal) for layer, causal in zip(self.layers, self.causal, strict=True)]
+        rules = {
+            (window, causal): UnrolledAttention(batch, slots, 1, self.runtime.attention, window and window - 1, causal)
+            for window, causal in dict.fromkeys(kinds)
+        }
+        step = _UnrollStep([rules[kind] for kind in kinds], self._context(features, batch.positions[None]))
+        states = self._states(step, tokens.view(1, -1), positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
+        return Unroll(states, valid, self.confidence(states, batch.tokens[chain]) if self.confidence_head else None)
+
+    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
+        return _State(self, tokens, features)
+
+    def write_context(self, step: CachedStep, taps: Tensor) -> tuple[Tensor, ...]:
+        for index, (keys, values) in enumerate(self._context(taps[0].to(self.norm.weight.dtype), step.positions)):
+            step.write(index, keys, values)
+        return ()
+
+    def forward_block(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
+        return (self._states(_DecodeStep(step, self.causal), tokens, step.positions),)
+
+    def _context(self, taps: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values [1, kv_heads, length, dim] for taps [length, ...]."""
+        context, dim = self.hidden_norm(self.fc(taps)), self.config.head_dim
+        rope, attentions = self.rope(context, positions), [layer.get_submodule("self_attn") for layer in self.layers]
+        return [(heads(a.k_proj, context, dim, rope, a.k_norm), heads(a.v_proj, context, dim)) for a in attentions]
+
+    def _states(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
+        hidden = F.embedding(tokens, self.embedding).to(self.norm.weight.dtype)
+        rope = self.rope(hidden, positions)
+        for layer in self.layers:
+            hidden = layer(hidden, position_embeddings=rope, step=step)
+        return self.norm(hidden)
+
+    def prepare_for_inference(self) -> Self:
+        self.head = self.head.prepare_for_inference()
+        return super().prepare_for_inference()
+
+    def save(self, folder: Path) -> None:
+        tensors, fields = self.saved_tensors(), self.layout.fields(self.target_layers)
+        if len(self.vocabulary) < self.target_vocab_size:
+            tensors |= {"lm_head.weight": self.head.weight} | vocabulary_maps(self.vocabulary, self.target_vocab_size)
+            fields["draft_vocab_size"] = len(self.vocabulary)
+        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        return any(kind in name.lower() for name in config.get("architectures") or () for kind in ("dflash", "dspark"))
+
+    @classmethod
+    def traits(cls, source: Pretrained, target: Pretrained) -> BlockTraits:
+        config, layout = read_layout(source, target)
+        return BlockTraits(layout.family, is_reduced(source, target), config, layout)
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        config, layout = read_layout(source, target.source)
+        tensors, vocabulary = read_tensors(source, target.vocab_size)
+        draft = cls(config, target, layout, vocabulary)
+        if (head := tensors.pop("lm_head.weight", None)) is not None:
+            draft.head = draft.head.replaced(head)
+        draft.load_saved(tensors, source)
+        return draft
+
+
+@dataclass(frozen=True)
+class _UnrollStep:
+    """Blocks end to end in one row. Each sees itself, and its document's context before its anchor."""
+
+    attentions: list[UnrolledAttention]
+    context: list[tuple[Tensor, Tensor]]
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        context_keys, context_values = self.context[layer.index]
+        return self.attentions[layer.index](layer, queries, [context_keys, keys], [context_values, values])
+
+
+@dataclass(frozen=True)
+class _DecodeStep:
+    """One block, after the context in the cache."""
+
+    step: CachedStep
+    causal: list[bool]
+    masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys, values = self.step.write(layer.index, keys, values)
+        window, causal = kind = layer.window, self.causal[layer.index]
+        if kind not in self.masks:
+            distance = self.step.slots[..., None] - torch.arange(self.step.span, device=keys.device)
+            seen = (distance if causal else distance[:, -1:].expand_as(distance)) >= 0
+            self.masks[kind] = seen & (distance < window) if window else seen
+        return masked_attention(layer, queries, keys, values, self.masks[kind])
+
+
+class _State:
+    """The context stays in the cache; the next round's overwrites the block."""
+
+    def __init__(self, draft: Block, tokens: Sequence[int], features: Tensor) -> None:
+        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
+        self.anchor, self.taps = tokens[-1], features
+        self._catch_up()
+
+    @torch.no_grad()
+    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
+        self._catch_up()
+        draft, anchor = self.draft, torch.full((1,), self.anchor, device=self.taps.device)
+        (states,) = self.cache.run(draft.forward_block, draft.block(anchor, shape.depth), start=[self.length])
+        states = states[0, -shape.depth :, None]
+        logits = draft.head(states)  # One reading of the head serves all slots.
+
+        def logits_at(level: Level) -> Tensor:
+            shared = logits[level.depth].expand(len(level.tokens), -1)
+            return shared + draft.markov_bias(level.tokens) if draft.markov_head else shared
+
+        def confidence_at(level: Level) -> Tensor:
+            return draft.confidence(states[level.depth], level.tokens).sigmoid()
+
+        return draft.grow(self.anchor, shape, sampler, logits_at, confidence_at if draft.confidence_head else None)
+
+    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
+        self.anchor, self.taps = tokens[-1], torch.cat([self.taps, features])
+
+    def _catch_up(self) -> None:
+        if len(self.taps):
+            self.cache.run(self.draft.write_context, self.taps[None], start=[self.length])
+            self.length, self.taps = self.length + len(self.taps), self.taps[:0]

@@ -1,0 +1,90 @@
+"""The settings of DFlash and DSpark, and how a new one begins."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import Qwen3Config
+
+from distill import require
+from distill.drafters import Corpus, Drafter, Traits
+from distill.drafters.block.config import BlockLayout, BlockTraits
+from distill.drafters.block.model import Block
+from distill.drafters.layers import copy_layers, decoder_settings, require_copyable
+from distill.drafters.tapped import TappedRecipe
+from distill.drafters.vocab import choose_vocabulary
+from distill.targets import Pretrained, Target
+
+
+@dataclass
+class DflashRecipe(TappedRecipe):
+    stable_name = "distill.drafters.block_recipes.DflashRecipe"
+    family, family_traits = Block, BlockTraits("dflash")
+
+    depth: int = 7
+    layers: int = 5
+    mask_token_id: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.layers >= 1, f"drafter.layers is {self.layers}; use 1 or more.")
+
+    def usual_taps(self, layers: int) -> list[int]:
+        first, last = (2, layers - 2) if layers >= 8 else (min(1, layers - 1), layers - 1)
+        return sorted(set(torch.linspace(first, last, 5).round().long().tolist()))
+
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        mask, size = self.mask_token_id, target.config.vocab_size
+        require(mask is None or 0 <= mask < size, f"drafter.mask_token_id is {mask}; use an id below {size}.")
+        require_copyable(target, self.init_layer, self.layers)
+        return super().feature_layers(target)
+
+    def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
+        return BlockLayout(taps, mask, self.depth + 1)
+
+    def traits(self, target: Pretrained) -> Traits:
+        layout = self.layout(self.feature_layers(target), 0)
+        return replace(super().traits(target), family=layout.family, layout=layout)
+
+    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        draft: Any = super().warm(source, target, corpus)
+        draft.head = target.frozen_head(draft.vocabulary)
+        draft.layout = replace(draft.layout, block_size=self.depth + 1 - draft.layout.from_anchor)
+        return draft
+
+    @torch.no_grad()
+    def new(self, target: Target, corpus: Corpus) -> Block:
+        sizes = {"num_hidden_layers": self.layers, "vocab_size": target.vocab_size}
+        config = Qwen3Config(**decoder_settings(target.config), **sizes)
+        mask = _unused_token(target, corpus) if self.mask_token_id is None else self.mask_token_id
+        vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
+        draft = Block(config, target, self.layout(self.feature_layers(target.source), mask), vocabulary)
+        draft.to(target.runtime.device).calibrate(corpus, new=True)
+        copy_layers(target.source, self.init_layer, list(draft.layers))
+        if draft.layout.markov_rank:
+            draft.markov_head["markov_w2"].weight.zero_()  # The head starts by changing nothing.
+        return draft
+
+
+@dataclass
+class DsparkRecipe(DflashRecipe):
+    stable_name = "distill.drafters.block_recipes.DsparkRecipe"
+    family_traits = BlockTraits("dspark")
+
+    markov_rank: int = 256
+    confidence: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.markov_rank >= 1, f"drafter.markov_rank is {self.markov_rank}; use 1 or more, or drafter=dflash.")
+
+    def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
+        return BlockLayout(taps, mask, self.depth, True, self.markov_rank, self.confidence)
+
+
+def _unused_token(target: Target, corpus: Corpus) -> int:
+    """The mask is a row of the target's embedding: take a special token that the data never uses, if there is one."""
+    used = {token for document in corpus.documents for token in document.prompt + document.reply} | target.stop_tokens
+    special = [token for token in target.source.tokenizer.added_tokens_decoder if token < target.vocab_size]
+    candidates = (*sorted(special, reverse=True), *reversed(range(target.vocab_size)))
+    return next((token for token in candidates if token not in used), target.vocab_size - 1)

@@ -1,0 +1,149 @@
+"""Reads and writes a draft's files: config.json beside safetensors. An option that is not implemented is refused."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import LlamaConfig, Qwen3Config
+
+from distill import UserError, first_line, read_json, require, write_json
+from distill.targets import Pretrained
+
+DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
+NESTED = "transformer_layer_config"
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+# Other spellings of the decoder's settings, and notes on how a draft was trained or packed.
+_HARMLESS = {
+    *("rope_theta", "rope_scaling", "torch_dtype", "model_type", "draft_vocab_size", "target_hidden_size"),
+    *("speculators_config", "speculators_model_type", "speculators_version", "auto_map", "has_no_defaults_at_init"),
+    *("embed_requires_grad", "num_anchors", "max_anchors", "ttt_length", "step_loss_decay", "num_target_layers"),
+    *("target_model_name_or_path", "target_model_type", "draft_num_hidden_layers", "pretraining_tp"),
+    *("max_window_layers", "layer_types", "sliding_window", "use_sliding_window", "partial_rotary_factor"),
+    *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation"),
+    *("confidence_head_alpha", "parallel_draft_heads_num_layers"),
+}
+# Other trainers' options, at the value at which they are what we compute.
+_NEUTRAL = {
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "attention_mode": "gqa",
+    "logit_scale": 1,
+}
+
+
+def save_flat(
+    folder: Path, config: Any, fields: dict[str, Any], tensors: dict[str, Tensor], dtype: torch.dtype
+) -> None:
+    """Write a transformers config with the family's `fields` on top, and the tensors in `dtype`."""
+    rope = dict(config.rope_parameters)
+    # Readers from before transformers 5 would silently fall back to the default RoPE without these two.
+    legacy = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": None if rope["rope_type"] == "default" else rope}
+    name = str(dtype).removeprefix("torch.")
+    # transformers' DFlash class refuses a null window.
+    settings = {key: value for key, value in config.to_diff_dict().items() if value or key != "sliding_window"}
+    write_json(folder / "config.json", settings | legacy | {"dtype": name, "torch_dtype": name} | fields)
+    stored = {k: v.detach().to("cpu", dtype if v.is_floating_point() else v.dtype) for k, v in tensors.items()}
+    save_file({k: v.contiguous() for k, v in stored.items()}, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
+    """The files and config.json of a draft folder, a run folder or a hub id. No weights are read."""
+    best = Path(name).expanduser() / "best"
+    source = Pretrained(str(best) if best.is_dir() else name)
+    return source, read_json((source.base or source).folder / "config.json")
+
+
+def weight_files(source: Pretrained) -> list[Path]:
+    index = source.file("model.safetensors.index.json")
+    names = sorted(set(read_json(index)["weight_map"].values())) if index else ["model.safetensors"]
+    paths = [source.file(name) if Path(name).name == name else None for name in names]
+    for name, path in zip(names, paths, strict=True):
+        reason = "Other formats than safetensors are not loaded, since they can run code."
+        fix = "Convert a .bin that you trust with safetensors.torch.save_file(torch.load(...), ...)."
+        require(path, f"{source.name} holds no {name}. {reason} {fix}")
+    return list(filter(None, paths))
+
+
+def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:
+    for path in weight_files(source):
+        try:
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                yield from ((name, file.get_tensor(name)) for name in names)
+        except SafetensorError as error:
+            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from error
+
+
+def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
+    """The weights, and the target ids of the draft's vocabulary."""
+    # speculators may save copies of the target's norm and head, which only its loss uses.
+    tensors = {name: tensor for name, tensor in stored_tensors(source) if not name.startswith("verifier_")}
+    tensors.pop("t2d", None)
+    offsets = tensors.pop("d2t", torch.zeros(target_size, dtype=torch.long))
+    vocabulary = offsets + torch.arange(len(offsets))
+    fits = vocabulary[0] >= 0 and vocabulary[-1] < target_size and (vocabulary.diff() > 0).all()
+    require(fits, f"The d2t of {source.name} does not hold offsets to ascending ids of the target.")
+    return tensors, vocabulary
+
+
+def require_fit(source: Pretrained, fields: dict[str, Any], target: Pretrained) -> None:
+    """A draft that reads the target's features only works on a target of the same sizes."""
+    layers = fields.get("num_target_layers") or target.config.num_hidden_layers
+    sizes = {name: fields.get(name) for name in ("hidden_size", "vocab_size")} | {"num_hidden_layers": layers}
+    for name, ours in sizes.items():
+        theirs = getattr(target.config, name)
+        fault = f"{source.name} was made for a target with {name} {ours}, and {target.name} has {theirs}."
+        require(ours == theirs, f"{fault} Set target.model to the draft's own target.")
+
+
+def read_fields(source: Pretrained) -> dict[str, Any]:
+    """With the decoder's settings at the top."""
+    fields = read_json(source.folder / "config.json")
+    nested = fields.pop(NESTED, None) or {}
+    require(isinstance(nested, dict), f"The {NESTED} of {source.name} is no JSON object.")
+    return fields | {key: value for key, value in nested.items() if key != "architectures"}
+
+
+def is_reduced(source: Pretrained, target: Pretrained) -> bool:
+    """Return whether a saved draft proposes only some of the target's tokens."""
+    return 0 < (read_fields(source).get("draft_vocab_size") or 0) < target.config.vocab_size
+
+
+def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
+    """`own` are the keys that the family reads. Any other that is switched on is refused."""
+    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL}
+    rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
+    window = fields.get("sliding_window")
+    usual_kind = SLIDING if window and fields.get("use_sliding_window", True) else FULL
+    kinds = fields.get("layer_types") or [usual_kind] * fields.get("num_hidden_layers", 1)
+    options = {
+        **{key: value for key, value in fields.items() if key not in known and not key.startswith("_")},
+        **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
+        "sliding layers with no sliding_window": SLIDING in kinds and not window,
+        **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
+        "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
+        "multimodal RoPE": rope.get("mrope_section"),
+        "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
+    }
+    refuse_options(source, options)
+    usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling"}
+    usual -= {"model_type", "sliding_window", "use_sliding_window"}
+    settings = {key: value for key, value in fields.items() if key in usual and value is not None}
+    settings.setdefault("num_key_value_heads", fields.get("num_attention_heads"))
+    if SLIDING in kinds:
+        settings |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds}
+    try:
+        return DECODERS[kind].from_dict(settings)
+    except (StrictDataclassError, LookupError, TypeError, ValueError) as error:
+        raise UserError(f"The config.json of {source.name} is invalid: {' '.join(str(error).split())}") from error
+
+
+def refuse_options(source: Pretrained, options: dict[str, Any]) -> None:
+    used = [name for name, present in options.items() if present]
+    require(not used, f"{source.name} uses {' and '.join(used)}, which is not implemented. Use a draft without.")

@@ -1,0 +1,91 @@
+"""The config.json of EAGLE-3, and what it means for each engine and each export."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from distill import require
+from distill.drafters import Rules, Traits, checked_taps, vocabulary_maps
+from distill.drafters.checkpoint import DECODERS, decoder_config, read_fields, refuse_options, require_fit
+from distill.targets import Pretrained
+
+TAPS = "eagle_aux_hidden_state_layer_ids"
+VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+_ALWAYS_ON = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
+
+
+@dataclass(frozen=True)
+class Eagle3Layout:
+    taps: tuple[int, ...]
+    norm_before_residual: bool = False  # The residual is the normed hidden state.
+    norm_before_fc: bool = False  # One norm over all taps.
+    fc_norm: bool = False  # A norm per tap.
+    norm_output: bool = False  # The next depth reads the normed output.
+
+    @property
+    def variants(self) -> dict[str, bool]:
+        return {name: getattr(self, name) for name in VARIANTS}
+
+    def fields(self, decoder: str) -> dict[str, Any]:
+        return {name: True for name, used in self.variants.items() if used} | {
+            "architectures": ["LlamaForCausalLMEagle3" if decoder == "llama" else "Eagle3Qwen3ForCausalLM"],
+            "tie_word_embeddings": False,
+            TAPS: list(self.taps),
+            "eagle_config": {TAPS: [tap - 1 for tap in self.taps]},  # SGLang counts layers' outputs.
+        }
+
+
+def usual_taps(layers: int) -> list[int]:
+    require(layers >= 3, f"EAGLE-3 taps three layers, and the target has {layers}. Use drafter=lm.")
+    return [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
+
+
+def read_layout(source: Pretrained, target: Pretrained) -> tuple[Any, Eagle3Layout]:
+    fields = read_fields(source)
+    nested, kind = dict(fields.pop("eagle_config", None) or {}), fields.get("model_type", "llama")
+    outputs = nested.pop(TAPS, None) or fields.get("target_layer_ids")  # These two count layers' outputs.
+    fields = nested | fields
+    unsupported = {f"a layer of type {kind}": kind not in DECODERS}
+    unsupported["more than one layer"] = fields.get("num_hidden_layers", 1) != 1
+    refuse_options(source, unsupported | {f"{name}=false": not fields.get(name, True) for name in _ALWAYS_ON})
+    config = decoder_config(source, fields, kind, (TAPS, "target_layer_ids", *VARIANTS, *_ALWAYS_ON))
+    require_fit(source, fields, target)
+    taps = fields.get(TAPS) or [layer + 1 for layer in outputs or ()] or usual_taps(target.config.num_hidden_layers)
+    return config, Eagle3Layout(checked_taps(taps, target), *(bool(fields.get(name)) for name in VARIANTS))
+
+
+class Eagle3Traits(Traits):
+    gguf_names: ClassVar = {"fc": "fc", "input_norm": "enc.output_norm", "layers.0.hidden_norm": "blk.0.attn_norm_2"}
+    methods: ClassVar = {"vllm": "eagle3", "sglang": "EAGLE3", "llama.cpp": "draft-eagle3"}
+
+    def refused(self, engine: str, target: Pretrained) -> Rules:
+        layout, is_qwen3 = self.layout, self.config and self.config.model_type != "llama"
+        return {
+            "norm_before_residual, which it would skip": engine == "sglang" and layout.norm_before_residual,
+            "fc_norm": engine == "llama.cpp" and layout.fc_norm,
+            "norm_output, which it would skip": engine == "llama.cpp" and layout.norm_output,
+            "EAGLE-3 with other than three taps": engine == "llama.cpp" and len(layout.taps) != 3,
+            "EAGLE-3 on a Qwen3 layer": engine != "vllm" and is_qwen3,
+        }
+
+    def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
+        return {"the draft's sliding window": engine != "vllm" and getattr(self.config, "sliding_window", None)}
+
+    def standard_name(self, tensor: str) -> str:
+        return tensor.replace("midlayer.", "layers.0.")
+
+    def flat_checkpoint(
+        self, tensors: dict[str, Tensor], vocabulary: Tensor, target: Pretrained
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        fields = self.layout.fields(self.config.model_type) | {"draft_vocab_size": len(vocabulary)}
+        renamed = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+        return fields, renamed | vocabulary_maps(vocabulary, target.config.vocab_size)
+
+    def speculators_fields(self) -> dict[str, Any]:
+        return self.layout.variants | {TAPS: list(self.layout.taps), "architectures": ["Eagle3DraftModel"]}
+
+    def gguf_metadata(self, target: Pretrained) -> tuple[str, dict[str, Any]]:
+        own = {name: self.layout.variants[name] for name in ("norm_before_residual", "norm_before_fc")}
+        own |= {"target_hidden_size": target.config.hidden_size, "target_layers": list(self.layout.taps)}
+        return "eagle3", {f"eagle3.{key}": value for key, value in own.items()}

@@ -1,0 +1,181 @@
+"""EAGLE-3: one decoder layer that reads three of the target's layers, then its own output.
+
+Row t pairs the target's features at t with token t + 1, and predicts token t + 2.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+
+from distill import Batch, Sampler
+from distill.drafters import Proposal, Shape, Unroll
+from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
+from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, read_layout
+from distill.drafters.layers import heads
+from distill.drafters.proposal import Level
+from distill.drafters.tapped import TappedDrafter
+from distill.drafters.vocab import vocabulary_maps
+from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, window_of
+from distill.targets import Pretrained, Target
+
+
+class Eagle3Layer(LlamaDecoderLayer):
+    """Attention reads the token's embedding followed by the hidden state."""
+
+    fusable = True
+
+    def __init__(self, config: Any) -> None:
+        config.mlp_bias = getattr(config, "mlp_bias", False)
+        super().__init__(config, layer_idx=0)
+        if config.model_type == "qwen3":  # It norms queries and keys.
+            self.self_attn = Qwen3Attention(config, layer_idx=0)
+        self.hidden_norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        for name in ("q_proj", "k_proj", "v_proj"):
+            outputs = getattr(self.self_attn, name).out_features
+            setattr(self.self_attn, name, nn.Linear(2 * config.hidden_size, outputs, bias=config.attention_bias))
+
+    def attention_input(self, hidden: Tensor, embedded: Tensor) -> Tensor:
+        return torch.cat([self.input_layernorm(embedded), self.hidden_norm(hidden)], -1)
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return hidden + self.mlp(self.post_attention_layernorm(hidden))
+
+    def residual(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def forward(self, hidden: Tensor, embedded: Tensor, **attention: Any) -> Tensor:
+        mixed = self.self_attn(self.attention_input(hidden, embedded), attention_mask=None, **attention)[0]
+        return self.feed_forward(self.residual(hidden) + mixed)
+
+
+class NormedResidualLayer(Eagle3Layer):
+    """Under its own name it is not fused, since the fused layer adds to the bare hidden state."""
+
+    def residual(self, hidden: Tensor) -> Tensor:
+        return self.hidden_norm(hidden)
+
+
+class Eagle3(TappedDrafter):
+    def __init__(self, config: Any, target: Target, layout: Eagle3Layout, vocabulary: Tensor) -> None:
+        super().__init__(target, layout.taps, vocabulary)
+        config._attn_implementation = IMPLEMENTATION
+        self.config, self.layout = config, layout
+        size, eps, taps = config.hidden_size, config.rms_norm_eps, len(layout.taps)
+        self.midlayer = (NormedResidualLayer if layout.norm_before_residual else Eagle3Layer)(config)
+        self.rope = LlamaRotaryEmbedding(config)
+        self.norm = LlamaRMSNorm(size, eps)
+        self.lm_head = nn.Linear(size, len(vocabulary), bias=False)
+        self.input_norm = LlamaRMSNorm(taps * size, eps) if layout.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(LlamaRMSNorm(size, eps) for _ in range(taps * layout.fc_norm))
+
+    def normed(self, taps: Tensor) -> Tensor:
+        taps = taps if self.input_norm is None else self.input_norm(taps)
+        if not self.fc_norm:
+            return taps
+        return torch.cat([norm(x) for norm, x in zip(self.fc_norm, taps.chunk(len(self.fc_norm), -1), strict=True)], -1)
+
+    def fed_back(self, hidden: Tensor) -> Tensor:
+        return self.norm(hidden) if self.layout.norm_output else hidden
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        return self.lm_head(self.norm(states))
+
+    def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
+        """Every row gives keys and values at depth 0. All other work is done for anchors only."""
+        layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
+        chain, valid = batch.chain(depth)
+        rows, window = batch.anchors - 1, window_of(attention)
+        hidden, tokens, positions = self.fc(self.normed(features)).float(), batch.labels, batch.positions
+        keys, values, states = [], [], []
+        for d in range(depth):
+            x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
+            rope = self.rope(hidden, positions[None] + d)
+            keys.append(heads(attention.k_proj, x, dim, rope, getattr(attention, "k_norm", None)))
+            values.append(heads(attention.v_proj, x, dim))
+            if d == 0:
+                hidden, x, positions = hidden[rows], x[rows], positions[rows]
+                rope = rope[0][:, rows], rope[1][:, rows]
+            attend = UnrolledAttention(batch, 1, d, self.runtime.attention, window and max(0, window - d))
+            queries = heads(attention.q_proj, x, dim, rope, getattr(attention, "q_norm", None))
+            mixed = attend(Layer(0, None), queries, keys, values)[0].transpose(0, 1).flatten(1)
+            states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))
+            hidden, tokens = self.fed_back(states[-1]), batch.labels[chain[:, d]]
+        return Unroll(torch.stack(states, 1), valid)
+
+    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
+        return _State(self, tokens, features)
+
+    def from_taps(self, step: CachedStep, tokens: Tensor, taps: Tensor) -> tuple[Tensor]:
+        return self._advance(step, tokens, self.fc(self.normed(taps.to(self.norm.weight.dtype))))
+
+    def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
+        return self._advance(step, tokens, self.fed_back(hidden))
+
+    def _advance(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
+        embedded = F.embedding(tokens, self.embedding).to(hidden.dtype)
+        rope = self.rope(hidden, step.positions)
+        return (self.midlayer(hidden, embedded=embedded, position_embeddings=rope, step=step),)
+
+    def save(self, folder: Path) -> None:
+        tensors = self.saved_tensors() | {"embed_tokens.weight": self.embedding}
+        tensors |= vocabulary_maps(self.vocabulary, self.target_vocab_size)
+        fields = self.layout.fields(self.config.model_type) | {"draft_vocab_size": len(self.vocabulary)}
+        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        names = config.get("architectures") or ()
+        unnamed = names == ["LlamaForCausalLM"] and "draft_vocab_size" in config
+        return unnamed or any("eagle3" in name.lower() for name in names)
+
+    @classmethod
+    def traits(cls, source: Pretrained, target: Pretrained) -> Eagle3Traits:
+        return Eagle3Traits("eagle3", is_reduced(source, target), *read_layout(source, target))
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        config, layout = read_layout(source, target.source)
+        tensors, vocabulary = read_tensors(source, target.vocab_size)
+        if "lm_head.weight" not in tensors and len(vocabulary) == target.vocab_size:  # The engines take the target's.
+            tensors["lm_head.weight"] = target.head_weight
+        draft = cls(config, target, layout, vocabulary)
+        draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
+        return draft
+
+
+class _State:
+    """Rows made from the target's features stay in the cache; the next round overwrites the guessed ones."""
+
+    def __init__(self, draft: Eagle3, tokens: Sequence[int], features: Tensor) -> None:
+        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
+        self.tokens, self.taps = list(tokens[1:]), features  # Rows that the cache does not hold yet.
+        if len(self.tokens) > 1:
+            self._read(len(self.tokens) - 1)
+
+    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
+        anchor = self.tokens[-1]
+        hidden = self._read(len(self.tokens))[:, -1:]
+
+        def logits_at(level: Level) -> Tensor:
+            nonlocal hidden
+            if level.depth:
+                inputs, start = (level.tokens[None], hidden[:, level.parents]), [self.length + level.offset]
+                (hidden,) = self.cache.run(self.draft.from_hidden, *inputs, start=start, visible=level.visible)
+            return self.draft.logits(hidden[0], level.tokens)
+
+        return self.draft.grow(anchor, shape, sampler, logits_at)
+
+    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
+        self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])
+
+    def _read(self, count: int) -> Tensor:
+        tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
+        (hidden,) = self.cache.run(self.draft.from_taps, tokens, self.taps[None, :count], start=[self.length])
+        self.tokens, self.taps, self.length = self.tokens[count:], self.taps[count:], self.length + count
+        return hidden

@@ -1,0 +1,150 @@
+"""A standalone language model with the target's tokenizer, as a draft."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from distill import Batch, Sampler, read_json, shared_length, write_json
+from distill.drafters import Proposal, Shape
+from distill.drafters.base import Drafter, Unroll, cast_parameters
+from distill.drafters.lm.config import VOCABULARY_FILE, LmTraits
+from distill.drafters.loading import drafter_classes
+from distill.drafters.proposal import Level
+from distill.drafters.tapped import TappedDrafter
+from distill.drafters.vocab import require_same_tokens
+from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep
+from distill.targets import Pretrained
+from distill.targets.head import linear_of
+from distill.targets.target import Target, after_head, decoder_layers, require_supported
+
+_FORMAT_VERSION = 1
+
+
+def load_model(source: Pretrained, target: Target, layers: int | None = None) -> Any:
+    """The model in fp32, with `layers` of its layers spread evenly from first to last."""
+    model = source.load(attention=IMPLEMENTATION)
+    decoder, config = model.get_decoder(), model.config.get_text_config()
+    if layers is not None and layers < config.num_hidden_layers:
+        kept = torch.linspace(0, config.num_hidden_layers - 1, layers).round().long().tolist()
+        stack = decoder_layers(decoder)
+        for index in sorted(set(range(len(stack))) - set(kept), reverse=True):
+            del stack[index]
+        for index, layer in enumerate(stack):
+            for module in layer.modules():
+                if hasattr(module, "layer_idx"):
+                    module.layer_idx = index
+        for name, values in vars(config).items():  # Such as layer_types and no_rope_layers.
+            if "layer" in name and isinstance(values, list) and len(values) == config.num_hidden_layers:
+                setattr(config, name, [values[index] for index in kept])
+        config.num_hidden_layers = layers
+    cast_parameters(model, torch.float32)
+    if (size := config.vocab_size) != target.vocab_size:  # Only padding differs, and vLLM wants equal sizes.
+        model.resize_token_embeddings(target.vocab_size, mean_resizing=False)
+        for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+            embedding.weight.data[size:] = embedding.weight.data[:size].mean(0)
+    return model
+
+
+class Lm(Drafter):
+    def __init__(self, model: Any, source: Pretrained, target: Target, vocabulary: Tensor) -> None:
+        super().__init__(target, (), vocabulary)
+        self.model, self.source, self.config = model, source, model.config.get_text_config()
+        self.reduced = len(vocabulary) < target.vocab_size
+
+    def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
+        """One causal pass serves all depths, since the model's state depends on tokens alone."""
+        chain, valid = batch.chain(depth)
+        step, positions = PackedStep(batch.lengths), batch.positions[None]
+        output = self.model.get_decoder()(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
+        return Unroll(output.last_hidden_state[0][chain], valid)
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        head = self.model.get_output_embeddings()
+        return after_head(self.config, F.linear(states, *self._head_rows()) if self.reduced else head(states))
+
+    def blocks(self) -> list[torch.nn.Module]:
+        return list(decoder_layers(self.model.get_decoder()))
+
+    def _head_rows(self) -> tuple[Tensor, Tensor | None]:
+        head = self.model.get_output_embeddings()
+        return head.weight[self.vocabulary], None if head.bias is None else head.bias[self.vocabulary]
+
+    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
+        return _State(self, tokens)
+
+    def forward_cached(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
+        decoder = self.model.get_decoder()
+        return (decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state,)
+
+    def prepare_for_inference(self) -> Self:
+        if self.reduced:
+            self.model.set_output_embeddings(linear_of(*self._head_rows()))
+            self.reduced = False
+        return super().prepare_for_inference()
+
+    def save(self, folder: Path) -> None:
+        """An ordinary checkpoint with the whole head. A reduced vocabulary lies beside it, and engines ignore it."""
+        model = self.merged().model
+        cast_parameters(model, self.runtime.dtype)
+        model.save_pretrained(folder)
+        self.source.copy_tokenizer(folder)
+        if self.reduced:
+            write_json(folder / VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        is_model = any(name.endswith(endings) for name in config.get("architectures") or ())
+        # Some published drafts that read the target's layers have such a name too.
+        is_tapped = "speculators_config" in config or any(c.recognises(config) for c in drafter_classes(TappedDrafter))
+        return is_model and not is_tapped
+
+    @classmethod
+    def traits(cls, source: Pretrained, target: Pretrained) -> LmTraits:
+        require_same_tokens(source, target)
+        return LmTraits("lm", source.file(VOCABULARY_FILE) is not None, source.config)
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        require_supported(source)
+        require_same_tokens(source, target.source)
+        listed = source.file(VOCABULARY_FILE)
+        ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)
+        vocabulary = torch.tensor([token for token in ids if token < target.vocab_size])
+        return cls(load_model(source, target), source, target, vocabulary).to(target.runtime.device)
+
+
+class _State:
+    def __init__(self, draft: Lm, tokens: Sequence[int]) -> None:
+        self.draft, self.cache = draft, draft.caches.lend(self)
+        self.tokens, self.cached = list(tokens), 0
+        self.guesses: Tensor | None = None  # Proposed tokens that the cache holds after the first `cached`.
+        self._read(len(tokens) - 1)
+
+    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
+        def logits_at(level: Level) -> Tensor:
+            if level.depth == 0:
+                states = self._read(len(self.tokens))[:, -1:]
+            else:
+                tokens, start = level.tokens[None], [self.cached + level.offset]
+                (states,) = self.cache.run(self.draft.forward_cached, tokens, start=start, visible=level.visible)
+            return self.draft.logits(states[0], level.tokens)
+
+        proposal = self.draft.grow(self.tokens[-1], shape, sampler, logits_at)
+        self.guesses = None if shape.nodes else proposal.tokens[:-1]  # A tree's accepted branch is read again.
+        return proposal
+
+    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
+        if self.guesses is not None:
+            self.cached += shared_length(self.guesses.tolist(), tokens[:-1])
+        self.tokens, self.guesses = [*self.tokens, *tokens], None
+
+    def _read(self, end: int) -> Tensor:
+        tokens = torch.tensor([self.tokens[self.cached : end]], device=self.draft.runtime.device)
+        (states,) = self.cache.run(self.draft.forward_cached, tokens, start=[self.cached])
+        self.cached = end
+        return states

@@ -1,0 +1,58 @@
+"""The settings of a standalone draft, and how a new one is initialised."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distill import require
+from distill.drafters import Corpus, Drafter, Recipe, Traits, choose_vocabulary, require_same_tokens
+from distill.drafters.lm.config import LmTraits
+from distill.drafters.lm.model import Lm, load_model
+from distill.targets import Pretrained, Target, require_supported
+
+_TARGET_LAYERS = 4
+
+
+@dataclass
+class LmRecipe(Recipe):
+    stable_name = "distill.drafters.lm.LmRecipe"
+    family, family_traits = Lm, LmTraits("lm")
+
+    model: str | None = None
+    layers: int | None = None
+    train_embeddings: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.layers is None or self.layers >= 1, f"drafter.layers is {self.layers}; use 1 or more, or null.")
+
+    @property
+    def default_lr(self) -> float:
+        return 1e-3 if self.lora_rank else 8e-5 if self.model or self.init else 5e-4
+
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        source = self.origin(target)
+        require_supported(source)
+        require_same_tokens(source, target)
+        available = source.config.num_hidden_layers
+        require((self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {source.name} has {available}.")
+        return ()
+
+    def traits(self, target: Pretrained) -> Traits:
+        return replace(super().traits(target), config=self.origin(target).config)
+
+    def new(self, target: Target, corpus: Corpus) -> Lm:
+        source = self.origin(target.source)
+        available = source.config.num_hidden_layers
+        layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
+        model = load_model(source, target, layers)
+        vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
+        return Lm(model, source, target, vocabulary).to(target.runtime.device)
+
+    def freeze(self, draft: Drafter) -> None:
+        model: Any = draft.model
+        for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+            embedding.requires_grad_(self.train_embeddings)
+
+    def origin(self, target: Pretrained) -> Pretrained:
+        sibling = Pretrained(self.model, trust_remote_code=target.trust_remote_code) if self.model else None
+        return self.saved() or sibling or target

@@ -1,0 +1,48 @@
+"""Draft vocabularies, and whether two tokenizers agree."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distill import Document, UserError
+from distill.targets import Pretrained
+
+
+def choose_vocabulary(documents: Sequence[Document], size: int | None, target_size: int) -> Tensor:
+    """The `size` likeliest tokens, ascending.
+
+    Counts in replies decide, then counts in prompts, which replies quote, then the lower id: BPE numbers its
+    merges by frequency.
+    """
+    if size is None or size >= target_size:
+        return torch.arange(target_size)
+    replies = Counter(token for document in documents for token in document.reply)
+    prompts = Counter(token for document in documents for token in document.prompt)
+    ranked = sorted(range(target_size), key=lambda token: (-replies[token], -prompts[token], token))
+    return torch.tensor(sorted(ranked[:size]))
+
+
+def coverage(documents: Sequence[Document], vocabulary: Tensor) -> float:
+    """The share of reply tokens that the draft can propose."""
+    known = set(vocabulary.tolist())
+    return sum(token in known for d in documents for token in d.reply) / sum(len(d.reply) for d in documents)
+
+
+def vocabulary_maps(vocabulary: Tensor, target_size: int) -> dict[str, Tensor]:
+    """The engines' form: target id = i + d2t[i], and t2d marks the members."""
+    vocabulary = vocabulary.cpu()
+    members = torch.zeros(target_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
+    return {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": members}
+
+
+def require_same_tokens(draft: Pretrained, target: Pretrained) -> None:
+    """Each id that both tokenizers know must be the same token. One may know more ids."""
+    ours = {index: token for token, index in draft.tokenizer.get_vocab().items()}
+    for token, index in sorted(target.tokenizer.get_vocab().items(), key=lambda item: item[1]):
+        if ours.get(index, token) != token:
+            raise UserError(
+                f"{draft.name} and {target.name} have different tokens: id {index} is {ours[index]!r} in the draft "
+                f"and {token!r} in the target. Choose a draft with the target's tokenizer."
+            )

@@ -1,0 +1,92 @@
+"""llama.cpp: what it serves, its command, and its counters."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from transformers import Qwen3Config
+
+from distill import Prompt
+from distill.drafters import Traits, decoder_settings
+from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
+from distill.engines.server import Counters, Server, Wave
+from distill.formats.gguf_models import GGUF_MODELS, has_gguf_rope
+from distill.targets import Pretrained
+
+
+class LlamaCppServer(Server):
+    owner = "llamacpp"
+
+    def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
+        body = {"prompt": prompt, "n_predict": self.max_new_tokens, "seed": seed, **vars(self.sampling)}
+        body |= {"samplers": ["temperature", "top_k", "top_p"], "cache_prompt": False, "return_tokens": True}
+        reply = self.client.json("/completion", body)
+        return reply["tokens"], Counters(0, *(reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")))
+
+    def slots(self) -> float:
+        return self.client.json("/props").get("total_slots") or math.inf
+
+    def depth(self, alone: Sequence[Wave]) -> int:
+        """It drafts no further than the reply may go, so this is the depth that best explains the tokens drafted."""
+
+        def drafted(depth: int, wave: Wave) -> float:
+            pace = (wave.tokens - 1) / max(1, wave.rounds)
+            return sum(min(depth, self.max_new_tokens - 2 - number * pace) for number in range(wave.rounds))
+
+        least = super().depth(alone)
+        candidates = range(max(1, least - 1), 2 * least + 1)
+        return min(candidates, key=lambda d: abs(sum(drafted(d, wave) - wave.counters.proposed for wave in alone)))
+
+    def totals(self) -> dict[str, int]:
+        return self._metrics("llamacpp") if self.client.json("/props").get("endpoint_metrics") else {}
+
+    def counters(self, before: dict[str, int], replies: Counters, tokens: int) -> Counters:
+        """Steps come from the totals of newer builds, unless other requests have moved those too."""
+        after = self.totals()
+        names = "spec_decode_num_drafts", "spec_decode_num_draft_tokens"
+        steps, proposed = (after.get(name, 0) - before.get(name, 0) for name in names)
+        return replies._replace(steps=steps if proposed == replies.proposed else 0)
+
+
+class LlamaCpp(Engine):
+    name, title, position = "llama.cpp", "llama.cpp", 3
+    formats, server = ("gguf",), LlamaCppServer
+
+    def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        closed = ("qwen2", "qwen2_moe", "gemma", "gemma3_text", "phi", "phi3", "smollm3", "cohere", "glm4", "olmo3")
+        return (*OPEN_TARGETS, "mixtral", "granite"), CLOSED_TARGETS + closed
+
+    def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
+        yield from super().warnings(draft, target)
+        decoder = draft.config or Qwen3Config(**decoder_settings(target.config))
+        if not (decoder.model_type in GGUF_MODELS and has_gguf_rope(decoder)):
+            yield "train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
+
+    def instructions(self, deployment: Deployment) -> tuple[str, str]:
+        """Put the export or the download that gives the GGUF files before the server's command."""
+        place, model, commands = deployment.place, deployment.target, []
+        files, has_target = Path(place), (deployment.folder / "target.gguf").exists()
+        if deployment.format == "native":
+            files = Path("export/gguf")
+            has_target = model.config.model_type in GGUF_MODELS and has_gguf_rope(model.config)
+            names = [f"draft={_hydra_text(place)}", f"target.model={_hydra_text(model.name)}"]
+            names += [f"target.revision={_hydra_text(model.revision)}"] if model.revision else []
+            names += ["target.trust_remote_code=true"] * model.trust_remote_code
+            commands.append(["draftsmith", "export", *names, "format=gguf", "run.dir=export"])
+        elif not files.is_absolute():
+            files, has_target = Path(files.name), False
+            commands.append(["hf", "download", place, "--local-dir", str(files)])
+        target = str(files / "target.gguf") if has_target else "YOUR_TARGET.gguf"
+        commands.append(self.command(deployment.draft, target, str(files / "draft.gguf"), deployment.depth))
+        return "bash", "\n".join(map(shlex.join, commands))
+
+    def command(self, draft: Traits, target_file: str, draft_file: str, depth: int) -> list[str]:
+        """Return the server's command. It names the port, since the default differs between builds."""
+        chain = ["--spec-type", str(self.method(draft)), "--spec-draft-n-max", str(depth), "--spec-draft-p-min", "0"]
+        return ["llama-server", "-m", target_file, "-md", draft_file, *chain, "--metrics", "--port", "8080"]
+
+
+def _hydra_text(text: str) -> str:
+    return text if re.fullmatch(r"[\w./-]+", text) else "'" + text.replace("'", "\\'").replace("${", "\\${") + "'"

@@ -1,0 +1,43 @@
+"""SGLang: what it serves, its command, and its counters."""
+
+import shlex
+import uuid
+
+from distill import Prompt
+from distill.drafters import Traits
+from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
+from distill.engines.server import Counters, Server
+
+
+class SglangServer(Server):
+    owner = "sglang"
+
+    def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
+        options = vars(self.sampling) | {"top_k": self.sampling.top_k or -1, "max_new_tokens": self.max_new_tokens}
+        body = {"input_ids": prompt, "sampling_params": options | {"sampling_seed": seed}}
+        reply = self.client.json("/generate", body | {"cache_salt": uuid.uuid4().hex})
+        names = ("spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")  # Absent with no round.
+        return reply["output_ids"], Counters(*(reply["meta_info"].get(name, 0) for name in names))
+
+
+class Sglang(Engine):
+    name, title, position = "sglang", "SGLang", 2
+    server, grows_trees = SglangServer, True
+
+    def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        opened = (*OPEN_TARGETS, "phi3", "deepseek_v3")
+        closed = (*CLOSED_TARGETS, "cohere", "granite", "mixtral", "glm4", "phi", "gemma", "smollm3")
+        some = ("qwen2", "qwen2_moe", "gemma3_text")  # These lack the hook that parallel drafts use.
+        return (opened, closed + some) if draft.parallel else (opened + some, closed)
+
+    def instructions(self, deployment: Deployment) -> tuple[str, str]:
+        draft, target, depth = deployment.draft, deployment.target, deployment.depth
+        flags = {"algorithm": str(self.method(draft)), "draft-model-path": deployment.place}
+        flags |= {} if draft.parallel else {"num-steps": str(depth), "eagle-topk": "1"}
+        flags |= draft.engine_options(self.name, depth) or {"num-draft-tokens": str(depth + 1)}  # With the anchor.
+        # Without --dtype, it would run an fp32 draft in fp16 beside a bf16 target.
+        words = ["python", "-m", "sglang.launch_server", "--model-path", target.name, *deployment.model_flags()]
+        words += [word for flag, value in flags.items() for word in (f"--speculative-{flag}", value)]
+        if (context := getattr(draft.config, "max_position_embeddings", None)) and context < target.context_length:
+            words += ["--context-length", str(context)]  # Or it refuses to start.
+        return "bash", shlex.join(words)

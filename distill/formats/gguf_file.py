@@ -1,0 +1,83 @@
+"""Writes a GGUF file, and reads it back against its source."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill import UserError, log, require
+from distill.drafters import Traits
+from distill.formats.gguf_models import Model
+from distill.targets import Pretrained
+
+_TYPES = gguf.GGMLQuantizationType
+_STORED = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3}  # Of a tensor's largest value.
+
+
+def export_gguf(folder: Path, source: Pretrained, draft: Traits, target: Pretrained, dtype: str, both: bool) -> None:
+    """Write draft.gguf. With `both`, also write target.gguf if the target's architecture allows it."""
+    write_gguf(folder / "draft.gguf", Model.of_draft(source, draft, target), dtype)
+    if both:
+        try:
+            model = Model.standalone(target, target)
+            model.metadata()
+        except UserError as reason:
+            log.warning("Warning: only the draft is written. %s", reason)
+        else:
+            write_gguf(folder / "target.gguf", model, dtype)
+
+
+def write_gguf(path: Path, model: Model, dtype: str) -> None:
+    metadata = model.metadata()
+    writer = gguf.GGUFWriter(path, model.architecture, use_temp_file=True)
+    writer.temp_file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115  /tmp may not hold a whole model.
+    for key, value in metadata.items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
+    for name, tensor in model.tensors():
+        if tensor.is_floating_point():
+            kind = _type(tensor, dtype)
+            writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    _compare(path, model, metadata)
+
+
+def _type(tensor: Tensor, dtype: str) -> Any:
+    """llama.cpp wants vectors in fp32, and quantises only rows of whole blocks."""
+    dtype = _STORED.get(tensor.dtype, "f32") if dtype == "auto" else dtype
+    keeps = tensor.ndim == 1 or len(tensor) == 1 or (dtype == "q8_0" and tensor.shape[-1] % 32)
+    return _TYPES.F32 if keeps else _TYPES[dtype.upper()]
+
+
+def _compare(path: Path, model: Model, metadata: dict[str, Any]) -> None:
+    reader = gguf.GGUFReader(path)
+    wrong = [key for key, value in metadata.items() if not _same_value(reader.get_field(key), value)]
+    written = {tensor.name: tensor for tensor in reader.tensors}
+    for name, tensor in model.tensors():
+        if name not in written or not _same_tensor(written.pop(name), tensor):
+            wrong.append(name)
+    names = ", ".join([*wrong, *written][:5])
+    require(not names, f"{path.name} reads back with other {names}, so it was dropped. Try export.dtype=f32.")
+
+
+def _same_value(field: Any, value: Any) -> bool:
+    return field is not None and field.contents() == (float(np.float32(value)) if isinstance(value, float) else value)
+
+
+def _same_tensor(written: Any, tensor: Tensor) -> bool:
+    if tuple(reversed(written.shape.tolist())) != tensor.shape:
+        return False
+    if not tensor.is_floating_point():
+        return np.array_equal(written.data, tensor.numpy())
+    source, values = tensor.float().numpy(), gguf.dequantize(written.data, written.tensor_type)
+    return bool(np.abs(values - source).max() <= _ROUNDING[written.tensor_type.name] * np.abs(source).max())

@@ -1,0 +1,116 @@
+"""Drafts and Llama-style models under llama.cpp's names."""
+
+import copy
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from distill import require
+from distill.drafters import Traits, read_tensors, shipped_families, stored_tensors
+from distill.formats.gguf_tokenizer import tokenizer_metadata
+from distill.targets import Pretrained
+
+GGUF_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+_ROPE_SETTINGS = {"linear": {"factor"}, "yarn": {"factor", "original_max_position_embeddings"}}
+_OTHERWISE = "Use llama.cpp's own converter."
+
+
+def has_gguf_rope(config: Any) -> bool:
+    """Return whether a model's RoPE settings can be written as GGUF metadata."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kind, settings = rope.get("rope_type"), rope.keys() - {"rope_type", "type", "rope_theta"}
+    return kind in ("default", "llama3") or settings == _ROPE_SETTINGS.get(str(kind))
+
+
+@dataclass(frozen=True)
+class Model:
+    """The metadata and tensors of one GGUF file."""
+
+    architecture: str
+    source: Pretrained
+    config: Any
+    target: Pretrained
+    own: dict[str, Any]  # Metadata beyond the decoder's.
+    draft: Traits | None = None  # Knows the names of the tensors that a plain decoder lacks.
+
+    @classmethod
+    def standalone(cls, source: Pretrained, target: Pretrained) -> "Model":
+        config, kind = source.config, source.config.model_type
+        require(not source.base, f"{source.name} is an adapter. Merge it into its base model first.")
+        require(kind in GGUF_MODELS, f"{source.name} is a {kind}, which is not written as GGUF here. {_OTHERWISE}")
+        require(not getattr(config, "sliding_window", None), f"{source.name} has a sliding window. {_OTHERWISE}")
+        return cls("llama" if kind == "mistral" else kind, source, config, target, {})
+
+    @classmethod
+    def of_draft(cls, source: Pretrained, draft: Traits, target: Pretrained) -> "Model":
+        """Describe a draft of any family that llama.cpp serves."""
+        own = draft.gguf_metadata(target)
+        return cls(own[0], source, draft.config, target, own[1], draft) if own else cls.standalone(source, target)
+
+    @property
+    def head_dim(self) -> int:
+        return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
+
+    def metadata(self) -> dict[str, Any]:
+        config, rope = self.config, self.config.rope_parameters
+        known = has_gguf_rope(config) and config.hidden_act == "silu"
+        require(known, f"{self.source.name} has {rope['rope_type']} RoPE and {config.hidden_act}. {_OTHERWISE}")
+        decoder = {
+            "block_count": config.num_hidden_layers,
+            "context_length": config.max_position_embeddings,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": config.intermediate_size,
+            "vocab_size": config.vocab_size,
+            "attention.head_count": config.num_attention_heads,
+            "attention.head_count_kv": config.num_key_value_heads,
+            **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), self.head_dim),
+            "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+            "rope.freq_base": float(rope["rope_theta"]),
+        }
+        if rope["rope_type"] in ("linear", "yarn"):
+            decoder |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
+        if rope["rope_type"] == "yarn":
+            decoder["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+        named = {f"{self.architecture}.{key}": value for key, value in decoder.items()}
+        return named | self.own | tokenizer_metadata(self.target, config.vocab_size)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """One at a time, since a target may not fit in memory twice."""
+        import gguf  # Every command imports this file, and only an export needs the package.
+
+        # Qwen3's names cover every layer that is written here: they are Llama's and the norms of queries and keys.
+        usual = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, self.config.num_hidden_layers)
+        stored = stored_tensors(self.source)
+        if self.own:
+            weights, vocabulary = read_tensors(self.source, self.config.vocab_size)
+            stored = iter(weights.items())
+            if len(vocabulary) < self.config.vocab_size:
+                yield "d2t", vocabulary  # Here it holds the target's ids themselves.
+        for name, tensor in stored:
+            if not name.endswith("rotary_emb.inv_freq"):
+                renamed = self._name(name, usual)
+                rotated = self.config.model_type in ("llama", "mistral") and re.search(r"attn_[qk]\.", renamed)
+                yield renamed, self._interleaved(tensor) if rotated else tensor
+        if self.config.rope_parameters["rope_type"] == "llama3":
+            yield "rope_freqs.weight", self._rope_factors()
+
+    def _name(self, stored: str, usual: Any) -> str:
+        draft = self.draft or (shipped_families()[self.architecture][1] if self.own else Traits(self.architecture))
+        module, _, kind = draft.standard_name(stored.removeprefix("model.")).rpartition(".")
+        name = draft.gguf_names.get(module) or usual.get_name(f"model.{module}") or usual.get_name(module)
+        require(name, f"{self.source.name} holds {stored}, for which llama.cpp has no place.")
+        return f"{name}.{kind}"
+
+    def _interleaved(self, tensor: Tensor) -> Tensor:
+        """transformers rotates a head's two halves against each other, and llama.cpp's Llama its neighbouring rows."""
+        return tensor.unflatten(0, (-1, 2, self.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+    def _rope_factors(self) -> Tensor:
+        plain = copy.deepcopy(self.config)
+        plain.rope_parameters = {"rope_type": "default", "rope_theta": self.config.rope_parameters["rope_theta"]}
+        return torch.div(*(LlamaRotaryEmbedding(config).inv_freq for config in (plain, self.config)))

@@ -1,0 +1,74 @@
+"""A run's folder: its lock, and the record of the settings and weights that the run began with."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from distill import UserError, require
+from distill.files import read_json, remove_leftovers, write_json
+from distill.job import ranks
+
+SETTINGS_FILE = "settings.json"
+_FORMAT_VERSION = 1
+_WRITTEN = (
+    *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
+    *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
+)
+
+
+@contextmanager
+def locked(folder: Path, data_summary: dict[str, Any] | None = None) -> Iterator[Path]:
+    """Create a run folder and lock it against a second job.
+
+    A command that writes a report of its own passes `data_summary`, which becomes the folder's data.json.
+    """
+    with ExitStack() as held:
+        ranks.on_main(lambda: _claim(folder, held))
+        require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")
+        if data_summary is not None:
+            is_free = not (folder / SETTINGS_FILE).exists()
+            require(is_free, f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.")
+            ranks.on_main(lambda: write_json(folder / "data.json", data_summary))
+        yield folder
+
+
+def _claim(folder: Path, held: ExitStack) -> None:
+    require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
+    _require_ours(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
+    except Timeout:
+        raise UserError(f"Another job is running in {folder}. Wait for it, or choose another run.dir.") from None
+    for part in (".", "checkpoints", "states"):
+        remove_leftovers(folder / part)
+
+
+def _require_ours(folder: Path) -> None:
+    """Refuse to overwrite a user's own files. Every command writes data.json first, so that marks a run folder."""
+    with suppress(UserError):
+        if {"format_version", "rejected"} <= read_json(folder / "data.json").keys():
+            return
+    taken = ", ".join(name for name in _WRITTEN if (folder / name).exists())
+    require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Return the `settings`, `weights` and `config` that a run began with; empty if no run has begun there."""
+    record = read_json(folder / SETTINGS_FILE, _FORMAT_VERSION) if (folder / SETTINGS_FILE).exists() else {}
+    return record if {"settings", "weights", "config"} <= record.keys() else {}
+
+
+def write_settings(folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any]) -> None:
+    """Record what a run begins with: the settings that identify it, a hash of the weights, and every key."""
+    record = {"format_version": _FORMAT_VERSION, "settings": settings, "weights": weights, "config": config}
+    write_json(folder / SETTINGS_FILE, record)
+
+
+def require_same_weights(folder: Path, fingerprint: str) -> None:
+    """Refuse to continue a run whose target or starting draft has changed."""
+    same = read_settings(folder).get("weights", fingerprint) == fingerprint
+    require(same, f"{folder} holds a run on other weights of the target or the starting draft. Choose another run.dir.")

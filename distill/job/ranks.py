@@ -1,0 +1,165 @@
+"""The processes of one job, under torchrun. With a single process, all of this does nothing.
+
+A replica is one copy of the target: a rank, or the `target.shards` ranks that hold it together and so must make the
+same calls to it. Work is shared among replicas, and rank 0 writes the run folder.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from distill import UserError, first_line, require
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(days=20)
+
+
+@dataclass
+class _Groups:
+    patient: Any = None  # For waiting on work of unknown length, which would time out in the default group.
+    shards: DeviceMesh | None = None  # This rank's replica, if that is more than one rank.
+
+
+_groups = _Groups()
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def is_main() -> bool:
+    return rank() == 0
+
+
+def target_mesh() -> DeviceMesh | None:
+    return _groups.shards
+
+
+def replicas() -> int:
+    return count() // _shards()
+
+
+def replica() -> int:
+    return rank() // _shards()
+
+
+def leads_replica() -> bool:
+    return rank() % _shards() == 0
+
+
+def _shards() -> int:
+    return 1 if _groups.shards is None else _groups.shards.size()
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This replica's part."""
+    return items[replica() :: replicas()]
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, however long the last one takes."""
+    values: list[Any] = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value, group=_groups.patient)
+    return values
+
+
+def joined(part: Sequence[T]) -> list[T]:
+    """The replicas' parts, end to end."""
+    return [item for items in gather(part if leads_replica() else ()) for item in items]
+
+
+def on_main(work: Callable[[], T]) -> T:
+    """Rank 0 works while the others wait. All get its result, or its error."""
+    return _on(is_main(), work)
+
+
+def on_first_replica(work: Callable[[], T]) -> T:
+    """The same for work that runs the target."""
+    return _on(replica() == 0, work)
+
+
+def _on(chosen: bool, work: Callable[[], T]) -> T:
+    if count() == 1:
+        return work()
+    try:
+        outcome: list[Any] = [work() if chosen else None]
+    except UserError as error:
+        outcome = [error]
+    dist.broadcast_object_list(outcome, 0, group=_groups.patient)
+    if isinstance(outcome[0], UserError):
+        raise outcome[0]
+    return outcome[0]
+
+
+def highest(*values: float) -> list[float]:
+    """Of each value over the ranks, which must be in step."""
+    tensor = torch.tensor(values, dtype=torch.float64)
+    if count() > 1:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def sum_over_replicas(tensor: torch.Tensor) -> torch.Tensor:
+    if count() > 1:
+        dist.all_reduce(tensor)
+    return tensor / _shards()
+
+
+def connect(shards: int, device: str, timeout_minutes: float) -> None:
+    """Set up the process groups from torchrun's variables. Later jobs of a multirun reuse them."""
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    require(size % shards == 0, f"target.shards is {shards}; run under torchrun with a multiple of that, not {size}.")
+    if size == 1:
+        return
+    require(":" not in device, f"Each rank takes its own GPU. Set runtime.device=auto, not {device}.")
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    if not dist.is_initialized():
+        missing = ", ".join(name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ)
+        require(not missing, f"WORLD_SIZE is {size}, but {missing} is unset. Use torchrun, or unset WORLD_SIZE.")
+        if on_gpu:
+            local, found = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+            require(local < found, f"This node has {found} GPUs, and more ranks. Lower --nproc-per-node.")
+            torch.cuda.set_device(local)
+        timeout = timedelta(minutes=timeout_minutes)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)
+        _groups.patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        if on_gpu:  # NCCL connects on first use, which would be hours in, after the replies.
+            dist.all_reduce(torch.zeros(1, device="cuda"))
+    layout, names = torch.arange(size).view(-1, shards), ("replica", "shard")
+    kind = "cuda" if on_gpu else "cpu"
+    _groups.shards = DeviceMesh(kind, layout, mesh_dim_names=names)["shard"] if shards > 1 else None
+
+
+@contextmanager
+def lost_ranks() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error):
+            raise
+        raise UserError(
+            f"Another rank stopped or does not answer; its own log says why. The same command resumes. "
+            # NCCL names the cause in its last lines, and the fault may well be this rank's own.
+            f"({str(error).strip() if isinstance(error, dist.DistBackendError) else first_line(error)[:200]})"
+        ) from None
+
+
+def leave() -> None:
+    """Only after success: with a rank missing, it could hang."""
+    if dist.is_initialized():
+        gather(None)
+        dist.destroy_process_group()
+        _groups.patient = _groups.shards = None

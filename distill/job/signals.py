@@ -1,0 +1,37 @@
+"""SIGTERM and SIGUSR1, which schedulers send before they take a node away."""
+
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_STOPS = (signal.SIGTERM, signal.SIGUSR1)
+
+
+class CollectiveExit(SystemExit):
+    """An exit that all ranks take at the same point, so they can still wait for each other."""
+
+
+def exit_on_signals() -> None:
+    """Unwinding lets the caches write what they hold."""
+    for number in _STOPS:
+        signal.signal(number, lambda number, _: stop(number))
+
+
+def stop(number: int) -> None:
+    sys.exit(128 + number)
+
+
+@contextmanager
+def deferred_signals() -> Iterator[Callable[[], int]]:
+    """Yields a function that gives the signal received so far, or 0. One that is not acted on takes effect after."""
+    received, stops = [0], _STOPS if threading.current_thread() is threading.main_thread() else ()
+    before = [signal.signal(number, lambda number, _: received.append(number)) for number in stops]
+    try:
+        yield lambda: received[-1]
+    finally:
+        for number, handler in zip(stops, before, strict=True):
+            signal.signal(number, handler)
+    if received[-1]:
+        stop(received[-1])

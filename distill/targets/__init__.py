@@ -1,0 +1,5 @@
+"""The target model: loading it, running it with a cache and taps, and writing replies with it."""
+
+from distill.targets.generation import ReplyWriter, stored_form
+from distill.targets.pretrained import Pretrained
+from distill.targets.target import Features, Target, after_head, decoder_layers, require_supported

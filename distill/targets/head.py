@@ -1,0 +1,43 @@
+"""The target's output head on some of its tokens."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distill.runtime.fused import use_fast_kernels
+
+
+def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """A frozen layer on these very tensors."""
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias.detach(), requires_grad=False)
+    return layer
+
+
+class FrozenHead:
+    """Gradients pass through it. It is no module, so a drafter that holds it neither trains nor saves it."""
+
+    def __init__(self, weight: Tensor, kernels: str, packed: Callable[[Tensor], Tensor] | None = None) -> None:
+        self.weight, self._kernels, self._packed = weight.detach(), kernels, packed
+        self._apply: Callable[[Tensor], Tensor] | None = None
+
+    def __call__(self, states: Tensor) -> Tensor:
+        states = states.to(self.weight.dtype)
+        return F.linear(states, self.weight) if self._apply is None else self._apply(states)
+
+    def prepare_for_inference(self) -> Self:
+        """The inference-only form, which is the target's own where it has the same rows."""
+        head = copy.copy(self)
+        head._apply = self._packed or use_fast_kernels(linear_of(self.weight), self._kernels)
+        return head
+
+    def replaced(self, weight: Tensor) -> "FrozenHead":
+        return FrozenHead(weight.to(self.weight), self._kernels)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self

@@ -1,0 +1,150 @@
+"""Opens a transformers checkpoint, or a peft adapter on one, from a folder or the hub."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from distill import UserError, digest, file_digest, first_line, read_json, require
+
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
+)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def file(self, name: str) -> Path | None:
+        """One of the checkpoint's files, downloaded if need be, or None if it has no such file."""
+        local = Path(self.name).expanduser()
+        if local.is_dir():
+            return local / name if (local / name).is_file() else None
+        is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name) and not local.exists()
+        require(is_hub_id, f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json.")
+        with self._reading():
+            path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        return None if path is None else Path(path)
+
+    @cached_property
+    def folder(self) -> Path:
+        marker = self.file("config.json") or self.file("adapter_config.json")
+        if marker is None:
+            raise UserError(f"{self.name} holds no config.json, so it is not a model.")
+        return marker.parent
+
+    @cached_property
+    def base(self) -> "Pretrained | None":
+        """The model beneath, if this is an adapter."""
+        if (self.folder / "config.json").exists():
+            return None
+        adapter = read_json(self.folder / "adapter_config.json")
+        return replace(self, name=str(adapter.get("base_model_name_or_path")), revision=adapter.get("revision"))
+
+    @cached_property
+    def config(self) -> Any:
+        if self.base:
+            return self.base.config
+        with self._reading():
+            return AutoConfig.from_pretrained(self._location, **self._options).get_text_config()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        source = self._tokenizer_source
+        has_one = source.file("tokenizer_config.json") or source.file("tokenizer.json")
+        require(has_one, f"{self.name} holds no tokenizer. Save the model's tokenizer there.")
+        with self._reading():
+            return AutoTokenizer.from_pretrained(source._location, **source._options)
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """Those of the generation config, as in `generate`."""
+        model = self.base or self
+        fields = read_json(model.file("generation_config.json") or model.folder / "config.json")
+        stops = fields.get("eos_token_id", getattr(self.config, "eos_token_id", None))
+        stops = {stops} if isinstance(stops, int) else set(stops or ())
+        if self.base or not stops:  # A chat adapter on a base model ends its turns with its own tokenizer's token.
+            stops.add(self.tokenizer.eos_token_id)
+        return frozenset(stops - {None})
+
+    @property
+    def context_length(self) -> int:
+        """The longest sequence that we decode."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # Beyond this its frequencies switch, which invalidates the cache.
+            return rope["original_max_position_embeddings"]
+        return getattr(self.config, "max_position_embeddings", 1 << 30)
+
+    def load(
+        self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu", attention: str = "sdpa"
+    ) -> Any:
+        """A new causal LM in evaluation mode, with any adapter merged in."""
+        with self._reading():
+            if self.base:
+                from peft import PeftModel  # Slow to import.
+
+                require(self.file("adapter_model.safetensors"), f"{self.name} holds no adapter_model.safetensors.")
+                base = self.base.load(dtype, device, attention)
+                return PeftModel.from_pretrained(base, str(self.folder)).merge_and_unload().eval()
+            options = self._options | {"use_safetensors": True, "output_loading_info": True}
+            options |= {"attn_implementation": attention, "device_map": None if str(device) == "cpu" else device}
+            model, report = AutoModelForCausalLM.from_pretrained(self._location, dtype=dtype, **options)
+        missing = sorted(report["missing_keys"])
+        require(not missing, f"{self.name} lacks {len(missing)} of its model's tensors, such as {missing[:2]}.")
+        return model.eval()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A key of the weights and configs, wherever they are stored."""
+        if self.base:
+            names = {"adapter_config.json", "adapter_model.safetensors"}
+        elif index := self.file("model.safetensors.index.json"):
+            names = {"config.json", *read_json(index)["weight_map"].values()}
+        else:
+            names = {"config.json", "model.safetensors"}
+        files = [path for name in names if (path := self.file(name))]
+        return digest([sorted(map(file_digest, files)), self.base and self.base.fingerprint])
+
+    @property
+    def tokenizer_key(self) -> str:
+        return digest([file_digest(path) for name in _TOKENIZER_FILES if (path := self._tokenizer_source.file(name))])
+
+    def copy_tokenizer(self, folder: Path) -> None:
+        """Byte for byte: a tokenizer saved by a newer transformers may not load in an engine's older one."""
+        for name in _TOKENIZER_FILES:
+            if path := self._tokenizer_source.file(name):
+                shutil.copyfile(path, folder / name)
+
+    @property
+    def _tokenizer_source(self) -> "Pretrained":
+        return self.base if self.base and not self.file("tokenizer_config.json") else self
+
+    @property
+    def _location(self) -> str:
+        return str(Path(self.name).expanduser()) if self.name.startswith("~") else self.name
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
+            fix = "Check the folder or hub id; a gated model needs `hf auth login`."
+            raise UserError(f"Cannot load {self.name}: {first_line(error)}\n{fix}") from error

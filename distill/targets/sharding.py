@@ -1,0 +1,35 @@
+"""A target across several devices, with torch's tensor parallelism and the model's own plan for it."""
+
+from typing import Any
+
+from torch.distributed.device_mesh import DeviceMesh
+
+from distill import require
+from distill.targets.pretrained import Pretrained
+
+_COLUMNS, _ROWS = ("colwise", "colwise_gather_output", "colwise_rep"), ("rowwise", "rowwise_split_input", "rowwise_rep")
+
+
+def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
+    """Of the layers only. The embedding and the head stay whole, since drafts and the loss read their rows."""
+    config, refusal = source.config, f"target.shards is {shards}, and {source.name}"
+    styles = (getattr(config, "base_model_tp_plan", None) or {}).items()
+    plan = {name: style for name, style in styles if name.startswith("layers.") and not style.startswith("replicated")}
+    known = plan and all(style in _COLUMNS + _ROWS and "experts" not in name for name, style in plan.items())
+    require(known, f"{refusal} is no dense model with a plan for tensor parallelism. Use target.shards=1.")
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    require(heads % shards == 0, f"{refusal} has {heads} key-value heads. Use a divisor of that.")
+    return plan
+
+
+def shard(model: Any, source: Pretrained, mesh: DeviceMesh) -> None:
+    """In place, from a model on the host, so that no device ever holds more than its part."""
+    from torch.distributed.tensor import Replicate  # Slow to import.
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+    def parallel(style: str) -> Any:
+        whole = None if style in ("colwise", "rowwise") else Replicate()
+        return ColwiseParallel(output_layouts=whole) if style in _COLUMNS else RowwiseParallel(input_layouts=whole)
+
+    plan = {name: parallel(style) for name, style in sharding_plan(source, mesh.size()).items()}
+    parallelize_module(model.get_decoder(), mesh, plan, src_data_rank=None)

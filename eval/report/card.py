@@ -1,0 +1,72 @@
+"""README.md beside a draft: what was measured, and how to serve it. It quotes no prompt."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from distill import printable, write_text
+from distill.drafters import Traits
+from distill.engines import engines
+from distill.engines.base import Deployment
+from distill.targets import Pretrained
+from eval.report import words
+from eval.verdict import explain_verdict
+
+CARD = "README.md"
+_UNMEASURED = "Nothing yet. Run `draftsmith eval`, and name its folder in `export.report` when you export."
+
+
+def write_card(
+    folder: Path,
+    draft: Traits,
+    target: Pretrained,
+    report: dict[str, Any],
+    depth: int,
+    place: str,
+    form: str = "native",
+) -> None:
+    """`place` is where the commands find this folder: its absolute path, or its hub id."""
+    local = Path(target.name).expanduser()
+    target = replace(target, name=str(local.absolute())) if local.is_dir() else target
+    lines = [
+        "---",
+        *([] if local.is_dir() else [f"base_model: {target.name}"]),
+        f"tags: [speculative-decoding, draftsmith, {draft.family}]",
+        "---",
+        f"# A draft for {_code(target.name)}",
+        f"\nThis {draft.family} draft proposes tokens for speculative decoding. The output stays that of the model.",
+        "\n## Measured\n",
+        *(_figures(report) if report else [_UNMEASURED]),
+        f"\n## Serving at depth {depth}",
+    ]
+    dtype = "float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16"
+    deployment = Deployment(draft, target, place, depth, dtype, form, folder)
+    for engine in (engine for engine in engines().values() if form in ("native", *engine.formats)):
+        found = engine.limits(draft, target, depth)
+        lines.append(f"\n### {engine.title}\n")
+        refusal = f"It cannot serve {'; nor '.join(found.refused)}."
+        lines.append(refusal if found.refused else _block(*engine.instructions(deployment)))
+        lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
+    write_text(folder / CARD, "\n".join(lines) + "\n")
+
+
+def _figures(report: dict[str, Any]) -> Iterator[str]:
+    yield "| Depth | Accept length | Speedup (95% interval) |\n|---|---|---|"
+    yield f"| {words.shape(report)} | {report['accept_length']:.2f} | {words.ratio(report['speedup'])} |\n"
+    yield f"{next(words.notes(report))} Measured by Draftsmith's own loop at batch size 1. {explain_verdict(report)}"
+    if report.get("nodes") or report["min_confidence"]:
+        yield "\nThe commands below draft whole chains, so their figures will differ."
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _code(text: str) -> str:
+    return f"{_fence(text, 1)} {' '.join(printable(text).split())} {_fence(text, 1)}"
+
+
+def _block(language: str, text: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"

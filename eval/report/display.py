@@ -1,0 +1,51 @@
+"""Shows a report: as report.html, one file with no script in which all text is escaped, and in the terminal."""
+
+import base64
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from distill import printable
+from eval.report import words
+from eval.verdict import explain_verdict
+
+
+def render_page(report: dict[str, Any]) -> str:
+    from eval.report.plots import plots  # Slow to import.
+
+    images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(report)]
+    return render("page.html", r=report, verdict=explain_verdict(report), images=images)
+
+
+def render(template: str, **values: Any) -> str:
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template(template).render(words=words, **values)
+
+
+def print_tables(tables: Iterable[words.Table], lines: Iterable[str]) -> None:
+    """Nothing is read as markup, and no figure is cut to fit."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 120
+    for title, columns, rows in tables:
+        headings = (rich.table.Column(Text(column), overflow="fold") for column in columns)
+        style: dict[str, Any] = {"title_justify": "left", "box": box.SIMPLE_HEAD, "pad_edge": False}
+        table = rich.table.Table(*headings, title=Text(title), **style)
+        for row in rows:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        console.print(table)
+    console.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def print_report(report: dict[str, Any], folder: Path) -> None:
+    tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
+    lines = [*words.notes(report), *(f"Warning: {warning}" for warning in words.warnings(report))]
+    if len(report.get("ranking", ())) > 1:
+        lines.append(f"Winner: {report['draft']}")
+    print_tables(tables, [*lines, f"Verdict: {explain_verdict(report)}", f"Report: {folder / 'report.html'}"])

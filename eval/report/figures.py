@@ -1,0 +1,113 @@
+"""Computes the report's figures on parts of the prompts, and those that come from the decoded text."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from distill import loops, pieces, shared_length
+from distill.targets import Target
+from eval.decode import Decoded
+from eval.select import Comparison
+from eval.stats import accept_length, acceptance, decode_only_speedup, speedup, totals
+
+_SHORT = 128  # Tokens of context in the first bucket; each later one is twice as wide.
+_EXAMPLES, _PROMPT_TOKENS = 4, 120
+
+
+def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
+    """By each label that the prompts have, and by the length of their context."""
+    runs = comparison.runs[comparison.winner]
+    by_length = sorted(range(len(runs)), key=lambda index: len(runs[index].prompt_ids))
+    kinds: dict[str, tuple[Sequence[int], Callable[[Decoded], str | None]]] = {
+        "source": (range(len(runs)), lambda run: run.source),
+        "category": (range(len(runs)), lambda run: run.category),
+        "context": (by_length, lambda run: _bucket(len(run.prompt_ids))),
+    }
+    tables = {}
+    for kind, (order, label) in kinds.items():
+        groups = defaultdict(list)
+        for index in order:
+            groups[label(runs[index])].append(index)
+        if any(groups):
+            tables[kind] = [{"name": name or "(none)"} | _figures(comparison, part) for name, part in groups.items()]
+    return tables
+
+
+def looping(comparison: Comparison) -> dict[str, Any]:
+    """Repetition is easy to draft, so it flatters a draft. A pair is left out if either reply loops."""
+    runs = comparison.runs[comparison.winner]
+    repeats = [loops(run.output_ids) for run in runs]
+    plain_repeats = [loops(run.output_ids) for run in comparison.baseline]
+    clean = [index for index in range(len(runs)) if not (repeats[index] or plain_repeats[index])]
+    without = _figures(comparison, clean) if clean else None
+    return {"count": sum(repeats), "share": sum(repeats) / len(runs), "without": without}
+
+
+def by_context(runs: Sequence[Decoded]) -> list[dict[str, Any]]:
+    """Accept length by the context of each round, which a long reply carries far past its prompt's."""
+    contexts = (n for run in runs for n in list(itertools.accumulate(run.rounds, initial=len(run.prompt_ids) + 1))[:-1])
+    groups = defaultdict(list)
+    for context, count in sorted(zip(contexts, (count for run in runs for count in run.rounds), strict=True)):
+        groups[_bucket(context)].append(count)
+    return [{"name": name, "rounds": len(each), "accept_length": fmean(each)} for name, each in groups.items()]
+
+
+def _bucket(length: int) -> str:
+    low = 1 << (length.bit_length() - 1)
+    return f"under {_SHORT} tokens" if length < _SHORT else f"{low} to {2 * low - 1} tokens"
+
+
+def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:
+    sides = comparison.baseline, comparison.runs[comparison.winner]
+    baseline, runs = ([side[index] for index in part] for side in sides)
+    estimate, decode_only = speedup(baseline, runs), decode_only_speedup(baseline, runs)
+    lookup = comparison.lookup and [comparison.lookup[1][index] for index in part]
+    return {
+        "prompts": len(part),
+        "accept_length": accept_length(runs),
+        "speedup": asdict(estimate),
+        "decode_only_speedup": decode_only and asdict(decode_only),
+        "slower": estimate.below_one,
+        "maybe_slower": estimate.value < 1 and not estimate.below_one,
+        "lookup": lookup and {"accept_length": accept_length(lookup), "speedup": asdict(speedup(baseline, lookup))},
+        **acceptance(runs, comparison.winner.depth),
+        "speculative": totals(runs),
+        "baseline": totals(baseline),
+    }
+
+
+def losslessness(target: Target, baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> dict[str, Any]:
+    """Where greedy outputs part, a small gap between the two tokens' logits means rounding, and a large one a fault."""
+    differences: list[dict[str, Any]] = []
+    for index, (plain, run) in enumerate(zip(baseline, runs, strict=True)):
+        if plain.output_ids != run.output_ids:
+            position = shared_length(plain.output_ids, run.output_ids)
+            context = torch.tensor([run.prompt_ids + run.output_ids[:position]], device=target.runtime.device)
+            logits = target.logits(target.forward(target.caches.lend(context), context, [0]).final[0, -1:])[0]
+            tokens = {"baseline_token": plain.output_ids[position], "token": run.output_ids[position]}
+            gap = abs(float(logits[tokens["baseline_token"]] - logits[tokens["token"]]))
+            differences.append({"prompt": index, "position": position, **tokens, "logit_gap": gap})
+    return {"compared": len(runs), "identical": len(runs) - len(differences), "differences": differences}
+
+
+def examples(tokenizer: Any, runs: Sequence[Decoded]) -> list[dict[str, Any]]:
+    """Replies spread evenly over the prompts, not the best ones."""
+    return [_example(tokenizer, run) for run in runs[:: max(1, len(runs) // _EXAMPLES)][:_EXAMPLES]]
+
+
+def _example(tokenizer: Any, run: Decoded) -> dict[str, Any]:
+    kinds = ["own"]
+    for emitted, accepted, corrected in zip(run.rounds, run.accepted, run.corrected, strict=True):
+        kinds += ["accepted"] * accepted + ["corrected" if corrected else "own"] * (emitted - accepted)
+    spans = [(kind, len(list(group))) for kind, group in itertools.groupby(kinds)]
+    texts = pieces(tokenizer, run.output_ids, list(itertools.accumulate(size for _, size in spans)))
+    return {
+        "category": run.category,
+        "prompt": "... " * (len(run.prompt_ids) > _PROMPT_TOKENS) + tokenizer.decode(run.prompt_ids[-_PROMPT_TOKENS:]),
+        "reply": [{"kind": kind, "text": text} for (kind, _), text in zip(spans, texts, strict=True)],
+    }

@@ -1,0 +1,1 @@
+"""From prompts to training batches: replies, features, the corpus, and the feed."""

@@ -1,0 +1,89 @@
+"""Target features for training: from a memory-mapped cache, or computed online."""
+
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from distill import Document, digest, log, require
+from distill.job import ranks
+from distill.progress import progress
+from distill.targets import Features, Target, stored_form
+from train.data.store import Store
+
+FORMAT_VERSION = 1
+
+
+class FeatureSource:
+    """Online until `choose_storage` gives it a cache. That also holds the `spare` taps, for other runs to share."""
+
+    def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:
+        self.target, self.taps = target, tuple(sorted({*taps, *spare}))
+        self._wanted = [*map(self.taps.index, taps), len(self.taps)]
+        self.store: Store | None = None
+        self._cache = target.caches.lend(self)
+
+    def choose_storage(self, mode: str, root: Path, max_gb: float, documents: Iterable[Document | int]) -> None:
+        """`auto` caches when what is still to be written fits both `max_gb` and half of the free disk.
+
+        A document that is not written yet is given as the most tokens that it can have.
+        """
+        if mode == "online":
+            return
+        setting = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
+        store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting))
+        store.sync()
+        is_empty = not store.names  # Then no keys need be worked out.
+        tokens = sum(d if isinstance(d, int) else len(d.tokens) * (is_empty or d.key not in store) for d in documents)
+        needed = tokens * (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
+        root.mkdir(parents=True, exist_ok=True)
+        free = min(ranks.gather(shutil.disk_usage(root).free)) / 1e9
+        fault = f"The feature cache needs up to {needed:.1f} GB, and {root} has {free:.1f} GB free."
+        require(mode == "auto" or needed <= free, f"{fault} Set features.mode=online, or move cache.dir.")
+        if mode == "cache" or needed <= min(max_gb, free / 2):
+            self.store = store
+        choice = "cached" if self.store else "online"
+        log.info("Features: %s (a cache takes up to %.2f GB more; %.0f GB are free).", choice, needed, free)
+
+    def complete(self, documents: Sequence[Document]) -> None:
+        """Cache the features of replies that were written without them."""
+        if self.store is not None:
+            self.store.sync()
+            missing = [index for index, document in enumerate(documents) if document.key not in self.store]
+            with self.store:
+                for index in progress("Caching features", ranks.share(missing), delay=2):
+                    self.store[documents[index].key] = stored_form(self._compute(documents[index]))
+            self.store.sync()
+
+    def __call__(self, documents: Sequence[Document]) -> Features:
+        """The documents' features end to end, in the runtime's precision."""
+        return self.staged(documents)()
+
+    def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
+        """Read what is cached, which any thread may do. The function that is returned does the device's part."""
+        keys, store = [document.key for document in documents], self.store
+        if store is None or not all(key in store for key in keys):
+            return lambda: self._split(self._online(documents).bfloat16())  # As if stored, so the mode matters little.
+        parts, device = [store[key] for key in keys], self.target.runtime.device
+        size, pinned = (sum(map(len, parts)), parts[0].shape[1]), device.type == "cuda"
+        rows = torch.cat(parts, out=torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned))
+        return lambda: self._split(rows.to(device, non_blocking=True))
+
+    def _split(self, rows: Tensor) -> Features:
+        hidden = self.target.config.hidden_size
+        if len(self._wanted) <= len(self.taps):
+            rows = torch.cat([rows[:, index * hidden : (index + 1) * hidden] for index in self._wanted], 1)
+        return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
+
+    def _online(self, documents: Sequence[Document]) -> Tensor:
+        """A GPU would wait for the launches of a pass per document. The tuned CPU layers run only on a cache."""
+        if self.target.runtime.kernels == "native":
+            return torch.cat([torch.cat(self._compute(document), -1) for document in documents])
+        return torch.cat(self.target.forward_packed([document.tokens for document in documents], self.taps), -1)
+
+    def _compute(self, document: Document) -> Features:
+        tokens = torch.tensor([document.tokens], device=self.target.runtime.device)
+        taps, final = self.target.forward(self._cache, tokens, [0], self.taps)
+        return Features(taps[0], final[0])

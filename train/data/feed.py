@@ -1,0 +1,121 @@
+"""Which documents a step trains on, which replica takes each, and their way to the device."""
+
+import functools
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from conf.schema import TrainConfig
+from distill import Batch, Document
+from distill.drafters import Corpus
+from distill.job import ranks
+from distill.targets import Features
+from train.data.features import FeatureSource
+
+
+class Sample(NamedTuple):
+    document: Document
+    anchors: Sequence[int]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    samples: Sequence[Sample]
+    counts: bool = True  # If not, it only keeps this rank in step with the others.
+
+
+class Step(NamedTuple):
+    samples: list[Sample]  # Of all replicas.
+    plan: list[MicroBatch]  # This one's.
+
+
+class Feed:
+    """The order comes from the seed and a sample's number, so the position in the data is the step's number."""
+
+    def __init__(
+        self, corpus: Corpus, config: TrainConfig, seed: int, device: torch.device, lockstep: bool = False
+    ) -> None:
+        """With `lockstep`, all ranks get equally many micro-batches."""
+        self.corpus, self.config, self.seed, self.device, self.lockstep = corpus, config, seed, device, lockstep
+        # Pinning on a thread's default GPU would take memory from rank 0.
+        on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
+        self._thread = ThreadPoolExecutor(1, initializer=on_gpu)
+        self._steps: dict[int, Future[Step]] = {}
+        self._ahead: tuple[tuple[int, int], Future[tuple[Batch, Callable[[], Features]]]] | None = None
+
+    def step(self, number: int) -> Step:
+        """The next one is worked out meanwhile, since a large global batch would leave the device waiting."""
+        self._steps = {n: self._steps.get(n) or self._thread.submit(self._step, n) for n in (number, number + 1)}
+        return self._steps[number].result()
+
+    def _step(self, number: int) -> Step:
+        samples = self.samples(number)
+        return Step(samples, self._plan(samples))
+
+    def samples(self, step: int) -> list[Sample]:
+        """Those of all replicas."""
+        size, count, limit, samples = self.config.batch_size, len(self.corpus.documents), self.config.max_anchors, []
+        for number in range(step * size, (step + 1) * size):
+            document = self.corpus.documents[_order(self.seed, number // count, count)[number % count]]
+            anchors: Sequence[int] = document.anchors
+            if limit is not None and len(anchors) > limit:
+                anchors = sorted(random.Random(f"anchors {self.seed} {number}").sample(anchors, limit))
+            samples.append(Sample(document, anchors))
+        return samples
+
+    def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+        """This replica's micro-batches. Every rank works out all the others', so none has to ask."""
+        shares = [self._packed(share) for share in _balanced(samples, ranks.replicas())]
+        own, needed = shares[ranks.replica()], max(map(len, shares)) if self.lockstep else 1
+        shortest = min(samples, key=lambda sample: len(sample.document.tokens))
+        return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
+
+    def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
+        """The step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
+        plan, following = self.step(number).plan, self._steps[number + 1]
+        for index in range(len(plan)):
+            ready = self._ahead and self._ahead[0] == (number, index) and self._ahead[1].result()
+            batch, features = ready or self._read(plan[index])
+            if index + 1 < len(plan):
+                self._ahead = (number, index + 1), self._thread.submit(self._read, plan[index + 1])
+            else:
+                self._ahead = (number + 1, 0), self._thread.submit(lambda: self._read(following.result().plan[0]))
+            yield batch.to(self.device), features()
+
+    def _read(self, micro: MicroBatch) -> tuple[Batch, Callable[[], Features]]:
+        documents, source = [sample.document for sample in micro.samples], self.corpus.features
+        batch = Batch.pack(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
+        features = source.staged(documents) if isinstance(source, FeatureSource) else lambda: source(documents)
+        return batch.pinned() if self.device.type == "cuda" else batch, features
+
+    def _packed(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+        groups: list[list[Sample]] = []
+        tokens = anchors = 0.0  # That the last group still has room for.
+        for sample in samples:
+            if len(sample.document.tokens) > tokens or len(sample.anchors) > anchors:
+                groups.append([])
+                tokens, anchors = self.config.micro_batch_tokens, self.config.micro_batch_anchors or math.inf
+            groups[-1].append(sample)
+            tokens, anchors = tokens - len(sample.document.tokens), anchors - len(sample.anchors)
+        return [MicroBatch(group) for group in groups]
+
+
+def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
+    """Longest first, each to the replica with the least so far: a step takes as long as its slowest rank."""
+    sizes = [len(sample.document.tokens) + len(sample.anchors) for sample in samples]
+    loads, shares = [0] * count, [list[int]() for _ in range(count)]
+    for index in sorted(range(len(samples)), key=lambda index: -sizes[index]):
+        lightest = loads.index(min(loads))
+        loads[lightest] += sizes[index]
+        shares[lightest].append(index)
+    return [[samples[index] for index in sorted(share)] for share in shares]
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> list[int]:
+    return random.Random(f"order {seed} {epoch}").sample(range(count), count)

@@ -1,1 +1,0 @@
-"""Formats other than the native one, and the model card."""

@@ -1,0 +1,88 @@
+"""AdamW, Muon and the learning-rate schedule."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill.drafters import Drafter
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+class Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` with `match_rms_adamw`, but in a precision of the caller's choice.
+
+    torch's always orthogonalises in bf16, which most CPUs run a hundred times slower than fp32.
+    """
+
+    def __init__(
+        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.9
+    ) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is None:
+                    continue
+                state = self.state[parameter]
+                if not state:
+                    state["momentum"] = torch.zeros_like(parameter)
+                state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
+                direction = whole(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
+                update = _orthogonalise(direction)
+                update = placed_like(update, parameter) if _is_sharded(parameter) else update
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                parameter.add_(update, alpha=-group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")  # DTensor is slow to import.
+
+
+def whole(tensor: Any) -> Tensor:
+    """Gathered from all ranks, if FSDP2 has sharded it."""
+    return tensor.full_tensor() if _is_sharded(tensor) else tensor
+
+
+def placed_like(value: Tensor, like: Any) -> Tensor:
+    """A copy on the device of `like`, and sharded as that is, unless it is a scalar."""
+    value = value.to(like.device, like.dtype, copy=True)
+    if not (_is_sharded(like) and value.ndim):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _orthogonalise(matrix: Tensor) -> Tensor:
+    a, b, c = _NEWTON_SCHULZ
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.T if tall else x
+
+
+def build_optimizers(drafter: Drafter, name: str, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
+    """Muon takes the hidden layers' matrices. AdamW takes heads, embeddings and vectors, or all if asked."""
+    hidden = {layer.weight for layer in drafter.hidden_linears().values() if name == "muon"}
+    trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
+    optimizers: list[torch.optim.Optimizer] = []
+    if matrices := [parameter for parameter in trainable if parameter in hidden]:
+        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.dtype))
+    if rest := [parameter for parameter in trainable if parameter not in hidden]:
+        groups = [{"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay}]
+        groups.append({"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0})
+        optimizers.append(torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True))
+    return optimizers
+
+
+def lr_factor(step: int, steps: int, warmup: float, decay: float) -> float:
+    """Linear warm-up, a plateau, and linear decay over the last `decay` of the steps. Never 0: each step counts."""
+    return min(1.0, (step + 1) / max(1.0, warmup * steps), (steps - step) / max(1.0, decay * steps))

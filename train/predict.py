@@ -1,0 +1,82 @@
+"""The accept length that the training code predicts, to be held against the one really decoded."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distill import Batch, Document, Sampling, argmax
+from distill.drafters import Corpus, Drafter
+from distill.objectives.base import TINY, Teacher
+from distill.targets import Features, Target
+
+_ANCHORS = 32  # Whose logits exist at one time.
+
+
+def pooled(counts: Sequence[tuple[int, float]]) -> float:
+    tokens, rounds = np.sum([(0, 0), *counts], 0)
+    return float(tokens / rounds) if rounds else 1.0
+
+
+class Replay:
+    """Runs the target's replies through `unroll`. Exact when greedy, and the expectation when sampling.
+
+    A block drafter can differ in a reply's last round, where the length limit narrows its block.
+    """
+
+    def __init__(self, target: Target, sampling: Sampling) -> None:
+        self.target, self.sampling = target, sampling
+        self._known: dict[Document, Tensor] = {}
+
+    @torch.no_grad()
+    def counts(self, drafter: Drafter, corpus: Corpus, depth: int) -> list[tuple[int, float]]:
+        """Each reply's tokens after the first, and the rounds that emit them."""
+        counts = []
+        for document in corpus.documents:
+            if document.anchors:
+                with drafter.runtime.autocast():
+                    chances = self._chances(drafter, document, corpus.features([document]), depth)
+                counts.append((len(document.anchors), expected_rounds(chances.tolist())))
+        return counts
+
+    def _chances(self, drafter: Drafter, document: Document, features: Features, depth: int) -> Tensor:
+        """[anchors, depth]: given that the reply holds a token, the chance that it came as an accepted proposal."""
+        batch, sampling = Batch.pack([document], drafter.runtime.device), self.sampling
+        states, (chains, _) = drafter.unroll(batch, features.taps, depth).states, batch.chain(depth)
+        draft_index, parts = Teacher(self.target, drafter.vocabulary, sampling).draft_index, []
+        for part, chain in zip(states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
+            logits, labels = drafter.logits(part, batch.tokens[chain]), draft_index[batch.labels[chain]]
+            if sampling.greedy:
+                parts.append((argmax(logits) == labels).float())
+                continue
+            q = sampling.probabilities(logits.flatten(0, 1)).view(logits.shape)
+            q = q.gather(2, labels.clamp(min=0)[..., None])[..., 0] * (labels >= 0)
+            p = self._target_chances(document, batch, features.final)[chain - len(document.prompt)]
+            parts.append((q / p.clamp(min=TINY)).clamp(max=1))
+        return torch.cat(parts)
+
+    def _target_chances(self, document: Document, batch: Batch, final: Tensor) -> Tensor:
+        """[anchors]: the target's probability of the token after each. It is the same for every draft."""
+        if document not in self._known:
+            parts = batch.anchors.split(4 * _ANCHORS)
+            chances = (self.sampling.probabilities(self.target.logits(final[rows])) for rows in parts)
+            picked = [p.gather(1, batch.labels[rows, None]) for p, rows in zip(chances, parts, strict=True)]
+            self._known[document] = torch.cat(picked)[:, 0]
+        return self._known[document]
+
+
+def expected_rounds(chances: Sequence[Sequence[float]]) -> float:
+    """Rounds to the end of a reply from its first anchor.
+
+    Averaging over all anchors instead would flatter the draft: real rounds start where the last one failed.
+    """
+    count = len(chances)
+    rounds = [0.0] * (count + 1)
+    for anchor in reversed(range(count)):
+        reached, rounds[anchor] = 1.0, 1.0
+        proposed = chances[anchor][: count - anchor - 1]
+        for accepted, chance in enumerate([*proposed, 0.0]):
+            rounds[anchor] += reached * (1 - chance) * rounds[anchor + accepted + 1]
+            reached *= chance
+    return rounds[0]

@@ -1,0 +1,1 @@
+"""What a run stores in its folder so that it can resume."""

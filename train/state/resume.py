@@ -1,0 +1,175 @@
+"""The states that let the same command continue a run, on any number of ranks.
+
+A state is one safetensors file of whole tensors, so it is written atomically and belongs to no layout of ranks.
+"""
+
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from distill import log, require
+from distill.files import find_damage, remove, save_with_checksum
+from distill.job import ranks
+from train.optim import placed_like, whole
+from train.step import Trainer
+
+FORMAT_VERSION = 1
+STATES, CHECKPOINTS = "states", "checkpoints"
+
+
+@dataclass
+class Progress:
+    step: int = 0  # Steps taken.
+    shortlist: dict[str, float] = field(default_factory=dict)  # The finalists' accept lengths, by checkpoint name.
+    seconds: float = 0.0  # Spent in those steps.
+    evaluations: int = 0  # Done.
+    checksums: dict[str, str] = field(default_factory=dict)  # Of the finalists.
+    unlogged: dict[str, float] = field(default_factory=dict)  # The last step's metrics, until its evaluation.
+
+
+def saved_states(folder: Path) -> list[Path]:
+    """The newest first."""
+    return sorted((folder / STATES).glob("step-*[0-9].safetensors"), key=lambda path: -int(path.stem[5:]))
+
+
+def could_continue(folder: Path, corpus: str) -> bool:
+    """Whether no saved state was trained on another corpus than the one with this key."""
+    for path in saved_states(folder):
+        with suppress(SafetensorError, LookupError, TypeError), safe_open(path, "pt") as file:
+            if file.metadata()["corpus"] != corpus:
+                return False
+    return True
+
+
+class Saver:
+    """Rank 0 writes a state from a copy, in a thread, so that a slow disk need not stop the other ranks."""
+
+    def __init__(self, folder: Path, trainer: Trainer) -> None:
+        self.folder, self.trainer, self._thread = folder, trainer, ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, progress: Progress, wait: bool = True) -> None:
+        """Every rank calls this. If it does not wait, a failure is raised by the next save."""
+        self._settle()
+        tensors = {}
+        for name, tensor in _state(self.trainer):
+            gathered = whole(tensor.detach())
+            if ranks.is_main():
+                tensors[name] = gathered.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if ranks.is_main():
+            metadata = {"progress": json.dumps(asdict(progress)), "corpus": self.trainer.corpus.key}
+            self._writing = self._thread.submit(self._write, progress.step, tensors, metadata)
+        if wait:
+            self._settle()
+
+    def _settle(self) -> None:
+        writing, self._writing = self._writing, None
+        ranks.on_main(lambda: writing and writing.result())
+
+    def _write(self, step: int, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+        folder = self.folder
+        save_with_checksum(folder / STATES / f"step-{step}.safetensors", tensors, metadata, FORMAT_VERSION)
+        for old in saved_states(folder)[self.trainer.config.keep_states :]:
+            remove(old)
+        keep_checkpoints(folder, [name for path in saved_states(folder) for name in _shortlist(path)])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown()  # The folder's lock must outlast the write.
+
+
+def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
+    for path in {*(folder / CHECKPOINTS).glob("step-*")} - {folder / CHECKPOINTS / name for name in names}:
+        remove(path)
+
+
+@torch.no_grad()
+def load_state(folder: Path, trainer: Trainer) -> Progress:
+    """Restore the trainer from the newest state that is whole, if there is one."""
+    path = ranks.on_main(lambda: next(filter(_passes, saved_states(folder)), None))
+    if path is None:
+        return Progress()
+    with safe_open(path, "pt") as file:
+        metadata, keys = file.metadata(), file.keys()
+        require(
+            metadata["corpus"] == trainer.corpus.key,  # The vocabulary and the order of the data come from it.
+            f"{path} was trained on other replies than the target gives now, as happens when its "
+            "corpus.safetensors and cache.dir are both lost. Restore either, or choose another run.dir.",
+        )
+        for name, tensor in _changing(trainer):
+            tensor.copy_(placed_like(file.get_tensor(f"model/{name}"), tensor))
+        for name, optimizer, parameter in _optimised(trainer):
+            prefix = f"optimizer/{name}/"
+            for key in (key for key in keys if key.startswith(prefix)):
+                optimizer.state[parameter][key.removeprefix(prefix)] = placed_like(file.get_tensor(key), parameter)
+    ranks.gather(None)  # Reading may take one node longer than a step may.
+    progress = ranks.on_main(lambda: _without_damaged_finalists(folder, Progress(**json.loads(metadata["progress"]))))
+    log.info("Resuming after step %d.", progress.step)
+    return progress
+
+
+def _passes(path: Path) -> bool:
+    """A damaged state is set aside."""
+    if reason := find_damage(path, FORMAT_VERSION):
+        path.replace(path.with_suffix(".damaged"))
+        earlier = "the state before it" if saved_states(path.parents[1]) else "the first step"
+        log.warning("Warning: %s is damaged (%s). Training falls back to %s.", path, reason, earlier)
+    return reason is None
+
+
+def checkpoint_checksum(folder: Path, name: str) -> str:
+    value = 0
+    for path in sorted(path for path in (folder / CHECKPOINTS / name).glob("*") if path.is_file()):
+        with path.open("rb") as file:
+            while block := file.read(1 << 24):
+                value = zlib.crc32(block, value)
+    return f"{value:08x}"
+
+
+def _without_damaged_finalists(folder: Path, progress: Progress) -> Progress:
+    for name in [
+        name for name, checksum in progress.checksums.items() if checkpoint_checksum(folder, name) != checksum
+    ]:
+        log.warning("Warning: %s is damaged or gone, and is no finalist any more.", folder / CHECKPOINTS / name)
+        del progress.shortlist[name], progress.checksums[name]
+        if not progress.shortlist:  # The present weights take its place.
+            progress.evaluations -= 1
+    return progress
+
+
+def _shortlist(path: Path) -> Iterable[str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return json.loads(file.metadata()["progress"])["shortlist"]
+    except (SafetensorError, LookupError, ValueError, TypeError):
+        return ()
+
+
+def _state(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
+    yield from ((f"model/{name}", tensor) for name, tensor in _changing(trainer))
+    for name, optimizer, parameter in _optimised(trainer):
+        kept = optimizer.state.get(parameter, {})
+        yield from ((f"optimizer/{name}/{key}", kept[key]) for key in sorted(kept))
+
+
+def _changing(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
+    """All but frozen weights, which building the draft restores."""
+    yield from ((name, p) for name, p in trainer.drafter.named_parameters() if p.requires_grad)
+    yield from trainer.drafter.named_buffers()
+
+
+def _optimised(trainer: Trainer) -> Iterator[tuple[str, torch.optim.Optimizer, Tensor]]:
+    names = {parameter: name for name, parameter in trainer.drafter.named_parameters()}
+    for optimizer in trainer.optimizers:
+        yield from ((names[p], optimizer, p) for group in optimizer.param_groups for p in group["params"])

@@ -1,0 +1,87 @@
+"""What a run trains and is tested on, kept in its folder, so that a restart tokenises nothing and needs no cache."""
+
+from array import array
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+
+from distill import Document, UserError, digest, log, read_json, write_json
+from distill.data import Chat, Conversation, Data, Splits, Turn
+from distill.data.spool import Lazy
+from distill.drafters import Corpus
+from distill.files import find_damage, save_with_checksum
+
+FORMAT_VERSION = 1
+PROMPTS, CORPUS = "prompts.json", "corpus.safetensors"
+
+
+def keep_data(folder: Path, data: Data, inputs: str) -> None:
+    """All but the training prompts, whose place the corpus takes."""
+    held = {name: list(map(asdict, getattr(data.splits, name))) for name in ("selection", "test")}
+    kept = {"inputs": inputs, "key": data.key, "summary": data.summary} | held
+    with suppress(TypeError, ValueError):  # A row may hold what JSON cannot, such as a date. It is then read again.
+        write_json(folder / PROMPTS, {"format_version": FORMAT_VERSION, "checksum": digest(kept), "kept": kept})
+
+
+def load_data(folder: Path, inputs: str) -> Data | None:
+    """Return the stored selection and test prompts, if they are whole and were read from these same inputs."""
+    with suppress(UserError):
+        record = read_json(folder / PROMPTS, FORMAT_VERSION)
+        kept = record.get("kept", {})
+        if record.get("checksum") == digest(kept) and kept["inputs"] == inputs:
+            selection, test = (list(map(_conversation, kept[name])) for name in ("selection", "test"))
+            return Data(Splits((), selection, test), kept["summary"], kept["key"])
+    return None
+
+
+def _conversation(fields: dict[str, Any]) -> Conversation:
+    stored = fields["content"]
+    content: Chat | tuple[Turn, ...]
+    if isinstance(stored, dict):
+        content = replace(Chat(**stored), pending=tuple(stored["pending"]))
+    else:
+        content = tuple(Turn(tuple(prompt), reply if reply is None else tuple(reply)) for prompt, reply, _ in stored)
+    return replace(Conversation(**fields), prompt=tuple(fields["prompt"]), content=content)
+
+
+class KeptDocuments(Lazy[Document]):
+    """Memory-mapped, so the ranks of a node share one copy."""
+
+    def __init__(self, path: Path) -> None:
+        with safe_open(path, "pt") as file:
+            self._tokens, self._bounds = (file.get_tensor(name).numpy() for name in ("tokens", "bounds"))
+            self.key = file.metadata()["corpus"]
+
+    def __len__(self) -> int:
+        return len(self._bounds) // 2
+
+    def _get(self, index: int) -> Document:
+        start, middle, end = self._bounds[2 * index : 2 * index + 3]
+        return Document(tuple(self._tokens[start:middle].tolist()), tuple(self._tokens[middle:end].tolist()))
+
+
+def keep_corpus(folder: Path, corpus: Corpus) -> None:
+    tokens, bounds = array("i"), array("q", [0])
+    for part in _parts(corpus.documents):
+        tokens.extend(part)
+        bounds.append(len(tokens))
+    tensors = {"tokens": torch.from_numpy(np.asarray(tokens)), "bounds": torch.from_numpy(np.asarray(bounds))}
+    save_with_checksum(folder / CORPUS, tensors, {"corpus": corpus.key}, FORMAT_VERSION)
+
+
+def _parts(documents: Iterable[Document]) -> Iterator[tuple[int, ...]]:
+    return (part for document in documents for part in (document.prompt, document.reply))
+
+
+def stored_corpus(folder: Path) -> Path | None:
+    """Return the path of the run's stored documents, unless they are missing or damaged."""
+    path = folder / CORPUS
+    if reason := path.exists() and find_damage(path, FORMAT_VERSION):
+        log.warning("Warning: %s is damaged (%s). It is made again from the reply cache.", path, reason)
+    return path if reason is None else None

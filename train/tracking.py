@@ -1,0 +1,176 @@
+"""Logs metrics to metrics.jsonl, which is the record, and to W&B. Only rank 0 logs.
+
+A failure of W&B never stops training, and W&B gets no prompt text unless the user asks for that.
+"""
+
+import json
+import netrc
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlparse
+
+from conf.runs import flatten
+from conf.schema import Config
+from distill import first_line, log, read_json, without_prose, write_json, write_text
+from distill.files import writing
+from distill.job import CollectiveExit, ranks
+from eval.report import write_report
+
+_FORMAT_VERSION = 1
+_START_SECONDS, _FINISH_SECONDS = 30, 120
+_FREE_TEXT = ("data.template_args", "server.extra")
+
+
+class Tracker:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self.path, self._wandb = folder / "metrics.jsonl", WandbRun(config, folder)
+        self.rewind()
+        ranks.on_main(self._wandb.start)
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        if ranks.is_main():
+            with writing(self.path), self.path.open("a") as file:
+                file.write(json.dumps({"step": step} | metrics) + "\n")
+            self._wandb.log({"step": step} | metrics)
+
+    def conclude(self, step: int, report: dict[str, Any]) -> None:
+        speedup = report["speedup"]
+        metrics = {f"test/{key}": report[key] for key in ("accept_length", "depth")}
+        metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
+        self.log(step, metrics | {"test/speedup": speedup["value"]})
+        self._wandb.conclude(report)
+
+    def rewind(self, step: float = float("inf")) -> None:
+        """Forget a line that was cut, and what was logged after the last save: those steps will be taken again."""
+        if ranks.is_main() and self.path.exists():
+            write_text(self.path, "".join(json.dumps(row) + "\n" for row in self._rows() if row["step"] <= step))
+
+    def _rows(self) -> list[dict[str, Any]]:
+        rows = []
+        for line in self.path.read_text(errors="replace").splitlines():
+            try:
+                rows.append(json.loads(line))
+            except ValueError:  # A node that dies can also leave zeros.
+                continue
+        return rows
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: type | None, *_: object) -> None:
+        self._wandb.finish(error)
+        if error is CollectiveExit:  # The launcher kills rank 0 once another rank has ended.
+            ranks.gather(None)
+
+
+class WandbRun:
+    """Until it has started, it does nothing."""
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        self.config, self.folder = config, folder
+        self._run: Any = None
+        self._failed: set[str] = set()
+
+    def start(self) -> None:
+        mode = wandb_mode(self.config.wandb.mode)
+        for attempt in dict.fromkeys([mode, "offline"]) if mode != "disabled" else ():
+            if self._run is None:
+                with self._tolerated(f"start {attempt}"):
+                    self._run = _start(self.config, self.folder, attempt)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if self._run is not None:
+            with self._tolerated("log"):
+                self._run.log(metrics)
+
+    def conclude(self, report: dict[str, Any]) -> None:
+        if self._run is None:
+            return
+        import wandb
+
+        with self._tolerated("log the result"):
+            headline = {key: report[key] for key in ("accept_length", "depth", "verdict")}
+            self._run.summary.update(headline | {"speedup": report["speedup"]["value"]})
+            columns = ["checkpoint", "depth", "nodes", "accept_length", "speedup", "low", "high"]
+            keys = "draft", "depth", "nodes", "accept_length"
+            rows = [[*(row[key] for key in keys), *row["speedup"].values()] for row in report["selection"]]
+            self._run.log({"select/table": wandb.Table(columns, rows)})
+        for kind in self.config.wandb.artifacts:
+            with self._tolerated(f"log the {kind}"):
+                artifact = wandb.Artifact(f"{kind}-{self._run.id}", type="model" if kind == "draft" else kind)
+                for path in sorted((self.folder / "best").iterdir()) if kind == "draft" else self._report_files(report):
+                    artifact.add_file(str(path))
+                self._run.log_artifact(artifact)
+
+    def _report_files(self, report: dict[str, Any]) -> list[Path]:
+        if self.config.wandb.prompt_text:
+            return [self.folder / name for name in ("report.json", "report.html", "samples.jsonl")]
+        folder = self.folder / "wandb" / "report"
+        write_report(folder, report | {"examples": []})
+        return [folder / "report.json", folder / "report.html"]
+
+    def finish(self, error: type | None) -> None:
+        if self._run is not None:
+            with self._tolerated("finish"):
+                if error and issubclass(error, SystemExit):  # A signal, after which the job is meant to go on.
+                    self._run.mark_preempting()
+                self._run.finish(exit_code=int(error is not None))
+
+    @contextmanager
+    def _tolerated(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Whatever it is, the run is worth more than its dashboard.
+            if action not in self._failed:
+                log.warning("W&B could not %s: %s", action, first_line(error))
+            self._failed.add(action)
+
+
+def wandb_mode(mode: str) -> str:
+    """With no login, W&B would ask for one and wait."""
+    if mode == "auto":
+        mode = os.environ.get("WANDB_MODE", "online")
+    if mode == "online" and not _logged_in():
+        log.info("No W&B login, so it logs offline; `wandb sync` uploads the run later.")
+        return "offline"
+    return mode
+
+
+def _logged_in() -> bool:
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False
+
+
+def _run_id(folder: Path) -> str:
+    """Kept in the folder, so that a resumed job continues its run. A sweep's agent names the run itself."""
+    path = folder / "wandb.json"
+    if os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"):
+        return os.environ["WANDB_RUN_ID"]
+    if not path.exists():
+        write_json(path, {"format_version": _FORMAT_VERSION, "id": uuid.uuid4().hex[:12]})
+    return read_json(path, _FORMAT_VERSION)["id"]
+
+
+def _start(config: Config, folder: Path, mode: Any) -> Any:
+    if mode == "offline":
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb  # Slow to import, and it reads the variable above.
+
+    timeouts: dict[str, Any] = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
+    # The console, the command line and the working tree can all quote a prompt.
+    private: dict[str, Any] = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
+    hidden = () if config.wandb.prompt_text else _FREE_TEXT
+    values = {key: without_prose(value) if key.startswith(hidden) else value for key, value in flatten(config).items()}
+    settings = wandb.Settings(mode=mode, silent=mode == "offline", **timeouts, **private)
+    place: Any = {key: getattr(config.wandb, key) for key in ("project", "entity", "group")} | {"dir": folder}
+    run = wandb.init(id=_run_id(folder), resume="allow", name=folder.name, config=values, settings=settings, **place)
+    run.define_metric("*", step_metric="step")  # W&B's own counter runs on where a resumed job repeats steps.
+    return run
