@@ -1,1 +1,1 @@
-"""Benchmarks against peers and the limits of the machine."""
+"""Benchmarks Draftsmith against its peers and against the limits of the machine."""

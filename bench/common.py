@@ -1,4 +1,4 @@
-"""What the benchmarks share. They take the product's own config overrides."""
+"""Holds what the benchmarks share. They all take the product's own config overrides."""
 
 import argparse
 import statistics
@@ -28,7 +28,7 @@ from train.step import Trainer
 
 
 def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults: object) -> None:
-    """Each keyword becomes an option. All other arguments go to Hydra."""
+    """Run a benchmark as a command. Each keyword becomes an option, and all other arguments go to Hydra."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, allow_abbrev=False)
     for name, default in defaults.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=type(default), default=default, help=f"({default})")
@@ -39,7 +39,7 @@ def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults:
 def interleave(
     decoders: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, float]:
-    """Median seconds per decoder, after one warm-up call each."""
+    """Time the functions in turn, and return the median seconds of each, after one warm-up call."""
     seconds: dict[str, list[float]] = {name: [] for name in decoders}
     for _ in progress("Timing", range(repeats + 1), leave=False):
         for name, decoder in decoders.items():
@@ -50,7 +50,7 @@ def interleave(
 
 
 class Limits:
-    """Probes of the machine, to be timed among the other decoders."""
+    """Probes the machine's memory bandwidth and matmul rate. Its probes are timed among the calls under test."""
 
     def __init__(self, runtime: Runtime) -> None:
         place: dict[str, Any] = {"device": runtime.device, "dtype": runtime.dtype}
@@ -70,7 +70,7 @@ class Limits:
 
 
 def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -> Callable[[], None]:
-    """An decoder that is the draft's part of a greedy round, after `tokens`."""
+    """Return a function that runs the draft's part of a greedy round, after `tokens`."""
     state, sampler = draft.start(tokens, taps[: len(tokens) - 1]), Sampler(Sampling())
 
     def one_round() -> None:

@@ -1,4 +1,4 @@
-"""The plan's speedup, from an untrained draft and the true accept length, beside a finished run's measured one.
+"""Compares a finished run's speedup with the plan's forecast from an untrained draft and the true accept length.
 
 Pass the run's own overrides, and its folder as draft=.
 """

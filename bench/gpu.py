@@ -1,4 +1,4 @@
-"""Decoding, reply writing and training on random weights of Qwen3-8B's sizes. It needs a GPU of 80 GB.
+"""Times decoding, reply writing and training on random weights of Qwen3-8B's sizes. It needs a GPU of 80 GB.
 
 Random drafts are never accepted, so this measures costs and no accept length.
 """

@@ -1,4 +1,4 @@
-"""A distilled standalone draft beside the sibling that it started from, and stock assisted generation."""
+"""Times a distilled standalone draft against the sibling that it started from, and stock assisted generation."""
 
 import argparse
 import time

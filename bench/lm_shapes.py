@@ -1,4 +1,4 @@
-"""Which standalone draft is fastest: fewer layers, a smaller head, or neither?
+"""Estimates which standalone draft is fastest: one with fewer layers, a smaller head, or neither.
 
 A shape is layers/head/training steps. Its accept length is replayed on training prompts that it did not see, and
 combined with step times from one interleaved run into a decode-only estimate.

@@ -1,4 +1,4 @@
-"""Peak memory of a training step with a 152k vocabulary, at 1k and 10k supervised tokens. Linux only.
+"""Measures a training step's peak memory with a 152k vocabulary, at 1k and 10k supervised tokens. Linux only.
 
 The logits' share is the peak, less that of the same step with a 1k vocabulary. Each step runs in a new process.
 """

@@ -1,4 +1,4 @@
-"""Trains the arms in recipes.yaml with Hydra multirun, scores them, and writes the tables in docs/recipes.md.
+"""Trains the variants in recipes.yaml with Hydra multirun, scores them, and writes the tables in docs/recipes.md.
 
 Finished runs and scores are reused. Other arguments are overrides for every run, such as data.path.
 """
@@ -63,7 +63,7 @@ class Scorer:
 
 
 def trained(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, Config]]:
-    """Each arm of a multirun with what sets it apart, once it is finished."""
+    """Train a sweep's runs unless all are finished, and return each one's distinguishing overrides and config."""
     arms = (
         BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(sweep)), None)[0] if sweep else [[]]
     )
@@ -87,7 +87,7 @@ def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str
             rows.append(
                 [f"`{label}`" if label else "None", score["step"], minutes, *cells["selection"], *cells["test"]]
             )
-            # Only the selection figure is printed, so that the next arm is not chosen by the test.
+            # Only the selection figure is printed, so that the next variant is not chosen by the test.
             print(f"{section['title']}, {label}, {score['step']} steps:", *cells["selection"], flush=True)
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in (_COLUMNS, ["---"] * len(_COLUMNS), *rows)]
     setting = [f"With `{' '.join(base)}`.", ""] if base else []
@@ -95,7 +95,7 @@ def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str
 
 
 def _cells(counts: list[list[float]], reference: list[list[float]] | None) -> tuple[str, str]:
-    """The accept length, and its gain with the paired interval."""
+    """Format the accept length, and its gain over the reference with the paired interval."""
     length = f"{sum(tokens for tokens, _ in counts) / sum(rounds for _, rounds in counts):.2f}"
     if reference is None:
         return length, ""

@@ -1,4 +1,4 @@
-"""Writing greedy replies with features: ours, a static batch in stock `generate`, `generate_batch`, and the limit."""
+"""Times writing greedy replies with features: ours against stock `generate`, `generate_batch` and the matmul limit."""
 
 import argparse
 from collections import defaultdict
@@ -17,7 +17,7 @@ from eval.inputs import Inputs
 
 
 def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
-    """Returns the reply tokens, as the other decoders do."""
+    """Write replies with features as one padded batch in stock `generate`, and return the number of reply tokens."""
     width, kept = max(map(len, prompts)), []
     tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
@@ -31,7 +31,7 @@ def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, 
 
 
 def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig) -> int:
-    """transformers' continuous batching. It cannot return features, so it does less than the others."""
+    """Write replies by transformers' continuous batching, and count their tokens. It does less: it has no features."""
     longest = max(map(len, prompts)) + settings.max_new_tokens
     batching = ContinuousBatchingConfig(
         page_size=32, num_blocks=len(prompts) * (longest // 32 + 2), max_batch_tokens=512

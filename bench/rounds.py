@@ -1,4 +1,4 @@
-"""The share of a round that is spent outside the forward passes of the target and the draft."""
+"""Measures the share of a round that is spent outside the forward passes of the target and the draft."""
 
 import argparse
 from collections import defaultdict

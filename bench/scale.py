@@ -1,4 +1,4 @@
-"""Reading, tokenising and splitting at two sizes: the time should grow in proportion, and the memory hardly."""
+"""Times reading, tokenising and splitting at two sizes. The time should grow in proportion, and the memory hardly."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""The peer's side of bench.train_step. It runs in speculators' own environment, so it imports nothing of ours.
+"""Takes speculators' steps for bench.train_step. It runs in that package's environment, and imports nothing of ours.
 
 Each line on standard input names a number of documents per pass, and is answered once a step is taken.
 """

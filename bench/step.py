@@ -1,4 +1,4 @@
-"""One pass of the target by width: our path, stock transformers, and the memory floor."""
+"""Times one pass of the target at several widths, on our path and in stock transformers, against the memory floor."""
 
 import argparse
 import functools

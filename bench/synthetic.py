@@ -1,4 +1,4 @@
-"""Targets with random weights, for what depends on sizes alone."""
+"""Builds targets with random weights and random documents, for measurements that depend on sizes alone."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from distill.targets import Pretrained, Target
 
 
 def random_target(folder: Path, runtime: Runtime, **sizes: Any) -> Target:
-    """A Qwen3 of the given sizes, with Qwen3's vocabulary unless told otherwise."""
+    """Build a random Qwen3 target of the given sizes, with Qwen3's vocabulary size unless told otherwise."""
     config = AutoConfig.for_model("qwen3", **{"vocab_size": 151936, "max_position_embeddings": 40960} | sizes)
     with runtime.device:
         AutoModelForCausalLM.from_config(config, dtype=runtime.dtype).save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""An EAGLE-3 training step against the matmul rate and, with --peer-python, speculators' model and loss."""
+"""Times an EAGLE-3 training step against the matmul rate and, with --peer-python, speculators' model and loss."""
 
 import argparse
 import functools
@@ -26,7 +26,7 @@ from train.step import Trainer
 
 
 def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
-    """The linear layers' work that the loss depends on. Attention and the optimiser count as overhead."""
+    """Count the linear layers' FLOPs that the loss depends on. Attention and the optimiser count as overhead."""
     rows, anchors, predictions = len(batch.tokens), len(batch.anchors), int(batch.chain(depth)[1].sum())
     attention, head = draft.midlayer.self_attn, draft.lm_head.weight
     keys_and_values = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
@@ -41,7 +41,7 @@ def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
 
 @contextmanager
 def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> Iterator[Callable[[int], None]]:
-    """A function that takes one step of speculators on the same documents, so many in a pass."""
+    """Start speculators, and yield a function that takes one step on the same documents, a given number per pass."""
     features, drafter = trainer.corpus.features(trainer.corpus.documents), trainer.drafter
     supervised = torch.zeros(len(batch.tokens), dtype=torch.bool).index_fill_(0, batch.anchors - 1, True)
     tensors = {

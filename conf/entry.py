@@ -1,4 +1,4 @@
-"""What every command shares: Hydra's command line, logging, and short messages for users' mistakes."""
+"""Starts every command: parses Hydra's command line, sets up logging, and reports users' mistakes briefly."""
 
 import io
 import logging
@@ -39,12 +39,12 @@ MISTAKES = (UserError, HydraException, OmegaConfBaseException, YAMLError, OSErro
 
 
 def run_command(job: Callable[[Config], int | None]) -> None:
-    """Run a job on the command line's config, and exit with its code. A sweep exits with the highest."""
+    """Run a job on the command line's config, and exit with its code. A sweep exits with its jobs' highest code."""
     codes, group = [0], f"sweep-{digest(sys.argv[1:])[:10]}"  # A sweep that is repeated keeps its group.
     full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
     @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")
-    @_short_errors(full_errors)  # Inside too, or Hydra would first print all the overrides.
+    @_short_errors(full_errors)  # Needed inside Hydra's wrapper too, or Hydra would first print all the overrides.
     @ranks.lost_ranks()
     def composed(values: DictConfig) -> None:
         sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
@@ -89,7 +89,7 @@ def checked_config(values: DictConfig, hydra_settings: Any) -> Config:
 
 
 def overridden(key: str) -> bool:
-    """Whether the command line sets this key, or one below it, be it to its default."""
+    """Return whether the command line sets this key or one below it, even if only to its default."""
     return any(re.match(rf"\+*{re.escape(key)}[.=]", override) for override in HydraConfig.get().overrides.task)
 
 
@@ -108,7 +108,7 @@ def _short_errors(full_errors: bool) -> Iterator[None]:
 
 
 def error_message(error: BaseException) -> str:
-    """Put a user's mistake into words that name its cause and its fix."""
+    """Return a message for a user's mistake that names its cause and its fix."""
     cause = error.__cause__ or error.__context__
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY
@@ -126,7 +126,7 @@ def error_message(error: BaseException) -> str:
 def quote_override(argument: str) -> str:
     """Quote paths and names, which Hydra's grammar may refuse or read as numbers. A comma still means a sweep."""
     if re.match(_OPEN_KEYS, argument):
-        return f"++{argument}"  # These hold any key, which Hydra would otherwise ask a + for.
+        return f"++{argument}"  # These sections take any key, and Hydra refuses a new key without a +.
     match = re.fullmatch(rf"({_TEXT_KEYS})=([^'\",$\\]+)", argument)
     if not match or re.fullmatch(r"null|\[.*\]|\{.*:.*\}", match[2]):
         return argument

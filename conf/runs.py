@@ -1,4 +1,4 @@
-"""Which settings identify a run, which folder they lead to, and how a stored run keeps its own."""
+"""Finds the settings that identify a run, names its folder by them, and compares them with a stored run's."""
 
 import copy
 import dataclasses
@@ -28,7 +28,7 @@ _FREE = (
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
-    """Return a config by its dotted keys. A recipe or an objective goes by its `stable_name`, or else by its path."""
+    """Flatten a config to dotted keys. A recipe or objective is named by its `stable_name`, or else its import path."""
     if dataclasses.is_dataclass(value):
         kind = type(value)
         name = vars(kind).get("stable_name", f"{kind.__module__}.{kind.__name__}")
@@ -47,7 +47,7 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 
 def decoding_of(config: Config) -> dict[str, Any]:
-    """Return the keys that choose the way of verifying. They change a timing, but not what is trained."""
+    """Return the settings that choose how proposals are verified. They change timings, but not what is trained."""
     return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
 
 
@@ -68,7 +68,7 @@ def run_folder(config: Config, job: str | None = None) -> Path:
 
 
 def _training_folder(config: Config, name: str, identity: dict[str, Any]) -> Path:
-    """Prefer a stored run with these settings. Its hash may differ, since the hash depends on the defaults."""
+    """Return a training run's folder. A stored run with these settings is preferred, as new defaults alter the hash."""
     usual, matches = Path(f"runs/{name}-{digest(identity)[:10]}"), []
     for folder in usual.parent.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 10}"):
         with suppress(UserError):
@@ -77,7 +77,7 @@ def _training_folder(config: Config, name: str, identity: dict[str, Any]) -> Pat
                 matches.append((has_other_cut, folder != usual, folder))
     if matches or not read_settings(usual):
         return min(matches)[2] if matches else usual
-    # The user asks for a value that is the default now, and that was not when the run in `usual` began.
+    # `usual` holds a run that began under another default, and the user asks explicitly for the present one.
     return usual.with_name(f"{name}-{digest([identity, _changes(read_settings(usual), config)[1]])[:10]}")
 
 
@@ -95,7 +95,7 @@ def as_begun(config: Config, folder: Path) -> Config:
 
 
 def require_unchanged(folder: Path, changes: Changes) -> None:
-    """Refuse to continue a run under other settings, and name them."""
+    """Raise an error that names the changed settings, if there are any, since a run cannot continue under others."""
     named = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in sorted(changes.items()))
     require(not changes, f"{folder} holds a run with other settings: {named}. Choose another run.dir.")
 

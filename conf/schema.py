@@ -1,4 +1,4 @@
-"""Every config key, with its type, default and allowed values. docs/configuration.md says what each means.
+"""Declares every config key, with its type, default and allowed values. docs/configuration.md says what each means.
 
 When a new key's default changes what is trained, give its field `metadata={"absent": value}`, with the value that
 trains as before. Runs that began without the key then resume with that value.
@@ -242,8 +242,10 @@ class WandbConfig(_Section):
 
 @dataclass
 class Config(_Section):
+    """Holds all the settings of a command, with one section per group of keys."""
+
     seed: int = _key(0, (lambda seed: 0 <= seed < 1 << 63, "a value from 0 to 2^63 - 1"))
-    draft: Any = None  # One, or a list to rank.
+    draft: Any = None  # One draft, or a list of drafts to rank.
     dry_run: bool = False
     format: str = _key("gguf", (("gguf", "speculators", "native").__contains__, "gguf, speculators or native"))
     target: TargetConfig = field(default_factory=TargetConfig)

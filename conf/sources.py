@@ -1,4 +1,4 @@
-"""From the `data` and `eval` keys to the sources that they name."""
+"""Turns the `data` and `eval` keys into the prompt sources that they name."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ _KEYS = ("path", "name", "split", "fields", "weight", "label")
 
 
 def sources_of(prompts: Prompts, section: str) -> list[Source]:
-    """Each item of a list may set its own keys; the section's are the defaults."""
+    """Return the sources that a section names. An item of a list may set its own keys; the section's are defaults."""
     items = prompts.path if isinstance(prompts.path, list) else [prompts.path]
     sources = [_source(item if isinstance(item, dict) else {"path": item}, prompts, section) for item in items]
     if len(sources) == 1:
@@ -30,7 +30,7 @@ def sources_of(prompts: Prompts, section: str) -> list[Source]:
 
 
 def rows_needed(limit: int) -> int:
-    """To leave `limit` for training, once some are held out or rejected."""
+    """Return how many rows to read so that `limit` remain for training after some are held out or rejected."""
     return limit + max(20, limit // 8)
 
 

@@ -20,7 +20,7 @@ from distill.objectives.base import Objective
 
 
 def to_config(composed: DictConfig) -> Config:
-    # Merged afresh, since Hydra lets `+misspelt=1` past the schema.
+    """Build a checked `Config`. The values are merged with the schema again, as Hydra lets `+misspelt=1` through."""
     config: Any = OmegaConf.to_object(_merge(Config, OmegaConf.to_container(composed, resolve=True)))
     config.drafter = _build(config.drafter, "drafter", Recipe)
     config.objective = _build(config.objective, "objective", Objective)
@@ -35,7 +35,7 @@ def _merge(schema: type, values: Any, section: str = "") -> Any:
 
 
 def _build(node: Any, section: str, kind: type) -> Any:
-    """The dataclass that `_target_` names is the schema of the keys beside it."""
+    """Build the recipe or objective that `_target_` names. Its dataclass is the schema of the other keys in `node`."""
     fix = f"Choose it with {section}=<name>, or `override /{section}: <name>` under an experiment's defaults."
     require(isinstance(node, dict) and "_target_" in node, fix)
     if "" not in sys.path:  # Unlike `python -m`, a script does not look in the current folder.
@@ -57,6 +57,7 @@ def _build(node: Any, section: str, kind: type) -> Any:
 
 
 def explain(error: OmegaConfBaseException, section: str = "") -> str:
+    """Return a message for an OmegaConf error that names the key and, if it is unknown, suggests a close one."""
     key = ".".join(part for part in (section, error.full_key) if part)
     if key == "experiment":
         return "The experiment would change nothing: its file must begin with the line `# @package _global_`."

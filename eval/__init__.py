@@ -1,3 +1,3 @@
-"""Real speculative decoding: verification, timing, selection and the report."""
+"""Measures drafts by real speculative decoding: it verifies, times, selects and reports."""
 
 from distill import forwarding  # Importing it makes the released paths work.

@@ -1,7 +1,4 @@
-"""What decoding costs on this device, and the speedup that an accept length would give.
-
-A draft's cost does not depend on what it has learnt, so an untrained one will do.
-"""
+"""Times decoding on this device, and forecasts the speedup that an accept length would give."""
 
 import functools
 import itertools
@@ -25,20 +22,20 @@ _LONGEST_PASS = 1.0  # Seconds. Larger batches are not tried once a pass takes t
 
 @dataclass(frozen=True)
 class RoundCost:
-    """In seconds, for one draft at one depth, beside plain decoding in the same interleaved run."""
+    """Holds the seconds that one draft's round takes at one depth, and those of plain decoding, timed interleaved."""
 
     depth: int
-    round: float  # The whole of it.
+    round: float  # The whole round.
     draft: float  # The draft's part.
     start: float  # What the draft adds to the prefill.
     plain: float  # A step of plain decoding.
     prefill: float
     reply_tokens: float
-    parallel: bool = False  # It drafts a whole block in one pass.
+    parallel: bool = False  # Whether the draft proposes a whole block in one pass.
     min_confidence: float = 0.0
 
     def drafted(self, accept_length: float) -> float:
-        """Tokens in a mean chain. One that is cut is taken to end where a steady acceptance rate would cut it."""
+        """Estimate the mean tokens proposed per round. `min_confidence` is taken to cut at a steady acceptance rate."""
         if not self.min_confidence:
             return self.depth
         lengths = np.arange(1, self.depth + 1)
@@ -46,7 +43,7 @@ class RoundCost:
         return float(np.interp(accept_length, gains, lengths))
 
     def parts(self, accept_length: float) -> tuple[float, float]:
-        """The draft's part of a mean round, and the rest."""
+        """Return the seconds of a mean round in two parts: the draft's, and the rest."""
         share = self.drafted(accept_length) / self.depth
         widening = self.round - self.draft - self.plain
         return self.draft * (1 if self.parallel else share), self.plain + share * widening
@@ -58,19 +55,19 @@ class RoundCost:
 
     @property
     def break_even(self) -> float | None:
-        """The least accept length, in hundredths, that pays; None if the depth does not allow as much."""
+        """Return the least accept length, to a hundredth, that beats plain decoding; None if the depth allows none."""
         return next((n / 100 for n in range(100, 100 * self.depth + 101) if self.speedup(n / 100) > 1), None)
 
 
 def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
-    """A document with a prompt of the mean length. Its content does not change what it costs."""
+    """Make a document with a prompt of the mean length and a reply of `reply_tokens`. Content does not affect cost."""
     lengths = round(fmean(len(document.prompt) for document in documents)), max(2, round(reply_tokens))
     tokens = itertools.cycle(token for document in documents for token in document.prompt + document.reply)
     return Document(*(tuple(itertools.islice(tokens, length)) for length in lengths))
 
 
 def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
-    """A few documents with their features in memory."""
+    """Build a corpus of a few documents, whose features are computed once and kept in memory."""
 
     @functools.cache
     def read(document: Document) -> Features:
@@ -84,19 +81,20 @@ def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ..
 
 
 def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
+    """Build an untrained draft to time. A draft's cost does not depend on what it has learnt."""
     return recipe.build(target, corpus_of(target, [document], recipe.feature_layers(target.source)))
 
 
 def round_costs(
     bench: Bench, draft: Proposer, depths: Sequence[int], document: Document, repeats: int
 ) -> list[RoundCost]:
-    """Real rounds of the decode loop, with whole chains, in the middle of a typical reply."""
+    """Time real rounds of the decode loop at each depth, with uncut chains, from the middle of the document's reply."""
     target, prompt, sampler = bench.target, document.prompt, bench.sampler(document.prompt)
     room = max(1, target.source.context_length - (repeats + 1) * sum(depth + 1 for depth in depths) - 1)
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     plain, drafted = (Decoding(target, middle, sampler, each, bench.verifier) for each in (None, draft))
     seconds, drafting = defaultdict(list), defaultdict(list)
-    for _, depth in itertools.product(range(repeats + 1), depths):  # The first of each is a warm-up.
+    for _, depth in itertools.product(range(repeats + 1), depths):  # The first repeat is a warm-up.
         seconds[0].append(timed(target, functools.partial(plain.round, Shape(0))))
         before = drafted.result.draft_seconds
         seconds[depth].append(timed(target, functools.partial(drafted.round, Shape(depth))))
@@ -112,7 +110,7 @@ def round_costs(
 def pass_costs(
     target: Target, widths: Sequence[int], batches: Sequence[int], context: int
 ) -> dict[int, dict[int, float]]:
-    """Seconds for the target to read and score `width` tokens in each of `batch` rows, by batch and width."""
+    """Time the target's pass over `width` tokens in each of `batch` rows. Return the seconds by batch and width."""
     costs: dict[int, dict[int, float]] = {}
     context = min(context, target.source.context_length - max(widths))
     capacity = context + max(widths)
@@ -133,7 +131,7 @@ def _score(target: Target, cache: KVCache, tokens: torch.Tensor, context: int) -
 
 
 def stops_paying(cost: RoundCost, accept_length: float, passes: dict[int, dict[int, float]]) -> int | None:
-    """The smallest measured batch at which decoding is no faster with the draft; None if there is none.
+    """Return the smallest measured batch size at which the draft gives no speedup, or None if there is none.
 
     Drafts decode one row, so their cost is taken to grow as the target's does at the same width.
     """

@@ -1,4 +1,4 @@
-"""The only decode loop. A chain is its tree of one branch, and plain decoding its case without a draft."""
+"""Implements the one decode loop. It treats a chain as a tree of one branch, and plain decoding as having no draft."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,24 +18,26 @@ Verifier = Callable[[Tensor, Proposal, Sampler], Verified]
 
 @dataclass
 class Decoded:
+    """Records one decoded reply: its tokens, the counts of each round, and where the time went."""
+
     prompt_ids: list[int]
     output_ids: list[int] = field(default_factory=list)
-    rounds: list[int] = field(default_factory=list)  # Tokens emitted by each verification; the prefill's is in none.
-    proposed: list[int] = field(default_factory=list)  # Tokens drafted for each.
+    rounds: list[int] = field(default_factory=list)  # Tokens emitted in each round. The prefill's token is in none.
+    proposed: list[int] = field(default_factory=list)  # Tokens drafted in each round.
     accepted: list[int] = field(default_factory=list)  # Emitted tokens that the draft had proposed.
     corrected: list[bool] = field(default_factory=list)  # Whether the round ended by replacing a proposed token.
     seconds: float = 0.0
     prefill_seconds: float = 0.0  # The target's and the draft's.
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0  # The target's passes.
-    conversation: int | None = None  # Its place among the prompts; the turns of one share it.
+    conversation: int | None = None  # The conversation's index among the prompts, which all its turns share.
     turn: int = 0
     category: str | None = None
     source: str | None = None
 
 
 class Decoding:
-    """One reply in the making. Creating it is the prefill."""
+    """Decodes one reply, round by round. Creating it runs the prefill."""
 
     @torch.no_grad()
     def __init__(
@@ -57,14 +59,14 @@ class Decoding:
 
     @torch.no_grad()
     def round(self, shape: Shape) -> None:
-        """Propose, verify, commit."""
+        """Run one round: the draft proposes, the target verifies, and the emitted tokens are added to the result."""
         target, result, clock = self.target, self.result, self.target.runtime.clock
         drafting = clock()
         proposal = self.state.propose(shape, self.sampler) if self.state and shape.depth else self.nothing
         verifying = clock()
         tokens = torch.cat([torch.full((1,), result.output_ids[-1], device=target.runtime.device), proposal.tokens])
         visible = None if proposal.parents is None else ancestry([-1, *proposal.rows], tokens.device)
-        # Rollback is this position: what was rejected lies past it, and is overwritten.
+        # Writing from the anchor's position is the rollback: rejected tokens lie past it, and are overwritten.
         anchor = len(result.prompt_ids) + len(result.output_ids) - 1
         features = target.forward(self.cache, tokens[None], [anchor], self.taps, visible=visible)
         logits = target.logits(features.final[0])

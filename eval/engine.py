@@ -1,4 +1,4 @@
-"""`python -m eval.engine`: the measurement again, through a running vLLM, SGLang or llama.cpp server."""
+"""`python -m eval.engine` measures a draft through a running vLLM, SGLang or llama.cpp server."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ _LEAST_WAVES = 3
 
 @dataclass
 class Replayed:
-    """The prompts, and what our own loop made of them at `depth`, if a run has recorded that."""
+    """Holds the prompts to send to the engine and, if a run recorded them, our own loop's results at `depth`."""
 
     prompts: list[Prompt]
     summary: dict[str, Any]
@@ -38,7 +38,7 @@ class Replayed:
 
 
 def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
-    """With no prompts set, those that the draft's run was tested on, and its settings where none are given."""
+    """Return the config and prompts to use. With no prompts set, the draft's run supplies them and unset settings."""
     folder, report = run_report(draft) if draft else (None, {})
     if config.eval.path or config.data.path or folder is None:
         data = Inputs(config).read_test_data()
@@ -62,7 +62,7 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
 
 
 def _waves(prompts: Sequence[Prompt], concurrency: int) -> list[list[Prompt]]:
-    """Twice as many requests as run at once, so that most of a wave is at full load. Prompts repeat to fill them."""
+    """Split prompts into waves of twice the concurrency, to run mostly at full load. Prompts repeat to fill them."""
     size = 1 if concurrency == 1 else 2 * concurrency
     count = len(prompts) if concurrency == 1 else max(_LEAST_WAVES, math.ceil(len(prompts) / size))
     endless = itertools.cycle(prompts)
@@ -70,7 +70,7 @@ def _waves(prompts: Sequence[Prompt], concurrency: int) -> list[list[Prompt]]:
 
 
 def _measure(servers: Sequence[Server], prompts: Sequence[Prompt], concurrency: int) -> list[list[Wave]]:
-    """The servers take turns at going first, and never work at the same time."""
+    """Send every wave to each server, and return the results by server. They alternate going first, never overlap."""
     served: list[list[Wave]] = [[] for _ in servers]
     waves = _waves(prompts, concurrency)
     for server in servers:
@@ -82,7 +82,7 @@ def _measure(servers: Sequence[Server], prompts: Sequence[Prompt], concurrency: 
 
 
 def _require_roles(servers: Sequence[Server], prompts: Sequence[Prompt]) -> None:
-    """Several prompts, since a reply may end before its first round."""
+    """Require that only the first server speculates. Try several prompts, as a reply may end before its first round."""
     drafts = any(servers[0].serve([prompt]).counters.proposed for prompt in prompts[:8])
     fix = "Start it with the command in the draft's README.md, and see its log."
     require(drafts, f"{servers[0].client.root} drafted no token, so speculation is off there. {fix}")
@@ -92,7 +92,7 @@ def _require_roles(servers: Sequence[Server], prompts: Sequence[Prompt]) -> None
 
 
 def _levels(concurrency: Sequence[int], servers: Sequence[Server]) -> list[int]:
-    """Only a request that runs alone has counters of its own, so 1 is always among them."""
+    """Return the concurrencies that the servers have slots for, and always 1: only a lone request has own counters."""
     slots, asked = min(server.slots() for server in servers), sorted({1, *concurrency})
     if asked[-1] > slots:
         effect = "so higher levels of concurrency are left out. Raise its -np."
@@ -109,6 +109,7 @@ def _predicted(inputs: Inputs, draft: str | None, replayed: Replayed, depth: int
 
 
 def measure(config: Config) -> int:
+    """Measure the engine at each concurrency, write and print the report, and return the exit code."""
     require(config.server.url, "No server is set. Pass server.url=http://localhost:8000, the one with the draft.")
     require(ranks.replicas() == 1, "Start eval.engine without torchrun, or with as many ranks as target.shards.")
     drafts = find_drafts(config.draft) if config.draft else []

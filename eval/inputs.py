@@ -27,7 +27,7 @@ from eval.report.provenance import origin_of
 
 @dataclass
 class Inputs:
-    """The wiring from a config to the library's objects. Each property is built when it is first used."""
+    """Builds the library's objects from a config. Each property is built when it is first used."""
 
     config: Config
 

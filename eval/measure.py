@@ -22,7 +22,7 @@ _WARM_UP_TOKENS = 10
 
 @dataclass(frozen=True)
 class Bench:
-    """What all decoders of a measurement share."""
+    """Holds the target and settings that all decoders of a measurement share, and runs those decoders on prompts."""
 
     target: Target
     sampling: Sampling
@@ -30,10 +30,10 @@ class Bench:
     seed: int = 0
     min_confidence: float = 0.0
     block_verification: bool = False
-    renderer: Renderer | None = None  # Of the later turns of a conversation.
+    renderer: Renderer | None = None  # Renders the later turns of a conversation.
 
     def decoder(self, draft: Proposer | None = None, depth: int = DEFAULT_DEPTH, nodes: int = 0) -> Decoder:
-        """With no draft, the baseline: the same loop and kernels, and no feature capture."""
+        """Return a decoder for the draft. With none, it is the baseline: the same loop and kernels, and no taps."""
 
         def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
             shape = Shape(depth, self.min_confidence, nodes)
@@ -49,14 +49,14 @@ class Bench:
         return verify_block if self.block_verification else verify
 
     def count(self, decoder: Decoder, prompts: Prompts, label: str) -> list[Decoded]:
-        """Decode for the rounds alone, with no care for timing."""
+        """Decode every prompt to count its rounds. There is no warm-up, so the timings are not reliable."""
         runs: list[Decoded] = []
         for prompt, place in self._turns(prompts, runs, label, leave=False, delay=2):
             runs.append(replace(decoder(prompt, self.max_new_tokens), **place))
         return runs
 
     def time(self, decoders: Mapping[Key, Decoder], prompts: Prompts, label: str) -> dict[Key, list[Decoded]]:
-        """Every decoder continues a conversation from the first decoder's reply, which keeps their prompts equal."""
+        """Time the decoders, interleaved. Later turns follow the first decoder's reply, so all get equal prompts."""
         keys = list(decoders)
         runs: dict[Key, list[Decoded]] = {key: [] for key in keys}
         for index, (prompt, place) in enumerate(self._turns(prompts, runs[keys[0]], label)):
@@ -70,7 +70,7 @@ class Bench:
     def _turns(
         self, prompts: Prompts, runs: list[Decoded], label: str, **bar: Any
     ) -> Iterator[tuple[Prompt, dict[str, Any]]]:
-        """Each turn's prompt, and where it belongs. The caller appends its reply to `runs` before asking again."""
+        """Yield each turn's prompt and labels. The caller must append its reply to `runs` before taking the next."""
         for number, given in enumerate(progress(label, prompts, **bar)):
             conversation, turn = given if isinstance(given, Conversation) else Conversation(given), 0
             place = {"conversation": number, "category": conversation.category, "source": conversation.source}
@@ -81,7 +81,7 @@ class Bench:
                 conversation, turn = following, turn + 1
 
     def _warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
-        """A run that had to record a CUDA graph was still warming up, so it is repeated."""
+        """Decode a prompt, and repeat that while a run records a CUDA graph, since such a run is still warming up."""
         while True:
             recordings = Graphs.recordings
             run = decoder(prompt, self.max_new_tokens)

@@ -1,4 +1,4 @@
-"""`python -m eval.plan`: before training, whether a draft can pay on this target and device, and what the run costs."""
+"""`python -m eval.plan` forecasts, before training, a draft's speedup on this target and device, and the run's cost."""
 
 import gc
 from collections.abc import Sequence
@@ -73,7 +73,7 @@ def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], 
 def _typical_documents(
     bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
 ) -> list[Document]:
-    """Of the test and of training, whose replies have limits of their own."""
+    """Return a typical test document and a typical training document, whose replies have separate length limits."""
     prompts, limits = [c.prompt for c in conversations], (bench.max_new_tokens, reply_tokens)
     writer = ReplyWriter(bench.target, bench.sampling, max(limits), bench.seed, batch_size)
     lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
@@ -84,14 +84,14 @@ def _typical_documents(
 def _family_costs(
     chosen: Recipe, bench: Bench, depths: Sequence[int], document: Document
 ) -> tuple[dict[str, list[RoundCost]], dict[str, str]]:
-    """The run's own draft first, then the other families at their defaults; and why some of those were left out."""
+    """Time the run's draft, then the other families at their defaults. Return the costs, and why any was left out."""
 
     def measured(recipe: Recipe) -> list[RoundCost]:
-        gc.collect()  # One draft at a time.
+        gc.collect()  # Frees the previous draft, so that only one is in memory.
         draft = untrained(recipe, bench.target, document).prepare_for_inference()
         return round_costs(bench, draft, depths, document, REPEATS)
 
-    traits = vars(type(chosen)).get("family_traits")  # A subclass that inherits them goes by its own name.
+    traits = vars(type(chosen)).get("family_traits")  # A subclass that only inherits traits goes by its own name.
     own = traits.family if traits else type(chosen).__name__
     costs, refused = {own: measured(chosen)}, {}
     for name, (family, _) in shipped_families().items():
@@ -104,11 +104,11 @@ def _family_costs(
 
 
 def _sample(inputs: TrainingInputs) -> tuple[list[Conversation], int]:
-    """Some of the prompts, and about how many would be trained on."""
+    """Return a sample of the prompts, and an estimate of how many the run would train on."""
     config = inputs.config
     require(config.data.path or config.eval.path, "No prompts are set. Pass a few as data.path=<file or hub data set>.")
     data = config.data
-    if data.path == SELF:  # Short requests stand in for the target's own.
+    if data.path == SELF:  # Bundled short requests stand in for the prompts that the target would write.
         data = replace(data, path="bundled:python_tasks")
     everything = Inputs(replace(config, data=data)).read_section("data" if data.path else "eval").conversations
     available = len(everything) - min(2000, len(everything) // 10)

@@ -1,4 +1,4 @@
-"""`python -m eval.run draft=D`: real speculative decoding against plain decoding. Several drafts are ranked."""
+"""`python -m eval.run draft=D` times real speculative decoding against plain decoding, and ranks several drafts."""
 
 import functools
 from collections.abc import Sequence

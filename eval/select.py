@@ -10,22 +10,22 @@ from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
 from eval.stats import accept_length, decode_only_speedup, speedup, totals
 
-_CLOSE = 1.1  # With few prompts an interval separates nothing, so a larger lead than this wins anyway.
+_CLOSE = 1.1  # A speedup lead of this ratio wins outright, since with few prompts an interval separates nothing.
 
 
 class Candidate(NamedTuple):
     draft: str
     depth: int
-    nodes: int = 0  # Of a tree; 0 is a chain.
+    nodes: int = 0  # The size of a tree; 0 means a chain.
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """Drafts in several shapes against the baseline, on the same prompts."""
+    """Holds the timed runs of the baseline and of each draft in each shape, all on the same prompts."""
 
     baseline: list[Decoded]
     runs: dict[Candidate, list[Decoded]]
-    lookup: tuple[Candidate, list[Decoded]] | None = None  # The free alternative. It runs beside them, and cannot win.
+    lookup: tuple[Candidate, list[Decoded]] | None = None  # Prompt lookup, timed for reference. It cannot win.
 
     @classmethod
     def run(
@@ -38,6 +38,7 @@ class Comparison:
         nodes: Sequence[int] = (0,),
         lookup: bool = False,
     ) -> "Comparison":
+        """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them."""
         sizes = {name: (0,) if name == LOOKUP else nodes for name in drafts}
         candidates = [Candidate(name, depth, size) for name in drafts for size in sizes[name] for depth in depths]
         decoders: dict[Candidate | None, Decoder] = {None: bench.decoder()}
@@ -54,7 +55,7 @@ class Comparison:
         return self._best(list(self.runs))
 
     def ranking(self) -> list[dict[str, Any]]:
-        """Each draft in its best shape, the winner first."""
+        """Return a row for each draft in its best shape, the winner first."""
         left, rows = list(self.runs), list[dict[str, Any]]()
         while left:
             best = self._best(left)
@@ -70,7 +71,7 @@ class Comparison:
         return self.lookup and self._row(*self.lookup) | {"against_winner": self._against_winner(self.lookup[1])}
 
     def _best(self, candidates: list[Candidate]) -> Candidate:
-        """The fastest; where the paired interval cannot separate others from it, the highest accept length."""
+        """Return the fastest candidate or, of those too close to it to separate, the one of highest accept length."""
         fastest, *others = sorted(candidates, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
         leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in others}
         close = [other for other, lead in leads.items() if lead.low and not lead.above_one and lead.value < _CLOSE]

@@ -15,7 +15,7 @@ from eval.decode import Decoded
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with its 95% interval. One prompt gives no interval."""
+    """Holds a value with its 95% interval. A single prompt gives no interval."""
 
     value: float
     low: float | None = None
@@ -34,7 +34,7 @@ class Estimate:
 
 
 def accept_length(runs: Sequence[Decoded]) -> float:
-    """Tokens emitted per verification, pooled over all rounds."""
+    """Return the tokens emitted per round, pooled over all rounds."""
     rounds = [count for run in runs for count in run.rounds]
     return sum(rounds) / len(rounds) if rounds else 1.0
 
@@ -52,18 +52,18 @@ def totals(runs: Sequence[Decoded]) -> dict[str, Any]:
 
 
 def speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate:
-    """The baseline's wall time per token over that of `runs`, prefill included."""
+    """Return the baseline's wall time per token divided by that of `runs`, prefill included."""
     return paired_ratio(*(_sums(side, lambda run: (run.seconds, len(run.output_ids))) for side in (baseline, runs)))
 
 
 def decode_only_speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate | None:
-    """The same without the prefill and its token; None where no reply has a second token."""
+    """Return the speedup without the prefill and its token, or None if on either side no reply has a second token."""
     sides = [_sums(side, lambda run: (run.seconds - run.prefill_seconds, sum(run.rounds))) for side in (baseline, runs)]
     return paired_ratio(*sides) if all(any(tokens for _, tokens in side) for side in sides) else None
 
 
 def conversations(runs: Sequence[Decoded]) -> list[list[Decoded]]:
-    """The turns of one conversation are not independent, so intervals count them as one prompt."""
+    """Group runs by conversation. Its turns are not independent, so intervals count them as one prompt."""
     groups = defaultdict(list)
     for index, run in enumerate(runs):
         groups[index if run.conversation is None else run.conversation].append(run)
@@ -75,7 +75,7 @@ def _sums(runs: Sequence[Decoded], counts: Callable[[Decoded], tuple[float, floa
 
 
 def paired_ratio(first: ArrayLike, second: ArrayLike) -> Estimate:
-    """The ratio of two pooled rates, each given as (numerator, denominator) per prompt.
+    """Estimate the ratio of two pooled rates, each given as (numerator, denominator) per prompt.
 
     The interval is a jackknife over prompts on the log of the ratio, with Student's t. Unlike a bootstrap it
     keeps its coverage with a handful of prompts.
@@ -91,6 +91,7 @@ def paired_ratio(first: ArrayLike, second: ArrayLike) -> Estimate:
 
 
 def acceptance(runs: Sequence[Decoded], depth: int) -> dict[str, Any]:
+    """Return the report's figures on acceptance: per prompt, per position in the proposal, and as a histogram."""
     rounds = [pair for run in runs for pair in zip(run.accepted, run.corrected, strict=True)]
     emitted, sums = Counter(count for run in runs for count in run.rounds), totals(runs)
     per_prompt = [accept_length([run]) if run.rounds else None for run in runs]

@@ -1,4 +1,4 @@
-"""Whether to ship: the speedup's interval against a threshold."""
+"""Decides whether to ship a draft, by comparing the speedup's interval with a threshold."""
 
 import math
 from typing import Any
@@ -14,15 +14,16 @@ _MOST_PROMPTS = 100_000
 
 
 def verdict(estimate: Estimate, threshold: float = 1.0) -> str:
+    """Return `ship` if the whole interval lies above the threshold, `do_not_ship` if below, or else `inconclusive`."""
     if estimate.low is None or estimate.high is None:
         return "inconclusive"
     return "ship" if estimate.low > threshold else "do_not_ship" if estimate.high < threshold else "inconclusive"
 
 
 def more_prompts(estimate: Estimate, prompts: int, threshold: float = 1.0) -> int | None:
-    """How many more would put the interval past the threshold four times in five, if the estimate is right.
+    """Return how many more prompts would settle the verdict four times in five, if the estimate is right.
 
-    None where there is no interval to judge by, or no practical number would do.
+    Return None if there is no interval to judge by, or no practical number would do.
     """
     if estimate.high is None:
         return None
@@ -34,12 +35,13 @@ def more_prompts(estimate: Estimate, prompts: int, threshold: float = 1.0) -> in
 
 
 def changes_output(report: dict[str, Any]) -> bool:
+    """Return whether any greedy output differs from plain decoding's by more than rounding explains."""
     gaps = [difference["logit_gap"] for difference in (report.get("losslessness") or {}).get("differences", ())]
     return any(gap > _ROUNDING[report["runtime"]["precision"]] for gap in gaps)
 
 
 def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
-    """The report with its verdict, which needs no new measurement when the threshold changes."""
+    """Return the report with its verdict added. A changed threshold needs only this, and no new measurement."""
     estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
     word, more = "do_not_ship" if changes_output(report) else verdict(estimate, threshold), None
     if word == "inconclusive":
@@ -48,6 +50,7 @@ def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str,
 
 
 def exit_code(report: dict[str, Any]) -> int:
+    """Return the verdict's exit code if the user set `eval.min_speedup`, and otherwise 0."""
     return 0 if report.get("min_speedup") is None else EXIT_CODES[report["verdict"]]
 
 

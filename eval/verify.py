@@ -1,7 +1,4 @@
-"""The acceptance rules, on tensors alone. Each gives tokens distributed exactly as the target alone would.
-
-logits [length + 1, vocabulary] are the target's at the anchor and at each proposed token.
-"""
+"""Implements the acceptance rules on plain tensors. Each yields tokens distributed exactly as the target's own."""
 
 from typing import NamedTuple
 
@@ -15,11 +12,14 @@ from distill.drafters import Proposal
 
 class Verified(NamedTuple):
     path: list[int]  # The accepted branch, as indices into the proposal.
-    token: int  # The target's own, which follows it.
+    token: int  # The target's own token, which follows that branch.
 
 
 def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
-    """Walk down from the anchor, trying each node's children in turn."""
+    """Verify a chain or tree token by token: walk down from the anchor, trying each node's children in turn.
+
+    logits [length + 1, vocabulary] are the target's at the anchor and at each proposed token.
+    """
     tokens, rows, path, row = proposal.tokens.tolist(), proposal.rows, list[int](), 0
     if sampler.sampling.greedy:
         best = argmax(logits).tolist()
@@ -28,7 +28,7 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
                 path, row = [*path, node], node + 1
         return Verified(path, best[row])
     p, q = _distributions(logits, proposal, sampler)
-    # Decided together, which spares a GPU a wait per token. They hold for first children only.
+    # One draw for all tokens spares a GPU a wait per token. It is valid only for a node's first child.
     firsts = accepts(p[list(rows), proposal.tokens], q.gather(1, proposal.tokens[:, None])[:, 0], sampler)
     leftover = None
     for node, token in enumerate(tokens):
@@ -41,9 +41,9 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
 
 
 def verify_block(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
-    """Block verification (Sun et al., 2024): a later token that the target likes can save an earlier one.
+    """Verify a sampled chain as a block (Sun et al., 2024): a later token the target likes can save an earlier one.
 
-    It applies to sampled chains. All else is verified token by token.
+    All other proposals go to `verify`, which takes the same arguments.
     """
     if sampler.sampling.greedy or proposal.parents is not None or not len(proposal.tokens):
         return verify(logits, proposal, sampler)
@@ -61,7 +61,7 @@ def verify_block(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verifi
 
 
 def accepts(p: Tensor, q: Tensor, sampler: Sampler) -> list[bool]:
-    """Each token with probability min(1, p / q)."""
+    """Draw whether to accept each token, with probability min(1, p / q)."""
     return sampler.coins(p / q)
 
 
@@ -73,6 +73,6 @@ def _distributions(logits: Tensor, proposal: Proposal, sampler: Sampler) -> tupl
 
 
 def _excess(p: Tensor, q: Tensor, otherwise: Tensor | None = None) -> Tensor:
-    """max(p - q, 0), normalised. Rounding can reject where p equals q, which leaves none."""
+    """Return max(p - q, 0), normalised. If rounding rejected where p equals q, return `otherwise`, by default p."""
     excess = F.relu(p - q)
     return torch.where(excess.sum() > 0, excess / excess.sum(), p if otherwise is None else otherwise)

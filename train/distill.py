@@ -1,4 +1,4 @@
-"""`python -m train.distill`: the main job. Repeating it resumes."""
+"""`python -m train.distill` runs the main job: it trains, selects and tests a draft. Repeating it resumes."""
 
 from typing import Any
 

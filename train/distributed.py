@@ -1,4 +1,4 @@
-"""A draft that was written for one device, trained on many: with DDP, or with FSDP2."""
+"""Trains a draft that was written for one device on many, with DDP or with FSDP2."""
 
 import functools
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from train.optim import whole
 
 
 class _Pass(nn.Module):
-    """The loss as a forward pass, which is where DDP and FSDP2 attach."""
+    """Wraps the draft and its loss as one forward pass, which is where DDP and FSDP2 attach."""
 
     def __init__(self, drafter: Drafter, loss: Loss) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ class _Pass(nn.Module):
 
 
 class Parallel:
-    """Gradients are averaged over the ranks. Build the optimisers after this, since FSDP2 replaces the parameters."""
+    """Averages a draft's gradients over the ranks. Build optimisers after this, since FSDP2 replaces the parameters."""
 
     def __init__(self, drafter: Drafter, loss: Loss, fsdp: bool = False, recompute: bool = False) -> None:
         self.drafter, self.sharded, self._recompute = drafter, fsdp and ranks.count() > 1, recompute
@@ -57,7 +57,7 @@ class Parallel:
     def backward(
         self, batch: Batch, features: Features, progress: float, scale: float, last: bool
     ) -> tuple[Tensor, Tensor]:
-        """Add one micro-batch's gradients, times `scale`. Returns its summed loss, and its counts."""
+        """Add one micro-batch's gradients, times `scale`. Return its summed loss and its acceptance counts."""
         with ExitStack() as stack:
             if isinstance(self._pass, DistributedDataParallel) and not last:
                 stack.enter_context(self._pass.no_sync())
@@ -69,7 +69,7 @@ class Parallel:
 
     @contextmanager
     def gathered(self) -> Iterator[Drafter]:
-        """The draft with all its weights on this device, to save or to evaluate. Every rank must ask."""
+        """Yield the draft with all its weights on this device, to save or to evaluate. Every rank must call this."""
         if not self.sharded:
             yield self.drafter
             return
@@ -88,7 +88,7 @@ def _empty(module: nn.Module) -> None:
 
 @contextmanager
 def _recomputing(block: nn.Module) -> Iterator[None]:
-    """Activation checkpointing for a while only, so that names and copies of the draft stay as they are."""
+    """Checkpoint a block's activations within this context only, so the draft's names and copies are unchanged."""
     block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     try:
         yield

@@ -1,4 +1,4 @@
-"""`python -m train.export draft=D format=gguf`: a draft in another format, with its model card."""
+"""`python -m train.export draft=D format=gguf` writes a draft in another format, with its model card."""
 
 import shutil
 from dataclasses import replace
@@ -32,7 +32,7 @@ def export(config: Config) -> None:
     draft, report = saved_traits(drafts[0], target), _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths
     depth = (report.get("depth") or draft.max_depth or DEFAULT_DEPTH) if others else depth
-    # An engine that loads nothing but this export is the one that it is meant for.
+    # An engine that loads only this format must be the one that the export is for, so its limits are checked.
     meant = [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
     for engine in dict.fromkeys([*meant, *filter(None, [engines().get(str(config.serve.engine))])]):
         found = engine.limits(draft, target, depth)
@@ -69,7 +69,7 @@ def _report(named: str | None, draft: str, target: Pretrained) -> dict[str, Any]
 
 
 def _require_replaceable(folder: Path, source: Pretrained) -> None:
-    """Only by the same draft's export, and only if nothing else lies there."""
+    """Refuse to overwrite `folder` if it holds anything but an earlier export of the same draft."""
     record = read_json(folder / _MARKER, _FORMAT_VERSION) if (folder / _MARKER).exists() else {}
     ours = {_MARKER, *record.get("files", ())} if record.get("from") == source.fingerprint else set()
     others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours)

@@ -1,4 +1,4 @@
-"""What a training run would take in time, memory and disk, from a timed piece of each stage."""
+"""Forecasts the time, memory and disk that a training run would take, by timing a piece of each stage."""
 
 import math
 import resource

@@ -1,4 +1,4 @@
-"""The wiring from a config to what training needs: the corpus and the trainer."""
+"""Builds what training needs from a config: the corpus and the trainer."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import cached_property
@@ -25,6 +25,8 @@ from train.step import Trainer
 
 
 class TrainingInputs(Inputs):
+    """Extends `Inputs` with what training needs: the taps, the corpus and the trainer."""
+
     @cached_property
     def taps(self) -> tuple[int, ...]:
         """Return the target layers that the draft reads. The recipe may refuse the target here."""

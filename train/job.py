@@ -1,4 +1,4 @@
-"""What the stages of a training job share: its inputs, its folder and its tracker."""
+"""Holds what the stages of a training job share: its inputs, its folder and its tracker."""
 
 from contextlib import ExitStack
 from functools import cached_property
@@ -20,7 +20,7 @@ _PROMPTS = "the prompts' content"
 
 
 class Job(TrainingInputs):
-    """One run of the main job. Leaving its `with` block ends the W&B run and unlocks the folder."""
+    """Holds the state of one run of the main job. Leaving its `with` block ends the W&B run and unlocks the folder."""
 
     data: Data
 
@@ -69,12 +69,12 @@ class Job(TrainingInputs):
 
     @cached_property
     def timed_on(self) -> dict[str, Any]:
-        """Describe what a timing holds for. Launchers set the threads differently, which a GPU does not feel."""
+        """Describe the conditions that timings hold for. On a GPU, omit the thread count, which launchers vary."""
         threads = {"threads": None} if self.target.runtime.device.type == "cuda" else {}
         return self.target.runtime.describe() | decoding_of(self.config) | threads
 
     def stored(self, name: str) -> dict[str, Any]:
-        """Read a result file of the run. It is empty if the file is missing, or if best/, which it describes, is."""
+        """Read a result file of the run. Return {} if that file is missing, or if best/, which it describes, is."""
         path = self.folder / name
         return read_json(path, FORMAT_VERSION) if path.exists() and (self.folder / "best").is_dir() else {}
 

@@ -1,4 +1,4 @@
-"""The training loop. It keeps the checkpoints whose real accept length is highest."""
+"""Runs the training loop, and keeps the checkpoints whose decoded accept length is highest."""
 
 import time
 from collections.abc import Callable
@@ -31,10 +31,7 @@ class Metrics(Protocol):
 def train(
     trainer: Trainer, evaluate: Callable[[Path], Evaluation], select: SelectConfig, tracker: Metrics, folder: Path
 ) -> dict[str, Path]:
-    """Train, or go on training, and return the finalists.
-
-    `evaluate` saves the draft at the path that it is given, and decodes with it.
-    """
+    """Train or resume, and return the finalists. `evaluate` saves the draft at a given path and decodes with it."""
     config, state = trainer.config, load_state(folder, trainer)
     trainer.pace(state.step, state.seconds)
     tracker.rewind(state.step - bool(state.unlogged))
@@ -60,7 +57,7 @@ def train(
                 bar.update()
             # A signal reaches the ranks at different times, or only some of them.
             number, unsaved = ranks.highest(received(), time.monotonic() - saved)
-            # Also before an evaluation, which may outlast the time that a signal leaves.
+            # Save before an evaluation too, since that may outlast the time that a signal leaves.
             urgent = bool(evaluating or state.unlogged or number)
             if urgent or unsaved > 60 * config.save_minutes:
                 trainer.require_finite(state.step)
@@ -81,10 +78,10 @@ def _advance(trainer: Trainer, state: Progress) -> dict[str, float]:
 
 
 def _judge(state: Progress, evaluate: Callable[[Path], Evaluation], finalists: int, folder: Path) -> dict[str, float]:
-    """Evaluate the present weights, and give them their place on the shortlist."""
+    """Evaluate the present weights, update the shortlist of finalists, and return the metrics to log."""
     name = f"step-{state.step}"
     evaluation = _announced(state.step, evaluate(folder / CHECKPOINTS / name))
-    scores = [(name, evaluation.accept_length), *state.shortlist.items()]  # Of equals, the later wins.
+    scores = [(name, evaluation.accept_length), *state.shortlist.items()]  # In a tie, the later checkpoint wins.
     state.shortlist = dict(sorted(scores, key=lambda item: -item[1])[:finalists])
     checksums = state.checksums | {name: ranks.on_main(lambda: checkpoint_checksum(folder, name))}
     state.checksums = {finalist: checksums[finalist] for finalist in state.shortlist}

@@ -1,4 +1,4 @@
-"""AdamW, Muon and the learning-rate schedule."""
+"""Builds the optimisers, Muon and AdamW, and defines the learning-rate schedule."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,16 +12,13 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
 class Muon(torch.optim.Optimizer):
-    """`torch.optim.Muon` with `match_rms_adamw`, but in a precision of the caller's choice.
-
-    torch's always orthogonalises in bf16, which most CPUs run a hundred times slower than fp32.
-    """
+    """Implements `torch.optim.Muon` with `match_rms_adamw`, but orthogonalises in a `dtype` of the caller's choice."""
 
     def __init__(
         self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.9
     ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
-        self.dtype = dtype
+        self.dtype = dtype  # torch's Muon always uses bf16, which most CPUs run a hundred times slower than fp32.
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -45,12 +42,12 @@ def _is_sharded(tensor: Tensor) -> bool:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Gathered from all ranks, if FSDP2 has sharded it."""
+    """Return the full tensor, gathered from all ranks if FSDP2 has sharded it."""
     return tensor.full_tensor() if _is_sharded(tensor) else tensor
 
 
 def placed_like(value: Tensor, like: Any) -> Tensor:
-    """A copy on the device of `like`, and sharded as that is, unless it is a scalar."""
+    """Copy `value` to the device and dtype of `like`, and shard it in the same way unless it is a scalar."""
     value = value.to(like.device, like.dtype, copy=True)
     if not (_is_sharded(like) and value.ndim):
         return value
@@ -70,7 +67,7 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def build_optimizers(drafter: Drafter, name: str, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
-    """Muon takes the hidden layers' matrices. AdamW takes heads, embeddings and vectors, or all if asked."""
+    """Build Muon for the hidden layers' matrices and AdamW for the rest, or AdamW for all if `name` is not muon."""
     hidden = {layer.weight for layer in drafter.hidden_linears().values() if name == "muon"}
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
@@ -84,5 +81,5 @@ def build_optimizers(drafter: Drafter, name: str, lr: float, weight_decay: float
 
 
 def lr_factor(step: int, steps: int, warmup: float, decay: float) -> float:
-    """Linear warm-up, a plateau, and linear decay over the last `decay` of the steps. Never 0: each step counts."""
+    """Return the rate's factor: linear warm-up, plateau, linear decay over the last `decay`. No step is wasted at 0."""
     return min(1.0, (step + 1) / max(1.0, warmup * steps), (steps - step) / max(1.0, decay * steps))

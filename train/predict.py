@@ -1,4 +1,4 @@
-"""The accept length that the training code predicts, to be held against the one really decoded."""
+"""Predicts the accept length with the training code, as a check on the one that is really decoded."""
 
 from collections.abc import Sequence
 
@@ -11,16 +11,17 @@ from distill.drafters import Corpus, Drafter
 from distill.objectives.base import TINY, Teacher
 from distill.targets import Features, Target
 
-_ANCHORS = 32  # Whose logits exist at one time.
+_ANCHORS = 32  # The number of anchors whose logits exist at one time.
 
 
 def pooled(counts: Sequence[tuple[int, float]]) -> float:
+    """Return the accept length pooled over replies, each given as (tokens, rounds)."""
     tokens, rounds = np.sum([(0, 0), *counts], 0)
     return float(tokens / rounds) if rounds else 1.0
 
 
 class Replay:
-    """Runs the target's replies through `unroll`. Exact when greedy, and the expectation when sampling.
+    """Predicts rounds by running the target's replies through `unroll`: exactly if greedy, or else in expectation.
 
     A block drafter can differ in a reply's last round, where the length limit narrows its block.
     """
@@ -31,7 +32,7 @@ class Replay:
 
     @torch.no_grad()
     def counts(self, drafter: Drafter, corpus: Corpus, depth: int) -> list[tuple[int, float]]:
-        """Each reply's tokens after the first, and the rounds that emit them."""
+        """Return, for each reply, its number of tokens after the first and the expected rounds that emit them."""
         counts = []
         for document in corpus.documents:
             if document.anchors:
@@ -41,7 +42,7 @@ class Replay:
         return counts
 
     def _chances(self, drafter: Drafter, document: Document, features: Features, depth: int) -> Tensor:
-        """[anchors, depth]: given that the reply holds a token, the chance that it came as an accepted proposal."""
+        """Return [anchors, depth]: given that the reply holds a token, the chance that it was an accepted proposal."""
         batch, sampling = Batch.pack([document], drafter.runtime.device), self.sampling
         states, (chains, _) = drafter.unroll(batch, features.taps, depth).states, batch.chain(depth)
         draft_index, parts = Teacher(self.target, drafter.vocabulary, sampling).draft_index, []
@@ -57,7 +58,7 @@ class Replay:
         return torch.cat(parts)
 
     def _target_chances(self, document: Document, batch: Batch, final: Tensor) -> Tensor:
-        """[anchors]: the target's probability of the token after each. It is the same for every draft."""
+        """Return [anchors]: the target's probability of the token after each anchor. All drafts share the result."""
         if document not in self._known:
             parts = batch.anchors.split(4 * _ANCHORS)
             chances = (self.sampling.probabilities(self.target.logits(final[rows])) for rows in parts)
@@ -67,10 +68,8 @@ class Replay:
 
 
 def expected_rounds(chances: Sequence[Sequence[float]]) -> float:
-    """Rounds to the end of a reply from its first anchor.
-
-    Averaging over all anchors instead would flatter the draft: real rounds start where the last one failed.
-    """
+    """Return the expected number of rounds from a reply's first anchor to its end."""
+    # A mean over all anchors would flatter the draft: real rounds start where the last one failed.
     count = len(chances)
     rounds = [0.0] * (count + 1)
     for anchor in reversed(range(count)):

@@ -1,4 +1,4 @@
-"""`python -m train.prepare`: the main job's data stage alone, with a preview of what training will see."""
+"""`python -m train.prepare` runs only the main job's data stages, and previews what training will see."""
 
 import itertools
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The five stages of the main job. `distill.job.stage` says when each method is called, and on which ranks."""
+"""Defines the main job's five stages. `distill.job.stage` says when each method is called, and on which ranks."""
 
 import functools
 import gc
@@ -33,7 +33,7 @@ _FREE_MEMORY = (
 
 
 class Finalists(NamedTuple):
-    steps: int  # That training took.
+    steps: int  # The steps that training took.
     checkpoints: dict[str, Path]  # By name.
 
 
@@ -76,7 +76,7 @@ class Replies(_JobStage):
         return corpus
 
     def save(self, result: Corpus) -> None:
-        if could_continue(self.job.folder, result.key):  # Otherwise the right replies may yet turn up.
+        if could_continue(self.job.folder, result.key):  # If not, the saved states' own replies may yet turn up.
             keep_corpus(self.job.folder, result)
 
 
@@ -102,7 +102,7 @@ class Training(_JobStage):
     @needing_memory("in an evaluation", _FREE_MEMORY)
     def _evaluate(self, trainer: Trainer, longest_document: int, path: Path) -> Evaluation:
         """Save a checkpoint and decode with the saved files, so that a fault in saving shows during training."""
-        # Cutting chains trades accept length for time, and the prediction verifies token by token.
+        # Both are off: cut chains trade accept length for time, and the prediction verifies token by token.
         bench = replace(self.job.bench, min_confidence=0.0, block_verification=False)
         prompts, depth = ranks.share(self.job.data.splits.selection), max(self.job.config.eval.depths)
 
@@ -136,7 +136,7 @@ class Selection(_JobStage):
 
     @needing_memory("while timing the finalists", _FREE_MEMORY)
     def compute(self, given: Finalists) -> dict[str, Any]:
-        gc.collect()  # The optimisers' memory goes before the timing.
+        gc.collect()  # Frees the optimisers' memory before the timing.
         job, config, self._finalists = self.job, self.job.config, given.checkpoints
         depths, nodes = config.eval.depths, [0, *config.eval.tree_nodes]
         (checkpoint, depth, size), table = (next(iter(self._finalists)), depths[0], 0), []
@@ -161,10 +161,7 @@ class Selection(_JobStage):
 
 
 class Test(_JobStage):
-    """Measures best/ on the test prompts, and writes the report and the model card.
-
-    With `run.test=false`, it hands on the selection in place of a report.
-    """
+    """Measures best/ on the test prompts, and writes the report and the model card."""
 
     on_one_replica = True
 
@@ -188,7 +185,7 @@ class Test(_JobStage):
     def compute(self, given: dict[str, Any]) -> dict[str, Any]:
         job = self.job
         if not job.config.run.test:
-            return given
+            return given  # With run.test=false, the selection is handed on in place of a report.
         self._steps, extra = given["steps"], {"selection": given["table"], "checkpoint": given["checkpoint"]}
         winner = [str(job.folder / "best")], [given["depth"]], [given.get("nodes", 0)], job.data.splits.test
         return report_on_drafts(job.config.eval, job.bench, *winner, job.folder, **extra, tested_on=self.key)

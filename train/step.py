@@ -1,4 +1,4 @@
-"""One optimiser step."""
+"""Takes the optimiser steps that train a draft."""
 
 import math
 
@@ -25,7 +25,7 @@ _DIVERGED = (
 
 
 class Trainer:
-    """A step depends only on the weights, the optimisers and its number, so resuming needs no other state."""
+    """Takes training steps. A step depends only on weights, optimisers and its number, so resuming needs no more."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Trainer:
         }
 
     def accumulate(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """The gradients of the whole step, with its loss and counts. Nothing here waits for the device."""
+        """Accumulate a whole step's gradients, and return its loss and counts. Nothing here waits for the device."""
         torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
         (samples, plan), device = self.feed.step(step), self.drafter.runtime.device
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
@@ -86,6 +86,7 @@ class Trainer:
         return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
 
     def update(self, step: int) -> float:
+        """Step the optimisers at the scheduled learning rate, clear the gradients, and return that rate."""
         lr = self.lr * lr_factor(step, self.steps, self.config.warmup, self.config.decay)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -95,6 +96,6 @@ class Trainer:
         return lr
 
     def require_finite(self, step: int) -> None:
-        """A finite gradient can still give an update that overflows."""
+        """Raise an error if the weights are not finite: even a finite gradient can give an update that overflows."""
         largest = torch.nn.utils.get_total_norm([p for p in self.drafter.parameters() if p.requires_grad])
         require(whole(largest).isfinite(), f"The weights are not finite after step {step}. {_DIVERGED}")

@@ -1,7 +1,4 @@
-"""Logs metrics to metrics.jsonl, which is the record, and to W&B. Only rank 0 logs.
-
-A failure of W&B never stops training, and W&B gets no prompt text unless the user asks for that.
-"""
+"""Logs a run's metrics to metrics.jsonl and to W&B. Only rank 0 logs."""
 
 import json
 import netrc
@@ -26,6 +23,8 @@ _FREE_TEXT = ("data.template_args", "server.extra")
 
 
 class Tracker:
+    """Appends metrics to metrics.jsonl, which is the run's record, and passes them on to W&B."""
+
     def __init__(self, config: Config, folder: Path) -> None:
         self.path, self._wandb = folder / "metrics.jsonl", WandbRun(config, folder)
         self.rewind()
@@ -45,7 +44,7 @@ class Tracker:
         self._wandb.conclude(report)
 
     def rewind(self, step: float = float("inf")) -> None:
-        """Forget a line that was cut, and what was logged after the last save: those steps will be taken again."""
+        """Drop any broken line, and the rows after `step`: a resumed run takes the steps since its last save again."""
         if ranks.is_main() and self.path.exists():
             write_text(self.path, "".join(json.dumps(row) + "\n" for row in self._rows() if row["step"] <= step))
 
@@ -68,7 +67,7 @@ class Tracker:
 
 
 class WandbRun:
-    """Until it has started, it does nothing."""
+    """Logs to W&B once started. A failure never stops training, and no prompt text is sent unless the user asks."""
 
     def __init__(self, config: Config, folder: Path) -> None:
         self.config, self.folder = config, folder
@@ -131,7 +130,7 @@ class WandbRun:
 
 
 def wandb_mode(mode: str) -> str:
-    """With no login, W&B would ask for one and wait."""
+    """Return the W&B mode to use. Online becomes offline without a login, since W&B would ask for one and wait."""
     if mode == "auto":
         mode = os.environ.get("WANDB_MODE", "online")
     if mode == "online" and not _logged_in():
@@ -150,7 +149,7 @@ def _logged_in() -> bool:
 
 
 def _run_id(folder: Path) -> str:
-    """Kept in the folder, so that a resumed job continues its run. A sweep's agent names the run itself."""
+    """Return the W&B run's id, kept in the folder so that a resumed job continues it. A W&B sweep sets its own."""
     path = folder / "wandb.json"
     if os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"):
         return os.environ["WANDB_RUN_ID"]

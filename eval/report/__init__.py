@@ -1,4 +1,4 @@
-"""The report: built as a dictionary, which is report.json, and shown as a page and in the terminal."""
+"""Builds the report as a dictionary, and writes it as report.json and report.html, with samples.jsonl beside them."""
 
 import json
 from dataclasses import asdict
@@ -33,7 +33,7 @@ DEFINITIONS = {
 
 
 def build_report(bench: Bench, comparison: Comparison) -> dict[str, Any]:
-    """All but the verdict."""
+    """Build the report on a comparison's winner. It lacks only the verdict, which `with_verdict` adds."""
     ranking, runs = comparison.ranking(), comparison.runs[comparison.winner]
     losslessness = figures.losslessness(bench.target, comparison.baseline, runs) if bench.sampling.greedy else None
     return {
@@ -65,6 +65,6 @@ def write_samples(folder: Path, comparison: Comparison) -> None:
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:
-    """report.json goes last: it marks the run as finished."""
+    """Write report.html and then report.json, which goes last because it marks the run as finished."""
     write_text(folder / "report.html", render_page(report))
     write_json(folder / "report.json", report)

@@ -1,4 +1,4 @@
-"""README.md beside a draft: what was measured, and how to serve it. It quotes no prompt."""
+"""Writes a draft's model card, README.md, which says what was measured and how to serve it. It quotes no prompt."""
 
 import re
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def write_card(
     place: str,
     form: str = "native",
 ) -> None:
-    """`place` is where the commands find this folder: its absolute path, or its hub id."""
+    """Write the model card into `folder`. Its commands name the folder as `place`: an absolute path, or a hub id."""
     local = Path(target.name).expanduser()
     target = replace(target, name=str(local.absolute())) if local.is_dir() else target
     lines = [

@@ -1,4 +1,4 @@
-"""Shows a report: as report.html, one file with no script in which all text is escaped, and in the terminal."""
+"""Shows a report in the terminal, and as report.html: one file with no script, in which all text is escaped."""
 
 import base64
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def render(template: str, **values: Any) -> str:
 
 
 def print_tables(tables: Iterable[words.Table], lines: Iterable[str]) -> None:
-    """Nothing is read as markup, and no figure is cut to fit."""
+    """Print tables and then lines of text. Nothing is read as markup, and no figure is cut to fit."""
     console = Console(markup=False, highlight=False, emoji=False)
     console.width = console.width if console.is_terminal else 120
     for title, columns, rows in tables:

@@ -1,4 +1,4 @@
-"""The report on a running engine: its own counts beside our prediction, at each concurrency."""
+"""Builds, writes and prints the report on a running engine: its counts beside our prediction, by concurrency."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ def engine_report(
     predicted: Sequence[Decoded],
     min_speedup: float | None,
 ) -> dict[str, Any]:
-    """`levels` holds each server's waves, those with the draft first. The headline is that of concurrency 1."""
+    """Build the report, headed by concurrency 1. `levels` maps a concurrency to each server's waves, draft's first."""
     ours = {tuple(run.prompt_ids): run for run in predicted}
     rows, alone = [_level(count, served, ours) for count, served in levels.items()], levels[1][0]
     per_prompt: list[dict[str, Any]] = []

@@ -1,4 +1,4 @@
-"""Computes the report's figures on parts of the prompts, and those that come from the decoded text."""
+"""Computes the report's figures for subsets of the prompts, and those that come from the decoded text."""
 
 import itertools
 from collections import defaultdict
@@ -20,7 +20,7 @@ _EXAMPLES, _PROMPT_TOKENS = 4, 120
 
 
 def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
-    """By each label that the prompts have, and by the length of their context."""
+    """Return the winner's figures by source and by category, where prompts have those, and by context length."""
     runs = comparison.runs[comparison.winner]
     by_length = sorted(range(len(runs)), key=lambda index: len(runs[index].prompt_ids))
     kinds: dict[str, tuple[Sequence[int], Callable[[Decoded], str | None]]] = {
@@ -39,7 +39,7 @@ def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
 
 
 def looping(comparison: Comparison) -> dict[str, Any]:
-    """Repetition is easy to draft, so it flatters a draft. A pair is left out if either reply loops."""
+    """Count the replies that loop, which flatters a draft, and give the figures for pairs in which neither does."""
     runs = comparison.runs[comparison.winner]
     repeats = [loops(run.output_ids) for run in runs]
     plain_repeats = [loops(run.output_ids) for run in comparison.baseline]
@@ -49,7 +49,7 @@ def looping(comparison: Comparison) -> dict[str, Any]:
 
 
 def by_context(runs: Sequence[Decoded]) -> list[dict[str, Any]]:
-    """Accept length by the context of each round, which a long reply carries far past its prompt's."""
+    """Return the accept length by each round's context length, which in a long reply far exceeds the prompt's."""
     contexts = (n for run in runs for n in list(itertools.accumulate(run.rounds, initial=len(run.prompt_ids) + 1))[:-1])
     groups = defaultdict(list)
     for context, count in sorted(zip(contexts, (count for run in runs for count in run.rounds), strict=True)):
@@ -82,7 +82,7 @@ def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:
 
 
 def losslessness(target: Target, baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> dict[str, Any]:
-    """Where greedy outputs part, a small gap between the two tokens' logits means rounding, and a large one a fault."""
+    """Find where greedy outputs first differ. A small gap between the tokens' logits is rounding, a large one a bug."""
     differences: list[dict[str, Any]] = []
     for index, (plain, run) in enumerate(zip(baseline, runs, strict=True)):
         if plain.output_ids != run.output_ids:
@@ -96,7 +96,7 @@ def losslessness(target: Target, baseline: Sequence[Decoded], runs: Sequence[Dec
 
 
 def examples(tokenizer: Any, runs: Sequence[Decoded]) -> list[dict[str, Any]]:
-    """Replies spread evenly over the prompts, not the best ones."""
+    """Return a few example replies, spread evenly over the prompts rather than chosen for their scores."""
     return [_example(tokenizer, run) for run in runs[:: max(1, len(runs) // _EXAMPLES)][:_EXAMPLES]]
 
 

@@ -1,4 +1,4 @@
-"""The report's plots, as SVG."""
+"""Draws the report's plots as SVG."""
 
 import io
 import warnings
@@ -23,7 +23,7 @@ _STYLE["text.parse_math"] = False  # Drafts' names are the user's text.
 
 
 def plots(report: Report) -> Iterator[tuple[str, bytes]]:
-    """Those that the report has the figures for, each with its title."""
+    """Yield the title and SVG of each plot that the report has the figures for."""
     chosen: list[tuple[str, str, Callable[[Axes, Report], None]]] = [
         ("Speedup by depth", "test", _by_depth),
         ("Acceptance by position", "positions", _positions),

@@ -1,4 +1,4 @@
-"""What was measured and on what, held against what the draft was trained for."""
+"""Records what a draft was trained for and what it is measured on, and warns where the two differ."""
 
 import json
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ _CURVE_POINTS = 300
 
 
 def setting(bench: Bench) -> dict[str, Any]:
+    """Describe the target, sampling, chat template, runtime and library versions that `bench` decodes with."""
     source, renderer = bench.target.source, bench.renderer
     return {
         "target": _full_name(source),
@@ -44,13 +45,13 @@ def record_selection(folder: Path, selection: dict[str, Any]) -> None:
 
 
 def origin_of(draft: str) -> dict[str, Any] | None:
-    """None for a draft that was trained elsewhere."""
+    """Return the record of what a draft was trained for, or None for prompt lookup or a draft trained elsewhere."""
     path = None if draft == LOOKUP else open_draft(draft)[0].file(ORIGIN_FILE)
     return read_json(path, _FORMAT_VERSION) if path else None
 
 
 def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, dict[str, Any]]:
-    """The finished run that a draft lies in, or the one named, and its report, if that is about these very weights."""
+    """Return the folder and report of the draft's run, or of `elsewhere`, if the report is about these very weights."""
     if draft == LOOKUP or not (elsewhere or Path(draft).expanduser().is_dir()):
         return None, {}
     source = open_draft(draft)[0]
@@ -61,7 +62,7 @@ def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, d
 
 
 def is_on(report: dict[str, Any], target: Pretrained) -> bool:
-    """Whether a report's figures are those of this target. Its name comes first, since the weights may be far away."""
+    """Return whether a report was measured on this target. Names are compared first, as the weights may be remote."""
     measured = report["target"]
     is_named = (measured["model"], measured["revision"]) == (_full_name(target), target.revision)
     return is_named or measured["fingerprint"] == target.fingerprint
@@ -73,6 +74,7 @@ def _full_name(source: Pretrained) -> str:
 
 
 def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
+    """Return the report's fields on what was measured, with warnings where that differs from the draft's training."""
     now, draft = setting(bench), comparison.winner.draft
     longest = max(len(run.prompt_ids) + len(run.output_ids) for run in comparison.baseline)
     drafts = list(dict.fromkeys(candidate.draft for candidate in comparison.runs))
@@ -111,7 +113,7 @@ def _mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iter
 
 
 def _curve(run: Path) -> list[dict[str, float]]:
-    """From the run folder that the draft lies in."""
+    """Read the training curve from a run's metrics.jsonl, thinned for plotting but with every evaluation kept."""
     path, keys = run / "metrics.jsonl", ("step", "train/loss", "select/accept_length", "select/predicted_accept_length")
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     rows = [row for row in (json.loads(line) for line in lines if line.endswith("\n")) if "train/loss" in row]

@@ -1,4 +1,4 @@
-"""The tables and sentences of a report and of a plan, which the terminal and the page share."""
+"""Composes the tables and sentences of a report and of a plan, which the terminal and the page share."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def ratio(estimate: dict[str, Any] | None) -> str:
 
 
 def draft_name(path: str, report: dict[str, Any]) -> str:
-    """The shortest end of its path that no other draft in the report has."""
+    """Return a short name for a draft: the shortest end of its path that no other draft in the report has."""
     others = {Path(row["draft"]).parts for row in report["test"]} - {parts := Path(path).parts}
     size = 1 + (parts[-1:] == ("best",))
     while size < len(parts) and any(other[-size:] == parts[-size:] for other in others):

@@ -1,1 +1,1 @@
-"""From prompts to training batches: replies, features, the corpus, and the feed."""
+"""Turns prompts into training batches: gets replies and features, builds the corpus, and feeds it to the steps."""

@@ -1,4 +1,4 @@
-"""From conversations to training documents: a reply for every turn, and the source of their features."""
+"""Turns conversations into a corpus: a document with a reply for every turn, and the source of their features."""
 
 import itertools
 from collections import Counter
@@ -17,7 +17,7 @@ from train.data.features import FeatureSource
 from train.data.replies import ReplyCache, ServerWriter
 
 _BLOCK = 16384  # Turns in memory at once.
-_LEAST_SHARE = 2048  # Of those, per replica: fewer would not keep its batch full.
+_LEAST_SHARE = 2048  # Turns in a block per replica, at least: fewer would not keep its batch full.
 NOTHING_TO_LEARN = "No token is supervised: every reply is missing or ends at its first token. Check the prompts."
 Writer = ReplyWriter | ServerWriter
 
@@ -31,12 +31,12 @@ class CorpusBuilder:
     root: Path
 
     def from_documents(self, documents: Sequence[Document], key: str | None = None) -> Corpus:
-        """Build it from replies that exist already, as logged or as an earlier job stored them."""
+        """Build a corpus from replies that exist already, as logged or as an earlier job stored them."""
         self._choose_storage(documents)
         return self._completed(documents, key)
 
     def from_writer(self, conversations: Sequence[Conversation], turns: "Turns", writer: Writer, length: int) -> Corpus:
-        """Build it from replies of up to `length` tokens. The writer supplies those that the reply cache lacks."""
+        """Build a corpus from replies of up to `length` tokens. The writer supplies those that the cache lacks."""
         return self._completed(Spool(d for d in self._written(conversations, turns, writer, length) if d.anchors))
 
     def _choose_storage(self, documents: Iterable[Document | int]) -> None:

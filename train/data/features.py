@@ -1,4 +1,4 @@
-"""Target features for training: from a memory-mapped cache, or computed online."""
+"""Supplies the target's features for training, from a memory-mapped cache or by computing them online."""
 
 import shutil
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 class FeatureSource:
-    """Online until `choose_storage` gives it a cache. That also holds the `spare` taps, for other runs to share."""
+    """Supplies features, online unless `choose_storage` picks a cache. That also holds `spare` taps, for other runs."""
 
     def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:
         self.target, self.taps = target, tuple(sorted({*taps, *spare}))
@@ -26,7 +26,7 @@ class FeatureSource:
         self._cache = target.caches.lend(self)
 
     def choose_storage(self, mode: str, root: Path, max_gb: float, documents: Iterable[Document | int]) -> None:
-        """`auto` caches when what is still to be written fits both `max_gb` and half of the free disk.
+        """Decide whether to cache features. `auto` does if what is missing fits `max_gb` and half of the free disk.
 
         A document that is not written yet is given as the most tokens that it can have.
         """
@@ -35,7 +35,7 @@ class FeatureSource:
         setting = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting))
         store.sync()
-        is_empty = not store.names  # Then no keys need be worked out.
+        is_empty = not store.names  # An empty store spares hashing each document for its key.
         tokens = sum(d if isinstance(d, int) else len(d.tokens) * (is_empty or d.key not in store) for d in documents)
         needed = tokens * (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
         root.mkdir(parents=True, exist_ok=True)
@@ -58,14 +58,14 @@ class FeatureSource:
             self.store.sync()
 
     def __call__(self, documents: Sequence[Document]) -> Features:
-        """The documents' features end to end, in the runtime's precision."""
+        """Return the documents' features, concatenated, in the runtime's precision."""
         return self.staged(documents)()
 
     def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
-        """Read what is cached, which any thread may do. The function that is returned does the device's part."""
+        """Read cached features, which any thread may do, and return a function that finishes the work on the device."""
         keys, store = [document.key for document in documents], self.store
         if store is None or not all(key in store for key in keys):
-            return lambda: self._split(self._online(documents).bfloat16())  # As if stored, so the mode matters little.
+            return lambda: self._split(self._online(documents).bfloat16())  # Rounded as the cache would round them.
         parts, device = [store[key] for key in keys], self.target.runtime.device
         size, pinned = (sum(map(len, parts)), parts[0].shape[1]), device.type == "cuda"
         rows = torch.cat(parts, out=torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned))
@@ -78,7 +78,7 @@ class FeatureSource:
         return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
 
     def _online(self, documents: Sequence[Document]) -> Tensor:
-        """A GPU would wait for the launches of a pass per document. The tuned CPU layers run only on a cache."""
+        """Compute features in one packed pass, to save GPU launches. Native CPU layers need a cache, so go singly."""
         if self.target.runtime.kernels == "native":
             return torch.cat([torch.cat(self._compute(document), -1) for document in documents])
         return torch.cat(self.target.forward_packed([document.tokens for document in documents], self.taps), -1)

@@ -1,4 +1,4 @@
-"""Which documents a step trains on, which replica takes each, and their way to the device."""
+"""Chooses each step's documents, shares them among the replicas, and loads them onto the device."""
 
 import functools
 import math
@@ -26,21 +26,21 @@ class Sample(NamedTuple):
 @dataclass(frozen=True)
 class MicroBatch:
     samples: Sequence[Sample]
-    counts: bool = True  # If not, it only keeps this rank in step with the others.
+    counts: bool = True  # If false, it is a filler that only keeps this rank in step with the others.
 
 
 class Step(NamedTuple):
-    samples: list[Sample]  # Of all replicas.
-    plan: list[MicroBatch]  # This one's.
+    samples: list[Sample]  # The samples of all replicas.
+    plan: list[MicroBatch]  # This replica's micro-batches.
 
 
 class Feed:
-    """The order comes from the seed and a sample's number, so the position in the data is the step's number."""
+    """Supplies each step's data. The order follows from the seed, so the step's number is the position in the data."""
 
     def __init__(
         self, corpus: Corpus, config: TrainConfig, seed: int, device: torch.device, lockstep: bool = False
     ) -> None:
-        """With `lockstep`, all ranks get equally many micro-batches."""
+        """Set up the feed. With `lockstep`, all ranks get equally many micro-batches."""
         self.corpus, self.config, self.seed, self.device, self.lockstep = corpus, config, seed, device, lockstep
         # Pinning on a thread's default GPU would take memory from rank 0.
         on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
@@ -49,7 +49,7 @@ class Feed:
         self._ahead: tuple[tuple[int, int], Future[tuple[Batch, Callable[[], Features]]]] | None = None
 
     def step(self, number: int) -> Step:
-        """The next one is worked out meanwhile, since a large global batch would leave the device waiting."""
+        """Return a step's samples and plan. A thread prepares the next, or a large batch would idle the device."""
         self._steps = {n: self._steps.get(n) or self._thread.submit(self._step, n) for n in (number, number + 1)}
         return self._steps[number].result()
 
@@ -58,7 +58,7 @@ class Feed:
         return Step(samples, self._plan(samples))
 
     def samples(self, step: int) -> list[Sample]:
-        """Those of all replicas."""
+        """Return the documents and anchors that a step trains on, for all replicas together."""
         size, count, limit, samples = self.config.batch_size, len(self.corpus.documents), self.config.max_anchors, []
         for number in range(step * size, (step + 1) * size):
             document = self.corpus.documents[_order(self.seed, number // count, count)[number % count]]
@@ -69,14 +69,14 @@ class Feed:
         return samples
 
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        """This replica's micro-batches. Every rank works out all the others', so none has to ask."""
+        """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         shares = [self._packed(share) for share in _balanced(samples, ranks.replicas())]
         own, needed = shares[ranks.replica()], max(map(len, shares)) if self.lockstep else 1
         shortest = min(samples, key=lambda sample: len(sample.document.tokens))
         return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
-        """The step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
+        """Yield a step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
         plan, following = self.step(number).plan, self._steps[number + 1]
         for index in range(len(plan)):
             ready = self._ahead and self._ahead[0] == (number, index) and self._ahead[1].result()
@@ -95,7 +95,7 @@ class Feed:
 
     def _packed(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         groups: list[list[Sample]] = []
-        tokens = anchors = 0.0  # That the last group still has room for.
+        tokens = anchors = 0.0  # The room that is left in the last group.
         for sample in samples:
             if len(sample.document.tokens) > tokens or len(sample.anchors) > anchors:
                 groups.append([])
@@ -106,7 +106,7 @@ class Feed:
 
 
 def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
-    """Longest first, each to the replica with the least so far: a step takes as long as its slowest rank."""
+    """Share out the samples, longest first, each to the least loaded replica: a step waits for its slowest rank."""
     sizes = [len(sample.document.tokens) + len(sample.anchors) for sample in samples]
     loads, shares = [0] * count, [list[int]() for _ in range(count)]
     for index in sorted(range(len(samples)), key=lambda index: -sizes[index]):

@@ -23,22 +23,22 @@ from distill.targets import Pretrained, ReplyWriter
 from train.data.store import Store
 
 FORMAT_VERSION = 1
-_HOPELESS = 20  # So many refusals before any reply are not the prompts' fault.
+_HOPELESS = 20  # After this many refusals and no reply, the fault is not the prompts'.
 
 
 class Writer(Protocol):
     @property
     def setting(self) -> dict[str, Any]:
-        """All that a reply depends on, besides its prompt's ids."""
+        """Return everything that a reply depends on, besides its prompt's ids."""
 
     def write(
         self, prompts: Sequence[Prompt], after_step: Callable[[], None]
     ) -> Iterator[tuple[Document, Tensor | None]]:
-        """Documents in any order, with their features if it has them. It calls `after_step` while it waits."""
+        """Yield documents in any order, each with its features or None. Call `after_step` while waiting."""
 
 
 class ReplyCache:
-    """Replies by their prompt's ids, which already reflect the data, tokenizer and template."""
+    """Stores replies on disk by their prompt's ids, which already reflect the data, tokenizer and template."""
 
     def __init__(self, root: Path, writer: Writer) -> None:
         self.store = Store(root / f"replies-v{FORMAT_VERSION}" / digest(writer.setting))
@@ -49,7 +49,7 @@ class ReplyCache:
         return Document(prompt, tuple(self.store[key].tolist())) if key in self.store else None
 
     def fill(self, prompts: list[Prompt], writer: Writer, features: Store | None = None) -> list[Document]:
-        """A document per prompt, in order. Missing replies are written, and their features go to `features`."""
+        """Return a document per answered prompt, in order. Write missing replies; their features go to `features`."""
         distinct = dict.fromkeys(prompts)
         missing = [prompt for prompt in distinct if digest(prompt) not in self.store]
         log.info("Replies: %d cached, %d to write.", len(distinct) - len(missing), len(missing))
@@ -72,13 +72,15 @@ class ReplyCache:
 
 
 class ServerWriter:
+    """Fetches replies from an OpenAI-compatible server. Prompts that the server refuses are left out."""
+
     def __init__(
         self, config: ServerConfig, renderer: Renderer, target: Pretrained, sampling: Sampling, length: int, seed: int
     ) -> None:
         self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
         self.client, self.size = Client(str(config.url), config), target.config.vocab_size
         self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
-        self.has_served = False  # With these settings, in this job or an earlier one.
+        self.has_served = False  # Whether the server has given a reply with these settings, in any job.
         self._other_template = False
         # A server fills in its own top-k and min-p unless told, and the replies must follow the run's sampling.
         self._body: dict[str, Any] = asdict(sampling) | {"top_k": sampling.top_k or -1, "min_p": 0}
@@ -138,7 +140,7 @@ class ServerWriter:
             raise UserError(f"{self.client.root} does not answer as an OpenAI server does. Check server.url.") from None
 
     def _ids(self, prompt: Prompt, choice: dict[str, Any], count: int | None) -> tuple[int, ...]:
-        """The server's own if it gives them all, since text does not always tokenise back to what was drawn."""
+        """Return a reply's token ids: the server's if it lists all, as text does not always tokenise back to them."""
         scored = (choice.get("logprobs") or {}).get("content") or ()
         ids = choice.get("token_ids") or [token.get("id") for token in scored]
         # The count may include an end token that the list does not.

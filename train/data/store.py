@@ -1,4 +1,4 @@
-"""Tensors on disk, found by a content key."""
+"""Stores tensors on disk, and finds them by a content key."""
 
 import functools
 import time
@@ -16,12 +16,12 @@ from distill.files import atomic, remove_leftovers
 from distill.job import ranks
 
 _SHARD_BYTES = 1 << 30
-_OPEN_SHARDS = 8192  # Many ranks leave many small ones. An open shard holds a mapping, and no descriptor.
+_OPEN_SHARDS = 8192  # Many ranks leave many small shards. An open one holds a mapping, and no descriptor.
 _SHARD_SECONDS = 30  # The most work that a killed job loses.
 
 
 class Store:
-    """A folder of memory-mapped safetensors shards. They appear whole and never change, so jobs can share it."""
+    """Keeps tensors in memory-mapped safetensors shards. Shards appear whole and never change, so jobs share them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -64,7 +64,7 @@ class Store:
         return self._pending[key] if key in self._pending else self._open(self._shards[key]).get_tensor(key)
 
     def __setitem__(self, key: str, value: Tensor) -> None:
-        if ranks.leads_replica():  # The other shards of its target have the same value.
+        if ranks.leads_replica():  # The replica's other ranks have the same value.
             self._pending[key] = value
             self._pending_bytes += value.nbytes
             self.flush_if_due()

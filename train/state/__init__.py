@@ -1,1 +1,1 @@
-"""What a run stores in its folder so that it can resume."""
+"""Stores in a run's folder what the run needs to resume."""

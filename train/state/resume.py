@@ -1,4 +1,4 @@
-"""The states that let the same command continue a run, on any number of ranks.
+"""Saves and loads the training states that let the same command continue a run, on any number of ranks.
 
 A state is one safetensors file of whole tensors, so it is written atomically and belongs to no layout of ranks.
 """
@@ -28,21 +28,23 @@ STATES, CHECKPOINTS = "states", "checkpoints"
 
 @dataclass
 class Progress:
+    """Records how far training has come and which checkpoints are finalists. It is saved with every state."""
+
     step: int = 0  # Steps taken.
     shortlist: dict[str, float] = field(default_factory=dict)  # The finalists' accept lengths, by checkpoint name.
     seconds: float = 0.0  # Spent in those steps.
-    evaluations: int = 0  # Done.
-    checksums: dict[str, str] = field(default_factory=dict)  # Of the finalists.
+    evaluations: int = 0  # Evaluations done.
+    checksums: dict[str, str] = field(default_factory=dict)  # The finalists' checksums, by checkpoint name.
     unlogged: dict[str, float] = field(default_factory=dict)  # The last step's metrics, until its evaluation.
 
 
 def saved_states(folder: Path) -> list[Path]:
-    """The newest first."""
+    """Return the paths of the saved states, newest first."""
     return sorted((folder / STATES).glob("step-*[0-9].safetensors"), key=lambda path: -int(path.stem[5:]))
 
 
 def could_continue(folder: Path, corpus: str) -> bool:
-    """Whether no saved state was trained on another corpus than the one with this key."""
+    """Return whether training could resume on the corpus with this key: no saved state may come from another."""
     for path in saved_states(folder):
         with suppress(SafetensorError, LookupError, TypeError), safe_open(path, "pt") as file:
             if file.metadata()["corpus"] != corpus:
@@ -51,14 +53,14 @@ def could_continue(folder: Path, corpus: str) -> bool:
 
 
 class Saver:
-    """Rank 0 writes a state from a copy, in a thread, so that a slow disk need not stop the other ranks."""
+    """Saves training states. Rank 0 writes a copy in a thread, so that a slow disk need not stop the other ranks."""
 
     def __init__(self, folder: Path, trainer: Trainer) -> None:
         self.folder, self.trainer, self._thread = folder, trainer, ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, progress: Progress, wait: bool = True) -> None:
-        """Every rank calls this. If it does not wait, a failure is raised by the next save."""
+        """Save a state. Every rank must call this. Without `wait`, a failure to write is raised by the next save."""
         self._settle()
         tensors = {}
         for name, tensor in _state(self.trainer):
@@ -90,13 +92,14 @@ class Saver:
 
 
 def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
+    """Delete every checkpoint of the run except those named."""
     for path in {*(folder / CHECKPOINTS).glob("step-*")} - {folder / CHECKPOINTS / name for name in names}:
         remove(path)
 
 
 @torch.no_grad()
 def load_state(folder: Path, trainer: Trainer) -> Progress:
-    """Restore the trainer from the newest state that is whole, if there is one."""
+    """Restore the trainer from the newest undamaged state, if there is one, and return that state's progress."""
     path = ranks.on_main(lambda: next(filter(_passes, saved_states(folder)), None))
     if path is None:
         return Progress()
@@ -113,14 +116,14 @@ def load_state(folder: Path, trainer: Trainer) -> Progress:
             prefix = f"optimizer/{name}/"
             for key in (key for key in keys if key.startswith(prefix)):
                 optimizer.state[parameter][key.removeprefix(prefix)] = placed_like(file.get_tensor(key), parameter)
-    ranks.gather(None)  # Reading may take one node longer than a step may.
+    ranks.gather(None)  # Wait here, since a node may read for longer than a step's time-out allows.
     progress = ranks.on_main(lambda: _without_damaged_finalists(folder, Progress(**json.loads(metadata["progress"]))))
     log.info("Resuming after step %d.", progress.step)
     return progress
 
 
 def _passes(path: Path) -> bool:
-    """A damaged state is set aside."""
+    """Return whether a saved state is intact. If it is not, rename it to .damaged and warn."""
     if reason := find_damage(path, FORMAT_VERSION):
         path.replace(path.with_suffix(".damaged"))
         earlier = "the state before it" if saved_states(path.parents[1]) else "the first step"
@@ -143,7 +146,7 @@ def _without_damaged_finalists(folder: Path, progress: Progress) -> Progress:
     ]:
         log.warning("Warning: %s is damaged or gone, and is no finalist any more.", folder / CHECKPOINTS / name)
         del progress.shortlist[name], progress.checksums[name]
-        if not progress.shortlist:  # The present weights take its place.
+        if not progress.shortlist:  # Repeat the last evaluation, so that the present weights become a finalist.
             progress.evaluations -= 1
     return progress
 
@@ -164,7 +167,7 @@ def _state(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
 
 
 def _changing(trainer: Trainer) -> Iterator[tuple[str, Tensor]]:
-    """All but frozen weights, which building the draft restores."""
+    """Yield the draft's trainable parameters and its buffers. Building the draft restores the frozen weights."""
     yield from ((name, p) for name, p in trainer.drafter.named_parameters() if p.requires_grad)
     yield from trainer.drafter.named_buffers()
 

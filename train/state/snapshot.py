@@ -1,4 +1,4 @@
-"""What a run trains and is tested on, kept in its folder, so that a restart tokenises nothing and needs no cache."""
+"""Keeps a run's corpus and held-out prompts in its folder, so that a restart tokenises nothing and needs no cache."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ PROMPTS, CORPUS = "prompts.json", "corpus.safetensors"
 
 
 def keep_data(folder: Path, data: Data, inputs: str) -> None:
-    """All but the training prompts, whose place the corpus takes."""
+    """Write the selection and test prompts to prompts.json. The stored corpus stands in for the training prompts."""
     held = {name: list(map(asdict, getattr(data.splits, name))) for name in ("selection", "test")}
     kept = {"inputs": inputs, "key": data.key, "summary": data.summary} | held
     with suppress(TypeError, ValueError):  # A row may hold what JSON cannot, such as a date. It is then read again.
@@ -51,7 +51,7 @@ def _conversation(fields: dict[str, Any]) -> Conversation:
 
 
 class KeptDocuments(Lazy[Document]):
-    """Memory-mapped, so the ranks of a node share one copy."""
+    """Reads a run's stored documents from a memory-mapped file, so that the ranks of a node share one copy."""
 
     def __init__(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
