@@ -1,4 +1,4 @@
-"""The library: targets, drafters, objectives, data, engines and jobs. It knows neither Hydra nor W&B."""
+"""The library holds targets, drafters, objectives, data, engines and jobs. It knows neither Hydra nor W&B."""
 
 from distill import forwarding  # Importing it makes the released paths work.
 from distill.batch import Batch, Document, Prompt, shared_length

@@ -1,4 +1,4 @@
-"""Training documents, and batches of them packed into one row."""
+"""Defines training documents, and batches that pack them into one row of tokens."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -14,25 +14,25 @@ Prompt = tuple[int, ...]
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
-    """How many leading items all the sequences have in common."""
+    """Count the leading items that all the sequences have in common."""
     return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
 
 
 @dataclass(frozen=True)
 class Document:
-    """A prompt and the target's reply."""
+    """Holds one prompt and its reply, as token ids."""
 
     prompt: tuple[int, ...]
     reply: tuple[int, ...]
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        """What the target read: all but the reply's last token."""
+        """Return the tokens that the target read: the prompt, and all of the reply but its last token."""
         return self.prompt + self.reply[:-1]
 
     @property
     def anchors(self) -> range:
-        """The positions that a round can start from: each reply token that has a successor."""
+        """Return the positions that a round can start from: each reply token that has a successor."""
         return range(len(self.prompt), len(self.prompt) + len(self.reply) - 1)
 
     @property
@@ -42,6 +42,8 @@ class Document:
 
 @dataclass(frozen=True)
 class Batch:
+    """Holds documents packed end to end in one row, with the anchors to train from."""
+
     tokens: Tensor  # [length]
     labels: Tensor  # [length]: the token that follows
     positions: Tensor  # [length], from 0 in each document
@@ -54,7 +56,7 @@ class Batch:
     def pack(
         cls, documents: Sequence[Document], device: torch.device, anchors: Sequence[Sequence[int]] | None = None
     ) -> "Batch":
-        """`anchors` picks ascending positions in each document; the default is all of its anchors."""
+        """Pack documents into one row. `anchors` picks ascending positions in each; the default is all anchors."""
         chosen = list(anchors or [document.anchors for document in documents])
         lengths = [len(document.tokens) for document in documents]
         offsets = itertools.accumulate(lengths, initial=0)
@@ -79,13 +81,13 @@ class Batch:
         return replace(self, **changed)
 
     def chain(self, depth: int) -> tuple[Tensor, Tensor]:
-        """The index of token anchor + d, and whether its document reaches that far. Both [anchors, depth]."""
+        """Return the index of token anchor + d, and whether its document reaches that far. Both [anchors, depth]."""
         steps = torch.arange(depth, device=self.anchors.device)
         remaining = self.remaining[:, None]
         return self.anchors[:, None] + torch.minimum(steps, remaining - 1), steps < remaining
 
     def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
-        """`size` anchors at a time, and how many distinct tokens their chains hold, counted on the host."""
+        """Return slices of `size` anchors, each with the number of distinct positions in its chains, on the host."""
         spans, row = [], 0
         for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
             spans += [(row + position, row + min(position + depth, length)) for position in positions]
@@ -99,7 +101,7 @@ class Batch:
         return chunks
 
     def runs(self, size: int) -> Iterator[tuple[slice, slice]]:
-        """Up to `size` anchors of one document at a time: the rows before the last of them, and their indices."""
+        """Yield up to `size` anchors of a document at a time, as slices of their context and of `anchors`."""
         row = anchor = 0
         for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
             for first in range(0, len(positions), size):

@@ -1,4 +1,4 @@
-"""How the product reports to its user: the log, and the error that commands print without a traceback."""
+"""Defines the log, and the error that commands print without a traceback."""
 
 import logging
 
@@ -6,7 +6,7 @@ log = logging.getLogger("draftsmith")
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """Reports a mistake that the user can mend. The message names the cause and the fix."""
 
 
 def require(condition: object, message: str) -> None:
@@ -15,5 +15,5 @@ def require(condition: object, message: str) -> None:
 
 
 def first_line(error: BaseException) -> str:
-    """The part of a library's error that is worth quoting."""
+    """Return the first line of an error's message, for quoting, or its type's name if the message is empty."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -22,7 +22,7 @@ from distill.errors import UserError, first_line, require
 
 
 def digest(value: Any) -> str:
-    """A stable key for anything that JSON can hold."""
+    """Return a stable hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
@@ -54,7 +54,7 @@ def atomic(path: Path) -> Iterator[Path]:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
-            for file in (scratch, *scratch.rglob("*")):  # Or a node that dies could leave the name without the content.
+            for file in (scratch, *scratch.rglob("*")):  # Sync, or a crash could leave the name without the content.
                 if file.is_file():
                     with file.open("rb") as written:
                         os.fsync(written.fileno())
@@ -68,6 +68,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a full disk or quota inside the block into a `UserError` that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -78,7 +79,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def remove_leftovers(folder: Path, older_than: float = 0) -> None:
-    """What `atomic` was writing when its job was killed. Another job's may still grow, unless they are old."""
+    """Delete the scratch files of killed jobs. `older_than`, in seconds, spares those that a live job may still use."""
     for path in folder.glob(".*"):
         if re.fullmatch(r"\.([0-9a-f]{32}\.(partial|replaced)|tmp[0-9A-Za-z]{6})", path.name):  # Or safetensors' own.
             with suppress(OSError):
@@ -117,7 +118,7 @@ def save_with_checksum(path: Path, tensors: dict[str, Tensor], metadata: dict[st
 
 
 def find_damage(path: Path, newest_format: int) -> str | None:
-    """Why the file is not whole, if it is not."""
+    """Return why a file from `save_with_checksum` is damaged, or None if it is whole."""
     try:
         with safe_open(path, "pt") as file:
             metadata = dict(file.metadata() or {})

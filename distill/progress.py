@@ -1,4 +1,4 @@
-"""Progress bars with time left, which also work in a batch job's log."""
+"""Shows progress bars with the time left, in a terminal or in a batch job's log."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""One sampling setting for reply generation, the loss and evaluation."""
+"""Samples tokens in the same way for reply generation, the loss and evaluation."""
 
 import math
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from distill.errors import require
 
 @dataclass
 class Sampling:
+    """Holds the settings that turn logits into a distribution. A temperature of 0 means greedy decoding."""
+
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
@@ -26,7 +28,7 @@ class Sampling:
         return self.temperature == 0
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """[rows, vocabulary], warped in the order of transformers' `generate`. Not for greedy decoding."""
+        """Return probabilities [rows, vocabulary], warped in the order of transformers' `generate`. Not if greedy."""
         scores = logits.float() / self.temperature
         if self.top_k:
             scores = TopKLogitsWarper(self.top_k)(None, scores)
@@ -36,20 +38,20 @@ class Sampling:
 
 
 def argmax(logits: Tensor) -> Tensor:
-    """Over the last dimension. On a CPU, NumPy's is vectorised and torch's is not."""
+    """Return the argmax over the last dimension. On a CPU it uses NumPy's, which unlike torch's is vectorised."""
     if logits.is_cpu and logits.dtype == torch.float32:
         return torch.as_tensor(logits.detach().numpy().argmax(-1))
     return logits.argmax(-1)
 
 
 def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """A token per row of weights [rows, vocabulary], which need not sum to 1, from uniforms [rows] in [0, 1)."""
+    """Draw a token per row of weights [rows, vocabulary], which need not sum to 1, using uniforms [rows] in [0, 1)."""
     cumulative = weights.cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)[:, 0]
 
 
 class Sampler:
-    """A sampling setting with a random stream of its own, so that decoding never disturbs training's."""
+    """Draws tokens from a random stream of its own, so that decoding never disturbs training's stream."""
 
     def __init__(self, sampling: Sampling, seed: int = 0, device: torch.device | str = "cpu") -> None:
         self.sampling = sampling
@@ -59,21 +61,21 @@ class Sampler:
         return torch.rand(count, generator=self._generator, device=self._generator.device, dtype=torch.float64)
 
     def pick(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A token per row, and the probabilities that it was really drawn from (None when greedy)."""
+        """Pick a token per row, and return it with the probabilities that it was drawn from (None when greedy)."""
         if self.sampling.greedy:
             return argmax(logits), None
         probabilities = self.sampling.probabilities(logits)
         return draw(probabilities, self.uniforms(len(logits))), probabilities
 
     def coins(self, chances: Tensor) -> list[bool]:
-        """True with each of the chances [count]; always, where one is 1 or more."""
+        """Flip a coin for each of the chances [count]. A chance of 1 or more always gives True."""
         return (self.uniforms(len(chances)) < chances).tolist()
 
     def choice(self, weights: Tensor) -> int:
-        """An index, in proportion to weights [vocabulary]."""
+        """Draw one index, in proportion to weights [vocabulary]."""
         return int(draw(weights[None], self.uniforms(1)))
 
     def distinct(self, probabilities: Tensor, count: int) -> Tensor:
-        """[rows, count]: successive draws without replacement. Tokens of probability 0 come last."""
+        """Draw tokens [rows, count] in turn, without replacement. Tokens of probability 0 come last."""
         waits = torch.empty_like(probabilities, dtype=torch.float64).exponential_(generator=self._generator)
         return (probabilities / waits.clamp(min=1e-300)).topk(count).indices

@@ -1,4 +1,4 @@
-"""Helpers for tokens and users' text: finding loops, and showing text to people safely."""
+"""Finds loops in tokens, and prepares users' text so that it is safe to show or publish."""
 
 import itertools
 import re
@@ -14,7 +14,7 @@ _REPEATS, _TOKENS = 3, 32
 
 
 def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]:
-    """The text of ids, cut after each of `ends` tokens. A character that spans a cut goes to the later piece."""
+    """Decode ids into pieces that end after each of `ends` tokens. A character across a cut goes to the later one."""
     whole = tokenizer.decode(list(ids))
     cuts = [0]
     for end in ends:
@@ -23,12 +23,12 @@ def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]
 
 
 def printable(text: object) -> str:
-    """Control characters spelt out, so that they cannot drive a terminal."""
+    """Escape the control characters in a text, so that they cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def without_prose(value: Any) -> Any:
-    """Settings for files that get published: switches and single words stay, and other text becomes its hash."""
+    """Replace the text in settings by its hash, for files that get published. Switches and single words stay."""
     if isinstance(value, dict):
         return {key: without_prose(part) for key, part in value.items()}
     if isinstance(value, list):
@@ -38,7 +38,7 @@ def without_prose(value: Any) -> Any:
 
 
 def loops(tokens: Sequence[int]) -> bool:
-    """Whether some span stands at least three times in a row, over at least 32 tokens."""
+    """Return whether some span occurs at least three times in a row, covering at least 32 tokens."""
     ids = np.asarray(tokens)
     for period in range(1, len(ids) // _REPEATS + 1):
         breaks = np.flatnonzero(np.r_[True, ids[period:] != ids[:-period], True])

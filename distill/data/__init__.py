@@ -1,4 +1,4 @@
-"""Prompts: reading, rendering and splitting. Training and evaluation share this code."""
+"""Reads, renders and splits prompts. Training and evaluation share this code."""
 
 from distill.data.conversation import Chat, Conversation, Turn
 from distill.data.readers import Source, files_of

@@ -1,4 +1,4 @@
-"""A chat template's text: what a server builds for a turn, and what the model writes after it."""
+"""Applies a chat template, to get the text that a server builds for a turn and the text that the model writes next."""
 
 import functools
 import re
@@ -22,17 +22,19 @@ _OPEN, _CLOSE = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class Template:
+    """Renders the prompts and replies of a chat as text, with a chat template and its arguments."""
+
     tokenizer: Any
     options: dict[str, Any] = field(default_factory=dict)
     text: str | None = None  # In place of the tokenizer's own.
 
     @cached_property
     def source(self) -> str:
-        """Empty for a base model."""
+        """Return the template's Jinja source, which is empty for a base model."""
         return str(self.text or self.tokenizer.chat_template or "")
 
     def applies(self, chat: Chat) -> bool:
-        """Not to a base model, a completion request, or text that has been through the template already."""
+        """Return whether a chat needs the template. Base models, completion requests and templated text do not."""
         if chat.raw or not self.source:
             return False
         first, (opening, ending) = chat.messages[0]["content"].strip(), self._frame
@@ -42,13 +44,13 @@ class Template:
         return not templated
 
     def prompt(self, chat: Chat, count: int) -> str:
-        """What the model reads after `count` messages."""
+        """Render the first `count` messages as the text that the model reads before it replies."""
         if self.applies(chat):
             return self._render(chat, chat.messages[:count], True)
         return "\n\n".join(message["content"] for message in chat.messages[:count])
 
     def reply(self, chat: Chat, count: int) -> str:
-        """The next message as the model wrote it, with all that the template closes it with."""
+        """Render message `count` as the model wrote it, including the text that the template closes it with."""
         history, message = chat.messages[:count], chat.messages[count]
         if not self.applies(chat):
             return message["content"]
@@ -60,18 +62,18 @@ class Template:
             return _unfinished(prompt, message)
         whole, start = self._render(chat, [*history, message], False), len(prompt)
         if not whole.startswith(prompt):
-            # The template writes a finished turn otherwise than a live one, so a mark shows where the reply begins.
+            # The template renders finished and live turns differently, so a mark shows where the reply begins.
             marked = self._render(chat, [*history, {"role": "assistant", "content": _MARK}], False)
             start = shared_length(marked.partition(_MARK)[0], whole)
         return self._with_reasoning(prompt, whole[start:], message)
 
     def around_user(self) -> tuple[str, str]:
-        """What comes before and after the first user turn's own text."""
+        """Return the text that the template puts before and after the content of the first user turn."""
         before, _, after = self._render(Chat([]), [{"role": "user", "content": _MARK}], True).partition(_MARK)
         return before, after
 
     def between_turns(self) -> tuple[str, str]:
-        """What leads from a reply to the user's next text, and from any user's text towards a reply."""
+        """Return the template's text from a reply to the next user's content, and from that towards a reply."""
         turns = [{"role": role, "content": _MARK} for role in ("user", "assistant", "user")]
         with suppress(BadRow, ValueError):
             _, asked, answered, live = self._render(Chat([]), turns, True).split(_MARK)
@@ -80,7 +82,7 @@ class Template:
 
     @cached_property
     def _frame(self) -> tuple[str, str]:
-        """The special token that a rendered prompt begins with, and the text that it ends with."""
+        """Return the special token that a rendered prompt begins with, and the text that it ends with."""
         with suppress(BadRow):
             before, after = self.around_user()
             return next(filter(before.startswith, map(str, self.tokenizer.get_added_vocab())), ""), after.strip()
@@ -98,7 +100,7 @@ class Template:
         return written
 
     def _render(self, chat: Chat, messages: list[Message], live: bool) -> str:
-        """Where the template refuses the messages, try the forms that such templates take."""
+        """Apply the template. If it refuses, retry with tool arguments as text, without a system turn, or both."""
         options = self.options | chat.options | {"tools": chat.tools, "add_generation_prompt": live, "tokenize": False}
         options["chat_template"] = _undated(self.tokenizer.get_chat_template(self.text, chat.tools))
         messages, refusal = [self._public(message) for message in messages], None
@@ -121,12 +123,12 @@ class Template:
 
 @functools.cache
 def _undated(template: str) -> str:
-    """In the text, since transformers lets no function through to a template."""
+    """Fix the date in a template by editing its source, since transformers lets no function through to it."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)
 
 
 def _unfinished(prompt: str, message: Message) -> str:
-    """A reply that was cut off, perhaps inside its reasoning, which a template would close."""
+    """Render a reply that was cut off, perhaps in its reasoning, without the template, which would close it."""
     text, reasoning = message["content"], message.get(REASONING[0])
     if reasoning:
         text = f"{_OPEN}\n{reasoning.lstrip()}" + (f"\n{_CLOSE}\n\n{text.lstrip()}" if text else "")
@@ -134,7 +136,7 @@ def _unfinished(prompt: str, message: Message) -> str:
 
 
 def as_request(chat: Chat) -> Chat:
-    """With its messages as an OpenAI server takes them."""
+    """Return the chat with its messages in the form that an OpenAI server takes."""
     plain = [{k: v for k, v in m.items() if not k.startswith("_") and k not in REASONING[1:]} for m in chat.messages]
     return replace(chat, messages=_with_text_arguments(plain))
 
@@ -149,7 +151,7 @@ def _with_text_arguments(messages: list[Message]) -> list[Message]:
 
 
 def _without_system(messages: list[Message]) -> list[Message]:
-    """Its text goes before the next user turn's."""
+    """Move the text of each system message to the start of the next user turn."""
     kept, waiting = [], []
     for message in messages:
         if message["role"] == "system":

@@ -1,4 +1,4 @@
-"""A row of any shape, in the one form that training and evaluation use."""
+"""Defines the one form in which training and evaluation see a row of data, whatever shape it came in."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ class Chat:
 
     @property
     def openings(self) -> list[int]:
-        """Where a reply begins: the numbers of messages after which a server was, or would be, asked."""
+        """Return where each reply begins, as the number of messages after which a server was, or would be, asked."""
         roles = [*(message["role"] for message in self.messages), "assistant"]
         first = roles.index("user") if "user" in roles else len(roles)
         return [i for i in range(first + 1, len(roles)) if roles[i] == "assistant" != roles[i - 1]]
@@ -27,12 +27,12 @@ class Chat:
 class Turn(NamedTuple):
     prompt: Prompt
     reply: tuple[int, ...] | None = None  # As logged.
-    chat: Chat | None = None  # That the prompt was rendered from.
+    chat: Chat | None = None  # The chat that the prompt was rendered from.
 
 
 @dataclass(frozen=True)
 class Conversation:
-    prompt: Prompt  # Of its last turn whose context is known. Evaluation starts here.
+    prompt: Prompt  # That of the last turn whose context is known. Evaluation starts here.
     content: Chat | tuple[Turn, ...] = ()  # Turns, if the row held token ids.
     category: str | None = None
     source: str | None = None

@@ -1,4 +1,4 @@
-"""Rows from JSON: a value per line, one array, or indented values one after another."""
+"""Reads rows from JSON that holds a value per line, one array, or indented values one after another."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _BETWEEN = re.compile(r"[\s,\ufeff]*")
 
 
 def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
-    """Numbered lines. Only CR and LF end one, and one past the limit is never held whole."""
+    """Yield numbered lines, which only CR and LF end. One over the limit is a `BadRow`, and is never held whole."""
     for number, line in enumerate(iter(lambda: file.readline(rows.MAX_CHARACTERS + 1), ""), 1):
         if len(line) <= rows.MAX_CHARACTERS or line.endswith("\n"):
             yield number, line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
@@ -33,7 +33,7 @@ def read_json_rows(file: TextIO, head: str, name: str, fields: Collection[str]) 
 
 
 def _wrapped(value: Any, own: set[str]) -> list[Any]:
-    """The rows that an object holds, unless it has `own` fields and so is a row itself."""
+    """Return the rows that a wrapper object holds, or none if it has `own` fields and so is a row itself."""
     keys = [key for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
     if len(keys) != 1 or not own.isdisjoint(map(field_name, value)):
         return []
@@ -63,7 +63,7 @@ def _parse(line: str) -> Any:
 
 
 def _values(file: TextIO, name: str, in_array: bool) -> Rows:
-    """Decodes value by value, so that the file need not fit in memory."""
+    """Yield JSON values with their line numbers, decoding one at a time so that the file need not fit in memory."""
     decoder, text, at, line, ended, opened = json.JSONDecoder(), "", 0, 1, False, False
     while True:
         start = next(_BETWEEN.finditer(text, at)).end()

@@ -52,7 +52,7 @@ def message_of(value: Any) -> Message:
 
 
 def text_of(content: Any) -> str:
-    """Parts are joined by line breaks, as vLLM does."""
+    """Return a message's content as text. Parts are joined by line breaks, as in vLLM."""
     if isinstance(content, list):
         return "\n".join(map(text_of, content))
     if isinstance(content, dict):
@@ -68,7 +68,7 @@ def as_json(value: Any) -> str:
 
 
 def _are_parts(content: Any) -> bool:
-    """As against a tool's own structured result."""
+    """Return whether content consists of text or media parts, rather than being a tool's structured result."""
     parts = content if isinstance(content, list) else [content]
     return bool(parts) and all(isinstance(p, dict) and p.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS) for p in parts)
 
@@ -86,7 +86,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """Servers hand the template parsed arguments. Those that do not parse stay text."""
+    """Normalise a tool call, with its arguments parsed as servers do. Arguments that do not parse stay text."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")
@@ -95,7 +95,7 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def logged_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[Message]:
-    """One that failed, was streamed or is unreadable is none. `fields` are those beside it."""
+    """Return a logged reply's messages; none if it failed, was streamed or is unreadable. `fields` lie beside it."""
     response, body = unpacked(reply), _body(reply)
     holders = fields, response if isinstance(response, dict) else {}
     if any(re.match(r"[45]\d\d\b", str(holder.get(key))) for holder in holders for key in ("status", "status_code")):
@@ -116,14 +116,14 @@ def logged_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[M
 
 
 def is_completion(reply: Any) -> bool:
-    """Whether this is a response of the completions API, which applies no template."""
+    """Return whether a reply is a response of the completions API, which applies no template."""
     choices = _body(reply).get("choices")
     listed = choices if isinstance(choices, list) else []
     return any(isinstance(choice, dict) and "text" in choice and "message" not in choice for choice in listed)
 
 
 def reply_of(choice: Any) -> Message:
-    """From a choice of an OpenAI response, chat or completion."""
+    """Convert a choice of an OpenAI chat or completion response to an assistant message."""
     message = choice.get("message", {"content": choice.get("text")}) if isinstance(choice, dict) else None
     if not isinstance(message, dict):
         raise BadRow("the response holds no message")

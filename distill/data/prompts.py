@@ -22,17 +22,17 @@ _HOPELESS = 2000  # A source whose first so many rows are all bad is not read to
 
 
 class Entry(NamedTuple):
-    """What splitting needs to know of a conversation."""
+    """Holds what splitting needs to know about a conversation."""
 
-    key: str  # Of its content.
-    history: tuple[int, ...]  # A running hash of its user turns, and at last of its system prompt.
+    key: str  # A hash of its content.
+    history: tuple[int, ...]  # A running hash of its user turns, and lastly of its system prompt.
     source: int
     category: str | None
 
 
 @dataclass
 class Reading:
-    """The distinct conversations of some sources, in their order, and what became of the other rows."""
+    """Holds the distinct conversations of some sources, in their order, and counts the rows that were rejected."""
 
     conversations: Spool[Conversation] = field(default_factory=Spool)
     entries: list[Entry] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Reading:
 def read_prompts(
     sources: Sequence[Source], renderer: Renderer, logged: bool = False, max_bad_share: float = 0.5
 ) -> Reading:
-    """With `logged`, a row must hold a reply, and rows that differ only in it are distinct."""
+    """Read the sources' distinct conversations. With `logged`, a row needs a reply, which also tells rows apart."""
     reading, seen, categories = Reading(), set(), dict[str | None, str | None]()
     for number, source in enumerate(sources):
         read, bad, first = 0, 0, ""
@@ -66,7 +66,7 @@ def read_prompts(
                 reading.rejected["duplicate"] += 1
             else:
                 seen.add(key)
-                category = categories.setdefault(result.category, result.category)  # One string for all.
+                category = categories.setdefault(result.category, result.category)  # Rows share one string.
                 reading.conversations.append(result)
                 reading.entries.append(Entry(key, _history(result, renderer), number, category))
                 reading.shortened += shortened
@@ -83,7 +83,7 @@ def read_prompts(
 
 
 def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, Conversation | BadRow, bool]]:
-    """Each row's place, its conversation, and whether that lost turns."""
+    """Yield each row's place, its conversation or `BadRow`, and whether the conversation lost turns."""
     limited = itertools.islice(read_rows(source), source.max_rows)
     rows = iter(progress("Reading prompts", limited, unit=" rows", delay=5))
     while batch := list(itertools.islice(rows, _BATCH)):
@@ -116,10 +116,10 @@ def _key(conversation: Conversation, logged: bool) -> str:
 
 
 def _history(conversation: Conversation, renderer: Renderer) -> tuple[int, ...]:
-    """Replies are left out, and the system prompt comes last: logs strip the first, and date the second."""
+    """Hash the user's turns cumulatively, then the system prompt, which logs date. Skip replies, which logs strip."""
     content, running, hashes = conversation.content, hashlib.blake2b(digest_size=8), []
     said, system = renderer.said(conversation)
-    # The later steps of an agent's trace differ in their system prompts, and are still no other conversations.
+    # The later steps of an agent's trace differ in their system prompts, yet belong to the same conversation.
     is_continued = isinstance(content, Chat) and len(content.openings) > 1
     for text in (*(" ".join(turn.split()) for turn in said), "[]" if is_continued else system):
         running.update(text.encode(errors="replace") + b"\0")

@@ -1,4 +1,4 @@
-"""Rows from a source: a file of any kind, a folder, a glob or a hub data set."""
+"""Reads rows from a source, which is a file of any kind, a folder, a glob or a hub data set."""
 
 import bz2
 import codecs
@@ -49,7 +49,7 @@ class Source:
 
 
 def read_rows(source: Source) -> Iterator[tuple[str, Any]]:
-    """Each row with its place, for messages. A row that does not parse comes as a `BadRow`."""
+    """Iterate over a source's rows, each with its place for error messages. One that does not parse is a `BadRow`."""
     if (paths := files_of(source)) is None:
         return ((f"{source.path} row {number}", row) for number, row in _hub(source))
     _announce(Path(source.path).expanduser(), paths)
@@ -58,7 +58,7 @@ def read_rows(source: Source) -> Iterator[tuple[str, Any]]:
 
 
 def files_of(source: Source) -> list[Path] | None:
-    """None for a hub data set."""
+    """List the data files of a source, or return None if it is a hub data set."""
     path = Path(source.path).expanduser()
     if path.is_file():
         return [path]
@@ -88,7 +88,7 @@ def _some(paths: list[Path]) -> str:
 
 
 def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
-    """A folder with files of several splits, such as a copy of a hub data set, gives only the one asked for."""
+    """Keep only the files of `split` if a folder holds several splits, as a copy of a hub data set does."""
     words = {path: set(re.split(r"[^a-z]+", str(path.relative_to(root)).lower())) for path in paths}
     splits = sorted(_SPLITS & set().union(*words.values()))
     if len(splits) < 2:
@@ -111,7 +111,7 @@ def _files_in(root: Path) -> list[Path]:
 
 
 def _suffix(path: Path) -> str:
-    """Before any that log rotation and gzip have added."""
+    """Return a file's suffix, ignoring any that log rotation and gzip have added."""
     return Path(re.sub(r"([.-][0-9][0-9_-]*)?(\.gz)?$", "", path.name.lower())).suffix
 
 
@@ -194,7 +194,7 @@ def _numbered(rows: Iterable[Any]) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all others, as nulls, and a template would print them."""
+    """Drop null fields. Arrow gives each object the keys of all others, as nulls, and a template would print them."""
     if isinstance(value, bytes):  # Some writers do not mark text as such.
         return value.decode(errors="surrogateescape")
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""From a conversation to token ids: each turn's context as a server would build it, then the reply."""
+"""Turns a conversation into token ids: each turn's context as a server would build it, then the reply."""
 
 import bisect
 import re
@@ -23,8 +23,10 @@ class _TooLong(BadRow):
 
 @dataclass(frozen=True)
 class Renderer:
+    """Tokenises the prompts and logged replies of conversations, and keeps each prompt within `max_tokens`."""
+
     template: Template
-    max_tokens: int  # Of a prompt.
+    max_tokens: int
     stop_tokens: frozenset[int]
 
     @property
@@ -33,11 +35,11 @@ class Renderer:
 
     @property
     def key(self) -> str:
-        """Of the template and its arguments."""
+        """Return a hash of the template and its arguments."""
         return digest([self.template.source, self.template.options])
 
     def conversations(self, contents: Sequence[Chat | tuple[Turn, ...] | BadRow]) -> list[Conversation | BadRow]:
-        """Each up to its last turn that fits. Many at once, since the tokenizer then uses every core."""
+        """Render each row up to its last turn that fits. Taking many at once lets the tokenizer use every core."""
         texts: dict[int, str] = {}
         for index, content in enumerate(contents):
             with suppress(BadRow):  # It is raised again below.
@@ -60,7 +62,7 @@ class Renderer:
         return results
 
     def turns(self, conversation: Conversation, logged: bool = False) -> Iterator[Turn]:
-        """The turns to learn from; if `logged`, those with a reply on record."""
+        """Yield the turns to learn from. With `logged`, yield only those that have a logged reply."""
         chat = conversation.content
         if not isinstance(chat, Chat):
             yield from (turn for turn in chat or [Turn(conversation.prompt)] if turn.reply or not logged)
@@ -79,7 +81,7 @@ class Renderer:
                 yield Turn(prompt, reply, replace(chat, messages=chat.messages[:count], pending=()))
 
     def require_reply(self, conversation: Conversation) -> None:
-        """That its last logged reply can be learnt from."""
+        """Raise `BadRow` unless the conversation has a logged reply, and its last one is long enough to train on."""
         chat, reply = conversation.content, None
         if not isinstance(chat, Chat):
             reply = chat[-1].reply
@@ -93,7 +95,7 @@ class Renderer:
             raise BadRow("no supervised token: the rendered reply has fewer than two")
 
     def follow(self, conversation: Conversation, reply: Sequence[int]) -> Conversation | None:
-        """The next turn, after the model's own reply. None if there is none that can be rendered."""
+        """Append the model's own reply and the next user turn. Return None if there is no turn that can be rendered."""
         chat = conversation.content
         if not isinstance(chat, Chat) or not chat.pending:
             return None
@@ -115,7 +117,7 @@ class Renderer:
         return ids
 
     def reply(self, chat: Chat, count: int, prompt: Prompt) -> tuple[int, ...]:
-        """The ids of message `count`, up to its end token. One that was cut off gets none."""
+        """Tokenise message `count` as a reply, up to its stop token. A reply that was cut off gets no stop token."""
         ids = self.continuation(prompt, self.template.reply(chat, count))
         if not self.template.applies(chat):
             ids += self.end_of_turn
@@ -123,21 +125,21 @@ class Renderer:
         return ids[: end if chat.messages[count].get(CUT_OFF) else end + 1]
 
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
-        """Alone, some tokenizers would begin the text with a space; joined, they may merge across the boundary."""
+        """Tokenise text as it follows a prompt. Alone, it may gain a leading space; joined, tokens may merge."""
         ending = self.tokenizer.decode(list(prompt[-8:]))
         before, joint = self._plain(ending), self._plain(ending + _whole(text))
         return joint[len(before) :] if joint[: len(before)] == before else self._plain(text)
 
     @cached_property
     def end_of_turn(self) -> tuple[int, ...]:
-        """The stop token that closes a reply, if the template has one."""
+        """Return the stop token that closes a reply, or an empty tuple if the template has none."""
         if not self.template.source:
             return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
         chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         return tuple(token for token in self.reply(chat, 1, self.prompt(chat, 1)) if token in self.stop_tokens)
 
     def said(self, conversation: Conversation) -> tuple[list[str], str]:
-        """The user's turns and the system's text, also of a row that came as ids or through the template already."""
+        """Return the user's turns and the system's text, even for a row that came as ids or already templated."""
         chat = conversation.content
         if isinstance(chat, Chat) and (self.template.applies(chat) or not self._user_turn):
             system = str([m["content"] for m in chat.messages if m["role"] in ("system", "developer")])
@@ -188,7 +190,7 @@ class Renderer:
         return len(self.tokenizer)
 
     def _encode(self, chat: Chat, text: str) -> Prompt:
-        """A template writes any BOS itself. Other text gets the tokenizer's, unless it has one."""
+        """Tokenise a prompt. A template writes any BOS itself; other text gets the tokenizer's, unless it has one."""
         if self.template.applies(chat) or text.startswith(self.tokenizer.bos_token or "\0"):
             return self._plain(text)
         return tuple(self.tokenizer.encode(text, verbose=False))

@@ -1,4 +1,4 @@
-"""What all readers share: the row that cannot be used, and the limits on a row."""
+"""Holds what all readers share: the error for an unusable row, the limits on a row, and helpers for its fields."""
 
 import json
 import math
@@ -12,7 +12,7 @@ Rows = Iterator[tuple[int, Any]]  # Each with its line or row number. One that d
 
 
 class BadRow(Exception):
-    """A row that cannot be used. Its message is the reason under which data.json counts it."""
+    """Marks a row that cannot be used. Its message is the reason under which data.json counts it."""
 
     def __init__(self, reason: str, fix: str = "") -> None:
         super().__init__(reason)
@@ -39,12 +39,12 @@ def require_shallow(value: Any) -> None:
 
 
 def field_name(name: object) -> str:
-    """A key or a column's title, whatever its letter case and spacing."""
+    """Normalise a key or a column's title to lower case, with underscores for spaces."""
     return "_".join(str(name).lower().split())
 
 
 def unpacked(value: Any) -> Any:
-    """The value inside a string of JSON, which is how tables and logs hold lists. It may be encoded twice."""
+    """Decode a list or object that a table or log holds as a JSON string, even twice. Return other values as is."""
     inner = value
     for _ in range(2):
         if isinstance(inner, str) and inner.lstrip()[:1] in ("[", "{", '"'):
@@ -61,5 +61,5 @@ def unpacked(value: Any) -> Any:
 
 
 def is_null(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
+    """Return whether a value is missing: None, or the NaN that pandas writes for it."""
     return value is None or (isinstance(value, float) and math.isnan(value))

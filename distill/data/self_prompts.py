@@ -1,4 +1,4 @@
-"""Prompts from no data: given the opening of a user turn, a chat model writes what a user might ask (Magpie)."""
+"""Writes prompts without data: given the opening of a user turn, a chat model writes what a user might ask (Magpie)."""
 
 import json
 import re
@@ -59,12 +59,12 @@ class SelfPrompts:
             tokens = min(_MAX_TOKENS, self.renderer.max_tokens - len(self.prefix))
             writer = ReplyWriter(target, _SAMPLING, tokens, int(digest([self.seed, first])[:15], 16), stops=self.ends)
             written = progress("Attempts", writer.write([self.prefix] * size), total=size, leave=False)
-            # By hash, since the order of finishing would favour short prompts.
+            # Sort by hash, since the order of finishing would favour short prompts.
             write_json(path, {"ids": sorted((document.reply for document, _ in written), key=digest)})
         return read_json(path)["ids"]
 
     def _texts(self, attempts: list[list[int]]) -> Iterator[str]:
-        """Of those that the model ended itself, and that are plain text."""
+        """Yield the text of each attempt that the model ended itself, and that is plain text."""
         for *ids, last in attempts:
             text = self.renderer.tokenizer.decode(ids)
             end = text.find(self.ending) if self.ending else -1
@@ -75,7 +75,7 @@ class SelfPrompts:
 
 
 def _is_new(text: str, seen: set[tuple[str, ...]]) -> bool:
-    """Whether enough of its runs of words are in no earlier prompt. If so, they are recorded."""
+    """Return whether enough of a text's word n-grams are in no earlier prompt, and if so add them to `seen`."""
     words = re.findall(r"\w+", text.casefold())
     shingles = {tuple(words[start : start + _SHINGLE]) for start in range(max(1, len(words) - _SHINGLE + 1))}
     new = bool(words) and len(shingles & seen) <= _MAX_OVERLAP * len(shingles)

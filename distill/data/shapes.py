@@ -31,13 +31,13 @@ Content = Chat | tuple[Turn, ...]
 
 
 def prompt_fields(field_map: Mapping[str, str]) -> set[str]:
-    """The names of the columns that could hold a prompt."""
+    """Return the names of the columns that could hold a prompt."""
     mapped = {field_name(field_map[name]) for name in _PROMPTS if name in field_map}
     return mapped or {"input", *_ENVELOPES, *(alias for name in _PROMPTS for alias in FIELDS[name])}
 
 
 def parse(row: Any, field_map: Mapping[str, str]) -> tuple[Content, str | None]:
-    """A row's content and category."""
+    """Return a row's content and category, or raise `BadRow`."""
     if isinstance(row, BadRow):
         raise row
     require_shallow(row)
@@ -61,7 +61,7 @@ def _named(row: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _opened(fields: dict[str, Any]) -> dict[str, Any]:
-    """With the request's own fields on top, if the row is an envelope."""
+    """Merge the request's fields over the row's own, if the row is an envelope around a request."""
     for name in _ENVELOPES:
         if isinstance(inner := unpacked(fields.get(name)), dict) and prompt_fields({}) & _named(inner).keys():
             return fields | _opened(_named(inner))
@@ -69,7 +69,7 @@ def _opened(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _recognised(fields: dict[str, Any], outer: dict[str, Any], field_map: Mapping[str, str]) -> dict[str, Any]:
-    """The row's fields by our names."""
+    """Return the row's fields under the names in `FIELDS`, found by the field map or by their aliases."""
     found, mapped = {}, any(name in field_map for name in _PROMPTS)
     # A prompt under one of its usual names keeps its input.
     displaced = _PROMPTS if field_name(field_map.get("prompt", "")) in FIELDS["prompt"] else (*_PROMPTS, "input")
@@ -92,7 +92,7 @@ def _recognised(fields: dict[str, Any], outer: dict[str, Any], field_map: Mappin
 
 
 def _at(fields: dict[str, Any], path: str) -> Any:
-    """A field by its name, or by a dotted path such as request.texts.0."""
+    """Look up a field by its name, or by a dotted path such as request.texts.0."""
     if field_name(path) in fields:
         return fields[field_name(path)]
     value: Any = fields
@@ -104,7 +104,7 @@ def _at(fields: dict[str, Any], path: str) -> Any:
 
 
 def _above(fields: dict[str, Any], path: str) -> dict[str, Any]:
-    """The fields of the objects that a dotted path leads through."""
+    """Collect the fields of the objects that a dotted path leads through."""
     keys = path.split(".")
     found: dict[str, Any] = {}
     for count in range(1, len(keys)):
@@ -149,7 +149,7 @@ def _content(found: dict[str, Any], fields: dict[str, Any], is_request: bool) ->
 
 
 def _flag(value: Any) -> Any:
-    """A spreadsheet's FALSE is text, and a template would take it for true."""
+    """Convert text such as a spreadsheet's FALSE to a bool, since a template would take any text for true."""
     return {"true": True, "1": True, "false": False, "0": False}.get(field_name(value), value)
 
 
@@ -177,7 +177,7 @@ def _said(role: str, content: Any) -> Message:
 
 
 def _history(fields: dict[str, Any]) -> list[Message]:
-    """Alpaca's earlier turns, as pairs."""
+    """Convert Alpaca's `history` field, which holds earlier turns as pairs, to messages."""
     pairs = unpacked(fields.get("history", []))
     if not isinstance(pairs, list) or not all(
         isinstance(p, dict) or (isinstance(p, list) and len(p) == 2) for p in pairs

@@ -32,7 +32,7 @@ class Splits:
 class Data:
     splits: Splits
     summary: dict[str, Any]  # The content of data.json.
-    key: str = ""  # Of the content of the training and selection prompts.
+    key: str = ""  # A hash of the training and selection prompts.
 
 
 def split_data(
@@ -82,7 +82,7 @@ class Parts(NamedTuple):
 
 
 def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
-    """Hold out conversations of each source; for the test also when `test` replaces them, for a later evaluation.
+    """Split rows by conversation, per source. A test part is held out even with `test`, for a later evaluation.
 
     The order comes from what the users said alone. So no seed, limit, template or shuffled file moves a training
     prompt into the test, and runs that differ in those share their replies.
@@ -100,7 +100,7 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     fault = f"The data holds {len(places)} distinct conversations, and splitting a source takes at least 3."
     require(max(sizes.values(), default=0) >= 3, f"{fault} Add prompts.")
     held = {source: min(1000, max(1, n // 20, min(8, n // 5))) if n >= 3 else 0 for source, n in sizes.items()}
-    # Those in `test` go only now, so that they move no other conversation across a boundary.
+    # Rows that `test` holds are dropped last, so that they move no other conversation across a boundary.
     kept = [index for index in order if families[index] not in taken]
     parts = Parts([], [], [], len(order) - len(kept))
     for index in kept:
@@ -116,10 +116,9 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
 
 
 def _families(entries: Sequence[Entry]) -> list[int]:
-    """For each row, a name that it shares with all rows that repeat its history.
+    """Return an id for each row, which it shares with all rows that repeat its history.
 
-    An opening that a great many rows continue differently, such as few-shot examples, is no history: like a system
-    prompt, it may stand in every split.
+    An opening that very many rows continue differently (few-shot examples) is no history, and may be in any split.
     """
     steps = itertools.chain.from_iterable(step for entry in entries for step in itertools.pairwise(entry.history))
     parents, children = np.fromiter(steps, np.uint64).reshape(-1, 2).T
@@ -130,7 +129,7 @@ def _families(entries: Sequence[Entry]) -> list[int]:
 
 
 def evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
-    """Take turns among the sources, and within each among its categories."""
+    """Choose up to `limit` rows, taking turns among the sources, and within each source among its categories."""
     slices: defaultdict[int, defaultdict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index in indices:
         slices[entries[index].source][entries[index].category].append(index)
@@ -144,7 +143,7 @@ def _in_turn(groups: Iterable[Iterable[int]]) -> Iterator[int]:
 def mix(
     indices: Sequence[int], entries: Sequence[Entry], weights: Sequence[float | None], limit: int | None
 ) -> list[int]:
-    """With no weights, all rows alike. With weights, sources that run short repeat until the last has been used."""
+    """Mix the sources' rows by weight, repeating short sources until all are used. With no weights, keep the order."""
     if all(weight is None for weight in weights):
         return list(indices[:limit])
     sources = defaultdict(list)

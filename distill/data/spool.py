@@ -1,4 +1,4 @@
-"""Lists that live in a temporary file, so that memory does not grow with the data."""
+"""Provides lists that live in a temporary file, so that memory does not grow with the data."""
 
 import os
 import pickle
@@ -12,8 +12,6 @@ T = TypeVar("T")
 
 
 class Lazy(Sequence[T]):
-    """A sequence that fetches an item only when it is asked for."""
-
     def _get(self, index: int) -> T:
         raise NotImplementedError
 
@@ -38,7 +36,7 @@ class View(Lazy[T]):
 
 
 class Spool(Lazy[T]):
-    """The file has no name and holds only what this process wrote, so unpickling it is safe."""
+    """Keeps a list in an unnamed temporary file. It holds only what this process wrote, so unpickling is safe."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file, self._ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115

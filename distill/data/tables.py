@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV, as spreadsheets save them."""
+"""Reads rows from CSV and TSV, as spreadsheets save them."""
 
 import csv
 import itertools
@@ -24,10 +24,7 @@ class Header(NamedTuple):
 
 
 def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
-    """The line that names a column of prompts. Titles above it are passed over.
-
-    Of several, one that is as wide as the row below it goes first, then a single name, then one with several names.
-    """
+    """Find the line that names a column of prompts, passing over any titles above it."""
     csv.field_size_limit(rows.MAX_CHARACTERS)
     lines, found = head.split("\n"), []
     for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;|"):
@@ -40,6 +37,7 @@ def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
             if any(name in prompt_fields for name in names) and not is_data:
                 below = next(filter(any, csv.reader(lines[start + 1 :], delimiter=delimiter)), names)
                 is_note = continues and any(name.count("_") > 2 for name in names)
+                # Prefer a line as wide as the row below it, then a single name, then several names.
                 rank = len(below) == len(names) > 1, len(names) == 1, sum(map(bool, names)) > 1, not is_note, -start
                 found.append((rank, Header(start + 1, delimiter if len(names) > 1 else _ONE_COLUMN, names)))
     return max(found, key=lambda item: item[0])[1] if found else None
@@ -73,7 +71,7 @@ def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collectio
 def _records(
     lines: Iterator[tuple[int, str | BadRow]], delimiter: str
 ) -> Iterator[tuple[int, list[str] | BadRow, bool]]:
-    """Each record's first line, its cells, and whether its line ends. A stray quote costs only that line."""
+    """Yield each record's line number, its cells, and whether its line ends. A stray quote costs only that line."""
     again: deque[tuple[int, str | BadRow]] = deque()
     taken: list[tuple[int, str | BadRow]] = []
 

@@ -1,4 +1,4 @@
-"""Drafter families behind one interface."""
+"""Puts the draft families behind one interface."""
 
 from distill.drafters.base import Corpus, Drafter, Proposer, Unroll, cast_parameters
 from distill.drafters.checkpoint import is_reduced, open_draft, read_tensors, save_flat, stored_tensors

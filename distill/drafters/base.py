@@ -1,4 +1,4 @@
-"""The one drafter interface.
+"""Defines the interface that every draft family implements.
 
 The anchor `a` is the newest settled token: the target has produced it but not yet read it. At depth `d` a drafter
 may use target features before `a` and tokens up to `a + d`. It predicts token `a + d + 1`, and its teacher is the
@@ -33,7 +33,7 @@ class Unroll:
 
 
 class DraftState(Protocol):
-    """One sequence being decoded. It holds the KV cache, so the module stays stateless."""
+    """Drafts for one sequence during decoding. It holds the KV cache, so the module stays stateless."""
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal: ...
 
@@ -42,7 +42,7 @@ class DraftState(Protocol):
 
 
 class Proposer(Protocol):
-    """All that decoding needs of a draft."""
+    """Declares all that decoding needs from a draft."""
 
     feature_layers: tuple[int, ...]
 
@@ -51,7 +51,7 @@ class Proposer(Protocol):
 
 
 class Drafter(nn.Module, ABC):
-    """A draft model. A family implements `unroll` and `logits` for training, and `start` for decoding."""
+    """The base class of draft models. A family implements `unroll` and `logits` to train, and `start` to decode."""
 
     vocabulary: Tensor  # [draft vocabulary]: the ascending target ids that `logits` scores
     parallel = False  # Whether one pass drafts all depths, so that a shorter proposal costs the draft no less.
@@ -65,29 +65,29 @@ class Drafter(nn.Module, ABC):
 
     @abstractmethod
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
-        """The states that decoding would reach from each anchor along the batch's own tokens."""
+        """Compute the states that decoding would reach from each anchor, along the batch's own tokens."""
 
     @abstractmethod
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
-        """[..., hidden] and [...] -> [..., draft vocabulary]: one head for training and decoding."""
+        """Map states [..., hidden] and tokens [...] to logits [..., draft vocabulary], in training and decoding."""
 
     @abstractmethod
     def start(self, tokens: Sequence[int], features: Tensor) -> DraftState:
-        """See `Proposer`."""
+        """Begin decoding a sequence, as `Proposer.start` describes."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
-        """Write into an existing folder, in the runtime's precision and the layout that engines load."""
+        """Write the draft into an existing folder, in the runtime's precision and the layout that engines load."""
 
     @classmethod
     @abstractmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
-        """Whether a checkpoint with this config.json belongs to the family."""
+        """Return whether a checkpoint with this config.json belongs to the family."""
 
     @classmethod
     @abstractmethod
     def load(cls, source: Pretrained, target: Target) -> Self:
-        """A trainable fp32 module on the target's device."""
+        """Load a saved draft as a trainable fp32 module on the target's device."""
 
     @classmethod
     def traits(cls, source: Pretrained, target: Pretrained) -> Traits:
@@ -102,21 +102,21 @@ class Drafter(nn.Module, ABC):
         return self
 
     def hidden_linears(self) -> dict[str, nn.Linear]:
-        """The linear layers that are not heads: what Muon and LoRA apply to."""
+        """Return the linear layers that are not heads, by name. Muon and LoRA apply to these."""
         modules = self.named_modules()
         return {name: module for name, module in modules if isinstance(module, nn.Linear) and "head" not in name}
 
     def blocks(self) -> list[nn.Module]:
-        """What FSDP2 gathers, and checkpointing recomputes, one at a time. Their weights serve only their `forward`."""
+        """List the units that FSDP2 gathers and checkpointing recomputes. Only their `forward` uses their weights."""
         return [module for name, module in self.named_modules() if name.endswith(".mlp")]
 
     def copy(self) -> Self:
-        """With parameters of its own. All else is shared."""
+        """Return a copy that has its own parameters, and shares all else, such as buffers and caches."""
         shared = [self.caches, *self.buffers(), *(x for x in vars(self).values() if isinstance(x, Tensor | Pretrained))]
         return copy.deepcopy(self, {id(value): value for value in shared})
 
     def merged(self) -> Self:
-        """A copy to save from, with any LoRA folded in."""
+        """Return a copy to save from, with any LoRA adapters folded in."""
         draft = self.copy()
         merge_lora(draft)
         return draft
@@ -125,7 +125,7 @@ class Drafter(nn.Module, ABC):
     def grow(
         self, anchor: int, shape: Shape, sampler: Sampler, logits_at: Reader, confidence_at: Reader | None = None
     ) -> Proposal:
-        """A proposal of that shape. `logits_at(level)` [width, draft vocabulary] scores what follows each token."""
+        """Grow a chain or a tree. `logits_at(level)` [width, draft vocabulary] scores what follows each token."""
         root = Level(0, torch.full((1,), anchor, device=self.vocabulary.device))
         if shape.nodes:
             proposal = tree(root, shape, sampler, self.vocabulary, logits_at)
@@ -138,18 +138,18 @@ class Drafter(nn.Module, ABC):
 
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:
-    """Unlike `module.to(dtype)`, this leaves RoPE's frequencies in fp32."""
+    """Cast only a module's parameters. Unlike `module.to(dtype)`, this leaves RoPE's frequencies in fp32."""
     for parameter in module.parameters():
         parameter.data = parameter.data.to(dtype)
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """Documents, and the source of their features."""
+    """Holds the documents of a run, and the function that gives the target's features for them."""
 
     documents: Sequence[Document]
     features: Callable[[Sequence[Document]], Features]
-    known_key: str | None = None  # Working it out reads every document.
+    known_key: str | None = None  # Saves computing `key`, which reads every document.
 
     @cached_property
     def key(self) -> str:

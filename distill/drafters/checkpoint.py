@@ -28,7 +28,7 @@ _HARMLESS = {
     *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation"),
     *("confidence_head_alpha", "parallel_draft_heads_num_layers"),
 }
-# Other trainers' options, at the value at which they are what we compute.
+# Other trainers' options, each with the value that matches what we compute.
 _NEUTRAL = {
     "next_layer_regular": True,
     "parallel_draft_step": 1,
@@ -53,7 +53,7 @@ def save_flat(
 
 
 def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
-    """The files and config.json of a draft folder, a run folder or a hub id. No weights are read."""
+    """Return the checkpoint and config.json of a draft folder, a run folder or a hub id. No weights are read."""
     best = Path(name).expanduser() / "best"
     source = Pretrained(str(best) if best.is_dir() else name)
     return source, read_json((source.base or source).folder / "config.json")
@@ -81,7 +81,7 @@ def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:
 
 
 def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
-    """The weights, and the target ids of the draft's vocabulary."""
+    """Read a saved draft's weights, and the target ids of its vocabulary."""
     # speculators may save copies of the target's norm and head, which only its loss uses.
     tensors = {name: tensor for name, tensor in stored_tensors(source) if not name.startswith("verifier_")}
     tensors.pop("t2d", None)
@@ -93,7 +93,7 @@ def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor
 
 
 def require_fit(source: Pretrained, fields: dict[str, Any], target: Pretrained) -> None:
-    """A draft that reads the target's features only works on a target of the same sizes."""
+    """Refuse a draft made for a target of other sizes, since it could not read this target's features."""
     layers = fields.get("num_target_layers") or target.config.num_hidden_layers
     sizes = {name: fields.get(name) for name in ("hidden_size", "vocab_size")} | {"num_hidden_layers": layers}
     for name, ours in sizes.items():
@@ -103,7 +103,7 @@ def require_fit(source: Pretrained, fields: dict[str, Any], target: Pretrained) 
 
 
 def read_fields(source: Pretrained) -> dict[str, Any]:
-    """With the decoder's settings at the top."""
+    """Read a draft's config.json, with any nested decoder settings lifted to the top level."""
     fields = read_json(source.folder / "config.json")
     nested = fields.pop(NESTED, None) or {}
     require(isinstance(nested, dict), f"The {NESTED} of {source.name} is no JSON object.")
@@ -116,7 +116,7 @@ def is_reduced(source: Pretrained, target: Pretrained) -> bool:
 
 
 def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
-    """`own` are the keys that the family reads. Any other that is switched on is refused."""
+    """Build the decoder's config. `own` lists the keys that the family reads; unknown ones that are on are refused."""
     known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL}
     rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
     window = fields.get("sliding_window")

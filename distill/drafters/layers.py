@@ -24,7 +24,7 @@ def checked_taps(taps: Sequence[int], target: Pretrained) -> tuple[int, ...]:
 
 
 def decoder_settings(target: Any) -> dict[str, Any]:
-    """The sizes and RoPE of the target's config, for a Llama-style layer beside it."""
+    """Return settings for a Llama-style draft layer, with the sizes and RoPE of the target's config."""
     rope = dict(getattr(target, "rope_parameters", None) or {})
     rope = dict(rope.get("full_attention", rope))  # Gemma 3 has a setting per kind of layer.
     rope.pop("partial_rotary_factor", None)  # The engines' drafts rotate whole heads.
@@ -46,7 +46,7 @@ def decoder_settings(target: Any) -> dict[str, Any]:
 
 
 def heads(projection: Any, x: Tensor, dim: int, rope: Rope | None = None, norm: Any = None) -> Tensor:
-    """x [length, inputs] -> [1, heads, length, dim], normed and rotated if asked."""
+    """Project x [length, inputs] to attention heads [1, heads, length, dim], normed and rotated if asked."""
     y = projection(x).view(1, len(x), -1, dim)
     y = (y if norm is None else norm(y)).transpose(1, 2)
     return y if rope is None else (y * rope[0] + rotate_half(y) * rope[1]).to(y.dtype)
@@ -62,7 +62,7 @@ def require_copyable(target: Pretrained, first: int | None, count: int) -> None:
 
 @torch.no_grad()
 def copy_layers(target: Pretrained, first: int | None, layers: Sequence[nn.Module]) -> None:
-    """Copy from target layer `first` on. What only one side has, such as a bias, is left."""
+    """Copy the target's weights into `layers`, from its layer `first` on. Skip what one side lacks, such as a bias."""
     if first is None:
         return
     # Loaded afresh, since the running target's weights may be packed.

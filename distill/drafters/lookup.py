@@ -1,4 +1,4 @@
-"""Prompt lookup: propose what followed the newest few tokens when they last occurred. It has no weights."""
+"""Implements prompt lookup, a draft with no weights."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,8 @@ from distill.drafters.proposal import Proposal, Shape
 
 
 class Lookup:
+    """Proposes what followed the newest few tokens when they last occurred."""
+
     feature_layers: tuple[int, ...] = ()
 
     def __init__(self, longest_match: int = 4) -> None:

@@ -1,4 +1,4 @@
-"""Proposals, and how a chain or a tree grows from any family's logits, with one pass of the draft per depth.
+"""Grows a proposal, a chain or a tree, from any family's logits, with one pass of the draft per depth.
 
 Whether a token is proposed never depends on which token was drawn for that place, or the output would be biased.
 """
@@ -26,7 +26,7 @@ class Shape:
 
 @dataclass(frozen=True)
 class Proposal:
-    """Tokens that hang from the anchor. Parents come before their children, and siblings in the order of drawing."""
+    """Holds the tokens proposed after an anchor. Parents precede their children, and siblings are in drawing order."""
 
     tokens: Tensor  # [length], as target ids
     probabilities: Tensor | None = None  # [length, vocabulary] that each was really drawn from; None if not drawn
@@ -34,12 +34,12 @@ class Proposal:
 
     @property
     def rows(self) -> Sequence[int]:
-        """For each token, which row of a pass over the anchor and the tokens predicts it."""
+        """Return, for each token, the row that predicts it in a pass over the anchor and the tokens."""
         return range(len(self.tokens)) if self.parents is None else [parent + 1 for parent in self.parents]
 
 
 def ancestry(parents: Sequence[int], device: torch.device) -> Tensor:
-    """[nodes, nodes]: each node sees itself and its ancestors. A parent of -1 is outside."""
+    """Return a mask [nodes, nodes] in which each node sees itself and its ancestors. A parent of -1 is outside."""
     visible = np.eye(len(parents), dtype=bool)
     for node, parent in enumerate(parents):
         if parent >= 0:
@@ -49,7 +49,7 @@ def ancestry(parents: Sequence[int], device: torch.device) -> Tensor:
 
 @dataclass(frozen=True)
 class Level:
-    """The tokens of one depth, which the draft reads together. Depth 0 is the anchor."""
+    """Holds the tokens of one depth, which the draft reads together. Depth 0 is the anchor."""
 
     depth: int
     tokens: Tensor  # [width], as target ids
@@ -64,7 +64,7 @@ Reader = Callable[[Level], Tensor]
 def chain(
     level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logits_at: Reader, confidence_at: Reader | None
 ) -> Proposal:
-    """`confidence_at` estimates the chance that the next token is accepted. The default is the top probability."""
+    """Grow a chain. `confidence_at` estimates the next token's chance of acceptance, by default the top probability."""
     tokens, distributions, survival = [], [], 1.0
     for depth in range(shape.depth):
         logits = logits_at(level)
@@ -75,7 +75,7 @@ def chain(
         tokens.append(level.tokens)
         if probabilities is not None:
             distributions.append(probabilities)
-        if survival < shape.min_confidence:  # This token is paid for, so it stays.
+        if survival < shape.min_confidence:  # This token is already computed, so it stays.
             break
     return Proposal(torch.cat(tokens), torch.cat(distributions) if distributions else None)
 
@@ -85,11 +85,11 @@ class _Node:
     score: float  # The cumulative probability of its branch.
     parent: "_Node | None" = None
     siblings: list[int] = field(default_factory=list)  # Indices in the draft's vocabulary, as drawn; its own is last.
-    probabilities: Tensor | None = None  # That the first of them was drawn from.
+    probabilities: Tensor | None = None  # The distribution that the first sibling was drawn from.
 
 
 def tree(level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logits_at: Reader) -> Proposal:
-    """The `shape.nodes` places of the highest cumulative probability.
+    """Grow a tree of the `shape.nodes` places with the highest cumulative probability.
 
     A node's k-th child scores by the k-th highest probability there. When sampling, the place is then filled with
     the k-th draw without replacement, whatever that token's own probability.
@@ -125,19 +125,17 @@ def _children(frontier: list[_Node], logits: Tensor, sampler: Sampler, count: in
 
 
 def _for_draws(shares: list[float]) -> Iterator[float]:
-    """A draw is accepted often even where the draft is unsure, since the target is mostly unsure there too.
-
-    So each takes at least half of the chance that its elder siblings leave.
-    """
+    """Yield each draw's chance of acceptance, which is at least half of the chance that its elder siblings leave."""
     left = mass = 1.0
     for share in filter(None, shares):
+        # A draw is often accepted even where the draft is unsure, since the target is mostly unsure there too.
         rate = max(0.5, share / max(mass, share))
         yield left * rate
         left, mass = left * (1 - rate), mass - share
 
 
 def _descendants(node: _Node, kept: list[_Node]) -> Iterator[_Node]:
-    """Depth first, so that the likeliest branch lies in the target's cache as a chain would."""
+    """Yield a node's descendants depth first, so that the likeliest branch lies in the target's cache like a chain."""
     for child in kept:
         if child.parent is node:
             yield child

@@ -1,4 +1,4 @@
-"""How a family's draft begins: new, or from a saved one."""
+"""Defines the recipe, which builds the draft that training starts from: a new one, or a saved one."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from distill.targets import Pretrained, Target
 
 @dataclass
 class Recipe(ABC):
-    """A family's settings. A YAML file in conf/drafter names its class as `_target_`."""
+    """Holds a family's settings, and builds a draft from them. A YAML file in conf/drafter names it as `_target_`."""
 
     family_traits: ClassVar[Traits | None] = None  # Names the family, and says which engines serve it.
 
@@ -40,11 +40,11 @@ class Recipe(ABC):
 
     @abstractmethod
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        """The taps. This runs before any weights load, so it is also the place to refuse a target."""
+        """Return the taps. This runs before any weights load, so it is also the place to refuse a target."""
 
     @abstractmethod
     def new(self, target: Target, corpus: Corpus) -> Drafter:
-        """A trainable fp32 module on the target's device."""
+        """Build a new draft, as a trainable fp32 module on the target's device."""
 
     def traits(self, target: Pretrained) -> Traits:
         """Describe the new draft that these settings would give."""
@@ -52,11 +52,11 @@ class Recipe(ABC):
         return replace(self.family_traits or Traits(self.family.__name__), reduced=reduced)
 
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
-        """The same, from a saved draft."""
+        """Load a saved draft to train further, as a trainable fp32 module on the target's device."""
         return self.family.load(source, target)
 
     def freeze(self, draft: Drafter) -> None:  # noqa: B027  Most families train all that they own.
-        """Settle which of the heads and embeddings train."""
+        """Freeze the heads and embeddings that should not train."""
 
     def build(self, target: Target, corpus: Corpus) -> Drafter:
         source = self.saved()
@@ -67,7 +67,7 @@ class Recipe(ABC):
         return draft
 
     def origin(self, target: Pretrained) -> Pretrained | None:
-        """The checkpoint whose weights the draft starts from, if any."""
+        """Return the checkpoint whose weights the draft starts from, if any."""
         return self.saved()
 
     def saved(self) -> Pretrained | None:

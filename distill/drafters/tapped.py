@@ -1,4 +1,4 @@
-"""What the drafters that read the target's features have in common."""
+"""Holds what all drafts that read the target's features have in common."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from distill.drafters.recipe import Recipe
 from distill.targets import Pretrained, Target
 
 _CALIBRATION_DOCUMENTS = 16
-# Of the target's final state. At full size, random states give confidently wrong logits that take long to unlearn.
+# Relative to the target's final state. At full size, random states give confident errors that take long to unlearn.
 _FIRST_OUTPUT_SIZE = 0.125
 
 
 class TapProjection(nn.Module):
-    """The engines' `fc`, trained on channels of unit size.
+    """Projects the taps to the draft's width. It is the engines' `fc`, trained on channels of unit size.
 
     Taps differ in size by orders of magnitude, which stalls learning, and the portable layouts have no norm
     before `fc`. A fixed scale per channel does the same job and folds into the weight on saving.
@@ -38,6 +38,8 @@ class TapProjection(nn.Module):
 
 
 class TappedDrafter(Drafter):
+    """A draft that reads the target's taps through the projection `fc`, and shares the target's embedding."""
+
     config: Any
     norm: Any  # The last one, before the head.
 
@@ -52,12 +54,12 @@ class TappedDrafter(Drafter):
         return cls.traits(source, target).layout.taps
 
     def normed(self, taps: Tensor) -> Tensor:
-        """What `fc` reads."""
+        """Return the taps as `fc` reads them. A family overrides this to norm them first."""
         return taps
 
     @torch.no_grad()
     def calibrate(self, corpus: Corpus, new: bool) -> None:
-        """Scale the taps by their size on some replies. A draft that is not new keeps computing the same."""
+        """Set the taps' scales from their size on some replies. Unless the draft is `new`, its output is unchanged."""
         rows: tuple[list[Tensor], list[Tensor]] = [], []
         for document in corpus.documents[:_CALIBRATION_DOCUMENTS]:
             features = corpus.features([document])
@@ -71,13 +73,13 @@ class TappedDrafter(Drafter):
             self.fc.linear.weight.div_(self.fc.scale)
 
     def saved_tensors(self) -> dict[str, Tensor]:
-        """The weights under the engines' names."""
+        """Return the weights under the engines' names, with LoRA and the taps' scales folded in."""
         tensors = self.merged().state_dict()
         tensors["fc.weight"] = tensors.pop("fc.linear.weight") * tensors.pop("fc.scale")
         return tensors
 
     def load_saved(self, tensors: dict[str, Tensor], source: Pretrained) -> None:
-        """Strictly: a lenient load would leave random weights, and a draft that is merely slow."""
+        """Load saved weights strictly: a lenient load would leave random ones, and a draft that is merely slow."""
         tensors = {name.replace("fc.", "fc.linear."): tensor for name, tensor in tensors.items()}
         tensors["fc.scale"] = self.fc.scale
         embedding = tensors.pop("embed_tokens.weight", self.embedding).to(self.embedding)
@@ -92,6 +94,8 @@ class TappedDrafter(Drafter):
 
 @dataclass
 class TappedRecipe(Recipe):
+    """Holds the settings that all families with taps share, and chooses the taps."""
+
     taps: list[int] | None = None
     init_layer: int | None = None
 

@@ -1,4 +1,4 @@
-"""What a family tells the engines, the exports, the plan and the model card about one of its drafts."""
+"""Defines what a family tells the engines, the exports, the plan and the model card about one of its drafts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

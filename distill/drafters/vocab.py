@@ -1,4 +1,4 @@
-"""Draft vocabularies, and whether two tokenizers agree."""
+"""Chooses a draft's vocabulary, and checks that a draft's tokenizer agrees with the target's."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,34 +11,31 @@ from distill.targets import Pretrained
 
 
 def choose_vocabulary(documents: Sequence[Document], size: int | None, target_size: int) -> Tensor:
-    """The `size` likeliest tokens, ascending.
-
-    Counts in replies decide, then counts in prompts, which replies quote, then the lower id: BPE numbers its
-    merges by frequency.
-    """
+    """Return the ids of the `size` tokens that are most frequent in the replies, in ascending order."""
     if size is None or size >= target_size:
         return torch.arange(target_size)
     replies = Counter(token for document in documents for token in document.reply)
     prompts = Counter(token for document in documents for token in document.prompt)
+    # Ties go by counts in prompts, which replies quote, then to the lower id: BPE numbers its merges by frequency.
     ranked = sorted(range(target_size), key=lambda token: (-replies[token], -prompts[token], token))
     return torch.tensor(sorted(ranked[:size]))
 
 
 def coverage(documents: Sequence[Document], vocabulary: Tensor) -> float:
-    """The share of reply tokens that the draft can propose."""
+    """Return the share of reply tokens that the draft can propose."""
     known = set(vocabulary.tolist())
     return sum(token in known for d in documents for token in d.reply) / sum(len(d.reply) for d in documents)
 
 
 def vocabulary_maps(vocabulary: Tensor, target_size: int) -> dict[str, Tensor]:
-    """The engines' form: target id = i + d2t[i], and t2d marks the members."""
+    """Return a draft vocabulary in the engines' form: target id = i + d2t[i], and t2d marks the members."""
     vocabulary = vocabulary.cpu()
     members = torch.zeros(target_size, dtype=torch.bool).index_fill_(0, vocabulary, True)
     return {"d2t": vocabulary - torch.arange(len(vocabulary)), "t2d": members}
 
 
 def require_same_tokens(draft: Pretrained, target: Pretrained) -> None:
-    """Each id that both tokenizers know must be the same token. One may know more ids."""
+    """Refuse a draft whose tokenizer gives an id another token than the target's does. Either may know more ids."""
     ours = {index: token for token, index in draft.tokenizer.get_vocab().items()}
     for token, index in sorted(target.tokenizer.get_vocab().items(), key=lambda item: item[1]):
         if ours.get(index, token) != token:

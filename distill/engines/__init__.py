@@ -1,4 +1,4 @@
-"""The serving engines. Each file in this folder that defines a subclass of `Engine` adds one."""
+"""Finds the serving engines. Each file in this folder that defines a subclass of `Engine` adds one."""
 
 import copy
 import functools

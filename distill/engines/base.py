@@ -1,4 +1,4 @@
-"""What an engine is: the drafts that it can serve, the export that it loads, and the command that starts it."""
+"""Defines an engine: the drafts that it can serve, the exports that it loads, and the command that starts it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Deployment:
-    """A draft and its target, to be served as a chain of `depth` tokens."""
+    """Describes a draft and its target, to be served with a chain of `depth` tokens."""
 
     draft: Traits
     target: Pretrained
@@ -41,7 +41,7 @@ class Deployment:
 
 
 class Engine(ABC):
-    """A serving engine. docs/serving.md lists the versions that these rules were checked against."""
+    """Describes a serving engine. docs/serving.md lists the versions that these rules were checked against."""
 
     name: ClassVar[str]  # As in serve.engine.
     title: ClassVar[str]  # As on a model card.
@@ -59,7 +59,7 @@ class Engine(ABC):
         return draft.methods.get(self.name)
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-        """Return the types of target whose layers the draft is known to get, and known not to; None if it gets all."""
+        """Return the model types whose layers the draft is known to get, and known not to; None if it gets all."""
         return None
 
     def ignored(self, draft: Traits, target: Pretrained) -> Rules:

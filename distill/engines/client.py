@@ -1,4 +1,4 @@
-"""JSON over HTTP to an inference server, with retries. The key is read from the environment and never shown."""
+"""Talks to an inference server over HTTP."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _BACKOFF = 1.0  # Seconds, doubled with each retry.
 
 
 class ServerSettings(Protocol):
-    """The keys of the `server` section that a client uses."""
+    """Lists the keys of the `server` section that a client uses."""
 
     model: str | None
     key_variable: str
@@ -35,13 +35,15 @@ class Refused(UserError):
 
 class _Retry(urllib3.Retry):
     def parse_retry_after(self, retry_after: str) -> float:
-        """Servers also send fractions, which the standard does not allow. What is unreadable asks for no wait."""
+        """Parse Retry-After, allowing the non-standard fractions that servers send. Return 0 if it is unreadable."""
         with suppress(urllib3.exceptions.InvalidHeader):
             return super().parse_retry_after(retry_after)
         return float(retry_after) if re.fullmatch(r"\d{1,4}\.\d+", retry_after.strip()) else 0.0
 
 
 class Client:
+    """Sends requests to one server, with retries. The API key is read from the environment and never shown."""
+
     def __init__(self, url: str, config: ServerSettings) -> None:
         self.root, self.config = url.rstrip("/").removesuffix("/v1"), config
         self._key = os.environ.get(config.key_variable, "").strip()
@@ -79,12 +81,11 @@ class Client:
         return value
 
     def models(self) -> list[dict[str, Any]]:
-        """List the models that the server offers."""
         listed = self.json("/v1/models").get("data")
         return [model for model in listed if isinstance(model, dict)] if isinstance(listed, list) else []
 
     def model(self) -> str:
-        """The configured model, or the only one that is served."""
+        """Return the name of the configured model, or else of the only one that the server offers."""
         if self.config.model:
             return self.config.model
         names = [str(model.get("id")) for model in self.models()]
@@ -98,7 +99,7 @@ class Client:
 def concurrently(
     call: Callable[[T], R], items: Sequence[T], count: int, while_waiting: Callable[[], None] = lambda: None
 ) -> Iterator[R]:
-    """Results as they come, from `count` calls at once. Unlike an executor's, these threads never delay an exit."""
+    """Run `count` calls at once, yielding results as they come. Unlike an executor's, the threads never delay exit."""
     with ThreadPool(count) as pool:
         results, left = pool.imap_unordered(call, items), len(items)
         while left:

@@ -1,4 +1,4 @@
-"""llama.cpp: what it serves, its command, and its counters."""
+"""Describes llama.cpp: what it serves, its command, and its counters."""
 
 import math
 import re
@@ -29,7 +29,7 @@ class LlamaCppServer(Server):
         return self.client.json("/props").get("total_slots") or math.inf
 
     def depth(self, alone: Sequence[Wave]) -> int:
-        """It drafts no further than the reply may go, so this is the depth that best explains the tokens drafted."""
+        """Infer the depth that best explains the tokens drafted, since llama.cpp never drafts past a reply's limit."""
 
         def drafted(depth: int, wave: Wave) -> float:
             pace = (wave.tokens - 1) / max(1, wave.rounds)
@@ -43,7 +43,7 @@ class LlamaCppServer(Server):
         return self._metrics("llamacpp") if self.client.json("/props").get("endpoint_metrics") else {}
 
     def counters(self, before: dict[str, int], replies: Counters, tokens: int) -> Counters:
-        """Steps come from the totals of newer builds, unless other requests have moved those too."""
+        """Add the steps from the totals that newer builds keep, unless other requests have moved those totals too."""
         after = self.totals()
         names = "spec_decode_num_drafts", "spec_decode_num_draft_tokens"
         steps, proposed = (after.get(name, 0) - before.get(name, 0) for name in names)
@@ -65,7 +65,7 @@ class LlamaCpp(Engine):
             yield "train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
-        """Put the export or the download that gives the GGUF files before the server's command."""
+        """Return the export or the download that gives the GGUF files, followed by the server's command."""
         place, model, commands = deployment.place, deployment.target, []
         files, has_target = Path(place), (deployment.folder / "target.gguf").exists()
         if deployment.format == "native":

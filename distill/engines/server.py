@@ -21,7 +21,7 @@ class Counters(NamedTuple):
 
 @dataclass(frozen=True)
 class Wave:
-    """Some requests, served together."""
+    """Holds the outputs, time and counters of some requests that were served together."""
 
     prompts: Sequence[Prompt]
     outputs: list[list[int]]
@@ -34,21 +34,21 @@ class Wave:
 
     @property
     def emitted(self) -> int:
-        """By rounds: the prefill's token is in none."""
+        """Count the tokens that rounds emitted, which leaves out each prefill's token."""
         return self.tokens - len(self.outputs)
 
     @property
     def rounds(self) -> int:
-        """Engines leave out a round with no draft, and may count accepted tokens past the reply's end.
+        """Estimate the rounds as the larger of two counts that both err low.
 
-        The first spoils their count of steps, and the second the count that the tokens imply. Both err low.
+        Engines count no step for a round with no draft, and may count accepted tokens past the reply's end.
         """
         return max(self.counters.steps, self.emitted - self.counters.accepted)
 
 
 @dataclass
 class Server(ABC):
-    """A running engine. A subclass knows its HTTP interface and its counters."""
+    """Sends requests to a running engine. A subclass knows its HTTP interface and its counters."""
 
     owner: ClassVar[str]  # What the engine calls itself in /v1/models.
 
@@ -64,15 +64,15 @@ class Server(ABC):
         return {}
 
     def counters(self, before: dict[str, int], replies: Counters, tokens: int) -> Counters:
-        """Of a wave, from the totals before it and the sum of its replies' own."""
+        """Return a wave's counters, given the server's totals before it and the sum of its replies' counters."""
         return replies
 
     def slots(self) -> float:
-        """How many requests it works on at once, if it tells."""
+        """Return how many requests the server works on at once, or infinity if it does not tell."""
         return math.inf
 
     def depth(self, alone: Sequence[Wave]) -> int:
-        """No engine tells it the same way. A reply's last round may be uncounted, so the replies vote."""
+        """Infer the proposal depth, which no two engines tell alike. Replies vote: a last round may go uncounted."""
         depths = [math.ceil(wave.counters.proposed / wave.rounds) for wave in alone if wave.rounds]
         return max(multimode(filter(None, depths)), default=1)
 
@@ -91,7 +91,7 @@ class Server(ABC):
         return Wave(prompts, list(outputs), seconds, self.counters(before, replies, sum(map(len, outputs))))
 
     def _metrics(self, prefix: str) -> dict[str, int]:
-        """Prometheus counters, summed over their labels."""
+        """Fetch the Prometheus counters that have this prefix, each summed over its labels."""
         sums: dict[str, int] = {}
         for name, value in re.findall(rf"(?m)^{prefix}:(\w+)_total(?:{{.*}})? (\S+)", self.client.text("/metrics")):
             sums[name] = sums.get(name, 0) + round(float(value))

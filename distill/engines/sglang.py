@@ -1,4 +1,4 @@
-"""SGLang: what it serves, its command, and its counters."""
+"""Describes SGLang: what it serves, its command, and its counters."""
 
 import shlex
 import uuid

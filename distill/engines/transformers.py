@@ -1,4 +1,4 @@
-"""transformers' own assisted generation: the code that loads a draft for it."""
+"""Writes the code that loads a draft for transformers' own assisted generation."""
 
 from distill.engines.base import Deployment, Engine
 

@@ -1,4 +1,4 @@
-"""vLLM: what it serves, its command, and its counters."""
+"""Describes vLLM: what it serves, its command, and its counters."""
 
 import json
 import shlex

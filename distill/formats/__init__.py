@@ -1,1 +1,1 @@
-"""The file formats that a draft is exported to."""
+"""Writes the file formats that a draft is exported to."""

@@ -16,7 +16,7 @@ from distill.targets import Pretrained
 
 _TYPES = gguf.GGMLQuantizationType
 _STORED = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-_ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3}  # Of a tensor's largest value.
+_ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3}  # Relative to a tensor's largest value.
 
 
 def export_gguf(folder: Path, source: Pretrained, draft: Traits, target: Pretrained, dtype: str, both: bool) -> None:
@@ -53,7 +53,7 @@ def write_gguf(path: Path, model: Model, dtype: str) -> None:
 
 
 def _type(tensor: Tensor, dtype: str) -> Any:
-    """llama.cpp wants vectors in fp32, and quantises only rows of whole blocks."""
+    """Choose a tensor's GGML type. llama.cpp wants vectors in fp32, and quantises only rows of whole blocks."""
     dtype = _STORED.get(tensor.dtype, "f32") if dtype == "auto" else dtype
     keeps = tensor.ndim == 1 or len(tensor) == 1 or (dtype == "q8_0" and tensor.shape[-1] % 32)
     return _TYPES.F32 if keeps else _TYPES[dtype.upper()]

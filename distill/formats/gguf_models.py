@@ -1,4 +1,4 @@
-"""Drafts and Llama-style models under llama.cpp's names."""
+"""Translates drafts and Llama-style models to llama.cpp's metadata and tensor names."""
 
 import copy
 import re
@@ -29,7 +29,7 @@ def has_gguf_rope(config: Any) -> bool:
 
 @dataclass(frozen=True)
 class Model:
-    """The metadata and tensors of one GGUF file."""
+    """Provides the metadata and tensors of one GGUF file."""
 
     architecture: str
     source: Pretrained
@@ -48,7 +48,6 @@ class Model:
 
     @classmethod
     def of_draft(cls, source: Pretrained, draft: Traits, target: Pretrained) -> "Model":
-        """Describe a draft of any family that llama.cpp serves."""
         own = draft.gguf_metadata(target)
         return cls(own[0], source, draft.config, target, own[1], draft) if own else cls.standalone(source, target)
 
@@ -80,7 +79,7 @@ class Model:
         return named | self.own | tokenizer_metadata(self.target, config.vocab_size)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, since a target may not fit in memory twice."""
+        """Yield the tensors under llama.cpp's names, one at a time, since a target may not fit in memory twice."""
         import gguf  # Every command imports this file, and only an export needs the package.
 
         # Qwen3's names cover every layer that is written here: they are Llama's and the norms of queries and keys.
@@ -107,7 +106,7 @@ class Model:
         return f"{name}.{kind}"
 
     def _interleaved(self, tensor: Tensor) -> Tensor:
-        """transformers rotates a head's two halves against each other, and llama.cpp's Llama its neighbouring rows."""
+        """Reorder rows for RoPE: transformers pairs a head's two halves, and llama.cpp's Llama pairs neighbours."""
         return tensor.unflatten(0, (-1, 2, self.head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
     def _rope_factors(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""The target's tokenizer as GGUF metadata, which llama.cpp wants in the draft's file too."""
+"""Converts the target's tokenizer to GGUF metadata, which llama.cpp wants in the draft's file too."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""A run's folder: its lock, and the record of the settings and weights that the run began with."""
+"""Locks a run's folder, and records there the settings and weights that the run began with."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,10 +21,7 @@ _WRITTEN = (
 
 @contextmanager
 def locked(folder: Path, data_summary: dict[str, Any] | None = None) -> Iterator[Path]:
-    """Create a run folder and lock it against a second job.
-
-    A command that writes a report of its own passes `data_summary`, which becomes the folder's data.json.
-    """
+    """Create a run folder and lock out other jobs. A command with its own report gives `data_summary` for data.json."""
     with ExitStack() as held:
         ranks.on_main(lambda: _claim(folder, held))
         require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")

@@ -1,4 +1,4 @@
-"""The processes of one job, under torchrun. With a single process, all of this does nothing.
+"""Coordinates the processes of one job under torchrun. With a single process, all of this does nothing.
 
 A replica is one copy of the target: a rank, or the `target.shards` ranks that hold it together and so must make the
 same calls to it. Work is shared among replicas, and rank 0 writes the run folder.
@@ -64,12 +64,12 @@ def _shards() -> int:
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
-    """This replica's part."""
+    """Return the items that this replica works on, when they are dealt to the replicas in turn."""
     return items[replica() :: replicas()]
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, however long the last one takes."""
+    """Collect every rank's value on all ranks, however long the last one takes."""
     values: list[Any] = [value] * count()
     if count() > 1:
         dist.all_gather_object(values, value, group=_groups.patient)
@@ -77,17 +77,17 @@ def gather(value: T) -> list[T]:
 
 
 def joined(part: Sequence[T]) -> list[T]:
-    """The replicas' parts, end to end."""
+    """Concatenate the replicas' parts, and return the whole list on every rank."""
     return [item for items in gather(part if leads_replica() else ()) for item in items]
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Rank 0 works while the others wait. All get its result, or its error."""
+    """Run `work` on rank 0 while the others wait. All ranks get its result, or its `UserError`."""
     return _on(is_main(), work)
 
 
 def on_first_replica(work: Callable[[], T]) -> T:
-    """The same for work that runs the target."""
+    """Run `work` that needs the target on the first replica. All ranks get rank 0's result, or its `UserError`."""
     return _on(replica() == 0, work)
 
 
@@ -105,7 +105,7 @@ def _on(chosen: bool, work: Callable[[], T]) -> T:
 
 
 def highest(*values: float) -> list[float]:
-    """Of each value over the ranks, which must be in step."""
+    """Return the maximum of each value over the ranks, which must be in step."""
     tensor = torch.tensor(values, dtype=torch.float64)
     if count() > 1:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)
@@ -145,6 +145,7 @@ def connect(shards: int, device: str, timeout_minutes: float) -> None:
 
 @contextmanager
 def lost_ranks() -> Iterator[None]:
+    """Turn a failure of communication between ranks inside the block into a `UserError`."""
     try:
         yield
     except RuntimeError as error:
@@ -158,7 +159,7 @@ def lost_ranks() -> Iterator[None]:
 
 
 def leave() -> None:
-    """Only after success: with a rank missing, it could hang."""
+    """Destroy the process groups. Call it only after success: with a rank missing, it could hang."""
     if dist.is_initialized():
         gather(None)
         dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""SIGTERM and SIGUSR1, which schedulers send before they take a node away."""
+"""Handles SIGTERM and SIGUSR1, which schedulers send before they take a node away."""
 
 import signal
 import sys
@@ -10,11 +10,11 @@ _STOPS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class CollectiveExit(SystemExit):
-    """An exit that all ranks take at the same point, so they can still wait for each other."""
+    """Marks an exit that all ranks take at the same point, so they can still wait for each other."""
 
 
 def exit_on_signals() -> None:
-    """Unwinding lets the caches write what they hold."""
+    """Make the stop signals raise `SystemExit`, since unwinding lets the caches write what they hold."""
     for number in _STOPS:
         signal.signal(number, lambda number, _: stop(number))
 
@@ -25,7 +25,7 @@ def stop(number: int) -> None:
 
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the signal received so far, or 0. One that is not acted on takes effect after."""
+    """Defer stop signals to the end of the block. Yield a function that returns the latest one received, or 0."""
     received, stops = [0], _STOPS if threading.current_thread() is threading.main_thread() else ()
     before = [signal.signal(number, lambda number, _: received.append(number)) for number in stops]
     try:

@@ -7,7 +7,7 @@ from distill.job import ranks
 
 
 class Stage(ABC):
-    """One part of a job: how its result is found on disk, computed and stored, and on which ranks."""
+    """Defines one part of a job: how its result is found on disk, computed and stored, and on which ranks."""
 
     on_one_replica = False  # Whether the other replicas rest during `compute`, as they must during a timing.
 

@@ -1,1 +1,1 @@
-"""Training objectives, and the chunked loss that applies them."""
+"""Defines the training objectives, and the chunked loss that applies them."""

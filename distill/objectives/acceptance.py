@@ -1,4 +1,4 @@
-"""Objectives that are acceptance itself."""
+"""Defines the objectives that optimise acceptance directly."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from distill.objectives.divergences import forward_kl
 
 @dataclass
 class TotalVariation(Objective):
-    """One minus the acceptance rate. Its gradient is proportional to q, so it stalls from random weights."""
+    """Minimises one minus the acceptance rate. Its gradient is proportional to q, so it stalls from random weights."""
 
     def __call__(self, chunk: Chunk) -> Tensor:
         return chunk.weighted(1 - chunk.overlap)
@@ -20,7 +20,7 @@ class TotalVariation(Objective):
 
 @dataclass
 class Lk(Objective):
-    """The LK hybrid: forward KL where acceptance is low, handing over to total variation as it rises."""
+    """Minimises the LK hybrid: forward KL where acceptance is low, handing over to total variation as it rises."""
 
     eta: float = 3.0
 
@@ -34,10 +34,10 @@ class Lk(Objective):
 
 @dataclass
 class Accept(Objective):
-    """The expected number of tokens of the chain that are not accepted.
+    """Minimises the expected number of the chain's tokens that are not accepted.
 
     It has almost no gradient from random weights, so it takes over from forward KL during the first `warmup` of
-    training, and leaves it `kl_weight`.
+    training. Forward KL keeps a weight of `kl_weight`.
     """
 
     warmup: float = 0.3

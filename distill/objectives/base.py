@@ -1,4 +1,4 @@
-"""What an objective is, and what it sees."""
+"""Defines an objective, and the distributions of the draft and the target that it compares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +15,7 @@ TINY = 1e-12
 
 
 def cached_property(compute: Callable[[Any], Any]) -> Any:
-    """That of functools takes a lock in Python 3.11, which `torch.compile` cannot trace."""
+    """Cache a property without the lock that functools takes in Python 3.11, which `torch.compile` cannot trace."""
     slot = f"_known_{compute.__name__}"
 
     def get(owner: Any) -> Any:
@@ -28,7 +28,7 @@ def cached_property(compute: Callable[[Any], Any]) -> Any:
 
 @dataclass
 class Teacher:
-    """The target's side of the loss, for one draft vocabulary and sampling setting."""
+    """Computes the target's side of the loss, for one draft vocabulary and sampling setting."""
 
     target: Target
     vocabulary: Tensor
@@ -37,7 +37,7 @@ class Teacher:
 
     @property
     def temperature(self) -> float:
-        """Greedy decoding has no spread to learn from, so the loss looks at a softened target."""
+        """Return the loss's temperature. Greedy decoding has no spread to learn from, so its target is softened."""
         return self.greedy_temperature if self.sampling.greedy else self.sampling.temperature
 
     @cached_property
@@ -46,13 +46,13 @@ class Teacher:
 
     @cached_property
     def draft_index(self) -> Tensor:
-        """[target vocabulary]: each token's place in the draft's vocabulary, or -1."""
+        """Return each token's index in the draft's vocabulary, or -1, as a tensor [target vocabulary]."""
         index = self.vocabulary.new_full((self.target.vocab_size,), -1)
         return index.index_copy_(0, self.vocabulary, torch.arange(len(self.vocabulary), device=index.device))
 
     @torch.no_grad()
     def mass(self, final: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, draft vocabulary].
+        """Turn the target's final states [rows, hidden] into its probabilities [rows, draft vocabulary].
 
         When sampling, these are the target's own probabilities, which sum to less than 1 on a reduced vocabulary.
         When greedy, only their ratios matter, so the rest of the head is skipped.
@@ -65,7 +65,7 @@ class Teacher:
 
 @dataclass
 class Chunk:
-    """The predictions from some anchors. q is the draft's distribution and p the target's.
+    """Holds the predictions from some anchors. q is the draft's distribution and p the target's.
 
     Tensors are [anchors, depth] or [anchors, depth, draft vocabulary]. Each is computed when first asked for.
     """
@@ -94,12 +94,12 @@ class Chunk:
 
     @cached_property
     def p(self) -> Tensor:
-        """Renormalised on the draft's vocabulary."""
+        """Return the target's distribution, renormalised on the draft's vocabulary."""
         return torch.embedding(self._p, self.rows)
 
     @cached_property
     def entropy(self) -> Tensor:
-        """Of p."""
+        """Return the entropy of the target's distribution p."""
         return -torch.linalg.vecdot(self._p, self._p.clamp(min=TINY).log_())[self.rows]
 
     @cached_property
@@ -108,17 +108,14 @@ class Chunk:
 
     @cached_property
     def overlap(self) -> Tensor:
-        """The chance that verification accepts the draft's token here, given that it got here.
-
-        Greedy acceptance is a match of argmaxes, which has no gradient. Its stand-in is q of the target's argmax.
-        """
+        """Return the chance that verification accepts the draft's token at each position, given that it gets there."""
         if self.teacher.sampling.greedy:
-            return self.survival
+            return self.survival  # A match of argmaxes has no gradient, so q of the target's argmax stands in.
         return torch.minimum(self.q, torch.embedding(self._mass, self.rows)).sum(-1)
 
     @cached_property
     def survival(self) -> Tensor:
-        """Given that the reply holds its token here, the chance that it came as an accepted proposal."""
+        """Return the chance that the reply's token at each position came as an accepted proposal, given that token."""
         q = self.at_labels(self.log_q).exp() * (self.labels >= 0)
         if self.teacher.sampling.greedy:
             return q
@@ -126,7 +123,7 @@ class Chunk:
 
     @cached_property
     def measured(self) -> tuple[Tensor, Tensor]:
-        """`overlap` and `survival` for metrics: with no gradient, and with no stand-in."""
+        """Return `overlap` and `survival` for metrics: with no gradient, and as true argmax matches when greedy."""
         if self.teacher.sampling.greedy:
             hits = (argmax(self.logits.detach()) == self.labels).float()
             return hits, hits
@@ -140,7 +137,7 @@ class Chunk:
 
 
 def chain_acceptance(overlap: Tensor, survival: Tensor) -> Tensor:
-    """[anchors, depth]: the chance that a chain is accepted through each depth.
+    """Return the chance [anchors, depth] that a chain is accepted through each depth.
 
     On replies sampled from the target this is unbiased. The product of the overlaps is not: it counts the future
     of every earlier token, also of those that the draft would not have proposed.
@@ -153,8 +150,8 @@ def chain_acceptance(overlap: Tensor, survival: Tensor) -> Tensor:
 
 @dataclass
 class Objective(ABC):
-    """A YAML file in conf/objective names a subclass as `_target_`."""
+    """Scores the draft's predictions against the target. A file in conf/objective names a subclass as `_target_`."""
 
     @abstractmethod
     def __call__(self, chunk: Chunk) -> Tensor:
-        """The loss, summed over the chunk. The caller divides by the weights of the whole step."""
+        """Return the loss, summed over the chunk. The caller divides by the weights of the whole step."""

@@ -1,4 +1,4 @@
-"""Objectives that compare two distributions, position by position."""
+"""Defines the objectives that compare the draft's distribution q with the target's p, position by position."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ def forward_kl(chunk: Chunk) -> Tensor:
 
 @dataclass
 class ForwardKl(Objective):
-    """KL(p || q)."""
+    """Minimises KL(p || q)."""
 
     def __call__(self, chunk: Chunk) -> Tensor:
         return chunk.weighted(forward_kl(chunk))
@@ -22,7 +22,7 @@ class ForwardKl(Objective):
 
 @dataclass
 class ReverseKl(Objective):
-    """KL(q || p). Where top-k or top-p cut p to zero, a floor keeps it finite."""
+    """Minimises KL(q || p). Where top-k or top-p cut p to zero, a floor keeps it finite."""
 
     def __call__(self, chunk: Chunk) -> Tensor:
         return chunk.weighted((chunk.q * (chunk.log_q - chunk.p.clamp(min=TINY).log())).sum(-1))
@@ -38,7 +38,7 @@ class JensenShannon(Objective):
 
 @dataclass
 class CrossEntropy(Objective):
-    """On the reply's own token, where the draft has it."""
+    """Minimises the cross-entropy of the reply's own token, wherever the draft's vocabulary has that token."""
 
     def __call__(self, chunk: Chunk) -> Tensor:
         return chunk.weighted(torch.where(chunk.labels >= 0, -chunk.at_labels(chunk.log_q), 0))

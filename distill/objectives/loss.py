@@ -1,4 +1,4 @@
-"""Applies both heads and an objective chunk by chunk, so that the chunk sets the logits' memory."""
+"""Computes the training loss of a batch."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -16,6 +16,8 @@ from distill.targets import Features
 
 @dataclass
 class Loss:
+    """Applies both heads and an objective chunk by chunk, so that the chunk's size bounds the logits' memory."""
+
     objective: Objective
     teacher: Teacher
     depth: int
@@ -26,14 +28,14 @@ class Loss:
         return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
 
     def weight_of(self, document: Document, anchors: Sequence[int]) -> float:
-        """The sum of `weights` for these ascending anchors, without the device."""
+        """Return the sum of `weights` for a document's ascending anchors, computed on the host."""
         length = len(document.tokens)
         return sum(self.depth_decay**d * bisect_left(anchors, length - d) for d in range(self.depth))
 
     def __call__(
         self, drafter: Drafter, batch: Batch, features: Features, progress: float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss, and counts [3, depth]: of predictions, of those accepted, and of chains accepted.
+        """Return the summed loss, and counts [3, depth] of predictions, accepted ones, and accepted chains.
 
         Each chunk is differentiated at once and its logits freed. The returned loss carries those gradients,
         so one `backward` finishes the step, with nothing computed twice.
@@ -77,7 +79,7 @@ class Loss:
         progress: float,
         distinct: int | None = None,
     ) -> Chunk:
-        """What the objective sees of `states`, whose teachers are at the indices `chain`, `distinct` in all."""
+        """Build the objective's chunk for `states`, whose teachers are at the indices `chain`, `distinct` in all."""
         positions, rows = chain.unique(return_inverse=True) if distinct is None else _unique(chain, distinct)
         logits, labels = drafter.logits(states, batch.tokens[chain]), self.teacher.draft_index[batch.labels[chain]]
         weights = self.weights(valid)
@@ -85,7 +87,7 @@ class Loss:
 
 
 def _unique(chain: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`chain.unique(return_inverse=True)`, which would wait for the device to learn its size."""
+    """Compute `chain.unique(return_inverse=True)` from a known `count`, so as not to wait for the device."""
     first, last = chain[:, 0], chain[:, -1]
     skipped = F.pad((first[1:] - last[:-1] - 1).clamp(min=0), (1, 0)).cumsum(0)
     rows = chain - (first[:1] + skipped)[:, None]

@@ -1,4 +1,4 @@
-"""Objectives that are made of others."""
+"""Defines the objectives that choose among others, or add them up by weight."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ from distill.objectives.divergences import ForwardKl
 
 @dataclass
 class Auto(Objective):
-    """What won docs/recipes.md's comparison: forward KL for greedy decoding, and acceptance itself for sampling."""
+    """Uses forward KL for greedy decoding and `Accept` for sampling, which won the comparison in docs/recipes.md."""
 
     stable_name = "distill.objectives.auto.Auto"
 

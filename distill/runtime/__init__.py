@@ -1,4 +1,4 @@
-"""Device, precision, KV caches and the fast paths."""
+"""Provides the device, the precision, KV caches and the fast paths."""
 
 from distill.runtime.attention import (
     IMPLEMENTATION,

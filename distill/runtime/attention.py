@@ -1,4 +1,4 @@
-"""The attention function that our models run with.
+"""Registers the attention function that our models run with.
 
 transformers computes queries, keys and values. The `step` passed to the model decides what they attend to,
 so the same stock model serves cached decoding, packed documents, and a draft unrolled from every anchor.
@@ -17,12 +17,12 @@ from transformers import AttentionInterface
 from distill import Batch
 
 IMPLEMENTATION = "draftsmith"
-_QUERIES = 512  # That attend together under SDPA, which bounds the other anchors' keys that each must skip.
+_QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
 
 
 @dataclass(frozen=True)
 class Layer:
-    """How one layer attends."""
+    """Describes how one layer attends."""
 
     index: int
     scale: float | None
@@ -32,7 +32,7 @@ class Layer:
 
 class Step(Protocol):
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """queries and result [rows, heads, width, dim]; keys and values [rows, kv_heads, width, dim]."""
+        """Attend from queries [rows, heads, width, dim], also the result's shape. Keys and values have kv_heads."""
 
 
 def window_of(attention: Any) -> int | None:
@@ -42,13 +42,13 @@ def window_of(attention: Any) -> int | None:
 
 
 def causal_mask(query_positions: Tensor, length: int, window: int | None) -> Tensor:
-    """[..., width] -> [..., width, length]."""
+    """Return a causal mask [..., width, length] for query positions [..., width], within any window."""
     distance = query_positions[..., None] - torch.arange(length, device=query_positions.device)
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
 def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """mask [rows, width, length]. Grouped heads become extra queries, so keys and values are never copied."""
+    """Attend under mask [rows, width, length]. Grouped heads become extra queries, so no key or value is copied."""
     rows, heads, width, dim = queries.shape
     groups = heads // keys.shape[1]
     queries, mask = queries.reshape(rows, -1, groups * width, dim), mask[:, None].repeat(1, 1, groups, 1)
@@ -62,7 +62,7 @@ def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor
 
 @dataclass(frozen=True)
 class PackedStep:
-    """Documents laid end to end in one row, each attending to its own past."""
+    """Attends for documents laid end to end in one row, each of which sees only its own past."""
 
     lengths: Sequence[int]
 
@@ -91,7 +91,7 @@ AttentionInterface.register(IMPLEMENTATION, _attend)
 
 
 class UnrolledAttention:
-    """An anchor's `slots` queries see its document's context before it, and its own keys in each of `extras`.
+    """Lets an anchor's `slots` queries see its document's context before it, and its own keys in each of `extras`.
 
     Keys are the context [length], followed by `extras` times the anchors' own [anchors * slots].
     """
@@ -105,9 +105,9 @@ class UnrolledAttention:
         window: int | None = None,
         causal: bool = False,
     ) -> None:
-        """With `window`, the first slot sees only so many of the context's last rows, and each later slot one fewer.
+        """Work out which keys each query sees. If `causal`, a slot sees no later one; that takes a single extra.
 
-        If `causal`, a slot sees no later one; that takes a single extra.
+        With `window`, the first slot sees only so many of the context's last rows, and each later slot one fewer.
         """
         self.batch, self.slots, self.kernel, self.causal = batch, slots, kernel, causal
         length, device = len(batch.tokens), batch.tokens.device
@@ -127,11 +127,11 @@ class UnrolledAttention:
         return (self._first[query] <= name) & (name < self._end[query]) | own
 
     def __call__(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        """queries [1, heads, anchors * slots, dim]; keys and values are the context's, then each extra's."""
+        """Attend from queries [1, heads, anchors * slots, dim] to the context's keys and values, then each extra's."""
         return (self._flex if self.kernel == "flex" else self._sdpa)(layer, queries, keys, values)
 
     def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        """A document at a time, so that no work is spent across documents."""
+        """Attend one document at a time, so that no work is spent across documents."""
         indices = torch.arange(len(self._names), device=queries.device).split([k.shape[2] for k in keys])
         parts = []
         for rows, anchors in self.batch.runs(max(1, _QUERIES // self.slots)):

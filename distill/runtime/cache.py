@@ -1,4 +1,4 @@
-"""A static KV cache with no cursor: each call says where it writes, so rollback is arithmetic on a position."""
+"""Provides a static KV cache, the passes that write to it, and a pool of caches to reuse."""
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -15,11 +15,13 @@ from distill.runtime.graphs import Graphs
 Forward = Callable[..., tuple[Tensor, ...]]
 
 _PASS_WIDTH = 1024  # Longer inputs go through in pieces, which bounds the attention mask.
-_GRAPH_WIDTH = 32  # Wider passes, but for trees, are prefills, whose shapes seldom repeat.
+_GRAPH_WIDTH = 32  # Wider passes, other than trees, are prefills, whose shapes seldom repeat.
 _BUCKET = 256
 
 
 class KVCache:
+    """Holds keys and values with no cursor: each call says where it writes, so rollback is arithmetic on a position."""
+
     def __init__(self, runtime: Runtime, rows: int = 1, capacity: int = _BUCKET) -> None:
         self.runtime, self.rows, self.capacity = runtime, rows, capacity
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values [rows, kv_heads, capacity, dim].
@@ -71,7 +73,7 @@ class KVCache:
         return self._graphs.run(key, call, first, *inputs, *tree)
 
     def keep(self, start: int, path: Sequence[int]) -> None:
-        """Close up the slots `start + path[i]` of row 0, which makes a branch of a tree plain context."""
+        """Move the slots `start + path[i]` of row 0 together, which turns a branch of a tree into plain context."""
         if moves := [(start + place, start + slot) for place, slot in enumerate(path) if place != slot]:
             places, slots = torch.tensor(moves, device=self.runtime.device).unbind(1)
             for tensors in self.layers.values():
@@ -98,7 +100,7 @@ def _round_up(length: int) -> int:
 
 
 class CachedStep:
-    """One pass over some rows of a cache. Its shapes are fixed, and where it writes is data."""
+    """Attends for one pass over some rows of a cache. Its shapes are fixed, and a tensor says where it writes."""
 
     def __init__(
         self, cache: KVCache, row: int, start: Tensor, width: int, span: int, visible: Tensor | None = None
@@ -110,7 +112,7 @@ class CachedStep:
         self._masks: dict[int | None, Tensor] = {}
 
     def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The layer's keys and values, from this step's first row on."""
+        """Return a layer's stored keys and values from this step's first row on, allocating them on first use."""
         cache = self.cache
         if layer not in cache.layers:
             keys = torch.zeros(cache.rows, kv_heads, cache.capacity, dim, dtype=dtype, device=self.start.device)
@@ -145,14 +147,14 @@ class CachedStep:
 
 
 class CachePool:
-    """Single-row caches that outlive a prompt, and with them their CUDA graphs."""
+    """Keeps single-row caches for reuse, so that they and their CUDA graphs outlive a prompt."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._spare: list[KVCache] = []
 
     def lend(self, owner: Any) -> KVCache:
-        """A cache that comes back when `owner` is dropped."""
+        """Return a cache, which comes back to the pool when `owner` is dropped."""
         cache = self._spare.pop() if self._spare else KVCache(self.runtime)
         weakref.finalize(owner, self._spare.append, cache)
         return cache

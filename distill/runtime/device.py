@@ -1,4 +1,4 @@
-"""Where models run, in which precision, and on which kernels."""
+"""Chooses the runtime, and reads the device's clock and free memory."""
 
 import ctypes
 import platform
@@ -22,6 +22,8 @@ KERNELS = ("native", "onednn", "stock")
 
 @dataclass(frozen=True)
 class Runtime:
+    """Says where models run, in which precision, and on which kernels."""
+
     device: torch.device
     dtype: torch.dtype
     kernels: str
@@ -64,7 +66,7 @@ class Runtime:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def clock(self) -> float:
-        """Seconds, read once the device has finished its queued work."""
+        """Return the time in seconds, once the device has finished its queued work."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         return time.perf_counter()
@@ -87,7 +89,7 @@ class Runtime:
 
 @contextmanager
 def needing_memory(stage: str, fix: str) -> Iterator[None]:
-    """Names the settings to lower, should the GPU's memory run out in here."""
+    """Turn running out of GPU memory inside the block into a `UserError` that names the settings to lower."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -107,7 +109,7 @@ def _device(name: str) -> torch.device:
 
 
 def _memory_limit() -> int:
-    """That of a container or a SLURM job, which the host's free memory says nothing about."""
+    """Return the memory limit of a container or a SLURM job, which the host's free memory says nothing about."""
     limits = [sys.maxsize]
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":")[-1].lstrip("/"))

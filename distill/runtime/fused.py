@@ -16,7 +16,7 @@ _FUSABLE = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qw
 
 
 def use_fast_kernels(module: nn.Module, kernels: str) -> nn.Module:
-    """The tuned form of `module`, whose children are replaced in place."""
+    """Return the form of `module` that runs on `kernels`. Its children are replaced in place."""
     if kernels == "stock":
         return module
     if type(module) is nn.Linear:
@@ -38,7 +38,7 @@ def _is_fusable(layer: Any) -> bool:
 
 
 class FusedLayer(nn.Module):
-    """A decoder layer as one call.
+    """Runs a whole decoder layer as one native call.
 
     Streaming the weights evicts the interpreter from the processor's caches, which makes each of a stock
     layer's fifty small operations cost many times what it would alone.

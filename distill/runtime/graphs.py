@@ -1,4 +1,4 @@
-"""CUDA graphs: a pass of fixed shapes is recorded once, then replayed with no Python between its kernels."""
+"""Records a pass of fixed shapes once as a CUDA graph, then replays it with no Python between its kernels."""
 
 import gc
 import warnings
@@ -21,7 +21,7 @@ class Graphs:
         self._recordable = True
 
     def run(self, key: Hashable, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """`call(*inputs)`. Calls with one key must differ only in the values of their inputs, and be repeatable."""
+        """Run `call(*inputs)` as a graph. Calls with one key must be repeatable, and differ only in input values."""
         if key not in self._graphs and self._recordable:
             Graphs.recordings += 1
             self._recordable = not _waits_for_device(call, inputs)

@@ -34,11 +34,11 @@ class Layer(ctypes.Structure):
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    """The kernels, or None where there is no C++ compiler with OpenMP."""
+    """Load the kernels, building them if need be. Return None where there is no C++ compiler with OpenMP."""
     source = Path(__file__).with_name("kernels.cpp")
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
     try:
-        # The predefined macros name the instruction set, so unlike nodes that share a home get their own builds.
+        # The predefined macros name the instruction set, so different CPUs that share a home get their own builds.
         macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
         path = user_cache() / "kernels" / f"{digest([source.read_text(), compiler, sorted(macros.splitlines())])}.so"
         if not path.exists():

@@ -1,4 +1,4 @@
-"""Inference-only linear layers whose weights are laid out once for the CPU.
+"""Provides inference-only linear layers whose weights are laid out once for the CPU.
 
 Stock `F.linear` repacks its weight on every call with more than one row, so verifying a few tokens
 costs several times as much as decoding one, and speculation loses.
@@ -20,7 +20,7 @@ _HUGE_PAGE = 2 << 20
 
 @functools.cache
 def has_onednn() -> bool:
-    """The operators are private to torch, so try them."""
+    """Return whether oneDNN's packed linear operators work. They are private to torch, so this tries them."""
     try:
         layer, x = nn.Linear(16, 16, device="meta"), torch.ones(2, 16)
         layer.weight, layer.bias = nn.Parameter(torch.eye(16)), nn.Parameter(torch.ones(16))
@@ -40,10 +40,7 @@ class OneDnnLinear(nn.Module):
 
 
 class NativeLinear(nn.Module):
-    """Several layers that read the same input, as one. Their outputs come side by side.
-
-    With `gated`, there are two layers and the output is silu(first) * second.
-    """
+    """Runs linear layers that share an input as one. Outputs are side by side, or silu(first) * second if `gated`."""
 
     def __init__(self, *layers: nn.Linear, gated: bool = False) -> None:
         super().__init__()
@@ -58,7 +55,7 @@ class NativeLinear(nn.Module):
 
     @torch.no_grad()
     def _pack(self, weights: list[Tensor]) -> Tensor:
-        """[outputs, inputs] each -> [panels, inputs, PANEL]."""
+        """Pack weights, each [outputs, inputs], into the kernel's layout [panels, inputs, PANEL]."""
         if self.gated:
             panels = torch.cat([_groups(weight, LANES) for weight in weights], dim=1)
         else:
@@ -74,7 +71,7 @@ class NativeLinear(nn.Module):
 
 
 def checked(x: Tensor, width: int) -> Tensor:
-    """The kernels read raw memory, so nothing unexpected may reach them."""
+    """Return x contiguous, and refuse all but fp32 rows of `width` on the CPU, since the kernels read raw memory."""
     if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
         raise TypeError(f"expected fp32 rows of {width} on the CPU, got {x.dtype} {tuple(x.shape)} on {x.device}")
     return x.contiguous()
@@ -91,7 +88,7 @@ def _groups(weight: Tensor, size: int) -> Tensor:
 
 
 def _on_huge_pages(values: Tensor) -> Tensor:
-    """A contiguous copy that streams with few TLB misses, and is returned to the system when freed."""
+    """Return a contiguous copy that streams with few TLB misses, and goes back to the system when freed."""
     size = values.nbytes + -values.nbytes % _HUGE_PAGE if values.nbytes > _HUGE_PAGE // 2 else values.nbytes
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.

@@ -1,4 +1,4 @@
-"""The target model: loading it, running it with a cache and taps, and writing replies with it."""
+"""Loads the target, runs it with a cache and taps, and writes replies with it."""
 
 from distill.targets.generation import ReplyWriter, stored_form
 from distill.targets.pretrained import Pretrained

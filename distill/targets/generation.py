@@ -1,4 +1,4 @@
-"""Continuous batching: the target writes many replies at once, and a finished row makes way for the next prompt."""
+"""Generates the target's replies to training prompts."""
 
 import random
 from collections import Counter, deque
@@ -31,17 +31,19 @@ class _Row:
 
 @dataclass
 class ReplyWriter:
+    """Writes many replies at once by continuous batching: a finished row makes way for the next prompt."""
+
     target: Target
     sampling: Sampling
     max_new_tokens: int
     seed: int = 0
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.
-    stops: frozenset[int] = frozenset()  # Besides the target's.
+    stops: frozenset[int] = frozenset()  # Stop tokens besides the target's own.
 
     @property
     def setting(self) -> dict[str, Any]:
-        """All that a reply depends on, besides its prompt's ids."""
+        """Return everything that a reply depends on, besides its prompt's ids."""
         return {
             "weights": self.target.source.fingerprint,
             "dtype": str(self.target.runtime.dtype),
@@ -53,7 +55,7 @@ class ReplyWriter:
     def write(
         self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Document, Tensor | None]]:
-        """Each document as it ends, with its features in stored form [tokens, (taps + 1) * hidden]."""
+        """Yield each document as its reply ends, with any features in stored form [tokens, (taps + 1) * hidden]."""
         if not prompts:
             return
         waiting = deque(sorted(prompts, key=len, reverse=True))  # Prompts of like length prefill with little padding.
@@ -79,12 +81,12 @@ class ReplyWriter:
             after_step()
 
     def rows_for(self, capacity: int) -> int:
-        """As many as keep the device busy, unless told."""
+        """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
         busy = 256 if self.target.runtime.device.type == "cuda" else 36
         return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
 
     def _stream(self, prompt: Prompt, repeats: Counter[Prompt]) -> random.Random:
-        """A prompt that comes again gets another reply."""
+        """Return the random stream for a prompt's reply. A prompt that comes again gets another stream."""
         repeats[prompt] += 1
         return random.Random(digest([self.seed, prompt, *([repeats[prompt]] if repeats[prompt] > 1 else [])]))
 
@@ -120,7 +122,7 @@ class ReplyWriter:
                 row.features.append(stored[:length])
 
     def _retire(self, cache: KVCache, rows: list[_Row]) -> Iterator[tuple[Document, Tensor | None]]:
-        """Hand over finished rows. The last row fills each gap, so the batch stays one slice of the cache."""
+        """Yield and remove finished rows. The last row fills each gap, so the batch stays one slice of the cache."""
         stops = self.target.stop_tokens | self.stops
         for index in reversed(range(len(rows))):
             row = rows[index]
@@ -133,5 +135,5 @@ class ReplyWriter:
 
 
 def stored_form(features: Features) -> Tensor:
-    """Taps and final state side by side, in bf16 on the host."""
+    """Return the taps and the final state side by side, in bf16 on the host."""
     return torch.cat(features, -1).to(torch.bfloat16).cpu()

@@ -1,4 +1,4 @@
-"""The target's output head on some of its tokens."""
+"""Lets a draft use the target's output head, on all or some of its tokens."""
 
 import copy
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from distill.runtime.fused import use_fast_kernels
 
 
 def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
-    """A frozen layer on these very tensors."""
+    """Wrap a weight and a bias in a frozen linear layer, without copying them."""
     layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
     if bias is not None:
@@ -20,7 +20,7 @@ def linear_of(weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
 
 
 class FrozenHead:
-    """Gradients pass through it. It is no module, so a drafter that holds it neither trains nor saves it."""
+    """Applies a fixed head that gradients pass through. It is no module, so a draft neither trains nor saves it."""
 
     def __init__(self, weight: Tensor, kernels: str, packed: Callable[[Tensor], Tensor] | None = None) -> None:
         self.weight, self._kernels, self._packed = weight.detach(), kernels, packed
@@ -31,7 +31,7 @@ class FrozenHead:
         return F.linear(states, self.weight) if self._apply is None else self._apply(states)
 
     def prepare_for_inference(self) -> Self:
-        """The inference-only form, which is the target's own where it has the same rows."""
+        """Return an inference-only copy, which reuses the target's own head where it has the same rows."""
         head = copy.copy(self)
         head._apply = self._packed or use_fast_kernels(linear_of(self.weight), self._kernels)
         return head

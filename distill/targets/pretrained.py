@@ -25,12 +25,14 @@ _TOKENIZER_FILES = (
 
 @dataclass(frozen=True)
 class Pretrained:
+    """Names a checkpoint, and reads its config, tokenizer and weights only when they are asked for."""
+
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
 
     def file(self, name: str) -> Path | None:
-        """One of the checkpoint's files, downloaded if need be, or None if it has no such file."""
+        """Return the path of one of the checkpoint's files, downloaded if need be, or None if it has no such file."""
         local = Path(self.name).expanduser()
         if local.is_dir():
             return local / name if (local / name).is_file() else None
@@ -49,7 +51,7 @@ class Pretrained:
 
     @cached_property
     def base(self) -> "Pretrained | None":
-        """The model beneath, if this is an adapter."""
+        """Return the base model if this checkpoint is an adapter, and otherwise None."""
         if (self.folder / "config.json").exists():
             return None
         adapter = read_json(self.folder / "adapter_config.json")
@@ -72,7 +74,7 @@ class Pretrained:
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """Those of the generation config, as in `generate`."""
+        """Return the tokens that end a reply, taken from the generation config as in `generate`."""
         model = self.base or self
         fields = read_json(model.file("generation_config.json") or model.folder / "config.json")
         stops = fields.get("eos_token_id", getattr(self.config, "eos_token_id", None))
@@ -83,7 +85,7 @@ class Pretrained:
 
     @property
     def context_length(self) -> int:
-        """The longest sequence that we decode."""
+        """Return the length of the longest sequence that we decode with this model."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # Beyond this its frequencies switch, which invalidates the cache.
             return rope["original_max_position_embeddings"]
@@ -92,7 +94,7 @@ class Pretrained:
     def load(
         self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu", attention: str = "sdpa"
     ) -> Any:
-        """A new causal LM in evaluation mode, with any adapter merged in."""
+        """Load a new copy of the causal LM in evaluation mode, with any adapter merged in."""
         with self._reading():
             if self.base:
                 from peft import PeftModel  # Slow to import.
@@ -109,7 +111,7 @@ class Pretrained:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A key of the weights and configs, wherever they are stored."""
+        """Return a hash of the weights and configs, which does not depend on where they are stored."""
         if self.base:
             names = {"adapter_config.json", "adapter_model.safetensors"}
         elif index := self.file("model.safetensors.index.json"):
@@ -124,7 +126,7 @@ class Pretrained:
         return digest([file_digest(path) for name in _TOKENIZER_FILES if (path := self._tokenizer_source.file(name))])
 
     def copy_tokenizer(self, folder: Path) -> None:
-        """Byte for byte: a tokenizer saved by a newer transformers may not load in an engine's older one."""
+        """Copy the tokenizer's files as they are: one saved by a newer transformers may not load in an engine."""
         for name in _TOKENIZER_FILES:
             if path := self._tokenizer_source.file(name):
                 shutil.copyfile(path, folder / name)

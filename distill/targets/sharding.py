@@ -1,4 +1,4 @@
-"""A target across several devices, with torch's tensor parallelism and the model's own plan for it."""
+"""Shards a target across several devices, with torch's tensor parallelism and the model's own plan for it."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _COLUMNS, _ROWS = ("colwise", "colwise_gather_output", "colwise_rep"), ("rowwise
 
 
 def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
-    """Of the layers only. The embedding and the head stay whole, since drafts and the loss read their rows."""
+    """Return how to shard the layers. The embedding and head stay whole, since drafts and the loss read their rows."""
     config, refusal = source.config, f"target.shards is {shards}, and {source.name}"
     styles = (getattr(config, "base_model_tp_plan", None) or {}).items()
     plan = {name: style for name, style in styles if name.startswith("layers.") and not style.startswith("replicated")}
@@ -23,7 +23,7 @@ def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
 
 
 def shard(model: Any, source: Pretrained, mesh: DeviceMesh) -> None:
-    """In place, from a model on the host, so that no device ever holds more than its part."""
+    """Shard a model in place. It starts on the host, so that no device ever holds more than its part."""
     from torch.distributed.tensor import Replicate  # Slow to import.
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 

@@ -1,4 +1,4 @@
-"""The target: a plain transformers model, with a cache that rolls back and taps on its residual stream."""
+"""Runs the target, and refuses a model that cannot be one."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,16 +21,18 @@ T = TypeVar("T")
 
 
 class Features(NamedTuple):
-    """What the target computed at some positions."""
+    """Holds the target's hidden states at some positions."""
 
     taps: Tensor  # [..., taps * hidden]: the residual stream entering each tapped layer
     final: Tensor  # [..., hidden]: after the last norm, so the head turns it into the exact distribution
 
 
 class Target:
+    """Runs a plain transformers model, with a cache that rolls back and taps on its residual stream."""
+
     @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
     def __init__(self, source: Pretrained, runtime: Runtime, mesh: DeviceMesh | None = None) -> None:
-        """With a mesh, its ranks hold the target together, and must all make the same calls."""
+        """Load and check the model. With a mesh, its ranks hold it together, and must all make the same calls."""
         require_supported(source)
         runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
         self.source, self.runtime, self.config, self._mesh = source, runtime, source.config, mesh
@@ -57,7 +59,7 @@ class Target:
 
     @classmethod
     def outline(cls, source: Pretrained) -> Self:
-        """With its sizes alone: a draft can be loaded beside it, and nothing can run."""
+        """Return a target with sizes but no weights: a draft can be loaded beside it, but nothing can run."""
         target, config = cls.__new__(cls), source.config
         target.source, target.config, target.vocab_size = source, config, config.vocab_size
         target.runtime = Runtime(torch.device("cpu"), torch.float32, "stock", cuda_graphs=False)
@@ -79,25 +81,25 @@ class Target:
 
     @torch.no_grad()
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
-        """Whole sequences end to end, in one pass and with no cache: [tokens, ...]. Not on the native kernels."""
+        """Run whole sequences in one pass with no cache, giving [tokens, ...]. The native kernels cannot do this."""
         rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]
         tokens, positions = torch.tensor(rows, device=self.runtime.device).split(1)
         step = PackedStep([len(each) for each in sequences])
         return Features(*(part[0] for part in self._pass(step, tokens, positions, taps)))
 
     def logits(self, final: Tensor) -> Tensor:
-        """[..., hidden] -> [..., vocabulary] in fp32."""
+        """Turn final states [..., hidden] into logits [..., vocabulary] in fp32."""
         return after_head(self.config, self._head(final.to(self.runtime.dtype))).float()
 
     def partial_head(self, vocabulary: Tensor) -> Callable[[Tensor], Tensor]:
-        """`logits` for some tokens only, at their share of the cost."""
+        """Return a function like `logits` that scores only some tokens, at their share of the cost."""
         if len(vocabulary) == self.vocab_size:
             return self.logits
         weight, bias = self.head_weight[vocabulary], None if self.head_bias is None else self.head_bias[vocabulary]
         return lambda final: after_head(self.config, F.linear(final.to(weight.dtype), weight, bias)).float()
 
     def frozen_head(self, vocabulary: Tensor) -> FrozenHead:
-        """The head's bare weights for some tokens, as a draft uses them."""
+        """Return the head's bare weights for some tokens, as a draft uses them."""
         if len(vocabulary) < self.vocab_size:
             return FrozenHead(self.head_weight[vocabulary], self.runtime.kernels)
         return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
@@ -109,12 +111,12 @@ class Target:
         return 2 * self.config.num_hidden_layers * width * tokens * self.runtime.dtype.itemsize
 
     def rows_that_fit(self, capacity: int) -> int:
-        """Of a cache, within half of the free memory."""
+        """Return how many cache rows of `capacity` tokens fit in half of the free memory, and at least 1."""
         shards = 1 if self._mesh is None else self._mesh.size()
         return self.broadcast(max(1, shards * self.runtime.free_memory() // 2 // self.cache_bytes(capacity)))
 
     def broadcast(self, value: T) -> T:
-        """The first shard's, for a measurement that decides which calls come next."""
+        """Return the first shard's value on every shard, so that all take the same branch."""
         values = [value]
         if self._mesh is not None:
             torch.distributed.broadcast_object_list(values, group=self._mesh.get_group(), group_src=0)
@@ -130,7 +132,7 @@ class Target:
         return torch.cat(tapped, -1) if taps else final[..., :0], final
 
     def _tap(self, taps: tuple[int, ...]) -> None:
-        """Hooks on these layers alone, so that plain decoding pays for none."""
+        """Put hooks on the tapped layers alone, so that plain decoding pays for none."""
         if taps != tuple(self._hooks):
             for hook in self._hooks.values():
                 hook.remove()
@@ -138,7 +140,7 @@ class Target:
             self._hooks = {t: self._layers[t].register_forward_pre_hook(functools.partial(keep, t)) for t in taps}
 
     def _check(self, probe: Tensor, expected: Tensor) -> None:
-        """Our cache, kernels and head must reproduce the model's own logits."""
+        """Refuse a model whose own logits our cache, kernels and head do not reproduce."""
         refusal = f"{self.source.name} ({self.config.model_type}) is not supported as a target"
         cache = KVCache(Runtime(self.runtime.device, self.runtime.dtype, self.runtime.kernels, cuda_graphs=False))
         try:
@@ -165,14 +167,14 @@ def require_supported(source: Pretrained) -> None:
 
 
 def decoder_layers(decoder: Any) -> Any:
-    """The stack of layers, whatever the architecture calls it."""
+    """Return a decoder's stack of layers, whatever the architecture calls it."""
     stacks = [child for child in decoder.children() if isinstance(child, torch.nn.ModuleList)]
     require(stacks, f"{type(decoder).__name__} has no plain stack of layers, so it is not supported.")
     return max(stacks, key=len)
 
 
 def after_head(config: Any, logits: Tensor) -> Tensor:
-    """What Granite, Cohere and Gemma 2 do to their logits."""
+    """Scale or cap logits where the config asks for it, as Granite, Cohere and Gemma 2 do."""
     if divisor := getattr(config, "logits_scaling", None):
         logits = logits / divisor
     if factor := getattr(config, "logit_scale", None):

@@ -1,4 +1,4 @@
-"""The config.json of DFlash and DSpark, and what it means for each engine and each export."""
+"""Reads and writes the config.json of DFlash and DSpark, and says what it means for each engine and export."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -30,15 +30,15 @@ class BlockLayout:
     from_anchor: bool = False  # The anchor's slot predicts too.
     markov_rank: int = 0
     confidence: bool = False
-    causal: bool | None = None  # Of all layers. Unset, the engines make only the sliding ones causal.
+    causal: bool | None = None  # For all layers. If None, the engines make only the sliding ones causal.
 
     @property
     def family(self) -> str:
-        """Engines let only DSpark predict from the anchor's slot."""
+        """Return "dspark" or "dflash". Engines let only DSpark predict from the anchor's slot."""
         return "dspark" if self.markov_rank or self.from_anchor else "dflash"
 
     def causal_layers(self, config: Any) -> list[bool]:
-        """In which layers a slot sees no later one."""
+        """Return, for each layer, whether a slot of the block is kept from seeing later slots."""
         return [kind == SLIDING if self.causal is None else self.causal for kind in config.layer_types]
 
     def heads(self) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, Bl
 
 
 def _attention(source: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:
-    """The decoder with its windows, and `BlockLayout.causal`. Each trainer spells them in its own way."""
+    """Return the decoder's config with its windows, and `BlockLayout.causal`. Each trainer spells them its own way."""
     causal = next((bool(fields[key]) for key in ("is_causal", "causal") if fields.get(key) is not None), None)
     if is_nested and fields.get("sliding_window_non_causal") and causal is None:
         causal = False

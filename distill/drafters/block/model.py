@@ -1,4 +1,4 @@
-"""DFlash and DSpark: a whole block of tokens from one pass.
+"""Implements DFlash and DSpark, which draft a whole block of tokens in one pass.
 
 The block is the anchor followed by mask tokens. It sees itself in both directions, and the target's features before
 the anchor, which enter every layer as keys and values. DSpark also predicts from the anchor's slot, lets each token
@@ -30,11 +30,11 @@ from distill.targets import Pretrained, Target
 
 
 class BlockLayer(Qwen3DecoderLayer):
-    """Under its own name it is not fused: the fused layer is causal, and hides the projections."""
+    """A Qwen3 layer, renamed so that it is not fused: the fused layer is causal, and hides the projections."""
 
 
 class Block(TappedDrafter):
-    """The model of both DFlash and DSpark. DFlash is the case with no Markov head and no confidence head."""
+    """Implements both DFlash and DSpark. DFlash is the case with no Markov head and no confidence head."""
 
     parallel = True
 
@@ -62,12 +62,12 @@ class Block(TappedDrafter):
         return self.markov_head["markov_w2"](self.markov_head["markov_w1"](previous_tokens))
 
     def confidence(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
-        """[...]: the logit of the chance that the token after `previous_tokens` is accepted."""
+        """Return the logit [...] of the chance that the token after `previous_tokens` is accepted."""
         previous = self.markov_head["markov_w1"](previous_tokens).to(states.dtype)
         return self.confidence_head["proj"](torch.cat([states, previous], -1))[..., 0]
 
     def block(self, anchors: Tensor, depth: int) -> Tensor:
-        """[anchors] -> [anchors, slots]. As in the engines, the block is only as wide as the depth needs."""
+        """Pad tokens [anchors] with masks to [anchors, slots], only as wide as the depth needs, as the engines do."""
         return F.pad(anchors[:, None], (0, depth - self.layout.from_anchor), value=self.layout.mask_token)
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
@@ -96,7 +96,7 @@ class Block(TappedDrafter):
         return (self._states(_DecodeStep(step, self.causal), tokens, step.positions),)
 
     def _context(self, taps: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values [1, kv_heads, length, dim] for taps [length, ...]."""
+        """Compute each layer's keys and values [1, kv_heads, length, dim] from taps [length, ...]."""
         context, dim = self.hidden_norm(self.fc(taps)), self.config.head_dim
         rope, attentions = self.rope(context, positions), [layer.get_submodule("self_attn") for layer in self.layers]
         return [(heads(a.k_proj, context, dim, rope, a.k_norm), heads(a.v_proj, context, dim)) for a in attentions]
@@ -141,7 +141,7 @@ class Block(TappedDrafter):
 
 @dataclass(frozen=True)
 class _UnrollStep:
-    """Blocks end to end in one row. Each sees itself, and its document's context before its anchor."""
+    """Attends for blocks laid end to end in one row. Each sees itself, and its document's context before its anchor."""
 
     attentions: list[UnrolledAttention]
     context: list[tuple[Tensor, Tensor]]
@@ -153,7 +153,7 @@ class _UnrollStep:
 
 @dataclass(frozen=True)
 class _DecodeStep:
-    """One block, after the context in the cache."""
+    """Attends for one block, which follows the context in the cache."""
 
     step: CachedStep
     causal: list[bool]
@@ -170,7 +170,7 @@ class _DecodeStep:
 
 
 class _State:
-    """The context stays in the cache; the next round's overwrites the block."""
+    """Drafts for one sequence. The context stays in the cache, and the next round's context overwrites the block."""
 
     def __init__(self, draft: Block, tokens: Sequence[int], features: Tensor) -> None:
         self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0

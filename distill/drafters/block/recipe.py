@@ -1,4 +1,4 @@
-"""The settings of DFlash and DSpark, and how a new one begins."""
+"""Holds the settings of DFlash and DSpark, and initialises new drafts of both."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,8 @@ from distill.targets import Pretrained, Target
 
 @dataclass
 class DflashRecipe(TappedRecipe):
+    """Builds a DFlash draft of `layers` layers, which predicts `depth` tokens in one pass."""
+
     stable_name = "distill.drafters.block_recipes.DflashRecipe"
     family, family_traits = Block, BlockTraits("dflash")
 
@@ -68,6 +70,8 @@ class DflashRecipe(TappedRecipe):
 
 @dataclass
 class DsparkRecipe(DflashRecipe):
+    """Builds a DSpark draft, which adds a Markov head and an optional confidence head to DFlash."""
+
     stable_name = "distill.drafters.block_recipes.DsparkRecipe"
     family_traits = BlockTraits("dspark")
 
@@ -83,7 +87,7 @@ class DsparkRecipe(DflashRecipe):
 
 
 def _unused_token(target: Target, corpus: Corpus) -> int:
-    """The mask is a row of the target's embedding: take a special token that the data never uses, if there is one."""
+    """Choose the mask token, a row of the target's embedding. Prefer a special token that the data never uses."""
     used = {token for document in corpus.documents for token in document.prompt + document.reply} | target.stop_tokens
     special = [token for token in target.source.tokenizer.added_tokens_decoder if token < target.vocab_size]
     candidates = (*sorted(special, reverse=True), *reversed(range(target.vocab_size)))

@@ -1,4 +1,4 @@
-"""The config.json of EAGLE-3, and what it means for each engine and each export."""
+"""Reads and writes the config.json of EAGLE-3, and says what it means for each engine and export."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar

@@ -1,7 +1,4 @@
-"""EAGLE-3: one decoder layer that reads three of the target's layers, then its own output.
-
-Row t pairs the target's features at t with token t + 1, and predicts token t + 2.
-"""
+"""Implements EAGLE-3, in which row t pairs the target's features at t with token t + 1, and predicts token t + 2."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,7 +23,7 @@ from distill.targets import Pretrained, Target
 
 
 class Eagle3Layer(LlamaDecoderLayer):
-    """Attention reads the token's embedding followed by the hidden state."""
+    """A Llama decoder layer whose attention reads the token's embedding followed by the hidden state."""
 
     fusable = True
 
@@ -55,13 +52,15 @@ class Eagle3Layer(LlamaDecoderLayer):
 
 
 class NormedResidualLayer(Eagle3Layer):
-    """Under its own name it is not fused, since the fused layer adds to the bare hidden state."""
+    """Uses the normed hidden state as its residual. It is not fused, since the fused layer adds to the bare one."""
 
     def residual(self, hidden: Tensor) -> Tensor:
         return self.hidden_norm(hidden)
 
 
 class Eagle3(TappedDrafter):
+    """Drafts with one decoder layer, which reads three of the target's layers at depth 0, then its own output."""
+
     def __init__(self, config: Any, target: Target, layout: Eagle3Layout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
@@ -87,7 +86,7 @@ class Eagle3(TappedDrafter):
         return self.lm_head(self.norm(states))
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
-        """Every row gives keys and values at depth 0. All other work is done for anchors only."""
+        """Unroll from each anchor. Every row gives keys and values at depth 0; all other work is for anchors only."""
         layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
         chain, valid = batch.chain(depth)
         rows, window = batch.anchors - 1, window_of(attention)
@@ -150,7 +149,7 @@ class Eagle3(TappedDrafter):
 
 
 class _State:
-    """Rows made from the target's features stay in the cache; the next round overwrites the guessed ones."""
+    """Drafts for one sequence. Rows from the target's features stay cached; the next round overwrites guessed ones."""
 
     def __init__(self, draft: Eagle3, tokens: Sequence[int], features: Tensor) -> None:
         self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0

@@ -1,4 +1,4 @@
-"""The settings of EAGLE-3, and how a new draft is initialised."""
+"""Holds the settings of EAGLE-3, and initialises a new draft."""
 
 from dataclasses import dataclass, replace
 
@@ -16,6 +16,8 @@ from distill.targets import Pretrained, Target
 
 @dataclass
 class Eagle3Recipe(TappedRecipe):
+    """Builds an EAGLE-3 draft, whose head starts as the target's and stays frozen unless `train_head` is set."""
+
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
     family, family_traits = Eagle3, Eagle3Traits("eagle3")
 

@@ -1,4 +1,4 @@
-"""The family of standalone language models."""
+"""Implements the family of standalone language models."""
 
 from distill.drafters.lm.model import Lm
 from distill.drafters.lm.recipe import LmRecipe

@@ -1,4 +1,4 @@
-"""How each engine serves a standalone draft."""
+"""Says how each engine serves a standalone draft."""
 
 import copy
 from dataclasses import replace

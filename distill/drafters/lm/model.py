@@ -1,4 +1,4 @@
-"""A standalone language model with the target's tokenizer, as a draft."""
+"""Loads a standalone language model, and runs it as a draft."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +25,7 @@ _FORMAT_VERSION = 1
 
 
 def load_model(source: Pretrained, target: Target, layers: int | None = None) -> Any:
-    """The model in fp32, with `layers` of its layers spread evenly from first to last."""
+    """Load a model in fp32, keeping `layers` of its layers, spread evenly from first to last."""
     model = source.load(attention=IMPLEMENTATION)
     decoder, config = model.get_decoder(), model.config.get_text_config()
     if layers is not None and layers < config.num_hidden_layers:
@@ -50,13 +50,15 @@ def load_model(source: Pretrained, target: Target, layers: int | None = None) ->
 
 
 class Lm(Drafter):
+    """Drafts with an ordinary language model that has the target's tokenizer. It reads no taps."""
+
     def __init__(self, model: Any, source: Pretrained, target: Target, vocabulary: Tensor) -> None:
         super().__init__(target, (), vocabulary)
         self.model, self.source, self.config = model, source, model.config.get_text_config()
         self.reduced = len(vocabulary) < target.vocab_size
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
-        """One causal pass serves all depths, since the model's state depends on tokens alone."""
+        """Unroll all depths in one causal pass, since the model's state depends on tokens alone."""
         chain, valid = batch.chain(depth)
         step, positions = PackedStep(batch.lengths), batch.positions[None]
         output = self.model.get_decoder()(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
@@ -87,7 +89,7 @@ class Lm(Drafter):
         return super().prepare_for_inference()
 
     def save(self, folder: Path) -> None:
-        """An ordinary checkpoint with the whole head. A reduced vocabulary lies beside it, and engines ignore it."""
+        """Write an ordinary checkpoint with the whole head. A reduced vocabulary goes beside it; engines ignore it."""
         model = self.merged().model
         cast_parameters(model, self.runtime.dtype)
         model.save_pretrained(folder)

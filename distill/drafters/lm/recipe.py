@@ -1,4 +1,4 @@
-"""The settings of a standalone draft, and how a new one is initialised."""
+"""Holds the settings of a standalone draft, and initialises a new one."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +14,8 @@ _TARGET_LAYERS = 4
 
 @dataclass
 class LmRecipe(Recipe):
+    """Builds a standalone draft from the checkpoint `model`, or else from some of the target's own layers."""
+
     stable_name = "distill.drafters.lm.LmRecipe"
     family, family_traits = Lm, LmTraits("lm")
 
