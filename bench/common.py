@@ -37,14 +37,14 @@ def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults:
 
 
 def interleave(
-    decoders: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
+    calls: Mapping[str, Callable[[], object]], repeats: int, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, float]:
     """Time the functions in turn, and return the median seconds of each, after one warm-up call."""
-    seconds: dict[str, list[float]] = {name: [] for name in decoders}
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in progress("Timing", range(repeats + 1), leave=False):
-        for name, decoder in decoders.items():
+        for name, call in calls.items():
             began = clock()
-            decoder()
+            call()
             seconds[name].append(clock() - began)
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 

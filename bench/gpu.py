@@ -51,8 +51,8 @@ def passes(target: Target, limits: Limits) -> None:
         "ours, no graphs": functools.partial(ours, KVCache(replace(runtime, cuda_graphs=False))),
         "stock": stock,
     }
-    decoders = {f"{name} {w}": functools.partial(path, w) for name, path in paths.items() for w in (1, DEPTH + 1)}
-    seconds = interleave({**limits.reads, **decoders}, 20, runtime.clock)
+    calls = {f"{name} {w}": functools.partial(path, w) for name, path in paths.items() for w in (1, DEPTH + 1)}
+    seconds = interleave({**limits.reads, **calls}, 20, runtime.clock)
     weights = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear))
     floor = weights / limits.bandwidth(seconds)
     rows = [
@@ -88,18 +88,16 @@ def drafts(target: Target, config: Config) -> None:
         )
         torch.cuda.reset_peak_memory_stats()
         trainer = trainer_on(target, replace(config, drafter=recipe), corpus)
-        decoders: dict[str, Callable[[], object]] = {"step": functools.partial(trainer.step, 0)}
-        decoders["features"] = functools.partial(compute, documents)
-        seconds = interleave(decoders, 3, target.runtime.clock)
+        calls: dict[str, Callable[[], object]] = {"step": functools.partial(trainer.step, 0)}
+        calls["features"] = functools.partial(compute, documents)
+        seconds = interleave(calls, 3, target.runtime.clock)
         peak = torch.cuda.max_memory_allocated() / 1e9
         taps = corpus.features(documents[:1]).taps
-        decoders = {
-            "draft": drafting(trainer.drafter.prepare_for_inference(), documents[0].tokens[:CONTEXT], taps, DEPTH)
-        }
-        seconds |= interleave(decoders, 9, target.runtime.clock)
+        calls = {"draft": drafting(trainer.drafter.prepare_for_inference(), documents[0].tokens[:CONTEXT], taps, DEPTH)}
+        seconds |= interleave(calls, 9, target.runtime.clock)
         rates = [round(1024 * len(documents) / seconds[decoder]) for decoder in ("step", "features")]
         rows.append([f"{name}, {attention}", *rates, peak, 1e3 * seconds["draft"]])
-        del trainer, decoders
+        del trainer, calls
     columns = ["Family", "Training tokens/s", "Online features, tokens/s", "Peak, GB", f"Drafting {DEPTH} tokens, ms"]
     show(f"{len(documents)} documents of 1,024 tokens a step, half supervised; features at hand", columns, rows)
 

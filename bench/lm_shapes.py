@@ -33,7 +33,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         tokens = torch.tensor([prompt[: depth + 1]], device=target.runtime.device)
         target.logits(target.forward(cache, tokens, [len(prompt)]).final)
 
-    decoders: dict[str, Callable[[], object]] = {f"verify {d}": functools.partial(verify, d) for d in (0, *depths)}
+    calls: dict[str, Callable[[], object]] = {f"verify {d}": functools.partial(verify, d) for d in (0, *depths)}
     lengths = {}
     for shape in options.shapes.split():
         layers, vocabulary, steps = (None if part == "all" else int(part) for part in shape.split("/"))
@@ -45,10 +45,10 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         for depth in depths:
             replies = Corpus(unseen, corpus.features)
             lengths[shape, depth] = pooled(Replay(target, config.sampling).counts(trainer.drafter, replies, depth))
-        decoders[shape] = drafting(
+        calls[shape] = drafting(
             trainer.drafter.prepare_for_inference(), prompt, torch.zeros(len(prompt), 0), depths[-1]
         )
-    seconds, rows = interleave(decoders, 9, target.runtime.clock), []
+    seconds, rows = interleave(calls, 9, target.runtime.clock), []
     for (shape, depth), length in lengths.items():
         token = seconds[shape] / depths[-1]
         estimate = length * seconds["verify 0"] / (seconds[f"verify {depth}"] + depth * token)

@@ -64,14 +64,14 @@ class Scorer:
 
 def trained(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, Config]]:
     """Train a sweep's runs unless all are finished, and return each one's distinguishing overrides and config."""
-    arms = (
+    variants = (
         BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(sweep)), None)[0] if sweep else [[]]
     )
     with initialize_config_module("conf", version_base="1.3"):
-        configs = [to_config(compose("config", [*common, *arm])) for arm in arms]
+        configs = [to_config(compose("config", [*common, *variant])) for variant in variants]
     if not all((run_folder(config) / "report.json").exists() for config in configs):
         subprocess.run([sys.executable, "-m", "train.distill", "--multirun", *common, *sweep], check=True)
-    return zip((" ".join(arm) for arm in arms), configs, strict=True)
+    return zip((" ".join(variant) for variant in variants), configs, strict=True)
 
 
 def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str:

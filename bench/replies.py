@@ -53,7 +53,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
     writer = ReplyWriter(target, Sampling(), config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
-    decoders = {
+    paths = {
         "ours": lambda group: sum(len(document.reply) for document, _ in writer.write(group)),
         "static batch": lambda group: static_batch(model, group, settings, taps),
         "generate_batch": lambda group: generate_batch(model, group, settings),
@@ -63,17 +63,17 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for first in range(0, options.batches * options.batch, options.batch):
         group = prompts[first : first + options.batch]
         prefilled += sum(map(len, group)) - (len(group) - 1) * shared_length(*group)
-        for name, decoder in decoders.items():
+        for name, path in paths.items():
             if name == "generate_batch" and first:  # It is only for scale, and slow.
                 continue
             rates.append(limits.flops / interleave({"": limits.multiply}, 5, runtime.clock)[""])
             began = runtime.clock()
-            tokens[name] += decoder(group)
+            tokens[name] += path(group)
             seconds[name] += runtime.clock() - began
 
     body = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
     flops = 2 * (body * (prefilled + tokens["ours"]) + target.head_weight.numel() * tokens["ours"])
-    speeds = {name: tokens[name] / seconds[name] for name in decoders} | {"limit": tokens["ours"] * max(rates) / flops}
+    speeds = {name: tokens[name] / seconds[name] for name in paths} | {"limit": tokens["ours"] * max(rates) / flops}
     rows = [
         [name, speed, speed / speeds["static batch"], 100 * speed / speeds["limit"]] for name, speed in speeds.items()
     ]

@@ -33,11 +33,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         argmax(model(tokens[:, context : context + width], past_key_values=stock_cache).logits)
         stock_cache.crop(-width)
 
-    decoders: dict[str, Callable[[], object]] = dict(limits.reads)
-    decoders |= {
-        f"{path.__name__} {width}": functools.partial(path, width) for path in (ours, stock) for width in WIDTHS
-    }
-    seconds = interleave(decoders, options.repeats, runtime.clock)
+    calls: dict[str, Callable[[], object]] = dict(limits.reads)
+    calls |= {f"{path.__name__} {width}": functools.partial(path, width) for path in (ours, stock) for width in WIDTHS}
+    seconds = interleave(calls, options.repeats, runtime.clock)
 
     bandwidth = limits.bandwidth(seconds)
     floor = sum(module.weight.nbytes for module in model.modules() if isinstance(module, torch.nn.Linear)) / bandwidth

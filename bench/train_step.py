@@ -90,16 +90,16 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     job = {"target": source.name, "taps": draft.feature_layers, "depth": config.drafter.depth}
     job["train_head"] = config.drafter.train_head
 
-    decoders: dict[str, Callable[[], object]] = {
+    calls: dict[str, Callable[[], object]] = {
         f"ours, {name}": functools.partial(t.step, 0) for name, t in trainers.items()
     }
     with peer(options.peer_python, trainers["adamw"], batch, job) if options.peer_python else nullcontext() as step:
         if step:
-            decoders |= {
+            calls |= {
                 f"speculators, adamw, {count} documents a pass": functools.partial(step, count)
                 for count in (size, 2, 1)
             }
-        seconds = interleave(decoders | {"matmul": limits.multiply}, options.repeats, target.runtime.clock)
+        seconds = interleave(calls | {"matmul": limits.multiply}, options.repeats, target.runtime.clock)
 
     rate, flops = limits.flops / seconds.pop("matmul"), useful_flops(draft, batch, config.drafter.depth)
     rows = [[name, round(len(batch.tokens) / time), 100 * flops / time / rate] for name, time in seconds.items()]

@@ -43,10 +43,13 @@ def _build(node: Any, section: str, kind: type) -> Any:
     try:
         schema = get_class(node["_target_"])
     except (ImportError, ValueError) as error:
-        cause, fix = first_line(error.__cause__ or error), "Install its package, or put it in the current folder."
-        fault = f"{section}._target_ is {node['_target_']}, which cannot be imported: {cause}"
-        raise UserError(f"{fault}\n{fix}") from error
+        cause = error.__cause__ or error
+        fix = "Install its package, or put it in the current folder." * isinstance(cause, ImportError)
+        fault = f"{section}._target_ is {node['_target_']}, which cannot be imported: {first_line(cause)}"
+        raise UserError(f"{fault}\n{fix or 'HYDRA_FULL_ERROR=1 shows where.'}") from error
     require(issubclass(schema, kind), f"{section}._target_ must name a subclass of {kind.__module__}.{kind.__name__}.")
+    plain = (node.keys() & vars(schema).keys()) - {field.name for field in dataclasses.fields(schema)}
+    require(not plain, f"{', '.join(plain)} is no field of {schema.__name__}. It needs a type, and @dataclass.")
     merged = _merge(schema, {key: value for key, value in node.items() if key != "_target_"}, section)
     built: Any = OmegaConf.to_object(merged)
     for field, parts in vars(built).items():  # Such as the terms of a mix.

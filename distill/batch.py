@@ -81,13 +81,13 @@ class Batch:
         return replace(self, **changed)
 
     def chain(self, depth: int) -> tuple[Tensor, Tensor]:
-        """Return the index of token anchor + d, and whether its document reaches that far. Both [anchors, depth]."""
+        """Return indices anchor + d [anchors, depth], with d from 0, clamped to the document, and which are in it."""
         steps = torch.arange(depth, device=self.anchors.device)
         remaining = self.remaining[:, None]
         return self.anchors[:, None] + torch.minimum(steps, remaining - 1), steps < remaining
 
     def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
-        """Return slices of `size` anchors, each with the number of distinct positions in its chains, on the host."""
+        """Slice the anchors by `size`, across documents, and count the distinct positions in the chains of each."""
         spans, row = [], 0
         for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
             spans += [(row + position, row + min(position + depth, length)) for position in positions]
@@ -101,7 +101,7 @@ class Batch:
         return chunks
 
     def runs(self, size: int) -> Iterator[tuple[slice, slice]]:
-        """Yield up to `size` anchors of a document at a time, as slices of their context and of `anchors`."""
+        """Yield slices (context, anchors) for up to `size` anchors of a document. The context ends before the last."""
         row = anchor = 0
         for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
             for first in range(0, len(positions), size):

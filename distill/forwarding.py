@@ -180,9 +180,10 @@ def _alias_members(base: Any, renamed: dict[str, str]) -> Any:
 
     def mirror(cls: type) -> None:
         for old, new in renamed.items():
-            if (old in vars(cls)) != (new in vars(cls)):
-                defined, other = (old, new) if old in vars(cls) else (new, old)
-                setattr(cls, other, vars(cls)[defined])
+            nearest = next((vars(c) for c in cls.__mro__ if old in vars(c) or new in vars(c)), {})  # It may be a mixin.
+            if (old in nearest) != (new in nearest):
+                defined, other = (old, new) if old in nearest else (new, old)
+                setattr(cls, other, nearest[defined])
 
     def on_subclass(cls: type, **options: Any) -> None:
         super(base, cls).__init_subclass__(**options)

@@ -8,7 +8,7 @@ from typing import Any
 
 from conf.runs import flatten
 from conf.schema import RuntimeConfig
-from distill import Sampler, Sampling, UserError, read_json, require
+from distill import Sampler, Sampling, UserError, log, read_json, require
 from distill.data.conversation import Chat, Prompt
 from distill.data.messages import message_of, tools_of
 from distill.data.rows import BadRow
@@ -18,7 +18,7 @@ from distill.targets import Pretrained
 from draftsmith.configs import compose_config, user_errors
 from eval.decode import decode
 from eval.inputs import Inputs, find_drafts, target_for
-from eval.report.provenance import origin_of
+from eval.report.provenance import mismatches, origin_of, setting
 from eval.stats import accept_length
 
 # The config keys that decoding depends on, by their short names.
@@ -110,6 +110,12 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         shape = _selected_shape(name, inputs.source)
         for key in asked.keys() & values.keys():
             shape = replace(shape, **asked[key])
+        origin = origin_of(name) or {}
+        trained_with = {
+            key: origin[key] for key in origin.keys() & {"target", "fingerprint", "template", "template_args"}
+        }
+        for warning in mismatches(trained_with, setting(inputs.bench), 0):
+            log.warning("Warning: %s", warning)
         return Speculator(inputs, load_draft(name, inputs.target), shape)
 
 

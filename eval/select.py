@@ -71,7 +71,7 @@ class Comparison:
         return self.lookup and self._row(*self.lookup) | {"against_winner": self._against_winner(self.lookup[1])}
 
     def _best(self, candidates: list[Candidate]) -> Candidate:
-        """Return the fastest candidate or, of those too close to it to separate, the one of highest accept length."""
+        """Pick by accept length among the fastest and any that it leads insignificantly and by less than `_CLOSE`."""
         fastest, *others = sorted(candidates, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
         leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in others}
         close = [other for other, lead in leads.items() if lead.low and not lead.above_one and lead.value < _CLOSE]

@@ -138,3 +138,24 @@ def test_a_script_named_train_py_can_use_every_name(tmp_path):
     (tmp_path / "train.py").write_text(script)
     result = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (result.stdout, result.returncode) == ("distill\n", 0), result.stderr
+
+
+def test_load_warns_of_another_chat_template_than_the_drafts(runs, tmp_path, caplog):
+    draftsmith.load(runs["eagle3"], temperature=0.5)
+    assert "was trained" not in caplog.text
+    (tmp_path / "other.jinja").write_text("{{ messages[0].content }}")
+    draftsmith.load(runs["eagle3"], template=tmp_path / "other.jinja")
+    assert "another chat template" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "advice"),
+    [
+        ("broken", "1 / 0", "HYDRA_FULL_ERROR"),
+        ("plain", "class Own(draftsmith.Objective):\n    g: int = 1", "@dataclass"),
+    ],
+)
+def test_a_mistake_in_an_own_objective_gets_its_own_advice(command, small_job, tmp_path, name, code, advice):
+    (tmp_path / f"{name}_objective.py").write_text(f"import draftsmith\n{code}\n")
+    with pytest.raises(draftsmith.UserError, match=advice):
+        draftsmith.distill(*small_job, f"objective._target_={name}_objective.Own", "+objective.g=2")

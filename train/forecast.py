@@ -94,11 +94,11 @@ def run_budget(
     plain = cost.prefill + cost.reply_tokens * cost.plain
     drafted = plain / cost.speedup(_ACCEPT_LENGTH)
     shapes = select.finalists * len(costs) * (1 + len(config.eval.tree_nodes))
-    comparison = select.timed_limit * (plain + shapes * drafted) if shapes > 1 else 0
+    timing_finalists = select.timed_limit * (plain + shapes * drafted) if shapes > 1 else 0
     seconds = {
         "replies": count * (writing if config.replies.source == "target" else cached * reading),
         "training": steps * step_seconds,
-        "selection": select.evaluations * select.limit * (drafted + reading) + comparison,
+        "selection": select.evaluations * select.limit * (drafted + reading) + timing_finalists,
         "test": (config.eval.limit or count // 18) * (plain * (1 + config.eval.lookup) + drafted),
     }
     disk = {"features": features * cached, "replies": count * reply * 4}

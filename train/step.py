@@ -97,5 +97,5 @@ class Trainer:
 
     def require_finite(self, step: int) -> None:
         """Raise an error if the weights are not finite: even a finite gradient can give an update that overflows."""
-        largest = torch.nn.utils.get_total_norm([p for p in self.drafter.parameters() if p.requires_grad])
-        require(whole(largest).isfinite(), f"The weights are not finite after step {step}. {_DIVERGED}")
+        norm = torch.nn.utils.get_total_norm([p for p in self.drafter.parameters() if p.requires_grad])
+        require(whole(norm).isfinite(), f"The weights are not finite after step {step}. {_DIVERGED}")

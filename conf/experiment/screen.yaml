@@ -1,5 +1,5 @@
 # @package _global_
-# One short arm of a comparison. bench.recipes sweeps it, and scores its draft on many more prompts than these.
+# One short variant of a comparison. bench.recipes sweeps it, and scores its draft on many more prompts than these.
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k

@@ -127,7 +127,7 @@ class Renderer:
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
         """Tokenise text as it follows a prompt. Alone, it may gain a leading space; joined, tokens may merge."""
         ending = self.tokenizer.decode(list(prompt[-8:]))
-        before, joint = self._plain(ending), self._plain(ending + _whole(text))
+        before, joint = self._plain(ending), self._plain(ending + _require_utf8(text))
         return joint[len(before) :] if joint[: len(before)] == before else self._plain(text)
 
     @cached_property
@@ -201,7 +201,7 @@ class Renderer:
     def _checked(self, text: str) -> str:
         if len(text) > _CHARACTERS_PER_TOKEN * self.max_tokens:
             raise self._too_long()
-        return _whole(text)
+        return _require_utf8(text)
 
     def _too_long(self) -> BadRow:
         return _TooLong(f"longer than {self.max_tokens} tokens (data.max_prompt_tokens, or the target's context)")
@@ -211,7 +211,7 @@ def has_reply(message: Message) -> bool:
     return bool(message.get("content", "").strip() or message.get("tool_calls") or message.get("reasoning"))
 
 
-def _whole(text: str) -> str:
+def _require_utf8(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:

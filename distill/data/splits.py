@@ -87,7 +87,7 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     The order comes from what the users said alone. So no seed, limit, template or shuffled file moves a training
     prompt into the test, and runs that differ in those share their replies.
     """
-    families = _families([*entries, *test])
+    families = _conversation_ids([*entries, *test])
     taken = set(families[len(entries) :])
     order = sorted(range(len(entries)), key=lambda index: (families[index], entries[index].source, entries[index].key))
     # A family counts towards the source of its first row.
@@ -115,7 +115,7 @@ def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
     return parts
 
 
-def _families(entries: Sequence[Entry]) -> list[int]:
+def _conversation_ids(entries: Sequence[Entry]) -> list[int]:
     """Return an id for each row, which it shares with all rows that repeat its history.
 
     An opening that very many rows continue differently (few-shot examples) is no history, and may be in any split.

@@ -39,7 +39,7 @@ class Proposal:
 
 
 def ancestry(parents: Sequence[int], device: torch.device) -> Tensor:
-    """Return a mask [nodes, nodes] in which each node sees itself and its ancestors. A parent of -1 is outside."""
+    """Return a mask [nodes, nodes] in which each node sees itself and its ancestors. A root has the parent -1."""
     visible = np.eye(len(parents), dtype=bool)
     for node, parent in enumerate(parents):
         if parent >= 0:
@@ -82,16 +82,16 @@ def chain(
 
 @dataclass(eq=False)
 class _Node:
-    score: float  # The cumulative probability of its branch.
+    score: float  # The estimated chance that its whole branch is accepted.
     parent: "_Node | None" = None
-    siblings: list[int] = field(default_factory=list)  # Indices in the draft's vocabulary, as drawn; its own is last.
+    draws: list[int] = field(default_factory=list)  # Its elder siblings and then itself, in the draft's vocabulary.
     probabilities: Tensor | None = None  # The distribution that the first sibling was drawn from.
 
 
 def tree(level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logits_at: Reader) -> Proposal:
-    """Grow a tree of the `shape.nodes` places with the highest cumulative probability.
+    """Grow a tree of the `shape.nodes` places with the highest estimated chance of acceptance.
 
-    A node's k-th child scores by the k-th highest probability there. When sampling, the place is then filled with
+    The k-th child is scored from the k-th highest sharpened probability. When sampling, its place is filled with
     the k-th draw without replacement, whatever that token's own probability.
     """
     root, device = _Node(1.0), vocabulary.device
@@ -120,12 +120,12 @@ def _children(frontier: list[_Node], logits: Tensor, sampler: Sampler, count: in
         indices = sampler.distinct(probabilities, count)
     for row, (parent, ranked, drawn) in enumerate(zip(frontier, shares.tolist(), indices.tolist(), strict=True)):
         source = None if probabilities is None else probabilities[row]
-        for k, share in enumerate(filter(None, ranked if source is None else _for_draws(ranked))):
+        for k, share in enumerate(filter(None, ranked if source is None else _acceptance_estimates(ranked))):
             yield _Node(parent.score * share, parent, drawn[: k + 1], source)
 
 
-def _for_draws(shares: list[float]) -> Iterator[float]:
-    """Yield each draw's chance of acceptance, which is at least half of the chance that its elder siblings leave."""
+def _acceptance_estimates(shares: list[float]) -> Iterator[float]:
+    """Estimate each draw's chance of acceptance, assuming at least a half once its elder siblings are rejected."""
     left = mass = 1.0
     for share in filter(None, shares):
         # A draw is often accepted even where the draft is unsure, since the target is mostly unsure there too.
@@ -143,7 +143,7 @@ def _descendants(node: _Node, kept: list[_Node]) -> Iterator[_Node]:
 
 
 def _tokens(nodes: list[_Node], vocabulary: Tensor) -> Tensor:
-    return vocabulary[[node.siblings[-1] for node in nodes]]
+    return vocabulary[[node.draws[-1] for node in nodes]]
 
 
 def _parents(nodes: list[_Node]) -> list[int]:
@@ -157,6 +157,6 @@ def _drawn_from(nodes: list[_Node]) -> Tensor | None:
         return None
     left = torch.stack(sources)
     for row, node in enumerate(nodes):
-        if elders := node.siblings[:-1]:
+        if elders := node.draws[:-1]:
             left[row, elders] = 0
     return left / left.sum(1, keepdim=True)

@@ -77,7 +77,7 @@ def gather(value: T) -> list[T]:
 
 
 def joined(part: Sequence[T]) -> list[T]:
-    """Concatenate the replicas' parts, and return the whole list on every rank."""
+    """Concatenate the replicas' parts on every rank, in the replicas' order. This does not undo `share`."""
     return [item for items in gather(part if leads_replica() else ()) for item in items]
 
 
@@ -105,7 +105,7 @@ def _on(chosen: bool, work: Callable[[], T]) -> T:
 
 
 def highest(*values: float) -> list[float]:
-    """Return the maximum of each value over the ranks, which must be in step."""
+    """Return the maximum of each value over the ranks. Unlike `gather`, this waits only for a step's time-out."""
     tensor = torch.tensor(values, dtype=torch.float64)
     if count() > 1:
         dist.all_reduce(tensor, dist.ReduceOp.MAX)

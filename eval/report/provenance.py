@@ -89,13 +89,13 @@ def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
         "warnings": [
             (f"{name}: " if len(drafts) > 1 else "") + warning
             for name in drafts
-            for warning in _mismatches(origin_of(name) or {}, now, longest)
+            for warning in mismatches(origin_of(name) or {}, now, longest)
         ],
         "training_curve": _curve(folder.parent) if folder.name == "best" else [],
     }
 
 
-def _mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
+def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
     if then.get("fingerprint", now["fingerprint"]) != now["fingerprint"]:
         yield f"The draft was trained for other target weights ({then.get('target')}). Refresh it with drafter.init."
     if then.get("template", now["template"]) != now["template"]:

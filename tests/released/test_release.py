@@ -71,6 +71,17 @@ def test_every_public_name_is_at_its_old_path_and_takes_its_old_arguments(releas
     assert broken == []
 
 
+def test_a_released_method_name_overrides_todays_from_a_mixin():
+    class Mixin:
+        def tuned(self):
+            return "own"
+
+    class Own(Mixin, resolve_name("distill.drafters.eagle3:Eagle3")):
+        pass
+
+    assert Own.prepare_for_inference(None) == "own"
+
+
 def test_a_released_program_gets_the_same_results(released, root):
     assert program.library(root) == released["library"]
 

@@ -153,7 +153,7 @@ def test_a_rows_own_response_goes_before_its_stripped_copy_in_later_history():
     renderer, first = chats.renderer(chats.THINKING), chats.said("Q", "A")
     first[1]["reasoning"] = "so"
     rows = renderer.conversations([parse(row, {})[0] for row in (chats.said("Q", "A", "R", "B"), first)])
-    replies = [renderer.tokenizer.decode(turn.reply) for turn in corpus._Turns(renderer, ()).of(rows, logged=True)]
+    replies = [renderer.tokenizer.decode(turn.reply) for turn in corpus.Turns(renderer, ()).of(rows, logged=True)]
     assert replies == ["<think></think>B</s>", "<think>so</think>A</s>"]
 
 

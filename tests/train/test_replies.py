@@ -118,7 +118,7 @@ def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, mo
     online = FeatureSource(target, TAPS)(documents)
     if not while_writing:
         features.complete(documents)
-    monkeypatch.setattr(target, "read", None)
+    monkeypatch.setattr(target, "forward", None)
     assert_close(storage(target, tmp_path, "cache")(documents), online, atol=1e-3, rtol=1e-2)
 
 
@@ -131,6 +131,6 @@ def test_finished_replies_reach_the_disk_while_others_are_still_written(target, 
         return read(*arguments)
 
     monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: 20 * len(on_disk)))
-    monkeypatch.setattr(target, "read", slow_read)
+    monkeypatch.setattr(target, "forward", slow_read)
     ReplyCache(tmp_path, writer).fill(prompts, writer)
     assert on_disk[-1] == 2

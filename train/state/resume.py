@@ -53,7 +53,7 @@ def could_continue(folder: Path, corpus: str) -> bool:
 
 
 class Saver:
-    """Saves training states. Rank 0 writes a copy in a thread, so that a slow disk need not stop the other ranks."""
+    """Saves states, and prunes old states and checkpoints. Rank 0 writes in a thread, so that training goes on."""
 
     def __init__(self, folder: Path, trainer: Trainer) -> None:
         self.folder, self.trainer, self._thread = folder, trainer, ThreadPoolExecutor(1)
@@ -61,7 +61,7 @@ class Saver:
 
     def save(self, progress: Progress, wait: bool = True) -> None:
         """Save a state. Every rank must call this. Without `wait`, a failure to write is raised by the next save."""
-        self._settle()
+        self._await_write()
         tensors = {}
         for name, tensor in _state(self.trainer):
             gathered = whole(tensor.detach())
@@ -71,9 +71,9 @@ class Saver:
             metadata = {"progress": json.dumps(asdict(progress)), "corpus": self.trainer.corpus.key}
             self._writing = self._thread.submit(self._write, progress.step, tensors, metadata)
         if wait:
-            self._settle()
+            self._await_write()
 
-    def _settle(self) -> None:
+    def _await_write(self) -> None:
         writing, self._writing = self._writing, None
         ranks.on_main(lambda: writing and writing.result())
 
@@ -100,7 +100,7 @@ def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
 @torch.no_grad()
 def load_state(folder: Path, trainer: Trainer) -> Progress:
     """Restore the trainer from the newest undamaged state, if there is one, and return that state's progress."""
-    path = ranks.on_main(lambda: next(filter(_passes, saved_states(folder)), None))
+    path = ranks.on_main(lambda: next(filter(_intact_or_set_aside, saved_states(folder)), None))
     if path is None:
         return Progress()
     with safe_open(path, "pt") as file:
@@ -122,7 +122,7 @@ def load_state(folder: Path, trainer: Trainer) -> Progress:
     return progress
 
 
-def _passes(path: Path) -> bool:
+def _intact_or_set_aside(path: Path) -> bool:
     """Return whether a saved state is intact. If it is not, rename it to .damaged and warn."""
     if reason := find_damage(path, FORMAT_VERSION):
         path.replace(path.with_suffix(".damaged"))

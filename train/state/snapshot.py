@@ -1,7 +1,6 @@
 """Keeps a run's corpus and held-out prompts in its folder, so that a restart tokenises nothing and needs no cache."""
 
 from array import array
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -68,15 +67,11 @@ class KeptDocuments(Lazy[Document]):
 
 def keep_corpus(folder: Path, corpus: Corpus) -> None:
     tokens, bounds = array("i"), array("q", [0])
-    for part in _parts(corpus.documents):
+    for part in (part for document in corpus.documents for part in (document.prompt, document.reply)):
         tokens.extend(part)
         bounds.append(len(tokens))
     tensors = {"tokens": torch.from_numpy(np.asarray(tokens)), "bounds": torch.from_numpy(np.asarray(bounds))}
     save_with_checksum(folder / CORPUS, tensors, {"corpus": corpus.key}, FORMAT_VERSION)
-
-
-def _parts(documents: Iterable[Document]) -> Iterator[tuple[int, ...]]:
-    return (part for document in documents for part in (document.prompt, document.reply))
 
 
 def stored_corpus(folder: Path) -> Path | None:
