@@ -94,6 +94,16 @@ class Drafter(nn.Module, ABC):
         """Describe a saved draft from its config, and refuse one that does not fit the target."""
         return Traits(cls.__name__)
 
+    def training_logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        """Return the logits that the objective scores. A family overrides this if `logits` rules some tokens out."""
+        return self.logits(states, previous_tokens)
+
+    def extra_loss(
+        self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
+    ) -> Tensor | None:
+        """Return the family's own loss [...] per prediction, if any, from `training_logits` and the chunk's labels."""
+        return None
+
     def prepare_for_inference(self) -> Self:
         """Put this module on the target's precision and kernels. After that it can only decode."""
         merge_lora(self)

@@ -50,7 +50,9 @@ class Loss:
         for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
             states = unroll.states[part].detach().requires_grad_()
             chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress, distinct)
-            value = self.objective(chunk)
+            value, previous = self.objective(chunk), batch.tokens[chain[part]]
+            extra = drafter.extra_loss(states, previous, chunk.logits, chunk.labels, self.teacher.temperature)
+            value = value if extra is None else value + chunk.weighted(extra)
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
             for index, gradient in enumerate(gradients):
                 if gradient is not None:
@@ -59,7 +61,7 @@ class Loss:
             acceptance[part], survival = chunk.measured
             rates = torch.ones_like(survival), acceptance[part], chain_acceptance(acceptance[part], survival)
             counts += (torch.stack(rates) * chunk.valid).sum(1)
-            del chunk, value
+            del chunk, value, extra
         surrogate = (unroll.states * state_gradients).sum()
         for index, gradient in head_gradients.items():
             surrogate = surrogate + (trainable[index] * gradient).sum()
@@ -81,8 +83,8 @@ class Loss:
     ) -> Chunk:
         """Build the objective's chunk for `states`, whose teachers are at the indices `chain`, `distinct` in all."""
         positions, rows = chain.unique(return_inverse=True) if distinct is None else _unique(chain, distinct)
-        logits, labels = drafter.logits(states, batch.tokens[chain]), self.teacher.draft_index[batch.labels[chain]]
-        weights = self.weights(valid)
+        logits = drafter.training_logits(states, batch.tokens[chain])
+        labels, weights = self.teacher.draft_index[batch.labels[chain]], self.weights(valid)
         return Chunk(logits, labels, valid, weights, progress, self.teacher, features.final[positions], rows)
 
 

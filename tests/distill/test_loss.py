@@ -23,12 +23,14 @@ def plain_kl(trainer, target, batch, features, sampling):
     drafter, depth = trainer.drafter, trainer.loss.depth
     chain, valid = batch.chain(depth)
     temperature = sampling.temperature or trainer.config.greedy_temperature
-    log_q = (
-        drafter.logits(drafter.unroll(batch, features.taps, depth).states, batch.tokens[chain]) / temperature
-    ).log_softmax(-1)
+    states, previous = drafter.unroll(batch, features.taps, depth).states, batch.tokens[chain]
+    logits, labels = drafter.training_logits(states, previous), trainer.loss.teacher.draft_index[batch.labels[chain]]
+    log_q = (logits / temperature).log_softmax(-1)
+    extra = drafter.extra_loss(states, previous, logits, labels, temperature)
     p = dataclasses.replace(sampling, temperature=temperature).probabilities(target.logits(features.final))
     p = F.normalize(p[:, drafter.vocabulary], 1)[chain]
-    return (F.kl_div(log_q, p, reduction="none").sum(-1) * valid * 0.8 ** torch.arange(depth)).sum()
+    losses = F.kl_div(log_q, p, reduction="none").sum(-1) + (0 if extra is None else extra)
+    return (losses * valid * 0.8 ** torch.arange(depth)).sum()
 
 
 @pytest.mark.parametrize("name", RECIPES)
