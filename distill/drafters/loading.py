@@ -25,7 +25,8 @@ def shipped_families() -> dict[str, tuple[type[Recipe], Traits]]:
     folders = [f"{__package__}.{m.name}" for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.ispkg]
     values: list[Any] = [value for folder in folders for value in vars(importlib.import_module(folder)).values()]
     found = [(v, v.family_traits) for v in values if getattr(v, "__dict__", {}).get("family_traits")]
-    return {each[1].family: each for each in sorted(found, key=lambda each: (each[1].standalone, each[1].parallel))}
+    found.sort(key=lambda each: (each[1].standalone, each[1].parallel, each[1].family))
+    return {each[1].family: each for each in found}
 
 
 def drafter_classes(base: Any = Drafter) -> Iterator[type[Drafter]]:
@@ -65,7 +66,7 @@ def saved_traits(name: str, target: Pretrained) -> Traits:
 
 def planned_traits(recipe: Recipe, target: Pretrained) -> Traits:
     """Describe the draft that a recipe starts from."""
-    return saved_traits(recipe.init, target) if recipe.init else recipe.traits(target)
+    return recipe.warm_traits(saved_traits(recipe.init, target)) if recipe.init else recipe.traits(target)
 
 
 def require_fitting(name: str, target: Pretrained) -> None:

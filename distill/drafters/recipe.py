@@ -51,6 +51,10 @@ class Recipe(ABC):
         reduced = (self.vocab_size or math.inf) < target.config.vocab_size
         return replace(self.family_traits or Traits(self.family.__name__), reduced=reduced)
 
+    def warm_traits(self, saved: Traits) -> Traits:
+        """Describe the draft that `warm` would make of a saved one."""
+        return saved
+
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         """Load a saved draft to train further, as a trainable fp32 module on the target's device."""
         return self.family.load(source, target)

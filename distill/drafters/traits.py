@@ -57,6 +57,10 @@ class Traits:
         """Translate the name of a saved tensor to transformers' convention, such as `layers.0.mlp.up_proj.weight`."""
         return tensor
 
+    def gguf_name(self, tensor: str) -> str | None:
+        """Return llama.cpp's whole name for a tensor that `gguf_names` cannot cover, such as one in every layer."""
+        return None
+
     def flat_checkpoint(
         self, tensors: dict[str, Tensor], vocabulary: Tensor, target: Pretrained
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -53,9 +53,9 @@ def write_gguf(path: Path, model: Model, dtype: str) -> None:
 
 
 def _type(tensor: Tensor, dtype: str) -> Any:
-    """Choose a tensor's GGML type. llama.cpp wants vectors in fp32, and quantises only rows of whole blocks."""
+    """Choose a tensor's GGML type. llama.cpp wants all but matrices in fp32, and quantises only whole blocks."""
     dtype = _STORED.get(tensor.dtype, "f32") if dtype == "auto" else dtype
-    keeps = tensor.ndim == 1 or len(tensor) == 1 or (dtype == "q8_0" and tensor.shape[-1] % 32)
+    keeps = tensor.ndim != 2 or len(tensor) == 1 or (dtype == "q8_0" and tensor.shape[-1] % 32)
     return _TYPES.F32 if keeps else _TYPES[dtype.upper()]
 
 

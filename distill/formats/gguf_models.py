@@ -100,7 +100,10 @@ class Model:
 
     def _name(self, stored: str, usual: Any) -> str:
         draft = self.draft or (shipped_families()[self.architecture][1] if self.own else Traits(self.architecture))
-        module, _, kind = draft.standard_name(stored.removeprefix("model.")).rpartition(".")
+        standard = draft.standard_name(stored.removeprefix("model."))
+        if whole := draft.gguf_name(standard):
+            return whole
+        module, _, kind = standard.rpartition(".")
         name = draft.gguf_names.get(module) or usual.get_name(f"model.{module}") or usual.get_name(module)
         require(name, f"{self.source.name} holds {stored}, for which llama.cpp has no place.")
         return f"{name}.{kind}"
