@@ -58,9 +58,19 @@ class BlockLayout:
         return fields | self.heads() | {"architectures": [name], "sample_from_anchor": self.from_anchor}
 
 
-def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
+def block_fields(source: Pretrained) -> dict[str, Any]:
+    """Read a block drafter's config.json, with all nested settings lifted to the top level."""
     fields = read_fields(source)
-    fields |= fields.pop("dflash_config", None) or {}
+    inner = fields.pop("dflash_config", None) or {}
+    return fields | inner
+
+
+def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
+    return parse_layout(source, target, block_fields(source))
+
+
+def parse_layout(source: Pretrained, target: Pretrained, fields: dict[str, Any]) -> tuple[Qwen3Config, BlockLayout]:
+    """Build the decoder's config and the layout from a draft's `fields`, and refuse what is not implemented."""
     is_nested, is_dspark = "speculators_model_type" in fields, "dspark" in str(fields.get("architectures")).lower()
     if is_nested and is_dspark:  # The defaults of speculators' own class.
         fields = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True} | fields

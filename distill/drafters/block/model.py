@@ -6,6 +6,7 @@ bias the next one's logits (the Markov head), and estimates its own acceptance (
 In drafts from elsewhere, a layer may see only a window of the context, or only the block's earlier slots.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,7 @@ from distill.drafters import Proposal, Shape, Unroll
 from distill.drafters.block.config import BlockLayout, BlockTraits, read_layout
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
 from distill.drafters.layers import heads
-from distill.drafters.proposal import Level
+from distill.drafters.proposal import Level, Reader
 from distill.drafters.tapped import TappedDrafter
 from distill.drafters.vocab import vocabulary_maps
 from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention, masked_attention, window_of
@@ -37,6 +38,7 @@ class Block(TappedDrafter):
     """Implements both DFlash and DSpark. DFlash is the case with no Markov head and no confidence head."""
 
     parallel = True
+    read_layout = staticmethod(read_layout)
 
     def __init__(self, config: Qwen3Config, target: Target, layout: BlockLayout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
@@ -45,7 +47,7 @@ class Block(TappedDrafter):
         size, rank = config.hidden_size, layout.markov_rank
         self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
         self.hidden_norm, self.norm = (Qwen3RMSNorm(size, config.rms_norm_eps) for _ in range(2))
-        self.layers = nn.ModuleList(BlockLayer(config, index) for index in range(config.num_hidden_layers))
+        self.layers = nn.ModuleList(self.new_layer(index) for index in range(config.num_hidden_layers))
         self.causal = layout.causal_layers(config)
         self.rope = Qwen3RotaryEmbedding(config)
         self.markov_head: Any = nn.ModuleDict()
@@ -55,8 +57,21 @@ class Block(TappedDrafter):
             nn.init.normal_(previous.weight, std=0.1)
         self.confidence_head = nn.ModuleDict({"proj": nn.Linear(size + rank, 1)} if layout.confidence else {})
 
+    def new_layer(self, index: int) -> nn.Module:
+        return BlockLayer(self.config, index)
+
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         return self.head(states) + self.markov_bias(previous_tokens) if self.markov_head else self.head(states)
+
+    def reader(self, states: Tensor) -> Reader:
+        """Return the `logits_at` of one block's states [depth, 1, hidden], for decoding."""
+        logits = self.head(states)  # One reading of the head serves all slots.
+
+        def logits_at(level: Level) -> Tensor:
+            shared = logits[level.depth].expand(len(level.tokens), -1)
+            return shared + self.markov_bias(level.tokens) if self.markov_head else shared
+
+        return logits_at
 
     def markov_bias(self, previous_tokens: Tensor) -> Tensor:
         return self.markov_head["markov_w2"](self.markov_head["markov_w1"](previous_tokens))
@@ -81,7 +96,7 @@ class Block(TappedDrafter):
             for window, causal in dict.fromkeys(kinds)
         }
         step = _UnrollStep([rules[kind] for kind in kinds], self._context(features, batch.positions[None]))
-        states = self._states(step, tokens.view(1, -1), positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
+        states = self._states(step, tokens, positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
         return Unroll(states, valid, self.confidence(states, batch.tokens[chain]) if self.confidence_head else None)
 
     def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
@@ -102,10 +117,11 @@ class Block(TappedDrafter):
         return [(heads(a.k_proj, context, dim, rope, a.k_norm), heads(a.v_proj, context, dim)) for a in attentions]
 
     def _states(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
-        hidden = F.embedding(tokens, self.embedding).to(self.norm.weight.dtype)
+        """Run blocks of tokens [blocks, slots] end to end in one row, and return its states [1, length, hidden]."""
+        hidden = F.embedding(tokens.view(1, -1), self.embedding).to(self.norm.weight.dtype)
         rope = self.rope(hidden, positions)
         for layer in self.layers:
-            hidden = layer(hidden, position_embeddings=rope, step=step)
+            hidden = layer(hidden, position_embeddings=rope, step=step, slots=tokens.shape[1])
         return self.norm(hidden)
 
     def prepare_for_inference(self) -> Self:
@@ -121,7 +137,7 @@ class Block(TappedDrafter):
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
-        return any(kind in name.lower() for name in config.get("architectures") or () for kind in ("dflash", "dspark"))
+        return any(re.search("dflash(?!2)|dspark", name.lower()) for name in config.get("architectures") or ())
 
     @classmethod
     def traits(cls, source: Pretrained, target: Pretrained) -> BlockTraits:
@@ -130,7 +146,7 @@ class Block(TappedDrafter):
 
     @classmethod
     def load(cls, source: Pretrained, target: Target) -> Self:
-        config, layout = read_layout(source, target.source)
+        config, layout = cls.read_layout(source, target.source)
         tensors, vocabulary = read_tensors(source, target.vocab_size)
         draft = cls(config, target, layout, vocabulary)
         if (head := tensors.pop("lm_head.weight", None)) is not None:
@@ -183,11 +199,7 @@ class _State:
         draft, anchor = self.draft, torch.full((1,), self.anchor, device=self.taps.device)
         (states,) = self.cache.run(draft.forward_block, draft.block(anchor, shape.depth), start=[self.length])
         states = states[0, -shape.depth :, None]
-        logits = draft.head(states)  # One reading of the head serves all slots.
-
-        def logits_at(level: Level) -> Tensor:
-            shared = logits[level.depth].expand(len(level.tokens), -1)
-            return shared + draft.markov_bias(level.tokens) if draft.markov_head else shared
+        logits_at = draft.reader(states)
 
         def confidence_at(level: Level) -> Tensor:
             return draft.confidence(states[level.depth], level.tokens).sigmoid()

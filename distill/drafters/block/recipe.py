@@ -1,7 +1,7 @@
 """Holds the settings of DFlash and DSpark, and initialises new drafts of both."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers import Qwen3Config
@@ -22,6 +22,7 @@ class DflashRecipe(TappedRecipe):
 
     stable_name = "distill.drafters.block_recipes.DflashRecipe"
     family, family_traits = Block, BlockTraits("dflash")
+    block_class: ClassVar[type[Block]] = Block  # Of a new draft.
 
     depth: int = 7
     layers: int = 5
@@ -60,7 +61,7 @@ class DflashRecipe(TappedRecipe):
         config = Qwen3Config(**decoder_settings(target.config), **sizes)
         mask = _unused_token(target, corpus) if self.mask_token_id is None else self.mask_token_id
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        draft = Block(config, target, self.layout(self.feature_layers(target.source), mask), vocabulary)
+        draft = self.block_class(config, target, self.layout(self.feature_layers(target.source), mask), vocabulary)
         draft.to(target.runtime.device).calibrate(corpus, new=True)
         copy_layers(target.source, self.init_layer, list(draft.layers))
         if draft.layout.markov_rank:
