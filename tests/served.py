@@ -27,6 +27,9 @@ _SETTINGS = {
     "eagle3": "drafter.taps=[1,3,5] drafter.vocab_size=200",
     "dflash": "drafter.taps=[2,4] drafter.layers=2",
     "dflash_small": "drafter.taps=[2,4] drafter.vocab_size=null",
+    # llama.cpp takes at most 10 candidates at this hidden size.
+    "dflash2": "drafter.taps=[2,4] drafter.layers=2 drafter.selector_rank=32 drafter.selector_top_k=8",
+    "dflash2_small": "drafter.taps=[2,4] drafter.vocab_size=200 drafter.selector_top_k=4 drafter.conv_kernel_size=3",
     "dspark": "drafter.taps=[2,4] drafter.layers=2 drafter.vocab_size=200 drafter.markov_rank=32",
     "lm": "drafter.layers=3 train.lr=0.003",
 }
@@ -119,6 +122,14 @@ def with_a_wrong_tap(run, folder):
         for key in {"eagle_aux_hidden_state_layer_ids", "target_layer_ids"} & holder.keys():
             holder[key][-1] -= 1
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def with_a_wrong_part(run, folder, ending):
+    """A copy of a run in which the tensors whose names have this ending are multiplied by -3."""
+    path = shutil.copytree(run, folder) / "best/model.safetensors"
+    tensors = {name: (-3 if name.endswith(ending) else 1) * tensor for name, tensor in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})
     return folder
 
 

@@ -79,7 +79,7 @@ def test_a_training_step_equals_the_cpus(model, target, recipe):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-3)
 
 
-@pytest.mark.parametrize("drafter", ["eagle3", "lm", "dflash", "dspark"])
+@pytest.mark.parametrize("drafter", ["eagle3", "lm", "dflash", "dflash2", "dspark"])
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_the_main_job_runs_in_bf16(command, small_job, drafter, temperature):
     settings = f"drafter={drafter} sampling.temperature={temperature} objective=accept train.max_steps=30"

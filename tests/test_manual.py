@@ -63,7 +63,7 @@ def test_the_api_page_and_with_it_a_family_from_outside_the_package(follow, runs
     assert tiny.read("runs/focal/settings.json")["config"]["objective.gamma"] == 2
 
     plan, metrics = tiny.read("runs/bigram-plan/plan.json"), tiny.read("runs/bigram/metrics.jsonl")
-    assert [row["drafter"] for row in plan["drafts"]] == ["bigram", "eagle3", "dflash", "dspark", "lm"]
+    assert [row["drafter"] for row in plan["drafts"]] == ["bigram", "eagle3", "dflash", "dflash2", "dspark", "lm"]
     assert metrics[-2]["train/loss"] < 0.8 * metrics[0]["train/loss"]
     assert metrics[-2]["select/accept_length"] == metrics[-2]["select/predicted_accept_length"]
     assert tiny.read("runs/bigram/report.json")["identical_outputs"] == 2

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from conf.schema import TrainConfig
 from distill.drafters.base import Corpus
-from distill.drafters.block import DflashRecipe, DsparkRecipe
+from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
 from distill.drafters.eagle3.config import Eagle3Layout
 from distill.drafters.layers import decoder_settings
@@ -61,6 +61,7 @@ RECIPES = {
     "eagle3": Eagle3Recipe(vocab_size=40),
     "eagle3-variants": VariantRecipe(),
     "dflash": DflashRecipe(layers=2, depth=3),
+    "dflash2": Dflash2Recipe(layers=2, depth=3, vocab_size=40, conv_group_size=8, selector_rank=8),
     "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
     "dspark-window": WindowedRecipe(layers=2, depth=3, markov_rank=8, confidence=False),
     "lm": LmRecipe(layers=2, depth=3),

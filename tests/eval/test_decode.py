@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from distill.drafters.block import DsparkRecipe
+from distill.drafters.block import Dflash2Recipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
@@ -101,9 +101,10 @@ def fit(target, draft, sampling, min_confidence=0.0, nodes=0, verifier=verify.ve
         (LmRecipe(layers=1), Sampling(1.3, top_p=0.85)),
         (LmRecipe(layers=2), Sampling(0.7, top_k=3)),
         (Eagle3Recipe(vocab_size=4), Sampling(0.7, top_k=3)),
+        (Dflash2Recipe(layers=1, depth=2, vocab_size=4, selector_rank=4, selector_top_k=2), Sampling(0.8)),
         *((recipe, Sampling(1.0)) for recipe in CUT_BY_CONFIDENCE),
     ],
-    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k", "dspark-cut", "lm-cut"],
+    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k", "dflash2", "dspark-cut", "lm-cut"],
 )
 def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, recipe, sampling):
     draft = Lookup() if recipe == "lookup" else None
@@ -137,8 +138,9 @@ def test_sampled_trees_and_block_verification_are_exact_on_a_real_draft(narrow, 
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.7)], ids=["greedy", "sampled"])
 def test_a_tree_needs_fewer_rounds_than_the_chain(target, recipe, tmp_path, sampling):
     draft = tiny.reloaded(tiny.trained(target, recipe, sampling=sampling).drafter, tmp_path, target)
+    prompts = list(enumerate(tiny.prompts(8, seed=1)))  # With one seed for all, their luck would not average out.
     chains, trees = (
-        [decode(target, prompt, 20, Sampler(sampling), draft, Shape(3, nodes=n)) for prompt in tiny.prompts(8, seed=1)]
+        [decode(target, prompt, 20, Sampler(sampling, seed), draft, Shape(3, nodes=n)) for seed, prompt in prompts]
         for n in (0, 16)
     )
     assert sum(len(run.rounds) for run in trees) < sum(len(run.rounds) for run in chains)

@@ -22,7 +22,7 @@ COST = RoundCost(depth=3, round=15.0, draft=3.0, start=20.0, plain=10.0, prefill
 @pytest.fixture
 def prices(monkeypatch):
     """A pass costs its model's price, and a twentieth more for each token."""
-    run, now, table = KVCache.run, [0.0], {"Target": 1.0, "Eagle3": 0.1, "Block": 0.2, "Lm": 0.3}
+    run, now, table = KVCache.run, [0.0], {"Target": 1.0, "Eagle3": 0.1, "Block": 0.2, "Dflash2": 0.2, "Lm": 0.3}
 
     def priced(cache, forward, *inputs, **options):
         now[0] += table[type(forward.__self__).__name__] * (1 + inputs[0].shape[:2].numel() / 20) / 100
@@ -62,7 +62,7 @@ def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_j
     command("plan", *small_job, "plan.max_batch=8", "run.dir=run")
     plan, shown = read("run/plan.json"), capsys.readouterr().out
     evens = {row["drafter"]: row["break_even"] for row in plan["drafts"] if row["depth"] == 3}
-    assert evens.keys() == {"eagle3", "dflash", "dspark", "lm"}
+    assert evens.keys() == {"eagle3", "dflash", "dflash2", "dspark", "lm"}
     assert 1 < evens["dflash"] < evens["lm"]
     assert {(row["batch"], row["width"]) for row in plan["passes"]} == {
         (b, w) for b in (1, 2, 4, 8) for w in (1, 3, 4, 16)

@@ -201,8 +201,9 @@ def library(root):
     found["disk"] = run_budget(config, target, document, 12, step, costs)["disk_bytes"]
     with mock.patch("eval.plan.REPEATS", 1):
         found["plan"] = [row["drafter"] for row in make_plan(config, bench, training, 12)["drafts"]]
+    found["plan"] = [family for family in found["plan"] if family in RUNS]  # Later versions add families.
 
-    found["families"] = FAMILIES
+    found["families"] = {engine: [f for f in families if f in RUNS] for engine, families in FAMILIES.items()}
     require_servable(config=configured("serve.engine=llamacpp"), target=source)
     for family in RUNS:
         traits = saved_traits(f"{root}/{family}", source)

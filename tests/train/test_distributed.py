@@ -24,6 +24,8 @@ def job(small_job, command):
     [
         "drafter=eagle3 drafter.train_head=true",
         "drafter=dspark drafter.layers=2 distributed.fsdp=true train.checkpoint_activations=true",
+        "drafter=dflash2 drafter.layers=1 drafter.selector_rank=8",
+        "drafter=dflash2_small drafter.vocab_size=40 distributed.fsdp=true train.checkpoint_activations=true",
         "drafter=lm drafter.train_embeddings=true distributed.fsdp=true",
         "drafter=eagle3 train.batch_size=1 distributed.fsdp=true",  # One rank never has a supervised token.
         "drafter=lm drafter.lora_rank=2 train.batch_size=1 sampling.temperature=1",

@@ -54,7 +54,7 @@ def test_an_export_that_reads_back_wrongly_is_dropped_and_the_earlier_one_kept(c
     assert Path("out/gguf/draft.gguf").read_bytes() == before
 
 
-@pytest.mark.parametrize("family", ["eagle3", "dflash", "dspark"])
+@pytest.mark.parametrize("family", ["eagle3", "dflash", "dflash2", "dspark"])
 def test_the_speculators_layout_decodes_the_same_and_warm_starts(command, runs, family):
     command("export", f"draft={runs[family]}", "format=speculators", "run.dir=out")
     assert "transformer_layer_config" in tiny.read("out/speculators/config.json")
@@ -166,6 +166,9 @@ def test_refusals_name_their_cause(command, runs, tmp_path):
         ("serve.engine=vllm drafter=lm drafter.vocab_size=40", False, "ignores the reduced vocabulary"),
         ("serve.engine=vllm eval.tree_nodes=[8]", False, "ignores eval.tree_nodes"),
         ("serve.engine=llamacpp drafter=dflash drafter.depth=2", False, "depths above the block's 2"),
+        ("serve.engine=llamacpp drafter=dflash2", True, "set drafter.selector_top_k=5"),
+        ("serve.engine=llamacpp drafter=dflash2 drafter.selector_top_k=5 drafter.vocab_size=40", False, None),
+        ("serve.engine=vllm drafter=dflash2 drafter.vocab_size=40", True, "drafter.vocab_size=null"),
         ("serve.engine=vllm", False, None),
     ],
 )

@@ -1,4 +1,5 @@
-"""Implements the DFlash and DSpark families, which share one model."""
+"""Implements the DFlash and DSpark families, which share one model, and DFlash2, which extends it."""
 
+from distill.drafters.block.dflash2 import Dflash2Recipe
 from distill.drafters.block.model import Block
 from distill.drafters.block.recipe import DflashRecipe, DsparkRecipe

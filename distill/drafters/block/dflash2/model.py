@@ -1,0 +1,75 @@
+"""Implements DFlash2, which drafts a block in one pass like DFlash, and then picks its tokens from left to right.
+
+Each slot may propose only its top few tokens. The objective trains the slots' own logits, as in DFlash, and a
+cross-entropy among those few trains the selector.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import Qwen3Config
+
+from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Traits, read_layout
+from distill.drafters.block.dflash2.convolution import ConvolvedLayer
+from distill.drafters.block.dflash2.selector import Candidates, Selector
+from distill.drafters.block.model import Block
+from distill.drafters.checkpoint import is_reduced
+from distill.drafters.proposal import Reader
+from distill.targets import Pretrained, Target
+
+_SUCCESSORS = "candidate_selector.successor_codebook"
+
+
+class Dflash2(Block):
+    """Adds the convolutions and the selector to DFlash. Both start by leaving its greedy proposals unchanged."""
+
+    layout: Dflash2Layout
+    read_layout = staticmethod(read_layout)
+
+    def __init__(self, config: Qwen3Config, target: Target, layout: Dflash2Layout, vocabulary: Tensor) -> None:
+        super().__init__(config, target, layout, vocabulary)
+        rank, top_k = layout.sizes.selector_rank, layout.sizes.selector_top_k
+        self.candidate_selector = Selector(config.hidden_size, target.vocab_size, len(vocabulary), rank, top_k)
+
+    def new_layer(self, index: int) -> nn.Module:
+        sizes = self.layout.sizes
+        return ConvolvedLayer(self.config, index, sizes.conv_kernel_size, sizes.conv_group_size)
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        selector = self.candidate_selector
+        return selector.logits(selector.candidates(states, self.head(states)), previous_tokens)
+
+    def training_logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        return self.head(states)
+
+    def extra_loss(
+        self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
+    ) -> Tensor:
+        return self.candidate_selector.loss(states, previous_tokens, logits, labels, temperature)
+
+    def reader(self, states: Tensor) -> Reader:
+        selector = self.candidate_selector
+        # The candidates depend on no drafted token, so one search serves every branch.
+        slots = [Candidates(*parts) for parts in zip(*selector.candidates(states, self.head(states)), strict=True)]
+        return lambda level: selector.logits(slots[level.depth], level.tokens)
+
+    def saved_tensors(self) -> dict[str, Tensor]:
+        tensors = super().saved_tensors()
+        # The engines index both codebooks by the target's ids, whatever the draft's vocabulary.
+        rows = tensors[_SUCCESSORS].new_zeros(self.target_vocab_size, self.layout.sizes.selector_rank)
+        return tensors | {_SUCCESSORS: rows.index_copy_(0, self.vocabulary, tensors[_SUCCESSORS])}
+
+    def load_saved(self, tensors: dict[str, Tensor], source: Pretrained) -> None:
+        others, rows = {name: tensors[name] for name in tensors if name != _SUCCESSORS}, tensors.get(_SUCCESSORS)
+        if rows is not None and rows.shape[:1] == (self.target_vocab_size,):  # Otherwise it is reported as misshapen.
+            others[_SUCCESSORS] = rows[self.vocabulary.to(rows.device)]
+        super().load_saved(others, source)
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        return any("dflash2" in name.lower() for name in config.get("architectures") or ())
+
+    @classmethod
+    def traits(cls, source: Pretrained, target: Pretrained) -> Dflash2Traits:
+        config, layout = read_layout(source, target)
+        return Dflash2Traits(layout.family, is_reduced(source, target), config, layout)

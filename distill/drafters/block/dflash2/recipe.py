@@ -1,0 +1,76 @@
+"""Holds the settings of DFlash2, and builds a draft of it: a new one, a saved one, or a saved DFlash extended."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from distill import require
+from distill.drafters import Corpus, Drafter, Traits, open_draft
+from distill.drafters.block.config import BlockLayout
+from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Traits, Sizes
+from distill.drafters.block.dflash2.model import Dflash2
+from distill.drafters.block.model import Block
+from distill.drafters.block.recipe import DflashRecipe
+from distill.drafters.checkpoint import read_fields
+from distill.targets import Pretrained, Target
+
+
+@dataclass
+class Dflash2Recipe(DflashRecipe):
+    """Builds a DFlash2 draft. `init` may also name a DFlash draft, which then gets new parts of these sizes."""
+
+    stable_name = "distill.drafters.block.Dflash2Recipe"
+    family_traits, block_class = Dflash2Traits("dflash2"), Dflash2
+
+    conv_kernel_size: int = Sizes.conv_kernel_size
+    conv_group_size: int = Sizes.conv_group_size
+    selector_rank: int = Sizes.selector_rank
+    selector_top_k: int = Sizes.selector_top_k
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.sizes.require_positive("drafter.")
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sizes)})
+
+    @property
+    def family(self) -> type[Block]:  # type: ignore[override]
+        """Return the class that reads `init`, which is DFlash's for a draft that is to be extended."""
+        return Block if self.init and Block.recognises(open_draft(self.init)[1]) else Dflash2
+
+    def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
+        source, tokens = self.saved(), self.vocab_size
+        if source:
+            family, tokens = self.family.traits(source, target).family, read_fields(source).get("draft_vocab_size")
+            require(family != "dspark", "drafter.init is a dspark, which dflash2 cannot extend. Set drafter=dspark.")
+        if not source or self.family is Block:
+            size = target.config.vocab_size
+            self.sizes.require_fit("drafter.", target.config.hidden_size, min(tokens or size, size))
+        return super().feature_layers(target)
+
+    def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
+        return self._extended(super().layout(taps, mask))
+
+    def warm_traits(self, saved: Traits) -> Traits:
+        if saved.family != "dflash":
+            return saved
+        return Dflash2Traits("dflash2", saved.reduced, saved.config, self._extended(saved.layout))
+
+    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        saved: Any = super().warm(source, target, corpus)
+        if isinstance(saved, Dflash2):
+            return saved
+        draft = Dflash2(saved.config, target, self._extended(saved.layout), saved.vocabulary)
+        draft.load_state_dict(draft.state_dict() | saved.state_dict())
+        return draft.to(target.runtime.device)
+
+    def freeze(self, draft: Drafter) -> None:
+        if self.family is Block:  # LoRA freezes these too, but here they have learnt nothing yet.
+            for name, parameter in draft.named_parameters():
+                if name.endswith(("_codebook", "base_kernel")):
+                    parameter.requires_grad_()
+
+    def _extended(self, layout: BlockLayout) -> Dflash2Layout:
+        return Dflash2Layout(**vars(layout), sizes=self.sizes)
