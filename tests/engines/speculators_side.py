@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from speculators import SpeculatorModel, SpeculatorsConfig, VerifierConfig
-from speculators.models import dflash, dspark, eagle3
+from speculators.models import dflash, dflash2, dspark, eagle3
 from speculators.proposals.greedy import GreedyTokenProposalConfig
 from transformers import AutoConfig
 
 CLASSES = {
     "eagle3": (eagle3.Eagle3SpeculatorConfig, eagle3.Eagle3DraftModel),
     "dflash": (dflash.DFlashSpeculatorConfig, dflash.DFlashDraftModel),
+    "dflash2": (dflash2.DFlash2SpeculatorConfig, dflash2.DFlash2DraftModel),
     "dspark": (dspark.DSparkSpeculatorConfig, dspark.DSparkDraftModel),
 }
 
@@ -63,6 +64,9 @@ def logits(model, family, tokens, taps, anchors):
         hidden, scores, block = hidden[:, 1:], scores[:, 1:], block[:, :-1]
     if family == "dspark":
         scores = scores + model.markov_head.block_bias(prev_token_ids=block[..., 0], hidden_states=hidden)
+    if family == "dflash2":
+        candidates, chosen = model.candidate_selector.select(scores, hidden, block[..., 0])
+        scores = torch.full_like(scores, -torch.inf).scatter(-1, candidates, chosen)
     return scores
 
 

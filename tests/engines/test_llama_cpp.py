@@ -1,4 +1,4 @@
-"""LLAMA_SERVER names conda-forge's llama-server, and LLAMA_SERVER_HEADS one that knows EAGLE-3, DFlash and DSpark."""
+"""LLAMA_SERVER names conda-forge's llama-server, and LLAMA_SERVER_HEADS one that knows every family."""
 
 import pytest
 
@@ -11,6 +11,7 @@ from train.data.store import Store
 
 pytestmark = pytest.mark.engines
 FP32 = ["--offline", "-t", "1", "-c", "1024", "-np", "2", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+TAPPED = "eagle3", "dflash", "dflash2", "dspark"
 DRAFT_FP32 = ["-ctkd", "f32", "-ctvd", "f32"]
 
 
@@ -24,13 +25,31 @@ def exported(draft, folder, *settings):
     [
         ("LLAMA_SERVER", "lm", False),
         ("LLAMA_SERVER_HEADS", "lm", False),
-        *(("LLAMA_SERVER_HEADS", name, wrong) for name in ("eagle3", "dflash", "dspark") for wrong in (False, True)),
+        ("LLAMA_SERVER_HEADS", "dflash2_small", False),
+        *(("LLAMA_SERVER_HEADS", name, wrong) for name in TAPPED for wrong in (False, True)),
     ],
 )
 def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, wrong):
     binary, run = tool(setting), runs[family]
     draft = served.with_a_wrong_tap(run, tmp_path / "wrong") if wrong else run
     assert agrees(binary, draft, run, runs.target, tmp_path) != wrong
+
+
+@pytest.mark.parametrize(
+    "part", ["attention_conv.kernel_projection.weight", "mlp_conv.kernel_projection.weight", "successor_codebook"]
+)
+def test_a_wrong_part_of_dflash2_changes_its_rounds_as_it_does_ours(runs, tmp_path, part):
+    binary, run = tool("LLAMA_SERVER_HEADS"), runs["dflash2"]
+    wrong = served.with_a_wrong_part(run, tmp_path / "run", part)
+    assert not agrees(binary, wrong, run, runs.target, tmp_path / "right")
+    assert agrees(binary, wrong, run, runs.target, tmp_path / "wrong", counted=wrong)
+
+
+def test_a_quantised_dflash2_keeps_its_accept_length(runs, tmp_path):
+    binary, run = tool("LLAMA_SERVER_HEADS"), runs["dflash2"]
+    with serving([binary, *exported(run, tmp_path / "out", "export.dtype=q8_0"), *FP32]) as url:
+        report, _ = measured(url, run, tmp_path / "measured")
+    assert report["accept_length"] == pytest.approx(tiny.read(run / "report.json")["accept_length"], rel=0.15)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ VARIANTS = ["norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"]
 # Past a window, speculators' training mask is a few rows wider than the engines', which is ours.
 MIXED = QWEN | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 MIXED |= {"sliding_window": 2048, "use_sliding_window": True}
+WIDE = {"conv_kernel_size": 3, "conv_group_size": 4, "selector_top_k": 5}
 THEIRS = {
     "plain": ("eagle3", LLAMA, EAGLE),
     **{name: ("eagle3", LLAMA, EAGLE | {name: True}) for name in VARIANTS},
@@ -34,11 +35,13 @@ THEIRS = {
     "dflash-reduced": ("dflash", QWEN, BLOCK | {"block_size": 4, "draft_vocab_size": 100}),
     "dflash-causal": ("dflash", MIXED, BLOCK | {"block_size": 4}),
     "dflash-window": ("dflash", MIXED, BLOCK | {"block_size": 4, "sliding_window_non_causal": True}),
+    "dflash2": ("dflash2", MIXED, BLOCK | {"block_size": 4, "selector_rank": 8, "selector_top_k": 5}),
+    "dflash2-anchor": ("dflash2", QWEN, BLOCK | {"block_size": 3, "sample_from_anchor": True} | WIDE),
     "dspark-causal": ("dspark", MIXED, BLOCK | {"block_size": 3, "markov_rank": 8}),
     "dspark": ("dspark", QWEN, BLOCK | {"block_size": 3, "markov_rank": 8, "draft_vocab_size": 100}),
     "dspark-bonus": ("dspark", QWEN, BLOCK | {"block_size": 4, "markov_rank": 8, "sample_from_anchor": False}),
 }
-OURS = {"our-eagle3": [1, 3, 5], "our-dflash": [2, 4], "our-dspark": [2, 4]}
+OURS = {"our-eagle3": [1, 3, 5], "our-dflash": [2, 4], "our-dflash2": [2, 4], "our-dspark": [2, 4]}
 
 
 @pytest.fixture(scope="module")
