@@ -20,6 +20,7 @@ from distill.drafters.proposal import Shape
 from distill.progress import progress
 from distill.runtime.device import Runtime
 from distill.runtime.fused import use_fast_kernels
+from distill.runtime.matmul import bf16_is_faster, products
 from distill.sampling import Sampler, Sampling
 from distill.targets import Target
 from distill.targets.head import linear_of
@@ -55,7 +56,13 @@ class Limits:
     def __init__(self, runtime: Runtime) -> None:
         place: dict[str, Any] = {"device": runtime.device, "dtype": runtime.dtype}
         size = 8192 if runtime.device.type == "cuda" else 2048
-        self._square = torch.randn(size, size, **place)
+        if runtime.device.type == "cuda":
+            square = torch.randn(size, size, **place)
+            self.products: dict[str, Callable[[], object]] = {"matmul": lambda: square @ square}
+        else:  # Without the instructions for it, one such product in bf16 would take many seconds.
+            self.products = {
+                name: call for name, call in products(size, size).items() if name != "bf16" or bf16_is_faster()
+            }
         self.bytes, self.flops = 1 << 30, 2 * size**3
         memory = torch.ones(self.bytes // runtime.dtype.itemsize // 2048, 2048, **place)
         layer = use_fast_kernels(linear_of(memory), runtime.kernels)
@@ -65,8 +72,9 @@ class Limits:
     def bandwidth(self, seconds: Mapping[str, float]) -> float:
         return self.bytes / min(seconds[name] for name in self.reads)
 
-    def multiply(self) -> None:
-        self._square @ self._square
+    def matmul_rate(self, seconds: Mapping[str, float]) -> float:
+        """Return the FLOP/s of the fastest way to multiply."""
+        return self.flops / min(seconds[name] for name in self.products)
 
 
 def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -> Callable[[], None]:

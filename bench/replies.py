@@ -12,6 +12,7 @@ from conf.schema import Config
 from distill.batch import shared_length
 from distill.data.conversation import Prompt
 from distill.sampling import Sampling
+from distill.targets import Target
 from distill.targets.generation import ReplyWriter
 from eval.inputs import Inputs
 
@@ -48,16 +49,25 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     source = inputs.source
     prompts, target = [c.prompt for c in inputs.read_data().splits.training], inputs.target
     runtime, taps, stops = target.runtime, config.drafter.feature_layers(source), sorted(target.stop_tokens)
-    model, limits = source.load(runtime.dtype, runtime.device), Limits(runtime)
+    limits, fast = Limits(runtime), inputs.training_target
+    dtypes = dict.fromkeys([runtime.dtype, *[torch.bfloat16] * fast.bf16_products])
+    model, *rounded = (source.load(dtype, runtime.device) for dtype in dtypes)
     settings = GenerationConfig(
         max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
-    writer = ReplyWriter(target, Sampling(), config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
+
+    def ours(target: Target, group: list[Prompt]) -> int:
+        writer = ReplyWriter(target, Sampling(), config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
+        return sum(len(document.reply) for document, _ in writer.write(group))
+
     paths = {
-        "ours": lambda group: sum(len(document.reply) for document, _ in writer.write(group)),
+        "ours": lambda group: ours(fast, group),
         "static batch": lambda group: static_batch(model, group, settings, taps),
         "generate_batch": lambda group: generate_batch(model, group, settings),
     }
+    if rounded:
+        paths["ours, fp32"] = lambda group: ours(target, group)
+        paths["static batch, bf16"] = lambda group: static_batch(rounded[0], group, settings, taps)
     tokens, seconds = (defaultdict[str, float](float) for _ in range(2))
     rates, prefilled = [], 0
     for first in range(0, options.batches * options.batch, options.batch):
@@ -66,7 +76,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         for name, path in paths.items():
             if name == "generate_batch" and first:  # It is only for scale, and slow.
                 continue
-            rates.append(limits.flops / interleave({"": limits.multiply}, 5, runtime.clock)[""])
+            rates.append(limits.matmul_rate(interleave(limits.products, 5, runtime.clock)))
             began = runtime.clock()
             tokens[name] += path(group)
             seconds[name] += runtime.clock() - began

@@ -69,7 +69,9 @@ def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> It
                 answer("done")
 
             ours = sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
-            require(int(answer("ready").split()[1]) == ours, "The two drafts differ in their trainable parameters.")
+            require(
+                int(answer("ready").split()[1]) == ours, "The two drafts differ in size. Set drafter.copy_heads=false."
+            )
             yield step
 
 
@@ -83,6 +85,10 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for optimizer in ("adamw", "muon"):
         settings = replace(config, train=replace(config.train, optimizer=optimizer))
         trainers[optimizer] = trainer_on(target, settings, whole)
+    if is_rounded := target.runtime.training_dtype != target.runtime.dtype:
+        exact = TrainingInputs(replace(settings, runtime=replace(config.runtime, training_precision=None)))
+        trainers["muon, fp32"] = exact.trainer(whole)
+    require(not (is_rounded and options.peer_python), "The peer runs in fp32. Set runtime.training_precision=fp32.")
     draft, limits = trainers["adamw"].drafter, Limits(target.runtime)
     if not isinstance(draft, Eagle3):
         raise SystemExit("This benchmark is for drafter=eagle3.")
@@ -99,10 +105,10 @@ def measure(config: Config, options: argparse.Namespace) -> None:
                 f"speculators, adamw, {count} documents a pass": functools.partial(step, count)
                 for count in (size, 2, 1)
             }
-        seconds = interleave(calls | {"matmul": limits.multiply}, options.repeats, target.runtime.clock)
+        seconds = interleave(calls | limits.products, options.repeats, target.runtime.clock)
 
-    rate, flops = limits.flops / seconds.pop("matmul"), useful_flops(draft, batch, config.drafter.depth)
-    rows = [[name, round(len(batch.tokens) / time), 100 * flops / time / rate] for name, time in seconds.items()]
+    rate, flops = limits.matmul_rate(seconds), useful_flops(draft, batch, config.drafter.depth)
+    rows = [[name, round(len(batch.tokens) / seconds[name]), 100 * flops / seconds[name] / rate] for name in calls]
     title = f"{source.name}: {len(batch.tokens)} tokens, {len(batch.anchors)} supervised; {rate / 1e9:.0f} GFLOP/s"
     show(title, ["Path", "Tokens/s", "Of the matmul rate, %"], rows)
 

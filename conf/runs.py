@@ -18,13 +18,22 @@ Changes = dict[str, tuple[Any, Any]]  # By key: the stored value, and the presen
 _FREE = (
     *("run.", "wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
     *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
-    *("eval.min_confidence.", "data.max_bad_share.", "serve.", "export.", "format."),
+    *("eval.min_confidence.", "eval.with_lookup.", "data.max_bad_share.", "serve.", "export.", "format."),
     *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
     *("runtime.device.", "runtime.kernels.", "runtime.cuda_graphs.", "runtime.attention."),
     *("distributed.", "target.shards.", "train.checkpoint_activations.", "train.keep_states."),
     *("train.micro_batch_tokens.", "train.micro_batch_anchors."),
     *("train.chunk.", "train.log_every.", "train.save_minutes."),
 )
+
+# What the shipped experiments have changed since the first release, as key, old value and new value. A run from that
+# release counts these as changed defaults.
+_RETUNED: list[tuple[str, Any, Any]] = [
+    *(("data.limit", 512, 700), ("train.lr", None, 0.006), ("select.evaluations", 3, 1), ("select.finalists", 2, 1)),
+    *(("eval.depths", [3, 5], [7]), ("drafter.depth", 3, 2), ("drafter.deep_share", 0.0, 0.4)),
+    *(("data.limit", 3072, 5120), ("train.epochs", 3.5, 2.75), ("drafter.taps", None, [2, 22, 29])),
+    ("select.evaluations", 3, 2),
+]
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
@@ -46,6 +55,12 @@ def settings_of(config: Config) -> dict[str, Any]:
     return {key: value for key, value in deciding if key.endswith("_target_") or defaults.get(key) != value}
 
 
+def first_settings_of(config: Config) -> dict[str, Any]:
+    """Return `settings_of` without the keys that later releases added, so that a stored hash of it stays valid."""
+    added = {key for key, _, field in _fields(config) if "absent" in field.metadata}
+    return {key: value for key, value in settings_of(config).items() if key not in added}
+
+
 def decoding_of(config: Config) -> dict[str, Any]:
     """Return the settings that choose how proposals are verified. They change timings, but not what is trained."""
     return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
@@ -63,7 +78,8 @@ def run_folder(config: Config, job: str | None = None) -> Path:
     if job is None:
         return _training_folder(config, name, identity)
     identity |= {"draft": config.draft, "limit": config.eval.limit} | flatten(config.runtime) | decoding_of(config)
-    identity |= {"eval.min_confidence": config.eval.min_confidence} if config.eval.min_confidence else {}
+    identity |= {f"eval.{key}": value for key in ("min_confidence", "with_lookup") if (value := vars(config.eval)[key])}
+    del identity["training_precision"]
     return Path(f"runs/{name}-{job}-{digest(identity)[:10]}")
 
 
@@ -103,7 +119,7 @@ def require_unchanged(folder: Path, changes: Changes) -> None:
 def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
     """Compare a stored run with a config. Return the keys whose default has changed, and those that conflict."""
     then, now, fields = record["config"], flatten(config), {key: field for key, _, field in _fields(config)}
-    defaults, conflicts = Changes(), Changes()
+    defaults, conflicts, is_first = Changes(), Changes(), "runtime.training_precision" not in then
     for key in now.keys() | (then.keys() & record["settings"].keys()):
         field, new = fields.get(key), now.get(key)
         default = field and (field.default_factory() if callable(field.default_factory) else field.default)
@@ -111,6 +127,7 @@ def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
         old = then.get(key, field and field.metadata.get("absent", default))
         if old != new and not f"{key}.".startswith(_FREE):
             is_unset = field and new == default and key not in config.given and key not in record["settings"]
+            is_unset = is_unset or (key not in config.given and is_first and (key, old, new) in _RETUNED)
             (defaults if is_unset else conflicts)[key] = old, new
     return defaults, conflicts
 

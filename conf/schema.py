@@ -39,11 +39,11 @@ _COUNT, _SHARE = _range(1), _range(0, 1)
 _POSITIVE: Rule = (lambda value: 0 < value < math.inf, "a value above 0")
 
 
-def _key(default: Any, *rules: Rule) -> Any:
+def _key(default: Any, *rules: Rule, **metadata: Any) -> Any:
     """Declare a key with its default, and the rules that any value but null must pass."""
     if isinstance(default, list):
-        return field(default_factory=default.copy, metadata={"rules": rules})
-    return field(default=default, metadata={"rules": rules})
+        return field(default_factory=default.copy, metadata=metadata | {"rules": rules})
+    return field(default=default, metadata=metadata | {"rules": rules})
 
 
 class _Section:
@@ -83,6 +83,7 @@ class RuntimeConfig(_Section):
     kernels: str = _key("auto", _one_of("auto", *KERNELS))
     cuda_graphs: bool = True
     attention: str = _key("sdpa", _one_of("sdpa", "flex"))
+    training_precision: str | None = _key("auto", _one_of("auto", *PRECISIONS), absent=None)
 
 
 @dataclass
@@ -114,6 +115,7 @@ class EvalConfig(Prompts):
     block_verification: bool = False
     lookup: bool = True
     min_speedup: float | None = _key(None, _POSITIVE)
+    with_lookup: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -213,6 +215,7 @@ class TrainConfig(_Section):
     log_every: int = _key(10, _COUNT)
     save_minutes: float = _key(5.0, _range(0))
     keep_states: int = _key(2, _COUNT)
+    on_policy: float = _key(0.0, _SHARE, absent=0.0)
 
 
 @dataclass

@@ -180,7 +180,9 @@ def _alias_members(base: Any, renamed: dict[str, str]) -> Any:
 
     def mirror(cls: type) -> None:
         for old, new in renamed.items():
-            nearest = next((vars(c) for c in cls.__mro__ if old in vars(c) or new in vars(c)), {})  # It may be a mixin.
+            nearest: Any = next(
+                (vars(c) for c in cls.__mro__ if old in vars(c) or new in vars(c)), {}
+            )  # It may be a mixin.
             if (old in nearest) != (new in nearest):
                 defined, other = (old, new) if old in nearest else (new, old)
                 setattr(cls, other, nearest[defined])

@@ -39,8 +39,8 @@ class Sampling:
 
 def argmax(logits: Tensor) -> Tensor:
     """Return the argmax over the last dimension. On a CPU it uses NumPy's, which unlike torch's is vectorised."""
-    if logits.is_cpu and logits.dtype == torch.float32:
-        return torch.as_tensor(logits.detach().numpy().argmax(-1))
+    if logits.is_cpu and logits.dtype in (torch.float32, torch.bfloat16):
+        return torch.as_tensor(logits.detach().float().numpy().argmax(-1))
     return logits.argmax(-1)
 
 

@@ -12,7 +12,7 @@ from distill import Sampler, Sampling, UserError, log, read_json, require
 from distill.data.conversation import Chat, Prompt
 from distill.data.messages import message_of, tools_of
 from distill.data.rows import BadRow
-from distill.drafters import DEFAULT_DEPTH, Proposer, Shape, open_draft
+from distill.drafters import DEFAULT_DEPTH, Drafter, Proposer, Shape, open_draft
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting, saved_traits
 from distill.targets import Pretrained
 from draftsmith.configs import compose_config, user_errors
@@ -20,13 +20,14 @@ from eval.decode import decode
 from eval.inputs import Inputs, find_drafts, target_for
 from eval.report.provenance import mismatches, origin_of, setting
 from eval.stats import accept_length
+from eval.with_lookup import with_lookup
 
 # The config keys that decoding depends on, by their short names.
 _KEYS = {
     **{field.name: f"sampling.{field.name}" for field in fields(Sampling)},
     **{field.name: f"runtime.{field.name}" for field in fields(RuntimeConfig)},
     **{name: f"target.{name}" for name in ("model", "revision", "trust_remote_code")},
-    **{name: f"eval.{name}" for name in ("max_new_tokens", "min_confidence", "block_verification")},
+    **{name: f"eval.{name}" for name in ("max_new_tokens", "min_confidence", "block_verification", "with_lookup")},
     **{name: f"data.{name}" for name in ("template", "template_args")},
     "depth": "eval.depths",
     "nodes": "eval.tree_nodes",
@@ -116,7 +117,11 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         }
         for warning in mismatches(trained_with, setting(inputs.bench), 0):
             log.warning("Warning: %s", warning)
-        return Speculator(inputs, load_draft(name, inputs.target), shape)
+        proposer = load_draft(name, inputs.target)
+        if config.eval.with_lookup and isinstance(proposer, Drafter):
+            require(not config.eval.tree_nodes, "with_lookup proposes chains. Leave nodes unset.")
+            proposer, shape = with_lookup(inputs.bench, name, proposer, shape.depth), Shape(shape.depth)
+        return Speculator(inputs, proposer, shape)
 
 
 def _setting(item: tuple[str, Any]) -> tuple[str, Any]:

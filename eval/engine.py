@@ -54,7 +54,7 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
         config = replace(config, sampling=sampling)
     if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not overridden("eval.max_new_tokens"):
         config = replace(config, eval=replace(config.eval, max_new_tokens=length))
-    is_chain = not (report.get("nodes") or report["min_confidence"] or report.get("block_verification"))
+    is_chain = not any(map(report.get, ("nodes", "min_confidence", "block_verification", "alone")))
     is_same = not overridden("target") or is_on(report, Inputs(config).source)
     holds = is_chain and is_same and (config.sampling, config.eval.max_new_tokens) == (sampling, length)
     summary = {"format_version": FORMAT_VERSION, "read": len(runs), "kept": len(runs), "rejected": {}}

@@ -50,6 +50,11 @@ class Inputs:
         return Target(self.source, Runtime.choose(**vars(self.config.runtime)), ranks.target_mesh())
 
     @cached_property
+    def training_target(self) -> Target:
+        """Return the target in `runtime.training_precision`, which writes what the draft learns from."""
+        return self.target.for_training()
+
+    @cached_property
     def bench(self) -> Bench:
         """Set up decoding with the target, as the `sampling` and `eval` keys say."""
         config, settings = self.config, self.config.eval
@@ -102,7 +107,7 @@ class Inputs:
         root, count = Path(config.cache.dir).expanduser(), rows_needed(config.data.limit or config.eval.limit or 0)
         prompts = SelfPrompts(root, self.renderer, self.source.fingerprint, count, config.reply_seed)
         if not ranks.on_main(prompts.path.exists):
-            ranks.on_first_replica(lambda: prompts.write(lambda: self.target))
+            ranks.on_first_replica(lambda: prompts.write(lambda: self.training_target))
         return replace(source, path=str(prompts.path), fields={})
 
 

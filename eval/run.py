@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config, EvalConfig
+from distill.drafters import Drafter
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting
 from distill.job import locked, ranks
 from eval.inputs import Inputs, find_drafts, target_for
@@ -17,6 +18,7 @@ from eval.report import build_report, write_report, write_samples
 from eval.report.display import print_report
 from eval.select import Comparison
 from eval.verdict import exit_code, with_verdict
+from eval.with_lookup import with_lookup
 
 
 def report_on_drafts(
@@ -31,7 +33,14 @@ def report_on_drafts(
 ) -> dict[str, Any]:
     """Load drafts from disk, time them in each shape, and write the report with `extra`. Call it on one replica."""
     loaded = {name: load_draft(name, bench.target) for name in drafts}
-    comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, settings.lookup)
+    pairs = {
+        name: with_lookup(bench, name, draft, max(depths))
+        for name, draft in loaded.items()
+        if settings.with_lookup and isinstance(draft, Drafter)
+    }
+    comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, settings.lookup, pairs)
+    if pair := pairs.get(comparison.winner.draft):
+        extra["with_lookup"] = {"costs": asdict(pair.costs), "calibrated": bool(pair.weights)}
     report = with_verdict(build_report(bench, comparison) | extra, settings.min_speedup)
     if ranks.is_main():
         write_samples(folder, comparison)

@@ -1,7 +1,7 @@
 """Chooses a draft and the shape of its proposals by measured speedup."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from distill.drafters import LOOKUP, Proposer
@@ -26,6 +26,7 @@ class Comparison:
     baseline: list[Decoded]
     runs: dict[Candidate, list[Decoded]]
     lookup: tuple[Candidate, list[Decoded]] | None = None  # Prompt lookup, timed for reference. It cannot win.
+    alone: "Comparison | None" = None  # If `runs` are with lookup: the same drafts without it.
 
     @classmethod
     def run(
@@ -37,18 +38,30 @@ class Comparison:
         label: str,
         nodes: Sequence[int] = (0,),
         lookup: bool = False,
+        pairs: Mapping[str, Proposer] | None = None,
     ) -> "Comparison":
-        """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them."""
-        sizes = {name: (0,) if name == LOOKUP else nodes for name in drafts}
+        """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them.
+
+        `pairs` holds drafts together with lookup. They compete in chains, in place of the drafts of the same names.
+        """
+        sizes, pairs = {name: (0,) if name == LOOKUP else nodes for name in drafts}, pairs or {}
         candidates = [Candidate(name, depth, size) for name in drafts for size in sizes[name] for depth in depths]
-        decoders: dict[Candidate | None, Decoder] = {None: bench.decoder()}
+        decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
         for candidate in candidates:
             decoders[candidate] = bench.decoder(drafts[candidate.draft], candidate.depth, candidate.nodes)
+            if candidate.draft in pairs:
+                decoders[candidate.draft, candidate.depth] = bench.decoder(pairs[candidate.draft], candidate.depth)
         free = Candidate(LOOKUP, max(depths)) if lookup and LOOKUP not in drafts else None
         if free:
             decoders[free] = bench.decoder(Lookup(), free.depth)
         runs = bench.time(decoders, prompts, label)
-        return cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
+        alone = cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
+        if not pairs:
+            return alone
+        chains = {
+            Candidate(name, depth): runs.get((name, depth)) or runs[name, depth, 0] for name, depth, _ in candidates
+        }
+        return replace(alone, runs=chains, alone=alone)
 
     @property
     def winner(self) -> Candidate:
@@ -69,6 +82,14 @@ class Comparison:
 
     def lookup_row(self) -> dict[str, Any] | None:
         return self.lookup and self._row(*self.lookup) | {"against_winner": self._against_winner(self.lookup[1])}
+
+    def alone_row(self) -> dict[str, Any] | None:
+        """Return the row of the winning draft without lookup, in its best shape, if the winner is with lookup."""
+        if self.alone is None or self.winner.draft == LOOKUP:
+            return None
+        best = self.alone._best([candidate for candidate in self.alone.runs if candidate.draft == self.winner.draft])
+        runs = self.alone.runs[best]
+        return self._row(best, runs) | {"against_winner": self._against_winner(runs)}
 
     def _best(self, candidates: list[Candidate]) -> Candidate:
         """Pick by accept length among the fastest and any that it leads insignificantly and by less than `_CLOSE`."""

@@ -60,6 +60,7 @@ def explain_verdict(report: dict[str, Any]) -> str:
         settings = {
             f"trees of {report.get('nodes')} nodes": report.get("nodes"),
             f"proposals cut at a confidence of {report['min_confidence']:g}": report["min_confidence"],
+            "prompt lookup beside the draft": report.get("alone"),
             "block verification": report.get("block_verification") and report["sampling"]["temperature"],
         }
         needs = "".join(f", with {words}" for words, used in settings.items() if used)

@@ -60,7 +60,13 @@ def small_job(model, tmp_path):
     """Overrides for a whole run that takes a second."""
     data = tiny.write_prompts(tmp_path / "prompts.jsonl", 40)
     sizes = "data.limit=12 train.max_steps=6 eval.limit=3 eval.max_new_tokens=12 eval.depths=[2,3] select.limit=2"
-    return [f"target.model={model}", f"data.path={data}", "runtime.device=cpu", *sizes.split()]
+    return [
+        f"target.model={model}",
+        f"data.path={data}",
+        "runtime.device=cpu",
+        "runtime.training_precision=fp32",
+        *sizes.split(),
+    ]
 
 
 @pytest.fixture(scope="session")

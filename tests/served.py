@@ -79,7 +79,7 @@ class Runs(dict):
         settings = (
             f"drafter={family} {_SETTINGS[family]} drafter.depth={DEPTH} eval.depths=[{DEPTH}] train.max_steps=60 "
             f"eval.max_new_tokens={LENGTH} eval.lookup=false train.greedy_temperature=0.1 select.evaluations=1 "
-            "select.limit=1 runtime.device=cpu"
+            "select.limit=1 runtime.device=cpu runtime.training_precision=fp32"
         )
         draftsmith("distill", *places, *settings.split())
         return run

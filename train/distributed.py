@@ -28,7 +28,9 @@ class _Pass(nn.Module):
         self.drafter, self.loss = drafter, loss
 
     def forward(self, batch: Batch, features: Features, progress: float) -> tuple[Tensor, Tensor]:
-        with self.drafter.runtime.autocast():
+        runtime = self.drafter.runtime
+        features = Features(*(part.to(runtime.training_dtype) for part in features))
+        with runtime.autocast():
             return self.loss(self.drafter, batch, features, progress)
 
 

@@ -31,7 +31,7 @@ def export(config: Config) -> None:
     target, source = Inputs(config).source, open_draft(drafts[0])[0]
     draft, report = saved_traits(drafts[0], target), _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths
-    depth = (report.get("depth") or draft.max_depth or DEFAULT_DEPTH) if others else depth
+    depth = (report.get("alone", report).get("depth") or draft.max_depth or DEFAULT_DEPTH) if others else depth
     # An engine that loads only this format must be the one that the export is for, so its limits are checked.
     meant = [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
     for engine in dict.fromkeys([*meant, *filter(None, [engines().get(str(config.serve.engine))])]):

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from conf.schema import Config
-from distill import Document, log
+from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
 from distill.drafters import Recipe
 from distill.targets import ReplyWriter, Target
 from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, untrained
+from eval.decode import Decoding
 from eval.measure import Bench
 from eval.report.words import CANNOT_PAY
 from train.inputs import TrainingInputs
@@ -78,8 +79,10 @@ def run_budget(
     prompt, reply = len(typical.prompt), len(typical.reply)
     writer = ReplyWriter(target, config.sampling, reply, 0, config.replies.batch_size)
     rows = min(count, writer.rows_for(prompt + reply))
-    reading = cost.prefill * (prompt + reply) / prompt  # One pass of the target over a document.
-    writing = cost.prefill + reply * pass_costs(target, [1], [rows], prompt + reply // 2)[rows][1] / rows
+    fast, greedy = target.for_training(), Sampler(Sampling())
+    prefill = min(Decoding(fast, typical.prompt, greedy).result.seconds for _ in range(2))
+    reading = prefill * (prompt + reply) / prompt  # One pass of the target over a document.
+    writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
     taps = {*config.drafter.feature_layers(target.source), *config.features.taps}
     features = count * (prompt + reply) * (len(taps) + 1) * target.config.hidden_size * torch.bfloat16.itemsize
     root = Path(config.cache.dir).expanduser().absolute()
@@ -99,7 +102,8 @@ def run_budget(
         "replies": count * (writing if config.replies.source == "target" else cached * reading),
         "training": steps * step_seconds,
         "selection": select.evaluations * select.limit * (drafted + reading) + timing_finalists,
-        "test": (config.eval.limit or count // 18) * (plain * (1 + config.eval.lookup) + drafted),
+        "test": (config.eval.limit or count // 18)
+        * (plain * (1 + config.eval.lookup) + (1 + config.eval.with_lookup) * drafted),
     }
     disk = {"features": features * cached, "replies": count * reply * 4}
     # While a checkpoint and the state are saved anew, the old ones still exist.

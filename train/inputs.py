@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from conf.runs import settings_of
+from conf.runs import first_settings_of
 from conf.schema import TrainConfig
 from conf.sources import SELF, sources_of
 from distill import Document, digest, file_digest, log
@@ -50,10 +50,10 @@ class TrainingInputs(Inputs):
         sources = [source for name, section in sections.items() if section.path for source in sources_of(section, name)]
         files = [(str(p), file_digest(p)) for source in sources if source.path != SELF for p in files_of(source) or ()]
         limits = config.eval.limit, config.data.max_bad_share, self.renderer.max_tokens
-        return digest([settings_of(config), limits, self.renderer.key, self.source.tokenizer_key, files])
+        return digest([first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key, files])
 
     def corpus_builder(self) -> CorpusBuilder:
-        features = FeatureSource(self.target, self.taps, self.config.features.taps)
+        features = FeatureSource(self.training_target, self.taps, self.config.features.taps)
         return CorpusBuilder(features, self.config.features, Path(self.config.cache.dir).expanduser())
 
     def corpus(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
@@ -75,7 +75,7 @@ class TrainingInputs(Inputs):
         settings = config.sampling, config.reply_tokens, config.reply_seed
         if config.replies.source == "server":
             return ServerWriter(config.server, self.renderer, self.source, *settings)
-        return ReplyWriter(self.target, *settings, config.replies.batch_size)
+        return ReplyWriter(self.training_target, *settings, config.replies.batch_size)
 
     @needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")
     def trainer(self, corpus: Corpus, train: TrainConfig | None = None) -> Trainer:
@@ -83,7 +83,7 @@ class TrainingInputs(Inputs):
         config, recipe, train = self.config, self.config.drafter, train or self.config.train
         torch.manual_seed(config.seed)
         drafter = recipe.build(self.target, corpus)
-        teacher = Teacher(self.target, drafter.vocabulary, config.sampling, train.greedy_temperature)
-        loss = Loss(config.objective, teacher, recipe.depth, train.depth_decay, train.chunk)
-        lr = train.lr or recipe.default_lr
-        return Trainer(drafter, loss, corpus, train, lr, config.seed, config.distributed.fsdp)
+        teacher = Teacher(self.training_target, drafter.vocabulary, config.sampling, train.greedy_temperature)
+        loss = Loss(config.objective, teacher, recipe.depth, train.depth_decay, train.chunk, train.on_policy)
+        lr, deepening = train.lr or recipe.default_lr, recipe.deepening(max(config.eval.depths))
+        return Trainer(drafter, loss, corpus, train, lr, config.seed, config.distributed.fsdp, deepening)

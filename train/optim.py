@@ -72,7 +72,7 @@ def build_optimizers(drafter: Drafter, name: str, lr: float, weight_decay: float
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := [parameter for parameter in trainable if parameter in hidden]:
-        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.dtype))
+        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.training_dtype))
     if rest := [parameter for parameter in trainable if parameter not in hidden]:
         groups = [{"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay}]
         groups.append({"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0})

@@ -36,7 +36,7 @@ class Replay:
         counts = []
         for document in corpus.documents:
             if document.anchors:
-                with drafter.runtime.autocast():
+                with drafter.runtime.autocast(training=False):
                     chances = self._chances(drafter, document, corpus.features([document]), depth)
                 counts.append((len(document.anchors), expected_rounds(chances.tolist())))
         return counts

@@ -19,6 +19,7 @@ from eval.run import report_on_drafts
 from eval.select import Comparison
 from eval.stats import accept_length
 from eval.verdict import with_verdict
+from train.calibrate import calibrate
 from train.forecast import log_round_costs
 from train.job import Job
 from train.loop import Evaluation, train
@@ -124,7 +125,7 @@ class Training(_JobStage):
 
 
 class Selection(_JobStage):
-    """Times the finalists in each shape on the selection prompts, and copies the winner to best/."""
+    """Times the finalists in each shape on the selection prompts, calibrates the winner, and copies it to best/."""
 
     on_one_replica = True
 
@@ -147,7 +148,9 @@ class Selection(_JobStage):
             (checkpoint, depth, size), table = comparison.winner, comparison.table()
         shape = {"depth": depth, "nodes": size, "min_confidence": job.bench.min_confidence}
         chosen = {"steps": given.steps, "checkpoint": checkpoint, **shape, "table": table, "runtime": job.timed_on}
-        return {"format_version": FORMAT_VERSION} | chosen
+        held_out = [conversation.prompt for conversation in job.data.splits.selection]
+        weights = calibrate(job.bench, str(self._finalists[checkpoint]), held_out, max(depths))
+        return {"format_version": FORMAT_VERSION} | chosen | {"lookup_weights": weights}
 
     def save(self, result: dict[str, Any]) -> None:
         folder, winner = self.job.folder, self._finalists[result["checkpoint"]]
@@ -167,7 +170,9 @@ class Test(_JobStage):
 
     @property
     def key(self) -> str:
-        return digest([list(map(ascii, self.job.data.splits.test)), self.job.timed_on, self.job.config.eval.lookup])
+        job, settings = self.job, self.job.config.eval
+        paired = ["with lookup"] * settings.with_lookup
+        return digest([list(map(ascii, job.data.splits.test)), job.timed_on, settings.lookup, *paired])
 
     def load(self) -> dict[str, Any] | None:
         """Return a finished run's report, written again with the verdict for the present `eval.min_speedup`."""

@@ -36,12 +36,15 @@ class Trainer:
         lr: float,
         seed: int,
         fsdp: bool = False,
+        deepening: tuple[int, float] | None = None,
     ) -> None:
+        """Set up training. `deepening` holds a depth, and the share of steps at the end that are unrolled so far."""
         self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
         self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations)
         self.feed = Feed(corpus, config, seed, drafter.runtime.device, lockstep=self.parallel.sharded)
         self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
+        self._first_depth, (self._final_depth, self._deep_share) = loss.depth, deepening or (loss.depth, 0.0)
 
     def pace(self, taken: int, seconds: float) -> None:
         """Under `train.minutes`, plan as many steps as fit at the speed so far. The schedule follows the plan."""
@@ -53,8 +56,9 @@ class Trainer:
     def step(self, step: int) -> dict[str, float]:
         """Take step number `step`, counted from 0, and return its metrics."""
         runtime = self.drafter.runtime
-        began, samples = runtime.clock(), self.feed.step(step).samples
+        began = runtime.clock()
         loss, counts = self.accumulate(step)
+        samples = self.feed.step(step).samples
         norm = float(whole(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.config.clip)))
         require(math.isfinite(float(loss) + norm), f"The loss is not finite at step {step + 1}. {_DIVERGED}")
         lr = self.update(step)
@@ -74,6 +78,7 @@ class Trainer:
     def accumulate(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Accumulate a whole step's gradients, and return its loss and counts. Nothing here waits for the device."""
         torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
+        self._deepen(step)
         (samples, plan), device = self.feed.step(step), self.drafter.runtime.device
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
         weight = sum(self.loss.weight_of(*sample) for sample in samples)
@@ -84,6 +89,12 @@ class Trainer:
             if plan[index].counts:
                 total, counts = total + loss / weight, counts + own
         return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
+
+    def _deepen(self, step: int) -> None:
+        """Set the step's depth. Deeper steps take fewer anchors, so that they need the same time and memory."""
+        is_deep = self._deep_share and step >= (1 - self._deep_share) * self.steps
+        self.loss.depth = self._final_depth if is_deep else self._first_depth
+        self.feed.thin(self._first_depth / self.loss.depth)
 
     def update(self, step: int) -> float:
         """Step the optimisers at the scheduled learning rate, clear the gradients, and return that rate."""

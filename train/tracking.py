@@ -39,6 +39,11 @@ class Tracker:
     def conclude(self, step: int, report: dict[str, Any]) -> None:
         speedup = report["speedup"]
         metrics = {f"test/{key}": report[key] for key in ("accept_length", "depth")}
+        if alone := report.get("alone"):
+            metrics |= {
+                "test/alone/accept_length": alone["accept_length"],
+                "test/alone/speedup": alone["speedup"]["value"],
+            }
         metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
         self.log(step, metrics | {"test/speedup": speedup["value"]})
         self._wandb.conclude(report)

@@ -1,14 +1,18 @@
 # @package _global_
-# The best recipe for SmolLM2-135M on GSM8K that fits an hour on two CPU cores. docs/recipes.md says why.
+# SmolLM2-135M on GSM8K, sized for an hour on two CPU cores with bf16. docs/recipes.md gives the reasons.
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k
   - override /drafter: eagle3_small
 
+drafter:
+  depth: 2
+  deep_share: 0.4
+  taps: [2, 22, 29]
 data:
-  limit: 3072
+  limit: 5120
 train:
-  epochs: 3.5
+  epochs: 2.75
   batch_size: 16
   lr: 0.006
   weight_decay: 0.1
@@ -16,10 +20,10 @@ train:
   greedy_temperature: 0.5
 select:
   limit: 8
-  evaluations: 3
+  evaluations: 2
   finalists: 1
 eval:
-  limit: 100
+  limit: 48
   max_new_tokens: 128
   depths: [7]
-  lookup: false   # It would take the run past the hour.
+  with_lookup: true

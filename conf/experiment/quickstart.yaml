@@ -5,16 +5,21 @@ defaults:
   - override /data: python_tasks
   - override /drafter: eagle3_small
 
+drafter:
+  depth: 2
+  deep_share: 0.4
 data:
-  limit: 512
+  limit: 700
 train:
   epochs: 3
+  lr: 0.006
   greedy_temperature: 0.5
 select:
   limit: 6
-  evaluations: 3
+  evaluations: 1
+  finalists: 1
   timed_limit: 4
 eval:
   limit: 12
   max_new_tokens: 96
-  depths: [3, 5]
+  depths: [7]

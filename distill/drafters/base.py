@@ -137,6 +137,8 @@ class Drafter(nn.Module, ABC):
     ) -> Proposal:
         """Grow a chain or a tree. `logits_at(level)` [width, draft vocabulary] scores what follows each token."""
         root = Level(0, torch.full((1,), anchor, device=self.vocabulary.device))
+        if shape.grower:
+            return shape.grower(root, logits_at)
         if shape.nodes:
             proposal = tree(root, shape, sampler, self.vocabulary, logits_at)
         else:

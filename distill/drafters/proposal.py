@@ -22,6 +22,7 @@ class Shape:
     depth: int  # The longest branch.
     min_confidence: float = 0.0  # A branch ends once its estimated chance of acceptance falls below this.
     nodes: int = 0  # The most tokens in a tree; 0 asks for a chain.
+    grower: "Callable[[Level, Reader], Proposal] | None" = None  # Grows the proposal from the anchor in its own way.
 
 
 @dataclass(frozen=True)

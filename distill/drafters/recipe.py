@@ -55,6 +55,10 @@ class Recipe(ABC):
         """Describe the draft that `warm` would make of a saved one."""
         return saved
 
+    def deepening(self, decoded_depth: int) -> tuple[int, float]:
+        """Return the depth that training ends at, and the share of steps at that depth. Most families keep `depth`."""
+        return self.depth, 0.0
+
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         """Load a saved draft to train further, as a trainable fp32 module on the target's device."""
         return self.family.load(source, target)

@@ -52,3 +52,22 @@ class Accept(Objective):
         # Later depths already count less, by the chance of reaching them, so the decay by depth does not apply.
         missed = ((1 - chain_acceptance(chunk.overlap, chunk.survival)) * chunk.valid).sum()
         return share * missed + (1 - share) * chunk.weighted(forward_kl(chunk))
+
+
+@dataclass
+class Dpace(Objective):
+    """Minimises D-PACE: cross-entropy, with each position weighted by its share in the chain's expected length.
+
+    The draft's confidence counts as at least `smoothing`, so that late positions learn while early ones still fail.
+    """
+
+    smoothing: float = 0.5
+
+    def __post_init__(self) -> None:
+        require(0 <= self.smoothing <= 1, f"objective.smoothing is {self.smoothing}; use a value from 0 to 1.")
+
+    def __call__(self, chunk: Chunk) -> Tensor:
+        log_q, known = chunk.at_labels(chunk.log_q), chunk.labels >= 0
+        confidence = (1 - self.smoothing) * log_q.detach().exp() * known + self.smoothing
+        weights = (confidence.cumprod(1) * chunk.valid).flip(1).cumsum(1).flip(1)
+        return -(weights * log_q * known).sum()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distill import Sampling, argmax
+from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.targets import Target
 
 TINY = 1e-12
@@ -101,6 +102,14 @@ class Chunk:
     def entropy(self) -> Tensor:
         """Return the entropy of the target's distribution p."""
         return -torch.linalg.vecdot(self._p, self._p.clamp(min=TINY).log_())[self.rows]
+
+    @cached_property
+    def cross_entropy(self) -> Tensor:
+        """Return the cross-entropy of q against p."""
+        if not (self.logits.is_cpu and self.logits.dtype == torch.bfloat16):
+            return -(self.p * self.log_q).sum(-1)
+        inputs = self.logits.flatten(0, 1), self._p, self.rows.flatten(), self.teacher.temperature
+        return SoftCrossEntropy.apply(*inputs).view_as(self.rows)
 
     @cached_property
     def q(self) -> Tensor:

@@ -9,7 +9,7 @@ from distill.objectives.base import TINY, Chunk, Objective
 
 
 def forward_kl(chunk: Chunk) -> Tensor:
-    return -(chunk.p * chunk.log_q).sum(-1) - chunk.entropy
+    return chunk.cross_entropy - chunk.entropy
 
 
 @dataclass

@@ -11,6 +11,7 @@ from torch import Tensor
 from distill import Batch, Document
 from distill.drafters import Drafter
 from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
+from distill.objectives.rounds import round_weights
 from distill.targets import Features
 
 
@@ -23,6 +24,7 @@ class Loss:
     depth: int
     depth_decay: float = 0.8
     chunk: int = 512  # Predictions whose logits exist at one time.
+    on_policy: float = 0.0  # The share of the anchors' weight that goes to where rounds begin.
 
     def weights(self, valid: Tensor) -> Tensor:
         return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
@@ -46,7 +48,7 @@ class Loss:
         head_gradients: dict[int, Tensor] = {}
         state_gradients = torch.empty_like(unroll.states)
         total, counts = torch.zeros((), device=chain.device), torch.zeros(3, self.depth, device=chain.device)
-        acceptance = torch.empty(chain.shape, device=chain.device)
+        acceptance, survival = torch.empty(2, *chain.shape, device=chain.device)
         for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
             states = unroll.states[part].detach().requires_grad_()
             chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress, distinct)
@@ -58,10 +60,12 @@ class Loss:
                 if gradient is not None:
                     head_gradients[index] = head_gradients[index] + gradient if index in head_gradients else gradient
             total += value.detach()
-            acceptance[part], survival = chunk.measured
-            rates = torch.ones_like(survival), acceptance[part], chain_acceptance(acceptance[part], survival)
+            acceptance[part], survival[part] = measured = chunk.measured
+            rates = torch.ones_like(measured[0]), measured[0], chain_acceptance(*measured)
             counts += (torch.stack(rates) * chunk.valid).sum(1)
             del chunk, value, extra
+        if self.on_policy:  # The rounds are known only now, so this reaches the states and not the head's own weights.
+            state_gradients *= (1 + self.on_policy * (round_weights(batch, survival) - 1))[:, None, None]
         surrogate = (unroll.states * state_gradients).sum()
         for index, gradient in head_gradients.items():
             surrogate = surrogate + (trainable[index] * gradient).sum()

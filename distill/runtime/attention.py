@@ -7,6 +7,7 @@ so the same stock model serves cached decoding, packed documents, and a draft un
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
@@ -47,13 +48,21 @@ def causal_mask(query_positions: Tensor, length: int, window: int | None) -> Ten
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
+def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
+    """Run torch's attention, in fp32 under a CPU's autocast: in bf16, it compiles kernels for every new length."""
+    if not (queries.is_cpu and torch.is_autocast_enabled("cpu")):
+        return F.scaled_dot_product_attention(queries, keys, values, **options)
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(queries.float(), keys.float(), values.float(), **options).bfloat16()
+
+
 def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """Attend under mask [rows, width, length]. Grouped heads become extra queries, so no key or value is copied."""
     rows, heads, width, dim = queries.shape
     groups = heads // keys.shape[1]
     queries, mask = queries.reshape(rows, -1, groups * width, dim), mask[:, None].repeat(1, 1, groups, 1)
     if layer.softcap is None:
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask, scale=layer.scale)
+        mixed = _sdpa(queries, keys, values, attn_mask=mask, scale=layer.scale)
     else:
         scores = torch.tanh(queries @ keys.mT * ((layer.scale or dim**-0.5) / layer.softcap)) * layer.softcap
         mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype) @ values
@@ -70,8 +79,7 @@ class PackedStep:
         parts = []
         for q, k, v in zip(*(x.split(list(self.lengths), 2) for x in (queries, keys, values)), strict=True):
             if layer.window is None and layer.softcap is None:
-                mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True)
-                parts.append(mixed)
+                parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
             else:
                 positions = torch.arange(q.shape[2], device=q.device)[None]
                 parts.append(masked_attention(layer, q, k, v, causal_mask(positions, q.shape[2], layer.window)))
@@ -133,13 +141,21 @@ class UnrolledAttention:
     def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         """Attend one document at a time, so that no work is spent across documents."""
         indices = torch.arange(len(self._names), device=queries.device).split([k.shape[2] for k in keys])
+        runs, starts = list(self.batch.runs(max(1, _QUERIES // self.slots))), [0, *accumulate(self.batch.lengths)]
+        # A slice's gradient is as large as the tensor that it was cut from. The pieces of a split share one.
+        sizes = [(anchors.stop - anchors.start) * self.slots for _, anchors in runs]
+        contexts = [dict(zip(starts, x[0].split(self.batch.lengths, 2), strict=False)) for x in (keys, values)]
+        extras = [[extra.split(sizes, 2) for extra in x[1:]] for x in (keys, values)]
         parts = []
-        for rows, anchors in self.batch.runs(max(1, _QUERIES // self.slots)):
+        for run, ((rows, anchors), asking) in enumerate(zip(runs, queries.split(sizes, 2), strict=True)):
             own = slice(anchors.start * self.slots, anchors.stop * self.slots)
-            k, v = (torch.cat([x[0][:, :, rows], *(y[:, :, own] for y in x[1:])], 2) for x in (keys, values))
+            k, v = (
+                torch.cat([context[rows.start][:, :, : rows.stop - rows.start], *(each[run] for each in pieces)], 2)
+                for context, pieces in zip(contexts, extras, strict=True)
+            )
             key = torch.cat([indices[0][rows], *(each[own] for each in indices[1:])])
             mask = self.sees(torch.arange(own.start, own.stop, device=key.device)[:, None], key)
-            parts.append(masked_attention(layer, queries[:, :, own], k, v, mask[None]))
+            parts.append(masked_attention(layer, asking, k, v, mask[None]))
         return torch.cat(parts, 2)
 
     def _flex(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:

@@ -14,6 +14,7 @@ import torch
 
 from distill import UserError, require
 from distill.runtime import native
+from distill.runtime.matmul import bf16_is_faster, processor
 from distill.runtime.packed import has_onednn
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -29,6 +30,7 @@ class Runtime:
     kernels: str
     cuda_graphs: bool
     attention: str = "sdpa"  # In training.
+    training_precision: str | None = None  # None trains in `dtype`.
 
     @classmethod
     def choose(
@@ -38,6 +40,7 @@ class Runtime:
         kernels: str = "auto",
         cuda_graphs: bool = True,
         attention: str = "sdpa",
+        training_precision: str | None = None,
     ) -> "Runtime":
         """Resolve each `auto` to the fastest thing that works here."""
         place = _device(device)
@@ -48,6 +51,8 @@ class Runtime:
             torch.backends.cuda.enable_cudnn_sdp(False)
         else:
             _keep_freed_memory()
+        if training_precision == "auto":  # A precision that the user chose holds for training too.
+            training_precision = "bf16" if precision == "auto" and not on_gpu and bf16_is_faster() else None
         if precision == "auto":
             precision = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
         tunable = not on_gpu and precision == "fp32"
@@ -60,10 +65,21 @@ class Runtime:
             kernels = next(name for name in KERNELS if works[name]())
         require(works[kernels](), f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
         require(on_gpu or attention == "sdpa", "FlexAttention has no backward on a CPU. Use runtime.attention=sdpa.")
-        return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu, attention)
+        return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu, attention, training_precision)
 
-    def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    @property
+    def training_dtype(self) -> torch.dtype:
+        return PRECISIONS[self.training_precision] if self.training_precision else self.dtype
+
+    @property
+    def has_bf16_kernels(self) -> bool:
+        """Return whether a target that is evaluated in fp32 can multiply in bf16 for training."""
+        return self.kernels == "native" and native.loaded().has_bf16()
+
+    def autocast(self, training: bool = True) -> AbstractContextManager[object]:
+        """Return a context in which an fp32 module computes in the precision of training, or else of evaluation."""
+        dtype = self.training_dtype if training else self.dtype
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
 
     def clock(self) -> float:
         """Return the time in seconds, once the device has finished its queued work."""
@@ -79,7 +95,7 @@ class Runtime:
 
     def describe(self) -> dict[str, object]:
         return {
-            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else _processor(),
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else processor(),
             "threads": torch.get_num_threads(),
             "precision": next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype),
             "kernels": self.kernels,
@@ -116,12 +132,6 @@ def _memory_limit() -> int:
         files = [Path("/sys/fs/cgroup") / folder / "memory.max" for folder in (group, *group.parents)]
         limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
     return min(limits)
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
 def _keep_freed_memory() -> None:

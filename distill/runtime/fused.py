@@ -1,6 +1,7 @@
 """Swaps the modules of a transformers model for tuned, inference-only ones."""
 
-from typing import Any
+import copy
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,13 @@ def use_fast_kernels(module: nn.Module, kernels: str) -> nn.Module:
     for name in [name for name, _ in module.named_children()]:
         setattr(module, name, use_fast_kernels(getattr(module, name), kernels))
     return module
+
+
+def with_bf16_products(module: nn.Module) -> nn.Module:
+    """Return a copy of `module` whose native layers multiply in bf16. It shares all other weights."""
+    replaced: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    replaced |= {id(part): part.in_bf16() for part in module.modules() if isinstance(part, NativeLinear | FusedLayer)}
+    return copy.deepcopy(module, replaced)
 
 
 def _is_fusable(layer: Any) -> bool:
@@ -66,6 +74,14 @@ class FusedLayer(nn.Module):
             *(attention.q_proj.out_features // self.dim, self.kv_heads, self.dim, window_of(attention) or 0),
             *(attention.scaling, layer.input_layernorm.variance_epsilon),
         )
+
+    def in_bf16(self) -> Self:
+        """Return a copy whose linear layers multiply in bf16."""
+        twin = copy.copy(self)
+        nn.Module.__init__(twin)  # Or the two would share their hooks.
+        twin.linears, twin.layer = [x.in_bf16() for x in self.linears], native.Layer.from_buffer_copy(self.layer)
+        twin.layer.qkv, twin.layer.out, twin.layer.gate_up, twin.layer.down = (x.matrix for x in twin.linears)
+        return twin
 
     def forward(
         self, x: Tensor, *, position_embeddings: tuple[Tensor, Tensor], step: CachedStep, **others: Any

@@ -1,24 +1,37 @@
-// fp32 CPU kernels for decoding, where a few rows meet a large matrix and memory sets the pace.
+// CPU kernels for decoding, where a few rows meet a large matrix and memory sets the pace. They compute in fp32.
+// With AVX-512 BF16, a matrix may hold bf16; its inputs are then rounded to bf16, and summed in fp32.
 // Written with GCC/Clang vector types, so that -march=native picks the instructions.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 #include <vector>
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 using vec = float __attribute__((vector_size(32), aligned(4)));
 using ivec = int32_t __attribute__((vector_size(32)));
 using i64 = int64_t;
+#ifdef __AVX512F__
+using reg = float __attribute__((vector_size(64), aligned(4)));
+#else
+using reg = vec;
+#endif
 
 constexpr int LANES = 8;
-constexpr int PANEL = 2 * LANES;  // output columns that are stored together: one cache line per input
-constexpr int TILE = 6;           // rows per pass: 12 accumulators fill AVX2's registers
-constexpr int ROWS = 22 * TILE;   // rows that share one reading of the weights
-constexpr int BLOCK = 192;        // inputs per pass: that much of a panel stays in L1
+constexpr int PANEL = 2 * LANES;                            // output columns stored together: a cache line per input
+constexpr int PARTS = PANEL * sizeof(float) / sizeof(reg);  // registers that such a line takes
+constexpr int TILE = PARTS == 1 ? 16 : 6;                   // rows per pass: their accumulators fill the registers
+constexpr int ROWS = 132;                                   // rows that share one reading of the weights
+constexpr int BLOCK = 192;                                  // inputs per pass: that much of a panel stays in L1
 
 // These two mirror the ctypes structures in native.py.
 struct Matrix {
   const float *panels, *bias;  // [panels, inputs, PANEL]; [panels, PANEL] or null
   i64 inputs, outputs, gated;  // A gated panel holds LANES gate and LANES up columns, and yields silu(gate) * up.
+  i64 bf16;                    // Each float of a panel then holds the weights of two neighbouring inputs.
 };
 struct Layer {
   Matrix qkv, out, gate_up, down;
@@ -42,43 +55,84 @@ static inline vec vexp(vec x) {
   return sum * (vec)(exponent << 23);
 }
 
+#ifdef __AVX512BF16__
+extern "C" bool has_bf16() { return true; }
+// With the intrinsic, GCC broadcasts each x to a register of its own, and runs out of them.
+static inline reg add_pairs(reg sum, reg w, const float &x) {
+  asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(w), "m"(x));
+  return sum;
+}
+static inline void round_to_pairs(const float *x, i64 count, float *pairs) {
+  for (i64 i = 0; i < count; i += PANEL) {
+    const __mmask16 present = (1 << std::min<i64>(PANEL, count - i)) - 1;
+    *(vec *)(pairs + i / 2) = (vec)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(present, x + i));
+  }
+}
+#else
+extern "C" bool has_bf16() { return false; }
+static inline reg add_pairs(reg, reg, float) { __builtin_trap(); }
+static inline void round_to_pairs(const float *, i64, float *) { __builtin_trap(); }
+#endif
+
 // Each pass over a block fetches its share of the next one, so arithmetic hides behind the memory stream.
-template <int R>
-static void pass(const float *x, i64 stride, const float *w, i64 count, vec *sums, const char *ahead, i64 pace) {
-  vec acc[R][2];
-  _Pragma("GCC unroll 6") for (int r = 0; r < R; r++) acc[r][0] = sums[2 * r], acc[r][1] = sums[2 * r + 1];
+template <int R, bool BF16>
+static void pass(const float *x, const float *w, i64 count, float *sums, const char *ahead, i64 pace) {
+  reg acc[R * PARTS];
+  _Pragma("GCC unroll 24") for (int i = 0; i < R * PARTS; i++) acc[i] = ((reg *)sums)[i];
   _Pragma("GCC unroll 4") for (i64 k = 0; k < count; k++, w += PANEL, ahead += pace) {
     __builtin_prefetch(ahead, 0, 2);
-    vec low = at(w), high = at(w + LANES);
-    _Pragma("GCC unroll 6") for (int r = 0; r < R; r++) {
-      float value = x[r * stride + k];
-      acc[r][0] += low * value, acc[r][1] += high * value;
+    _Pragma("GCC unroll 24") for (int i = 0; i < R * PARTS; i++) {
+      const reg weights = ((const reg *)w)[i % PARTS];
+      const float &value = x[i / PARTS * BLOCK + k];
+      acc[i] = BF16 ? add_pairs(acc[i], weights, value) : acc[i] + weights * value;
     }
   }
-  _Pragma("GCC unroll 6") for (int r = 0; r < R; r++) sums[2 * r] = acc[r][0], sums[2 * r + 1] = acc[r][1];
+  _Pragma("GCC unroll 24") for (int i = 0; i < R * PARTS; i++) ((reg *)sums)[i] = acc[i];
+}
+
+template <bool BF16, int... R>
+static constexpr auto passes_by_height(std::integer_sequence<int, R...>) {
+  return std::array{pass<R + 1, BF16>...};
+}
+
+// Copy x [rows, inputs] to [blocks, rows, BLOCK]. With a constant stride, a pass needs no register per row's address.
+static const float *in_blocks(const float *x, i64 rows, i64 inputs, bool bf16) {
+  static thread_local std::vector<float> copy;
+  const i64 span = BLOCK << bf16;
+  copy.resize(std::max<i64>(copy.size(), rows * (inputs + BLOCK)));
+  float *place = copy.data();
+  for (i64 k = 0; k < inputs; k += span)
+    for (i64 r = 0; r < rows; r++, place += BLOCK) {
+      if (bf16) round_to_pairs(x + r * inputs + k, std::min(span, inputs - k), place);
+      else std::copy_n(x + r * inputs + k, std::min(span, inputs - k), place);
+    }
+  return copy.data();
 }
 
 // y [rows, outputs] = x [rows, inputs] times the matrix, plus `residual` if given, which may be y itself.
 extern "C" void linear(const Matrix &matrix, const float *x, const float *residual, float *y, i64 rows, i64 threads) {
   const float *w = matrix.panels, *bias = matrix.bias;
-  const i64 inputs = matrix.inputs, outputs = matrix.outputs, gated = matrix.gated;
-  static constexpr decltype(&pass<1>) passes[] = {pass<1>, pass<2>, pass<3>, pass<4>, pass<5>, pass<6>};
+  const i64 lines = (matrix.inputs + matrix.bf16) >> matrix.bf16, outputs = matrix.outputs, gated = matrix.gated;
+  constexpr auto heights = std::make_integer_sequence<int, TILE>();
+  static constexpr std::array passes{passes_by_height<false>(heights), passes_by_height<true>(heights)};
   const i64 width = gated ? LANES : PANEL, panels = (outputs + width - 1) / width;
 #pragma omp parallel num_threads(threads)
   for (i64 first = 0; first < rows; first += ROWS) {
     const i64 m = std::min<i64>(ROWS, rows - first), tiles = (m + TILE - 1) / TILE;
     const i64 pace = (PANEL * sizeof(float) + tiles - 1) / tiles;
+    const float *blocks = in_blocks(x + first * matrix.inputs, m, matrix.inputs, matrix.bf16);
 #pragma omp for schedule(static) nowait
     for (i64 p = 0; p < panels; p++) {
-      vec sums[2 * ROWS];
+      alignas(64) vec sums[2 * ROWS];
       for (i64 i = 0; i < 2 * m; i++) sums[i] = bias ? at(bias + p * PANEL + i % 2 * LANES) : vec{};
-      for (i64 k = 0; k < inputs; k += BLOCK) {
-        const float *block = w + (p * inputs + k) * PANEL;
-        const i64 count = std::min<i64>(BLOCK, inputs - k);
+      for (i64 k = 0; k < lines; k += BLOCK) {
+        const float *block = w + (p * lines + k) * PANEL;
+        const i64 count = std::min<i64>(BLOCK, lines - k);
         for (i64 t = 0, row = 0; t < tiles; t++) {
           const i64 height = (m - row) / (tiles - t);
           const char *ahead = (const char *)(block + BLOCK * PANEL) + t * count * pace;
-          passes[height - 1](x + (first + row) * inputs + k, inputs, block, count, sums + 2 * row, ahead, pace);
+          const float *tile = blocks + k * m + row * BLOCK;
+          passes[matrix.bf16][height - 1](tile, block, count, (float *)(sums + 2 * row), ahead, pace);
           row += height;
         }
       }
@@ -100,6 +154,26 @@ static inline float dot(const float *a, const float *b, i64 size) {
   vec sum{};
   for (i64 i = 0; i < size; i += LANES) sum += at(a + i) * at(b + i);
   return total(sum);
+}
+
+// Take the lanes I of a and b laid end to end, and add to each the lane STEP places on.
+template <int STEP, int... I>
+static inline vec fold(vec a, vec b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, I...) + __builtin_shufflevector(a, b, (I + STEP)...);
+#else
+  return __builtin_shuffle(a, b, ivec{I...}) + __builtin_shuffle(a, b, ivec{(I + STEP)...});
+#endif
+}
+
+// The dot products of `query` with LANES consecutive keys. It rounds unlike `dot`, so only bf16 layers use it.
+static inline vec dots(const float *query, const float *keys, i64 dim) {
+  vec sums[LANES] = {};
+  for (i64 i = 0; i < dim; i += LANES)
+    _Pragma("GCC unroll 8") for (int t = 0; t < LANES; t++) sums[t] += at(query + i) * at(keys + t * dim + i);
+  _Pragma("GCC unroll 4") for (int t = 0; t < 4; t++) sums[t] = fold<4, 0, 1, 2, 3, 8, 9, 10, 11>(sums[t], sums[t + 4]);
+  _Pragma("GCC unroll 2") for (int t = 0; t < 2; t++) sums[t] = fold<2, 0, 1, 8, 9, 4, 5, 12, 13>(sums[t], sums[t + 2]);
+  return fold<1, 0, 8, 2, 10, 4, 12, 6, 14>(sums[0], sums[1]);
 }
 
 static inline void normalise(const float *x, const float *weight, float *y, i64 size, float eps) {
@@ -155,12 +229,18 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
       for (i64 left = window; left && first;) left -= sees(--first);
       const i64 count = end - first, slot = ((row * kv_heads + h / (heads / kv_heads)) * capacity + first) * dim;
       const float *query = qkv + token * stride + h * dim;
-      float top = -INFINITY;
-      for (i64 t = 0; t < count; t++) {
-        for (i64 i = 0; i < dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
-        top = std::max(top, scores[t] = sees(first + t) ? dot(query, keys + slot + t * dim, dim) * layer.scale : -INFINITY);
+      for (i64 t = 0; t < count; t += LANES) {
+        const float *key = keys + slot + t * dim;
+        for (i64 i = 0; i < LANES * dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
+        if (layer.qkv.bf16 && t + LANES <= count) at(scores + t) = dots(query, key, dim) * layer.scale;
+        else
+          for (i64 i = t; i < std::min(count, t + LANES); i++, key += dim) scores[i] = dot(query, key, dim) * layer.scale;
       }
+      for (i64 t = std::max(base, first); t < end; t++) scores[t - first] = sees(t) ? scores[t - first] : -INFINITY;
       std::fill_n(scores + count, LANES, -INFINITY);
+      vec tops = at(scores);
+      for (i64 t = LANES; t < count; t += LANES) tops = at(scores + t) > tops ? at(scores + t) : tops;
+      const float top = *std::max_element((float *)&tops, (float *)&tops + LANES);
       vec mass{};
       for (i64 t = 0; t < count; t += LANES) mass += at(scores + t) = vexp(at(scores + t) - top);
       float *result = out + (token * heads + h) * dim;

@@ -19,7 +19,7 @@ _FLAGS = ["-O3", "-std=c++17", "-march=native", "-ffp-contract=fast", "-fopenmp"
 class Matrix(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias")),
-        *((name, c_int64) for name in ("inputs", "outputs", "gated")),
+        *((name, c_int64) for name in ("inputs", "outputs", "gated", "bf16")),
     )
 
 
@@ -50,6 +50,7 @@ def library() -> ctypes.CDLL | None:
         return None
     kernels.linear.argtypes = [ctypes.POINTER(Matrix), *[c_void_p] * 3, *[c_int64] * 2]
     kernels.decoder_layer.argtypes = [ctypes.POINTER(Layer), *[c_void_p] * 9, *[c_int64] * 5]
+    kernels.has_bf16.restype = ctypes.c_bool
     return kernels
 
 

@@ -5,8 +5,10 @@ costs several times as much as decoding one, and speculation loses.
 """
 
 import contextlib
+import copy
 import functools
 import mmap
+from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -62,6 +64,14 @@ class NativeLinear(nn.Module):
             panels = _groups(torch.cat(weights) if len(weights) > 1 else weights[0], PANEL)
         return _on_huge_pages(panels.transpose(1, 2))
 
+    def in_bf16(self) -> Self:
+        """Return a copy that multiplies in bf16. Its panels are [panels, pairs of inputs, PANEL, 2]."""
+        layer, panels = copy.copy(self), F.pad(self.panels.bfloat16(), (0, 0, 0, self.inputs % 2))
+        layer.panels = _on_huge_pages(panels.unflatten(1, (-1, 2)).transpose(2, 3))
+        layer.matrix = native.Matrix.from_buffer_copy(self.matrix)
+        layer.matrix.panels, layer.matrix.bf16 = address(layer.panels), True
+        return layer
+
     def forward(self, x: Tensor) -> Tensor:
         x = checked(x, self.inputs)
         y = x.new_empty((*x.shape[:-1], self.outputs))
@@ -93,4 +103,4 @@ def _on_huge_pages(values: Tensor) -> Tensor:
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.float32, count=values.numel()).view(values.shape).copy_(values)
+    return torch.frombuffer(memory, dtype=values.dtype, count=values.numel()).view(values.shape).copy_(values)

@@ -50,7 +50,7 @@ class ReplyWriter:
             "stop_tokens": sorted(self.target.stop_tokens | self.stops),
             "max_new_tokens": self.max_new_tokens,
             "sampling": None if self.sampling.greedy else asdict(self.sampling) | {"seed": self.seed},
-        }
+        } | ({"products": "bf16"} if self.target.bf16_products else {})
 
     def write(
         self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None

@@ -1,5 +1,6 @@
 """Runs the target, and refuses a model that cannot be one."""
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from distill import UserError, first_line, require
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, Step, needing_memory
-from distill.runtime.fused import use_fast_kernels
+from distill.runtime.fused import use_fast_kernels, with_bf16_products
 from distill.targets.head import FrozenHead
 from distill.targets.pretrained import Pretrained
 from distill.targets.sharding import shard
@@ -29,6 +30,8 @@ class Features(NamedTuple):
 
 class Target:
     """Runs a plain transformers model, with a cache that rolls back and taps on its residual stream."""
+
+    bf16_products = False  # Whether this is the copy that `for_training` makes.
 
     @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
     def __init__(self, source: Pretrained, runtime: Runtime, mesh: DeviceMesh | None = None) -> None:
@@ -66,6 +69,17 @@ class Target:
         target.head_weight, target.head_bias = torch.zeros(1).expand(config.vocab_size, config.hidden_size), None
         target.embedding, target._head = torch.nn.Embedding.from_pretrained(target.head_weight), None
         return target
+
+    def for_training(self) -> Self:
+        """Return the target that writes replies, features and teacher logits: this one, or a copy in bf16."""
+        runtime = self.runtime
+        if self.bf16_products or runtime.training_dtype != torch.bfloat16 or not runtime.has_bf16_kernels:
+            return self
+        self._tap(())
+        twin, parts = copy.copy(self), torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head})
+        twin.decoder, twin._head = with_bf16_products(parts).children()
+        twin._layers, twin._hooks, twin._tapped, twin.bf16_products = decoder_layers(twin.decoder), {}, {}, True
+        return twin
 
     def forward(
         self,

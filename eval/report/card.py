@@ -54,10 +54,14 @@ def write_card(
 
 def _figures(report: dict[str, Any]) -> Iterator[str]:
     yield "| Depth | Accept length | Speedup (95% interval) |\n|---|---|---|"
-    yield f"| {words.shape(report)} | {report['accept_length']:.2f} | {words.ratio(report['speedup'])} |\n"
+    for row, note in ((report["alone"], ""), (report, ", with lookup")) if report.get("alone") else ((report, ""),):
+        yield f"| {words.shape(row)}{note} | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
+    yield ""
     yield f"{next(words.notes(report))} Measured by Draftsmith's own loop at batch size 1. {explain_verdict(report)}"
     if report.get("nodes") or report["min_confidence"]:
         yield "\nThe commands below draft whole chains, so their figures will differ."
+    if report.get("alone"):
+        yield "\nThe commands below serve the draft without lookup, as in the first row."
 
 
 def _fence(text: str, least: int) -> str:

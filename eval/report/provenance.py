@@ -39,9 +39,10 @@ def write_origin(folder: Path, bench: Bench, longest_document: int) -> None:
 
 
 def record_selection(folder: Path, selection: dict[str, Any]) -> None:
-    """Store the selected shape with the draft, so that it travels with the draft's folder."""
+    """Store the selected shape and the calibration with the draft, so that they travel with the draft's folder."""
     shape = {key: selection[key] for key in ("depth", "nodes", "min_confidence")}
-    write_json(folder / ORIGIN_FILE, (origin_of(str(folder)) or {}) | {"selected": shape})
+    record = {"selected": shape, "lookup_weights": selection.get("lookup_weights", {})}
+    write_json(folder / ORIGIN_FILE, (origin_of(str(folder)) or {}) | record)
 
 
 def origin_of(draft: str) -> dict[str, Any] | None:

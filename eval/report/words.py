@@ -42,9 +42,14 @@ def comparisons(report: dict[str, Any]) -> Iterator[Table]:
         return [draft_name(row["draft"], report), shape(row), *figures]
 
     columns, free = ["Draft", "Depth", "Accept length", "Speedup"], [report["lookup"]] if report.get("lookup") else []
-    for title, rows in (("Selection prompts", report.get("selection")), ("Test prompts", report["test"] + free)):
+    tested = "Test prompts, each draft together with lookup" if report.get("alone") else "Test prompts"
+    for title, rows in (("Selection prompts", report.get("selection")), (tested, report["test"] + free)):
         if rows:
             yield Table(title, [*columns, "Decode only"], [cells(row, "decode_only_speedup") for row in rows])
+    if alone := report.get("alone"):
+        yield Table(
+            "Without lookup, as engines serve it", [*columns, "Against the pair"], [cells(alone, "against_winner")]
+        )
     if len(report.get("ranking", ())) > 1:
         ranked = [cells(row, "against_winner") for row in report["ranking"]]
         yield Table("Ranking", [*columns, "Against the winner"], ranked)
@@ -77,6 +82,8 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     yield f"{tested}, {sampling}, prefill included, on {runtime['device']} in {runtime['precision']}."
     if report.get("draft_identity") and not report["trained_for"]:
         yield "The draft does not say what it was trained for, so that is not checked."
+    if report.get("alone") and not report["with_lookup"]["calibrated"]:
+        yield "The draft carries no calibration for lookup, so the pair starts from default weights."
     if report["identical_outputs"] is not None:
         yield f"{report['identical_outputs']} of {report['prompts']} outputs equal plain decoding's."
     if differences := (report.get("losslessness") or {}).get("differences"):
@@ -97,6 +104,8 @@ def warnings(report: dict[str, Any]) -> Iterator[str]:
         for word in ("slower", "maybe slower") if len(rows) > 1 else ():
             if names := [f"{row['name']} ({row['speedup']['value']:.2f}x)" for row in rows if _slower(row) == word]:
                 yield f"{word.capitalize()} than plain decoding, by {kind}: {', '.join(names)}."
+    if (alone := report.get("alone")) and alone["speedup"]["value"] < 1:
+        yield f"Without lookup, as engines serve it, the draft is slower than none: {ratio(alone['speedup'])}."
     if (lookup := report.get("lookup")) and lookup["against_winner"]["value"] > 1:
         yield f"Prompt lookup, which needs no training, ran at {ratio(lookup['against_winner'])} of this draft's speed."
 

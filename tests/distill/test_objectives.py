@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from scipy.spatial.distance import jensenshannon
 from torch.testing import assert_close
 
-from distill.objectives.acceptance import Accept, Lk, TotalVariation
+from distill.objectives.acceptance import Accept, Dpace, Lk, TotalVariation
 from distill.objectives.base import Chunk, Teacher
 from distill.objectives.divergences import CrossEntropy, ForwardKl, JensenShannon, ReverseKl
 from distill.objectives.mix import Auto, Mix
@@ -43,6 +43,14 @@ def test_each_objective_equals_its_formula(logits):
     assert [float(objective(view)) for objective in OBJECTIVES] == pytest.approx(list(map(float, expected)), abs=1e-5)
     mix = Mix({"a": 0.5, "b": 2.0, "c": 0.0}, {"a": ForwardKl(), "b": TotalVariation(), "c": None})
     assert_close(mix(view), 0.5 * kl + 2 * tv)
+
+
+def test_dpace_weights_each_position_by_the_lengths_that_depend_on_it():
+    logits = torch.tensor([[0.8, 0.2, 1e-9, 1e-9], [0.4, 0.6, 1e-9, 1e-9]]).log().requires_grad_()
+    loss = Dpace()(chunk(logits, logits.detach(), [0, 0], tiny.GREEDY))
+    weights = torch.tensor([0.9 + 0.9 * 0.7, 0.9 * 0.7])
+    assert_close(loss, -weights @ torch.tensor([0.8, 0.4]).log())
+    assert_close(torch.autograd.grad(loss, logits)[0][:, 1], weights * torch.tensor([0.2, 0.6]))
 
 
 def test_accept_takes_over_from_kl_during_its_warm_up(logits):
@@ -102,7 +110,7 @@ def test_the_accept_estimator_and_its_gradient_equal_brute_force(vocabulary, sam
     assert_close(*(torch.autograd.grad(value, weights, retain_graph=True) for value in (estimate, exact)))
 
 
-@pytest.mark.parametrize("objective", OBJECTIVES, ids=lambda objective: type(objective).__name__)
+@pytest.mark.parametrize("objective", [*OBJECTIVES, Dpace()], ids=lambda objective: type(objective).__name__)
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.8, top_k=5)], ids=["greedy", "sampled"])
 def test_each_objective_raises_acceptance_whatever_the_chunk(target, objective, sampling):
     settings = {"objective": objective, "sampling": sampling, "max_steps": 25, "batch_size": 6}

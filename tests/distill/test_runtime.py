@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from distill.errors import UserError
-from distill.runtime import cache, device, native, packed
+from distill.runtime import cache, device, matmul, native, packed
 from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
 from distill.runtime.fused import FusedLayer
@@ -87,3 +87,41 @@ def test_caches_are_reused_but_never_shared(target):
     assert pool.lend(second) is not lent
     del first
     assert pool.lend(second) is lent
+
+
+needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reason="needs AVX-512 BF16")
+
+
+@needs_bf16
+@pytest.mark.parametrize("rows", [1, 17, 140])
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 48), (801, 37), (7, 1)])
+def test_native_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, outputs):
+    layer, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
+    expected = F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
+    assert_close(NativeLinear(layer).in_bf16()(x), expected, atol=2e-5, rtol=1e-5)
+
+
+@needs_bf16
+def test_the_native_target_for_training_is_close_and_leaves_evaluation_exact(model):
+    target, tokens = tiny.load_target(model, training_precision="bf16"), torch.randint(3, 64, (1, 45))
+
+    def read(each):
+        taps, final = each.forward(KVCache(each.runtime), tokens, [0], (1, 2))
+        return torch.cat([taps, each.logits(final)], -1)
+
+    exact, rounded = read(target), read(target.for_training())
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.03
+    assert torch.equal(read(target), exact)
+
+
+@pytest.mark.parametrize(("bf16_cost", "expected"), [(0.25, torch.bfloat16), (100, torch.float32)])
+def test_auto_trains_in_bf16_where_one_stored_probe_found_it_faster(monkeypatch, tmp_path, bf16_cost, expected):
+    monkeypatch.setattr(matmul, "user_cache", lambda: tmp_path)
+    monkeypatch.setattr(device, "bf16_is_faster", matmul.bf16_is_faster.__wrapped__)
+    monkeypatch.setattr(matmul, "products", lambda *sizes: {"fp32": 1, "bf16": bf16_cost})
+    monkeypatch.setattr(matmul.timeit, "repeat", lambda cost, **options: [cost])
+    for _ in range(2):
+        runtime = Runtime.choose("cpu", training_precision="auto")
+        assert (runtime.training_dtype, runtime.dtype) == (expected, torch.float32)
+        monkeypatch.setattr(matmul, "products", None)
+    assert Runtime.choose("cpu", "fp32", training_precision="auto").training_dtype == torch.float32

@@ -11,6 +11,7 @@ from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
 from distill.drafters.lookup import Lookup
 from distill.drafters.proposal import Shape
+from distill.drafters.with_lookup import Costs, WithLookup
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler, Sampling
 from eval import verify
@@ -111,6 +112,18 @@ def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, rec
     if recipe and not draft:
         draft = tiny.reloaded(tiny.trained(narrow, recipe, sampling=sampling, max_steps=3).drafter, tmp_path, narrow)
     assert fit(narrow, draft, sampling, 0.5 * (recipe in CUT_BY_CONFIDENCE)) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("costs", "verifier"),
+    [(Costs(0, 0, 0), verify.verify), (Costs(0.1, 0.1, 0.04), verify.verify_block)],
+    ids=["free", "cut-block"],
+)
+def test_sampled_output_is_exact_with_lookup(narrow, tmp_path, costs, verifier):
+    sampling = Sampling(0.9, top_k=4)
+    draft = tiny.trained(narrow, Eagle3Recipe(vocab_size=4), sampling=sampling, max_steps=3).drafter
+    pair = WithLookup(tiny.reloaded(draft, tmp_path, narrow), costs, {})
+    assert fit(narrow, pair, sampling, verifier=verifier) > 1e-3
 
 
 def test_that_check_fails_on_a_wrong_acceptance_rule(narrow, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ import torch
 from hydra import compose, initialize_config_module
 
 from conf import ranks
-from conf.runs import open_measurement, open_run, require_same_settings, run_folder, settings_of
+from conf.runs import flatten, open_measurement, open_run, require_same_settings, run_folder, settings_of
 from conf.validate import to_config
 from distill.batch import Batch, Document
 from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
@@ -111,6 +111,15 @@ def folders():
         for path in (files("conf") / prefix).iterdir()
     ]
     return {choice: str(run_folder(configured(choice, "seed=3"))) for choice in choices}
+
+
+def experiments():
+    """What a run of each shipped experiment records about its settings."""
+    found = {}
+    for name in (path.name.removesuffix(".yaml") for path in (files("conf") / "experiment").iterdir()):
+        config = configured(f"+experiment={name}", f"run.name={name}")
+        found[name] = {"folder": str(run_folder(config)), "settings": settings_of(config), "config": flatten(config)}
+    return found
 
 
 def exports(root):
@@ -247,7 +256,7 @@ def main(root):
                 draftsmith("distill", *job(root, family))
     with contextlib.chdir(root / "work"):
         found = {"surface": surface(), "folders": folders(), "exports": exports(root), "library": library(root)}
-    (root / "found.json").write_text(json.dumps(found | {"code": str(files("distill"))}))
+    (root / "found.json").write_text(json.dumps(found | {"experiments": experiments(), "code": str(files("distill"))}))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,9 @@ import pytest
 from filelock import FileLock
 
 import draftsmith
+from conf.runs import as_begun, flatten
+from distill.job import write_settings
+from draftsmith.configs import compose_config
 from tests import jobs, served, tiny
 from tests.released import program
 
@@ -48,6 +51,14 @@ def released(root, tmp_path, monkeypatch):
     found = tiny.read(root / "found.json")
     assert found["code"] == str(root / "source" / "distill")
     return found
+
+
+@pytest.fixture
+def released_defaults(monkeypatch):
+    """Makes the program ask for what were the defaults in the release."""
+    job, earlier = program.job, {"eagle3": ["drafter.copy_heads=false", "drafter.deep_share=0"]}
+    shared = ["runtime.training_precision=null", "train.on_policy=0"]
+    monkeypatch.setattr(program, "job", lambda root, family: [*job(root, family), *shared, *earlier.get(family, ())])
 
 
 def accepts(now, then):
@@ -82,12 +93,20 @@ def test_a_released_method_name_overrides_todays_from_a_mixin():
     assert Own.prepare_for_inference(None) == "own"
 
 
-def test_a_released_program_gets_the_same_results(released, root):
+def test_a_released_program_gets_the_same_results(released, root, released_defaults):
     assert program.library(root) == released["library"]
 
 
 def test_the_same_settings_give_the_same_folder(released):
     assert released["folders"].items() <= program.folders().items()
+
+
+def test_a_run_of_a_shipped_experiment_keeps_the_values_that_the_experiment_had(released, root):
+    for name, then in released["experiments"].items():
+        write_settings(Path(then["folder"]), then["settings"], "", then["config"])
+        config = compose_config([f"+experiment={name}"])
+        assert str(program.run_folder(config)) == then["folder"]
+        assert then["config"].items() <= flatten(as_begun(config, Path(then["folder"]))).items()
 
 
 def test_the_releases_own_yaml_files_name_the_same_recipes_and_objectives(released, root):
@@ -104,7 +123,7 @@ def test_released_drafts_export_to_the_same_bytes_and_cards(released, root):
 
 
 @pytest.mark.parametrize("family", program.RUNS)
-def test_a_new_run_ends_with_the_releases_weights(command, root, family):
+def test_a_new_run_with_its_defaults_ends_with_the_releases_weights(command, root, family, released_defaults):
     command("distill", *program.job(root, family), "run.dir=run")
     assert jobs.result("run") == jobs.result(root / family)
     assert filecmp.cmp("run/best/model.safetensors", root / family / "best/model.safetensors", shallow=False)
@@ -125,6 +144,8 @@ def test_a_finished_run_stays_finished_and_its_draft_decodes_the_same(command, r
     shutil.copytree(root / family, "run")
     command("distill", *program.job(root, family), "run.dir=run")
     assert "This run is finished" in caplog.text
+    for name in ("prompts.json", "settings.json", "best/draftsmith.json", "best/model.safetensors"):
+        assert filecmp.cmp(Path("run", name), root / family / name, shallow=False)
     assert tiny.read("run/report.json") == tiny.read(root / family / "report.json")
     command("eval", *program.job(root, family), "draft=run", "run.dir=again")
     then, now = ([row["rounds"] for row in tiny.read(f"{run}/samples.jsonl")] for run in ("run", "again"))
@@ -135,6 +156,13 @@ def test_a_released_draft_generates_in_the_shape_that_its_run_selected(root, tmp
     run = shutil.copytree(root / "eagle3", tmp_path / "run")
     (run / "selection.json").write_text(json.dumps(tiny.read(run / "selection.json") | {"depth": 2}))
     assert max(draftsmith.load(run).generate("the token", 12).rounds) <= 1 + draftsmith.load(run / "best").depth == 3
+
+
+def test_a_released_draft_works_with_lookup_although_it_has_no_calibration(command, root):
+    command("eval", *program.job(root, "eagle3"), f"draft={root}/eagle3", "eval.with_lookup=true", "run.dir=again")
+    report = tiny.read("again/report.json")
+    assert report["identical_outputs"] == 2
+    assert not report["with_lookup"]["calibrated"]
 
 
 def test_the_releases_caches_are_used(command, root, caplog):

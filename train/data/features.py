@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,8 +33,9 @@ class FeatureSource:
         """
         if mode == "online":
             return
-        setting = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
-        store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting))
+        exact = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
+        setting = [*exact, "bf16 products"] if self.target.bf16_products else exact
+        store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting), also=digest(exact))
         store.sync()
         is_empty = not store.names  # An empty store spares hashing each document for its key.
         tokens = sum(d if isinstance(d, int) else len(d.tokens) * (is_empty or d.key not in store) for d in documents)
@@ -68,7 +70,10 @@ class FeatureSource:
             return lambda: self._split(self._online(documents).bfloat16())  # Rounded as the cache would round them.
         parts, device = [store[key] for key in keys], self.target.runtime.device
         size, pinned = (sum(map(len, parts)), parts[0].shape[1]), device.type == "cuda"
-        rows = torch.cat(parts, out=torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned))
+        rows = torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned)
+        # torch.cat would give this thread OpenMP workers of its own. With more workers than cores, all of them sleep
+        # between operations, which nearly halves the speed of training on a CPU.
+        np.concatenate([part.view(torch.uint8).numpy() for part in parts], out=rows.view(torch.uint8).numpy())
         return lambda: self._split(rows.to(device, non_blocking=True))
 
     def _split(self, rows: Tensor) -> Features:

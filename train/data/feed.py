@@ -47,6 +47,12 @@ class Feed:
         self._thread = ThreadPoolExecutor(1, initializer=on_gpu)
         self._steps: dict[int, Future[Step]] = {}
         self._ahead: tuple[tuple[int, int], Future[tuple[Batch, Callable[[], Features]]]] | None = None
+        self._share = 1.0
+
+    def thin(self, share: float) -> None:
+        """From now on, take only this share of the anchors of each document, and of each micro-batch."""
+        if share != self._share:
+            self._share, self._steps, self._ahead = share, {}, None
 
     def step(self, number: int) -> Step:
         """Return a step's samples and plan. A thread prepares the next, or a large batch would idle the device."""
@@ -59,11 +65,11 @@ class Feed:
 
     def samples(self, step: int) -> list[Sample]:
         """Return the documents and anchors that a step trains on, for all replicas together."""
-        size, count, limit, samples = self.config.batch_size, len(self.corpus.documents), self.config.max_anchors, []
+        size, count, samples = self.config.batch_size, len(self.corpus.documents), []
         for number in range(step * size, (step + 1) * size):
             document = self.corpus.documents[_order(self.seed, number // count, count)[number % count]]
             anchors: Sequence[int] = document.anchors
-            if limit is not None and len(anchors) > limit:
+            if (limit := math.ceil(self._share * len(anchors[: self.config.max_anchors]))) < len(anchors):
                 anchors = sorted(random.Random(f"anchors {self.seed} {number}").sample(anchors, limit))
             samples.append(Sample(document, anchors))
         return samples
@@ -99,7 +105,8 @@ class Feed:
         for sample in samples:
             if len(sample.document.tokens) > tokens or len(sample.anchors) > anchors:
                 groups.append([])
-                tokens, anchors = self.config.micro_batch_tokens, self.config.micro_batch_anchors or math.inf
+                tokens = self.config.micro_batch_tokens
+                anchors = self._share * (self.config.micro_batch_anchors or math.inf)
             groups[-1].append(sample)
             tokens, anchors = tokens - len(sample.document.tokens), anchors - len(sample.anchors)
         return [MicroBatch(group) for group in groups]

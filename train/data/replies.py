@@ -41,7 +41,9 @@ class ReplyCache:
     """Stores replies on disk by their prompt's ids, which already reflect the data, tokenizer and template."""
 
     def __init__(self, root: Path, writer: Writer) -> None:
-        self.store = Store(root / f"replies-v{FORMAT_VERSION}" / digest(writer.setting))
+        # Exact replies also serve a run that would write its own with bf16 products, but not the other way round.
+        exact = {key: value for key, value in writer.setting.items() if key != "products"}
+        self.store = Store(root / f"replies-v{FORMAT_VERSION}" / digest(writer.setting), also=digest(exact))
         self.store.sync()
 
     def get(self, prompt: Prompt) -> Document | None:

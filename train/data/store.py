@@ -23,7 +23,8 @@ _SHARD_SECONDS = 30  # The most work that a killed job loses.
 class Store:
     """Keeps tensors in memory-mapped safetensors shards. Shards appear whole and never change, so jobs share them."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, also: str | None = None) -> None:
+        """Open the store in `folder`. It also reads the shards in the folder beside it that is named `also`."""
         self.folder = folder
         self._open = functools.lru_cache(maxsize=_OPEN_SHARDS)(_open)
         self._shards: dict[str, Path] = {}
@@ -31,18 +32,18 @@ class Store:
         self._pending_bytes, self._flushed = 0, time.monotonic()
         self._known: set[Path] = set()
         remove_leftovers(folder, older_than=86400)
-        self._adopt(folder.glob("*.safetensors"))
+        self._adopt({*folder.glob("*.safetensors"), *folder.with_name(also or folder.name).glob("*.safetensors")})
 
     @property
     def names(self) -> list[str]:
-        return sorted(path.name for path in self._known)
+        return sorted(f"{path.parent.name}/{path.name}" for path in self._known)
 
     def sync(self) -> None:
         """Wait for all ranks, and take up the shards that any of them knows, so that all hold the same."""
         self.flush()
         # By name, since a network file system may list another node's new files only later.
         names = {name for known in ranks.gather(self.names) for name in known}
-        paths = {self.folder / name for name in names} - self._known
+        paths = {self.folder.parent / name for name in names} - self._known
         shared = all(path.exists() for path in paths)
         require(shared, f"Rank {ranks.rank()} does not see what others wrote. Put cache.dir where all nodes share it.")
         self._adopt(paths)

@@ -1,12 +1,13 @@
 """Holds the settings of EAGLE-3, and initialises a new draft."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from transformers import LlamaConfig
 
 from distill import require
 from distill.drafters import Corpus, Drafter, Traits
 from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, usual_taps
+from distill.drafters.eagle3.heads import write_heads
 from distill.drafters.eagle3.model import Eagle3
 from distill.drafters.layers import copy_layers, decoder_settings, require_copyable
 from distill.drafters.tapped import TappedRecipe
@@ -24,11 +25,20 @@ class Eagle3Recipe(TappedRecipe):
     depth: int = 3
     vocab_size: int | None = 32000
     train_head: bool = False
+    copy_heads: bool = field(default=True, metadata={"absent": False})
+    final_depth: int | None = field(default=None, metadata={"absent": None})
+    deep_share: float = field(default=0.3, metadata={"absent": 0.0})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         three = self.taps is None or len(self.taps) == 3
         require(three, f"drafter.taps is {self.taps}; the layout that all engines load takes three.")
+        require(0 <= self.deep_share <= 1, f"drafter.deep_share is {self.deep_share}; use a value from 0 to 1.")
+        deeper = self.final_depth is None or self.final_depth >= self.depth
+        require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
+
+    def deepening(self, decoded_depth: int) -> tuple[int, float]:
+        return self.final_depth or max(self.depth, decoded_depth), self.deep_share
 
     def usual_taps(self, layers: int) -> list[int]:
         return usual_taps(layers)
@@ -44,12 +54,16 @@ class Eagle3Recipe(TappedRecipe):
 
     def new(self, target: Target, corpus: Corpus) -> Eagle3:
         config = LlamaConfig(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
+        if has_heads := self.copy_heads and self.init_layer is None:
+            config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = Eagle3Layout(self.feature_layers(target.source))
         draft = Eagle3(config, target, layout, vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
         copy_layers(target.source, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
+        if has_heads:
+            write_heads(draft, corpus)
         return draft
 
     def freeze(self, draft: Drafter) -> None:

@@ -1,0 +1,33 @@
+# @package _global_
+# A draft of SmolLM2-135M for any topic, from no data. It is sized for an hour on two CPU cores with bf16, and has not
+# been run at full size.
+defaults:
+  - override /target: smollm2_135m
+  - override /data: self
+  - override /drafter: eagle3
+
+drafter:
+  depth: 2
+  deep_share: 0.4
+  taps: [2, 22, 29]
+  vocab_size: 8192
+data:
+  limit: 4096
+replies:
+  max_new_tokens: 160
+train:
+  epochs: 2
+  batch_size: 16
+  lr: 0.006
+  weight_decay: 0.1
+  decay: 0.7
+  greedy_temperature: 0.5
+select:
+  limit: 8
+  evaluations: 2
+  finalists: 1
+eval:
+  limit: 24
+  max_new_tokens: 128
+  depths: [7]
+  with_lookup: true

@@ -1,0 +1,25 @@
+"""Pairs a draft with prompt lookup, at costs that are measured on this device."""
+
+from dataclasses import replace
+
+from distill import Document
+from distill.drafters import Drafter
+from distill.drafters.with_lookup import Costs, WithLookup
+from eval.costs import round_costs
+from eval.measure import Bench
+from eval.report.provenance import origin_of
+
+_REPEATS = 9
+_CONTEXT = 128  # The tokens before the timed rounds. What they say does not affect the cost.
+
+
+def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLookup:
+    """Time rounds of one token and of `depth` tokens, and pair the draft that is saved as `name` at those costs."""
+    context = tuple(place % bench.target.vocab_size for place in range(_CONTEXT))
+    costs = round_costs(replace(bench, min_confidence=0.0), draft, sorted({1, depth}), Document(context, ()), _REPEATS)
+    short, long = costs[0], costs[-1]
+    later = (long.draft - short.draft) / max(1, depth - 1)
+    width = (long.round - long.draft - long.plain) / depth
+    # Noise can make a small difference negative, and a free place would never end a chain.
+    measured = Costs(*(max(0.002, round(seconds / long.plain, 3)) for seconds in (short.draft, later, width)))
+    return WithLookup(draft, bench.target.broadcast(measured), (origin_of(name) or {}).get("lookup_weights", {}))

@@ -1,0 +1,61 @@
+"""A new EAGLE-3 starts with heads that read the newest token and copy from the context."""
+
+import random
+
+import pytest
+import torch
+
+from distill import Batch, Document
+from distill.drafters import Corpus
+from distill.drafters.eagle3 import Eagle3Recipe
+from tests import tiny
+from train.data.features import FeatureSource
+
+TOKENS = 512
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 8.0, "original_max_position_embeddings": 256}
+SHAPES = {
+    "grouped": {"hidden_size": 192, "num_attention_heads": 6, "head_dim": 32},
+    "wide heads": {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 128},
+    "two heads": {"hidden_size": 128, "num_attention_heads": 2, "head_dim": 64},
+    "yarn": {"hidden_size": 192, "num_attention_heads": 6, "head_dim": 64, "rope_parameters": YARN},
+}
+
+
+def repeated(rng):
+    """A reply that repeats a prompt of random tokens, so that only copying predicts it."""
+    text = tuple(rng.sample(range(3, TOKENS), 12))
+    return Document(text, text)
+
+
+@torch.no_grad()
+def copied_share(target, **settings):
+    rng, recipe = random.Random(0), Eagle3Recipe(taps=[0, 1, 3], **settings)
+    features = FeatureSource(target, recipe.feature_layers(target.source))
+    torch.manual_seed(0)
+    draft = recipe.build(target, Corpus([repeated(rng) for _ in range(60)], features))
+    unseen = [repeated(rng) for _ in range(20)]
+    batch = Batch.pack(unseen, torch.device("cpu"))
+    states = draft.unroll(batch, features(unseen).taps, 1).states[:, 0]
+    return (draft.logits(states, None).argmax(-1) == batch.labels[batch.anchors]).float().mean()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_an_untrained_draft_copies_whatever_the_width_head_size_and_rope(tmp_path, shape):
+    sizes = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e5}} | SHAPES[shape]
+    target = tiny.load_target(tiny.save_model(tmp_path, tokens=TOKENS, **sizes))
+    assert copied_share(target) > 0.7
+    assert copied_share(target, copy_heads=False) < 0.05
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+def test_one_short_document_is_enough_to_start(tmp_path, heads):
+    target = tiny.load_target(tiny.save_model(tmp_path, num_attention_heads=heads, num_key_value_heads=1))
+    recipe = Eagle3Recipe(vocab_size=2)
+    draft = recipe.build(target, tiny.corpus(target, recipe, count=1, length=2))
+    assert draft.config.num_key_value_heads == heads
+    assert all(parameter.abs().max() < 1e3 for parameter in draft.parameters())
+
+
+def test_a_copy_of_a_target_layer_keeps_its_heads(target):
+    recipe = Eagle3Recipe(init_layer=1)
+    assert recipe.build(target, tiny.corpus(target, recipe)).config.num_key_value_heads == 2

@@ -1,0 +1,121 @@
+"""A draft together with prompt lookup. Its exactness when sampling is tested with the other decoders."""
+
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import draftsmith
+from distill import Sampler, shared_length
+from distill.drafters import Shape, load_draft
+from distill.drafters.chances import PRIOR, Chances, fit, joint_options
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.matches import Match, Matches
+from distill.drafters.with_lookup import Costs, WithLookup
+from eval.decode import decode
+from tests import tiny
+
+FREE = Costs(1e-4, 1e-4, 1e-4)
+texts = st.lists(st.integers(0, 2), max_size=12)
+
+
+@given(texts.filter(len), texts, texts)
+def test_the_matches_are_those_of_a_plain_search_whatever_was_taken_back(prompt, tried, reply):
+    matches, text = Matches(prompt), prompt + reply
+    for token in tried:
+        matches.append(token)
+    matches.settle(reply)
+    longest = {}
+    for place in range(1, len(text)):
+        if length := shared_length(text[:place][::-1], text[::-1]):
+            longest[text[place]] = max(longest.get(text[place], (0, 0)), (length, place))
+    found = {token: (match.length, len(text) - match.distance) for token, match in matches.candidates().items()}
+    assert found == longest
+
+
+def test_the_fit_recovers_the_weights_that_made_the_data():
+    rng, truth, examples = random.Random(0), Chances({"odds": 1.2, "length": 0.3}), []
+    for _ in range(3000):
+        q = {0: rng.uniform(0.2, 0.8), 1: rng.uniform(0, 0.19)}
+        options = joint_options({1: Match(rng.randint(1, 9), 1, 1.0, 50)}, q, 0)
+        chances = truth.of(options)
+        examples.append((options, rng.choices([0, 1, 2], [*chances, 1 - chances.sum()])[0]))
+    weights = fit(examples)
+    assert (weights["odds"], weights["length"]) == pytest.approx((1.2, 0.3), abs=0.15)
+    assert fit([]) == PRIOR
+
+
+@pytest.mark.parametrize("costs", [FREE, Costs(0.1, 0.1, 0.01)], ids=["free", "costly"])
+def test_greedy_output_is_the_targets_with_every_family(target, model, recipe, tmp_path, costs):
+    draft = tiny.reloaded(tiny.trained(target, recipe).drafter, tmp_path, target)
+    prompt = tiny.prompts(1)[0] * 2
+    result = decode(target, prompt, 40, Sampler(tiny.GREEDY), WithLookup(draft, costs, {}), Shape(4))
+    assert result.output_ids == decode(target, prompt, 40, Sampler(tiny.GREEDY)).output_ids
+    assert max(result.proposed) > 0
+
+
+def test_a_perfect_draft_still_fills_every_round(target, model):
+    pair = WithLookup(load_draft(str(model), target), Costs(0, 0, 0), {"favourite": 4, "bias": 4, "match": -4})
+    assert decode(target, tiny.prompts(1)[0], 21, Sampler(tiny.GREEDY), pair, Shape(4)).rounds == [5] * 4
+
+
+@pytest.fixture
+def lost(target, tmp_path):
+    """An untrained draft of two tokens, and a count of its passes."""
+    draft = tiny.reloaded(tiny.trainer(target, Eagle3Recipe(vocab_size=2)).drafter, tmp_path, target)
+    logits, draft.passes = draft.logits, []
+    draft.logits = lambda *inputs: draft.passes.append(1) or logits(*inputs)
+    return draft
+
+
+def test_lookup_supplies_tokens_outside_the_drafts_vocabulary(lost):
+    text = [token for token in range(10, 30) if token not in lost.vocabulary]
+    tokens = [*text, *text[:8]]
+    # As calibration would have it: a draft of two tokens is sure of itself, and that means nothing.
+    state = WithLookup(lost, FREE, {"odds": 0, "unknown": 0}).start(
+        tokens, lost.embedding.new_ones(len(tokens) - 1, 96)
+    )
+    assert state.propose(Shape(5), Sampler(tiny.GREEDY)).tokens.tolist() == text[8:13]
+
+
+def test_a_lost_draft_is_seldom_run_unless_it_is_free(target, lost):
+    passes = []
+    for costs in (FREE, Costs(0.15, 0.1, 0.02)):
+        lost.passes.clear()
+        result = decode(target, tiny.prompts(1)[0], 150, Sampler(tiny.GREEDY), WithLookup(lost, costs, {}), Shape(7))
+        passes.append(len(lost.passes) / len(result.rounds))
+    assert passes[1] < 1 < 2 < passes[0]
+
+
+def test_the_weights_adapt_to_a_reply_on_which_the_draft_is_wrong():
+    chances, options = Chances({}), joint_options({}, {5: 0.9}, 0)
+    before = chances.of(options)[0]
+    for _ in range(10):
+        chances.learn(options, 6)
+    assert chances.of(options)[0] < before / 1.5
+
+
+def test_the_job_calibrates_the_draft_and_reports_it_alone_too(command, small_job, capsys):
+    command("distill", *small_job, "run.dir=run")
+    alone = tiny.read("run/report.json")
+    weights = tiny.read("run/best/draftsmith.json")["lookup_weights"]
+    assert "alone" not in alone
+    assert weights.keys() == PRIOR.keys()
+    assert not np.allclose(list(weights.values()), list(PRIOR.values()))
+
+    command("distill", *small_job, "run.dir=run", "eval.with_lookup=true")
+    report = tiny.read("run/report.json")
+    assert report["alone"]["accept_length"] == alone["accept_length"]
+    assert report["identical_outputs"] == report["prompts"]
+    assert report["with_lookup"]["calibrated"]
+    assert all(0 < cost < math.inf for cost in report["with_lookup"]["costs"].values())
+    assert "Without lookup" in capsys.readouterr().out
+    assert "with lookup |" in (Path("run/best/README.md")).read_text()
+
+    pair = draftsmith.load("run", with_lookup=True)
+    assert pair.draft.weights == weights
+    assert pair.generate("w4 w5", 9).output_ids == draftsmith.load("run").generate("w4 w5", 9).output_ids

@@ -1,0 +1,53 @@
+"""Training ends as deep as decoding goes, and can favour the anchors where rounds begin."""
+
+import pytest
+import torch
+
+from distill import Batch, Document
+from distill.objectives.rounds import round_weights
+from tests import tiny
+from train.step import Trainer
+
+EAGLE3 = tiny.RECIPES["eagle3"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "depths"),
+    [
+        ("eval.depths=[2,5]", [3] * 7 + [5] * 3),
+        ("eval.depths=[2]", [3] * 10),
+        ("drafter.depth=2 drafter.final_depth=4 drafter.deep_share=0.5", [2] * 5 + [4] * 5),
+        ("eval.depths=[5] drafter.deep_share=0", [3] * 10),
+    ],
+)
+def test_the_unroll_deepens_to_the_largest_proposal_depth(command, small_job, settings, depths):
+    job = "train.max_steps=10 train.log_every=1 select.evaluations=1 run.test=false run.dir=run"
+    command("distill", *small_job, *job.split(), *settings.split())
+    steps = [row for row in tiny.read("run/metrics.jsonl") if "train/loss" in row]
+    assert [sum(key.startswith("train/acceptance_") for key in row) for row in steps] == depths
+
+
+def test_deep_steps_make_no_more_predictions_and_do_not_depend_on_the_steps_before(target):
+    def predictions(steps):
+        plain = tiny.trainer(target, EAGLE3, tiny.corpus(target, EAGLE3, length=13), max_steps=4)
+        trainer = Trainer(plain.drafter, plain.loss, plain.corpus, plain.config, 0.01, 0, deepening=(6, 0.5))
+        return [trainer.accumulate(step) for step in steps]
+
+    _, (_, shallow), (loss, deep) = predictions([0, 1, 2])
+    assert (shallow[0, 0] * 3, deep[0, 0] * 6) == (108, 108)
+    assert predictions([2])[0][0] == loss
+
+
+def test_round_weights_are_where_replayed_rounds_begin():
+    batch = Batch.pack([Document((1, 1), (1,) * 7), Document((1,), (1,) * 3)], torch.device("cpu"))
+    hits = [[1, 0], [1, 1], [1, 1], [0, 0], [0, 0], [0, 1], [0.25, 0], [0, 0]]
+    weights = round_weights(batch, torch.tensor(hits))
+    assert weights.tolist() == pytest.approx([2, 0, 2, 0, 0, 2, 1 / 0.875, 0.75 / 0.875])
+
+
+def test_on_policy_changes_the_gradient_and_not_the_reported_loss(target):
+    plain, weighted = (tiny.trained(target, EAGLE3) for _ in range(2))
+    weighted.loss.on_policy = 1.0
+    first, second = plain.step(0), weighted.step(0)
+    assert first["train/loss"] == second["train/loss"]
+    assert first["train/grad_norm"] != pytest.approx(second["train/grad_norm"], rel=1e-3)

@@ -1,0 +1,67 @@
+"""Training in bf16 beside an exact evaluation."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from distill.objectives.cross_entropy import SoftCrossEntropy
+from distill.runtime import Runtime
+from tests import tiny
+
+needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reason="needs AVX-512 BF16")
+COUNT_THREADS = """
+import os, sys, torch
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from distill import Document
+from train.data.features import FeatureSource
+
+torch.set_num_threads(2)
+source, document = object.__new__(FeatureSource), Document((1,), (2,))
+source.store = {document.key: torch.ones(4096, 512, dtype=torch.bfloat16)}
+source.target = SimpleNamespace(runtime=SimpleNamespace(device=torch.device("cpu")))
+thread = ThreadPoolExecutor(1)
+before = len(thread.submit(os.listdir, "/proc/self/task").result())
+thread.submit(source.staged, [document] * 4).result()
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+def test_the_cross_entropy_in_pieces_equals_autograds():
+    torch.manual_seed(0)
+    logits, rows, weights = torch.randn(40, 5000).mul(4).requires_grad_(), torch.randint(6, (40,)), torch.rand(40)
+    p = torch.randn(6, 5000).mul(4).softmax(-1).index_fill_(0, torch.tensor(2), 0)
+    ours, plain = SoftCrossEntropy.apply(logits, p, rows, 0.5), -(p[rows] * (logits / 0.5).log_softmax(-1)).sum(-1)
+    assert_close(ours, plain, atol=1e-4, rtol=1e-5)
+    assert_close(*(torch.autograd.grad(losses @ weights, logits)[0] for losses in (ours, plain)))
+
+
+def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, recipe):
+    rounded, data = tiny.load_target(model, training_precision="bf16"), tiny.corpus(target, recipe)
+    exact, fast = (tiny.trainer(each, recipe, data).step(0) for each in (target, rounded))
+    for key in ("train/loss", "train/grad_norm"):
+        assert fast[key] == pytest.approx(exact[key], rel=0.1)
+        assert fast[key] != exact[key]
+
+
+@needs_bf16
+def test_rounded_replies_never_serve_an_exact_run_but_exact_ones_serve_both(command, small_job):
+    def shards_after(precision, cache):
+        settings = f"runtime.training_precision={precision} cache.dir={cache} run.dir={cache}-{precision}"
+        command("distill", *small_job, *settings.split())
+        report = tiny.read(f"{cache}-{precision}/report.json")
+        assert (report["identical_outputs"], report["runtime"]["precision"]) == (3, "fp32")
+        return len(list(Path(cache).rglob("*.safetensors")))
+
+    assert shards_after("fp32", "first") == shards_after("bf16", "first") == 2
+    assert (shards_after("bf16", "second"), shards_after("fp32", "second")) == (2, 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_reading_ahead_starts_no_workers_that_would_slow_the_trainers():
+    result = subprocess.run([sys.executable, "-c", COUNT_THREADS], capture_output=True, text=True, check=True)
+    assert result.stdout.split() == ["0"]
