@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from conf.schema import Config
-from conf.validate import check_user_files, explain, to_config
+from conf.validate import PACKAGE_HEADER, check_user_files, explain, to_config
 from distill import UserError, digest, first_line, log
 from distill.job import exit_on_signals, ranks
 
@@ -118,6 +118,8 @@ def error_message(error: BaseException) -> str:
         return explain(error)
     if isinstance(error, HydraException) and isinstance(cause, OmegaConfBaseException):
         return explain(cause)
+    if isinstance(error, HydraException) and re.search(r"Could not override '\w+@experiment", str(error)):
+        return f"{first_line(error)} {PACKAGE_HEADER}"
     if isinstance(error, HydraException):
         return str(error).split("Config search path:")[0].strip() + (f"\n{first_line(cause)}" if cause else "")
     return str(error)

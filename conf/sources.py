@@ -10,7 +10,7 @@ from typing import Any
 from conf.schema import Prompts
 from distill import require
 from distill.data import Source
-from distill.data.shapes import FIELDS
+from distill.data.fields import FIELDS
 
 SELF = "self:"
 _BUNDLED = "bundled:"

@@ -18,6 +18,8 @@ from distill import UserError, first_line, require
 from distill.drafters import Recipe
 from distill.objectives.base import Objective
 
+PACKAGE_HEADER = "In an experiment's file, `# @package _global_` must be the first line, even before a `---`."
+
 
 def to_config(composed: DictConfig) -> Config:
     """Build a checked `Config`. The values are merged with the schema again, as Hydra lets `+misspelt=1` through."""
@@ -63,7 +65,7 @@ def explain(error: OmegaConfBaseException, section: str = "") -> str:
     """Return a message for an OmegaConf error that names the key and, if it is unknown, suggests a close one."""
     key = ".".join(part for part in (section, error.full_key) if part)
     if key == "experiment":
-        return "The experiment would change nothing: its file must begin with the line `# @package _global_`."
+        return f"The experiment would change nothing. {PACKAGE_HEADER}"
     if not isinstance(error, ConfigKeyError | ConfigAttributeError):
         return f"{key or 'The config'} has an impossible value: {first_line(error)}"
     schema = error.object_type

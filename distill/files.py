@@ -1,4 +1,4 @@
-"""Writes files so that a crash cannot leave them half done, and hashes content so that damage shows."""
+"""Writes files so that a crash cannot leave them half done, and hashes content."""
 
 import hashlib
 import json
@@ -7,18 +7,16 @@ import re
 import shutil
 import time
 import uuid
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors import SafetensorError
 
-from distill.errors import UserError, first_line, require
+from distill.errors import UserError
+
+_FREE_SPACE = "Earlier saves are whole: free some space, and repeat the command."
 
 
 def digest(value: Any) -> str:
@@ -67,14 +65,13 @@ def atomic(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path, fix: str = _FREE_SPACE) -> Iterator[None]:
     """Turn a full disk or quota inside the block into a `UserError` that names `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
         if not re.search("No space left|quota exceeded|File too large", str(error), re.IGNORECASE):
             raise
-        fix = "Earlier saves are whole: free some space, and repeat the command."
         raise UserError(f"There is no room to write {path}. {fix}") from error
 
 
@@ -108,29 +105,3 @@ def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:
     if newest_format is not None and value.get("format_version", 1) > newest_format:
         raise UserError(f"{path} was written by a newer Draftsmith. Upgrade to open it.")
     return value
-
-
-def save_with_checksum(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], version: int) -> None:
-    metadata = metadata | {"format_version": str(version)}
-    checksum = _checksum(metadata, (tensors[name] for name in sorted(tensors)))
-    with atomic(path) as scratch:
-        save_file(tensors, scratch, metadata | {"checksum": checksum})
-
-
-def find_damage(path: Path, newest_format: int) -> str | None:
-    """Return why a file from `save_with_checksum` is damaged, or None if it is whole."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = dict(file.metadata() or {})
-            require(int(metadata["format_version"]) <= newest_format, f"{path} needs a newer Draftsmith. Upgrade.")
-            is_whole = metadata.pop("checksum") == _checksum(metadata, map(file.get_tensor, sorted(file.keys())))
-        return None if is_whole else "its checksum fails"
-    except (SafetensorError, LookupError, ValueError, TypeError) as error:
-        return first_line(error)
-
-
-def _checksum(metadata: dict[str, str], tensors: Iterable[Tensor]) -> str:
-    value = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
-    for tensor in tensors:
-        value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
-    return f"{value:08x}"

@@ -9,6 +9,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from distill.errors import require
 
+NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
 
 @dataclass
 class Sampling:

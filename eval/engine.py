@@ -20,6 +20,7 @@ from distill.job import locked, ranks
 from distill.progress import progress
 from eval.decode import Decoded
 from eval.inputs import Inputs, find_drafts, target_for
+from eval.report.caveats import caveats, with_caveats
 from eval.report.engine import engine_report, print_engine_report, write_engine_report
 from eval.report.provenance import is_on, run_report
 from eval.verdict import exit_code
@@ -95,7 +96,7 @@ def _levels(concurrency: Sequence[int], servers: Sequence[Server]) -> list[int]:
     """Return the concurrencies that the servers have slots for, and always 1: only a lone request has own counters."""
     slots, asked = min(server.slots() for server in servers), sorted({1, *concurrency})
     if asked[-1] > slots:
-        effect = "so higher levels of concurrency are left out. Raise its -np."
+        effect = f"so higher levels of concurrency are left out. Raise its {servers[0].slots_flag}."
         log.warning("Warning: a server has %d slots, %s", slots, effect)
     return [count for count in asked if count <= slots]
 
@@ -133,8 +134,11 @@ def measure(config: Config) -> int:
         setting = {"engine": engine, "draft": draft, "depth": depth, "sampling": asdict(config.sampling)}
         setting["target"] = {"model": config.target.model, "revision": config.target.revision}
         setting["max_new_tokens"] = config.eval.max_new_tokens
-        predicted = _predicted(Inputs(config), draft, replayed, depth)
+        predicted = _predicted(inputs := Inputs(config), draft, replayed, depth)
         report = engine_report(setting, levels, predicted, config.eval.min_speedup)
+        if config.target.model:
+            tested = inputs.source, inputs.renderer, drafts, replayed.prompts
+            report = with_caveats(report, caveats(replayed.summary, config.sampling, *tested))
         ranks.on_main(lambda: _finish(folder, report, levels[1][0]))
         return exit_code(report)
 

@@ -20,6 +20,7 @@ from distill.drafters.loading import LOOKUP, locate
 from distill.job import ranks
 from distill.runtime import Runtime
 from distill.targets import Pretrained, Target, require_supported
+from distill.targets.pretrained import template_in
 from distill.targets.sharding import sharding_plan
 from eval.measure import Bench
 from eval.report.provenance import origin_of
@@ -64,14 +65,17 @@ class Inputs:
     @cached_property
     def renderer(self) -> Renderer:
         """Set up the chat template, with a limit on prompts that leaves room for the longest reply."""
-        data, source, text = self.config.data, self.source, None
+        data, source = self.config.data, self.source
+        text: Any = None
         reply, context = max(self.config.eval.max_new_tokens, self.config.reply_tokens), source.context_length
         require(reply < context, f"{source.name} has a context of {context} tokens. Lower max_new_tokens from {reply}.")
         if data.template is not None:
-            text = Path(data.template).expanduser().read_text("utf-8-sig", "replace")
+            path = Path(data.template).expanduser()
+            text = template_in(path) if path.suffix.lower() == ".json" else path.read_text("utf-8-sig", "replace")
+            text = text.get("default", "") if isinstance(text, dict) else text
             require("{" in text, f"data.template is {data.template}, which holds no Jinja template.")
         template = Template(source.tokenizer, data.template_args, text)
-        return Renderer(template, min(data.max_prompt_tokens, context - reply), source.stop_tokens)
+        return Renderer(template, min(data.max_prompt_tokens, context - reply), source.stop_tokens, context)
 
     def read_data(self) -> Data:
         """Read the training, selection and test prompts."""

@@ -9,12 +9,14 @@ from typing import Any
 from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config, EvalConfig
+from distill import read_json
 from distill.drafters import Drafter
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting
 from distill.job import locked, ranks
 from eval.inputs import Inputs, find_drafts, target_for
 from eval.measure import Bench, Prompts
 from eval.report import build_report, write_report, write_samples
+from eval.report.caveats import caveats, with_caveats
 from eval.report.display import print_report
 from eval.select import Comparison
 from eval.verdict import exit_code, with_verdict
@@ -41,7 +43,11 @@ def report_on_drafts(
     comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, settings.lookup, pairs)
     if pair := pairs.get(comparison.winner.draft):
         extra["with_lookup"] = {"costs": asdict(pair.costs), "calibrated": bool(pair.weights)}
-    report = with_verdict(build_report(bench, comparison) | extra, settings.min_speedup)
+    report = build_report(bench, comparison) | extra
+    summary = read_json(folder / "data.json") if (folder / "data.json").exists() else {}
+    ranked, tested = dict.fromkeys([report["draft"], *drafts]), [tuple(run.prompt_ids) for run in comparison.baseline]
+    found = caveats(summary, bench.sampling, bench.target.source, bench.renderer, list(ranked), tested)
+    report = with_verdict(with_caveats(report, found), settings.min_speedup)
     if ranks.is_main():
         write_samples(folder, comparison)
         write_report(folder, report)

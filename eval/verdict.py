@@ -64,7 +64,8 @@ def explain_verdict(report: dict[str, Any]) -> str:
             "block verification": report.get("block_verification") and report["sampling"]["temperature"],
         }
         needs = "".join(f", with {words}" for words, used in settings.items() if used)
-        return f"Ship at depth {report['depth']}{needs}. The whole interval lies above {threshold}."
+        doubt = " But it has trained on test prompts: confirm it on others." * bool(report.get("prompts_trained_on"))
+        return f"Ship at depth {report['depth']}{needs}. The whole interval lies above {threshold}.{doubt}"
     if changes_output(report):
         return "Do not ship. An output differs from plain decoding's by more than rounding explains."
     if report["verdict"] == "do_not_ship":

@@ -30,7 +30,10 @@ wait "$step" 2>/dev/null; last=$?
 ((last == 127)) || code=$last
 
 if [[ $warned && $code != 0 && ${SLURM_RESTART_COUNT:-0} -lt ${MAX_REQUEUES:-30} ]]; then
-    echo "The time limit is near; requeueing job $SLURM_JOB_ID."
-    scontrol requeue "$SLURM_JOB_ID"
+    # One task of an array has the array's own id, and requeueing that would restart them all.
+    job=$SLURM_JOB_ID
+    [[ ${SLURM_ARRAY_TASK_ID:-} ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+    echo "The time limit is near; requeueing job $job."
+    scontrol requeue "$job"
 fi
 exit "$code"

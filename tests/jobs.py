@@ -12,12 +12,13 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+from safetensors.torch import load_file, save
 
 from tests import tiny
 from train.step import Trainer
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
     ["tests.jobs", "train.distill", "torch.distributed.fsdp", "torch._dynamo", "eval.report.plots", "peft"]
 )
 
@@ -85,9 +86,7 @@ def run(ranks, *arguments, fault=None):
         logs, processes = [Path(folder, str(rank)) for rank in range(ranks)], []
         for rank, log in enumerate(logs):
             log.touch()
-            processes.append(
-                _CONTEXT.Process(target=_rank, args=(rank, environment, Path.cwd(), arguments, fault, log))
-            )
+            processes.append(CONTEXT.Process(target=_rank, args=(rank, environment, Path.cwd(), arguments, fault, log)))
             processes[-1].start()
         for process in processes:
             process.join(120)
@@ -118,4 +117,4 @@ def losses(folder):
 def result(folder):
     """All of a run that should not depend on timing."""
     files = sorted(Path(folder).glob("checkpoints/*/model.safetensors"))
-    return losses(folder), {path.parent.name: path.read_bytes() for path in files}
+    return losses(folder), {path.parent.name: save(load_file(path)) for path in files}

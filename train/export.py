@@ -17,7 +17,8 @@ from distill.job import locked, ranks
 from distill.targets import Pretrained
 from eval.inputs import Inputs, find_drafts, target_for
 from eval.report.card import CARD, write_card
-from eval.report.provenance import ORIGIN_FILE, is_on, run_report
+from eval.report.leaks import HASHES_FILE
+from eval.report.provenance import ORIGIN_FILE, is_on, origin_of, run_report
 
 _MARKER, _FORMAT_VERSION = "export.json", 1
 
@@ -31,7 +32,12 @@ def export(config: Config) -> None:
     target, source = Inputs(config).source, open_draft(drafts[0])[0]
     draft, report = saved_traits(drafts[0], target), _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths
-    depth = (report.get("alone", report).get("depth") or draft.max_depth or DEFAULT_DEPTH) if others else depth
+    selected = report.get("alone", report).get("depth") or (origin_of(drafts[0]) or {}).get("selected", {}).get("depth")
+    depth = (selected or draft.max_depth or DEFAULT_DEPTH) if others else depth
+    if not report:
+        fix = "Run `draftsmith eval` and set export.report, or choose with eval.depths=[N]."
+        fault = "no report is about this draft on this target's present weights and stop tokens"
+        log.warning("Warning: %s, so the card has depth %d and no figures. %s", fault, depth, fix)
     # An engine that loads only this format must be the one that the export is for, so its limits are checked.
     meant = [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
     for engine in dict.fromkeys([*meant, *filter(None, [engines().get(str(config.serve.engine))])]):
@@ -88,8 +94,8 @@ def _write(
     else:
         write_native(folder, source, draft, target)
     (source if draft.standalone else target).copy_tokenizer(folder)
-    if origin := source.file(ORIGIN_FILE):
-        shutil.copyfile(origin, folder / ORIGIN_FILE)
+    for path in filter(None, map(source.file, (ORIGIN_FILE, HASHES_FILE))):
+        shutil.copyfile(path, folder / path.name)
 
 
 def _push(folder: Path, name: str, private: bool) -> None:
@@ -99,7 +105,7 @@ def _push(folder: Path, name: str, private: bool) -> None:
         api = HfApi()
         api.create_repo(name, private=private, exist_ok=True)
         require(not private or api.repo_info(name).private, "it is public. Set export.private=false to push anyway.")
-        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf"])
+        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf", HASHES_FILE])
     except Exception as error:  # The client's errors share no base with those of its transport.
         raise UserError(
             f"The export is in {folder}, but pushing it to {name} failed: {first_line(error)}\n"

@@ -20,7 +20,7 @@ from distill.targets import ReplyWriter
 from eval.inputs import Inputs
 from train.data.corpus import CorpusBuilder, Turns, Writer, documents_from_logs
 from train.data.features import FeatureSource
-from train.data.replies import ServerWriter
+from train.data.server import ServerWriter
 from train.step import Trainer
 
 
@@ -62,7 +62,7 @@ class TrainingInputs(Inputs):
         if self.config.replies.source == "logged":
             corpus = builder.from_documents(Spool(self.logged_documents(turns.of(conversations, logged=True))))
         else:
-            corpus = builder.from_writer(conversations, turns, self._writer(), self.config.reply_tokens)
+            corpus = builder.from_writer(conversations, turns, self.writer, self.config.reply_tokens)
         supervised = sum(len(document.anchors) for document in corpus.documents)
         log.info("Corpus: %d replies, %d supervised tokens.", len(corpus.documents), supervised)
         return corpus
@@ -70,11 +70,12 @@ class TrainingInputs(Inputs):
     def logged_documents(self, turns: Iterable[Turn]) -> Iterator[Document]:
         return documents_from_logs(turns, self.source.context_length, self.config.replies.max_new_tokens)
 
-    def _writer(self) -> Writer:
+    @cached_property
+    def writer(self) -> Writer:
         config = self.config
         settings = config.sampling, config.reply_tokens, config.reply_seed
         if config.replies.source == "server":
-            return ServerWriter(config.server, self.renderer, self.source, *settings)
+            return ServerWriter(config.server, self.renderer, self.source, *settings, config.data.max_bad_share)
         return ReplyWriter(self.training_target, *settings, config.replies.batch_size)
 
     @needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")

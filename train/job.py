@@ -1,5 +1,6 @@
 """Holds what the stages of a training job share: its inputs, its folder and its tracker."""
 
+from collections.abc import Container, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +9,15 @@ from typing import Any, Self
 from conf.runs import as_begun, decoding_of, flatten, require_unchanged, run_folder, settings_of
 from conf.schema import Config
 from distill import digest, log, printable, read_json, require, write_json
-from distill.data import Data
+from distill.data import Conversation, Data
+from distill.data.findings import spread
+from distill.drafters import Corpus
 from distill.job import locked, ranks, read_settings, require_same_weights, write_settings
 from eval.report import FORMAT_VERSION
 from eval.report.display import print_report
+from train.data.server import ServerWriter
 from train.inputs import TrainingInputs
+from train.state.best import restore_if_damaged
 from train.state.snapshot import keep_data
 from train.tracking import Tracker
 
@@ -29,9 +34,11 @@ class Job(TrainingInputs):
         super().__init__(as_begun(config, self.folder))
 
     def open_folder(self, data: Data) -> None:
-        """Create and lock the run's folder, and write data.json."""
+        """Create and lock the run's folder, write data.json, and check any draft that the run has selected."""
         self._held.enter_context(locked(self.folder))
         self.record_data(data)
+        if not self.config.dry_run:
+            ranks.on_main(lambda: restore_if_damaged(self.folder))
 
     def record_data(self, data: Data) -> None:
         """Write data.json and log its counts. Refuse prompts other than those that the run began with."""
@@ -56,13 +63,29 @@ class Job(TrainingInputs):
         origin = self.config.drafter.origin(self.bench.target.source)
         weights = digest([self.source.fingerprint, origin and origin.fingerprint])
         require_same_weights(self.folder, weights)
+        stops = sorted(self.source.stop_tokens)
+        begun = read_settings(self.folder).get("stop_tokens", stops)
+        require_unchanged(self.folder, {} if begun == stops else {"the target's stop tokens": (begun, stops)})
 
         def record() -> None:
             if not read_settings(self.folder):
-                write_settings(self.folder, self.settings, weights, flatten(self.config))
+                write_settings(self.folder, self.settings, weights, flatten(self.config), stop_tokens=stops)
             keep_data(self.folder, self.data, self.prompts_key)
 
         ranks.on_main(record)
+
+    def corpus(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
+        """Build the corpus, and add to data.json its replies' lengths and a server's faults, even if they stop it."""
+        summary = self.data.summary
+        try:
+            corpus = super().corpus(conversations, held_out)
+            summary.setdefault("lengths", {})["corpus_replies"] = spread([len(d.reply) for d in corpus.documents])
+        finally:
+            if isinstance(writer := vars(self).get("writer"), ServerWriter):
+                summary["server"] = writer.faults()
+            if ranks.is_main():
+                write_json(self.folder / "data.json", summary)
+        return corpus
 
     def start_tracking(self) -> None:
         self.tracker = self._held.enter_context(Tracker(self.config, self.folder))

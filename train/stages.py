@@ -3,18 +3,23 @@
 import functools
 import gc
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from distill import Document, atomic, digest, log, require, write_json
+from distill.checksums import add_checksums
 from distill.data import Data
 from distill.drafters import Corpus, Drafter, coverage, load_draft, saved_traits
 from distill.job import Stage, ranks, read_settings
 from distill.runtime import needing_memory
 from eval.report import FORMAT_VERSION, write_report
 from eval.report.card import write_card
-from eval.report.provenance import record_selection, write_origin
+from eval.report.leaks import Hashes, hashes_of, trained_on, write_hashes
+from eval.report.provenance import has_same_stops, record_selection, run_report, write_origin
 from eval.run import report_on_drafts
 from eval.select import Comparison
 from eval.stats import accept_length
@@ -25,7 +30,7 @@ from train.job import Job
 from train.loop import Evaluation, train
 from train.predict import Replay, pooled
 from train.state.resume import could_continue, keep_checkpoints, saved_states
-from train.state.snapshot import KeptDocuments, keep_corpus, load_data, stored_corpus
+from train.state.snapshot import KeptDocuments, keep_corpus, keep_data, load_data, stored_corpus
 from train.step import Trainer
 
 _FREE_MEMORY = (
@@ -79,6 +84,7 @@ class Replies(_JobStage):
     def save(self, result: Corpus) -> None:
         if could_continue(self.job.folder, result.key):  # If not, the saved states' own replies may yet turn up.
             keep_corpus(self.job.folder, result)
+        keep_data(self.job.folder, self.job.data, self.job.prompts_key)  # Its summary has grown.
 
 
 class Training(_JobStage):
@@ -96,12 +102,21 @@ class Training(_JobStage):
             millions = sum(p.numel() for p in trainer.drafter.parameters() if p.requires_grad) / 1e6
             covered = 100 * coverage(given.documents, trainer.drafter.vocabulary)
             log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", millions, covered)
-        evaluate = functools.partial(self._evaluate, trainer, max(len(document.tokens) for document in given.documents))
+        longest = max(len(document.tokens) for document in given.documents)
+        evaluate = functools.partial(self._evaluate, trainer, longest, functools.cache(lambda: self._hashes(given)))
         checkpoints = train(trainer, evaluate, job.config.select, job.tracker, job.folder)
         return Finalists(trainer.steps, checkpoints)
 
+    def _hashes(self, corpus: Corpus) -> Hashes:
+        """Hash the prompts that the draft has been trained on, in this run or before it."""
+        renderer, init = self.job.renderer, self.job.config.drafter.init
+        own = hashes_of((document.prompt for document in corpus.documents), renderer)
+        return np.concatenate([own, trained_on(init, renderer)]) if init else own
+
     @needing_memory("in an evaluation", _FREE_MEMORY)
-    def _evaluate(self, trainer: Trainer, longest_document: int, path: Path) -> Evaluation:
+    def _evaluate(
+        self, trainer: Trainer, longest_document: int, trained_prompts: Callable[[], Hashes], path: Path
+    ) -> Evaluation:
         """Save a checkpoint and decode with the saved files, so that a fault in saving shows during training."""
         # Both are off: cut chains trade accept length for time, and the prediction verifies token by token.
         bench = replace(self.job.bench, min_confidence=0.0, block_verification=False)
@@ -111,6 +126,8 @@ class Training(_JobStage):
             with atomic(path) as scratch:
                 scratch.mkdir()
                 drafter.save(scratch)
+                add_checksums(scratch)
+                write_hashes(scratch, trained_prompts())
                 if not (scratch / "tokenizer_config.json").exists():
                     bench.target.source.copy_tokenizer(scratch)
                 write_origin(scratch, bench, longest_document)
@@ -178,6 +195,9 @@ class Test(_JobStage):
         """Return a finished run's report, written again with the verdict for the present `eval.min_speedup`."""
         report, settings = self.job.stored("report.json"), self.job.config.eval
         if (report.get("tested_on"), report.get("min_confidence")) != (self.key, settings.min_confidence):
+            return None
+        if not (run_report(str(self.job.folder / "best"))[1] and has_same_stops(report, self.job.source)):
+            log.warning("Warning: the draft or the stop tokens have changed since the report, so it is measured again.")
             return None
         log.info("This run is finished.")
         write_report(self.job.folder, report := with_verdict(report, settings.min_speedup))

@@ -1,20 +1,19 @@
 """Logs a run's metrics to metrics.jsonl and to W&B. Only rank 0 logs."""
 
 import json
-import netrc
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
-from urllib.parse import urlparse
 
 from conf.runs import flatten
 from conf.schema import Config
 from distill import first_line, log, read_json, without_prose, write_json, write_text
 from distill.files import writing
 from distill.job import CollectiveExit, ranks
+from distill.job.folder import read_metrics
 from eval.report import write_report
 
 _FORMAT_VERSION = 1
@@ -51,16 +50,8 @@ class Tracker:
     def rewind(self, step: float = float("inf")) -> None:
         """Drop any broken line, and the rows after `step`: a resumed run takes the steps since its last save again."""
         if ranks.is_main() and self.path.exists():
-            write_text(self.path, "".join(json.dumps(row) + "\n" for row in self._rows() if row["step"] <= step))
-
-    def _rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for line in self.path.read_text(errors="replace").splitlines():
-            try:
-                rows.append(json.loads(line))
-            except ValueError:  # A node that dies can also leave zeros.
-                continue
-        return rows
+            kept = (row for row in read_metrics(self.path) if row["step"] <= step)
+            write_text(self.path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def __enter__(self) -> Self:
         return self
@@ -80,7 +71,9 @@ class WandbRun:
         self._failed: set[str] = set()
 
     def start(self) -> None:
-        mode = wandb_mode(self.config.wandb.mode)
+        mode = "offline"
+        with self._tolerated("read its settings"):
+            mode = wandb_mode(self.config.wandb.mode)
         for attempt in dict.fromkeys([mode, "offline"]) if mode != "disabled" else ():
             if self._run is None:
                 with self._tolerated(f"start {attempt}"):
@@ -136,21 +129,25 @@ class WandbRun:
 
 def wandb_mode(mode: str) -> str:
     """Return the W&B mode to use. Online becomes offline without a login, since W&B would ask for one and wait."""
-    if mode == "auto":
-        mode = os.environ.get("WANDB_MODE", "online")
-    if mode == "online" and not _logged_in():
+    mode = os.environ.get("WANDB_MODE") or mode if mode == "auto" else mode
+    if mode in ("disabled", "offline"):
+        return mode
+    import wandb  # Slow to import.
+
+    settings = wandb.Settings(silent=True)
+    settings.update_from_system_settings()  # The files that `wandb offline` and `wandb login --host` write.
+    settings.update_from_env_vars(dict(os.environ))
+    mode = settings.mode if mode == "auto" else mode
+    if mode in ("online", "run", "shared") and not _logged_in(settings):
         log.info("No W&B login, so it logs offline; `wandb sync` uploads the run later.")
         return "offline"
-    return mode
+    return "offline" if mode == "dryrun" else mode
 
 
-def _logged_in() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    with suppress(OSError, netrc.NetrcParseError):
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    return False
+def _logged_in(settings: Any) -> bool:
+    from wandb.sdk.lib.wbauth import read_netrc_auth  # It knows the hosts' older names.
+
+    return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
 
 
 def _run_id(folder: Path) -> str:

@@ -1,7 +1,9 @@
 """Applies a chat template, to get the text that a server builds for a turn and the text that the model writes next."""
 
 import functools
+import itertools
 import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -11,13 +13,24 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from distill import UserError, first_line, shared_length
-from distill.data.conversation import Chat, Message
-from distill.data.messages import CUT_OFF, REASONING, as_json
+from distill.data.conversation import CUT_OFF, REASONING, Chat, Message
+from distill.data.forms import (
+    FALLBACKS,
+    Form,
+    developer_as_system,
+    in_forms,
+    marked_call,
+    marked_tool,
+    needed_forms,
+    with_text_arguments,
+)
 from distill.data.rows import BadRow
+from distill.data.thinking import Tags, Thinking, common_start, find_tags
 
 _DATE = datetime(2025, 1, 1)  # Templates can read the clock, which would change the ids overnight.
 _MARK = "\ue000draftsmith\ue000"
-_OPEN, _CLOSE = "<think>", "</think>"
+_USER, _ANSWER = ({"role": role, "content": _MARK} for role in ("user", "assistant"))
+_RETRIES = [forms for count in range(len(FALLBACKS) + 1) for forms in itertools.combinations(FALLBACKS, count)]
 
 
 @dataclass(frozen=True)
@@ -33,15 +46,27 @@ class Template:
         """Return the template's Jinja source, which is empty for a base model."""
         return str(self.text or self.tokenizer.chat_template or "")
 
+    @cached_property
+    def tags(self) -> Tags | None:
+        """Return the marks around reasoning, or None if the template knows none."""
+        return find_tags(self.source, lambda messages: self._probe(messages, self._forms)) if self.source else None
+
     def applies(self, chat: Chat) -> bool:
         """Return whether a chat needs the template. Base models, completion requests and templated text do not."""
         if chat.raw or not self.source:
             return False
-        first, (opening, ending) = chat.messages[0]["content"].strip(), self._frame
-        templated = bool(opening and ending) and first.startswith(opening)
-        if templated and not first.endswith(ending):
+        if self.is_whole_chat(chat):
             raise BadRow("templated text that does not end where a reply begins", "Give its messages instead.")
-        return not templated
+        return not self._is_templated(chat)
+
+    def is_whole_chat(self, chat: Chat) -> bool:
+        """Return whether a chat's text has been through the template already, and goes on after its last prompt."""
+        return self._is_templated(chat) and not chat.messages[0]["content"].rstrip().endswith(self._frame[1])
+
+    def reply_starts(self, text: str) -> list[int]:
+        """Return where each reply begins in text that has been through the template."""
+        endings = filter(str.strip, (self.around_user()[1], self.between_turns()[1]))
+        return [match.end() for match in re.finditer("|".join(map(re.escape, endings)), text)]
 
     def prompt(self, chat: Chat, count: int) -> str:
         """Render the first `count` messages as the text that the model reads before it replies."""
@@ -51,21 +76,25 @@ class Template:
 
     def reply(self, chat: Chat, count: int) -> str:
         """Render message `count` as the model wrote it, including the text that the template closes it with."""
-        history, message = chat.messages[:count], chat.messages[count]
+        message = chat.messages[count]
         if not self.applies(chat):
             return message["content"]
+        if _is_cut_in_text(message):  # All that the template writes after this mark would be invented.
+            last = ("content",) if message["content"] or "reasoning" not in message else REASONING
+            message = message | dict.fromkeys(last, message[last[0]] + _MARK)
         prompt = self.prompt(chat, count)
-        if prompt.rstrip().endswith(_CLOSE):  # Thinking is off.
-            answer = message["content"].rpartition(_CLOSE)[2].lstrip("\n")
-            message = {key: value for key, value in message.items() if key not in REASONING} | {"content": answer}
-        if message.get(CUT_OFF) and _CLOSE in self.source:
-            return _unfinished(prompt, message)
-        whole, start = self._render(chat, [*history, message], False), len(prompt)
-        if not whole.startswith(prompt):
-            # The template renders finished and live turns differently, so a mark shows where the reply begins.
-            marked = self._render(chat, [*history, {"role": "assistant", "content": _MARK}], False)
-            start = shared_length(marked.partition(_MARK)[0], whole)
-        return self._with_reasoning(prompt, whole[start:], message)
+        written = functools.partial(self._finished, chat, count, prompt)
+        text = _with_reasoning(message, Thinking(self.tags, prompt), written) if self.tags else written(message)
+        return text.partition(_MARK)[0] if _MARK in text or not _is_cut_in_text(message) else ""
+
+    def after_reply(self, has_call: bool) -> str:
+        """Return the text that follows a reply's words or its call, up to the content of the next message."""
+        reply = _ANSWER | ({"content": "", "tool_calls": [marked_call("zqz")]} if has_call else {"content": "zqz"})
+        following = {"role": "tool", "tool_call_id": "call00000"} if has_call else {"role": "user"}
+        with suppress(BadRow):
+            text = self._probe([_USER, reply, following | {"content": "qzq"}], self._forms)
+            return text.partition("zqz")[2].partition("qzq")[0]
+        return ""
 
     def around_user(self) -> tuple[str, str]:
         """Return the text that the template puts before and after the content of the first user turn."""
@@ -80,45 +109,85 @@ class Template:
             return answered, asked[: shared_length(asked, live)]
         return "", ""
 
+    def _is_templated(self, chat: Chat) -> bool:
+        openings, ending = self._frame if self.source and not chat.raw else ((), "")
+        return bool(ending and chat.messages) and chat.messages[0]["content"].lstrip().startswith(openings)
+
     @cached_property
-    def _frame(self) -> tuple[str, str]:
-        """Return the special token that a rendered prompt begins with, and the text that it ends with."""
+    def _frame(self) -> tuple[tuple[str, ...], str]:
+        """Return the special tokens that a rendered prompt may begin with, and the text that a prompt ends with."""
         with suppress(BadRow):
             before, after = self.around_user()
-            return next(filter(before.startswith, map(str, self.tokenizer.get_added_vocab())), ""), after.strip()
-        return "", ""
+            special = [token for token in map(str, self.tokenizer.get_added_vocab()) if token.strip()]
+            first = next(filter(before.startswith, special), "")
+            second = filter(before.removeprefix(first).startswith, special)  # Text is often stored without its BOS.
+            return (first, *second) if first else (), after.strip()
+        return (), ""
 
-    def _with_reasoning(self, prompt: str, written: str, message: Message) -> str:
-        """Put back reasoning that the template strips from a finished turn, and open it only once."""
-        inline, closed, _ = message["content"].partition(_CLOSE)
-        reasoning = message.get(REASONING[0]) or (inline.lstrip().removeprefix(_OPEN) if closed else "")
-        opened = prompt.rstrip().endswith(_OPEN)
-        if _CLOSE in written:
-            return written.lstrip().removeprefix(_OPEN).lstrip("\n") if opened else written
-        if opened or (reasoning and _CLOSE in self.source and reasoning.strip() not in written):
-            return ("" if opened else f"{_OPEN}\n") + f"{reasoning.strip()}\n{_CLOSE}\n\n{written.lstrip()}"
-        return written
+    @cached_property
+    def _forms(self) -> list[Form]:
+        return needed_forms(self._probe, [] if "developer" in self.source else [developer_as_system])
 
-    def _render(self, chat: Chat, messages: list[Message], live: bool) -> str:
-        """Apply the template. If it refuses, retry with tool arguments as text, without a system turn, or both."""
+    def _probe(self, messages: list[Message], forms: Sequence[Form]) -> str:
+        tools = [marked_tool("Finds.")] if any("tool_calls" in message for message in messages) else None
+        return self._render(Chat([], tools=tools), messages, messages[-1]["role"] != "assistant", forms)
+
+    def _finished(self, chat: Chat, count: int, prompt: str, message: Message) -> str:
+        """Return the text that the template writes for `message` as the last turn, after the prompt's part of it."""
+        history = chat.messages[:count]
+        whole = self._render(chat, [*history, message], False)
+        if whole.startswith(prompt):
+            return whole[len(prompt) :]
+        # The template renders finished and live turns differently, so a mark shows where the reply's words begin.
+        before = self._render(chat, [*history, _ANSWER], False).partition(_MARK)[0]
+        start = common_start(before, whole)
+        live = self._render(chat, [_USER], True).rpartition(_MARK)[2]
+        finished = self._render(chat, [_USER, _ANSWER], False).split(_MARK)[-2:][0]
+        thinking = self.tags and Thinking(self.tags, prompt)
+        if finished.startswith(live) or (thinking and (thinking.is_open or thinking.is_off)):
+            lead = finished[common_start(finished, live) :]  # The model itself writes this before its words.
+            start = min(start, len(before.removesuffix(lead)))
+        return whole[start:]
+
+    def _render(self, chat: Chat, messages: list[Message], live: bool, forms: Sequence[Form] | None = None) -> str:
+        """Apply the template to messages in the forms that it needs. If it refuses them, try the fallbacks."""
         options = self.options | chat.options | {"tools": chat.tools, "add_generation_prompt": live, "tokenize": False}
         options["chat_template"] = _undated(self.tokenizer.get_chat_template(self.text, chat.tools))
-        messages, refusal = [self._public(message) for message in messages], None
-        for changes in ((), (_with_text_arguments,), (_without_system,), (_with_text_arguments, _without_system)):
-            changed = messages
-            for change in changes:
-                changed = change(changed)
+        messages = [{key: value for key, value in m.items() if not key.startswith("_")} for m in messages]
+        forms, tried, refusal = self._forms if forms is None else forms, [], None
+        for fallbacks in _RETRIES:
+            if (changed := in_forms(messages, (*forms, *fallbacks))) in tried:
+                continue
             try:
                 return self.tokenizer.apply_chat_template(changed, **options)
             except TemplateSyntaxError as error:
                 raise UserError(f"Line {error.lineno} of the chat template is not valid: {error.message}") from None
             except Exception as error:  # A template can raise anything.
+                tried.append(changed)
                 refusal = refusal or error
         raise BadRow(f"the chat template refused it ({first_line(refusal or Exception())[:80]})")
 
-    def _public(self, message: Message) -> Message:
-        unknown = message["role"] == "developer" and "developer" not in self.source
-        return {k: v for k, v in message.items() if not k.startswith("_")} | ({"role": "system"} if unknown else {})
+
+def _is_cut_in_text(message: Message) -> bool:
+    return bool(message.get(CUT_OFF)) and not message.get("tool_calls")
+
+
+def _with_reasoning(message: Message, thinking: Thinking, written: Callable[[Message], str]) -> str:
+    """Render a reply with its reasoning once: as it was logged, or else in its own field, or else put back by us."""
+    reasoning, answer = thinking.split(message)
+    plain = {key: value for key, value in message.items() if key not in REASONING} | {"content": answer}
+    bare = thinking.continued(written(plain))
+    if thinking.is_off or not (reasoning.strip() or thinking.is_open):
+        return bare
+    if not reasoning.strip():
+        return bare if thinking.tags.close.strip() in bare else thinking.restored("", bare)
+    for form in (message, plain | dict.fromkeys(REASONING, reasoning)):
+        text = thinking.continued(written(form))
+        keeps_answer = answer.strip() in text or answer.strip() not in bare
+        is_once = form["content"] == answer or thinking.has_one_block(text, reasoning + answer)
+        if text != bare and keeps_answer and is_once:
+            return text
+    return thinking.restored(reasoning, bare)
 
 
 @functools.cache
@@ -127,38 +196,7 @@ def _undated(template: str) -> str:
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)
 
 
-def _unfinished(prompt: str, message: Message) -> str:
-    """Render a reply that was cut off, perhaps in its reasoning, without the template, which would close it."""
-    text, reasoning = message["content"], message.get(REASONING[0])
-    if reasoning:
-        text = f"{_OPEN}\n{reasoning.lstrip()}" + (f"\n{_CLOSE}\n\n{text.lstrip()}" if text else "")
-    return text.removeprefix(_OPEN).lstrip("\n") if prompt.rstrip().endswith(_OPEN) else text
-
-
 def as_request(chat: Chat) -> Chat:
     """Return the chat with its messages in the form that an OpenAI server takes."""
     plain = [{k: v for k, v in m.items() if not k.startswith("_") and k not in REASONING[1:]} for m in chat.messages]
-    return replace(chat, messages=_with_text_arguments(plain))
-
-
-def _with_text_arguments(messages: list[Message]) -> list[Message]:
-    def encoded(call: dict[str, Any]) -> dict[str, Any]:
-        arguments = call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else as_json(arguments)
-        return call | {"function": call["function"] | {"arguments": text}}
-
-    return [m | {"tool_calls": list(map(encoded, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
-
-
-def _without_system(messages: list[Message]) -> list[Message]:
-    """Move the text of each system message to the start of the next user turn."""
-    kept, waiting = [], []
-    for message in messages:
-        if message["role"] == "system":
-            waiting.append(message["content"])
-        elif message["role"] == "user":
-            kept.append(message | {"content": "\n\n".join([*waiting, message["content"]])})
-            waiting = []
-        else:
-            kept.append(message)
-    return messages if waiting else kept
+    return replace(chat, messages=with_text_arguments(plain))

@@ -5,7 +5,12 @@ from typing import Any, NamedTuple
 
 from distill import Prompt
 
+# A message is in the form that chat templates take: `role`, `content` as text, and any `name`, `tool_call_id`,
+# `tool_calls` with parsed arguments, and reasoning. The reasoning stands under all its names, as a template knows one.
 Message = dict[str, Any]
+REASONING = ("reasoning_content", "reasoning", "thinking")
+# Our own marks on a message, which no template sees. MISSING names what the log refers to but does not hold.
+CUT_OFF, UNSUPERVISED, MISSING = "_cut_off", "_unsupervised", "_missing"
 
 
 @dataclass(frozen=True)

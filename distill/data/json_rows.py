@@ -2,28 +2,18 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any, TextIO
 
 from distill import UserError
 from distill.data import rows
+from distill.data.fields import prompt_fields
+from distill.data.lines import bounded_lines
 from distill.data.rows import BadRow, Rows, field_name, too_deep, too_large
-from distill.data.shapes import prompt_fields
 
 _CHUNK = 1 << 16
 _WRAPPERS = ("data", "rows", "records", "examples", "prompts")  # Keys under which one object holds all the rows.
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
-
-
-def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | BadRow]]:
-    """Yield numbered lines, which only CR and LF end. One over the limit is a `BadRow`, and is never held whole."""
-    for number, line in enumerate(iter(lambda: file.readline(rows.MAX_CHARACTERS + 1), ""), 1):
-        if len(line) <= rows.MAX_CHARACTERS or line.endswith("\n"):
-            yield number, line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
-            continue
-        yield number, too_large()
-        while line and not line.endswith("\n"):
-            line = file.readline(_CHUNK)
 
 
 def read_json_rows(file: TextIO, head: str, name: str, fields: Collection[str]) -> Rows:
@@ -44,12 +34,12 @@ def _wrapped(value: Any, own: set[str]) -> list[Any]:
 
 def _json_values(file: TextIO, head: str, name: str) -> Rows:
     first, _, rest = head.lstrip().partition("\n")
-    lists_by_line = rest.lstrip().startswith("[") and isinstance(_parse(first), list)
+    lists_by_line = rest.lstrip().startswith(("[", "{")) and isinstance(_parse(first), list)
     if re.match(r'\[\s*([][{"]|$)', first) and not lists_by_line:
         return _values(file, name, in_array=True)
     if first.startswith("{") and first.rstrip().endswith(("{", "[")):
         return _values(file, name, in_array=False)
-    lines = ((number, line) for number, line in bounded_lines(file) if isinstance(line, BadRow) or line.strip())
+    lines = ((n, line) for n, line in bounded_lines(file, name) if isinstance(line, BadRow) or line.strip())
     return ((number, line if isinstance(line, BadRow) else _parse(line)) for number, line in lines)
 
 

@@ -1,136 +1,167 @@
-"""Converts messages, tools and logged replies from their many dialects to the form that chat templates expect."""
+"""Converts messages and tools from any vendor's shape to the one form that chat templates take."""
 
-import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
-from distill.data.conversation import Message
-from distill.data.rows import BadRow, field_name, is_null, unpacked
+from distill.data.conversation import CUT_OFF, MISSING, REASONING, UNSUPERVISED, Message
+from distill.data.rows import BadRow, as_json, field_name, from_json, is_null, listed, pick, unpacked, without_nulls
+from distill.data.vendors import VENDORS, translated
+from distill.data.vendors.openai import TEXT_PARTS
 
-CUT_OFF, UNSUPERVISED = "_cut_off", "_unsupervised"  # Our own marks, which no template sees.
-REASONING = ("reasoning_content", "reasoning", "thinking")
 ENDINGS = ("finish_reason", "stop_reason", "done_reason")
 
 _ALIASES = {
     "user": ("human",),
-    "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "ai", "bot", "function_call", "tool_call"),
+    "assistant": ("gpt", "chatgpt", "bing", "bard", "model", "ai", "bot"),
     "tool": ("function", "observation", "ipython", "function_response", "tool_response"),
     "system": (),
     "developer": (),
 }
 _ROLES = {name: role for role, names in _ALIASES.items() for name in (role, *names)}
-_UNFINISHED = {"length", "max_tokens", "abort", "error", "content_filter"}
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video_url", "file")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_STREAM = re.compile(r"\s*(event:.*\s+)?data: ?\{")
-_SERVERS_KEYS = {"error", "detail", "object", "model", "usage"}
+_UNFINISHED = {reason for vendor in VENDORS for reason in vendor.unfinished}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video_url", "file", "input_file", "document")
+_SWITCHES = {"on", "off", "true", "false", "none", "auto", "enabled", "disabled", "low", "medium", "high"}
+
+
+def messages_of(entries: Iterable[Any]) -> list[Message]:
+    """Convert a conversation. Consecutive entries of the assistant are one reply, which the model wrote in one go."""
+    messages: list[Message] = []
+    for message in (message for entry in entries for message in _converted(entry)):
+        if messages and messages[-1]["role"] == message["role"] == "assistant":
+            message = _message(message, [messages.pop(), message])
+        messages.append(message)
+    return messages
 
 
 def message_of(value: Any) -> Message:
-    if not isinstance(value, dict):
-        raise BadRow("a message is not an object")
-    fields = {field_name(key): part for key, part in value.items() if not is_null(part)}
-    speaker = field_name(fields.get("role", fields.get("from", "")))
-    if speaker not in _ROLES:
-        raise BadRow("a message has an unknown role" if speaker else "a message has no role")
-    content, calls = fields.get("content", fields.get("value")), fields.get("tool_calls") or fields.get("function_call")
-    if speaker in ("function_call", "tool_call"):
-        content, calls = None, content
-    if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-        content = as_json(content)
-    message: Message = {"role": _ROLES[speaker], "content": text_of(content)}
-    message |= {key: str(fields[key]) for key in ("name", "tool_call_id") if key in fields}
-    if calls := _listed(calls):
-        message["tool_calls"] = [_call(call) for call in calls]
-    if reasoning := next((fields[key] for key in REASONING if fields.get(key)), None):
-        message |= dict.fromkeys(REASONING, text_of(reasoning))  # Each template knows one of the names.
-    if any(field_name(fields.get(key)) in _UNFINISHED for key in ENDINGS):
-        message[CUT_OFF] = True
-    if any(fields.get(flag) in (0, False) for flag in ("weight", "loss", "train")):
-        message[UNSUPERVISED] = True
+    """Convert an entry that holds one message."""
+    message, *others = _converted(value)
+    if others:
+        raise BadRow("an entry holds several messages")
     return message
 
 
-def text_of(content: Any) -> str:
-    """Return a message's content as text. Parts are joined by line breaks, as in vLLM."""
+def is_entry(value: Any) -> bool:
+    """Return whether a value is meant as an entry of a conversation."""
+    return isinstance(value, dict) and ("role" in value or translated(lambda v: v.entry(value)) is not None)
+
+
+def is_part(value: Any) -> bool:
+    """Return whether a value declares itself as a part of a message."""
+    return isinstance(value, dict) and "type" in value and translated(lambda v: v.part(value)) is not None
+
+
+def is_cut_off(fields: dict[str, Any]) -> bool:
+    """Return whether the fields say that a reply was stopped before the model ended it."""
+    reasons = {key: value for key, value in fields.items() if key.endswith("reason")}
+    return bool(reasons) and any(field_name(pick(reasons, key)) in _UNFINISHED for key in ENDINGS)
+
+
+def _converted(entry: Any) -> list[Message]:
+    """Convert one entry. The tools' results that some vendors put inside a user's turn become messages before it."""
+    if not isinstance(entry := unpacked(entry), dict):
+        raise BadRow("a message is not an object")
+    fields = {field_name(key): value for key, value in _given(entry).items()}
+    fields = _given(translated(lambda vendor: vendor.entry(fields)) or fields)
+    speaker, content = field_name(fields.get("role", "")), fields.get("content", fields.get("refusal"))
+    if speaker not in _ROLES:
+        raise BadRow("a message has an unknown role" if speaker else "a message has no role")
+    if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _holds_parts(content):
+        content = as_json(content)
+    parts = _parts(content)
+    results = [message_of(part) for part in parts if "role" in part]
+    if results and all("role" in part or not part for part in parts):
+        return results
+    own = {"reasoning": _reasoning(fields), "tool_calls": fields.get("tool_calls") or fields.get("function_call")}
+    is_unsupervised = any(fields.get(flag) in (0, False) for flag in ("weight", "loss_weight", "loss", "train"))
+    own |= {UNSUPERVISED: is_unsupervised, MISSING: fields.get(MISSING)}
+    header = fields | {"role": _ROLES[speaker], CUT_OFF: is_cut_off(fields)}
+    return [*results, _message(header, [own, *(part for part in parts if "role" not in part)])]
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if not is_null(value)}
+
+
+def _message(header: Message, parts: list[Message]) -> Message:
+    """Build a message from its role, name and ending, and the parts that hold the rest. Lines join them, as in vLLM."""
+    texts = [part["content"] for part in parts if part.get("content") or part.keys() == {"content"}]
+    message: Message = {"role": header["role"], "content": "\n".join(map(text_of, texts))}
+    message |= {key: str(header[key]) for key in ("name", "tool_call_id") if key in header}
+    if calls := [call for part in parts for call in listed(part.get("tool_calls"))]:
+        message["tool_calls"] = list(map(_call, calls))
+    if reasoning := [part["reasoning"] for part in parts if part.get("reasoning")]:
+        message |= dict.fromkeys(REASONING, text_of(reasoning))
+    marks = {key: next((part[key] for part in parts if part.get(key)), None) for key in (UNSUPERVISED, MISSING)}
+    is_thinking = message["content"].lstrip().startswith("<think>") and "</think>" not in message["content"]
+    is_cut = header["role"] == "assistant" and (header.get(CUT_OFF) or is_thinking)
+    return message | {key: value for key, value in ({CUT_OFF: is_cut} | marks).items() if value}
+
+
+def _reasoning(fields: dict[str, Any]) -> Any:
+    """Return a message's reasoning. A field of that name may also hold a switch, which the model did not write."""
+    texts = (value for key in REASONING if isinstance(value := fields.get(key), str | list) and value)
+    return next((text for text in texts if isinstance(text, list) or text.lower() not in _SWITCHES), None)
+
+
+def _parts(content: Any) -> list[Message]:
     if isinstance(content, list):
-        return "\n".join(map(text_of, content))
-    if isinstance(content, dict):
-        if content.get("type", "text") not in _TEXT_PARTS or not isinstance(content.get("text"), str):
-            kind = str(content.get("type", ""))
-            raise BadRow("content that is not text" + (f", but {kind}" if re.fullmatch("[a-z_]{1,20}", kind) else ""))
-        return content["text"]
-    return "" if content is None else str(content)
+        return [part for each in content for part in _parts(each) or [{"content": ""}]]
+    if not isinstance(content, dict):
+        return [] if content is None else [{"content": str(content)}]
+    given = _given(content)
+    if (part := translated(lambda vendor: vendor.part(given))) is None:
+        kind = str(given.get("type", next(iter(given), "")))
+        raise BadRow("content that is not text" + (f", but {kind}" if re.fullmatch("[A-Za-z_]{1,24}", kind) else ""))
+    return [part]
 
 
-def as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def text_of(content: Any) -> str:
+    """Return content that holds only text, as one string."""
+    if isinstance(content, str):
+        return content
+    parts = [part for part in _parts(content) if part]
+    if any(part.keys() != {"content"} for part in parts):
+        raise BadRow("content that is not text")
+    return "\n".join(text_of(part["content"]) for part in parts)
 
 
-def _are_parts(content: Any) -> bool:
+def _holds_parts(content: Any) -> bool:
     """Return whether content consists of text or media parts, rather than being a tool's structured result."""
     parts = content if isinstance(content, list) else [content]
-    return bool(parts) and all(isinstance(p, dict) and p.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS) for p in parts)
-
-
-def tools_of(value: Any) -> list[Any] | None:
-    tools = _listed(value)
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("tools are not a list of objects")
-    return [{"type": "function", "function": t} if "name" in t and "type" not in t else t for t in tools] or None
-
-
-def _listed(value: Any) -> list[Any]:
-    value = unpacked(value)
-    return value if isinstance(value, list) else [value] if value else []
+    return bool(parts) and all(isinstance(p, dict) and p.get("type") in (*TEXT_PARTS, *_MEDIA_PARTS) for p in parts)
 
 
 def _call(call: Any) -> dict[str, Any]:
     """Normalise a tool call, with its arguments parsed as servers do. Arguments that do not parse stay text."""
-    function = call.get("function", call) if isinstance(call, dict) else None
+    call = unpacked(call)
+    function = (call.get("function") or call.get("custom") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow("a tool call has no name")
-    parsed = {"name": function["name"], "arguments": unpacked(function.get("arguments") or {})}
+    arguments: Any = next(filter(None, map(function.get, ("arguments", "args", "parameters", "input"))), {})
+    parsed = {"name": function["name"], "arguments": from_json(arguments)}
     return ({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": parsed}
 
 
-def logged_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[Message]:
-    """Return a logged reply's messages; none if it failed, was streamed or is unreadable. `fields` lie beside it."""
-    response, body = unpacked(reply), _body(reply)
-    holders = fields, response if isinstance(response, dict) else {}
-    if any(re.match(r"[45]\d\d\b", str(holder.get(key))) for holder in holders for key in ("status", "status_code")):
-        return []
-    try:
-        if isinstance(choices := body.get("choices"), list):
-            return [reply_of(choice) for choice in choices[:1]]
-        if isinstance(reply, list) and all(isinstance(message, dict) for message in reply):
-            return [message_of(message) for message in reply]
-        # A model may well answer in JSON.
-        is_servers = isinstance(body.get("error"), dict) or (is_request and _SERVERS_KEYS & body.keys())
-        if isinstance(reply, str) and (is_servers or _STREAM.match(reply)):
-            return []
-        marks = {key: fields[key] for key in (*ENDINGS, "reasoning_content", "reasoning") if key in fields}
-        return [message_of(marks | (reply if isinstance(reply, dict) else {"role": "assistant", "content": reply}))]
-    except BadRow:
-        return []
+def tools_of(value: Any) -> list[Any] | None:
+    """Convert a list of tools to OpenAI's chat form. A vendor's built-in tool has no such form, and stays as it is."""
+    tools = list(map(unpacked, listed(value)))
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("tools are not a list of objects")
+    # In a schema, only a default or a constant can be null. Other nulls come from a table, which adds those too.
+    tools = without_nulls(tools) if _has_stray_null(tools) else tools
+    return [converted for tool in tools for converted in _tools(tool)] or None
 
 
-def is_completion(reply: Any) -> bool:
-    """Return whether a reply is a response of the completions API, which applies no template."""
-    choices = _body(reply).get("choices")
-    listed = choices if isinstance(choices, list) else []
-    return any(isinstance(choice, dict) and "text" in choice and "message" not in choice for choice in listed)
+def _tools(tool: dict[str, Any]) -> list[Any]:
+    functions = None if "function" in tool else translated(lambda vendor: vendor.tools(tool))
+    if functions is None and "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
+        functions = [{key: value for key, value in tool.items() if key != "type"}]
+    return [tool] if functions is None else [{"type": "function", "function": function} for function in functions]
 
 
-def reply_of(choice: Any) -> Message:
-    """Convert a choice of an OpenAI chat or completion response to an assistant message."""
-    message = choice.get("message", {"content": choice.get("text")}) if isinstance(choice, dict) else None
-    if not isinstance(message, dict):
-        raise BadRow("the response holds no message")
-    return message_of(message | {"role": "assistant", "finish_reason": choice.get("finish_reason")})
-
-
-def _body(reply: Any) -> dict[str, Any]:
-    response = unpacked(reply)
-    body = unpacked(response.get("body", response)) if isinstance(response, dict) else None
-    return body if isinstance(body, dict) else {}
+def _has_stray_null(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(key not in ("default", "const") if v is None else _has_stray_null(v) for key, v in value.items())
+    return isinstance(value, list) and any(map(_has_stray_null, value))

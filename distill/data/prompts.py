@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from distill import digest, log, require
-from distill.data.conversation import Chat, Conversation, Turn
+from distill import digest, log, printable, require
+from distill.data.conversation import Chat, Conversation
+from distill.data.findings import Findings, loss_warnings
 from distill.data.readers import Source, read_rows
-from distill.data.render import Renderer
-from distill.data.rows import BadRow
-from distill.data.shapes import parse
+from distill.data.render import MAX_TEXT, NO_REPLY, Renderer
+from distill.data.rows import MAX_CHARACTERS, BadRow, batches, size_of, too_large
+from distill.data.shapes import Row, parse_row
 from distill.data.spool import Spool
 from distill.progress import progress
 
@@ -39,11 +40,18 @@ class Reading:
     rejected: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)  # The first bad rows, each with its place and reason.
     shortened: int = 0  # Conversations whose last turns were too long.
+    findings: Findings = field(default_factory=Findings)
 
     def counts(self, excluded: Counter[str] | None = None) -> dict[str, Any]:
         rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
-        return counts | {"shortened": self.shortened, "skipped": self.skipped}
+        return counts | {"shortened": self.shortened, "skipped": self.skipped} | self.findings.summary()
+
+
+class _Kept(NamedTuple):
+    conversation: Conversation
+    row: Row
+    reply: tuple[tuple[int, ...], set[str]] | None  # With logged replies: the last one's ids, and what it loses.
 
 
 def read_prompts(
@@ -53,7 +61,7 @@ def read_prompts(
     reading, seen, categories = Reading(), set(), dict[str | None, str | None]()
     for number, source in enumerate(sources):
         read, bad, first = 0, 0, ""
-        for place, result, shortened in _rendered(source, renderer, logged):
+        for place, result in _rendered(source, renderer, logged):
             read += 1
             if isinstance(result, BadRow):
                 bad, first = bad + 1, first or f"{place}: {result}. {result.fix}".strip()
@@ -62,14 +70,15 @@ def read_prompts(
                     reading.skipped.append(f"{place}: {result}")
                 if bad == read == _HOPELESS:
                     break
-            elif (key := _key(result, logged)) in seen:
+            elif (key := _key(conversation := result.conversation, logged)) in seen:
                 reading.rejected["duplicate"] += 1
             else:
                 seen.add(key)
-                category = categories.setdefault(result.category, result.category)  # Rows share one string.
-                reading.conversations.append(result)
-                reading.entries.append(Entry(key, _history(result, renderer), number, category))
-                reading.shortened += shortened
+                category = categories.setdefault(conversation.category, conversation.category)  # Rows share one string.
+                reading.conversations.append(conversation)
+                reading.entries.append(Entry(key, _history(conversation, renderer), number, category))
+                reading.shortened += conversation.content != result.row.content
+                _examine(place, result, renderer, reading.findings)
         require(read, f"{source.path} holds no rows.")
         fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
         require(bad < read and bad <= max_bad_share * read, fault)
@@ -79,32 +88,50 @@ def read_prompts(
         log.warning("Skipped %d more rows; data.json lists them.", more)
     if reading.shortened:
         log.warning("%d conversations lose their last turns, which are too long.", reading.shortened)
+    for warning in filter(None, (*loss_warnings(reading.findings.summary()), renderer.stop_warning)):
+        log.warning("Warning: %s", printable(warning))
     return reading
 
 
-def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, Conversation | BadRow, bool]]:
-    """Yield each row's place, its conversation or `BadRow`, and whether the conversation lost turns."""
-    limited = itertools.islice(read_rows(source), source.max_rows)
-    rows = iter(progress("Reading prompts", limited, unit=" rows", delay=5))
-    while batch := list(itertools.islice(rows, _BATCH)):
-        parsed = [_parsed(row, source) for _, row in batch]
-        results = renderer.conversations([content for content, _ in parsed])
-        for (place, _), (content, category), result in zip(batch, parsed, results, strict=True):
+def _examine(place: str, kept: _Kept, renderer: Renderer, findings: Findings) -> None:
+    lost = findings.add_prompt(kept.conversation, renderer, kept.row.sampling)
+    if kept.reply:
+        findings.replies.append(len(kept.reply[0]))
+        lost |= {*kept.reply[1], *findings.earlier_losses(kept.conversation, renderer)}
+    else:
+        findings.add_unused_reply(kept.conversation, renderer)
+    findings.add_losses(place, lost)
+
+
+def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, _Kept | BadRow]]:
+    """Yield each row's place, with its conversation or the reason why it has none."""
+    limited = progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
+    parsed = ((place, *_parsed(row, source, renderer)) for place, row in limited)
+    for batch in batches(parsed, _BATCH, MAX_TEXT, lambda item: item[2]):
+        results = renderer.conversations([row if isinstance(row, BadRow) else row.content for _, row, _ in batch])
+        for (place, row, _), result in zip(batch, results, strict=True):
             try:
+                if isinstance(row, BadRow):
+                    raise row
                 if isinstance(result, BadRow):
                     raise result
-                if logged:
-                    renderer.require_reply(result)
-                yield place, replace(result, category=category, source=source.label), result.content != content
+                reply = renderer.require_reply(result) if logged else None
+                yield place, _Kept(replace(result, category=row.category, source=source.label), row, reply)
             except BadRow as reason:
-                yield place, reason, False
+                cause = isinstance(row, Row) and str(reason) == NO_REPLY and row.reply_fault
+                yield place, cause or reason
 
 
-def _parsed(row: Any, source: Source) -> tuple[Chat | tuple[Turn, ...] | BadRow, str | None]:
+def _parsed(value: Any, source: Source, renderer: Renderer) -> tuple[Row | BadRow, int]:
+    """Return what a row holds, and its size in characters."""
     try:
-        return parse(row, source.fields)
+        row = parse_row(value, source.fields)
+        if (size := size_of(value)) > MAX_CHARACTERS:  # Parquet and the hub have no lines that would bound it.
+            raise too_large()
     except BadRow as reason:
-        return reason, None
+        return reason.with_traceback(None), 0  # Its frames would keep the row in memory.
+    content = renderer.split_if_templated(row.content)
+    return content if isinstance(content, BadRow) else row._replace(content=content), size
 
 
 def _key(conversation: Conversation, logged: bool) -> str:

@@ -1,7 +1,6 @@
 """Reads rows from a source, which is a file of any kind, a folder, a glob or a hub data set."""
 
 import bz2
-import codecs
 import glob
 import gzip
 import io
@@ -12,16 +11,17 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import filetype
 import webencodings
 
 from distill import UserError, first_line, log, require
-from distill.data.json_rows import bounded_lines, read_json_rows
-from distill.data.rows import BadRow, Rows
-from distill.data.shapes import prompt_fields
-from distill.data.tables import HEADER_LINES, find_header, read_table
+from distill.data.fields import prompt_fields
+from distill.data.json_rows import read_json_rows
+from distill.data.lines import MARK_BAD_BYTES, text_lines
+from distill.data.rows import MAX_CHARACTERS, BadRow, Rows, without_nulls
+from distill.data.tables import HEADER_LINES, find_header, is_tab_table, read_table
 
 _JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
 _SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
@@ -32,9 +32,7 @@ _NOT_DATA = re.compile(
 _SPLITS = {"train", "validation", "valid", "val", "dev", "eval", "test"}
 _HEAD = 1 << 18
 _OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-# Bytes that do not decode become a lone surrogate, which costs its own row and no other.
-_MARK_BAD_BYTES = "draftsmith.mark"
-codecs.register_error(_MARK_BAD_BYTES, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+_PARQUET_BATCH_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -141,21 +139,22 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
     if start.startswith(b"PAR1") or suffix in _ARROW:
         yield from _arrow(path)
         return
-    head, encoding = webencodings.decode(start, "utf-8", _MARK_BAD_BYTES)
+    head, encoding = webencodings.decode(start, "utf-8", MARK_BAD_BYTES)
     head = re.sub("\r\n?", "\n", head)
     require(not start.startswith(b"PK\3\4"), f"{path} is a workbook or a zip file. Save it as CSV, or unpack it.")
-    require("\0" not in head[:1024], f"{path} is not UTF-8 text. Save it as {_KINDS}, in UTF-8.")
+    # A crash leaves one run of NULs, which costs its row. A binary file has many, and so has UTF-16 without its mark.
+    require(len(re.findall("\0+", head[:1024])) < 5, f"{path} is not UTF-8 text. Save it as {_KINDS}, in UTF-8.")
     if not head.strip() and len(start) < _HEAD:
         return
     looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', head)
     header = None if suffix in _JSON or looks_like_json else find_header(head, fields)
-    with _decompressed(path) as binary, io.TextIOWrapper(binary, encoding.name, _MARK_BAD_BYTES) as file:
+    with _decompressed(path) as binary, io.TextIOWrapper(binary, encoding.name, MARK_BAD_BYTES) as file:
         if suffix in _JSON or looks_like_json:
             yield from read_json_rows(file, head, str(path), fields)
-        elif header and (suffix != ".txt" or header.delimiter == "\t"):
+        elif header and (suffix != ".txt" or is_tab_table(head, header)):
             yield from read_table(file, header, str(path), fields)
         elif suffix == ".txt":
-            lines = ((n, line if isinstance(line, BadRow) else line.strip()) for n, line in bounded_lines(file))
+            lines = ((n, line if isinstance(line, BadRow) else line.strip()) for n, line in text_lines(file, str(path)))
             yield from ((number, line) for number, line in lines if line)
         else:
             require(suffix in _TABLES, f"{path} is not {_KINDS}. If it holds a prompt a line, name it .txt.")
@@ -170,10 +169,17 @@ def _arrow(path: Path) -> Rows:
     try:
         with _decompressed(path) as file:
             streamed = _suffix(path) == ".arrow"
-            batches = pyarrow.ipc.open_stream(file) if streamed else pyarrow.parquet.ParquetFile(file).iter_batches(256)
+            batches = pyarrow.ipc.open_stream(file) if streamed else _batches(pyarrow.parquet.ParquetFile(file))
             yield from _numbered(row for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged, or not Parquet ({first_line(error)}). Copy or write it again.") from None
+
+
+def _batches(parquet: Any) -> Iterator[Any]:
+    """Read a Parquet file in batches of bounded size. Equal rows are stored once, so one may fill its whole group."""
+    for group in range(parquet.num_row_groups):
+        largest_row = min(MAX_CHARACTERS, parquet.metadata.row_group(group).total_byte_size + 1)
+        yield from parquet.iter_batches(min(256, _PARQUET_BATCH_BYTES // largest_row), [group])
 
 
 def _hub(source: Source) -> Rows:
@@ -190,13 +196,4 @@ def _hub(source: Source) -> Rows:
 
 
 def _numbered(rows: Iterable[Any]) -> Rows:
-    return enumerate(map(_without_nulls, rows), 1)
-
-
-def _without_nulls(value: Any) -> Any:
-    """Drop null fields. Arrow gives each object the keys of all others, as nulls, and a template would print them."""
-    if isinstance(value, bytes):  # Some writers do not mark text as such.
-        return value.decode(errors="surrogateescape")
-    if isinstance(value, dict):
-        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
-    return [_without_nulls(part) for part in value] if isinstance(value, list) else value
+    return enumerate(map(without_nulls, rows), 1)

@@ -9,12 +9,19 @@ from functools import cached_property
 from typing import Any
 
 from distill import Prompt, digest, log
+from distill.data.audit import NO_REASONING, THINKING_OFF, Audit
 from distill.data.chat import Template
-from distill.data.conversation import Chat, Conversation, Message, Turn
-from distill.data.messages import CUT_OFF, UNSUPERVISED
+from distill.data.conversation import CUT_OFF, UNSUPERVISED, Chat, Conversation, Message, Turn
 from distill.data.rows import BadRow
 
 _CHARACTERS_PER_TOKEN = 32  # No real text averages more, so longer text is refused without tokenising it.
+MAX_TEXT = 4_000_000  # The characters that are tokenised at once. That takes a few hundred bytes for each.
+_ENDING = 24  # A prompt's last tokens, which hold the tags of its reasoning.
+NO_REPLY = "no logged reply"
+_NO_END = "end token not rendered"
+_UNKNOWN = "text that the tokenizer does not know"
+# What a reply may lose and still be learnt: what is left of it is what the target would write.
+_BEARABLE = {NO_REASONING, THINKING_OFF}
 
 
 class _TooLong(BadRow):
@@ -28,6 +35,7 @@ class Renderer:
     template: Template
     max_tokens: int
     stop_tokens: frozenset[int]
+    context: int = MAX_TEXT  # The target's, in tokens.
 
     @property
     def tokenizer(self) -> Any:
@@ -40,11 +48,11 @@ class Renderer:
 
     def conversations(self, contents: Sequence[Chat | tuple[Turn, ...] | BadRow]) -> list[Conversation | BadRow]:
         """Render each row up to its last turn that fits. Taking many at once lets the tokenizer use every core."""
-        texts: dict[int, str] = {}
+        contents, texts = list(map(self.split_if_templated, contents)), dict[int, str]()
         for index, content in enumerate(contents):
             with suppress(BadRow):  # It is raised again below.
                 if isinstance(content, Chat) and self.template.applies(content):
-                    texts[index] = self._checked(self.template.prompt(content, content.openings[-1]))
+                    texts[index] = self._prompt_text(content, content.openings[-1])
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         ids = self.tokenizer(list(texts.values()), **options).input_ids if texts else []
         encoded = dict(zip(texts, ids, strict=True))
@@ -61,6 +69,27 @@ class Renderer:
                 results.append(reason)
         return results
 
+    def split_if_templated(self, content: Chat | tuple[Turn, ...] | BadRow) -> Chat | tuple[Turn, ...] | BadRow:
+        """Cut a whole chat that has been through the template into its turns. Return anything else as it is."""
+        if not isinstance(content, Chat) or len(content.messages) > 1 or not self.template.is_whole_chat(content):
+            return content
+        text = content.messages[0]["content"].lstrip()
+        try:
+            starts = self.template.reply_starts(_require_utf8(self._within(text, self.context)))
+        except BadRow as reason:
+            return reason
+        turns, ending = [], Prompt()
+        for start, end in zip(starts, [*starts[1:], None], strict=False):
+            turns.append(Turn(prompt := self._with_bos(text[:start])))
+            if len(prompt) > self.max_tokens:  # It is dropped as too long, and so are all later ones.
+                return tuple(turns)
+            ids = self.continuation(prompt, text[start:end])
+            length = self._before_stop(ids) + 1
+            turns[-1], ending = Turn(prompt, ids[:length]), ids[length:]
+        # Text after the last reply belongs to no turn. The row is then refused, like one with no reply.
+        is_whole = turns and not self.tokenizer.decode(list(ending), skip_special_tokens=True).strip()
+        return tuple(turns) if is_whole else content
+
     def turns(self, conversation: Conversation, logged: bool = False) -> Iterator[Turn]:
         """Yield the turns to learn from. With `logged`, yield only those that have a logged reply."""
         chat = conversation.content
@@ -76,23 +105,37 @@ class Renderer:
                 prompt = conversation.prompt if count == openings[-1] else self.prompt(chat, count)
                 reply = self.reply(chat, count, prompt) if logged else None
             except BadRow as reason:  # The row was judged by its last turn.
-                log.warning("An earlier turn of a conversation is left out: %s.", reason)
+                if str(reason) not in self._warned:
+                    log.warning("An earlier turn of a conversation is left out: %s.", reason)
+                self._warned.add(str(reason))
             else:
                 yield Turn(prompt, reply, replace(chat, messages=chat.messages[:count], pending=()))
 
-    def require_reply(self, conversation: Conversation) -> None:
-        """Raise `BadRow` unless the conversation has a logged reply, and its last one is long enough to train on."""
-        chat, reply = conversation.content, None
+    def require_reply(self, conversation: Conversation) -> tuple[tuple[int, ...], set[str]]:
+        """Return the last logged reply's ids and what it loses. Raise `BadRow` if there is none to train on."""
+        chat, reply, lost = conversation.content, None, set[str]()
         if not isinstance(chat, Chat):
             reply = chat[-1].reply
-        elif answered := [n for n in chat.openings if any(map(has_reply, chat.messages[n : n + 1]))]:
+        elif answered := replies_in(chat):
             last = answered[-1]
             prompt = conversation.prompt if last == chat.openings[-1] else self.prompt(chat, last)
-            reply = self.reply(chat, last, prompt)
+            reply, lost = self.audited_reply(chat, last, prompt)
         if reply is None:
-            raise BadRow("no logged reply", "Name its field in data.fields.reply, or set replies.source=target.")
+            raise BadRow(NO_REPLY, "Name its field in data.fields.reply, or set replies.source=target.")
         if len(reply) < 2:
             raise BadRow("no supervised token: the rendered reply has fewer than two")
+        return reply, lost
+
+    def prompt_losses(self, conversation: Conversation) -> set[str]:
+        """Return what the tokens of a conversation's prompt lack or repeat."""
+        chat = conversation.content
+        if not isinstance(chat, Chat):
+            return set()
+        lost = self._audit.of_prompt(chat, chat.openings[-1], self._text(conversation.prompt))
+        if lost and self.tokenizer.unk_token_id in conversation.prompt:
+            count = chat.openings[-1]
+            return self._audit.of_prompt(chat, count, self.template.prompt(chat, count)) or {_UNKNOWN}
+        return lost
 
     def follow(self, conversation: Conversation, reply: Sequence[int]) -> Conversation | None:
         """Append the model's own reply and the next user turn. Return None if there is no turn that can be rendered."""
@@ -111,18 +154,33 @@ class Renderer:
             return None
 
     def prompt(self, chat: Chat, count: int) -> Prompt:
-        ids = self._encode(chat, self._checked(self.template.prompt(chat, count)))
+        ids = self._encode(chat, self._prompt_text(chat, count))
         if not 0 < len(ids) <= self.max_tokens:
             raise self._too_long() if ids else BadRow("empty prompt")
         return ids
 
     def reply(self, chat: Chat, count: int, prompt: Prompt) -> tuple[int, ...]:
         """Tokenise message `count` as a reply, up to its stop token. A reply that was cut off gets no stop token."""
-        ids = self.continuation(prompt, self.template.reply(chat, count))
-        if not self.template.applies(chat):
-            ids += self.end_of_turn
-        end = next((index for index, token in enumerate(ids) if token in self.stop_tokens), len(ids))
-        return ids[: end if chat.messages[count].get(CUT_OFF) else end + 1]
+        return self.audited_reply(chat, count, prompt)[0]
+
+    def audited_reply(self, chat: Chat, count: int, prompt: Prompt) -> tuple[tuple[int, ...], set[str]]:
+        """Return `reply` and what it loses. Raise `BadRow` if its text or its calls are not in the tokens, once."""
+        message, calls = chat.messages[count], chat.messages[count].get("tool_calls")
+        if calls and message.get(CUT_OFF) and isinstance(calls[-1]["function"]["arguments"], str):
+            raise BadRow("the reply is cut off inside a tool call")
+        text = self._within(self.template.reply(chat, count), self.context)
+        ids = self.continuation(prompt, text)
+        length, ending = self._before_stop(ids), self._text(prompt[-_ENDING:])
+        lost, noted = self._audit.of_reply(chat, count, ending, self._text(ids[:length])), set[str]()
+        if lost - _BEARABLE and self.tokenizer.unk_token_id in set(ids[:length]) - self.stop_tokens:
+            lost, noted = self._audit.of_reply(chat, count, ending, text), {_UNKNOWN}
+        if fatal := sorted(lost - _BEARABLE):
+            fix = "The chat template loses it, or a stop token stands inside it. Check data.template."
+            raise BadRow(f"{' and '.join(fatal)} in the reply", fix)
+        if message.get(CUT_OFF):
+            return ids[:length], lost | noted
+        end = ids[length : length + 1] or (self._end_of_call if calls else ()) or self.end_of_turn
+        return ids[:length] + end, lost | noted | (set() if end else {_NO_END})
 
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
         """Tokenise text as it follows a prompt. Alone, it may gain a leading space; joined, tokens may merge."""
@@ -136,7 +194,38 @@ class Renderer:
         if not self.template.source:
             return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
         chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
-        return tuple(token for token in self.reply(chat, 1, self.prompt(chat, 1)) if token in self.stop_tokens)
+        with suppress(BadRow):  # In some templates, the stop token is the one that opens the next turn.
+            return self._first_stop(self.template.reply(chat, 1) + self.template.after_reply(has_call=False))
+        return ()
+
+    @property
+    def stop_warning(self) -> str | None:
+        """Return a warning if the template ends a reply with a special token at which decoding does not stop."""
+        ids = self._plain(self.template.after_reply(has_call=False)) if self.template.source else ()
+        special = [token for token in ids if token in self.tokenizer.added_tokens_decoder]
+        if self.end_of_turn or not special:
+            return None
+        fault = f"The chat template ends a reply with {self._text(special[:1])}, which is no stop token"
+        return f"{fault}, so replies may run on. Add {special[0]} to eos_token_id in the generation config."
+
+    @cached_property
+    def _end_of_call(self) -> tuple[int, ...]:
+        return self._first_stop(self.template.after_reply(has_call=True))
+
+    def _first_stop(self, text: str) -> tuple[int, ...]:
+        ids = self._plain(text)
+        return ids[self._before_stop(ids) :][:1]
+
+    def _before_stop(self, ids: Sequence[int]) -> int:
+        return next((index for index, token in enumerate(ids) if token in self.stop_tokens), len(ids))
+
+    @cached_property
+    def _warned(self) -> set[str]:
+        return set()
+
+    @cached_property
+    def _audit(self) -> Audit:
+        return Audit(self.template)
 
     def said(self, conversation: Conversation) -> tuple[list[str], str]:
         """Return the user's turns and the system's text, even for a row that came as ids or already templated."""
@@ -191,20 +280,40 @@ class Renderer:
 
     def _encode(self, chat: Chat, text: str) -> Prompt:
         """Tokenise a prompt. A template writes any BOS itself; other text gets the tokenizer's, unless it has one."""
-        if self.template.applies(chat) or text.startswith(self.tokenizer.bos_token or "\0"):
-            return self._plain(text)
-        return tuple(self.tokenizer.encode(text, verbose=False))
+        return self._plain(text) if self.template.applies(chat) else self._with_bos(text)
+
+    def _with_bos(self, text: str) -> Prompt:
+        has_one = text.startswith(self.tokenizer.bos_token or "\0")
+        return self._plain(text) if has_one else tuple(self.tokenizer.encode(text, verbose=False))
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def _plain(self, text: str) -> Prompt:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _checked(self, text: str) -> str:
-        if len(text) > _CHARACTERS_PER_TOKEN * self.max_tokens:
+    def _prompt_text(self, chat: Chat, count: int) -> str:
+        limit = min(_CHARACTERS_PER_TOKEN * self.max_tokens, MAX_TEXT)
+        # A template may strip replies, but what the users said is a lower bound that needs no rendering.
+        said = sum(len(message["content"]) for message in chat.messages[:count] if message["role"] == "user")
+        if said > limit or len(text := self.template.prompt(chat, count)) > limit:
             raise self._too_long()
         return _require_utf8(text)
 
+    @staticmethod
+    def _within(text: str, tokens: int) -> str:
+        if len(text) > min(_CHARACTERS_PER_TOKEN * tokens, MAX_TEXT):
+            raise BadRow("a reply that is many times longer than the target's context")
+        return text
+
     def _too_long(self) -> BadRow:
         return _TooLong(f"longer than {self.max_tokens} tokens (data.max_prompt_tokens, or the target's context)")
+
+
+def replies_in(chat: Chat) -> list[int]:
+    """Return the places of the logged replies that are to be learnt."""
+    places = (count for count in chat.openings if count < len(chat.messages))
+    return [count for count in places if has_reply(chat.messages[count]) and not chat.messages[count].get(UNSUPERVISED)]
 
 
 def has_reply(message: Message) -> bool:

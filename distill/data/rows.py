@@ -1,12 +1,20 @@
 """Holds what all readers share: the error for an unusable row, the limits on a row, and helpers for its fields."""
 
+import ast
+import functools
 import json
 import math
-from collections.abc import Iterator
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 MAX_CHARACTERS = 32_000_000  # A context of a million tokens is about four million.
 MAX_NESTING = 64  # Tool schemas reach about twenty.
+_MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory of its input.
+# A string, or else what numpy's and pandas' way of printing adds to a Python literal or leaves out of it.
+_NUMPY = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\barray\(|,\s*dtype=object\)|(\bnan\b)|(})\s+(?={)""")
 
 Rows = Iterator[tuple[int, Any]]  # Each with its line or row number. One that does not parse comes as a `BadRow`.
 
@@ -43,11 +51,54 @@ def field_name(name: object) -> str:
     return "_".join(str(name).lower().split())
 
 
+def named(row: Any) -> dict[str, Any]:
+    """Return an object's fields under normalised names, without the missing ones. Anything else has no fields."""
+    items = row.items() if isinstance(row, dict) else ()
+    return {field_name(key): value for key, value in items if not is_null(value) and value not in ("", {})}
+
+
+def pick(value: Any, path: str) -> Any:
+    """Follow a dotted path, or return None. `stopReason` also finds `stop_reason`, as vendors use both spellings."""
+    for key in map(_spelling, path.split(".")):
+        parent = unpacked(value)
+        items = parent.items() if isinstance(parent, dict) else ()
+        value = next((part for name, part in items if _spelling(name) == key and not is_null(part)), None)
+    return value
+
+
+@functools.lru_cache(maxsize=1024)
+def _spelling(name: object) -> str:
+    return field_name(name).replace("_", "")
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def listed(value: Any) -> list[Any]:
+    value = unpacked(value)
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def unpacked(value: Any) -> Any:
-    """Decode a list or object that a table or log holds as a JSON string, even twice. Return other values as is."""
+    """Decode a list or object that a table or log holds as text: JSON, or as pandas prints it. Return others as is."""
+    if not isinstance(value, str):
+        return value
+    is_python = re.match(r"\s*[\[{]+'", value) and len(value) <= _MAX_PYTHON_CHARACTERS
+    if not is_python:
+        return from_json(value)
+    literal = _NUMPY.sub(lambda match: match[1] or ("None" if match[2] else "}, " if match[3] else ""), value.strip())
+    try:
+        return from_json(json.dumps(ast.literal_eval(literal)))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return value
+
+
+def from_json(value: Any) -> Any:
+    """Decode a list or object from JSON text, even if it was encoded twice. Return other values as is."""
     inner = value
     for _ in range(2):
-        if isinstance(inner, str) and inner.lstrip()[:1] in ("[", "{", '"'):
+        if isinstance(inner, str) and re.match(r'\s*[\[{"]', inner):
             try:
                 inner = json.loads(inner)
             except ValueError:
@@ -58,6 +109,35 @@ def unpacked(value: Any) -> Any:
         return value
     require_shallow(inner)
     return inner
+
+
+def without_nulls(value: Any) -> Any:
+    """Drop null fields. A table gives each object the keys of all others, as nulls, and a template would print them."""
+    if isinstance(value, bytes):  # Some writers do not mark text as such.
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, dict):
+        return {key: without_nulls(part) for key, part in value.items() if part is not None}
+    return [without_nulls(part) for part in value] if isinstance(value, list) else value
+
+
+def size_of(value: Any) -> int:
+    """Count a value's characters, and one for each other item in it."""
+    if isinstance(value, dict | list | tuple):
+        return 1 + sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 1
+
+
+def batches(items: Iterable[T], count: int, budget: int, size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group items into lists. A list ends at `count` items, or once their sizes add up to `budget`."""
+    batch, total = list[T](), 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if len(batch) == count or total >= budget:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def is_null(value: Any) -> bool:

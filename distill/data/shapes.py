@@ -1,151 +1,117 @@
-"""Finds the conversation in a row, whatever its shape."""
+"""Builds the conversation that a row holds, whatever its shape."""
 
 import itertools
+import math
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from distill.data.conversation import Chat, Message, Turn
-from distill.data.messages import ENDINGS, as_json, is_completion, logged_reply, message_of, text_of, tools_of
-from distill.data.rows import BadRow, field_name, is_null, require_shallow, unpacked
+from distill.data.conversation import CUT_OFF, MISSING, Chat, Message, Turn
+from distill.data.fields import Found, find_fields, holds_messages
+from distill.data.messages import is_cut_off, messages_of, text_of, tools_of
+from distill.data.responses import is_completion, is_response, read_reply
+from distill.data.rows import BadRow, as_json, field_name, require_shallow, unpacked
+from distill.data.vendors.base import SAMPLING
 
-# Our name for a field, and the names that are found without a field map.
-FIELDS = {
-    "prompt_ids": ("prompt_ids", "prompt_token_ids", "input_ids"),
-    "messages": ("messages", "conversations", "conversation"),
-    "turns": ("turns",),
-    "prompt": ("prompt", "question", "instruction", "query", "problem"),
-    "input": ("input", "context"),
-    "reply_ids": ("reply_ids", "output_ids", "completion_ids", "response_ids", "output_token_ids"),
-    "mask": ("loss_mask", "assistant_masks", "completion_mask", "labels"),
-    "reply": ("response", "completion", "reply", "output", "answer"),
-    "system": ("system", "system_prompt", "instructions"),
-    "tools": ("tools", "functions"),
-    "category": ("category",),
-}
-_PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
-_ENVELOPES = ("body", "request", "params")
 _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt"}
+_BEGINS_AS_MESSAGES = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 Content = Chat | tuple[Turn, ...]
 
 
-def prompt_fields(field_map: Mapping[str, str]) -> set[str]:
-    """Return the names of the columns that could hold a prompt."""
-    mapped = {field_name(field_map[name]) for name in _PROMPTS if name in field_map}
-    return mapped or {"input", *_ENVELOPES, *(alias for name in _PROMPTS for alias in FIELDS[name])}
+class Row(NamedTuple):
+    content: Content
+    category: str | None
+    sampling: dict[str, float]  # The settings that it was logged with.
+    reply_fault: BadRow | None = None  # Why its logged response gives no reply.
 
 
 def parse(row: Any, field_map: Mapping[str, str]) -> tuple[Content, str | None]:
     """Return a row's content and category, or raise `BadRow`."""
+    return parse_row(row, field_map)[:2]
+
+
+def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
+    """Return all that a row holds, or raise `BadRow`."""
     if isinstance(row, BadRow):
         raise row
     require_shallow(row)
     if not isinstance(row, dict | list | str):
         raise BadRow("not an object, a list of messages or a string")
-    outer = _named(row if isinstance(row, dict) else {"prompt": row})
-    fields = _opened(outer)
-    is_request = fields is not outer
-    for name in _PROMPTS:  # Tools and template arguments lie beside a mapped prompt.
-        fields = fields | _above(outer, field_map.get(name, ""))
-    endings = {key: value for key, value in _above(outer, field_map.get("reply", "")).items() if key in ENDINGS}
-    extra = unpacked(fields.get("extra_body"))
-    fields = fields | endings | (_named(extra) if isinstance(extra, dict) else {})
-    found = _recognised(fields, outer, field_map)
-    category = text_of(found.get("category")).strip()
-    return _content(found, fields, is_request), category or None
+    found = find_fields(row if isinstance(row, dict) else {"prompt": row}, field_map)
+    category, content, fault = text_of(found.ours.get("category")).strip() or None, _request(found), None
+    if isinstance(content, Chat):
+        try:
+            content = _answered(content, found)
+        except BadRow as reason:
+            fault = reason
+        if not content.openings or not any(m["role"] == "user" and m["content"].strip() for m in content.messages):
+            raise BadRow("empty prompt")
+    return Row(content, category, _sampling(found.all), fault)
 
 
-def _named(row: dict[Any, Any]) -> dict[str, Any]:
-    return {field_name(key): value for key, value in row.items() if not is_null(value) and value != ""}
-
-
-def _opened(fields: dict[str, Any]) -> dict[str, Any]:
-    """Merge the request's fields over the row's own, if the row is an envelope around a request."""
-    for name in _ENVELOPES:
-        if isinstance(inner := unpacked(fields.get(name)), dict) and prompt_fields({}) & _named(inner).keys():
-            return fields | _opened(_named(inner))
-    return fields
-
-
-def _recognised(fields: dict[str, Any], outer: dict[str, Any], field_map: Mapping[str, str]) -> dict[str, Any]:
-    """Return the row's fields under the names in `FIELDS`, found by the field map or by their aliases."""
-    found, mapped = {}, any(name in field_map for name in _PROMPTS)
-    # A prompt under one of its usual names keeps its input.
-    displaced = _PROMPTS if field_name(field_map.get("prompt", "")) in FIELDS["prompt"] else (*_PROMPTS, "input")
-    for name, aliases in FIELDS.items():
-        present = [alias for alias in aliases if alias in fields]
-        if name in field_map:
-            found[name] = _at(outer, field_map[name])
-        elif present and not (mapped and name in displaced):
-            found[name] = fields[present[0]]
-    found = {name: value for name, value in found.items() if value is not None}
-    if mapped and "input" not in field_map and found.keys().isdisjoint(_PROMPTS):
-        found.pop("input", None)
-    if not mapped and found.keys() & {*_PROMPTS} == {"prompt"}:
-        first, *others = (alias for alias in FIELDS["prompt"] if alias in fields)
-        for other in (other for other in others if fields[other] != fields[first]):
-            raise BadRow(f"both {first} and {other} could be the prompt", "Name one in data.fields.prompt.")
-    if not mapped and "messages" in found and found.keys().isdisjoint(("mask", "reply_ids")):
-        found.pop("prompt_ids", None)  # They would be those of the whole conversation.
-    return found
-
-
-def _at(fields: dict[str, Any], path: str) -> Any:
-    """Look up a field by its name, or by a dotted path such as request.texts.0."""
-    if field_name(path) in fields:
-        return fields[field_name(path)]
-    value: Any = fields
-    for key in path.split("."):
-        value = unpacked(value)
-        children = dict(enumerate(value)) if isinstance(value, list) else value
-        value = _named(children).get(field_name(key)) if isinstance(children, dict) else None
-    return value
-
-
-def _above(fields: dict[str, Any], path: str) -> dict[str, Any]:
-    """Collect the fields of the objects that a dotted path leads through."""
-    keys = path.split(".")
-    found: dict[str, Any] = {}
-    for count in range(1, len(keys)):
-        if isinstance(parent := unpacked(_at(fields, ".".join(keys[:count]))), dict):
-            found |= _named(parent)
-    return found
-
-
-def _content(found: dict[str, Any], fields: dict[str, Any], is_request: bool) -> Content:
-    kind = next((name for name in (*_PROMPTS, "input") if name in found), None)
+def _request(found: Found) -> Content:
+    """Build a row's conversation, without the reply that it may hold in a field of its own."""
+    kind, ours, fields = found.kind, found.ours, found.all
     if kind is None or (kind == "input" and "context" in fields and "input" not in fields):
         if "custom_id" in fields:
             raise BadRow("a response without its request")
         names = ", ".join(repr(name[:30]) for name in itertools.islice(fields, 8))
         fix = f"Its fields are {names}. Set data.fields.prompt=<name> (eval.fields.prompt for eval.path)."
         raise BadRow("no prompt field, or an empty one", fix)
-    value = unpacked(found[kind])
-    if kind in ("prompt", "input") and isinstance(found[kind], str) and not _is_messages(value):
-        value = found[kind]  # A prompt may well be JSON.
+    value = unpacked(ours[kind])
+    if isinstance(value, str) and _BEGINS_AS_MESSAGES.match(value) and not re.search(r"[\]}]\s+\w", value):
+        raise BadRow("a list of messages that does not parse", "A spreadsheet may have cut the cell. Use JSONL.")
+    if kind in ("prompt", "input") and isinstance(ours[kind], str) and not holds_messages(value):
+        value = ours[kind]  # A prompt may well be JSON.
     if kind == "prompt_ids" or (isinstance(value, list) and value and isinstance(value[0], int)):
-        return _token_turns(value, found)
-    raw = kind == "prompt" and "prompt" in fields and (is_request or is_completion(found.get("reply")))
-    chat = replace(_chat(kind, value, found, fields), raw=raw)
-    if chat.raw and chat.pending:
+        return _token_turns(value, ours)
+    raw = kind == "prompt" and "prompt" in fields and (found.is_request or is_completion(ours.get("reply")))
+    chat = _chat(kind, value, ours, fields)
+    raw = fields.get("_raw", raw) and not holds_messages(value)
+    if raw and chat.pending:
         raise BadRow("a completion request with several prompts", "Give each a row of its own.")
-    messages = list(chat.messages)
-    if "system" in found and not any(message["role"] in ("system", "developer") for message in messages):
-        messages.insert(0, _said("system", found["system"]))
-    if messages and messages[-1]["role"] == "assistant":
-        if is_request and "reply" in found:  # A prefill: neither it nor the response is a whole reply.
-            messages.pop()
-    elif "reply" in found and not chat.pending:
-        messages += logged_reply(found["reply"], fields, is_request)
+    messages = [*_system(ours.get("system"), chat.messages), *chat.messages]
+    if messages and MISSING in fields:
+        messages[0] = messages[0] | {MISSING: fields[MISSING]}
+    return Chat(messages, chat.pending, tools_of(ours.get("tools")), _template_arguments(fields), raw)
+
+
+def _answered(chat: Chat, found: Found) -> Chat:
+    """Add the row's reply to its chat. Raise `BadRow` if it logs a response that gives none."""
+    messages, reply = chat.messages, found.ours.get("reply")
+    if not messages or messages[-1]["role"] != "assistant":
+        added = [] if reply is None or chat.pending else read_reply(reply, found.all, found.is_request)
+        return replace(chat, messages=[*messages, *added])
+    if reply is not None and (found.is_request or is_response(reply)):  # A prefill: neither part is a whole reply.
+        return replace(chat, messages=messages[:-1])
+    return replace(chat, messages=[*messages[:-1], messages[-1] | {CUT_OFF: True}]) if is_cut_off(found.all) else chat
+
+
+def _system(value: Any, messages: list[Message]) -> list[Message]:
+    """Convert the system text that stands beside the messages, unless they repeat it."""
+    if value is None:
+        return []
+    added = messages_of(value) if isinstance(value, list) and holds_messages(value) else [_said("system", value)]
+    present = {message["content"].strip() for message in messages if message["role"] in ("system", "developer")}
+    return [message for message in added if message["content"].strip() not in present]
+
+
+def _template_arguments(fields: dict[str, Any]) -> dict[str, Any]:
     options = unpacked(fields.get("chat_template_kwargs") or {})
     if not isinstance(options, dict) or _RENDERER_OPTIONS & options.keys():
         raise BadRow("chat_template_kwargs is not an object of template arguments")
-    options = {key: _flag(fields[key]) for key in ("reasoning_effort", "enable_thinking") if key in fields} | options
-    chat = replace(chat, messages=messages, tools=tools_of(found.get("tools")), options=options)
-    if not chat.openings or not any(m["role"] == "user" and m["content"].strip() for m in messages):
-        raise BadRow("empty prompt")
-    return chat
+    return {key: _flag(fields[key]) for key in ("reasoning_effort", "enable_thinking") if key in fields} | options
+
+
+def _sampling(fields: dict[str, Any]) -> dict[str, float]:
+    found = {}
+    for name in fields.keys() & SAMPLING:
+        with suppress(TypeError, ValueError, OverflowError):  # A table holds numbers as text.
+            found[name] = float(fields[name])
+    return {name: value for name, value in found.items() if math.isfinite(value)}
 
 
 def _flag(value: Any) -> Any:
@@ -157,19 +123,22 @@ def _chat(kind: str, value: Any, found: dict[str, Any], fields: dict[str, Any]) 
     if isinstance(value, list):
         if value and kind != "messages" and all(isinstance(turn, str) for turn in value):
             return Chat([_said("user", value[0])], tuple(value[1:]))
-        return Chat([message_of(message) for message in value])
-    if kind in ("messages", "turns") or isinstance(value, dict):
+        return Chat(messages_of(value))
+    if isinstance(value, dict) and holds_messages([value]):
+        return Chat(messages_of([value]))
+    if isinstance(value, dict) and not all(str(key).isdigit() for key in value):
+        fix = f"Give the prompt's path, as in data.fields.prompt={kind}.{str(next(iter(value)))[:30]}."
+        raise BadRow(f"{kind} is an object with no messages in it", fix)
+    if isinstance(value, dict):
         raise BadRow(f"{kind} has the wrong type", 'From pandas, save it with orient="records".')
+    if kind in ("messages", "turns"):
+        raise BadRow(f"{kind} is not a list", "If it holds the prompt's text, name it in data.fields.prompt.")
     context = found.get("input", []) if kind == "prompt" else []
     parts = [value, *(context if isinstance(context, list) else [context])]
     if isinstance(context, list) and all(isinstance(part, int) for part in context) and "input" not in fields:
         parts = [value]  # Ollama's context is token ids.
     text = "\n\n".join(as_json(part) if isinstance(part, dict) else text_of(part) for part in parts)
     return Chat([*_history(fields), _said("user", text)])
-
-
-def _is_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(m, dict) and "role" in m for m in value)
 
 
 def _said(role: str, content: Any) -> Message:
@@ -183,10 +152,8 @@ def _history(fields: dict[str, Any]) -> list[Message]:
         isinstance(p, dict) or (isinstance(p, list) and len(p) == 2) for p in pairs
     ):
         raise BadRow("history is not a list of pairs or messages")
-    messages: list[Message] = []
-    for pair in pairs:
-        messages += [message_of(pair)] if isinstance(pair, dict) else map(_said, ("user", "assistant"), pair)
-    return messages
+    entries = ([pair] if isinstance(pair, dict) else map(_said, ("user", "assistant"), pair) for pair in pairs)
+    return messages_of(itertools.chain(*entries))
 
 
 def _token_turns(tokens: Any, found: dict[str, Any]) -> tuple[Turn, ...]:

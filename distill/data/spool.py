@@ -6,7 +6,11 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeVar, overload
+
+from distill.files import writing
 
 T = TypeVar("T")
 
@@ -40,17 +44,23 @@ class Spool(Lazy[T]):
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file, self._ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # Not the buffer, whose flush would fail again on a full disk.
         for item in items:
             self.append(item)
 
     def append(self, item: T) -> None:
-        self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+        with _room():
+            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def _get(self, index: int) -> T:
-        self._file.flush()
+        with _room():
+            self._file.flush()
         start, end = self._ends[index : index + 2]
         return pickle.loads(os.pread(self._file.fileno(), end - start, start))
+
+
+def _room() -> AbstractContextManager[None]:
+    return writing(Path(tempfile.gettempdir()), "Free some space there, or set TMPDIR to another folder.")

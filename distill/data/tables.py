@@ -10,10 +10,11 @@ from typing import NamedTuple, TextIO
 
 from distill import log, require
 from distill.data import rows
-from distill.data.json_rows import bounded_lines
+from distill.data.lines import Lines, text_lines
 from distill.data.rows import BadRow, Rows, field_name
 
 HEADER_LINES = 20
+_TITLE_LINES = 3
 _ONE_COLUMN = "\x1f"  # With one column, a comma in the text may come unquoted.
 
 
@@ -43,9 +44,17 @@ def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
     return max(found, key=lambda item: item[0])[1] if found else None
 
 
+def is_tab_table(head: str, header: Header) -> bool:
+    """Return whether plain text is a table, rather than prompts among which a line happens to look like a header."""
+    lines = head.split("\n")
+    above, below = (list(filter(str.strip, part)) for part in (lines[: header.line - 1], lines[header.line :]))
+    is_continued = header.delimiter == "\t" and bool(below) and "\t" in below[0]
+    return is_continued and len(above) <= _TITLE_LINES
+
+
 def _names(line: str, delimiter: str) -> list[str]:
     with suppress(csv.Error):
-        return [field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter), [])]
+        return [field_name(cell) for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     return []
 
 
@@ -53,9 +62,12 @@ def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collectio
     names = header.names
     twice = [field for field in prompt_fields if names.count(field) > 1]
     require(not twice, f"{name}:{header.line}: two columns are called {', '.join(twice)}. Rename one.")
-    if header.line > 1:
-        log.info("%s: line %d is taken as the header.", name, header.line)
-    for number, cells, whole in _records(itertools.islice(bounded_lines(file), header.line, None), header.delimiter):
+    *above, (_, title) = itertools.islice(lines := text_lines(file, name), header.line)
+    if skipped := [number for number, line in above if str(line).strip(f" \n{header.delimiter}")]:
+        count = len(skipped)
+        log.warning("Warning: %s:%d is taken as the header. Lines above it, not read: %d.", name, header.line, count)
+    is_spaced = header.delimiter != "\t" and f"{header.delimiter} " in str(title)
+    for number, cells, whole in _records(lines, header, is_spaced, name):
         if isinstance(cells, BadRow):
             yield number, cells
         elif cells == ["```"]:  # The end of a table copied from a chat.
@@ -69,7 +81,7 @@ def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collectio
 
 
 def _records(
-    lines: Iterator[tuple[int, str | BadRow]], delimiter: str
+    lines: Lines, header: Header, is_spaced: bool, name: str
 ) -> Iterator[tuple[int, list[str] | BadRow, bool]]:
     """Yield each record's line number, its cells, and whether its line ends. A stray quote costs only that line."""
     again: deque[tuple[int, str | BadRow]] = deque()
@@ -82,17 +94,35 @@ def _records(
                 raise csv.Error
             yield item[1]
 
+    def read(skips_spaces: bool) -> list[str] | None:
+        again.extendleft(reversed(taken))
+        taken.clear()
+        return next(csv.reader(feed(), delimiter=header.delimiter, strict=True, skipinitialspace=skips_spaces), None)
+
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, strict=True):
-                yield taken[0][0], cells, str(taken[-1][1]).endswith("\n")
-                taken.clear()
-            return
+            cells = read(is_spaced)
+            if cells and header.delimiter not in ("\t", _ONE_COLUMN) and any(re.match(' +"', cell) for cell in cells):
+                cells = read(skips_spaces=True)  # A space before a quote hides the quote.
+            if cells is None:
+                return
+            if len(taken) > 1 and _are_rows([str(line) for _, line in taken], header):
+                log.warning("Warning: %s:%d has a stray quote. The lines after it are read as rows.", name, taken[0][0])
+                raise csv.Error
+            yield taken[0][0], cells, str(taken[-1][1]).endswith("\n")
         except csv.Error:
             (number, line), *later = taken
             again.extendleft(reversed(later))
-            taken.clear()
-            if isinstance(line, str) and delimiter == "\t":  # Many tools write TSV with no quoting at all.
+            if isinstance(line, str) and header.delimiter == "\t":  # Many tools write TSV with no quoting at all.
                 yield number, line.removesuffix("\n").split("\t"), line.endswith("\n")
             else:
                 yield number, line if isinstance(line, BadRow) else BadRow("a quote is not closed"), True
+        taken.clear()
+
+
+def _are_rows(lines: list[str], header: Header) -> bool:
+    """Return whether the lines of one quoted cell look like whole rows. Prose has commas, so CSV also needs ids."""
+    split = [line.split(header.delimiter) for line in lines if line.strip()]
+    if header.delimiter == "\t":
+        return all(len(cells) == len(header.names) and cells[0].strip() for cells in split)
+    return all(len(cells) >= len(header.names) > 1 and cells[0].isdigit() for cells in split)

@@ -1,17 +1,18 @@
 """Reads and writes a draft's files: config.json beside safetensors. An option that is not implemented is refused."""
 
+import pickle
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 from transformers import LlamaConfig, Qwen3Config
 
-from distill import UserError, first_line, read_json, require, write_json
+from distill import UserError, read_json, require, write_json
+from distill.checksums import FORMAT_VERSION, find_damage, save_weights
 from distill.targets import Pretrained
 
 DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
@@ -26,7 +27,7 @@ _HARMLESS = {
     *("target_model_name_or_path", "target_model_type", "draft_num_hidden_layers", "pretraining_tp"),
     *("max_window_layers", "layer_types", "sliding_window", "use_sliding_window", "partial_rotary_factor"),
     *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation"),
-    *("confidence_head_alpha", "parallel_draft_heads_num_layers"),
+    *("confidence_head_alpha", "parallel_draft_heads_num_layers", "truncated_vocab_size", "decoder_sparse_step"),
 }
 # Other trainers' options, each with the value that matches what we compute.
 _NEUTRAL = {
@@ -49,7 +50,7 @@ def save_flat(
     settings = {key: value for key, value in config.to_diff_dict().items() if value or key != "sliding_window"}
     write_json(folder / "config.json", settings | legacy | {"dtype": name, "torch_dtype": name} | fields)
     stored = {k: v.detach().to("cpu", dtype if v.is_floating_point() else v.dtype) for k, v in tensors.items()}
-    save_file({k: v.contiguous() for k, v in stored.items()}, folder / "model.safetensors", metadata={"format": "pt"})
+    save_weights(folder / "model.safetensors", {name: tensor.contiguous() for name, tensor in stored.items()})
 
 
 def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
@@ -60,24 +61,40 @@ def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
 
 
 def weight_files(source: Pretrained) -> list[Path]:
-    index = source.file("model.safetensors.index.json")
-    names = sorted(set(read_json(index)["weight_map"].values())) if index else ["model.safetensors"]
-    paths = [source.file(name) if Path(name).name == name else None for name in names]
-    for name, path in zip(names, paths, strict=True):
-        reason = "Other formats than safetensors are not loaded, since they can run code."
-        fix = "Convert a .bin that you trust with safetensors.torch.save_file(torch.load(...), ...)."
-        require(path, f"{source.name} holds no {name}. {reason} {fix}")
-    return list(filter(None, paths))
+    """Return the files of a draft's weights: safetensors, or else the pytorch_model.bin of the EAGLE authors."""
+    paths = source.weight_files()
+    require(paths, f"{source.name} holds no model.safetensors or pytorch_model.bin.")
+    return paths
+
+
+def require_whole(source: Pretrained) -> None:
+    """Refuse a draft whose weights are damaged, as far as their files can tell."""
+    for path in (path for path in source.weight_files() if path.suffix == ".safetensors"):
+        if reason := find_damage(path, FORMAT_VERSION, needs_checksum=False):
+            fix = "Copy or download it again. In a run's best/, repeating the training command restores it."
+            raise UserError(f"{path} is damaged ({reason}). {fix}")
 
 
 def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:
+    require_whole(source)
     for path in weight_files(source):
-        try:
-            with safe_open(path, "pt") as file:
-                names = file.keys()
-                yield from ((name, file.get_tensor(name)) for name in names)
-        except SafetensorError as error:
-            raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from error
+        if path.suffix == ".bin":
+            yield from _unpickled(path).items()
+            continue
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            yield from ((name, file.get_tensor(name)) for name in names)
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    """Read a file of torch.save with `weights_only`, which runs none of the code that such a file can hold."""
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
+        tensors = None
+    is_plain = isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())
+    require(is_plain, f"{path} is damaged, or holds more than tensors. Copy or download it again.")
+    return {name: tensor.clone() for name, tensor in tensors.items()}  # Safetensors cannot save shared memory.
 
 
 def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
@@ -127,6 +144,8 @@ def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: C
         **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
         "sliding layers with no sliding_window": SLIDING in kinds and not window,
         **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
+        "a truncated_vocab_size other than its draft_vocab_size": fields.get("truncated_vocab_size")
+        not in (None, fields.get("draft_vocab_size") or fields.get("vocab_size")),
         "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
         "multimodal RoPE": rope.get("mrope_section"),
         "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),

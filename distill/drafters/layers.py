@@ -9,6 +9,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 
 from distill import require
 from distill.targets import Pretrained, decoder_layers
+from distill.targets.pretrained import attention_sizes, layer_configs
 
 Rope = tuple[Tensor, Tensor]
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
@@ -30,13 +31,14 @@ def decoder_settings(target: Any) -> dict[str, Any]:
     rope.pop("partial_rotary_factor", None)  # The engines' drafts rotate whole heads.
     if rope.get("rope_type") not in ("linear", "llama3", "yarn"):  # The other kinds change with the length.
         rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
-    heads = target.num_attention_heads
+    first = layer_configs(target)[0]
+    heads, kv_heads, dim = attention_sizes(first)
     return {
         "hidden_size": target.hidden_size,
-        "intermediate_size": getattr(target, "intermediate_size", None) or 4 * target.hidden_size,
+        "intermediate_size": getattr(first, "intermediate_size", None) or 4 * target.hidden_size,
         "num_attention_heads": heads,
-        "num_key_value_heads": getattr(target, "num_key_value_heads", None) or heads,
-        "head_dim": getattr(target, "head_dim", None) or target.hidden_size // heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": dim,
         "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
         "max_position_embeddings": target.max_position_embeddings,
         "rope_parameters": rope,

@@ -10,7 +10,7 @@ from typing import Any
 
 from distill import UserError
 from distill.drafters.base import Drafter, Proposer
-from distill.drafters.checkpoint import open_draft, weight_files
+from distill.drafters.checkpoint import open_draft, require_whole, weight_files
 from distill.drafters.lookup import Lookup
 from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
@@ -55,6 +55,7 @@ def load_draft(name: str, target: Target) -> Proposer:
     if name == LOOKUP:
         return Lookup()
     family, source = locate(name)
+    require_whole(source)
     return family.load(source, target).prepare_for_inference()
 
 
@@ -70,7 +71,7 @@ def planned_traits(recipe: Recipe, target: Pretrained) -> Traits:
 
 
 def require_fitting(name: str, target: Pretrained) -> None:
-    """Refuse a draft whose config does not fit the target, or that has no safetensors, before the target loads."""
+    """Refuse a draft whose config does not fit the target, or that has no weights, before the target loads."""
     if saved_traits(name, target).layout:
         weight_files(locate(name)[1])
 
@@ -78,4 +79,5 @@ def require_fitting(name: str, target: Pretrained) -> None:
 def require_loadable(name: str, target: Pretrained) -> None:
     """Check that a draft has exactly the tensors of its architecture. The target's weights are not read."""
     family, source = locate(name)
+    require_whole(source)
     family.load(source, Target.outline(target))

@@ -33,6 +33,14 @@ class Deployment:
     dtype: str = "bfloat16"
     format: str = "native"
     folder: Path = Path()  # Where the draft's files are now.
+    samples: bool = False  # The draft was measured with sampling.
+    verifies_blocks: bool = False
+
+    @property
+    def short_context(self) -> int | None:
+        """Return the draft's context length, if it is shorter than the target's."""
+        context: int | None = getattr(self.draft.config, "max_position_embeddings", None)
+        return context if context and context < self.target.context_length else None
 
     def model_flags(self) -> list[str]:
         """Return the flags for the precision and the target's version, which several engines spell alike."""
@@ -65,6 +73,18 @@ class Engine(ABC):
     def ignored(self, draft: Traits, target: Pretrained) -> Rules:
         """List what this engine ignores in a draft of any family."""
         return {}
+
+    def verifies_blocks(self, draft: Traits) -> bool:
+        """Return whether this engine has block verification for the draft's family."""
+        return False
+
+    def samples_drafts(self, draft: Traits) -> bool:
+        """Return whether this engine can draw the draft's tokens from its distribution, as our loop does."""
+        return False
+
+    def notes(self, deployment: Deployment) -> Iterator[str]:
+        """Yield what a reader of the commands should know."""
+        yield from ()
 
     def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
         """Yield what a user should know before training a draft for this engine."""
@@ -102,10 +122,11 @@ class Engine(ABC):
         require(not found.refused, f"serve.engine is {self.name}, which cannot serve {'; nor '.join(found.refused)}.")
         for warning in self.warnings(draft, target):
             log.warning("Warning: %s", warning)
+        decoding = {**decoding, "eval.block_verification": False} if self.verifies_blocks(draft) else decoding
         own_trees = self.grows_trees and not draft.parallel
         for text in (*found.ignored, *(key for key, used in decoding.items() if used)):
             text += ", and grows trees by its own rule" * (own_trees and text.endswith("tree_nodes"))
             log.warning("Warning: %s ignores %s. Its accept length will differ from the report's.", self.name, text)
-        if self.server and not sampling.greedy:
+        if self.server and not sampling.greedy and not self.samples_drafts(draft):
             effect = "which changes the accept length. Check with eval.engine."
             log.warning("Warning: %s may draft greedily when it samples, %s", self.name, effect)

@@ -1,9 +1,15 @@
 """Talks to an inference server over HTTP."""
 
 import json
+import math
 import os
+import random
 import re
+import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing import TimeoutError as StillWaiting
 from multiprocessing.pool import ThreadPool
@@ -11,13 +17,16 @@ from typing import Any, Protocol, TypeVar
 
 import urllib3
 
-from distill import UserError, first_line, require
+from distill import UserError, first_line, log, require
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _PASSING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
 _BACKOFF = 1.0  # Seconds, doubled with each retry.
+_LONGEST_PAUSE = 60.0  # Seconds between two tries, whatever Retry-After says.
+_QUIET_SECONDS = 30.0  # A wait that is longer is shown, and each cause of a retry at most this often.
+_MAX_BYTES = 1 << 26
 
 
 class ServerSettings(Protocol):
@@ -33,12 +42,20 @@ class Refused(UserError):
     """The server will not serve this request, though it may serve others."""
 
 
-class _Retry(urllib3.Retry):
-    def parse_retry_after(self, retry_after: str) -> float:
-        """Parse Retry-After, allowing the non-standard fractions that servers send. Return 0 if it is unreadable."""
-        with suppress(urllib3.exceptions.InvalidHeader):
-            return super().parse_retry_after(retry_after)
-        return float(retry_after) if re.fullmatch(r"\d{1,4}\.\d+", retry_after.strip()) else 0.0
+class Unusable(UserError):
+    """The server reports success, and its answer cannot be used. `kind` is the cause under which it is counted."""
+
+    def __init__(self, kind: str, message: str = "") -> None:
+        super().__init__(message or kind)
+        self.kind = kind
+
+
+class _Passing(UserError):
+    """The server is down or busy, which may pass."""
+
+    def __init__(self, kind: str, message: str = "", retry_after: float = 0.0) -> None:
+        super().__init__(message or kind)
+        self.kind, self.retry_after = kind, retry_after
 
 
 class Client:
@@ -49,36 +66,101 @@ class Client:
         self._key = os.environ.get(config.key_variable, "").strip()
         is_plain = self._key.isascii() and self._key.isprintable()
         require(is_plain, f"${config.key_variable} holds characters that no key has.")
-        backoff: dict[str, Any] = {"backoff_factor": _BACKOFF, "backoff_jitter": _BACKOFF}
-        retries = _Retry(
-            config.retries, allowed_methods=None, status_forcelist=_PASSING, raise_on_status=False, **backoff
-        )
         timeout = urllib3.Timeout(connect=min(10, config.timeout), read=config.timeout)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._pool = urllib3.PoolManager(headers=headers, maxsize=1024, retries=retries, timeout=timeout)
+        self._pool = urllib3.PoolManager(headers=headers, maxsize=1024, retries=False, timeout=timeout)
+        self.retried = Counter[str]()  # By cause.
+        self._lock, self._shown = threading.Lock(), dict[str, float]()
 
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
-        url = self.root + path
-        try:  # A redirect would send the prompts somewhere that the user did not name.
-            response = self._pool.request("GET" if body is None else "POST", url, json=body, redirect=False)
-        except urllib3.exceptions.HTTPError as error:
-            cause = self._hidden(first_line(getattr(error, "reason", None) or error))
-            fix = "Is the server up? For a slow one, raise server.timeout."
-            raise UserError(f"{url} does not answer ({cause}). {fix}") from None
-        text = response.data.decode(errors="replace")
-        if response.status == 200:
-            return text
-        fix = f" Put its key in ${self.config.key_variable}." if response.status in (401, 403) else ""
-        kind = Refused if response.status in (400, 413, 422) else UserError
-        raise kind(f"{url} answered {response.status}: {self._hidden(' '.join(text.split()))[:300]!r}.{fix}")
+        return self._with_retries(lambda: self._within_timeout(path, body, _MAX_BYTES))
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        try:
-            value = json.loads(self.text(path, body))
-        except ValueError:
-            value = None
-        require(isinstance(value, dict), f"{self.root}{path} did not answer with a JSON object. Check the URL.")
-        return value
+        return self.checked(path, body, lambda value: value)
+
+    def checked(
+        self, path: str, body: dict[str, Any] | None, read: Callable[[dict[str, Any]], R], max_bytes: int = _MAX_BYTES
+    ) -> R:
+        """Return what `read` makes of the JSON answer. The request is tried again if `read` raises `Unusable`."""
+
+        def attempt() -> R:
+            try:
+                value = json.loads(self._within_timeout(path, body, max_bytes))
+            except (ValueError, RecursionError):
+                value = None
+            if not isinstance(value, dict):
+                raise Unusable("malformed", f"{self.root}{path} did not answer with a JSON object. Check the URL.")
+            return read(value)
+
+        return self._with_retries(attempt)
+
+    def quoted(self, text: str) -> str:
+        """Return the start of a server's text for a message, without the key."""
+        return repr(self._hidden(" ".join(text.split()))[:300])
+
+    def _with_retries(self, attempt: Callable[[], R]) -> R:
+        for number in range(self.config.retries):
+            try:
+                return attempt()
+            except (_Passing, Unusable) as fault:
+                pause = _BACKOFF * (2 ** min(number, 10) + random.random())
+                # A server that answers at once is not overloaded.
+                pause = min(_LONGEST_PAUSE, fault.retry_after or pause if isinstance(fault, _Passing) else pause / 16)
+                with self._lock:
+                    self.retried[fault.kind] += 1
+                self._show(fault.kind, f"Retrying in {pause:.1f} s ({number + 1} of {self.config.retries}): {fault}")
+                time.sleep(pause)
+        return attempt()
+
+    def _within_timeout(self, path: str, body: dict[str, Any] | None, max_bytes: int) -> str:
+        """Make one request. It runs in a thread, since a socket's time-out restarts with each byte that drips in."""
+        url, began, answer = self.root + path, time.monotonic(), Future[str]()
+        deadline = began + self.config.timeout
+
+        def work() -> None:
+            try:
+                answer.set_result(self._request(url, body, max_bytes, deadline))
+            except Exception as error:  # The waiting thread raises it.
+                answer.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        while not wait([answer], min(_QUIET_SECONDS, deadline - time.monotonic())).done:
+            if time.monotonic() >= deadline:
+                raise self._silent(url, f"no whole answer in {self.config.timeout:g} s")
+            waited = f"{time.monotonic() - began:.0f} s of the {self.config.timeout:g} that server.timeout allows"
+            self._show("waiting", f"Waiting for {url}: {waited}.")
+        return answer.result()
+
+    def _request(self, url: str, body: dict[str, Any] | None, max_bytes: int, deadline: float) -> str:
+        method, data = "GET" if body is None else "POST", bytearray()
+        try:  # A redirect would send the prompts somewhere that the user did not name.
+            response = self._pool.request(method, url, json=body, redirect=False, preload_content=False)
+            while chunk := response.read1(1 << 16):
+                data += chunk
+                if len(data) > max_bytes or time.monotonic() > deadline:
+                    response.close()
+                    too_long = Unusable("too long", f"{url} sent more than {max_bytes:,} bytes.")
+                    raise too_long if len(data) > max_bytes else self._silent(url, "its answer is too slow")
+        except urllib3.exceptions.HTTPError as error:
+            raise self._silent(url, self._hidden(first_line(error))) from None
+        text, status = data.decode(errors="replace"), response.status
+        if status == 200:
+            return text
+        fix = f" Put its key in ${self.config.key_variable}." if status in (401, 403) else ""
+        message = f"{url} answered {status}: {self.quoted(text)}.{fix}"
+        if status in _PASSING:
+            raise _Passing(f"status {status}", message, _seconds(response.headers.get("Retry-After", "")))
+        raise (Refused if status in (400, 413, 422) else UserError)(message)
+
+    def _silent(self, url: str, cause: str) -> _Passing:
+        fix = "Is the server up? For a slow one, raise server.timeout."
+        return _Passing("no answer", f"{url} does not answer ({cause}). {fix}")
+
+    def _show(self, kind: str, message: str) -> None:
+        with self._lock:
+            if time.monotonic() - self._shown.get(kind, -math.inf) >= _QUIET_SECONDS:
+                self._shown[kind] = time.monotonic()
+                log.warning("%s", message)
 
     def models(self) -> list[dict[str, Any]]:
         listed = self.json("/v1/models").get("data")
@@ -94,6 +176,13 @@ class Client:
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "<key>") if self._key else text
+
+
+def _seconds(retry_after: str) -> float:
+    """Parse Retry-After, allowing the non-standard fractions that servers send. Return 0 if it is unreadable."""
+    with suppress(urllib3.exceptions.InvalidHeader):
+        return urllib3.Retry().parse_retry_after(retry_after)
+    return float(retry_after) if re.fullmatch(r"\d{1,4}\.\d+", retry_after.strip()) else 0.0
 
 
 def concurrently(

@@ -17,7 +17,7 @@ from distill.targets import Pretrained
 
 
 class LlamaCppServer(Server):
-    owner = "llamacpp"
+    owner, slots_flag = "llamacpp", "-np"
 
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
         body = {"prompt": prompt, "n_predict": self.max_new_tokens, "seed": seed, **vars(self.sampling)}
@@ -63,6 +63,12 @@ class LlamaCpp(Engine):
         decoder = draft.config or Qwen3Config(**decoder_settings(target.config))
         if not (decoder.model_type in GGUF_MODELS and has_gguf_rope(decoder)):
             yield "train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
+
+    def notes(self, deployment: Deployment) -> Iterator[str]:
+        if deployment.draft.standalone:
+            yield "It needs build b9222 or later."
+        else:
+            yield "It needs a build from commit f5e6915 or later. Build b9222, which conda-forge has, cannot load it."
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
         """Return the export or the download that gives the GGUF files, followed by the server's command."""

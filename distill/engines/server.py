@@ -51,6 +51,7 @@ class Server(ABC):
     """Sends requests to a running engine. A subclass knows its HTTP interface and its counters."""
 
     owner: ClassVar[str]  # What the engine calls itself in /v1/models.
+    slots_flag: ClassVar[str] = "limit on requests"
 
     client: Client
     sampling: Sampling

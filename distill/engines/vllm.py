@@ -4,12 +4,13 @@ import json
 import shlex
 import time
 import uuid
+from collections.abc import Iterator
 
 from distill import Prompt, require
-from distill.drafters import Rules, Traits
+from distill.drafters import Traits
 from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
 from distill.engines.server import Counters, Server
-from distill.targets import Pretrained
+from distill.sampling import NO_PENALTIES
 
 _SETTLE_SECONDS = 5
 
@@ -19,7 +20,7 @@ class VllmServer(Server):
     _model = ""
 
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
-        body = vars(self.sampling) | {"top_k": self.sampling.top_k or -1, "min_p": 0, "repetition_penalty": 1}
+        body = vars(self.sampling) | {"top_k": self.sampling.top_k or -1, "min_p": 0} | NO_PENALTIES
         body |= {"model": self._model, "prompt": prompt, "max_tokens": self.max_new_tokens, "return_token_ids": True}
         body["cache_salt"] = uuid.uuid4().hex  # So that no prefill comes from its cache.
         body |= {} if self.sampling.greedy else {"seed": seed}
@@ -50,14 +51,27 @@ class Vllm(Engine):
     formats, server = ("native", "speculators"), VllmServer
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return (*OPEN_TARGETS, "qwen2", "phi3", "granite", "deepseek_v3"), (*CLOSED_TARGETS, "gemma3_text")
+        # OLMo 2 is in neither list: vLLM runs it by its transformers backend, whose taps have not been tried.
+        closed = (kind for kind in (*CLOSED_TARGETS, "gemma3_text") if kind != "olmo2")
+        return (*OPEN_TARGETS, "qwen2", "phi3", "granite", "deepseek_v3"), tuple(closed)
 
-    def ignored(self, draft: Traits, target: Pretrained) -> Rules:
-        is_short = getattr(draft.config, "max_position_embeddings", 1 << 30) < target.context_length
-        return {"a draft past its own context, which is shorter than the target's": is_short}
+    def samples_drafts(self, draft: Traits) -> bool:
+        return True
+
+    def verifies_blocks(self, draft: Traits) -> bool:
+        return True
+
+    def notes(self, deployment: Deployment) -> Iterator[str]:
+        if deployment.short_context:
+            yield "Keep --max-model-len: vLLM can crash past the draft's context, which is shorter than the target's."
+        if deployment.verifies_blocks:
+            yield "Block verification needs vLLM's default GPU runner."
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
         method, depth = self.method(deployment.draft), deployment.depth
-        settings = json.dumps({"method": method, "model": deployment.place, "num_speculative_tokens": depth})
-        flags = [*deployment.model_flags(), "--speculative-config", settings]
+        settings = {"method": method, "model": deployment.place, "num_speculative_tokens": depth}
+        settings |= {"draft_sample_method": "probabilistic"} if deployment.samples else {}
+        settings |= {"rejection_sample_method": "block"} if deployment.verifies_blocks else {}
+        flags = [*deployment.model_flags(), "--speculative-config", json.dumps(settings)]
+        flags += ["--max-model-len", str(deployment.short_context)] if deployment.short_context else []
         return "bash", shlex.join(["vllm", "serve", deployment.target.name, *flags])

@@ -46,8 +46,16 @@ def tokenizer_metadata(target: Pretrained, size: int) -> dict[str, Any]:
             fix = "Serve a target from its converter."
             log.warning("Warning: llama.cpp may cut text otherwise than %s. %s", target.name, fix)
     else:
-        fields["scores"] = [-float(index) for index in range(size)]  # Tokens are numbered in the order of merging.
+        fields["scores"] = _scores(fields["tokens"], model["merges"])
     template = tokenizer.chat_template
     template = template.get("default") if isinstance(template, dict) else template
     metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | {"tokenizer.chat_template": template}
     return {key: value for key, value in metadata.items() if value is not None}
+
+
+def _scores(tokens: list[str], merges: list[Any]) -> list[float]:
+    """Score tokens by the order of merging, which llama.cpp follows. Runs of spaces have low ids, yet merge last."""
+    ranks: dict[str, int] = {}
+    for rank, merge in enumerate(merges):
+        ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), rank)
+    return [-float(ranks.get(token, len(merges))) for token in tokens]

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from distill import require, write_json
+from distill.checksums import save_weights
 from distill.drafters import Traits, saved_traits, vocabulary_maps
 from distill.drafters.checkpoint import NESTED, read_tensors, save_flat, weight_files
 from distill.targets import Pretrained
@@ -66,5 +66,5 @@ def write_speculators(folder: Path, source: Pretrained, draft: Traits, target: P
     }
     write_json(folder / "config.json", config)
     maps = vocabulary_maps(vocabulary, size) if draft.reduced else {}
-    save_file(tensors | maps, folder / "model.safetensors", metadata={"format": "pt"})
+    save_weights(folder / "model.safetensors", tensors | maps)
     require_reads_back(folder, draft, target, tensors, vocabulary)

@@ -1,5 +1,6 @@
 """Locks a run's folder, and records there the settings and weights that the run began with."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from distill.job import ranks
 
 SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
+_DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
     *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
     *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
@@ -49,6 +51,13 @@ def _require_ours(folder: Path) -> None:
     with suppress(UserError):
         if {"format_version", "rejected"} <= read_json(folder / "data.json").keys():
             return
+    with suppress(OSError):  # A damaged data.json is written again.
+        start = (folder / "data.json").read_bytes().rstrip(b"\0")[: len(_DATA_START)]
+        if _DATA_START.startswith(start):
+            return
+    with suppress(UserError):
+        if read_settings(folder):
+            return
     taken = ", ".join(name for name in _WRITTEN if (folder / name).exists())
     require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
 
@@ -59,13 +68,21 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return record if {"settings", "weights", "config"} <= record.keys() else {}
 
 
-def write_settings(folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any]) -> None:
+def write_settings(folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any], **more: Any) -> None:
     """Record what a run begins with: the settings that identify it, a hash of the weights, and every key."""
     record = {"format_version": _FORMAT_VERSION, "settings": settings, "weights": weights, "config": config}
-    write_json(folder / SETTINGS_FILE, record)
+    write_json(folder / SETTINGS_FILE, record | more)
 
 
 def require_same_weights(folder: Path, fingerprint: str) -> None:
     """Refuse to continue a run whose target or starting draft has changed."""
     same = read_settings(folder).get("weights", fingerprint) == fingerprint
     require(same, f"{folder} holds a run on other weights of the target or the starting draft. Choose another run.dir.")
+
+
+def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield the whole rows of a metrics.jsonl. A node that dies can leave half a line, or zeros."""
+    for line in path.read_text(errors="replace").replace("\0", "\n").splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                yield row

@@ -126,6 +126,7 @@ def connect(shards: int, device: str, timeout_minutes: float) -> None:
         return
     require(":" not in device, f"Each rank takes its own GPU. Set runtime.device=auto, not {device}.")
     on_gpu = device != "cpu" and torch.cuda.is_available()
+    timeout = timedelta(minutes=timeout_minutes)
     if not dist.is_initialized():
         missing = ", ".join(name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ)
         require(not missing, f"WORLD_SIZE is {size}, but {missing} is unset. Use torchrun, or unset WORLD_SIZE.")
@@ -133,14 +134,14 @@ def connect(shards: int, device: str, timeout_minutes: float) -> None:
             local, found = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
             require(local < found, f"This node has {found} GPUs, and more ranks. Lower --nproc-per-node.")
             torch.cuda.set_device(local)
-        timeout = timedelta(minutes=timeout_minutes)
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)
         _groups.patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
         if on_gpu:  # NCCL connects on first use, which would be hours in, after the replies.
             dist.all_reduce(torch.zeros(1, device="cuda"))
-    layout, names = torch.arange(size).view(-1, shards), ("replica", "shard")
-    kind = "cuda" if on_gpu else "cpu"
-    _groups.shards = DeviceMesh(kind, layout, mesh_dim_names=names)["shard"] if shards > 1 else None
+    _groups.shards = None
+    if shards > 1:  # A mesh would make its own groups, with torch's default time-out.
+        own, _ = dist.new_subgroups(shards, timeout=timeout)
+        _groups.shards = DeviceMesh.from_group(own, "cuda" if on_gpu else "cpu", mesh_dim_names=("shard",))
 
 
 @contextmanager

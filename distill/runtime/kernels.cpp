@@ -11,11 +11,12 @@
 #include <immintrin.h>
 #endif
 
-using vec = float __attribute__((vector_size(32), aligned(4)));
+// typedef, because Clang ignores `aligned` in a `using` and then faults on unaligned rows.
+typedef float vec __attribute__((vector_size(32), aligned(4)));
 using ivec = int32_t __attribute__((vector_size(32)));
 using i64 = int64_t;
 #ifdef __AVX512F__
-using reg = float __attribute__((vector_size(64), aligned(4)));
+typedef float reg __attribute__((vector_size(64), aligned(4)));
 #else
 using reg = vec;
 #endif

@@ -16,10 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from distill import UserError, digest, file_digest, first_line, read_json, require
+from distill.sampling import NO_PENALTIES
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"),
+    *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
 
 
@@ -70,18 +71,44 @@ class Pretrained:
         has_one = source.file("tokenizer_config.json") or source.file("tokenizer.json")
         require(has_one, f"{self.name} holds no tokenizer. Save the model's tokenizer there.")
         with self._reading():
-            return AutoTokenizer.from_pretrained(source._location, **source._options)
+            tokenizer = AutoTokenizer.from_pretrained(source._location, **source._options)
+        if not tokenizer.chat_template and (path := source.file("chat_template.json")):  # Only processors read it.
+            tokenizer.chat_template = template_in(path)
+        return tokenizer
 
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
-        """Return the tokens that end a reply, taken from the generation config as in `generate`."""
-        model = self.base or self
-        fields = read_json(model.file("generation_config.json") or model.folder / "config.json")
-        stops = fields.get("eos_token_id", getattr(self.config, "eos_token_id", None))
+        """Return the tokens that end a reply: the generation config's, and the tokenizer's EOS, as in the engines."""
+        has_tokenizer = any(map(self._tokenizer_source.file, ("tokenizer_config.json", "tokenizer.json")))
+        own = self.tokenizer.eos_token_id if has_tokenizer else None
+        return self.declared_stop_tokens if own is None else self.declared_stop_tokens | {own}
+
+    @property
+    def declared_stop_tokens(self) -> frozenset[int]:
+        """Return the stop tokens that the generation config names. A fine-tune may leave its base model's there."""
+        stops = self.generation_defaults.get("eos_token_id", getattr(self.config, "eos_token_id", None))
         stops = {stops} if isinstance(stops, int) else set(stops or ())
         if self.base or not stops:  # A chat adapter on a base model ends its turns with its own tokenizer's token.
             stops.add(self.tokenizer.eos_token_id)
         return frozenset(stops - {None})
+
+    @cached_property
+    def generation_defaults(self) -> dict[str, Any]:
+        model = self.base or self
+        return read_json(model.file("generation_config.json") or model.folder / "config.json")
+
+    @property
+    def default_penalties(self) -> dict[str, float]:
+        """Return the penalties that an engine applies to a request that sets none. Draftsmith never applies any."""
+        defaults = self.generation_defaults
+        return {name: defaults[name] for name, off in NO_PENALTIES.items() if defaults.get(name) not in (None, off)}
+
+    @cached_property
+    def is_quantised(self) -> bool:
+        """Return whether the weights are quantised, which a wrapper's config or a file of ModelOpt's may say."""
+        model = self.base or self
+        marks = read_json(model.folder / "config.json").get("quantization_config"), model.file("hf_quant_config.json")
+        return any(marks) or bool(getattr(self.config, "quantization_config", None))
 
     @property
     def context_length(self) -> int:
@@ -112,14 +139,21 @@ class Pretrained:
     @cached_property
     def fingerprint(self) -> str:
         """Return a hash of the weights and configs, which does not depend on where they are stored."""
-        if self.base:
-            names = {"adapter_config.json", "adapter_model.safetensors"}
-        elif index := self.file("model.safetensors.index.json"):
-            names = {"config.json", *read_json(index)["weight_map"].values()}
-        else:
-            names = {"config.json", "model.safetensors"}
-        files = [path for name in names if (path := self.file(name))]
+        names = ("adapter_config.json", "adapter_model.safetensors") if self.base else ("config.json",)
+        files = [*filter(None, map(self.file, names)), *([] if self.base else self.weight_files())]
         return digest([sorted(map(file_digest, files)), self.base and self.base.fingerprint])
+
+    def weight_files(self) -> list[Path]:
+        """Return the files of the weights, or none. A pytorch_model.bin counts only if there are no safetensors."""
+        for name in ("model.safetensors", "pytorch_model.bin"):
+            if index := self.file(f"{name}.index.json"):
+                shards = sorted(set(read_json(index)["weight_map"].values()))
+                paths = [self.file(shard) if Path(shard).name == shard else None for shard in shards]
+                require(all(paths), f"{self.name} lacks some of the files that its {index.name} lists.")
+                return list(filter(None, paths))
+            if path := self.file(name):
+                return [path]
+        return []
 
     @property
     def tokenizer_key(self) -> str:
@@ -150,3 +184,25 @@ class Pretrained:
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
             fix = "Check the folder or hub id; a gated model needs `hf auth login`."
             raise UserError(f"Cannot load {self.name}: {first_line(error)}\n{fix}") from error
+
+
+def template_in(path: Path) -> str | dict[str, str]:
+    """Read the chat template from a chat_template.json or a tokenizer_config.json. There may be several, by name."""
+    found: Any = read_json(path).get("chat_template")
+    if isinstance(found, list) and all(isinstance(each, dict) for each in found):
+        found = {each.get("name"): each.get("template") for each in found}
+    require(found and isinstance(found, str | dict), f"{path} has no chat_template in it.")
+    return found
+
+
+def layer_configs(config: Any) -> list[Any]:
+    """Return a config for each layer. In models such as Gemma 4, the sizes of attention differ between layers."""
+    is_mixed = getattr(config, "is_heterogeneous", False)
+    return list(config.per_layer_config) if is_mixed else [config] * config.num_hidden_layers
+
+
+def attention_sizes(config: Any) -> tuple[int, int, int]:
+    """Return the query heads, the key-value heads and the head size in one layer's config."""
+    heads = config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads, getattr(config, "num_key_value_heads", None) or heads, dim

@@ -1,11 +1,12 @@
 """Shards a target across several devices, with torch's tensor parallelism and the model's own plan for it."""
 
+import math
 from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
 from distill import require
-from distill.targets.pretrained import Pretrained
+from distill.targets.pretrained import Pretrained, attention_sizes, layer_configs
 
 _COLUMNS, _ROWS = ("colwise", "colwise_gather_output", "colwise_rep"), ("rowwise", "rowwise_split_input", "rowwise_rep")
 
@@ -17,7 +18,7 @@ def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
     plan = {name: style for name, style in styles if name.startswith("layers.") and not style.startswith("replicated")}
     known = plan and all(style in _COLUMNS + _ROWS and "experts" not in name for name, style in plan.items())
     require(known, f"{refusal} is no dense model with a plan for tensor parallelism. Use target.shards=1.")
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    heads = math.gcd(*(attention_sizes(layer)[1] for layer in layer_configs(config)))
     require(heads % shards == 0, f"{refusal} has {heads} key-value heads. Use a divisor of that.")
     return plan
 

@@ -15,7 +15,7 @@ from distill import UserError, first_line, require
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, Step, needing_memory
 from distill.runtime.fused import use_fast_kernels, with_bf16_products
 from distill.targets.head import FrozenHead
-from distill.targets.pretrained import Pretrained
+from distill.targets.pretrained import Pretrained, attention_sizes, layer_configs
 from distill.targets.sharding import shard
 
 T = TypeVar("T")
@@ -119,10 +119,8 @@ class Target:
         return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
 
     def cache_bytes(self, tokens: int) -> int:
-        heads = self.config.num_attention_heads
-        dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        width = (getattr(self.config, "num_key_value_heads", None) or heads) * dim
-        return 2 * self.config.num_hidden_layers * width * tokens * self.runtime.dtype.itemsize
+        width = sum(kv_heads * dim for _, kv_heads, dim in map(attention_sizes, layer_configs(self.config)))
+        return 2 * width * tokens * self.runtime.dtype.itemsize
 
     def rows_that_fit(self, capacity: int) -> int:
         """Return how many cache rows of `capacity` tokens fit in half of the free memory, and at least 1."""
@@ -171,8 +169,8 @@ def _keep(tapped: dict[int, Tensor], layer: int, _: Any, inputs: tuple[Tensor, .
 
 
 def require_supported(source: Pretrained) -> None:
-    quantised = getattr(source.config, "quantization_config", None)
-    require(not quantised, f"{source.name} is quantised, which is not supported. Use the model that it was made from.")
+    fix = "Use the model that it was made from."
+    require(not source.is_quantised, f"{source.name} is quantised, which is not supported. {fix}")
     kinds = set(getattr(source.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     reason = "Rejected tokens can only be rolled back in full and sliding-window attention"
     require(

@@ -12,6 +12,7 @@ from distill.engines import engines
 from distill.engines.base import Deployment
 from distill.targets import Pretrained
 from eval.report import words
+from eval.report.caveats import target_warnings
 from eval.verdict import explain_verdict
 
 CARD = "README.md"
@@ -42,13 +43,17 @@ def write_card(
         f"\n## Serving at depth {depth}",
     ]
     dtype = "float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16"
-    deployment = Deployment(draft, target, place, depth, dtype, form, folder)
+    samples = bool(report.get("sampling", {}).get("temperature"))
+    verifying = samples, samples and bool(report.get("block_verification"))
+    deployment = Deployment(draft, target, place, depth, dtype, form, folder, *verifying)
+    lines += [f"\n{warning}" for warning in target_warnings(target, None)]
     for engine in (engine for engine in engines().values() if form in ("native", *engine.formats)):
         found = engine.limits(draft, target, depth)
         lines.append(f"\n### {engine.title}\n")
         refusal = f"It cannot serve {'; nor '.join(found.refused)}."
         lines.append(refusal if found.refused else _block(*engine.instructions(deployment)))
         lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
+        lines += [f"\n{note}" for note in engine.notes(deployment) if not found.refused]
     write_text(folder / CARD, "\n".join(lines) + "\n")
 
 
@@ -58,6 +63,8 @@ def _figures(report: dict[str, Any]) -> Iterator[str]:
         yield f"| {words.shape(row)}{note} | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
     yield ""
     yield f"{next(words.notes(report))} Measured by Draftsmith's own loop at batch size 1. {explain_verdict(report)}"
+    if count := report.get("prompts_trained_on"):
+        yield f"\nThe draft was trained on {count} of the test prompts, so these figures are too high."
     if report.get("nodes") or report["min_confidence"]:
         yield "\nThe commands below draft whole chains, so their figures will differ."
     if report.get("alone"):

@@ -1,6 +1,5 @@
 """Records what a draft was trained for and what it is measured on, and warns where the two differ."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import asdict
 from importlib.metadata import version
@@ -9,6 +8,7 @@ from typing import Any
 
 from distill import read_json, without_prose, write_json
 from distill.drafters import LOOKUP, open_draft
+from distill.job.folder import read_metrics
 from distill.targets import Pretrained
 from eval.measure import Bench
 from eval.select import Comparison
@@ -25,6 +25,7 @@ def setting(bench: Bench) -> dict[str, Any]:
         "target": _full_name(source),
         "revision": source.revision,
         "fingerprint": source.fingerprint,
+        "stop_tokens": sorted(source.stop_tokens),
         "sampling": asdict(bench.sampling),
         "template": renderer and renderer.key,
         "template_args": renderer and without_prose(renderer.template.options),
@@ -63,10 +64,17 @@ def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, d
 
 
 def is_on(report: dict[str, Any], target: Pretrained) -> bool:
-    """Return whether a report was measured on this target. Names are compared first, as the weights may be remote."""
+    """Return whether a report was measured on this target. A hub id counts by name, to spare downloading it."""
     measured = report["target"]
     is_named = (measured["model"], measured["revision"]) == (_full_name(target), target.revision)
-    return is_named or measured["fingerprint"] == target.fingerprint
+    is_remote = not Path(target.name).expanduser().is_dir()
+    is_same = (is_named and is_remote) or measured["fingerprint"] == target.fingerprint
+    return is_same and has_same_stops(report, target)
+
+
+def has_same_stops(record: dict[str, Any], target: Pretrained) -> bool:
+    """Return whether a record was made with the target's stop tokens. One that lists none used those declared."""
+    return set(record.get("stop_tokens", target.declared_stop_tokens)) == target.stop_tokens
 
 
 def _full_name(source: Pretrained) -> str:
@@ -84,21 +92,27 @@ def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
     return {
         "target": {"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
         "draft_identity": source and {"architectures": config.get("architectures"), "fingerprint": source.fingerprint},
-        **{key: now[key] for key in ("sampling", "template", "template_args", "runtime", "versions")},
+        **{key: now[key] for key in ("stop_tokens", "sampling", "template", "template_args", "runtime", "versions")},
         **{key: getattr(bench, key) for key in ("max_new_tokens", "min_confidence", "block_verification")},
         "trained_for": origin_of(draft),
         "warnings": [
             (f"{name}: " if len(drafts) > 1 else "") + warning
             for name in drafts
-            for warning in mismatches(origin_of(name) or {}, now, longest)
+            for warning in mismatches(_with_stops(origin_of(name), bench.target.source), now, longest)
         ],
         "training_curve": _curve(folder.parent) if folder.name == "best" else [],
     }
 
 
+def _with_stops(origin: dict[str, Any] | None, target: Pretrained) -> dict[str, Any]:
+    return {"stop_tokens": sorted(target.declared_stop_tokens)} | origin if origin else {}
+
+
 def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
     if then.get("fingerprint", now["fingerprint"]) != now["fingerprint"]:
         yield f"The draft was trained for other target weights ({then.get('target')}). Refresh it with drafter.init."
+    if (stops := then.get("stop_tokens")) and stops != now.get("stop_tokens", stops):
+        yield f"The draft was trained on replies that end at the tokens {stops}, and now {now['stop_tokens']} end them."
     if then.get("template", now["template"]) != now["template"]:
         yield f"The draft was trained with another chat template or other arguments ({then.get('template_args')})."
     greedy = not now["sampling"]["temperature"] and not then.get("sampling", {}).get("temperature")
@@ -116,8 +130,7 @@ def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Itera
 def _curve(run: Path) -> list[dict[str, float]]:
     """Read the training curve from a run's metrics.jsonl, thinned for plotting but with every evaluation kept."""
     path, keys = run / "metrics.jsonl", ("step", "train/loss", "select/accept_length", "select/predicted_accept_length")
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    rows = [row for row in (json.loads(line) for line in lines if line.endswith("\n")) if "train/loss" in row]
+    rows = [row for row in read_metrics(path) if "train/loss" in row]
     stride = max(1, len(rows) // _CURVE_POINTS)
     kept = (row for index, row in enumerate(rows) if index % stride == 0 or "select/accept_length" in row)
     return [{key: row[key] for key in keys if key in row} for row in kept]

@@ -100,7 +100,8 @@ def test_a_mistake_stops_the_run_before_any_model_loads(refused, override, cause
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("x", "train:\n  epochs: 1\n", "must begin with the line"),
+        ("x", "train:\n  epochs: 1\n", "must be the first line"),
+        ("x", "---\n" + HEADER + "defaults:\n  - override /drafter: lm\n", "must be the first line"),
         ("x", HEADER, "sets nothing"),
         ("x", HEADER + "train: {}\n", "sets nothing"),
         ("x", HEADER + "train:\n  epoch: 1\n", "Did you mean epochs"),

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from distill.batch import Document
 from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
 from distill.drafters.lm import LmRecipe
-from distill.drafters.loading import load_draft
+from distill.drafters.loading import load_draft, saved_traits
 from distill.drafters.proposal import Shape
 from distill.drafters.vocab import choose_vocabulary
 from distill.errors import UserError
@@ -29,7 +29,8 @@ def saved_eagle3(target, tmp_path):
 
 def test_eagle3_is_saved_in_the_portable_layout(tmp_path):
     folder = tiny.save_model(tmp_path / "model", rope_parameters={"rope_type": "default", "rope_theta": 1e6})
-    drafter = tiny.trained(tiny.load_target(folder), Eagle3Recipe(vocab_size=40, taps=[1, 2, 3]), max_steps=1).drafter
+    recipe = Eagle3Recipe(vocab_size=40, taps=[1, 2, 3], copy_heads=False)
+    drafter = tiny.trained(tiny.load_target(folder), recipe, max_steps=1).drafter
     drafter.save(tmp_path)
     config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
 
@@ -173,8 +174,32 @@ def test_a_draft_for_a_deeper_target_is_refused(saved_eagle3, target):
         load_draft(str(saved_eagle3), target)
 
 
-def test_a_pickled_draft_is_refused_before_the_target_loads(saved_eagle3, command, small_job):
-    (saved_eagle3 / "model.safetensors").rename(saved_eagle3 / "pytorch_model.bin")
-    for job in (["eval", f"draft={saved_eagle3}"], ["distill", f"drafter.init={saved_eagle3}"]):
-        with pytest.raises(SystemExit, match=r"Convert a \.bin"):
-            command(*job, *small_job, "dry_run=true")
+def test_a_draft_saved_by_torch_loads_if_it_holds_only_tensors(saved_eagle3, target):
+    weights = {name: tensor.clone() for name, tensor in load_file(saved_eagle3 / "model.safetensors").items()}
+    (saved_eagle3 / "model.safetensors").unlink()
+    torch.save(weights, saved_eagle3 / "pytorch_model.bin")
+    before = Pretrained(str(saved_eagle3)).fingerprint
+    assert torch.equal(Eagle3.load(Pretrained(str(saved_eagle3)), target).fc.weight, weights["fc.weight"])
+    torch.save(weights | {"settings": Sampling()}, saved_eagle3 / "pytorch_model.bin")
+    assert Pretrained(str(saved_eagle3)).fingerprint != before
+    with pytest.raises(UserError, match="holds more than tensors"):
+        load_draft(str(saved_eagle3), target)
+
+
+def test_other_trainers_idle_keys_are_allowed(saved_eagle3, target):
+    path = saved_eagle3 / "config.json"
+    fields = json.loads(path.read_text()) | {"decoder_sparse_step": 1}
+    path.write_text(json.dumps(fields | {"truncated_vocab_size": fields["draft_vocab_size"]}))
+    assert len(load_draft(str(saved_eagle3), target).vocabulary) == fields["draft_vocab_size"]
+    path.write_text(json.dumps(fields | {"truncated_vocab_size": 7}))
+    with pytest.raises(UserError, match="truncated_vocab_size"):
+        load_draft(str(saved_eagle3), target)
+
+
+@pytest.mark.parametrize(("layers", "taps"), [(1, (7,)), (3, (2, 6, 10))])
+def test_an_early_dflash_that_names_no_taps_or_mask_gets_its_authors(tmp_path, layers, taps):
+    target = Pretrained(str(tiny.save_model(tmp_path / "target", num_hidden_layers=12, vocab_size=72)))
+    fields = {"architectures": ["DFlashDraftModel"], "num_hidden_layers": layers, "block_size": 4}
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"hidden_size": 32, "vocab_size": 72}))
+    layout = saved_traits(str(tmp_path), target).layout
+    assert (layout.taps, layout.mask_token) == (taps, 64)

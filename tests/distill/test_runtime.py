@@ -1,5 +1,8 @@
 """Every fast path against the plain one."""
 
+import os
+import shutil
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +15,7 @@ from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
 from distill.runtime.fused import FusedLayer
 from distill.runtime.packed import NativeLinear, OneDnnLinear
-from tests import tiny
+from tests import jobs, tiny
 
 
 @pytest.mark.parametrize("kind", [NativeLinear, OneDnnLinear])
@@ -125,3 +128,21 @@ def test_auto_trains_in_bf16_where_one_stored_probe_found_it_faster(monkeypatch,
         assert (runtime.training_dtype, runtime.dtype) == (expected, torch.float32)
         monkeypatch.setattr(matmul, "products", None)
     assert Runtime.choose("cpu", "fp32", training_precision="auto").training_dtype == torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("clang++") or os.environ.get("CI")), reason="needs clang++ with OpenMP")
+def test_the_kernels_built_by_clang_run_a_model_on_unaligned_rows(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", "clang++")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    process = jobs.CONTEXT.Process(target=run_on_own_kernels, args=(dict(os.environ), model))
+    process.start()
+    process.join()
+    assert (process.exitcode, len(list(tmp_path.rglob("*.so")))) == (0, 1)
+
+
+def run_on_own_kernels(environment, model):
+    os.environ.update(environment)
+    tiny.load_target(model, "native")  # It checks its logits against those of transformers.
+    layer, x = nn.Linear(33, 37), torch.randn(5, 33)
+    assert_close(NativeLinear(layer)(x), layer(x), atol=2e-5, rtol=1e-5)

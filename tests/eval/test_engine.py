@@ -23,6 +23,7 @@ class Handler(BaseHTTPRequestHandler):
         )
         pages = {
             "/v1/models": {"data": [{"id": "m", "owned_by": owner}]},
+            "/server_info": {"speculative_algorithm": "EAGLE3", "max_running_requests": vars(server).get("cap")},
             "/props": {"endpoint_metrics": True, "total_slots": 2},
         }
         self.answer(pages.get(self.path) or "".join(lines))
@@ -105,6 +106,14 @@ def test_the_prediction_is_made_at_the_engines_depth(command, job, start):
     command(*job, f"server.url={start('sglang', depth=1)}")
     report = tiny.read("out/report.json")
     assert (report["depth"], report["predicted_accept_length"] <= 2) == (1, True)
+
+
+@pytest.mark.parametrize(("cap", "slots"), [(None, 48), (3, 3)])
+def test_no_queue_of_sglangs_is_timed(command, job, start, caplog, cap, slots):
+    command(*job, f"server.url={start('sglang', cap=cap)}", f"serve.concurrency=[{slots + 1}]")
+    assert [row["concurrency"] for row in tiny.read("out/report.json")["concurrency"]] == [1]
+    assert f"has {slots} slots" in caplog.text
+    assert "--max-running-requests" in caplog.text
 
 
 def test_a_wrong_server_is_named(command, job, start):

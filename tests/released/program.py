@@ -5,6 +5,7 @@ It must use only the paths, names and arguments of that release.
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib
 import inspect
 import json
@@ -16,6 +17,7 @@ from unittest import mock
 
 import torch
 from hydra import compose, initialize_config_module
+from safetensors.torch import load_file, save
 
 from conf import ranks
 from conf.runs import flatten, open_measurement, open_run, require_same_settings, run_folder, settings_of
@@ -122,6 +124,11 @@ def experiments():
     return found
 
 
+def digest_of(path):
+    """Weights count without their metadata, to which a checksum has been added."""
+    return hashlib.sha256(save(load_file(path))).hexdigest() if path.suffix == ".safetensors" else file_digest(path)
+
+
 def exports(root):
     """The hash of each file in each export of the released drafts, or the refusal."""
     found = {}
@@ -134,7 +141,7 @@ def exports(root):
                 continue
             for path in Path(f"export-{family}", form).iterdir():
                 is_card = path.name == "README.md"
-                content = path.read_text().replace(str(Path.cwd()), "") if is_card else file_digest(path)
+                content = path.read_text().replace(str(Path.cwd()), "") if is_card else digest_of(path)
                 found[f"{family} {form} {path.name}"] = content
     return found
 

@@ -81,6 +81,12 @@ def test_no_rank_times_out_while_another_prepares(job):
     assert jobs.run(2, *job, "distributed.timeout_minutes=0.07", fault=slow).codes == [0, 0]
 
 
+def test_the_shards_of_a_target_keep_the_jobs_timeout(job):
+    stuck = Fault("distill.targets.target.Target.forward", sleep=9, rank=1)
+    ended = jobs.run(4, *job, "target.shards=2", "distributed.timeout_minutes=0.08", fault=stuck)
+    assert "Another rank stopped or does not answer" in ended.logs[0]
+
+
 def test_a_lost_rank_ends_the_others_with_a_short_message(job):
     ended = jobs.run(2, *job, fault=Fault("train.step.Trainer.step", 2, signal.SIGKILL, rank=1))
     assert ended.codes == [1, -signal.SIGKILL]

@@ -2,13 +2,18 @@
 
 import json
 import random
+import shutil
+import socket
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from conf.schema import ServerConfig
+from distill import UserError
 from distill.engines import client
 from tests import tiny
 from train import prepare
@@ -167,3 +172,79 @@ def test_a_server_that_is_down_is_named(fetch, server):
     server.server_close()
     with pytest.raises(SystemExit, match="Is the server up"):
         fetch()
+
+
+BAD = {
+    "empty": [completion(text=""), completion(text=" \n"), completion(token_ids=[2])],
+    "malformed": [
+        (200, {}, {"error": {"message": "busy"}}),
+        (200, {}, {"choices": []}),
+        completion(text=None),
+        (200, {}, 1),
+    ],
+    "too long": [completion(token_ids=[5] * 14), completion(text=" w5" * 40), completion(pad="a" * (1 << 21))],
+}
+
+
+@pytest.mark.parametrize(("kind", "answer"), [(kind, answer) for kind, answers in BAD.items() for answer in answers])
+def test_a_bad_reply_is_retried_counted_and_never_cached(fetch, server, kind, answer):
+    # The first prompt's second try succeeds; the second prompt fails both of its tries.
+    server.answer = lambda number, _: answer if number in (1, 3, 4) else completion()
+    assert len(fetch("server.concurrency=1", "server.retries=1", "run.dir=run")) == 11
+    assert tiny.read("run/data.json")["server"] == {"retried": {kind: 2}, "left_out": {kind: 1}}
+    assert [document.reply for document in fetch("run.dir=run")] == [(5, 6, 2)] * 12
+    assert len(server.requests) == 15
+
+
+def test_too_many_bad_replies_stop_the_run(fetch, server):
+    server.answer = lambda number, _: completion() if number == 1 else completion(text="")
+    with pytest.raises(SystemExit, match="7 of 12 prompts got no usable reply"):
+        fetch("server.concurrency=1", "server.retries=0", "run.dir=run")
+    assert tiny.read("run/data.json")["server"]["left_out"] == {"empty": 7}
+
+
+def test_a_long_retry_after_is_cut_short_and_shown(fetch, server, monkeypatch, caplog):
+    monkeypatch.setattr(client, "_LONGEST_PAUSE", 0.1)
+    server.answer = lambda number, _: (429, {"Retry-After": 3600}, {}) if number == 1 else completion()
+    assert len(fetch()) == 12
+    assert "Retrying in 0.1 s (1 of 6)" in caplog.text
+
+
+@pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nContent-Length: 9999\r\n\r\n", b"HTTP/1.1 200 OK\r\nServer: "])
+def test_an_answer_that_drips_is_shown_and_then_given_up(monkeypatch, caplog, start):
+    def drip():
+        with listener.accept()[0] as connection, suppress(OSError):
+            connection.sendall(start)
+            while not done.wait(0.02):
+                connection.sendall(b"a")
+
+    monkeypatch.setattr(client, "_QUIET_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        done = threading.Event()
+        threading.Thread(target=drip, daemon=True).start()
+        slow = client.Client(f"http://127.0.0.1:{listener.getsockname()[1]}", ServerConfig(timeout=0.5, retries=0))
+        with pytest.raises(UserError, match=r"raise server\.timeout"):
+            slow.json("/v1/models")
+        done.set()
+    assert "that server.timeout allows" in caplog.text
+
+
+def test_requests_switch_penalties_off_and_ask_for_no_parsing_of_calls(fetch, server):
+    tiny.write_rows("tools.jsonl", [row | {"tools": [{"name": "f"}]} for row in tiny.read("prompts.jsonl")])
+    server.answer = lambda *_: (200, {}, {"choices": [{"message": {"content": "w5 w6"}, "finish_reason": "stop"}]})
+    fetch("server.api=chat", "data.path=tools.jsonl")
+    asked = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "tool_choice": "none"}
+    assert asked.items() <= server.requests[0].items()
+
+
+@pytest.mark.parametrize(("penalty", "again"), [(1.0, 1), (1.2, 12)])
+def test_replies_cached_by_the_release_stay_unless_they_are_wrong(fetch, server, model, monkeypatch, penalty, again):
+    shutil.copytree(model, "target")
+    Path("target/generation_config.json").write_text(json.dumps({"eos_token_id": 2, "repetition_penalty": penalty}))
+    with monkeypatch.context() as earlier:
+        earlier.setattr("train.data.server.NO_PENALTIES", {})
+        earlier.setattr("train.data.server.ServerWriter.is_usable", lambda *_: True)
+        server.answer = lambda number, _: completion(text="" if number == 1 else " w5 w6")
+        fetch("target.model=target")
+    assert len(fetch("target.model=target")) == 12
+    assert len(server.requests) == 12 + again

@@ -119,11 +119,35 @@ def test_an_outage_does_not_stop_the_run(command, job, monkeypatch, caplog, acti
     assert "test/speedup" in read("run/metrics.jsonl")[-1]
 
 
-def test_with_no_login_it_logs_offline(monkeypatch, tmp_path):
-    for name in ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE", "WANDB_MODE"):
-        monkeypatch.delenv(name, raising=False)
+@pytest.fixture
+def home(monkeypatch, tmp_path):
+    """A user with no login and no settings. Returns the file that W&B's own commands write settings to."""
+    for name in ("API_KEY", "IDENTITY_TOKEN_FILE", "MODE", "BASE_URL", "DIR"):
+        monkeypatch.delenv(f"WANDB_{name}", raising=False)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    monkeypatch.setenv("WANDB_BASE_URL", "http://localhost:8080")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
+    return tmp_path / "settings"
+
+
+def log_in(host):
+    Path("netrc").write_text(f"machine {host} login user password {'a' * 40}\n")
+
+
+@pytest.mark.parametrize("host", ["api.forge.coreweave.com", "api.wandb.ai", "localhost:8080"])
+def test_it_goes_online_only_with_a_login_for_its_host(home, host):
+    home.write_text(f"[default]\nbase_url = http://{host}\n" * host.startswith("local"))
+    log_in("localhost:1")
     assert tracking.wandb_mode("auto") == tracking.wandb_mode("online") == "offline"
-    (tmp_path / "netrc").write_text("machine localhost:8080 login user password key\n")
+    log_in(host)
     assert tracking.wandb_mode("auto") == "online"
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_wandbs_own_switch_holds_unless_the_run_asks_otherwise(home, mode):
+    log_in("api.wandb.ai")
+    for path in (home, home.with_name("wandb") / "settings"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"[default]\nmode = {mode}\n")
+        assert (tracking.wandb_mode("auto"), tracking.wandb_mode("online")) == (mode, "online")
+        path.unlink()

@@ -10,13 +10,16 @@ from conf.schema import FeaturesConfig
 from distill import Document, log, require
 from distill.data import Chat, Conversation, Spool, Turn
 from distill.data.render import Renderer, has_reply
+from distill.data.rows import batches
 from distill.drafters import Corpus
 from distill.job import ranks
 from distill.targets import ReplyWriter
 from train.data.features import FeatureSource
-from train.data.replies import ReplyCache, ServerWriter
+from train.data.replies import ReplyCache
+from train.data.server import ServerWriter
 
 _BLOCK = 16384  # Turns in memory at once.
+_TURN_TOKENS = 1024  # Longer prompts make smaller blocks.
 _LEAST_SHARE = 2048  # Turns in a block per replica, at least: fewer would not keep its batch full.
 NOTHING_TO_LEARN = "No token is supervised: every reply is missing or ends at its first token. Check the prompts."
 Writer = ReplyWriter | ServerWriter
@@ -58,8 +61,7 @@ class CorpusBuilder:
         self._choose_storage(itertools.chain(expected, [later]))
         size = max(_BLOCK, _LEAST_SHARE * ranks.replicas())
         while wave or waiting:
-            for first in range(0, len(wave), size):
-                block = list(wave[first : first + size])
+            for block in batches(wave, size, size * _TURN_TOKENS, lambda turn: len(turn.prompt)):
                 if isinstance(writer, ServerWriter):
                     writer.chats = {turn.prompt: turn.chat for turn in block}
                     writer.has_served |= any(map(replies.get, writer.chats))

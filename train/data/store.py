@@ -1,23 +1,27 @@
 """Stores tensors on disk, and finds them by a content key."""
 
 import functools
+import os
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 
 from distill import log, require
-from distill.files import atomic, remove_leftovers
+from distill.checksums import FORMAT_VERSION, find_damage, has_checksum, save_with_checksum
+from distill.files import remove_leftovers
 from distill.job import ranks
+from distill.progress import progress
 
 _SHARD_BYTES = 1 << 30
 _OPEN_SHARDS = 8192  # Many ranks leave many small shards. An open one holds a mapping, and no descriptor.
 _SHARD_SECONDS = 30  # The most work that a killed job loses.
+_ZEROED_BYTES = 32  # What a crash leaves. No reply or feature ends so, which exposes old shards with no checksum.
 
 
 class Store:
@@ -32,15 +36,19 @@ class Store:
         self._pending_bytes, self._flushed = 0, time.monotonic()
         self._known: set[Path] = set()
         remove_leftovers(folder, older_than=86400)
-        self._adopt({*folder.glob("*.safetensors"), *folder.with_name(also or folder.name).glob("*.safetensors")})
+        found = {*folder.glob("*.safetensors"), *folder.with_name(also or folder.name).glob("*.safetensors")}
+        self._unchecked = sorted(map(_name, found))  # Several ranks share the checking, in `sync`.
+        if ranks.count() == 1:
+            self._check()
 
     @property
     def names(self) -> list[str]:
-        return sorted(f"{path.parent.name}/{path.name}" for path in self._known)
+        return sorted(map(_name, self._known))
 
     def sync(self) -> None:
         """Wait for all ranks, and take up the shards that any of them knows, so that all hold the same."""
         self.flush()
+        self._check()
         # By name, since a network file system may list another node's new files only later.
         names = {name for known in ranks.gather(self.names) for name in known}
         paths = {self.folder.parent / name for name in names} - self._known
@@ -48,15 +56,21 @@ class Store:
         require(shared, f"Rank {ranks.rank()} does not see what others wrote. Put cache.dir where all nodes share it.")
         self._adopt(paths)
 
+    def _check(self) -> None:
+        """Read this rank's share of the shards that earlier jobs wrote, and take up those that are whole."""
+        names, self._unchecked = sorted({name for own in ranks.gather(self._unchecked) for name in own}), []
+        paths = [self.folder.parent / name for name in names[ranks.rank() :: ranks.count()]]
+        self._adopt([path for path in progress("Checking the cache", paths, delay=5) if _is_whole(path)])
+
     def _adopt(self, paths: Iterable[Path]) -> None:
         for path in sorted(paths):
-            try:
-                keys = self._open(path).keys()
-                # Two jobs may have written one key. Whatever the order of reading, the same shard wins.
-                self._shards |= {key: min(path, self._shards.get(key, path)) for key in keys}
-                self._known.add(path)
-            except SafetensorError:
-                log.warning("%s is damaged; what it held will be computed again.", path)
+            # Two jobs may have written one key. Whatever the order of reading, the same shard wins.
+            keys = self._open(path).keys()
+            self._shards |= {key: min(path, self._shards.get(key, path), key=self._precedence) for key in keys}
+            self._known.add(path)
+
+    def _precedence(self, path: Path) -> tuple[bool, Path]:
+        return path.parent != self.folder, path
 
     def __contains__(self, key: str) -> bool:
         return key in self._shards or key in self._pending
@@ -77,8 +91,7 @@ class Store:
     def flush(self) -> None:
         if self._pending:
             path = self.folder / f"{uuid.uuid4().hex}.safetensors"
-            with atomic(path) as scratch:
-                save_file(self._pending, scratch)
+            save_with_checksum(path, self._pending, {}, FORMAT_VERSION)
             self._shards |= dict.fromkeys(self._pending, path)
             self._known.add(path)
         self._pending, self._pending_bytes, self._flushed = {}, 0, time.monotonic()
@@ -92,3 +105,23 @@ class Store:
 
 def _open(path: Path) -> Any:
     return safe_open(path, "pt")
+
+
+def _name(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}"
+
+
+def _is_whole(path: Path) -> bool:
+    """Check a shard. A damaged one is renamed, so that it is reported only once."""
+    if not path.exists():  # Another job has set it aside.
+        return False
+    reason = find_damage(path, FORMAT_VERSION, needs_checksum=False)
+    if not reason and not has_checksum(path):
+        with path.open("rb") as file:
+            file.seek(-_ZEROED_BYTES, os.SEEK_END)
+            reason = None if any(file.read()) else "it ends in zeros"
+    if reason:
+        log.error("Warning: %s is damaged (%s); what it held will be computed again.", path, reason)  # On any rank.
+        with suppress(OSError):
+            path.replace(path.with_suffix(".damaged"))
+    return not reason

@@ -17,7 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from distill import log, require
-from distill.files import find_damage, remove, save_with_checksum
+from distill.checksums import find_damage, save_with_checksum
+from distill.files import remove
 from distill.job import ranks
 from train.optim import placed_like, whole
 from train.step import Trainer

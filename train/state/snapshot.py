@@ -11,10 +11,10 @@ import torch
 from safetensors import safe_open
 
 from distill import Document, UserError, digest, log, read_json, write_json
+from distill.checksums import find_damage, save_with_checksum
 from distill.data import Chat, Conversation, Data, Splits, Turn
 from distill.data.spool import Lazy
 from distill.drafters import Corpus
-from distill.files import find_damage, save_with_checksum
 
 FORMAT_VERSION = 1
 PROMPTS, CORPUS = "prompts.json", "corpus.safetensors"

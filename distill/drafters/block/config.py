@@ -85,14 +85,30 @@ def parse_layout(source: Pretrained, target: Pretrained, fields: dict[str, Any])
     require_fit(source, fields, target)
     # The flat layout counts layers' outputs.
     taps = fields.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in fields.get("target_layer_ids") or ()]
-    needed = {"target_layer_ids": taps or None} | {key: fields.get(key) for key in ("mask_token_id", "block_size")}
-    missing = [key for key, value in needed.items() if value is None]
+    taps = taps or _first_taps(target.config.num_hidden_layers, config.num_hidden_layers)
+    if fields.get("mask_token_id") is None:
+        fields = fields | {"mask_token_id": _first_mask(target)}
+    missing = [key for key in ("mask_token_id", "block_size") if fields.get(key) is None]
     require(not missing, f"The config.json of {source.name} lacks {', '.join(missing)}.")
     window = config.sliding_window
     refuse_options(source, {"a window no wider than its block": window and window <= fields["block_size"]})
     from_anchor = fields.get("sample_from_anchor", is_dspark and not is_nested)
     sizes = fields["mask_token_id"], fields["block_size"]
     return config, BlockLayout(checked_taps(taps, target), *sizes, from_anchor, rank, confidence, causal)
+
+
+def _first_taps(target_layers: int, layers: int) -> list[int]:
+    """Return the taps of the first DFlash drafts, whose configs name none: one for each layer, spread evenly."""
+    if layers == 1:
+        return [target_layers // 2 + 1]
+    return [round(1 + index * (target_layers - 4) / (layers - 1)) + 1 for index in range(layers)]
+
+
+def _first_mask(target: Pretrained) -> int | None:
+    """Return their mask token, <|MASK|>. A tokenizer that lacks it gave it the first free id, as SGLang does."""
+    tokenizer = target.tokenizer
+    token: int = tokenizer.get_vocab().get("<|MASK|>", len(tokenizer))
+    return token if token < target.config.vocab_size else None
 
 
 def _attention(source: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:

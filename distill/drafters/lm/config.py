@@ -21,7 +21,7 @@ class LmTraits(Traits):
     }
 
     def refused(self, engine: str, target: Pretrained) -> Rules:
-        differs = engine == "vllm" and self.config and self.config.vocab_size != target.config.vocab_size
+        differs = engine in ("vllm", "sglang") and self.config and self.config.vocab_size != target.config.vocab_size
         return {"a draft with another vocab_size than the target's; train it with drafter=lm, which pads it": differs}
 
     def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:

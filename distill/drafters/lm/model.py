@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distill import Batch, Sampler, read_json, shared_length, write_json
+from distill.checksums import add_checksums
 from distill.drafters import Proposal, Shape
 from distill.drafters.base import Drafter, Unroll, cast_parameters
 from distill.drafters.lm.config import VOCABULARY_FILE, LmTraits
@@ -93,6 +94,7 @@ class Lm(Drafter):
         model = self.merged().model
         cast_parameters(model, self.runtime.dtype)
         model.save_pretrained(folder)
+        add_checksums(folder)
         self.source.copy_tokenizer(folder)
         if self.reduced:
             write_json(folder / VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})

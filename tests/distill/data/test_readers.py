@@ -143,7 +143,7 @@ def test_a_bad_row_costs_only_itself(read, caplog, monkeypatch, name, content, p
         ("a.csv", "prompt,question\n1,2\n", "both prompt and question"),
         ("a.json", '{"prompt": {"0": "a"}}', 'orient="records"'),
         ("a.xlsx", b"PK\3\4...", "Save it as CSV"),
-        ("a.png", b"\x89PNG\0\0", "not UTF-8 text"),
+        ("a.png", b"\x89PNG\0\0\0\rIHDR\0\0\0\1\0\0\0\1\b\6\0\0\0\x1f\0", "not UTF-8 text"),
         ("a.html", "<html>", "is not JSONL"),
         ("a.parquet", b"PAR1\0\0", "damaged"),
         ("a.jsonl.gz", b"\x1f\x8b\x08\0 not gzip at all", "damaged"),
@@ -248,3 +248,41 @@ def test_an_array_survives_what_python_javascript_and_hands_write_into_it(read):
     content = b'[{"prompt": "a", "score": NaN},\n{"prompt": "\\ud83d"},\n{"prompt": "caf\xe9"},\n{"prompt": "b"},\n]'
     reading = read(content, "a.json")
     assert (texts_of(reading), reading.rejected) == (["a", "b"], {"not valid UTF-8": 2})
+
+
+def test_a_text_files_line_with_a_tab_is_a_prompt_and_no_header(read):
+    for texts in (["a", "Problem\tSolution", "b"], ["a", "b", "c", "d", "Query\tx", "e\tf"], ["Question\tAnswer"]):
+        assert texts_of(read("\n".join(texts), "a.txt")) == texts
+
+
+def test_lines_above_a_header_are_warned_of(read, caplog):
+    read("Export\n\n" + table(["a"]), "a.csv")
+    assert "a.csv:3 is taken as the header. Lines above it, not read: 1" in caplog.text
+
+
+def test_stray_quotes_swallow_no_rows(read, caplog):
+    assert texts_of(read('kind\tprompt\nx\t"Go on\ny\tmore\nz\ta 3"\n', "a.tsv")) == ['"Go on', "more", 'a 3"']
+    assert "a.tsv:2 has a stray quote" in caplog.text
+    reading = read('id,prompt\n1,"Go on\n2,more\n3,a 3"\n4,"One, two\nthree, four"\n', "a.csv")
+    assert texts_of(reading) == ["more", 'a 3"', "One, two\nthree, four"]
+    assert reading.rejected == {"a quote is not closed": 1}
+
+
+@pytest.mark.parametrize("header", ["id, prompt, kind", "id,prompt,kind"])
+def test_a_space_after_a_comma_cuts_no_quoted_cell(read, header):
+    assert texts_of(read(f'{header}\n1, "Well, then"\n2, "Two\nlines", x\n', "a.csv")) == ["Well, then", "Two\nlines"]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_windows_1252_keeps_its_accents_and_another_alphabet_is_not_guessed(read, caplog, name):
+    texts = ["plain", "Größe, “5” €", "naïve"]
+    reading = read(FILES.get(name, "\n".join)(texts).encode("cp1252"), name)
+    assert texts_of(reading) == texts
+    assert caplog.text.count("read as Windows-1252") == 1
+    assert read("a\nb\nЖизнь\n".encode("cp1251"), "a.txt").rejected == {"not valid UTF-8": 1}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+def test_a_nul_costs_its_row(read, name):
+    reading = read(FILES.get(name, "\n".join)(["a", "b?", "c"]).replace("?", "\0" * 9), name)
+    assert (texts_of(reading), reading.rejected) == (["a", "c"], {"it holds a NUL character": 1})

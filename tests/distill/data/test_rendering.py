@@ -136,7 +136,7 @@ def test_a_cut_off_reply_gets_no_end_token_and_a_flagged_one_no_loss():
 @pytest.mark.parametrize(
     ("template", "message", "reply"),
     [
-        (chats.THINKING, {"reasoning": "so far"}, "<think>\nso far"),
+        (chats.THINKING, {"reasoning": "so far"}, "<think>so far"),
         (chats.THINKING, {"content": "<think>so far"}, "<think>so far"),
         (chats.OPENS_THINKING, {"content": "so far"}, "so far"),
         (chats.OPENS_THINKING, {"reasoning": "so", "content": "A"}, "so\n</think>\n\nA"),
@@ -178,7 +178,7 @@ def test_a_later_turn_follows_the_models_own_reply():
     ("row", "reason"),
     [
         ({"messages": []}, "empty prompt"),
-        ({"prompt": ASKED + "A</s>"}, "does not end where a reply begins"),
+        ({"prompt": ASKED + "A</s>\n<|user|>R"}, "does not end where a reply begins"),
         ({"messages": said("A", roles=["assistant"])}, "empty prompt"),
         ({"messages": said("Q", roles=["narrator"])}, "unknown role"),
         ({"messages": said([{"type": "image_url", "image_url": {}}])}, "not text, but image_url"),

@@ -1,0 +1,123 @@
+"""Checks that each piece of a conversation is in its rendered text, and only once.
+
+Two checks are made. A copy of the conversation with a mark for each piece shows what the template drops or repeats in
+any conversation of that shape. Then each real piece is looked for, which shows what depends on the words themselves.
+"""
+
+import functools
+import json
+import re
+import unicodedata
+from collections.abc import Iterator
+from typing import Any
+
+from distill.data.chat import Template
+from distill.data.conversation import CUT_OFF, REASONING, Chat, Message
+from distill.data.forms import mark, marked_call, marked_tool
+from distill.data.rows import BadRow, as_json
+from distill.data.thinking import Thinking
+
+Piece = tuple[str, str]  # Its kind, and its text.
+_Shape = tuple[tuple[str, bool, int, bool], ...]  # For each message: its role, text, calls and reasoning.
+
+_KINDS = {"system": "system text", "developer": "system text", "user": "user text", "tool": "tool results"}
+_TOOLS, _CALLS, _REASONING = "tools", "tool calls", "reasoning"
+NO_REASONING = f"{_REASONING} not rendered"
+THINKING_OFF = "reasoning left out, as the template has thinking off"
+_NO_TEMPLATE = "roles not rendered, as the target has no chat template"
+
+
+class Audit:
+    """Finds what a template loses. Each loss is a phrase, under which data.json counts it."""
+
+    def __init__(self, template: Template) -> None:
+        self.template, self._of_shape = template, functools.lru_cache(maxsize=1024)(self._of_marked_copy)
+
+    def of_prompt(self, chat: Chat, count: int, text: str) -> set[str]:
+        """Return what `text`, the prompt of the first `count` messages, loses. History may lose its reasoning."""
+        history = chat.messages[:count]
+        found = [piece for message in history for piece in _pieces(message, self._answer(message), "earlier replies")]
+        functions = (tool["function"] for tool in chat.tools or () if isinstance(tool.get("function"), dict))
+        lost = _missing([*found, *((_TOOLS, str(function.get("name", ""))) for function in functions)], text)
+        if self.template.applies(chat):
+            return lost | self._of_shape(_shape(history, False), bool(chat.tools), as_json(chat.options))
+        return lost | ({_NO_TEMPLATE} if count > 1 and not self.template.source else set())
+
+    def of_reply(self, chat: Chat, count: int, prompt: str, text: str) -> set[str]:
+        """Return what `text` loses of message `count`. `prompt` is the end of the text before it."""
+        message, tags = chat.messages[count], self.template.applies(chat) and self.template.tags
+        thinking = Thinking(tags, prompt) if tags else None
+        reasoning, answer = thinking.split(message) if thinking else (message.get("reasoning", ""), message["content"])
+        lost = _missing([(_REASONING, reasoning), *_pieces(message, answer, "text")], text)
+        if self.template.applies(chat):
+            reply = message | {"content": answer, "reasoning": reasoning.strip()}
+            shape = _shape([{"role": "user", "content": "a"}, reply], True)
+            lost |= self._of_shape(shape, bool(chat.tools), as_json(chat.options))
+        if thinking and thinking.is_off and reasoning.strip():
+            return lost - {NO_REASONING} | {THINKING_OFF}
+        return lost
+
+    def _answer(self, message: Message) -> str:
+        if message["role"] != "assistant" or not self.template.tags:
+            return message["content"]
+        if message.get(CUT_OFF):  # It may hold nothing but reasoning.
+            return ""
+        return message["content"].rpartition("</think>")[2].rpartition(self.template.tags.close.strip())[2]
+
+    def _of_marked_copy(self, shape: _Shape, has_tools: bool, options: str) -> set[str]:
+        """Render a conversation of this shape, and count each mark. If it ends in a reply, look only at that."""
+        kinds: list[str] = []
+
+        def marked(kind: str) -> str:
+            kinds.append(kind)
+            return mark(len(kinds) - 1)
+
+        tools, messages = [marked_tool(marked(_TOOLS))] if has_tools else None, []
+        is_reply = shape[-1][0] == "assistant"
+        for role, has_text, calls, has_reasoning in shape:
+            first, kind = len(kinds), _KINDS.get(role, "text" if is_reply else "earlier replies")
+            message: Message = {"role": role, "content": marked(kind) if has_text else ""}
+            message |= {"tool_calls": [marked_call(marked(_CALLS)) for _ in range(calls)]} if calls else {}
+            message |= {"tool_call_id": "call00000", "name": "find"} if role == "tool" else {}
+            messages.append(message | (dict.fromkeys(REASONING, marked(_REASONING)) if has_reasoning else {}))
+        chat = Chat(messages, (), tools, json.loads(options))
+        try:
+            text = self.template.reply(chat, 1) if is_reply else self.template.prompt(chat, len(messages))
+        except BadRow:  # It takes the real conversation, so it depends on words that the copy lacks.
+            return set()
+        counts = ((kinds[number], text.count(mark(number))) for number in range(first * is_reply, len(kinds)))
+        return {f"{kind} {'rendered twice' if times else 'not rendered'}" for kind, times in counts if times != 1}
+
+
+def _shape(messages: list[Message], with_reasoning: bool) -> _Shape:
+    def of(m: Message) -> tuple[str, bool, int, bool]:
+        has_reasoning = with_reasoning and bool(m.get("reasoning"))
+        return m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ())), has_reasoning
+
+    return tuple(map(of, messages))
+
+
+def _pieces(message: Message, text: str, assistants: str) -> Iterator[Piece]:
+    yield _KINDS.get(message["role"], assistants), text
+    for call in message.get("tool_calls", ()):
+        yield from ((_CALLS, leaf) for leaf in _leaves(call["function"]))
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    """Yield the strings and whole numbers in a value. Templates spell the other values in different ways."""
+    if isinstance(value, dict | list):
+        yield from (leaf for part in (value.values() if isinstance(value, dict) else value) for leaf in _leaves(part))
+    elif isinstance(value, str) or type(value) is int:
+        yield str(value)
+
+
+def _missing(pieces: list[Piece], text: str) -> set[str]:
+    changed = [(kind, piece) for kind, piece in pieces if piece.strip() not in text]
+    letters = _letters(text) if changed else ""
+    return {f"{kind} not rendered" for kind, piece in changed if _letters(piece) not in letters}
+
+
+def _letters(text: str) -> str:
+    """Keep a text's letters and digits, which survive the quoting of JSON and a tokenizer's normalisation."""
+    text = re.sub(r"\\+u([0-9a-f]{4})", lambda match: chr(int(match[1], 16)), text)
+    return re.sub(r"\\+[bfnrt]|\W", "", unicodedata.normalize("NFKC", text)).casefold()

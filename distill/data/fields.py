@@ -1,0 +1,156 @@
+"""Finds a row's fields under our names: inside envelopes, by their aliases, or by the user's field map."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from distill.data.messages import ENDINGS, is_entry
+from distill.data.responses import is_completion, is_response
+from distill.data.rows import BadRow, field_name, named, pick, unpacked
+from distill.data.vendors import VENDORS, translated
+from distill.data.vendors.base import Fields
+
+# Our name for a field, and the names that are found without a field map.
+FIELDS = {
+    "prompt_ids": ("prompt_ids", "prompt_token_ids", "input_ids"),
+    "messages": ("messages", "conversations", "conversation"),
+    "turns": ("turns",),
+    "prompt": ("prompt", "question", "instruction", "query", "problem"),
+    "input": ("input", "context"),
+    "reply_ids": ("reply_ids", "output_ids", "completion_ids", "response_ids", "output_token_ids"),
+    "mask": ("loss_mask", "assistant_masks", "completion_mask", "labels"),
+    "reply": ("response", "completion", "reply", "output", "answer"),
+    "system": ("system", "system_prompt", "instructions"),
+    "tools": ("tools", "functions"),
+    "category": ("category",),
+}
+PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
+_ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)
+_HOLDERS = {"input", "contents", *(alias for name in PROMPTS for alias in FIELDS[name])}
+_COLUMNS = {*_HOLDERS, *(field_name(path.partition(".")[0]) for path in _ENVELOPES)}
+
+
+class Found(NamedTuple):
+    ours: Fields  # By the names in FIELDS.
+    all: Fields  # The row's own fields, with those of its request over them.
+    is_request: bool  # Whether it logs a request to a server.
+
+    @property
+    def kind(self) -> str | None:
+        """Return our name for the field that holds the prompt."""
+        return next((name for name in (*PROMPTS, "input") if name in self.ours), None)
+
+
+def prompt_fields(field_map: Mapping[str, str]) -> set[str]:
+    """Return the names of the columns that could hold a prompt."""
+    return {field_name(field_map[name]) for name in PROMPTS if name in field_map} or set(_COLUMNS)
+
+
+def find_fields(row: Fields, field_map: Mapping[str, str]) -> Found:
+    outer = named(row)
+    fields = _opened(outer)
+    is_request = fields is not outer
+    for name in PROMPTS:  # Tools and template arguments lie beside a mapped prompt.
+        fields = fields | _above(outer, field_map.get(name, ""))
+    beside_reply = _above(outer, field_map.get("reply", ""))
+    fields = fields | {key: value for key in ENDINGS if (value := pick(beside_reply, key))}
+    if field_map.keys().isdisjoint(PROMPTS) and (fault := translated(lambda vendor: vendor.fault(fields))):
+        raise fault
+    found = _recognised(_translated(fields), outer, field_map, is_request)
+    if found.kind and _is_request(request := named(unpacked(found.ours[found.kind]))):
+        others = {key: value for key, value in found.all.items() if key not in _HOLDERS}
+        unmapped = {name: path for name, path in field_map.items() if name not in (*PROMPTS, "input")}
+        found = _recognised(_translated(others | _opened(request)), outer, unmapped, is_request=True)
+    if "tools" not in found.ours and (tools := next(_tool_lists(found.all, found.ours), None)):
+        found.ours["tools"] = tools
+    may_be_quiz = is_completion(found.all) and "model" not in found.all
+    has_response = "reply" in field_map or is_response(found.ours.get("reply"))
+    if not has_response and not may_be_quiz and is_response(found.all):  # Its fields stand beside the request's.
+        found.ours["reply"] = found.all
+    return found
+
+
+def holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(is_entry(named(entry)) for entry in value)
+
+
+def _opened(fields: Fields) -> Fields:
+    """Merge the request's fields over the row's own, if the row is an envelope around a request."""
+    for path in _ENVELOPES:
+        root = field_name(path.partition(".")[0])
+        if root in fields and _COLUMNS & (inner := named(unpacked(pick(fields, path)))).keys():
+            return {key: value for key, value in fields.items() if key != root} | _opened(inner)
+    return fields
+
+
+def _is_request(fields: Fields) -> bool:
+    """Return whether an object in the place of a prompt is a whole request. A prompt may well be other JSON."""
+    values = [unpacked(fields[key]) for key in _HOLDERS & fields.keys()]
+    has_settings = not fields.keys().isdisjoint(("model", "tools")) or {"instructions", "input"} <= fields.keys()
+    return any(map(holds_messages, values)) or (has_settings and not fields.keys().isdisjoint(("input", "prompt")))
+
+
+def _translated(fields: Fields) -> Fields:
+    for vendor in VENDORS:
+        if added := vendor.request(fields):
+            fields = named(fields | added)
+    return fields | named(unpacked(fields.get("extra_body")))
+
+
+def _recognised(fields: Fields, outer: Fields, field_map: Mapping[str, str], is_request: bool) -> Found:
+    """Collect the fields under the names in `FIELDS`, by the field map or by their aliases."""
+    found, mapped = {}, any(name in field_map for name in PROMPTS)
+    # A prompt under one of its usual names keeps its input.
+    displaced = PROMPTS if field_name(field_map.get("prompt", "")) in FIELDS["prompt"] else (*PROMPTS, "input")
+    for name, aliases in FIELDS.items():
+        present = [alias for alias in aliases if alias in fields]
+        if name in field_map:
+            found[name] = _at(outer, field_map[name])
+        elif present and not (mapped and name in displaced):
+            found[name] = fields[present[0]]
+    found = {name: value for name, value in found.items() if value is not None}
+    if mapped and "input" not in field_map and found.keys().isdisjoint(PROMPTS):
+        found.pop("input", None)
+    if not mapped and found.keys() & {*PROMPTS} == {"prompt"}:
+        first, *others = (alias for alias in FIELDS["prompt"] if alias in fields)
+        for other in (other for other in others if fields[other] != fields[first]):
+            raise BadRow(f"both {first} and {other} could be the prompt", "Name one in data.fields.prompt.")
+    if not mapped and "messages" in found and found.keys().isdisjoint(("mask", "reply_ids")):
+        found.pop("prompt_ids", None)  # They would be those of the whole conversation.
+    return Found(found, fields, is_request)
+
+
+def _tool_lists(fields: Fields, taken: Fields) -> Iterator[list[Any]]:
+    """Yield the lists of tool definitions that stand under any other name, in the row or one level down."""
+    values = [unpacked(value) for value in fields.values() if not any(value is own for own in taken.values())]
+    inner = (unpacked(part) for value in values if isinstance(value, dict) for part in value.values())
+    lists = (value for value in (*values, *inner) if isinstance(value, list) and value)
+    return (value for value in lists if all(map(_defines_tool, value)))
+
+
+def _defines_tool(value: Any) -> bool:
+    function = pick(value, "function") or pick(value, "toolSpec") or value
+    has_schema = any(pick(function, key) is not None for key in ("parameters", "input_schema"))
+    is_described = pick(function, "description") or pick(function, "parameters.properties") is not None
+    return bool(pick(function, "name") and has_schema and is_described) or bool(pick(value, "functionDeclarations"))
+
+
+def _at(fields: Fields, path: str) -> Any:
+    """Look up a field by its name, or by a dotted path such as request.texts.0."""
+    if field_name(path) in fields:
+        return fields[field_name(path)]
+    value: Any = fields
+    for key in path.split("."):
+        value = unpacked(value)
+        children = dict(enumerate(value)) if isinstance(value, list) else value
+        value = named(children).get(field_name(key)) if isinstance(children, dict) else None
+    return value
+
+
+def _above(fields: Fields, path: str) -> Fields:
+    """Collect the fields of the objects that a dotted path leads through."""
+    keys = path.split(".")
+    found: Fields = {}
+    for count in range(1, len(keys)):
+        if isinstance(parent := unpacked(_at(fields, ".".join(keys[:count]))), dict):
+            found |= named(parent)
+    return found

@@ -1,0 +1,111 @@
+"""Finds how a chat template marks reasoning, and separates a reply's reasoning from its answer."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distill import shared_length
+from distill.data.conversation import CUT_OFF, REASONING, Message
+from distill.data.forms import mark, marked_call
+from distill.data.rows import BadRow
+
+_NAMED_TAG = re.compile(r"(?i)</?((?:\w+[:|])?(?:think|thinking|reasoning|thought))>|\[/(think)\]")
+_LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*$")
+
+
+class Tags(NamedTuple):
+    """Holds the text before and after reasoning, with the white space that goes with it."""
+
+    open: str
+    close: str
+
+
+_USUAL = Tags("<think>", "</think>")  # Logs use these whatever the template does.
+
+
+def common_start(first: str, second: str) -> int:
+    """Return the length of the start that two texts share, without ending inside a tag."""
+    length = shared_length(first, second)
+    partial = re.search(r"(<[^<>\s]*|\[[^\[\]\s]*)$", first[max(0, length - 40) : length])
+    return length - len(partial[0]) if partial and length < min(len(first), len(second)) else length
+
+
+def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | None:
+    """Return a template's tags: those that it names, those around reasoning that it renders, or one that it opens."""
+    names = sorted(_NAMED_TAG.findall(source), key=lambda found: found[0] != "think" and not found[1])
+    for angled, square in names[:1]:
+        return Tags(f"<{angled}>\n", f"\n</{angled}>\n\n") if angled else Tags(f"[{square}]", f"[/{square}]")
+    user, answer = {"role": "user", "content": mark(0)}, {"role": "assistant", "content": mark(1)}
+    for reply in (answer, answer | {"tool_calls": [marked_call("a")]}):  # Some show reasoning only beside a call.
+        with suppress(BadRow):
+            plain = render([user, reply])
+            before, found, after = render([user, reply | dict.fromkeys(REASONING, mark(2))]).partition(mark(2))
+            start, last = common_start(before, plain), _LAST_TAG.search(before)
+            close = after.removesuffix(plain[start:]) if after != plain[start:] else after
+            opening = before[start:] if before[start:].strip() else last[0] if last else ""
+            tags = Tags(opening, close.partition(mark(1))[0])
+            if found:
+                return tags if all(map(str.strip, tags)) else None
+    with suppress(BadRow):
+        if last := _LAST_TAG.search(render([user])):
+            opening, close = last[1], f"{last[1][0]}/{last[1][1:]}"
+            if close in source and close not in render([user, answer]):
+                return Tags(f"{opening}\n", f"\n{close}\n\n")
+    return None
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """Describes the reasoning of the reply that follows `prompt`."""
+
+    tags: Tags
+    prompt: str
+
+    @property
+    def is_off(self) -> bool:
+        """Return whether the prompt closes the reasoning, so that the model writes none."""
+        return self.prompt.rstrip().endswith(self.tags.close.strip())
+
+    @property
+    def is_open(self) -> bool:
+        return not self.is_off and self.prompt.rstrip().endswith(self.tags.open.strip())
+
+    def split(self, message: Message) -> tuple[str, str]:
+        """Return a message's reasoning and its answer, whether the reasoning has a field or stands in the content."""
+        content, field = message["content"], message.get("reasoning", "")
+        pairs = [Tags(*map(str.strip, self.tags)), _USUAL]
+        for opening, close in sorted(pairs, key=lambda tags: (tags.close not in content, tags.open not in content)):
+            before, closed, after = content.partition(close)
+            began = before.lstrip().startswith(opening) or (not field and (self.is_open or (self.is_off and closed)))
+            if began and (closed or message.get(CUT_OFF)):
+                inline = before.lstrip().removeprefix(opening).lstrip("\n")
+                return "\n".join(filter(None, (field * (field.strip() not in inline), inline))), after.lstrip("\n")
+        return field, content
+
+    def continued(self, written: str) -> str:
+        """Remove from a finished turn's text the tags that the prompt has already written."""
+        if self.is_off:
+            return self._without_empty_block(written)
+        if self.is_open and (self.prompt.endswith("\n") or written.lstrip().startswith(self.tags.open.strip())):
+            return written.lstrip().removeprefix(self.tags.open.strip()).lstrip("\n")
+        return written
+
+    def has_one_block(self, written: str, said: str) -> bool:
+        """Return whether reasoning opens and closes once, not counting tags that the reply has `said`."""
+        opened, closed = (written.count(tag) - said.count(tag) for tag in map(str.strip, self.tags))
+        return opened + self.is_open == 1 == closed
+
+    def restored(self, reasoning: str, written: str) -> str:
+        """Put reasoning before the text of a turn, where the template strips it from finished turns."""
+        opening, close = self.tags
+        bare = opening.strip(), close.strip()
+        if self.prompt.endswith(bare[0]) or "".join(bare) in written:  # This template puts no line breaks there.
+            opening, close = bare
+        answer = self._without_empty_block(written).lstrip()
+        return ("" if self.is_open else opening) + reasoning.strip() + close + answer
+
+    def _without_empty_block(self, written: str) -> str:
+        opening, close = (re.escape(tag.strip()) for tag in self.tags)
+        return re.sub(rf"^\s*({opening})?\s*{close}\n*", "", written)

@@ -1,0 +1,29 @@
+"""Adapts ShareGPT's conversations, and LLaMA-Factory's additions to them."""
+
+import re
+
+from distill.data.conversation import MISSING
+from distill.data.rows import field_name, listed, named
+from distill.data.vendors.base import MEDIA, Fields, Vendor, fields_of
+
+
+class ShareGpt(Vendor):
+    def entry(self, entry: Fields) -> Fields | None:
+        fields = named(entry)
+        speaker, text = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+        if field_name(speaker) in ("function_call", "tool_call"):
+            thought = re.match(r"(?s)\s*<think>(.*?)</think>(.*)", text) if isinstance(text, str) else None
+            calls = {"reasoning": thought[1].strip(), "tool_calls": thought[2]} if thought else {"tool_calls": text}
+            return fields | {"role": "assistant", "content": None} | calls
+        is_turn = speaker and ("value" in entry or {"from", "content"} <= entry.keys())
+        return fields | {"role": speaker, "content": text} if is_turn else None
+
+
+class LlamaFactory(Vendor):
+    def request(self, fields: Fields) -> Fields:
+        return {MISSING: MEDIA} if any(listed(fields.get(key)) for key in ("images", "videos", "audios")) else {}
+
+    def part(self, part: Fields) -> Fields | None:
+        names = {"text": "content", "reasoning": "reasoning", "tool_call": "tool_calls"}
+        name = names.get(str(part.get("type")))
+        return (fields_of(part, **{name: "value"}) or None) if name else None

@@ -1,0 +1,166 @@
+"""Fetches replies from an OpenAI-compatible server, and trusts none before it has checked it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import Any
+
+from conf.schema import ServerConfig
+from distill import Document, Prompt, Sampling, UserError, digest, log, require
+from distill.data import Chat, Renderer
+from distill.data.chat import as_request
+from distill.data.render import has_reply
+from distill.data.responses import reply_of
+from distill.data.rows import BadRow
+from distill.engines.client import Client, Refused, Unusable, concurrently
+from distill.sampling import NO_PENALTIES
+from distill.targets import Pretrained
+
+_HOPELESS = 20  # After this many failures and no reply, the fault is not the prompts'.
+_BYTES, _BYTES_PER_TOKEN = 1 << 20, 1 << 12  # A response may hold each token with its log-probabilities.
+
+
+class ServerWriter:
+    """Fetches replies. A prompt is left out if the server refuses it, or gives no usable reply in all its tries."""
+
+    def __init__(
+        self,
+        config: ServerConfig,
+        renderer: Renderer,
+        target: Pretrained,
+        sampling: Sampling,
+        length: int,
+        seed: int,
+        max_bad_share: float = 0.5,
+    ) -> None:
+        self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
+        self.client = Client(str(config.url), config)
+        self.size, self.context = target.config.vocab_size, target.context_length
+        self.length, self.max_bad_share = int(config.extra.get("max_tokens") or length), max_bad_share
+        self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
+        self.has_served = False  # Whether the server has given a reply with these settings, in any job.
+        self._other_template, self._left_out = False, Counter[str]()
+        # A server fills in its own top-k, min-p and penalties unless told, and the replies must follow the run's.
+        self._body: dict[str, Any] = asdict(sampling) | {"top_k": sampling.top_k or -1, "min_p": 0}
+        self._body |= {"max_tokens": length, "model": self.client.model(), "skip_special_tokens": False}
+        if config.api == "completions":  # vLLM's way to ask for the reply's ids, and llama.cpp's.
+            self._body |= {"return_token_ids": True, "logprobs": 1}
+        asked = self._body | config.extra | {"api": config.api, "seed": None if sampling.greedy else seed}
+        self._body |= NO_PENALTIES
+        self.setting = {
+            "server": NO_PENALTIES | asked,
+            "weights": target.fingerprint,
+            "tokenizer": digest(renderer.tokenizer.get_vocab()),
+            "template": renderer.key,
+        }
+        # Replies that were cached without asking for no penalties still hold, if the target has none by default.
+        self.earlier_setting = self.setting if target.default_penalties else self.setting | {"server": asked}
+
+    def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
+        failures, unusable, total = list[UserError](), 0, max(len(prompts), len(self.chats))
+        for result in concurrently(self._fetch, prompts, self.config.concurrency, after_step):
+            if isinstance(result, Document):
+                self.has_served = True
+                yield result, None
+                continue
+            failures.append(result)
+            self._left_out[result.kind if isinstance(result, Unusable) else "refused"] += 1
+            unusable += isinstance(result, Unusable)
+            if not self.has_served and len(failures) >= min(_HOPELESS, len(prompts)):
+                fix = "Check server.url and its log." if unusable else "server.extra.<field>=null drops a field."
+                raise UserError(f"Every request is {'answered badly' if unusable else 'refused'}. {result} {fix}")
+            fault = f"{unusable} of {total} prompts got no usable reply; data.max_bad_share is {self.max_bad_share}."
+            require(unusable <= self.max_bad_share * total, f"{fault} {result} The good replies are cached.")
+        if failures:
+            log.warning("%d prompts got no reply, and are left out. The first: %s", len(failures), failures[0])
+        if self._other_template:
+            log.warning("The server's prompts have other lengths than ours: its template or tokenizer differs.")
+
+    def faults(self) -> dict[str, dict[str, int]]:
+        """Count, by cause, the requests that were tried again and the prompts that got no reply."""
+        return {"retried": dict(self.client.retried), "left_out": dict(self._left_out)}
+
+    def is_usable(self, document: Document) -> bool:
+        """Return whether a reply has words and fits. One cached by an earlier release may not."""
+        has_words = not self.renderer.stop_tokens.issuperset(document.reply)
+        return has_words and len(document.reply) <= self._room(document.prompt) + 1
+
+    def _room(self, prompt: Prompt) -> int:
+        return min(self.length, self.context - len(prompt))
+
+    def _fetch(self, prompt: Prompt) -> Document | Refused | Unusable:
+        chat, body = self.chats.get(prompt), self._body | {"seed": int(digest([self.seed, prompt])[:7], 16)}
+        if self.config.api == "chat":
+            if chat is None or not self.renderer.template.applies(chat):
+                fix = "Unset server.api."
+                raise UserError(f"The chat API takes messages, and the data holds token ids or raw text. {fix}")
+            options = self.renderer.template.options | chat.options
+            body |= {"messages": as_request(chat).messages, "tools": chat.tools}
+            body |= {"chat_template_kwargs": options or None, "tool_choice": chat.tools and self._tool_choice}
+        else:
+            chat, body["prompt"] = None, prompt
+        body = {key: value for key, value in (body | self.config.extra).items() if value is not None}
+        path = "/v1/chat/completions" if chat else "/v1/completions"
+        limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)
+        try:
+            return self.client.checked(path, body, partial(self._document, prompt, chat), limit)
+        except (Refused, Unusable) as failure:
+            return failure
+
+    @cached_property
+    def _tool_choice(self) -> str | None:
+        """Return `none`, with which vLLM shows the tools and needs no parser for calls. SGLang would hide them."""
+        with suppress(UserError):
+            if any(model.get("owned_by") in ("sglang", "llamacpp") for model in self.client.models()):
+                return None
+        return "none"
+
+    def _document(self, prompt: Prompt, chat: Chat | None, response: dict[str, Any]) -> Document:
+        """Check a response and return its reply, or raise `Unusable`."""
+        try:
+            usage, choice = response.get("usage") or {}, response["choices"][0]
+            if (ending := choice.get("finish_reason")) in ("abort", "error"):
+                raise Unusable("aborted", f"The server ended a reply with {ending}.")
+            if ending == "content_filter":
+                raise Refused("The server ended a reply with content_filter.")
+            count = usage.get("completion_tokens") or 0
+            reply, is_exact = self._chat_ids(prompt, chat, choice) if chat else self._ids(prompt, choice, count)
+            # Text can take a few more tokens than the server wrote it with.
+            is_long = max(count, len(reply) - 1 if is_exact else 0.8 * len(reply) - 8) > self.length
+        except BadRow as reason:
+            raise Unusable("malformed", f"The reply is unusable: {reason}.") from None
+        except (LookupError, TypeError, AttributeError):
+            fault = f"{self.client.root} does not answer as an OpenAI server does: {self.client.quoted(str(response))}."
+            raise Unusable("malformed", fault) from None
+        if is_long:
+            raise Unusable("too long", f"A reply is longer than the {self.length} tokens that were asked for.")
+        room = self._room(prompt)
+        fits = len(reply) <= room + (reply[-1:] == self.renderer.end_of_turn and len(prompt) + room < self.context)
+        document = Document(prompt, reply if fits else reply[:room])
+        if not self.is_usable(document):
+            raise Unusable("empty", "A reply is empty.")
+        self._other_template |= usage.get("prompt_tokens", len(prompt)) != len(prompt)
+        return document
+
+    def _chat_ids(self, prompt: Prompt, chat: Chat, choice: dict[str, Any]) -> tuple[tuple[int, ...], bool]:
+        answered = Chat([*chat.messages, reply_of(choice)], (), chat.tools, chat.options)
+        is_empty = not has_reply(answered.messages[-1])
+        return () if is_empty else self.renderer.reply(answered, len(chat.messages), prompt), False
+
+    def _ids(self, prompt: Prompt, choice: dict[str, Any], count: int) -> tuple[tuple[int, ...], bool]:
+        """Return a reply's ids, and whether they are the server's own. Text does not always tokenise back to those."""
+        scored = (choice.get("logprobs") or {}).get("content") or ()
+        ids = choice.get("token_ids") or [token.get("id") for token in scored]
+        # The count may include an end token that the list does not.
+        unlisted = choice.get("finish_reason") == "stop" and self.renderer.stop_tokens.isdisjoint(ids[-1:])
+        is_exact = bool(ids) and None not in ids and len(ids) + unlisted >= count
+        if not is_exact:
+            ids = self.renderer.continuation(prompt, choice["text"]) if choice["text"].strip() else ()
+        if not all(type(token) is int for token in ids):
+            raise BadRow("its token ids are not integers")
+        known = all(0 <= token < self.size for token in ids)
+        require(known, "The server's token ids are not the target's. Check server.model.")
+        ended = choice.get("finish_reason") == "stop" and self.renderer.stop_tokens.isdisjoint(ids[-1:])
+        return (*ids, *(self.renderer.end_of_turn if ended else ())), is_exact

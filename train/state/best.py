@@ -1,0 +1,63 @@
+"""Checks a run's best/ before it is trusted, and restores it from the checkpoint that it was copied from."""
+
+import filecmp
+import shutil
+from pathlib import Path
+
+from distill import UserError, atomic, log, read_json
+from distill.checksums import FORMAT_VERSION, find_damage, has_checksum
+from distill.files import remove
+from distill.targets import Pretrained
+from eval.report.provenance import record_selection
+from train.state.resume import CHECKPOINTS
+
+
+def restore_if_damaged(folder: Path) -> None:
+    """Make sure that a run's selected draft is whole, or raise `UserError`. The damaged one is kept beside it."""
+    best = folder / "best"
+    if not (best.is_dir() and (folder / "selection.json").exists()):
+        return
+    selection = read_json(folder / "selection.json")
+    checkpoint = folder / CHECKPOINTS / selection["checkpoint"]
+    if not (reason := _damage(best, checkpoint)):
+        return
+    if not checkpoint.is_dir() or _damage(checkpoint, checkpoint):
+        fix = f"Restore it from a copy, or delete {best} and repeat the command to train from the last saved state."
+        raise UserError(f"{best} is damaged ({reason}), and its checkpoint is damaged or gone. {fix}")
+    remove(aside := folder / "best.damaged")
+    shutil.copytree(best, aside)
+    with atomic(best) as scratch:
+        shutil.copytree(checkpoint, scratch)
+        if "lookup_weights" in selection:  # The first release stored no selection with the draft.
+            record_selection(scratch, selection)
+    log.warning("Warning: %s was damaged (%s). It is restored, and the damaged one is in %s.", best, reason, aside)
+
+
+def _damage(draft: Path, checkpoint: Path) -> str | None:
+    """Return what is wrong with a draft's files. Weights with no checksum must equal those of the checkpoint."""
+    for name in sorted({"config.json", *(path.name for folder in (draft, checkpoint) for path in folder.glob("*"))}):
+        path, original = draft / name, checkpoint / name
+        if not path.exists():
+            return f"{name} is missing"
+        if path.suffix == ".json" and not _parses(path):
+            return f"{name} does not parse"
+        if path.suffix == ".safetensors" and (reason := find_damage(path, FORMAT_VERSION, needs_checksum=False)):
+            return f"{name}: {reason}"
+        is_unchecked = path.suffix == ".safetensors" and not has_checksum(path) and original.exists()
+        if is_unchecked and not filecmp.cmp(path, original, shallow=False) and _is_measured(checkpoint):
+            return f"{name} differs from the weights that were measured"
+    return None
+
+
+def _parses(path: Path) -> bool:
+    try:
+        return read_json(path) is not None
+    except UserError:
+        return False
+
+
+def _is_measured(checkpoint: Path) -> bool:
+    """Return whether the run's report is about a checkpoint's weights, so that it is the copy that has changed."""
+    path = checkpoint.parents[1] / "report.json"
+    identity = read_json(path).get("draft_identity") if path.exists() and _parses(path) else None
+    return bool(identity and identity["fingerprint"] == Pretrained(str(checkpoint)).fingerprint)
