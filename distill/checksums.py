@@ -30,7 +30,7 @@ def save_with_checksum(path: Path, tensors: dict[str, Tensor], metadata: dict[st
         save_file(tensors, scratch, metadata)  # It makes the file private, and orders the metadata at random.
         scratch.chmod(mode)
         with scratch.open("r+b") as file:
-            if file.read(8 + len(_METADATA)).endswith(_METADATA):
+            if file.read(8 + len(_METADATA)).endswith(_METADATA):  # The same entries, sorted, take the same room.
                 file.write(json.dumps(metadata, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode())
 
 
@@ -41,8 +41,10 @@ def save_weights(path: Path, tensors: dict[str, Tensor]) -> None:
 def add_checksums(folder: Path) -> None:
     """Give a checksum to the weights in a folder, where another library or a user's own family wrote them."""
     for path in folder.glob("*.safetensors"):
-        if not has_checksum(path):
-            save_weights(path, load_file(path))
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        if metadata.keys().isdisjoint(("checksum", "format_version")):
+            save_with_checksum(path, load_file(path), {"format": "pt"} | metadata, FORMAT_VERSION)
 
 
 def has_checksum(path: Path) -> bool:

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -136,7 +137,7 @@ def measure(config: Config) -> int:
         setting["max_new_tokens"] = config.eval.max_new_tokens
         predicted = _predicted(inputs := Inputs(config), draft, replayed, depth)
         report = engine_report(setting, levels, predicted, config.eval.min_speedup)
-        if config.target.model:
+        with suppress(UserError):  # A serving host may have no copy of the target, and needs none for the rest.
             tested = inputs.source, inputs.renderer, drafts, replayed.prompts
             report = with_caveats(report, caveats(replayed.summary, config.sampling, *tested))
         ranks.on_main(lambda: _finish(folder, report, levels[1][0]))

@@ -12,6 +12,7 @@ from distill import digest, log, printable, read_json, require, write_json
 from distill.data import Conversation, Data
 from distill.data.findings import spread
 from distill.drafters import Corpus
+from distill.drafters.checkpoint import require_whole
 from distill.job import locked, ranks, read_settings, require_same_weights, write_settings
 from eval.report import FORMAT_VERSION
 from eval.report.display import print_report
@@ -61,6 +62,8 @@ class Job(TrainingInputs):
     def load_target(self) -> None:
         """Load the target on every rank, refuse weights other than those that the run began with, and record both."""
         origin = self.config.drafter.origin(self.bench.target.source)
+        if origin and self.config.drafter.init:
+            ranks.on_main(lambda: require_whole(origin))
         weights = digest([self.source.fingerprint, origin and origin.fingerprint])
         require_same_weights(self.folder, weights)
         stops = sorted(self.source.stop_tokens)
@@ -86,6 +89,11 @@ class Job(TrainingInputs):
             if ranks.is_main():
                 write_json(self.folder / "data.json", summary)
         return corpus
+
+    @property
+    def trained_stop_tokens(self) -> list[int]:
+        """Return the tokens at which the corpus's replies end. The first release left out the tokenizer's EOS."""
+        return read_settings(self.folder).get("stop_tokens", sorted(self.source.declared_stop_tokens))
 
     def start_tracking(self) -> None:
         self.tracker = self._held.enter_context(Tracker(self.config, self.folder))

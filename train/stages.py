@@ -130,7 +130,7 @@ class Training(_JobStage):
                 write_hashes(scratch, trained_prompts())
                 if not (scratch / "tokenizer_config.json").exists():
                     bench.target.source.copy_tokenizer(scratch)
-                write_origin(scratch, bench, longest_document)
+                write_origin(scratch, bench, longest_document, stop_tokens=self.job.trained_stop_tokens)
 
         with trainer.parallel.gathered() as drafter:
             ranks.on_main(lambda: save(drafter))

@@ -15,6 +15,7 @@ from distill.files import writing
 from distill.job import CollectiveExit, ranks
 from distill.job.folder import read_metrics
 from eval.report import write_report
+from eval.report.leaks import HASHES_FILE
 
 _FORMAT_VERSION = 1
 _START_SECONDS, _FINISH_SECONDS = 30, 120
@@ -99,9 +100,13 @@ class WandbRun:
         for kind in self.config.wandb.artifacts:
             with self._tolerated(f"log the {kind}"):
                 artifact = wandb.Artifact(f"{kind}-{self._run.id}", type="model" if kind == "draft" else kind)
-                for path in sorted((self.folder / "best").iterdir()) if kind == "draft" else self._report_files(report):
+                for path in self._draft_files() if kind == "draft" else self._report_files(report):
                     artifact.add_file(str(path))
                 self._run.log_artifact(artifact)
+
+    def _draft_files(self) -> list[Path]:
+        paths = sorted((self.folder / "best").iterdir())
+        return [path for path in paths if path.name != HASHES_FILE or self.config.wandb.prompt_text]
 
     def _report_files(self, report: dict[str, Any]) -> list[Path]:
         if self.config.wandb.prompt_text:
@@ -134,7 +139,8 @@ def wandb_mode(mode: str) -> str:
         return mode
     import wandb  # Slow to import.
 
-    settings = wandb.Settings(silent=True)
+    folder = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb").expanduser()
+    settings = wandb.Settings(silent=True, settings_system=str(folder / "settings"))
     settings.update_from_system_settings()  # The files that `wandb offline` and `wandb login --host` write.
     settings.update_from_env_vars(dict(os.environ))
     mode = settings.mode if mode == "auto" else mode

@@ -181,7 +181,9 @@ def _with_reasoning(message: Message, thinking: Thinking, written: Callable[[Mes
         return bare
     if not reasoning.strip():
         return bare if thinking.tags.close.strip() in bare else thinking.restored("", bare)
-    for form in (message, plain | dict.fromkeys(REASONING, reasoning)):
+    in_field = plain | dict.fromkeys(REASONING, reasoning)
+    is_in_own_form = answer == message["content"] or thinking.tags.close.strip() in message["content"]
+    for form in (message, in_field) if answer and is_in_own_form else (in_field,):
         text = thinking.continued(written(form))
         keeps_answer = answer.strip() in text or answer.strip() not in bare
         is_once = form["content"] == answer or thinking.has_one_block(text, reasoning + answer)

@@ -7,7 +7,7 @@ from distill.data.messages import ENDINGS, is_entry
 from distill.data.responses import is_completion, is_response
 from distill.data.rows import BadRow, field_name, named, pick, unpacked
 from distill.data.vendors import VENDORS, translated
-from distill.data.vendors.base import Fields
+from distill.data.vendors.base import SAMPLING, Fields
 
 # Our name for a field, and the names that are found without a field map.
 FIELDS = {
@@ -27,6 +27,11 @@ PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
 _ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)
 _HOLDERS = {"input", "contents", *(alias for name in PROMPTS for alias in FIELDS[name])}
 _COLUMNS = {*_HOLDERS, *(field_name(path.partition(".")[0]) for path in _ENVELOPES)}
+_REQUEST_KEYS = {
+    *("input", "prompt", "model", "tools", "tool_choice", "parallel_tool_calls", "instructions", "system", "options"),
+    *("max_tokens", "max_output_tokens", "stream", "stop", "seed", "n", "store", "metadata", "reasoning", "text"),
+    *SAMPLING,
+}
 
 
 class Found(NamedTuple):
@@ -62,11 +67,17 @@ def find_fields(row: Fields, field_map: Mapping[str, str]) -> Found:
         found = _recognised(_translated(others | _opened(request)), outer, unmapped, is_request=True)
     if "tools" not in found.ours and (tools := next(_tool_lists(found.all, found.ours), None)):
         found.ours["tools"] = tools
-    may_be_quiz = is_completion(found.all) and "model" not in found.all
-    has_response = "reply" in field_map or is_response(found.ours.get("reply"))
-    if not has_response and not may_be_quiz and is_response(found.all):  # Its fields stand beside the request's.
+    if "reply" not in field_map and _has_merged_response(found):
         found.ours["reply"] = found.all
     return found
+
+
+def _has_merged_response(found: Found) -> bool:
+    """Return whether a response's fields stand beside the request's. A quiz or a ranking has such names too."""
+    reply = found.ours.get("reply")
+    has_own = is_response(reply) or (isinstance(reply, str) and "done" not in found.all)
+    is_quiz = is_completion(found.all) and found.all.keys().isdisjoint(("object", "usage"))
+    return not has_own and not is_quiz and is_response(found.all)
 
 
 def holds_messages(value: Any) -> bool:
@@ -85,8 +96,8 @@ def _opened(fields: Fields) -> Fields:
 def _is_request(fields: Fields) -> bool:
     """Return whether an object in the place of a prompt is a whole request. A prompt may well be other JSON."""
     values = [unpacked(fields[key]) for key in _HOLDERS & fields.keys()]
-    has_settings = not fields.keys().isdisjoint(("model", "tools")) or {"instructions", "input"} <= fields.keys()
-    return any(map(holds_messages, values)) or (has_settings and not fields.keys().isdisjoint(("input", "prompt")))
+    has_prompt, has_settings = fields.keys() & {"input", "prompt"}, fields.keys() & {"model", "tools", "instructions"}
+    return any(map(holds_messages, values)) or bool(has_prompt and has_settings and fields.keys() <= _REQUEST_KEYS)
 
 
 def _translated(fields: Fields) -> Fields:

@@ -79,6 +79,10 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return changed
 
 
+def with_empty_reasoning(messages: list[Message]) -> list[Message]:
+    return [dict.fromkeys(REASONING, "") | m if m["role"] == "assistant" else m for m in messages]
+
+
 def with_text_parts(messages: list[Message]) -> list[Message]:
     return [m | {"content": [{"type": "text", "text": m["content"]}]} if m["content"] else m for m in messages]
 
@@ -86,20 +90,20 @@ def with_text_parts(messages: list[Message]) -> list[Message]:
 def with_rarer_names(messages: list[Message]) -> list[Message]:
     """Put the reply's reasoning under the names that few templates know."""
     *history, last = messages
-    names = ("thought", "think", "tool_plan") if "reasoning" in last else ()
+    names = ("thought", "think", "tool_plan") if last.get("reasoning") else ()
     return [*history, last | dict.fromkeys(names, last.get("reasoning"))]
 
 
 def with_reasoning_part(messages: list[Message]) -> list[Message]:
     *history, last = messages
-    if "reasoning" not in last:
+    if not last.get("reasoning"):
         return messages
     parts = last["content"] if isinstance(last["content"], list) else [{"type": "text", "text": last["content"]}]
     return [*history, last | {"content": [{"type": "thinking", "thinking": last["reasoning"]}, *parts]}]
 
 
 # What is tried on a row that the template refuses.
-FALLBACKS: tuple[Form, ...] = (with_text_arguments, without_system, with_short_ids)
+FALLBACKS: tuple[Form, ...] = (with_text_arguments, without_system, with_short_ids, with_empty_reasoning)
 _ORDER: tuple[Form, ...] = (
     *(developer_as_system, with_one_system, *FALLBACKS),
     *(with_text_parts, with_rarer_names, with_reasoning_part),

@@ -20,8 +20,8 @@ _ALIASES = {
 }
 _ROLES = {name: role for role, names in _ALIASES.items() for name in (role, *names)}
 _UNFINISHED = {reason for vendor in VENDORS for reason in vendor.unfinished}
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video_url", "file", "input_file", "document")
-_SWITCHES = {"on", "off", "true", "false", "none", "auto", "enabled", "disabled", "low", "medium", "high"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video_url", "file", "input_file")
+_SWITCH = re.compile(r"(?i)on|off|yes|no|true|false|none|auto|(en|dis)abled|minimal|low|medium|x?high|\{.*\}")
 
 
 def messages_of(entries: Iterable[Any]) -> list[Message]:
@@ -54,8 +54,12 @@ def is_part(value: Any) -> bool:
 
 def is_cut_off(fields: dict[str, Any]) -> bool:
     """Return whether the fields say that a reply was stopped before the model ended it."""
-    reasons = {key: value for key, value in fields.items() if key.endswith("reason")}
-    return bool(reasons) and any(field_name(pick(reasons, key)) in _UNFINISHED for key in ENDINGS)
+    holders = fields, *filter(None, map(fields.get, ("metadata", "meta_info")))
+    if len(holders) == 1 and not any(key.endswith("reason") for key in fields):
+        return False
+    reasons = (pick(holder, key) for holder in holders for key in ENDINGS)
+    # SGLang writes an object, and an SDK's enum prints with its class.
+    return any(field_name(pick(each, "type") or each).rpartition(".")[2] in _UNFINISHED for each in reasons)
 
 
 def _converted(entry: Any) -> list[Message]:
@@ -73,7 +77,7 @@ def _converted(entry: Any) -> list[Message]:
     results = [message_of(part) for part in parts if "role" in part]
     if results and all("role" in part or not part for part in parts):
         return results
-    own = {"reasoning": _reasoning(fields), "tool_calls": fields.get("tool_calls") or fields.get("function_call")}
+    own = {"reasoning": reasoning_in(fields), "tool_calls": fields.get("tool_calls") or fields.get("function_call")}
     is_unsupervised = any(fields.get(flag) in (0, False) for flag in ("weight", "loss_weight", "loss", "train"))
     own |= {UNSUPERVISED: is_unsupervised, MISSING: fields.get(MISSING)}
     header = fields | {"role": _ROLES[speaker], CUT_OFF: is_cut_off(fields)}
@@ -99,10 +103,12 @@ def _message(header: Message, parts: list[Message]) -> Message:
     return message | {key: value for key, value in ({CUT_OFF: is_cut} | marks).items() if value}
 
 
-def _reasoning(fields: dict[str, Any]) -> Any:
-    """Return a message's reasoning. A field of that name may also hold a switch, which the model did not write."""
+def reasoning_in(fields: dict[str, Any]) -> Any:
+    """Return the reasoning among some fields. One of that name may also hold a setting, which no model wrote."""
     texts = (value for key in REASONING if isinstance(value := fields.get(key), str | list) and value)
-    return next((text for text in texts if isinstance(text, list) or text.lower() not in _SWITCHES), None)
+    blocks = (block for key in ("thinking_blocks", "reasoning_details") for block in listed(fields.get(key)))
+    in_blocks = [text for block in blocks if (text := pick(block, "thinking") or pick(block, "text"))]
+    return next((text for text in texts if isinstance(text, list) or not _SWITCH.fullmatch(text)), in_blocks)
 
 
 def _parts(content: Any) -> list[Message]:
@@ -129,8 +135,12 @@ def text_of(content: Any) -> str:
 
 def _holds_parts(content: Any) -> bool:
     """Return whether content consists of text or media parts, rather than being a tool's structured result."""
-    parts = content if isinstance(content, list) else [content]
-    return bool(parts) and all(isinstance(p, dict) and p.get("type") in (*TEXT_PARTS, *_MEDIA_PARTS) for p in parts)
+
+    def is_one(part: Any) -> bool:
+        is_vendors = pick(part, "functionResponse") or (pick(part, "type") == "document" and pick(part, "source"))
+        return isinstance(part, dict) and bool(is_vendors or part.get("type") in (*TEXT_PARTS, *_MEDIA_PARTS))
+
+    return bool(content) and all(map(is_one, content if isinstance(content, list) else [content]))
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from distill.data.rows import BadRow
 
 _CHARACTERS_PER_TOKEN = 32  # No real text averages more, so longer text is refused without tokenising it.
 MAX_TEXT = 4_000_000  # The characters that are tokenised at once. That takes a few hundred bytes for each.
-_ENDING = 24  # A prompt's last tokens, which hold the tags of its reasoning.
+_ENDING = 64  # A prompt's last tokens, which hold the tags of its reasoning.
 NO_REPLY = "no logged reply"
 _NO_END = "end token not rendered"
 _UNKNOWN = "text that the tokenizer does not know"
@@ -66,7 +66,7 @@ class Renderer:
                 else:
                     results.append(self._fitted(content) if isinstance(content, Chat) else self._fitted_ids(content))
             except BadRow as reason:
-                results.append(reason)
+                results.append(reason.with_traceback(None))  # Its frames would keep the rows in memory.
         return results
 
     def split_if_templated(self, content: Chat | tuple[Turn, ...] | BadRow) -> Chat | tuple[Turn, ...] | BadRow:
@@ -171,7 +171,7 @@ class Renderer:
         text = self._within(self.template.reply(chat, count), self.context)
         ids = self.continuation(prompt, text)
         length, ending = self._before_stop(ids), self._text(prompt[-_ENDING:])
-        lost, noted = self._audit.of_reply(chat, count, ending, self._text(ids[:length])), set[str]()
+        lost, noted = self._audit.of_reply(chat, count, ending, self._text(ids[: length + 1])), set[str]()
         if lost - _BEARABLE and self.tokenizer.unk_token_id in set(ids[:length]) - self.stop_tokens:
             lost, noted = self._audit.of_reply(chat, count, ending, text), {_UNKNOWN}
         if fatal := sorted(lost - _BEARABLE):

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from distill.data.conversation import CUT_OFF, Message
-from distill.data.messages import is_cut_off, is_entry, is_part, message_of, messages_of
+from distill.data.conversation import CUT_OFF, REASONING, Message
+from distill.data.messages import is_cut_off, is_entry, is_part, message_of, messages_of, reasoning_in
 from distill.data.rows import BadRow, field_name, listed, named, pick, unpacked
 from distill.data.vendors import translated
 from distill.data.vendors.openai import OpenAiChat
@@ -12,6 +12,7 @@ from distill.data.vendors.openai import OpenAiChat
 _STREAM = re.compile(r"\s*(event:.*\s+)?data: ?\{")
 _SERVERS_KEYS = {"error", "detail", "object", "model", "usage"}
 _FAILED = re.compile(r"[45]\d\d\b|(failure|failed|error)$")
+_PART_KEYS = {"type", "text", "thinking", "signature", "id", "name", "input", "citations", "annotations", "logprobs"}
 _SETTING = re.compile(r"[A-Za-z0-9_/ -]{0,3}|[A-Za-z0-9_-]{1,16}")
 
 
@@ -26,26 +27,34 @@ def logged_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[M
 def read_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[Message]:
     """Return a logged reply's messages, or raise `BadRow` with the reason why there are none."""
     value, body = unpacked(reply), _body(reply)
-    statuses = (pick(holder, key) for holder in (fields, value) for key in ("status", "status_code"))
-    is_error = isinstance(body.get("error"), dict)
     entries = _entries(value, was_text=isinstance(reply, str))
-    # A model may well answer in JSON, so a status counts only in a server's response or beside the reply.
-    if any(_FAILED.match(field_name(status)) for status in statuses if entries is not None or is_request or not body):
+    # A model may well answer in JSON, so a status inside the reply counts only if that is a server's.
+    is_servers = isinstance(body.get("error"), dict) or (is_request and _SERVERS_KEYS & body.keys())
+    holders = fields, value if entries is not None or isinstance(reply, dict) else None
+    statuses = (pick(holder, key) for holder in holders for key in ("status", "status_code"))
+    if any(_FAILED.match(field_name(status)) for status in statuses) or (is_servers and entries is None):
         raise BadRow("the logged request failed")
     if entries is None:
-        if is_error or (is_request and _SERVERS_KEYS & body.keys()):
-            raise BadRow("the logged request failed")
         if _is_stream(reply):
             raise BadRow("the logged response is a stream of chunks", "Log the assembled response.")
         if isinstance(reply, dict):
             fix = f"Its fields are {', '.join(list(map(str, reply))[:8])}. Give the text's path in data.fields.reply."
             raise BadRow("the logged response has an unknown shape", fix)
-        # Beside a reply, one word under this name is a setting of the request.
-        thoughts = (fields.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
-        reasoning = next((text for text in thoughts if isinstance(text, str) and not _SETTING.fullmatch(text)), None)
-        entries = [{"role": "assistant", "content": reply, "reasoning": fields.get("reasoning_content") or reasoning}]
-    messages = messages_of(entries)
-    return [*messages[:-1], messages[-1] | {CUT_OFF: True}] if messages and is_cut_off(fields) else messages
+        entries = [{"role": "assistant", "content": reply}]
+    return completed(messages_of(entries), fields)
+
+
+def completed(messages: list[Message], fields: dict[str, Any]) -> list[Message]:
+    """Add to the last reply the reasoning and the ending that a row holds beside it."""
+    if not messages or messages[-1]["role"] != "assistant":
+        return messages
+    *earlier, last = messages
+    # Out here, a single word is a setting of the request, unless its field has no other use.
+    beside = {key: fields.get(key) for key in REASONING if isinstance(fields.get(key), str)}
+    beside = {key: text for key, text in beside.items() if key == REASONING[0] or not _SETTING.fullmatch(str(text))}
+    if "reasoning" not in last and (reasoning := reasoning_in(beside)):
+        last = last | dict.fromkeys(REASONING, reasoning)
+    return [*earlier, last | ({CUT_OFF: True} if is_cut_off(fields) else {})]
 
 
 def is_response(value: Any) -> bool:
@@ -73,8 +82,11 @@ def _entries(value: Any, was_text: bool) -> list[Any] | None:
     if not isinstance(value, dict | list) or (was_text and not value):
         return None
     entries = value if isinstance(value, list) else [_body(value)]
-    if entries and all(map(is_part, entries)):
+    is_listed = isinstance(value, list) or not was_text
+    if entries and all(is_part(part) and (not was_text or part.keys() <= _PART_KEYS) for part in entries) and is_listed:
         return [{"role": "assistant", "content": entries}]
+    if not is_listed and entries[0].keys().isdisjoint(("role", "from")):
+        return None
     if not all(is_entry(named(entry)) for entry in entries):
         return None
     if was_text and ("role" in entries[0] or "from" in entries[0]):

@@ -13,8 +13,10 @@ T = TypeVar("T")
 MAX_CHARACTERS = 32_000_000  # A context of a million tokens is about four million.
 MAX_NESTING = 64  # Tool schemas reach about twenty.
 _MAX_PYTHON_CHARACTERS = 1_000_000  # Python's parser takes a hundred times the memory of its input.
-# A string, or else what numpy's and pandas' way of printing adds to a Python literal or leaves out of it.
-_NUMPY = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\barray\(|,\s*dtype=object\)|(\bnan\b)|(})\s+(?={)""")
+# A string, or else what numpy's way of printing adds to a Python literal, and the places where it leaves out a comma.
+_NUMPY = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|})(\s+(?=['"{]))?|\barray\(|,\s*dtype=object\)|(\bnan\b)"""
+)
 
 Rows = Iterator[tuple[int, Any]]  # Each with its line or row number. One that does not parse comes as a `BadRow`.
 
@@ -84,10 +86,10 @@ def unpacked(value: Any) -> Any:
     """Decode a list or object that a table or log holds as text: JSON, or as pandas prints it. Return others as is."""
     if not isinstance(value, str):
         return value
-    is_python = re.match(r"\s*[\[{]+'", value) and len(value) <= _MAX_PYTHON_CHARACTERS
+    is_python = len(value) <= _MAX_PYTHON_CHARACTERS and re.match(r"\s*[\[{]+'", value)
     if not is_python:
         return from_json(value)
-    literal = _NUMPY.sub(lambda match: match[1] or ("None" if match[2] else "}, " if match[3] else ""), value.strip())
+    literal = _NUMPY.sub(lambda match: (match[1] or "") + "," * bool(match[2]) + "None" * bool(match[3]), value.strip())
     try:
         return from_json(json.dumps(ast.literal_eval(literal)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from distill.data.conversation import CUT_OFF, MISSING, Chat, Message, Turn
+from distill.data.conversation import MISSING, Chat, Message, Turn
 from distill.data.fields import Found, find_fields, holds_messages
-from distill.data.messages import is_cut_off, messages_of, text_of, tools_of
-from distill.data.responses import is_completion, is_response, read_reply
-from distill.data.rows import BadRow, as_json, field_name, require_shallow, unpacked
+from distill.data.messages import messages_of, text_of, tools_of
+from distill.data.responses import completed, is_completion, is_response, logged_reply, read_reply
+from distill.data.rows import BadRow, as_json, field_name, pick, require_shallow, unpacked
 from distill.data.vendors.base import SAMPLING
 
 _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt"}
@@ -85,15 +85,20 @@ def _answered(chat: Chat, found: Found) -> Chat:
     if not messages or messages[-1]["role"] != "assistant":
         added = [] if reply is None or chat.pending else read_reply(reply, found.all, found.is_request)
         return replace(chat, messages=[*messages, *added])
-    if reply is not None and (found.is_request or is_response(reply)):  # A prefill: neither part is a whole reply.
-        return replace(chat, messages=messages[:-1])
-    return replace(chat, messages=[*messages[:-1], messages[-1] | {CUT_OFF: True}]) if is_cut_off(found.all) else chat
+    if reply is not None and (found.is_request or is_response(reply)):
+        said = logged_reply(reply, found.all, found.is_request)
+        is_copy = [message["content"] for message in said] == [messages[-1]["content"]]
+        return replace(chat, messages=[*messages[:-1], *said * is_copy])  # After a prefill, neither is a whole reply.
+    return replace(chat, messages=completed(messages, found.all))
 
 
 def _system(value: Any, messages: list[Message]) -> list[Message]:
     """Convert the system text that stands beside the messages, unless they repeat it."""
     if value is None:
         return []
+    blocks = unpacked(value)
+    if isinstance(blocks, list) and all(pick(block, "text") or pick(block, "cachePoint") for block in blocks):
+        value = blocks or value
     added = messages_of(value) if isinstance(value, list) and holds_messages(value) else [_said("system", value)]
     present = {message["content"].strip() for message in messages if message["role"] in ("system", "developer")}
     return [message for message in added if message["content"].strip() not in present]

@@ -103,12 +103,19 @@ def _records(
         try:
             cells = read(is_spaced)
             if cells and header.delimiter not in ("\t", _ONE_COLUMN) and any(re.match(' +"', cell) for cell in cells):
-                cells = read(skips_spaces=True)  # A space before a quote hides the quote.
+                try:
+                    cells = read(skips_spaces=True)  # A space before a quote hides the quote.
+                except csv.Error:
+                    cells = read(is_spaced)
             if cells is None:
                 return
-            if len(taken) > 1 and _are_rows([str(line) for _, line in taken], header):
+            split = [str(line).split(header.delimiter) for _, line in taken if str(line).strip()]
+            if len(split) > 1 and _are_numbered_rows(split, header):
                 log.warning("Warning: %s:%d has a stray quote. The lines after it are read as rows.", name, taken[0][0])
                 raise csv.Error
+            if len(split) > 1 and header.delimiter == "\t" and all(len(row) == len(header.names) for row in split):
+                doubt = "are read as one row. If they are several, remove the stray quote"
+                log.warning("Warning: %s:%d: this line and the next %d %s.", name, taken[0][0], len(taken) - 1, doubt)
             yield taken[0][0], cells, str(taken[-1][1]).endswith("\n")
         except csv.Error:
             (number, line), *later = taken
@@ -120,9 +127,8 @@ def _records(
         taken.clear()
 
 
-def _are_rows(lines: list[str], header: Header) -> bool:
-    """Return whether the lines of one quoted cell look like whole rows. Prose has commas, so CSV also needs ids."""
-    split = [line.split(header.delimiter) for line in lines if line.strip()]
-    if header.delimiter == "\t":
-        return all(len(cells) == len(header.names) and cells[0].strip() for cells in split)
-    return all(len(cells) >= len(header.names) > 1 and cells[0].isdigit() for cells in split)
+def _are_numbered_rows(lines: list[list[str]], header: Header) -> bool:
+    """Return whether the lines of one record are whole rows whose ids count up."""
+    whole = (cells for cells in lines if len(cells) >= len(header.names))
+    ids = [int(cells[0]) for cells in whole if re.fullmatch("[0-9]{1,18}", cells[0])]
+    return len(ids) == len(lines) and len(header.names) > 1 and ids == list(range(ids[0], ids[0] + len(ids)))

@@ -38,14 +38,15 @@ def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | Non
     for angled, square in names[:1]:
         return Tags(f"<{angled}>\n", f"\n</{angled}>\n\n") if angled else Tags(f"[{square}]", f"[/{square}]")
     user, answer = {"role": "user", "content": mark(0)}, {"role": "assistant", "content": mark(1)}
-    for reply in (answer, answer | {"tool_calls": [marked_call("a")]}):  # Some show reasoning only beside a call.
+    for reply in (answer, answer | {"tool_calls": [marked_call(mark(3))]}):  # Some show reasoning only beside a call.
         with suppress(BadRow):
             plain = render([user, reply])
             before, found, after = render([user, reply | dict.fromkeys(REASONING, mark(2))]).partition(mark(2))
             start, last = common_start(before, plain), _LAST_TAG.search(before)
             close = after.removesuffix(plain[start:]) if after != plain[start:] else after
             opening = before[start:] if before[start:].strip() else last[0] if last else ""
-            tags = Tags(opening, close.partition(mark(1))[0])
+            close = close.partition(mark(1))[0]
+            tags = Tags(opening, re.split(r"(?<=[>\]])", close)[0] if mark(3) in close else close)
             if found:
                 return tags if all(map(str.strip, tags)) else None
     with suppress(BadRow):
@@ -66,7 +67,10 @@ class Thinking:
     @property
     def is_off(self) -> bool:
         """Return whether the prompt closes the reasoning, so that the model writes none."""
-        return self.prompt.rstrip().endswith(self.tags.close.strip())
+        opening, close = map(str.strip, self.tags)
+        before, ending = self.prompt.rstrip().removesuffix(close).rstrip(), self.prompt.rstrip()
+        # Where reasoning is a message of its own, the text that follows it also ends every prompt.
+        return ending.endswith(close) and (close[1:2] == "/" or before.endswith(opening))
 
     @property
     def is_open(self) -> bool:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import LlamaConfig, Qwen3Config
 
 from distill import UserError, read_json, require, write_json
-from distill.checksums import FORMAT_VERSION, find_damage, save_weights
+from distill.checksums import FORMAT_VERSION, find_damage, has_checksum, save_weights
 from distill.targets import Pretrained
 
 DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
@@ -70,9 +71,21 @@ def weight_files(source: Pretrained) -> list[Path]:
 def require_whole(source: Pretrained) -> None:
     """Refuse a draft whose weights are damaged, as far as their files can tell."""
     for path in (path for path in source.weight_files() if path.suffix == ".safetensors"):
-        if reason := find_damage(path, FORMAT_VERSION, needs_checksum=False):
+        if reason := weights_damage(path):
             fix = "Copy or download it again. In a run's best/, repeating the training command restores it."
             raise UserError(f"{path} is damaged ({reason}). {fix}")
+
+
+def weights_damage(path: Path) -> str | None:
+    """Return why a draft's safetensors are damaged, or None. With no checksum, a run's report may still tell."""
+    reason, report = find_damage(path, FORMAT_VERSION, needs_checksum=False), path.parent / "../report.json"
+    if reason or path.parent.name != "best" or not report.exists() or has_checksum(path):
+        return reason
+    measured = read_json(report).get("draft_identity") or {}
+    if measured.get("fingerprint") in (None, Pretrained(str(path.parent)).fingerprint):
+        return None
+    matrices = (tensor for tensor in load_file(path).values() if tensor.ndim == 2)
+    return "it has changed, and has rows of zeros" if any((~m.any(-1)).any() for m in matrices) else None
 
 
 def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:

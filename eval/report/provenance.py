@@ -34,9 +34,9 @@ def setting(bench: Bench) -> dict[str, Any]:
     }
 
 
-def write_origin(folder: Path, bench: Bench, longest_document: int) -> None:
+def write_origin(folder: Path, bench: Bench, longest_document: int, **others: Any) -> None:
     record = {"format_version": _FORMAT_VERSION, "longest_document": longest_document} | setting(bench)
-    write_json(folder / ORIGIN_FILE, record)
+    write_json(folder / ORIGIN_FILE, record | others)
 
 
 def record_selection(folder: Path, selection: dict[str, Any]) -> None:

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 
 from distill import Sampling
+from distill.data.shapes import parse
 from distill.targets import Pretrained
 from eval.report.caveats import caveats
+from eval.report.leaks import HASHES_FILE, count_leaks, hashes_of, read_hashes, write_hashes
 from eval.verdict import explain_verdict
-from tests import tiny
+from tests import chats, tiny
 
 
 @pytest.fixture
@@ -64,3 +66,18 @@ def test_test_prompts_that_a_draft_has_trained_on_are_counted_wherever_it_goes(c
         assert report["prompts_trained_on"] == 12
         assert "12 of the 40 test prompts were in the training data" in " ".join(report["warnings"])
     assert "trained on test prompts" in explain_verdict(report | {"verdict": "ship"})
+
+
+def test_a_prompt_is_known_under_another_system_text_unless_that_text_is_what_varies(tmp_path):
+    renderer = chats.renderer()
+
+    def prompts(*pairs):
+        found = renderer.conversations([parse({"system": system, "prompt": text}, {})[0] for system, text in pairs])
+        return [conversation.prompt for conversation in found]
+
+    (tmp_path / "config.json").write_text("{}")
+    write_hashes(tmp_path, hashes_of(prompts(("Monday", "Why?"), ("a", "Sum up."), ("b", "Sum up.")), renderer))
+    tested = prompts(("Friday", "Why?"), ("b", "Sum up."), ("c", "Sum up."))
+    assert [count_leaks(str(tmp_path), [prompt], renderer) for prompt in tested] == [1, 1, 0]
+    (tmp_path / HASHES_FILE).write_bytes((tmp_path / HASHES_FILE).read_bytes()[:-9] + bytes(9))
+    assert read_hashes(tmp_path / HASHES_FILE) is None

@@ -140,6 +140,8 @@ def test_released_drafts_export_to_the_same_files_and_cards(released, root):
 def test_a_released_run_restores_its_damaged_draft_although_that_has_no_checksum(command, root):
     shutil.copytree(root / "eagle3", "run")
     zero_tail(Path("run/best/model.safetensors"))
+    with pytest.raises(SystemExit, match="is damaged"):
+        command("export", "draft=run", "format=native")
     command("distill", *program.job(root, "eagle3"), "run.dir=run")
     assert filecmp.cmp("run/best/model.safetensors", root / "eagle3/best/model.safetensors", shallow=False)
 

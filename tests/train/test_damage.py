@@ -53,6 +53,8 @@ def test_a_damaged_draft_is_refused_and_its_run_restores_it(command, job, caplog
 
     for path in Path("run").glob("**/model.safetensors"):
         flip(path)
+    with pytest.raises(SystemExit, match="its checksum fails"):
+        command(*job, f"drafter={family}", "drafter.init=run", "run.dir=later")
     with pytest.raises(SystemExit, match="its checkpoint is damaged or gone"):
         command(*job, f"drafter={family}")
 
@@ -108,6 +110,7 @@ def test_every_file_is_as_readable_as_the_umask_says(command, job):
 def test_broken_records_do_not_stop_a_run(command, job):
     command(*job)
     truncate(Path("run/data.json"))
+    Path("run/best/scores.json").write_text("[1]")
     Path("run/metrics.jsonl").write_text("\0\0\n7\n" + Path("run/metrics.jsonl").read_text())
     command("eval", *job[1:], "draft=run", "run.dir=other")
     truncate(Path("other/data.json"))
@@ -115,6 +118,7 @@ def test_broken_records_do_not_stop_a_run(command, job):
     assert tiny.read("other/report.json")["training_curve"] == tiny.read("run/report.json")["training_curve"] != []
     command(*job)
     assert tiny.read("run/data.json")["lengths"]["corpus_replies"]["count"] == 12
+    assert Path("run/best/scores.json").exists()
 
 
 def test_a_target_that_changed_in_place_gets_no_old_figures(command, job, caplog):

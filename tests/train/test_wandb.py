@@ -83,6 +83,7 @@ def test_prompt_text_leaves_only_when_asked(command, job, asked):
     command(*job, *secret, f"wandb.prompt_text={asked}", "run.dir=run")
     artifacts = {artifact.type: artifact.manifest.contents for artifact in logged("run", "artifact")}
     assert "model.safetensors" in [entry.path for entry in artifacts["model"]]
+    assert ("training_prompts.npy" in [entry.path for entry in artifacts["model"]]) == asked
     sent = [Path(entry.local_path) for entries in artifacts.values() for entry in entries]
     sent += [
         path for path in Path("run/wandb").glob("offline-run-*/**/*") if path.is_file() and "logs" not in path.parts

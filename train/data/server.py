@@ -38,7 +38,9 @@ class ServerWriter:
         self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
         self.client = Client(str(config.url), config)
         self.size, self.context = target.config.vocab_size, target.context_length
-        self.length, self.max_bad_share = int(config.extra.get("max_tokens") or length), max_bad_share
+        limits = map(({"max_tokens": length} | config.extra).get, ("max_completion_tokens", "n_predict", "max_tokens"))
+        self.length = next((limit for limit in limits if isinstance(limit, int) and limit > 0), self.context)
+        self.max_bad_share, self._prompts = max_bad_share, 0
         self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
         self.has_served = False  # Whether the server has given a reply with these settings, in any job.
         self._other_template, self._left_out = False, Counter[str]()
@@ -59,7 +61,8 @@ class ServerWriter:
         self.earlier_setting = self.setting if target.default_penalties else self.setting | {"server": asked}
 
     def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
-        failures, unusable, total = list[UserError](), 0, max(len(prompts), len(self.chats))
+        failures = list[UserError]()
+        self._prompts = total = self._prompts + max(len(prompts), len(self.chats))  # Cached and earlier ones count.
         for result in concurrently(self._fetch, prompts, self.config.concurrency, after_step):
             if isinstance(result, Document):
                 self.has_served = True
@@ -67,7 +70,7 @@ class ServerWriter:
                 continue
             failures.append(result)
             self._left_out[result.kind if isinstance(result, Unusable) else "refused"] += 1
-            unusable += isinstance(result, Unusable)
+            unusable = self._left_out.total() - self._left_out["refused"]
             if not self.has_served and len(failures) >= min(_HOPELESS, len(prompts)):
                 fix = "Check server.url and its log." if unusable else "server.extra.<field>=null drops a field."
                 raise UserError(f"Every request is {'answered badly' if unusable else 'refused'}. {result} {fix}")

@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 from distill import UserError, atomic, log, read_json
-from distill.checksums import FORMAT_VERSION, find_damage, has_checksum
+from distill.checksums import has_checksum
+from distill.drafters.checkpoint import weights_damage
 from distill.files import remove
 from distill.targets import Pretrained
-from eval.report.provenance import record_selection
+from eval.report.leaks import HASHES_FILE, read_hashes
+from eval.report.provenance import ORIGIN_FILE, record_selection
 from train.state.resume import CHECKPOINTS
 
 
@@ -35,14 +37,17 @@ def restore_if_damaged(folder: Path) -> None:
 
 def _damage(draft: Path, checkpoint: Path) -> str | None:
     """Return what is wrong with a draft's files. Weights with no checksum must equal those of the checkpoint."""
-    for name in sorted({"config.json", *(path.name for folder in (draft, checkpoint) for path in folder.glob("*"))}):
+    ours = (*checkpoint.glob("[!.]*"), *draft.glob("[!.]*.safetensors"), *draft.glob(ORIGIN_FILE))
+    for name in sorted({"config.json", *(path.name for path in ours)}):
         path, original = draft / name, checkpoint / name
         if not path.exists():
             return f"{name} is missing"
         if path.suffix == ".json" and not _parses(path):
             return f"{name} does not parse"
-        if path.suffix == ".safetensors" and (reason := find_damage(path, FORMAT_VERSION, needs_checksum=False)):
+        if path.suffix == ".safetensors" and (reason := weights_damage(path)):
             return f"{name}: {reason}"
+        if name == HASHES_FILE and read_hashes(path) is None:
+            return f"{name} is not whole"
         is_unchecked = path.suffix == ".safetensors" and not has_checksum(path) and original.exists()
         if is_unchecked and not filecmp.cmp(path, original, shallow=False) and _is_measured(checkpoint):
             return f"{name} differs from the weights that were measured"

@@ -8,10 +8,13 @@ from distill.data.vendors.base import EARLIER_TURNS, Fields, Vendor, fields_of, 
 
 
 class Gemini(Vendor):
+    unfinished = ("safety", "recitation", "blocklist", "prohibited_content", "spii", "malformed_function_call")
+
     def request(self, fields: Fields) -> Fields:
         contents = listed(fields.get("contents"))
         has_turns = any(pick(entry, "parts") for entry in contents)
-        if not has_turns and not (contents and "model" in fields):
+        is_prompt = "model" in fields and fields.keys().isdisjoint(("prompt", "question", "instruction", "messages"))
+        if not has_turns and not (contents and is_prompt):
             return {}
         found: Fields = {"messages": contents if has_turns else [{"parts": contents}]}
         for holder in (pick(fields, "generationConfig"), fields.get("config"), fields):

@@ -25,8 +25,8 @@ class Ollama(Vendor):
 
     def response(self, body: Fields) -> list[Any] | None:
         ending = {"done_reason": "length" if body.get("done") is False else body.get("done_reason")}
-        if pick(body, "message.role") == "assistant" and isinstance(body["message"], dict):
-            return [body["message"] | fields_of(ending, "done_reason") | fields_of(body, "finish_reason")]
+        if isinstance(message := pick(body, "message"), dict) and pick(message, "role") == "assistant":
+            return [message | fields_of(ending, "done_reason") | fields_of(body, "finish_reason")]
         if isinstance(body.get("done"), bool) and "model" in body and isinstance(body.get("response", ""), str):
             return [{"role": "assistant"} | fields_of(body, "thinking", content="response") | ending]
         return None

@@ -11,7 +11,7 @@ TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_te
 
 class OpenAiChat(Vendor):
     envelopes = ("body", "request", "params", "kwargs")
-    unfinished = ("length", "content_filter", "abort", "error")
+    unfinished = ("length", "model_length", "content_filter", "abort", "error")
 
     def part(self, part: Fields) -> Fields | None:
         if part.get("type", "text") in TEXT_PARTS and isinstance(part.get("text"), str) and not part.get("thought"):
@@ -39,8 +39,9 @@ class OpenAiResponses(Vendor):
         if "input" not in fields:
             return {}
         has_history = "previous_response_id" in fields or pick(fields, "conversation.id")
-        effort = fields_of(fields.get("reasoning"), reasoning_effort="effort")
-        return effort | ({MISSING: EARLIER_TURNS, "conversation": None} if has_history else {})
+        found = fields_of(fields.get("reasoning"), reasoning_effort="effort")
+        found |= {"finish_reason": "incomplete"} if fields.get("status") == "incomplete" else {}
+        return found | ({MISSING: EARLIER_TURNS, "conversation": None} if has_history else {})
 
     def entry(self, entry: Fields) -> Fields | None:
         kind, ending = str(entry.get("type")), fields_of(entry, finish_reason="status") if "type" in entry else {}
@@ -54,7 +55,7 @@ class OpenAiResponses(Vendor):
         if kind == "reasoning" and "value" not in entry:
             text = entry.get("content") or entry.get("summary")
             return {"role": "assistant"} | ({"reasoning": text} if text else {MISSING: HIDDEN_REASONING}) | ending
-        if kind == "item_reference" or (kind.endswith("_call") and "id" in entry):
+        if kind == "item_reference" or (kind.endswith("_call") and "_" in str(entry.get("id"))):
             raise BadRow("a Responses item that only OpenAI's server can read, such as a built-in tool's call")
         return None
 

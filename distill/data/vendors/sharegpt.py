@@ -15,7 +15,7 @@ class ShareGpt(Vendor):
             thought = re.match(r"(?s)\s*<think>(.*?)</think>(.*)", text) if isinstance(text, str) else None
             calls = {"reasoning": thought[1].strip(), "tool_calls": thought[2]} if thought else {"tool_calls": text}
             return fields | {"role": "assistant", "content": None} | calls
-        is_turn = speaker and ("value" in entry or {"from", "content"} <= entry.keys())
+        is_turn = speaker and ("value" in entry or ("from" in entry and entry.keys() & {"content", "tool_calls"}))
         return fields | {"role": speaker, "content": text} if is_turn else None
 
 

@@ -154,6 +154,20 @@ def test_reasoning_is_written_once_in_the_templates_own_way(template, whole, cut
         assert reply_under(template, content="<think>so so") == cut
 
 
+def test_reasoning_is_told_from_a_call_that_follows_it_and_from_the_end_of_every_prompt():
+    call = "{% if m.tool_calls %}{{ '<a>' + m.reasoning + '<b>' if m.reasoning }}<do>{{ m.tool_calls | tojson }}"
+    call += "{{ m.reasoning | length }}{% else %}<say>{{ m.content }}{% endif %}"
+    assert reply_under(loop(call), reasoning="so so") == "<a>so so<b><say>A</s>"
+    own_message = "{% if m.reasoning %}<mind>{{ m.reasoning }}<|assistant|>{% endif %}{{ m.content }}"
+    assert reply_under(loop(own_message), reasoning="so so") == "<mind>so so<|assistant|>A</s>"
+    opened = loop("<think>{{ m.reasoning }}</think>{{ m.content }}", "<think>")
+    assert reply_under(opened, content="so so", finish_reason="length") == "so so"
+
+
+def test_a_reply_may_be_logged_with_its_end_token():
+    assert reply_under(chats.PLAIN, content="A</s>") == "A</s>"
+
+
 def test_the_stop_token_that_opens_the_next_turn_ends_a_reply_and_a_call_has_its_own():
     template = (
         "{% for m in messages %}{{ {'user': '</s>', 'tool': '<s>'}.get(m.role, '>') }}{{ m.content }}"

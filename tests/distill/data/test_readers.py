@@ -261,11 +261,14 @@ def test_lines_above_a_header_are_warned_of(read, caplog):
 
 
 def test_stray_quotes_swallow_no_rows(read, caplog):
-    assert texts_of(read('kind\tprompt\nx\t"Go on\ny\tmore\nz\ta 3"\n', "a.tsv")) == ['"Go on', "more", 'a 3"']
+    assert texts_of(read('id\tprompt\n7\t"Go on\n8\tmore\n9\ta 3"\n', "a.tsv")) == ['"Go on', "more", 'a 3"']
     assert "a.tsv:2 has a stray quote" in caplog.text
     reading = read('id,prompt\n1,"Go on\n2,more\n3,a 3"\n4,"One, two\nthree, four"\n', "a.csv")
     assert texts_of(reading) == ["more", 'a 3"', "One, two\nthree, four"]
     assert reading.rejected == {"a quote is not closed": 1}
+    assert texts_of(read('id,prompt\n1,"Add:\n2,3\n4,5"\n', "a.csv")) == ["Add:\n2,3\n4,5"]
+    assert texts_of(read('kind\tprompt\nx\t"Go on\ny\ta 3"\n', "b.tsv")) == ["Go on\ny\ta 3"]
+    assert "b.tsv:2: this line and the next 1 are read as one row" in caplog.text
 
 
 @pytest.mark.parametrize("header", ["id, prompt, kind", "id,prompt,kind"])

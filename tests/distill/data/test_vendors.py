@@ -177,7 +177,7 @@ def test_consecutive_entries_of_the_assistant_are_one_reply():
     assert gist(found.messages)[1:] == [("assistant", "One.\nTwo.", None, [{"name": n, "arguments": {}} for n in "fg"])]
 
 
-@pytest.mark.parametrize("flag", ["off", "no_think", "N/A", True, {"effort": "low"}])
+@pytest.mark.parametrize("flag", ["off", "no_think", "N/A", True, {"effort": "low"}, '{"effort": "low"}'])
 def test_a_setting_beside_a_reply_is_not_its_reasoning(flag):
     assert parse({"prompt": "Q", "response": "A", "reasoning": flag}, {})[0].messages == said("Q", "A")
     assert parse({"prompt": "Q", "response": "A", "reasoning": THOUGHT}, {})[0].messages[1]["reasoning"] == THOUGHT
@@ -187,6 +187,8 @@ def test_a_setting_beside_a_reply_is_not_its_reasoning(flag):
     "words",
     [
         *('{"role": "admin", "content": "x"}', '{"choices": ["a", "b"]}', '{"status": "failed"}', "[]", "{'a': 1}"),
+        *('{"type": "text", "value": "x"}', '[{"type": "text", "text": "a", "x": 1}]', '{"type": "a_call", "id": 7}'),
+        *('{"type": "reasoning", "summary": "x"}', '{"model": "Civic", "input": "noise", "year": 2019}'),
         *('{"message": "hi", "done": true}', '[{"type": "cat"}]', '{"candidates": [{"name": "a"}]}'),
     ],
 )
@@ -195,8 +197,29 @@ def test_a_prompt_or_an_answer_that_merely_is_json_stays_text(words):
 
 
 def test_a_quizs_choices_are_no_response():
-    found = parse({"prompt": "Q", "choices": [{"label": "A", "text": "x"}], "answer": "A"}, {})[0]
+    found = parse({"prompt": "Q", "choices": [{"label": "A", "text": "x"}], "answer": "A", "model": "m"}, {})[0]
     assert (found.messages, found.raw) == (said("Q", "A"), False)
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        *({"finish_reason": reason} for reason in ("SAFETY", "FinishReason.MAX_TOKENS", "model_length")),
+        {"meta_info": {"finish_reason": {"type": "length"}}},
+        {"response": {"choices": [{"message": {"content": "A"}, "finish_reason": "length"}]}},
+    ],
+)
+def test_an_ending_and_reasoning_beside_the_messages_belong_to_the_last_reply(beside):
+    reply = parse({"messages": said("Q", "A"), "reasoning_content": THOUGHT} | beside, {})[0].messages[-1]
+    assert (reply["content"], reply["reasoning"], reply[CUT_OFF]) == ("A", THOUGHT, True)
+
+
+def test_rarer_spellings():
+    result = {"role": "tool", "parts": [{"functionResponse": {"name": "f", "response": RESULT}}]}
+    thinker = {"role": "assistant", "content": "A", "reasoning_details": [{"text": THOUGHT}]}
+    found = parse({"system": json.dumps([text(SYSTEM)]), "messages": [*said("Q"), thinker, result]}, {})[0]
+    assert gist(found.messages) == [EXCHANGE[0], ("user", "Q", None, []), ("assistant", "A", THOUGHT, []), EXCHANGE[3]]
+    assert parse({"turns": "['a'\n 'b']"}, {})[0].pending == ("b",)
 
 
 def test_instructions_stay_beside_a_developer_turn_unless_they_repeat_it():
