@@ -31,8 +31,9 @@ _FREE = (
 _RETUNED: list[tuple[str, Any, Any]] = [
     *(("data.limit", 512, 700), ("train.lr", None, 0.006), ("select.evaluations", 3, 1), ("select.finalists", 2, 1)),
     *(("eval.depths", [3, 5], [7]), ("drafter.depth", 3, 2), ("drafter.deep_share", 0.0, 0.4)),
-    *(("data.limit", 3072, 5120), ("train.epochs", 3.5, 2.75), ("drafter.taps", None, [2, 22, 29])),
-    ("select.evaluations", 3, 2),
+    *(("data.limit", 3072, 5120), ("train.epochs", 3.5, 2.75), ("drafter.late_taps", False, True)),
+    *(("select.evaluations", 3, 2), ("eval.limit", 100, 48), ("eval.lookup", False, True)),
+    ("eval.with_lookup", False, True),
 ]
 
 
@@ -56,9 +57,10 @@ def settings_of(config: Config) -> dict[str, Any]:
 
 
 def first_settings_of(config: Config) -> dict[str, Any]:
-    """Return `settings_of` without the keys that later releases added, so that a stored hash of it stays valid."""
+    """Return what `settings_of` gave in the first release, so that a stored hash of it stays valid."""
     added = {key for key, _, field in _fields(config) if "absent" in field.metadata}
-    return {key: value for key, value in settings_of(config).items() if key not in added}
+    freed = {"eval.min_confidence": config.eval.min_confidence} if config.eval.min_confidence else {}
+    return {key: value for key, value in settings_of(config).items() if key not in added} | freed
 
 
 def decoding_of(config: Config) -> dict[str, Any]:
@@ -125,9 +127,10 @@ def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
         default = field and (field.default_factory() if callable(field.default_factory) else field.default)
         # A run from before a key existed behaves as the key's `absent` value says, or else as its default.
         old = then.get(key, field and field.metadata.get("absent", default))
-        if old != new and not f"{key}.".startswith(_FREE):
+        if is_first and key not in config.given and (key, old, new) in _RETUNED:
+            defaults[key] = old, new
+        elif old != new and not f"{key}.".startswith(_FREE):
             is_unset = field and new == default and key not in config.given and key not in record["settings"]
-            is_unset = is_unset or (key not in config.given and is_first and (key, old, new) in _RETUNED)
             (defaults if is_unset else conflicts)[key] = old, new
     return defaults, conflicts
 

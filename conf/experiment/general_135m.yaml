@@ -4,12 +4,9 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: self
-  - override /drafter: eagle3
+  - override /drafter: eagle3_late
 
 drafter:
-  depth: 2
-  deep_share: 0.4
-  taps: [2, 22, 29]
   vocab_size: 8192
 data:
   limit: 4096
@@ -18,7 +15,6 @@ replies:
 train:
   epochs: 2
   batch_size: 16
-  lr: 0.006
   weight_decay: 0.1
   decay: 0.7
   greedy_temperature: 0.5

@@ -3,12 +3,8 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k
-  - override /drafter: eagle3_small
+  - override /drafter: eagle3_late
 
-drafter:
-  depth: 2
-  deep_share: 0.4
-  taps: [2, 22, 29]
 data:
   limit: 5120
 train:

@@ -3,16 +3,12 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: python_tasks
-  - override /drafter: eagle3_small
+  - override /drafter: eagle3_quick
 
-drafter:
-  depth: 2
-  deep_share: 0.4
 data:
   limit: 700
 train:
   epochs: 3
-  lr: 0.006
   greedy_temperature: 0.5
 select:
   limit: 6

@@ -41,7 +41,7 @@ struct Layer {
   float scale, eps;
 };
 
-static inline vec &at(const float *p) { return *(vec *)p; }
+#define at(p) (*(vec *)(p))  // Clang would take a reference that a function returns to be aligned.
 static inline float total(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms reach fp32's precision.

@@ -158,6 +158,8 @@ class Target:
         try:
             final = [self.forward(cache, probe[:, :5], [0], (0,)).final, self.forward(cache, probe[:, 5:], [5]).final]
         except (TypeError, AttributeError, IndexError, NotImplementedError, RuntimeError) as error:
+            if isinstance(error, torch.distributed.DistError) or "gloo" in str(error):  # Another shard's fault.
+                raise
             raise UserError(f"{refusal}: {first_line(error)}") from error
         gap = float((self.logits(torch.cat(final, 1)) - expected).norm() / expected.norm())
         tolerance = 1e-3 if self.runtime.dtype == torch.float32 else 0.15

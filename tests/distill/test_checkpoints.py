@@ -179,7 +179,7 @@ def test_a_draft_saved_by_torch_loads_if_it_holds_only_tensors(saved_eagle3, tar
     (saved_eagle3 / "model.safetensors").unlink()
     torch.save(weights, saved_eagle3 / "pytorch_model.bin")
     before = Pretrained(str(saved_eagle3)).fingerprint
-    assert torch.equal(Eagle3.load(Pretrained(str(saved_eagle3)), target).fc.weight, weights["fc.weight"])
+    assert torch.equal(Eagle3.load(Pretrained(str(saved_eagle3)), target).lm_head.weight, weights["lm_head.weight"])
     torch.save(weights | {"settings": Sampling()}, saved_eagle3 / "pytorch_model.bin")
     assert Pretrained(str(saved_eagle3)).fingerprint != before
     with pytest.raises(UserError, match="holds more than tensors"):

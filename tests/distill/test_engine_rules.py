@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from distill.drafters import saved_traits, shipped_families
+from distill.drafters.eagle3 import Eagle3Recipe
 from distill.engines import engines
 from distill.engines.base import Deployment
 from distill.targets import Pretrained
@@ -51,6 +52,7 @@ def test_a_standalone_draft_needs_the_targets_vocabulary_size(model, engine):
 
 def test_olmo_2_is_only_warned_of_for_vllm(tmp_path):
     AutoConfig.for_model("olmo2").save_pretrained(tmp_path)
-    draft, target, vllm = shipped_families()["eagle3"][1], Pretrained(str(tmp_path)), engines()["vllm"]
+    target, vllm = Pretrained(str(tmp_path)), engines()["vllm"]
+    draft = Eagle3Recipe().traits(target)
     assert vllm.limits(draft, target, 3).refused == []
     assert "olmo2" in next(vllm.warnings(draft, target))

@@ -143,6 +143,7 @@ def test_the_kernels_built_by_clang_run_a_model_on_unaligned_rows(model, tmp_pat
 
 def run_on_own_kernels(environment, model):
     os.environ.update(environment)
+    native.library.cache_clear()
     tiny.load_target(model, "native")  # It checks its logits against those of transformers.
     layer, x = nn.Linear(33, 37), torch.randn(5, 33)
     assert_close(NativeLinear(layer)(x), layer(x), atol=2e-5, rtol=1e-5)

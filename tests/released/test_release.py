@@ -71,7 +71,7 @@ def accepts(now, then):
 
 
 def within(now, then):
-    """`now`, without the keys and the lines that `then` lacks. A card's corrected flag is put back."""
+    """`now`, without the keys and the lines that `then` lacks. A card's corrected flags are put back."""
     if isinstance(then, dict):
         return {key: within(now[key], value) for key, value in then.items()}
     if isinstance(then, list) and len(now) == len(then):
@@ -79,7 +79,7 @@ def within(now, then):
     if isinstance(then, str) and then.startswith("---"):
         dtype = re.search(r"sglang.*(--dtype \w+)", then)
         now = re.sub(r"(sglang.*)--dtype \w+", rf"\1{dtype[1]}", now) if dtype else now
-        return re.sub(r"\nIt needs (a )?build.*\n", "", now)
+        return re.sub(r'\nIt needs (a )?build.*\n|, "draft_sample_method": "probabilistic"', "", now)
     return now
 
 
@@ -109,7 +109,9 @@ def test_a_released_method_name_overrides_todays_from_a_mixin():
 
 
 def test_a_released_program_gets_the_same_results(released, root, released_defaults):
-    assert within(program.library(root), released["library"]) == released["library"]
+    now, then = within(program.library(root), released["library"]), released["library"]
+    assert now.pop("disk") == pytest.approx(then.pop("disk"), rel=1e-3)  # A checksum takes some bytes.
+    assert now == then
 
 
 def test_the_same_settings_give_the_same_folder(released):

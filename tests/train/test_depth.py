@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from distill import Batch, Document
+from distill.drafters.eagle3 import Eagle3Recipe
 from distill.objectives.rounds import round_weights
 from tests import tiny
 from train.step import Trainer
@@ -51,3 +52,8 @@ def test_on_policy_changes_the_gradient_and_not_the_reported_loss(target):
     first, second = plain.step(0), weighted.step(0)
     assert first["train/loss"] == second["train/loss"]
     assert first["train/grad_norm"] != pytest.approx(second["train/grad_norm"], rel=1e-3)
+
+
+def test_late_taps_follow_the_targets_depth():
+    found = [Eagle3Recipe(late_taps=True).usual_taps(layers) for layers in (30, 8, 4)]
+    assert found == [[2, 22, 29], [2, 6, 7], [0, 2, 3]]

@@ -21,7 +21,8 @@ DRAFTERS = [
 
 @pytest.mark.parametrize("drafter", sorted(DRAFTERS))
 def test_the_main_job_writes_the_contracts_files(command, small_job, model, capsys, drafter):
-    command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}")
+    two_finalists = "select.evaluations=2", "select.finalists=2"
+    command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}", *two_finalists)
 
     (folder,) = Path("runs").glob("quickstart-*")
     report, samples, data = (read(folder / name) for name in ("report.json", "samples.jsonl", "data.json"))

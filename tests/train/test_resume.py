@@ -18,6 +18,7 @@ from distill.targets.generation import ReplyWriter
 from eval.measure import Bench
 from tests import chats, jobs, tiny
 from tests.jobs import Fault
+from train.data.replies import ReplyCache
 from train.distributed import Parallel
 from train.state import resume
 from train.step import Trainer
@@ -42,11 +43,11 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
     stages = {
         "reading": Fault("train.job.write_json"),
         "replies": Fault("train.data.store.Store.__setitem__", 9),
-        "between the caches": Fault("train.data.store.save_file", 2),
-        "keeping the corpus": Fault("distill.files.save_file", after=True),
+        "between the caches": Fault("train.data.store.save_with_checksum", 2),
+        "keeping the corpus": Fault("train.state.snapshot.save_with_checksum"),
         "training": Fault("train.step.Trainer.step", 4),
         "saving a checkpoint": Fault("train.stages.write_origin"),
-        "saving a state": Fault("distill.files.save_file", after=True),
+        "saving a state": Fault("distill.checksums.save_file", 2, after=True),
         "retention": Fault("train.state.resume.keep_checkpoints"),
         "selection": Fault("train.stages.Selection.compute"),
         "copying the winner": Fault("shutil.copyfile", 2),
@@ -96,7 +97,7 @@ def test_what_other_jobs_add_to_the_cache_does_not_change_a_runs_replies(command
 def test_a_restart_needs_neither_the_tokenizers_work_nor_the_cache(command, job, interrupted, monkeypatch):
     shutil.rmtree("runs/cache")
     monkeypatch.delattr(Renderer, "conversations")
-    monkeypatch.delattr(ReplyWriter, "write")
+    monkeypatch.delattr(ReplyCache, "fill")
     command(*job, "run.dir=run", "features.mode=online")
     assert jobs.losses("run") == pytest.approx(jobs.losses("whole"), rel=1e-3)
     assert tiny.read("run/report.json")["tested_on"] == tiny.read("whole/report.json")["tested_on"]

@@ -28,6 +28,7 @@ class Eagle3Recipe(TappedRecipe):
     copy_heads: bool = field(default=True, metadata={"absent": False})
     final_depth: int | None = field(default=None, metadata={"absent": None})
     deep_share: float = field(default=0.3, metadata={"absent": 0.0})
+    late_taps: bool = field(default=False, metadata={"absent": False})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,7 +42,7 @@ class Eagle3Recipe(TappedRecipe):
         return self.final_depth or max(self.depth, decoded_depth), self.deep_share
 
     def usual_taps(self, layers: int) -> list[int]:
-        return usual_taps(layers)
+        return [2, 3 * layers // 4, layers - 1] if self.late_taps and layers >= 7 else usual_taps(layers)
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         size, count = target.config.hidden_size, target.config.num_attention_heads
