@@ -27,6 +27,7 @@ PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
 _ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)
 _HOLDERS = {"input", "contents", *(alias for name in PROMPTS for alias in FIELDS[name])}
 _COLUMNS = {*_HOLDERS, *(field_name(path.partition(".")[0]) for path in _ENVELOPES)}
+_PLAIN = {"id", "messages", "answer", "category", *FIELDS["prompt"]}  # A row of only these needs no adapter.
 _REQUEST_KEYS = {
     *("input", "prompt", "model", "tools", "tool_choice", "parallel_tool_calls", "instructions", "system", "options"),
     *("max_tokens", "max_output_tokens", "stream", "stop", "seed", "n", "store", "metadata", "reasoning", "text"),
@@ -101,7 +102,7 @@ def _is_request(fields: Fields) -> bool:
 
 
 def _translated(fields: Fields) -> Fields:
-    for vendor in VENDORS:
+    for vendor in VENDORS if fields.keys() - _PLAIN else ():
         if added := vendor.request(fields):
             fields = named(fields | added)
     return fields | named(unpacked(fields.get("extra_body")))

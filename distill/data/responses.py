@@ -77,10 +77,10 @@ def reply_of(choice: Any) -> Message:
 
 def _entries(value: Any, was_text: bool) -> list[Any] | None:
     """Return the entries that a response holds, or None. What came as text must clearly be the assistant's."""
-    if (entries := translated(lambda vendor: vendor.response(_body(value)))) is not None:
-        return entries
     if not isinstance(value, dict | list) or (was_text and not value):
         return None
+    if (body := _body(value)) and (entries := translated(lambda vendor: vendor.response(body))) is not None:
+        return entries
     entries = value if isinstance(value, list) else [_body(value)]
     is_listed = isinstance(value, list) or not was_text
     if entries and all(is_part(part) and (not was_text or part.keys() <= _PART_KEYS) for part in entries) and is_listed:

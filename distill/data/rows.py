@@ -62,10 +62,15 @@ def named(row: Any) -> dict[str, Any]:
 def pick(value: Any, path: str) -> Any:
     """Follow a dotted path, or return None. `stopReason` also finds `stop_reason`, as vendors use both spellings."""
     for key in map(_spelling, path.split(".")):
-        parent = unpacked(value)
-        items = parent.items() if isinstance(parent, dict) else ()
-        value = next((part for name, part in items if _spelling(name) == key and not is_null(part)), None)
+        if not isinstance(parent := unpacked(value), dict) or key not in _spellings(tuple(parent)):
+            return None
+        value = next((part for name, part in parent.items() if _spelling(name) == key and not is_null(part)), None)
     return value
+
+
+@functools.lru_cache(maxsize=256)
+def _spellings(names: tuple[object, ...]) -> frozenset[str]:
+    return frozenset(map(_spelling, names))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -84,7 +89,7 @@ def listed(value: Any) -> list[Any]:
 
 def unpacked(value: Any) -> Any:
     """Decode a list or object that a table or log holds as text: JSON, or as pandas prints it. Return others as is."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or value[:1].isalnum():
         return value
     is_python = len(value) <= _MAX_PYTHON_CHARACTERS and re.match(r"\s*[\[{]+'", value)
     if not is_python:
