@@ -10,8 +10,9 @@ import numpy as np
 
 from distill import digest
 from distill.data.conversation import MISSING, Chat, Conversation
-from distill.data.render import MAX_TEXT, Renderer, replies_in
+from distill.data.render import Renderer, replies_in
 from distill.data.rows import BadRow
+from distill.data.turns import MAX_TEXT
 
 _SAMPLED_REPLIES = 1000  # Logged replies that are not trained on are tokenised only for their lengths.
 _COMMON_VALUES = 8

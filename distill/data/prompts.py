@@ -11,10 +11,11 @@ from distill import digest, log, printable, require
 from distill.data.conversation import Chat, Conversation
 from distill.data.findings import Findings, loss_warnings
 from distill.data.readers import Source, read_rows
-from distill.data.render import MAX_TEXT, NO_REPLY, Renderer
+from distill.data.render import NO_REPLY, Renderer
 from distill.data.rows import MAX_CHARACTERS, BadRow, batches, size_of, too_large
 from distill.data.shapes import Row, parse_row
 from distill.data.spool import Spool
+from distill.data.turns import MAX_TEXT
 from distill.progress import progress
 
 _BATCH = 256
