@@ -13,9 +13,9 @@ from bench.common import run_benchmark, show
 from conf.schema import Config
 from distill.batch import Document
 from distill.files import read_json
-from eval.costs import round_costs, untrained
+from eval.costs import round_costs, typical, untrained
 from eval.inputs import Inputs
-from eval.plan import REPEATS, typical
+from eval.plan import REPEATS
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,23 @@ import hydra
 import torch
 import transformers
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from conf.runs import public
 from conf.schema import Config
 from conf.validate import PACKAGE_HEADER, check_user_files, explain, to_config
-from distill import UserError, digest, first_line, log
+from distill import UserError, digest, first_line, log, printable
 from distill.job import exit_on_signals, ranks
 
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
     r"|data\.template|server\.url|serve\.baseline_url|export\.report|(?:run|cache)\.dir"
+    r"|serve\.(?:command|model|args)|eval\.(?:incumbent|sibling)"
 )
 _OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
 _OUT_OF_MEMORY = (
@@ -38,8 +41,11 @@ _OUT_OF_MEMORY = (
 MISTAKES = (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError, torch.OutOfMemoryError)
 
 
-def run_command(job: Callable[[Config], int | None]) -> None:
-    """Run a job on the command line's config, and exit with its code. A sweep exits with its jobs' highest code."""
+def run_command(job: Callable[[Config], int | None], conclude: Callable[[], None] = lambda: None) -> None:
+    """Run a job on the command line's config, then `conclude`, and exit with the code of the job.
+
+    A sweep concludes once, and exits with its jobs' highest code.
+    """
     codes, group = [0], f"sweep-{digest(sys.argv[1:])[:10]}"  # A sweep that is repeated keeps its group.
     full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
@@ -52,6 +58,9 @@ def run_command(job: Callable[[Config], int | None]) -> None:
         config.wandb.group = config.wandb.group or (group if sweeping else None)
         ranks.connect(config.target.shards, config.runtime.device, config.distributed.timeout_minutes)
         _set_up_logging()
+        if sweeping:
+            config.label = _swept(public(config.overrides))
+            log.info("\nJob %d of the sweep: %s", HydraConfig.get().job.num + 1, printable(config.label))
         try:
             codes.append(job(config) or 0)
         except UserError as error:
@@ -69,11 +78,20 @@ def run_command(job: Callable[[Config], int | None]) -> None:
     try:
         with _short_errors(full_errors), ranks.lost_ranks():
             composed()
+            conclude()
             ranks.leave()
     finally:
         os.environ["HYDRA_FULL_ERROR"] = str(int(full_errors))
     if max(codes):
         sys.exit(max(codes))
+
+
+def _swept(overrides: Sequence[str]) -> str:
+    """Join those of a job's overrides that its sweep varies, on the command line or in a file."""
+    asked = [each for each in sys.argv[1:] if re.match(r"[+~]*\w[\w./@]*=", each)]
+    parsed = OverridesParser.create().parse_overrides(asked)
+    fixed = {each.get_key_element() for each in parsed if not each.is_sweep_override()}
+    return " ".join([each for each in overrides if each.partition("=")[0] not in fixed] or overrides)
 
 
 def checked_config(values: DictConfig, hydra_settings: Any) -> Config:
@@ -83,6 +101,7 @@ def checked_config(values: DictConfig, hydra_settings: Any) -> Config:
     given = check_user_files(runtime.choices, folders)
     config = to_config(values)
     config.given = frozenset(given | {each.partition("=")[0].lstrip("+") for each in hydra_settings.overrides.task})
+    config.overrides = tuple(re.sub(r"='([^\s',]*)'$", r"=\1", each) for each in hydra_settings.overrides.task)
     config.run.name = config.run.name or runtime.choices.get("experiment")
     config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or None
     return config

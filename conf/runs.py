@@ -3,20 +3,23 @@
 import copy
 import dataclasses
 import glob
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
-from distill import UserError, digest, require
+from distill import UserError, digest, require, without_prose
 from distill.job import read_settings
 
 Changes = dict[str, tuple[Any, Any]]  # By key: the stored value, and the present one.
 
+FREE_TEXT = ("data.template_args", "server.extra")
+
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
-    *("run.", "wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
+    *("run.dir.", "run.name.", "run.test.", "eval.incumbent.", "eval.sibling."),
+    *("wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
     *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
     *("eval.min_confidence.", "eval.with_lookup.", "data.max_bad_share.", "serve.", "export.", "format."),
     *("server.url.", "server.key_variable.", "server.concurrency.", "server.timeout.", "server.retries."),
@@ -31,9 +34,10 @@ _FREE = (
 _RETUNED: list[tuple[str, Any, Any]] = [
     *(("data.limit", 512, 700), ("train.lr", None, 0.006), ("select.evaluations", 3, 1), ("select.finalists", 2, 1)),
     *(("eval.depths", [3, 5], [7]), ("drafter.depth", 3, 2), ("drafter.deep_share", 0.0, 0.4)),
-    *(("data.limit", 3072, 5120), ("train.epochs", 3.5, 2.75), ("drafter.late_taps", False, True)),
+    *(("data.limit", 3072, 6720), ("train.epochs", 3.5, 4.0), ("drafter.late_taps", False, True)),
     *(("select.evaluations", 3, 2), ("eval.limit", 100, 48), ("eval.lookup", False, True)),
-    ("eval.with_lookup", False, True),
+    *(("eval.with_lookup", False, True), ("train.momentum", 0.9, 0.8), ("train.state_weight", 0.0, 2.5)),
+    *(("train.epochs", 3.0, 3.5), ("train.weight_decay", 0.1, 0.2), ("drafter.vocab_size", 4096, 6144)),
 ]
 
 
@@ -43,7 +47,8 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
         kind = type(value)
         name = vars(kind).get("stable_name", f"{kind.__module__}.{kind.__name__}")
         named = {"_target_": name} if key.startswith(("drafter", "objective")) else {}
-        value = {k: v for k, v in vars(value).items() if key or k != "given"} | named
+        no_keys = {field.name for field in dataclasses.fields(value) if field.metadata.get("omegaconf_ignore")}
+        value = {k: v for k, v in vars(value).items() if k not in no_keys} | named
     if not isinstance(value, dict):
         return {key: value}
     return {k: v for name, part in value.items() for k, v in flatten(part, f"{key}.{name}".lstrip(".")).items()}
@@ -63,6 +68,15 @@ def first_settings_of(config: Config) -> dict[str, Any]:
     return {key: value for key, value in settings_of(config).items() if key not in added} | freed
 
 
+def public(overrides: Iterable[str]) -> list[str]:
+    """Return overrides that may be published: where one can quote a prompt, a hash stands for its text."""
+    parts = (each.partition("=") for each in overrides)
+    return [
+        key + sign + (without_prose(value) if key.lstrip("+").startswith(FREE_TEXT) else value)
+        for key, sign, value in parts
+    ]
+
+
 def decoding_of(config: Config) -> dict[str, Any]:
     """Return the settings that choose how proposals are verified. They change timings, but not what is trained."""
     return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
@@ -80,7 +94,9 @@ def run_folder(config: Config, job: str | None = None) -> Path:
     if job is None:
         return _training_folder(config, name, identity)
     identity |= {"draft": config.draft, "limit": config.eval.limit} | flatten(config.runtime) | decoding_of(config)
-    identity |= {f"eval.{key}": value for key in ("min_confidence", "with_lookup") if (value := vars(config.eval)[key])}
+    optional = "min_confidence", "with_lookup", "incumbent", "sibling"
+    identity |= {f"eval.{key}": value for key in optional if (value := vars(config.eval)[key])}
+    identity |= flatten(config.serve, "serve") if config.serve.launch else {}
     del identity["training_precision"]
     return Path(f"runs/{name}-{job}-{digest(identity)[:10]}")
 

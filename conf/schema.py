@@ -13,7 +13,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
-from distill import Sampling, require
+from distill import Sampling, log, require
 from distill.engines import engines
 from distill.runtime.device import KERNELS, PRECISIONS
 
@@ -35,6 +35,7 @@ def _one_of(*choices: str) -> Rule:
     return choices.__contains__, f"one of {', '.join(choices)}"
 
 
+_NO_KEY = {"omegaconf_ignore": True}
 _COUNT, _SHARE = _range(1), _range(0, 1)
 _POSITIVE: Rule = (lambda value: 0 < value < math.inf, "a value above 0")
 
@@ -116,6 +117,8 @@ class EvalConfig(Prompts):
     lookup: bool = True
     min_speedup: float | None = _key(None, _POSITIVE)
     with_lookup: bool = False
+    incumbent: str | None = None
+    sibling: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -127,6 +130,7 @@ class PlanConfig(_Section):
     accept_lengths: list[float] = _key([1.5, 2.0, 3.0, 4.0], _list(1, math.inf, "[2,3.5]"))
     max_batch: int = _key(256, _COUNT)
     prompts: int | None = _key(None, _COUNT)
+    acceptance: float = _key(0.75, _SHARE)
 
 
 @dataclass
@@ -142,6 +146,11 @@ class ServeConfig(_Section):
     engine: str | None = _key(None, _one_of(*engines()))
     baseline_url: str | None = None
     concurrency: list[int] = _key([1, 4, 16], _list(1, 1024, "[1,8]"))
+    launch: bool = False
+    command: Any = None  # A program, a command line, or a list of words.
+    model: str | None = None
+    args: Any = None  # A command line, or a list of words.
+    start_minutes: float = _key(30.0, _POSITIVE)
 
     def __post_init__(self) -> None:
         if self.engine is not None:  # Any letter case and punctuation will do.
@@ -149,11 +158,16 @@ class ServeConfig(_Section):
             self.engine = names.get(re.sub("[._-]", "", self.engine.lower()), self.engine)
         super().__post_init__()
         _require_plain_url("serve.baseline_url", self.baseline_url)
+        servers = [name for name, engine in engines().items() if engine.launcher]
+        require(self.engine in servers or not self.launch, f"serve.launch needs serve.engine: {', '.join(servers)}.")
+        unused = [f"serve.{key}" for key in ("command", "model", "args") if getattr(self, key) and not self.launch]
+        if unused:
+            log.warning("Warning: without serve.launch=true, %s has no effect.", " and ".join(unused))
 
 
 @dataclass
 class ExportConfig(_Section):
-    dtype: str = _key("auto", _one_of("auto", "f32", "f16", "bf16", "q8_0"))
+    dtype: str = _key("auto", _one_of("auto", "f32", "f16", "bf16", "q8_0", "q4_0"))
     target: bool = True
     push: str | None = _key(None, (re.compile(r"\w[\w.-]*/\w[\w.-]*").fullmatch, "a hub id, such as my-team/my-draft"))
     private: bool = True
@@ -216,6 +230,8 @@ class TrainConfig(_Section):
     save_minutes: float = _key(5.0, _range(0))
     keep_states: int = _key(2, _COUNT)
     on_policy: float = _key(0.0, _SHARE, absent=0.0)
+    state_weight: float = _key(0.0, _range(0), absent=0.0)
+    momentum: float = _key(0.9, _range(0, 0.999), absent=0.9)
 
 
 @dataclass
@@ -227,10 +243,11 @@ class SelectConfig(_Section):
 
 
 @dataclass
-class RunConfig:
+class RunConfig(_Section):
     dir: str | None = None
     name: str | None = None
     test: bool = True
+    minutes: float | None = _key(None, _POSITIVE)
 
 
 @dataclass
@@ -270,12 +287,15 @@ class Config(_Section):
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     run: RunConfig = field(default_factory=RunConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
-    # Not a key: the keys that the user's command line and own YAML files set, even if to their defaults.
-    given: frozenset[str] = field(default=frozenset(), compare=False, metadata={"omegaconf_ignore": True})
+    # The rest are no keys. `given` holds those that the user's command line and own files set, even to their defaults.
+    given: frozenset[str] = field(default=frozenset(), compare=False, metadata=_NO_KEY)
+    overrides: tuple[str, ...] = field(default=(), compare=False, metadata=_NO_KEY)  # Those of the command line.
+    label: str = field(default="", compare=False, metadata=_NO_KEY)  # In a sweep, the overrides that it varies.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
+        require(not (self.run.minutes and self.train.minutes), "run.minutes sizes training too. Unset train.minutes.")
 
     @property
     def reply_tokens(self) -> int:

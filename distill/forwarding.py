@@ -86,7 +86,7 @@ NAMES: dict[str, dict[str, str]] = {
     "eval.inputs": _same("distill.data.splits", "FORMAT_VERSION", "Data", "Splits")
     | _legacy("load_bench", "open_target", "read_data", "read_section", "read_test_data", "renderer_of"),
     "eval.measure": {"Arm": "eval.measure:Decoder"},
-    "eval.plan": _legacy("make_plan", "plan", "preflight"),
+    "eval.plan": _legacy("make_plan", "plan", "preflight") | _same("eval.costs", "typical"),
     "eval.report.figures": {"by_reach": "eval.report.figures:by_context"},
     "eval.report.words": {"races": "eval.report.words:comparisons"},
     "eval.run": _legacy("drafts_of", "evaluate", "report_on", "with_target_of"),

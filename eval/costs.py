@@ -11,12 +11,15 @@ import numpy as np
 import torch
 
 from distill import Document
+from distill.data import Conversation
 from distill.drafters import Corpus, Drafter, Proposer, Recipe, Shape
 from distill.runtime import KVCache
-from distill.targets import Features, Target
-from eval.decode import Decoding
+from distill.targets import Features, ReplyWriter, Target
+from eval.decode import Decoded, Decoding
 from eval.measure import Bench
 
+_STEADY_STARTS, _STEADY_REPEATS = 3, 6
+_REPLIES = 8  # Written to see how long replies are.
 _LONGEST_PASS = 1.0  # Seconds. Larger batches are not tried once a pass takes this long.
 
 
@@ -66,6 +69,17 @@ def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
     return Document(*(tuple(itertools.islice(tokens, length)) for length in lengths))
 
 
+def typical_documents(
+    bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
+) -> list[Document]:
+    """Return a typical test document and a typical training document, whose replies have separate length limits."""
+    prompts, limits = [c.prompt for c in conversations], (bench.max_new_tokens, reply_tokens)
+    writer = ReplyWriter(bench.target, bench.sampling, max(limits), bench.seed, batch_size)
+    lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
+    bare = [Document(prompt, ()) for prompt in prompts]
+    return [typical(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
+
+
 def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
     """Build a corpus of a few documents, whose features are computed once and kept in memory."""
 
@@ -105,6 +119,41 @@ def round_costs(
     plain_step, parallel = median(seconds[0][1:]), isinstance(draft, Drafter) and draft.parallel
     shared = start, plain_step, prefill, len(document.reply), parallel, bench.min_confidence
     return [RoundCost(depth, median(seconds[depth][1:]), median(drafting[depth][1:]), *shared) for depth in depths]
+
+
+def steady_speedups(bench: Bench, draft: Proposer, runs: Sequence[tuple[int, int, Sequence[Decoded]]]) -> list[float]:
+    """Return the speedup of each depth, tree size and its replies, as their rounds times the cost of such a round.
+
+    The shapes take turns round by round, and the median of each over the plain step beside it is not moved by a
+    machine's changing speed.
+    """
+    target, replies = bench.target, runs[0][2]
+    document = typical(
+        [Document(tuple(each.prompt_ids), tuple(each.output_ids)) for each in replies], bench.max_new_tokens
+    )
+    shapes = sorted({(1, 0), *((depth, 0) for depth, _, _ in runs), *((depth, nodes) for depth, nodes, _ in runs)})
+    room = max(1, target.source.context_length - _STEADY_REPEATS * sum(max(shape) + 1 for shape in shapes) - 1)
+    middle, ratios, steps = (document.prompt + document.reply[: len(document.reply) // 2])[:room], defaultdict(list), []
+    for _ in range(_STEADY_STARTS):  # Starting anew keeps the context near its mean length.
+        plain, drafted = (Decoding(target, middle, bench.sampler(middle), d, bench.verifier) for d in (None, draft))
+        for depth, nodes in shapes * _STEADY_REPEATS:
+            steps.append(timed(target, functools.partial(plain.round, Shape(0))))
+            seconds = timed(target, functools.partial(drafted.round, Shape(depth, nodes=nodes)))
+            ratios[depth, nodes].append(seconds / steps[-1])
+    costs = {shape: median(each) for shape, each in ratios.items()}  # In plain steps.
+    chains = {0: 1.0} | {depth: cost for (depth, nodes), cost in costs.items() if not nodes}
+    prefill = median(each.prefill_seconds for *_, own in runs for each in own) / median(steps)
+
+    def speedup(depth: int, nodes: int, own: Sequence[Decoded]) -> float:
+        proposed = [count for each in own for count in each.proposed]
+        rounds = (
+            len(proposed) * costs[depth, nodes]
+            if nodes
+            else np.interp(proposed, list(chains), list(chains.values())).sum()
+        )
+        return float((len(own) * prefill + sum(sum(each.rounds) for each in own)) / (len(own) * prefill + rounds))
+
+    return target.broadcast([speedup(*each) for each in runs])
 
 
 def pass_costs(

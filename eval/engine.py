@@ -1,8 +1,5 @@
 """`python -m eval.engine` measures a draft through a running vLLM, SGLang or llama.cpp server."""
 
-import itertools
-import json
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -11,7 +8,7 @@ from typing import Any
 
 from conf.entry import overridden, run_command
 from conf.runs import run_folder
-from conf.schema import Config, EvalConfig
+from conf.schema import Config
 from distill import Prompt, Sampling, UserError, log, require
 from distill.data.splits import FORMAT_VERSION
 from distill.drafters import load_draft
@@ -24,6 +21,8 @@ from eval.inputs import Inputs, find_drafts, target_for
 from eval.report.caveats import caveats, with_caveats
 from eval.report.engine import engine_report, print_engine_report, write_engine_report
 from eval.report.provenance import is_on, run_report
+from eval.served.measure import waves_of
+from eval.stored import tested_runs, with_settings_of
 from eval.verdict import exit_code
 
 _LEAST_WAVES = 3
@@ -45,36 +44,21 @@ def _prompts(config: Config, draft: str | None) -> tuple[Config, Replayed]:
     if config.eval.path or config.data.path or folder is None:
         data = Inputs(config).read_test_data()
         return config, Replayed([conversation.prompt for conversation in data.splits.test], data.summary)
-    try:
-        rows = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
-        runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"]) for row in rows]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder / 'samples.jsonl'} is damaged. Pass the prompts as eval.path.") from None
-    runs = runs[: config.eval.limit] if overridden("eval.limit") else runs
+    runs, config = tested_runs(folder, config), with_settings_of(report, config)
     sampling, length = Sampling(**report["sampling"]), report["max_new_tokens"]
-    if config.sampling == Sampling() and not overridden("sampling"):
-        config = replace(config, sampling=sampling)
-    if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not overridden("eval.max_new_tokens"):
-        config = replace(config, eval=replace(config.eval, max_new_tokens=length))
     is_chain = not any(map(report.get, ("nodes", "min_confidence", "block_verification", "alone")))
     is_same = not overridden("target") or is_on(report, Inputs(config).source)
     holds = is_chain and is_same and (config.sampling, config.eval.max_new_tokens) == (sampling, length)
     summary = {"format_version": FORMAT_VERSION, "read": len(runs), "kept": len(runs), "rejected": {}}
-    return config, Replayed([tuple(run.prompt_ids) for run in runs], summary, report["depth"] if holds else None, runs)
-
-
-def _waves(prompts: Sequence[Prompt], concurrency: int) -> list[list[Prompt]]:
-    """Split prompts into waves of twice the concurrency, to run mostly at full load. Prompts repeat to fill them."""
-    size = 1 if concurrency == 1 else 2 * concurrency
-    count = len(prompts) if concurrency == 1 else max(_LEAST_WAVES, math.ceil(len(prompts) / size))
-    endless = itertools.cycle(prompts)
-    return [list(itertools.islice(endless, size)) for _ in range(count)]
+    return config, Replayed(
+        [tuple(run.prompt_ids) for run in runs], summary, report.get("loop", report)["depth"] if holds else None, runs
+    )
 
 
 def _measure(servers: Sequence[Server], prompts: Sequence[Prompt], concurrency: int) -> list[list[Wave]]:
     """Send every wave to each server, and return the results by server. They alternate going first, never overlap."""
     served: list[list[Wave]] = [[] for _ in servers]
-    waves = _waves(prompts, concurrency)
+    waves = waves_of(prompts, concurrency, _LEAST_WAVES)
     for server in servers:
         server.serve(waves[0][:concurrency], concurrency)  # A warm-up.
     for number, wave in enumerate(progress(f"Concurrency {concurrency}", waves)):
@@ -112,6 +96,7 @@ def _predicted(inputs: Inputs, draft: str | None, replayed: Replayed, depth: int
 
 def measure(config: Config) -> int:
     """Measure the engine at each concurrency, write and print the report, and return the exit code."""
+    require(not config.serve.launch, "eval.engine measures a running server. For serve.launch, use eval.run.")
     require(config.server.url, "No server is set. Pass server.url=http://localhost:8000, the one with the draft.")
     require(ranks.replicas() == 1, "Start eval.engine without torchrun, or with as many ranks as target.shards.")
     drafts = find_drafts(config.draft) if config.draft else []

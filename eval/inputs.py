@@ -1,5 +1,6 @@
 """Opens what a config names, the same way in every command: the target, the prompts and the drafts."""
 
+import gc
 import glob
 import re
 from collections.abc import Sequence
@@ -8,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from conf.schema import Config, TargetConfig
 from conf.sources import SELF, rows_needed, sources_of
 from distill import UserError, log, require
@@ -15,7 +18,7 @@ from distill.data import Renderer, Source
 from distill.data.chat import Template
 from distill.data.prompts import Reading, read_prompts
 from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
-from distill.data.splits import Data, only_test, split_data
+from distill.data.splits import Data, evenly, only_test, split_data
 from distill.drafters.loading import LOOKUP, locate
 from distill.job import ranks
 from distill.runtime import Runtime
@@ -77,6 +80,13 @@ class Inputs:
         template = Template(source.tokenizer, data.template_args, text)
         return Renderer(template, min(data.max_prompt_tokens, context - reply), source.stop_tokens, context)
 
+    def unload(self) -> None:
+        """Free the target's memory for an engine. The target loads again when it is next used."""
+        for name in ("target", "training_target", "bench", "writer"):
+            vars(self).pop(name, None)
+        gc.collect()
+        torch.cuda.empty_cache()
+
     def read_data(self) -> Data:
         """Read the training, selection and test prompts."""
         config = self.config
@@ -93,6 +103,17 @@ class Inputs:
         test = self.config.eval
         require(test.path or self.config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
         return only_test(self.read_section("eval"), test.limit) if test.path else self.read_data()
+
+    def read_tuning_data(self) -> Data:
+        """Read the test prompts, and selection prompts: those of the training data, or else the rest of `eval.path`."""
+        config = self.config
+        if config.data.path not in (None, SELF) or not config.eval.path:
+            return self.read_data()
+        data = only_test(reading := self.read_section("eval"), config.eval.limit)
+        tested = {conversation.prompt for conversation in data.splits.test}
+        rest = [index for index, conversation in enumerate(reading.conversations) if conversation.prompt not in tested]
+        selection = [reading.conversations[index] for index in evenly(rest, reading.entries, config.select.limit)]
+        return replace(data, splits=replace(data.splits, selection=selection))
 
     def read_section(self, section: str) -> Reading:
         """Read all that `data.path` or `eval.path` holds, without splitting it."""

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,27 +15,27 @@ from distill import Document, UserError, first_line, log, require, write_json
 from distill.data import Conversation
 from distill.drafters import Recipe, shipped_families
 from distill.job import locked, ranks
-from distill.targets import ReplyWriter
-from eval.costs import RoundCost, pass_costs, round_costs, stops_paying, typical, untrained
+from eval.costs import RoundCost, pass_costs, round_costs, stops_paying, typical_documents, untrained
 from eval.inputs import Inputs
 from eval.measure import Bench
 from eval.report.display import print_tables
 from eval.report.provenance import setting
 from eval.report.words import plan_lines, plan_tables
+from eval.served.plan import engine_plan
+from eval.served.session import Session
 from eval.verdict import exit_code
 from train.forecast import run_budget, step_cost
 from train.inputs import TrainingInputs
 
 FORMAT_VERSION = 1
 REPEATS = 15  # Of each timed round.
-_REPLIES = 8
 
 
 def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], count: int) -> dict[str, Any]:
     """Time each part of decoding and training on some conversations, and forecast a run on `count` prompts."""
     config, bench, target = inputs.config, inputs.bench, inputs.target
     log.info("Writing a few replies, to see how long they are.")
-    tested, trained = _typical_documents(bench, conversations, config.reply_tokens, config.replies.batch_size)
+    tested, trained = typical_documents(bench, conversations, config.reply_tokens, config.replies.batch_size)
     log.info("Timing a training step, each family's rounds, and the target's passes.")
     step = step_cost(inputs, [trained])
     costs, refused = _family_costs(config.drafter, bench, config.eval.depths, tested)
@@ -68,17 +67,6 @@ def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], 
         "refused": refused,
         "run": run_budget(config, target, trained, count, step, costs[chosen]),
     }
-
-
-def _typical_documents(
-    bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
-) -> list[Document]:
-    """Return a typical test document and a typical training document, whose replies have separate length limits."""
-    prompts, limits = [c.prompt for c in conversations], (bench.max_new_tokens, reply_tokens)
-    writer = ReplyWriter(bench.target, bench.sampling, max(limits), bench.seed, batch_size)
-    lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
-    bare = [Document(prompt, ()) for prompt in prompts]
-    return [typical(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
 
 
 def _family_costs(
@@ -121,11 +109,17 @@ def run_plan(config: Config) -> dict[str, Any]:
     require(ranks.replicas() == 1, "The plan times one copy of the target. Start as many ranks as target.shards.")
     inputs = TrainingInputs(config)
     inputs.check()
+    session = Session(inputs, run_folder(config, "plan")) if config.serve.launch else None
     conversations, count = _sample(inputs)
     if config.dry_run:
         return {}
     with locked(run_folder(config, "plan")) as folder:
         result = measure_plan(inputs, conversations, count)
+        if session:
+            costs = session.plan([conversation.prompt for conversation in conversations])
+            result["served"] = engine_plan(
+                str(config.serve.engine), costs, config.plan.acceptance, result["reply_tokens"]
+            )
         if ranks.is_main():
             write_json(folder / "plan.json", result)
             print_tables(plan_tables(result), plan_lines(result, folder))

@@ -1,11 +1,12 @@
 """Chooses a draft and the shape of its proposals by measured speedup."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from distill.drafters import LOOKUP, Proposer
 from distill.drafters.lookup import Lookup
+from eval.costs import steady_speedups
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
 from eval.stats import accept_length, decode_only_speedup, speedup, totals
@@ -27,6 +28,8 @@ class Comparison:
     runs: dict[Candidate, list[Decoded]]
     lookup: tuple[Candidate, list[Decoded]] | None = None  # Prompt lookup, timed for reference. It cannot win.
     alone: "Comparison | None" = None  # If `runs` are with lookup: the same drafts without it.
+    rivals: dict[str, dict[Candidate, list[Decoded]]] = field(default_factory=dict)  # By role. They cannot win either.
+    steady: dict[Candidate, float] = field(default_factory=dict)  # Speedups that count in place of the timed ones.
 
     @classmethod
     def run(
@@ -39,6 +42,7 @@ class Comparison:
         nodes: Sequence[int] = (0,),
         lookup: bool = False,
         pairs: Mapping[str, Proposer] | None = None,
+        rivals: Mapping[str, Mapping[Candidate, Proposer]] | None = None,
     ) -> "Comparison":
         """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them.
 
@@ -54,14 +58,23 @@ class Comparison:
         free = Candidate(LOOKUP, max(depths)) if lookup and LOOKUP not in drafts else None
         if free:
             decoders[free] = bench.decoder(Lookup(), free.depth)
+        others = [(role, shape, draft) for role, own in (rivals or {}).items() for shape, draft in own.items()]
+        decoders |= {(role, shape): bench.decoder(draft, shape.depth) for role, shape, draft in others}
         runs = bench.time(decoders, prompts, label)
         alone = cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
+        alone.rivals.update({role: {shape: runs[role, shape] for shape in own} for role, own in (rivals or {}).items()})
         if not pairs:
             return alone
         chains = {
             Candidate(name, depth): runs.get((name, depth)) or runs[name, depth, 0] for name, depth, _ in candidates
         }
         return replace(alone, runs=chains, alone=alone)
+
+    def by_round_costs(self, bench: Bench, drafts: Mapping[str, Proposer]) -> "Comparison":
+        """Rank one run's checkpoints by their exact rounds times a round's cost, which is steadier than wall time."""
+        runs = {candidate: (candidate.depth, candidate.nodes, each) for candidate, each in self.runs.items()}
+        speedups = steady_speedups(bench, next(iter(drafts.values())), list(runs.values()))
+        return replace(self, steady=dict(zip(runs, speedups, strict=True)))
 
     @property
     def winner(self) -> Candidate:
@@ -78,10 +91,19 @@ class Comparison:
         return rows
 
     def table(self) -> list[dict[str, Any]]:
-        return [self._row(candidate, runs) for candidate, runs in self.runs.items()]
+        steady = {candidate: {"steady": value} for candidate, value in self.steady.items()}
+        return [self._row(candidate, runs) | steady.get(candidate, {}) for candidate, runs in self.runs.items()]
 
     def lookup_row(self) -> dict[str, Any] | None:
         return self.lookup and self._row(*self.lookup) | {"against_winner": self._against_winner(self.lookup[1])}
+
+    def rival_rows(self) -> dict[str, dict[str, Any]]:
+        """Return a row for each rival in its fastest shape, by its role."""
+        best = {role: (replace(self, runs=runs, steady={}).winner, runs) for role, runs in self.rivals.items()}
+        return {
+            role: self._row(shape, runs[shape]) | {"against_winner": self._against_winner(runs[shape])}
+            for role, (shape, runs) in best.items()
+        }
 
     def alone_row(self) -> dict[str, Any] | None:
         """Return the row of the winning draft without lookup, in its best shape, if the winner is with lookup."""
@@ -92,9 +114,11 @@ class Comparison:
         return self._row(best, runs) | {"against_winner": self._against_winner(runs)}
 
     def _best(self, candidates: list[Candidate]) -> Candidate:
-        """Pick by accept length among the fastest and any that it leads insignificantly and by less than `_CLOSE`."""
+        """Pick the fastest. Accept length breaks a tie within one shape only: a deeper chain always accepts more."""
+        if self.steady:
+            return max(candidates, key=self.steady.__getitem__)
         fastest, *others = sorted(candidates, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
-        leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in others}
+        leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in others if other[1:] == fastest[1:]}
         close = [other for other, lead in leads.items() if lead.low and not lead.above_one and lead.value < _CLOSE]
         return max([fastest, *close], key=lambda candidate: accept_length(self.runs[candidate]))
 

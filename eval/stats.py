@@ -25,6 +25,10 @@ class Estimate:
         return f"{self.value:.2f}x" + ("" if self.low is None else f" ({self.low:.2f} to {self.high:.2f})")
 
     @property
+    def inverse(self) -> "Estimate":
+        return Estimate(1 / self.value, self.high and 1 / self.high, self.low and 1 / self.low)
+
+    @property
     def above_one(self) -> bool:
         return self.low is not None and self.low > 1
 

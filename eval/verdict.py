@@ -1,16 +1,23 @@
 """Decides whether to ship a draft, by comparing the speedup's interval with a threshold."""
 
 import math
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
+from distill.drafters import LOOKUP
+from distill.engines.base import hydra_text
 from eval.stats import Estimate
 
 EXIT_CODES = {"ship": 0, "inconclusive": 3, "do_not_ship": 4}  # 1 is an error, and 2 a fault of usage.
 _ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that rounding can reverse.
 _MOST_PROMPTS = 100_000
+_TIE = 0.02  # A smaller difference in speed does not repay a change of draft, whatever its interval.
+SIBLING, INCUMBENT = "sibling", "incumbent"  # Their rows in a report.
+OUR_LOOP = {"engine": "draftsmith", "concurrency": 1}
 
 
 def verdict(estimate: Estimate, threshold: float = 1.0) -> str:
@@ -43,10 +50,27 @@ def changes_output(report: dict[str, Any]) -> bool:
 def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
     """Return the report with its verdict added. A changed threshold needs only this, and no new measurement."""
     estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
-    word, more = "do_not_ship" if changes_output(report) else verdict(estimate, threshold), None
-    if word == "inconclusive":
+    word, more = "do_not_ship" if changes_output(report) or not report["depth"] else verdict(estimate, threshold), None
+    if word == "inconclusive" and "loop" in report:  # An engine's interval is over waves of requests.
+        level = report["concurrency"][-1]
+        waves = more_prompts(estimate, level["waves"], threshold)
+        more = waves and waves * level["requests"] // level["waves"]
+        more = more and more + level["requests"] - min(level["requests"], report["prompts"])  # Prompts may repeat.
+    elif word == "inconclusive":
         more = more_prompts(estimate, report.get("conversations", report["prompts"]), threshold)
-    return report | {"verdict": word, "min_speedup": min_speedup, "more_prompts": more}
+    judged = {"verdict": word, "min_speedup": min_speedup, "more_prompts": more}
+    replace = {"replace": _replace(report)} if report.get(INCUMBENT) else {}
+    return {"verdict_for": OUR_LOOP} | report | judged | replace
+
+
+def _replace(report: dict[str, Any]) -> str:
+    """Return whether the draft should replace the incumbent: `yes`, `no`, or for a tie `inconclusive`."""
+    gain = Estimate(**report[INCUMBENT]["against_winner"]).inverse
+    if changes_output(report):
+        return "no"
+    if report[INCUMBENT].get("is_same") or abs(gain.value - 1) < _TIE:
+        return "inconclusive"
+    return "yes" if gain.above_one else "no" if gain.below_one else "inconclusive"
 
 
 def exit_code(report: dict[str, Any]) -> int:
@@ -54,8 +78,28 @@ def exit_code(report: dict[str, Any]) -> int:
     return 0 if report.get("min_speedup") is None else EXIT_CODES[report["verdict"]]
 
 
-def explain_verdict(report: dict[str, Any]) -> str:
-    threshold, more = f"{report['min_speedup'] or 1:g}x", report["more_prompts"]
+def explain_verdict(report: dict[str, Any], place: str | None = None) -> str:
+    """Explain the verdict, how the alternatives compare, and what it holds for. A command names the draft `place`."""
+    return " ".join([_judgement(report), *_alternatives(report), *_scope(report, place)])
+
+
+def describe_speculation(row: dict[str, Any]) -> str:
+    """Put a setting of an engine into words."""
+    settings = row["speculation"]
+    parts = {
+        f"depth {row['depth']}": True,
+        f"cut at {settings['min_confidence']:g}": settings["min_confidence"],
+        f"lookup from {settings['lookup']} tokens": settings["lookup"],
+        str(settings["dtype"]): settings["dtype"],
+        "sampled drafts": settings["samples"],
+        "block verification": settings["verifies_blocks"],
+    }
+    return ", ".join(words for words, used in parts.items() if used) if row["depth"] else "no draft"
+
+
+def _judgement(report: dict[str, Any]) -> str:
+    threshold, more, scope = f"{report['min_speedup'] or 1:g}x", report["more_prompts"], report.get("verdict_for")
+    where = "" if scope in (None, OUR_LOOP) else f" in {scope['engine']} at concurrency {scope['concurrency']}"
     if report["verdict"] == "ship":
         settings = {
             f"trees of {report.get('nodes')} nodes": report.get("nodes"),
@@ -63,16 +107,40 @@ def explain_verdict(report: dict[str, Any]) -> str:
             "prompt lookup beside the draft": report.get("alone"),
             "block verification": report.get("block_verification") and report["sampling"]["temperature"],
         }
-        needs = "".join(f", with {words}" for words, used in settings.items() if used)
+        shape = f"depth {report['depth']}" + "".join(f", with {words}" for words, used in settings.items() if used)
+        shape = describe_speculation(report) if "loop" in report else shape
         doubt = " But it has trained on test prompts: confirm it on others." * bool(report.get("prompts_trained_on"))
-        return f"Ship at depth {report['depth']}{needs}. The whole interval lies above {threshold}.{doubt}"
+        return f"Ship at {shape}. The whole interval{where} lies above {threshold}.{doubt}"
     if changes_output(report):
         return "Do not ship. An output differs from plain decoding's by more than rounding explains."
+    if not report["depth"]:
+        best = Estimate(**report["concurrency"][-1]["best_draft"]["speedup"])
+        return f"Do not ship. The tuning{where} found no setting that pays. On the test prompts, its best gave {best}."
     if report["verdict"] == "do_not_ship":
-        return f"Do not ship. On this device, the whole interval lies below {threshold}."
+        return f"Do not ship. On this device, the whole interval{where} lies below {threshold}."
     if report["speedup"]["low"] is None:
         return "Inconclusive. An interval takes at least two test prompts (eval.limit)."
     if more is None:
-        return f"Inconclusive. The speedup is too close to {threshold} for more prompts to settle it."
-    fix = "Raise eval.limit, or bring more in eval.path."
-    return f"Inconclusive. The interval includes {threshold}; about {more} more test prompts would settle it. {fix}"
+        return f"Inconclusive. The speedup{where} is too close to {threshold} for more prompts to settle it."
+    fix = f"about {more} more test prompts would settle it. Raise eval.limit, or bring more in eval.path."
+    return f"Inconclusive. The interval{where} includes {threshold}; {fix}"
+
+
+def _alternatives(report: dict[str, Any]) -> Iterator[str]:
+    for role, name in ((LOOKUP, "Prompt lookup"), (SIBLING, "The untrained sibling")):
+        row = report.get(role)
+        if row and row["speedup"]["value"] > 1 and not (against := Estimate(**row["against_winner"])).below_one:
+            rank = "better" if against.above_one else "as good, as far as these prompts can tell"
+            yield f"{name} needs no training and is {rank}: it ran at {against} of this draft's speed."
+    if word := report.get("replace"):
+        gain = f"this draft ran at {Estimate(**report[INCUMBENT]['against_winner']).inverse} of its speed."
+        choices = {"yes": "Replace the incumbent", "no": "Keep the incumbent"}
+        yield f"{choices.get(word, 'It is a tie with the incumbent')}: {gain}"
+
+
+def _scope(report: dict[str, Any], place: str | None) -> Iterator[str]:
+    if report.get("verdict_for", OUR_LOOP) == OUR_LOOP:
+        draft = f"draft={hydra_text(place or report['draft'])}"
+        usual = [*["eval.path=YOUR_PROMPTS"] * ("checkpoint" not in report), "serve.engine=vllm"]
+        command = shlex.join(["draftsmith", "eval", draft, "serve.launch=true", *report.get("confirm_with", usual)])
+        yield f"This is for Draftsmith's own loop at batch size 1. Confirm it in your engine, at your load: {command}"

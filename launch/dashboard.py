@@ -6,6 +6,8 @@ from typing import Any
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
+_RIVALS = "lookup", "sibling", "incumbent"
+
 
 def workspace(entity: str, project: str, depth: int = 7) -> Any:
     def lines(title: str, *metrics: str) -> Any:
@@ -28,6 +30,10 @@ def workspace(entity: str, project: str, depth: int = 7) -> Any:
             lines("Learning rate", "train/lr"),
             lines("Gradient norm", "train/grad_norm"),
         ],
+        "Alternatives": [
+            panels.BarPlot(title="Speedup", metrics=["test/speedup", *(f"test/{name}/speedup" for name in _RIVALS)])
+        ],
+        "Replies": [panels.LinePlot(title="Replies", x="replies/seconds", y=["replies/written", "replies/prompts"])],
         "Speed": [lines("Tokens a second", "train/tokens_per_second"), lines("Step, seconds", "train/step_seconds")],
     }
     return workspaces.Workspace(

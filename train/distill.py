@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from conf.entry import run_command
 from conf.schema import Config
 from distill.job import run_stages
-from eval.verdict import exit_code
+from eval.sweep import run_reporting
 from train.job import Job
-from train.stages import Prompts, Replies, Selection, Test, Training
+from train.selection import EngineSelection, Selection
+from train.stages import Prompts, Replies, Training
+from train.testing import Test
 
 
 def run_job(config: Config) -> dict[str, Any]:
@@ -21,7 +22,7 @@ def run_job(config: Config) -> dict[str, Any]:
         report = run_stages(
             Replies(job),  # The target answers the training prompts.
             Training(job),  # The draft learns from its logits; accept length picks the finalists.
-            Selection(job),  # Speed picks one finalist and its depth.
+            (EngineSelection if config.serve.launch else Selection)(job),  # Speed picks one finalist and its depth.
             Test(job),  # The winner is measured on prompts that nothing else has seen.
         )
     job.show(report)
@@ -29,7 +30,7 @@ def run_job(config: Config) -> dict[str, Any]:
 
 
 def main() -> None:
-    run_command(lambda config: exit_code(run_job(config)))
+    run_reporting(run_job)
 
 
 if __name__ == "__main__":

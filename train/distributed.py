@@ -16,6 +16,7 @@ from distill import Batch
 from distill.drafters import Drafter
 from distill.job import ranks
 from distill.objectives.loss import Loss
+from distill.runtime.bucketed import bucketed_linears
 from distill.targets import Features
 from train.optim import whole
 
@@ -63,6 +64,8 @@ class Parallel:
         with ExitStack() as stack:
             if isinstance(self._pass, DistributedDataParallel) and not last:
                 stack.enter_context(self._pass.no_sync())
+            if batch.tokens.is_cpu and self.drafter.runtime.training_dtype == torch.bfloat16:
+                stack.enter_context(bucketed_linears(self.drafter))
             for block in self.drafter.blocks() if self._recompute else ():
                 stack.enter_context(_recomputing(block))
             loss, counts = self._pass(batch, features, progress)

@@ -13,6 +13,7 @@ from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
 from distill.engines import engines
 from distill.formats.layouts import write_native, write_speculators
+from distill.formats.merged import MERGED, write_merged
 from distill.job import locked, ranks
 from distill.targets import Pretrained
 from eval.inputs import Inputs, find_drafts, target_for
@@ -32,7 +33,8 @@ def export(config: Config) -> None:
     target, source = Inputs(config).source, open_draft(drafts[0])[0]
     draft, report = saved_traits(drafts[0], target), _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths
-    selected = report.get("alone", report).get("depth") or (origin_of(drafts[0]) or {}).get("selected", {}).get("depth")
+    measured = report.get("alone") or report.get("loop", report)
+    selected = measured.get("depth") or (origin_of(drafts[0]) or {}).get("selected", {}).get("depth")
     depth = (selected or draft.max_depth or DEFAULT_DEPTH) if others else depth
     if not report:
         fix = "Run `draftsmith eval` and set export.report, or choose with eval.depths=[N]."
@@ -93,6 +95,8 @@ def _write(
         write_speculators(folder, source, draft, target, depth)
     else:
         write_native(folder, source, draft, target)
+    if form != "gguf" and target.base and settings.target:
+        write_merged(folder / MERGED, target)
     (source if draft.standalone else target).copy_tokenizer(folder)
     for path in filter(None, map(source.file, (ORIGIN_FILE, HASHES_FILE))):
         shutil.copyfile(path, folder / path.name)
@@ -105,7 +109,7 @@ def _push(folder: Path, name: str, private: bool) -> None:
         api = HfApi()
         api.create_repo(name, private=private, exist_ok=True)
         require(not private or api.repo_info(name).private, "it is public. Set export.private=false to push anyway.")
-        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf", HASHES_FILE])
+        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf", f"{MERGED}/*", HASHES_FILE])
     except Exception as error:  # The client's errors share no base with those of its transport.
         raise UserError(
             f"The export is in {folder}, but pushing it to {name} failed: {first_line(error)}\n"

@@ -5,8 +5,8 @@ import resource
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,14 +17,16 @@ from conf.schema import Config
 from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
 from distill.drafters import Recipe
+from distill.job import ranks
 from distill.targets import ReplyWriter, Target
-from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, untrained
+from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, typical_documents, untrained
 from eval.decode import Decoding
 from eval.measure import Bench
 from eval.report.words import CANNOT_PAY
 from train.inputs import TrainingInputs
 
 _ACCEPT_LENGTH = 2.0  # Assumed for the decoding that selection and the test do.
+_EVALUATION_SHARE = 0.2
 
 
 def log_round_costs(
@@ -71,48 +73,137 @@ def _peak_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+@dataclass(frozen=True)
+class Rates:
+    """Holds the seconds that each piece of a job takes, with the work shared among its replicas."""
+
+    writing: float  # A reply, with its features.
+    reading: float  # One pass of the target over a document.
+    step: float
+    plain: float  # Decoding a test prompt with no draft.
+    drafted: float
+
+
+def _rates(config: Config, target: Target, typical: Document, count: int, step: float, cost: RoundCost) -> Rates:
+    prompt, reply, fast = len(typical.prompt), len(typical.reply), target.for_training()
+    rows = _rows(config, fast, typical, count)
+    prefill = min(Decoding(fast, typical.prompt, Sampler(Sampling())).result.seconds for _ in range(2))
+    reading, is_cached = prefill * (prompt + reply) / prompt, _features(config, target, typical, count)[0] > 0
+    writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
+    writing = writing if config.replies.source == "target" else is_cached * reading
+    step += (not is_cached) * config.train.batch_size * reading / ranks.replicas()
+    plain = cost.prefill + cost.reply_tokens * cost.plain
+    return Rates(writing / ranks.replicas(), reading, step, plain, plain / cost.speedup(_ACCEPT_LENGTH))
+
+
+def _rows(config: Config, target: Target, typical: Document, count: int) -> int:
+    writer = ReplyWriter(target, config.sampling, len(typical.reply), 0, config.replies.batch_size)
+    return min(count, writer.rows_for(len(typical.prompt + typical.reply)))
+
+
+def _features(config: Config, target: Target, typical: Document, count: int) -> tuple[int, int]:
+    """Return the bytes of the feature cache, which are 0 if features are computed online, and the free bytes."""
+    taps = {*config.drafter.feature_layers(target.source), *config.features.taps}
+    size = (
+        count
+        * len(typical.prompt + typical.reply)
+        * (len(taps) + 1)
+        * target.config.hidden_size
+        * torch.bfloat16.itemsize
+    )
+    root = Path(config.cache.dir).expanduser().absolute()
+    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
+    fits = size <= min(config.features.max_gb * 1e9, free / 2)
+    return size * (config.features.mode == "cache" or (config.features.mode == "auto" and fits)), free
+
+
+def job_rates(inputs: TrainingInputs, conversations: Sequence[Conversation]) -> Rates:
+    """Time each piece of a job on a sample of its prompts. Every rank must call this, and gets rank 0's figures."""
+    config, bench, sample = inputs.config, inputs.bench, conversations[:: max(1, len(conversations) // 64)]
+    tested, trained = ranks.on_first_replica(
+        lambda: typical_documents(bench, sample, config.reply_tokens, config.replies.batch_size)
+    )
+    step = step_cost(inputs, [trained])["step_seconds"]
+
+    def measure() -> Rates:
+        draft = untrained(config.drafter, bench.target, tested).prepare_for_inference()
+        (cost,) = round_costs(bench, draft, config.eval.depths[-1:], tested, 5)
+        return _rates(config, bench.target, trained, len(conversations), step, cost)
+
+    return ranks.on_first_replica(measure)
+
+
+def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
+    """Forecast the selection, with the evaluations during training, and the test, in our own loop."""
+    select, settings, is_ours = config.select, config.eval, not config.serve.launch
+    shapes = min(select.finalists, select.evaluations) * len(settings.depths) * (1 + len(settings.tree_nodes))
+    timing = min(select.timed_limit, select.limit) * (rates.plain + shapes * rates.drafted) * (shapes > 1 and is_ours)
+    decoding = select.evaluations * math.ceil(select.limit / ranks.replicas()) * (rates.drafted + rates.reading)
+    rivals = len(settings.depths) * sum(map(bool, (settings.incumbent, settings.sibling or config.drafter.sibling)))
+    others = rates.plain * settings.lookup + rates.drafted * (settings.with_lookup + rivals)
+    test = (settings.limit or 0) * (rates.plain + rates.drafted + others * is_ours)
+    calibration = 2 * rates.plain
+    return {"selection": decoding + timing + calibration, "test": test * config.run.test}
+
+
+def fit_evaluation(config: Config, rates: Rates, engine: Callable[[Config], float]) -> Config:
+    """Shrink the sizes that the user has not set, until evaluation takes at most its share of `run.minutes`."""
+
+    def scaled(section: str, share: float, **least: int) -> Any:
+        sizes = {key: getattr(getattr(config, section), key) for key in least if f"{section}.{key}" not in config.given}
+        return replace(
+            getattr(config, section), **{key: min(n, max(least[key], round(n * share))) for key, n in sizes.items()}
+        )
+
+    allowed = _EVALUATION_SHARE * 60 * (config.run.minutes or 0)
+    for share in (0.9**power for power in range(60)):
+        select = scaled("select", share, limit=2, timed_limit=2, evaluations=1)
+        sized = replace(config, select=select, eval=scaled("eval", share**0.5, limit=4))
+        if sum(evaluation_seconds(sized, rates).values()) + engine(sized) <= allowed:
+            break
+    return sized
+
+
+def affordable_prompts(config: Config, rates: Rates, seconds: float, written: int) -> int:
+    """Return how many replies, `written` ones included, can be written and trained on for `train.epochs` in time."""
+    train = config.train
+    training = train.epochs * rates.step / train.batch_size
+    count = written + (seconds - written * training) / (rates.writing + training)
+    return max(1, round(min(count, (train.max_steps or math.inf) * train.batch_size)))
+
+
+def unused_share(steps: int | None, batch_size: int, prompts: int) -> float:
+    """Return the share of the replies that so many steps never reach, or 0 if it is too small to matter."""
+    share = 1 - steps * batch_size / prompts if steps else 0.0
+    return share if share > 0.2 else 0.0
+
+
 def run_budget(
     config: Config, target: Target, typical: Document, count: int, step: dict[str, float], costs: Sequence[RoundCost]
 ) -> dict[str, Any]:
-    """Forecast the time, memory and disk of every stage, for `count` training prompts and an empty cache."""
-    train, select, cost = config.train, config.select, costs[-1]
-    prompt, reply = len(typical.prompt), len(typical.reply)
-    writer = ReplyWriter(target, config.sampling, reply, 0, config.replies.batch_size)
-    rows = min(count, writer.rows_for(prompt + reply))
-    fast, greedy = target.for_training(), Sampler(Sampling())
-    prefill = min(Decoding(fast, typical.prompt, greedy).result.seconds for _ in range(2))
-    reading = prefill * (prompt + reply) / prompt  # One pass of the target over a document.
-    writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
-    taps = {*config.drafter.feature_layers(target.source), *config.features.taps}
-    features = count * (prompt + reply) * (len(taps) + 1) * target.config.hidden_size * torch.bfloat16.itemsize
-    root = Path(config.cache.dir).expanduser().absolute()
-    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
-    fits = features <= min(config.features.max_gb * 1e9, free / 2)
-    cached = config.features.mode == "cache" or (config.features.mode == "auto" and fits)
-
-    step_seconds = step["step_seconds"] + (not cached) * train.batch_size * reading
+    """Forecast the time, memory and disk of every stage, for up to `count` training prompts and an empty cache."""
+    rates, train = _rates(config, target, typical, count, step["step_seconds"], costs[-1]), config.train
+    config, minutes = replace(config, eval=replace(config.eval, limit=config.eval.limit or count // 18)), train.minutes
+    if budget := config.run.minutes:
+        config = fit_evaluation(config, rates, lambda _: 0.0)
+        learning = 60 * budget - sum(evaluation_seconds(config, rates).values())
+        count = min(count, affordable_prompts(config, rates, learning, 0))
+        minutes = max(rates.step, learning - count * rates.writing) / 60
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
-    if train.minutes:
-        steps = min(train.max_steps or sys.maxsize, math.ceil(60 * train.minutes / step_seconds))
-    plain = cost.prefill + cost.reply_tokens * cost.plain
-    drafted = plain / cost.speedup(_ACCEPT_LENGTH)
-    shapes = select.finalists * len(costs) * (1 + len(config.eval.tree_nodes))
-    timing_finalists = select.timed_limit * (plain + shapes * drafted) if shapes > 1 else 0
-    seconds = {
-        "replies": count * (writing if config.replies.source == "target" else cached * reading),
-        "training": steps * step_seconds,
-        "selection": select.evaluations * select.limit * (drafted + reading) + timing_finalists,
-        "test": (config.eval.limit or count // 18)
-        * (plain * (1 + config.eval.lookup) + (1 + config.eval.with_lookup) * drafted),
-    }
-    disk = {"features": features * cached, "replies": count * reply * 4}
+    if minutes:
+        steps = min(train.max_steps or sys.maxsize, math.ceil(60 * minutes / rates.step))
+    features, free = _features(config, target, typical, count)
+    disk = {"features": features, "replies": count * len(typical.reply) * 4}
     # While a checkpoint and the state are saved anew, the old ones still exist.
-    disk["run"] = round((select.finalists + 2) * step["draft_bytes"] + 2 * step["state_bytes"])
+    disk["run"] = round((config.select.finalists + 2) * step["draft_bytes"] + 2 * step["state_bytes"])
+    caches = _rows(config, target, typical, count) * target.cache_bytes(len(typical.prompt) + config.reply_tokens)
     return {
         "prompts": count,
         "steps": steps,
-        "seconds": seconds,
+        "unused_share": unused_share(steps, train.batch_size, count),
+        "seconds": {"replies": count * rates.writing, "training": steps * rates.step}
+        | evaluation_seconds(config, rates),
         "disk_bytes": disk,
         "free_disk_bytes": free,
-        "memory_bytes": step["peak_bytes"] + rows * target.cache_bytes(prompt + config.reply_tokens),
+        "memory_bytes": step["peak_bytes"] + caches,
     }

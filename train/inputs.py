@@ -15,6 +15,7 @@ from distill.drafters import Corpus, checked_taps, planned_traits
 from distill.engines import engines
 from distill.objectives.base import Teacher
 from distill.objectives.loss import Loss
+from distill.objectives.states import StateLoss
 from distill.runtime import needing_memory
 from distill.targets import ReplyWriter
 from eval.inputs import Inputs
@@ -54,7 +55,10 @@ class TrainingInputs(Inputs):
 
     def corpus_builder(self) -> CorpusBuilder:
         features = FeatureSource(self.training_target, self.taps, self.config.features.taps)
-        return CorpusBuilder(features, self.config.features, Path(self.config.cache.dir).expanduser())
+        return CorpusBuilder(features, self.config.features, Path(self.config.cache.dir).expanduser(), self.on_reply)
+
+    def on_reply(self, document: Document, is_last: bool) -> None:
+        """Take note of a reply that this rank has just written."""
 
     def corpus(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
         """Get a reply for every turn from `replies.source`. Prompts whose hash is in `held_out` are left out."""
@@ -85,6 +89,7 @@ class TrainingInputs(Inputs):
         torch.manual_seed(config.seed)
         drafter = recipe.build(self.target, corpus)
         teacher = Teacher(self.training_target, drafter.vocabulary, config.sampling, train.greedy_temperature)
-        loss = Loss(config.objective, teacher, recipe.depth, train.depth_decay, train.chunk, train.on_policy)
+        states = StateLoss.for_corpus(train.state_weight, corpus) if train.state_weight else None
+        loss = Loss(config.objective, teacher, recipe.depth, train.depth_decay, train.chunk, train.on_policy, states)
         lr, deepening = train.lr or recipe.default_lr, recipe.deepening(max(config.eval.depths))
         return Trainer(drafter, loss, corpus, train, lr, config.seed, config.distributed.fsdp, deepening)

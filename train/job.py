@@ -6,21 +6,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from conf.runs import as_begun, decoding_of, flatten, require_unchanged, run_folder, settings_of
-from conf.schema import Config
-from distill import digest, log, printable, read_json, require, write_json
+from conf.runs import as_begun, decoding_of, flatten, public, require_unchanged, run_folder, settings_of
+from conf.schema import Config, SelectConfig, TrainConfig
+from distill import Document, digest, log, printable, read_json, require, write_json
 from distill.data import Conversation, Data
 from distill.data.findings import spread
 from distill.drafters import Corpus
 from distill.drafters.checkpoint import require_whole
 from distill.job import locked, ranks, read_settings, require_same_weights, write_settings
+from distill.runtime import Runtime
 from eval.report import FORMAT_VERSION
 from eval.report.display import print_report
+from eval.report.words import unused_replies
+from eval.rivals import named_rivals
+from eval.served.session import Session
+from train.budget import Budget
 from train.data.server import ServerWriter
+from train.forecast import job_rates, unused_share
 from train.inputs import TrainingInputs
 from train.state.best import restore_if_damaged
 from train.state.snapshot import keep_data
-from train.tracking import Tracker
+from train.tracking import ReplyProgress, Tracker
 
 _PROMPTS = "the prompts' content"
 
@@ -33,6 +39,11 @@ class Job(TrainingInputs):
     def __init__(self, config: Config, folder: Path | None = None) -> None:
         self.folder, self._held = folder or run_folder(config), ExitStack()
         super().__init__(as_begun(config, self.folder))
+        self.budget, self._replies = Budget(self.config, self.folder), ReplyProgress()
+
+    @cached_property
+    def session(self) -> Session:
+        return Session(self, self.folder)
 
     def open_folder(self, data: Data) -> None:
         """Create and lock the run's folder, write data.json, and check any draft that the run has selected."""
@@ -40,6 +51,49 @@ class Job(TrainingInputs):
         self.record_data(data)
         if not self.config.dry_run:
             ranks.on_main(lambda: restore_if_damaged(self.folder))
+            self.budget.load()
+            self._held.callback(self.budget.save)
+
+    @property
+    def select(self) -> SelectConfig:
+        """Return the `select` settings, as `run.minutes` has sized them."""
+        return self.budget.sizes.select if self.budget.is_sized else self.config.select
+
+    @property
+    def selection(self) -> Sequence[Conversation]:
+        return self.data.splits.selection[: self.select.limit]
+
+    def test_prompts(self) -> Sequence[Conversation]:
+        """Return the test prompts, or as many as `run.minutes` has time for, spread evenly over them."""
+        prompts = self.data.splits.test
+        count = min(len(prompts), self.budget.test_prompts()) if self.budget.is_sized else len(prompts)
+        return [prompts[index * len(prompts) // count] for index in range(count)]
+
+    def training_settings(self) -> TrainConfig:
+        return self.budget.training() if self.budget.is_sized else self.config.train
+
+    def training_corpus(self) -> Corpus:
+        """Build the corpus of all training prompts, or of as many as `run.minutes` has time for."""
+        config, splits = self.config, self.data.splits
+        if not config.run.minutes:
+            if unused := unused_share(config.train.max_steps, config.train.batch_size, len(splits.training)):
+                log.warning("Warning: %s", unused_replies(unused))
+            return self.corpus(splits.training, splits.held_out)
+
+        def build(prompts: Sequence[Conversation]) -> tuple[Corpus, int]:
+            before, self.data.summary["used"]["training"] = self._replies.written, len(prompts)
+            return self.corpus(prompts, splits.held_out), self._replies.written - before
+
+        log.info("Timing each stage, to fit the job into %g minutes.", config.run.minutes)
+        rates = job_rates(self, splits.training)
+        engine = self.session.forecast if config.serve.launch else lambda _: 0.0
+        self.budget.size_evaluation(rates, (len(splits.selection), len(splits.test)), engine)
+        return self.budget.corpus(build, splits.training, rates)
+
+    def on_reply(self, document: Document, is_last: bool) -> None:
+        copies = 1 if self.config.replies.source == "server" else ranks.replicas()  # The others write as many.
+        if (metrics := self._replies.add(document, copies, is_last)) and hasattr(self, "tracker"):
+            self.tracker.log(0, metrics | {"replies/prompts": self.data.summary["used"]["training"]})
 
     def record_data(self, data: Data) -> None:
         """Write data.json and log its counts. Refuse prompts other than those that the run began with."""
@@ -72,7 +126,8 @@ class Job(TrainingInputs):
 
         def record() -> None:
             if not read_settings(self.folder):
-                write_settings(self.folder, self.settings, weights, flatten(self.config), stop_tokens=stops)
+                more = {"stop_tokens": stops, "overrides": public(self.config.overrides)}
+                write_settings(self.folder, self.settings, weights, flatten(self.config), **more)
             keep_data(self.folder, self.data, self.prompts_key)
 
         ranks.on_main(record)
@@ -80,6 +135,7 @@ class Job(TrainingInputs):
     def corpus(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
         """Build the corpus, and add to data.json its replies' lengths and a server's faults, even if they stop it."""
         summary = self.data.summary
+        self._replies.begin()
         try:
             corpus = super().corpus(conversations, held_out)
             summary.setdefault("lengths", {})["corpus_replies"] = spread([len(d.reply) for d in corpus.documents])
@@ -101,8 +157,9 @@ class Job(TrainingInputs):
     @cached_property
     def timed_on(self) -> dict[str, Any]:
         """Describe the conditions that timings hold for. On a GPU, omit the thread count, which launchers vary."""
-        threads = {"threads": None} if self.target.runtime.device.type == "cuda" else {}
-        return self.target.runtime.describe() | decoding_of(self.config) | threads
+        runtime = Runtime.choose(**vars(self.config.runtime))
+        threads = {"threads": None} if runtime.device.type == "cuda" else {}
+        return runtime.describe() | decoding_of(self.config) | threads
 
     def stored(self, name: str) -> dict[str, Any]:
         """Read a result file of the run. Return {} if that file is missing, or if best/, which it describes, is."""
@@ -118,6 +175,9 @@ class Job(TrainingInputs):
 
     def __enter__(self) -> Self:
         self.check()
+        named_rivals(self.config.eval, self.source)
+        if self.config.serve.launch:
+            self.session.require_servable(filter(None, [self.config.eval.incumbent]))
         return self
 
     def __exit__(self, *error: Any) -> None:

@@ -66,13 +66,15 @@ def _orthogonalise(matrix: Tensor) -> Tensor:
     return x.T if tall else x
 
 
-def build_optimizers(drafter: Drafter, name: str, lr: float, weight_decay: float) -> list[torch.optim.Optimizer]:
+def build_optimizers(
+    drafter: Drafter, name: str, lr: float, weight_decay: float, momentum: float = 0.9
+) -> list[torch.optim.Optimizer]:
     """Build Muon for the hidden layers' matrices and AdamW for the rest, or AdamW for all if `name` is not muon."""
     hidden = {layer.weight for layer in drafter.hidden_linears().values() if name == "muon"}
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := [parameter for parameter in trainable if parameter in hidden]:
-        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.training_dtype))
+        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.training_dtype, momentum))
     if rest := [parameter for parameter in trainable if parameter not in hidden]:
         groups = [{"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay}]
         groups.append({"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0})

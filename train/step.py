@@ -42,7 +42,7 @@ class Trainer:
         self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
         self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations)
         self.feed = Feed(corpus, config, seed, drafter.runtime.device, lockstep=self.parallel.sharded)
-        self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay)
+        self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay, config.momentum)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
         self._first_depth, (self._final_depth, self._deep_share) = loss.depth, deepening or (loss.depth, 0.0)
 

@@ -2,15 +2,16 @@
 
 import json
 import os
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from conf.runs import flatten
+from conf.runs import FREE_TEXT, flatten
 from conf.schema import Config
-from distill import first_line, log, read_json, without_prose, write_json, write_text
+from distill import Document, first_line, log, read_json, without_prose, write_json, write_text
 from distill.files import writing
 from distill.job import CollectiveExit, ranks
 from distill.job.folder import read_metrics
@@ -19,7 +20,27 @@ from eval.report.leaks import HASHES_FILE
 
 _FORMAT_VERSION = 1
 _START_SECONDS, _FINISH_SECONDS = 30, 120
-_FREE_TEXT = ("data.template_args", "server.extra")
+_REPLY_SECONDS = 10  # Between two logs of the replies' progress.
+_RIVALS = ("alone", "lookup", "sibling", "incumbent", "loop")
+
+
+class ReplyProgress:
+    """Counts the replies that a job writes, and says when their metrics are due."""
+
+    def __init__(self) -> None:
+        self.written, self._tokens, self._began, self._due = 0, 0, 0.0, 0.0
+
+    def begin(self) -> None:
+        self._began = self._began or time.monotonic()
+
+    def add(self, document: Document, copies: int, is_last: bool) -> dict[str, float]:
+        """Count a reply so many times. Return the metrics after the first and the last, and every few seconds."""
+        self.written, self._tokens = self.written + copies, self._tokens + copies * len(document.reply)
+        if (seconds := time.monotonic() - self._began) < self._due and not is_last:
+            return {}
+        self._due = seconds + _REPLY_SECONDS
+        metrics = {"written": self.written, "tokens_per_second": self._tokens / seconds, "seconds": seconds}
+        return {f"replies/{name}": value for name, value in metrics.items()}
 
 
 class Tracker:
@@ -39,11 +60,13 @@ class Tracker:
     def conclude(self, step: int, report: dict[str, Any]) -> None:
         speedup = report["speedup"]
         metrics = {f"test/{key}": report[key] for key in ("accept_length", "depth")}
-        if alone := report.get("alone"):
+        rows = {name: report[name] for name in _RIVALS if report.get(name)}
+        rows |= {f"concurrency_{row['concurrency']}": row for row in report.get("concurrency", ())}
+        for name, row in rows.items():
             metrics |= {
-                "test/alone/accept_length": alone["accept_length"],
-                "test/alone/speedup": alone["speedup"]["value"],
+                f"test/{name}/{key}": row[key] for key in ("accept_length", "depth", "seconds_per_token") if key in row
             }
+            metrics |= {f"test/{name}/{key}": row[key]["value"] for key in ("speedup", "against_winner") if key in row}
         metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
         self.log(step, metrics | {"test/speedup": speedup["value"]})
         self._wandb.conclude(report)
@@ -91,7 +114,11 @@ class WandbRun:
         import wandb
 
         with self._tolerated("log the result"):
-            headline = {key: report[key] for key in ("accept_length", "depth", "verdict")}
+            headline = {
+                key: report[key]
+                for key in ("accept_length", "depth", "verdict", "verdict_for", "replace")
+                if key in report
+            }
             self._run.summary.update(headline | {"speedup": report["speedup"]["value"]})
             columns = ["checkpoint", "depth", "nodes", "accept_length", "speedup", "low", "high"]
             keys = "draft", "depth", "nodes", "accept_length"
@@ -174,10 +201,12 @@ def _start(config: Config, folder: Path, mode: Any) -> Any:
     timeouts: dict[str, Any] = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
     # The console, the command line and the working tree can all quote a prompt.
     private: dict[str, Any] = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
-    hidden = () if config.wandb.prompt_text else _FREE_TEXT
+    hidden = () if config.wandb.prompt_text else FREE_TEXT
     values = {key: without_prose(value) if key.startswith(hidden) else value for key, value in flatten(config).items()}
     settings = wandb.Settings(mode=mode, silent=mode == "offline", **timeouts, **private)
     place: Any = {key: getattr(config.wandb, key) for key in ("project", "entity", "group")} | {"dir": folder}
-    run = wandb.init(id=_run_id(folder), resume="allow", name=folder.name, config=values, settings=settings, **place)
+    name = config.label or folder.name
+    run = wandb.init(id=_run_id(folder), resume="allow", name=name, config=values, settings=settings, **place)
     run.define_metric("*", step_metric="step")  # W&B's own counter runs on where a resumed job repeats steps.
+    run.define_metric("replies/*", step_metric="replies/seconds")
     return run

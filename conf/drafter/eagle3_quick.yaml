@@ -1,5 +1,6 @@
 # @package _global_
-# eagle3_small for runs of minutes to an hour: cheap shallow steps first, a longer deep phase, and a higher rate.
+# eagle3_small for runs of minutes to an hour: cheap shallow steps first, a longer deep phase, a higher rate with
+# less momentum, and a loss on the state.
 defaults:
   - eagle3_small@drafter
 drafter:
@@ -7,3 +8,5 @@ drafter:
   deep_share: 0.4
 train:
   lr: 0.006
+  momentum: 0.8
+  state_weight: 2.5

@@ -5,13 +5,15 @@ defaults:
   - override /data: gsm8k
   - override /drafter: eagle3_late
 
+drafter:
+  vocab_size: 6144
 data:
-  limit: 5120
+  limit: 6720
 train:
-  epochs: 2.75
+  epochs: 4
   batch_size: 16
   lr: 0.006
-  weight_decay: 0.1
+  weight_decay: 0.2
   decay: 0.7
   greedy_temperature: 0.5
 select:

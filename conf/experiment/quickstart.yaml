@@ -8,7 +8,7 @@ defaults:
 data:
   limit: 700
 train:
-  epochs: 3
+  epochs: 3.5
   greedy_temperature: 0.5
 select:
   limit: 6

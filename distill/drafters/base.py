@@ -104,6 +104,10 @@ class Drafter(nn.Module, ABC):
         """Return the family's own loss [...] per prediction, if any, from `training_logits` and the chunk's labels."""
         return None
 
+    def head_input(self, states: Tensor) -> Tensor | None:
+        """Return what the head reads, if `train.state_weight` should pull that towards the target's final state."""
+        return None
+
     def prepare_for_inference(self) -> Self:
         """Put this module on the target's precision and kernels. After that it can only decode."""
         merge_lora(self)

@@ -78,6 +78,11 @@ class Recipe(ABC):
         """Return the checkpoint whose weights the draft starts from, if any."""
         return self.saved()
 
+    @property
+    def sibling(self) -> str | None:
+        """Return the untrained model that could serve as a draft in this one's place, if the recipe knows one."""
+        return None
+
     def saved(self) -> Pretrained | None:
         if self.init is None:
             return None

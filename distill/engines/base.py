@@ -1,14 +1,18 @@
 """Defines an engine: the drafts that it can serve, the exports that it loads, and the command that starts it."""
 
+import re
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
 from distill import Sampling, log, require
 from distill.drafters import Rules, Traits, shipped_families
+from distill.engines.launcher import Launcher, Speculation
 from distill.engines.server import Server
+from distill.formats.merged import MERGED
 from distill.targets import Pretrained
 
 # Types of target whose layers every engine lets a draft read, and common ones where none does.
@@ -42,10 +46,36 @@ class Deployment:
         context: int | None = getattr(self.draft.config, "max_position_embeddings", None)
         return context if context and context < self.target.context_length else None
 
+    @property
+    def speculation(self) -> Speculation:
+        return Speculation(self.depth, samples=self.samples, verifies_blocks=self.verifies_blocks)
+
+    def export_command(self, form: str) -> list[str]:
+        """Return the command that exports this draft and its target to export/<form>."""
+        model = self.target
+        names = [f"draft={hydra_text(self.place)}", f"target.model={hydra_text(model.name)}"]
+        names += [f"target.revision={hydra_text(model.revision)}"] if model.revision else []
+        names += ["target.trust_remote_code=true"] * model.trust_remote_code
+        return ["draftsmith", "export", *names, f"format={form}", "run.dir=export"]
+
+    def merged(self) -> tuple[str, "Deployment"]:
+        """If the target is an adapter, return any line that merges it, and the deployment of the merged model."""
+        if not self.target.base:
+            return "", self
+        is_there = (self.folder / MERGED).is_dir() and Path(self.place).is_absolute()
+        model = Path(self.place if is_there else "export/native", MERGED)
+        line = "" if is_there else shlex.join(self.export_command("native")) + "\n"
+        return line, replace(self, target=replace(self.target, name=str(model), revision=None))
+
     def model_flags(self) -> list[str]:
         """Return the flags for the precision and the target's version, which several engines spell alike."""
         revision = ["--revision", self.target.revision] if self.target.revision else []
         return ["--dtype", self.dtype, *revision, *["--trust-remote-code"] * self.target.trust_remote_code]
+
+
+def hydra_text(text: str) -> str:
+    """Quote a text, if need be, so that Hydra reads it as it is."""
+    return text if re.fullmatch(r"[\w./-]+", text) else "'" + text.replace("'", "\\'").replace("${", "\\${") + "'"
 
 
 class Engine(ABC):
@@ -56,6 +86,7 @@ class Engine(ABC):
     position: ClassVar[int] = 100  # Among the engines on a card.
     formats: ClassVar[tuple[str, ...]] = ("native",)  # The export formats that it loads.
     server: ClassVar[type[Server] | None] = None  # None for a library.
+    launcher: ClassVar[Launcher | None] = None  # None if serve.launch cannot start it.
     grows_trees: ClassVar[bool] = False
 
     @abstractmethod
@@ -82,9 +113,13 @@ class Engine(ABC):
         """Return whether this engine can draw the draft's tokens from its distribution, as our loop does."""
         return False
 
+    def needed_version(self, draft: Traits) -> str:
+        """Say which version of the engine serves this draft, if that is known."""
+        return ""
+
     def notes(self, deployment: Deployment) -> Iterator[str]:
         """Yield what a reader of the commands should know."""
-        yield from ()
+        yield from filter(None, [self.needed_version(deployment.draft)])
 
     def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
         """Yield what a user should know before training a draft for this engine."""
@@ -106,8 +141,6 @@ class Engine(ABC):
             usable = (t for t in self.families() if not t.standalone and kind in (self.tapped_targets(t) or [()])[0])
             other = next(usable, self.families()[0]).family
             return Limits([f"{draft.family}, which reads the layers of a {kind} target; use drafter={other}"], [])
-        if target.base and self.server:
-            return Limits(["an adapter as the target; merge it into its base model first"], [])
         ignored = {**draft.ignored(self.name, target, depth), **self.ignored(draft, target)}
         refused = draft.refused(self.name, target)
         return Limits(*([phrase for phrase, holds in rules.items() if holds] for rules in (refused, ignored)))

@@ -1,16 +1,17 @@
 """Describes llama.cpp: what it serves, its command, and its counters."""
 
 import math
-import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from transformers import Qwen3Config
 
 from distill import Prompt
 from distill.drafters import Traits, decoder_settings
 from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
+from distill.engines.launcher import Flags, Launcher, Speculation, Workload
 from distill.engines.server import Counters, Server, Wave
 from distill.formats.gguf_models import GGUF_MODELS, has_gguf_rope
 from distill.targets import Pretrained
@@ -21,7 +22,8 @@ class LlamaCppServer(Server):
 
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
         body = {"prompt": prompt, "n_predict": self.max_new_tokens, "seed": seed, **vars(self.sampling)}
-        body |= {"samplers": ["temperature", "top_k", "top_p"], "cache_prompt": False, "return_tokens": True}
+        body |= {"samplers": ["temperature", "top_k", "top_p"], "return_tokens": True}
+        body["cache_prompt"] = self.cache_name is not None
         reply = self.client.json("/completion", body)
         return reply["tokens"], Counters(0, *(reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")))
 
@@ -50,9 +52,39 @@ class LlamaCppServer(Server):
         return replies._replace(steps=steps if proposed == replies.proposed else 0)
 
 
+class LlamaCppLauncher(Launcher):
+    program, model_flag = "llama-server", "-m"
+    own_flags = (
+        *("-m", "--model", "-md", "--model-draft", "--spec-draft-model", "-hfd", "--spec-default", "--spec-type"),
+        *("--spec-draft-n-max", "--spec-draft-p-min"),
+    )
+    dtypes, cuts_chains, adds_lookup = ("q8_0", "bf16", "q4_0"), True, True
+
+    def usual_flags(self, workload: Workload) -> Flags:
+        flags: Flags = {("--metrics",): []}
+        # With a cache per slot, it splits a batch whose requests verify different numbers of tokens.
+        flags["--parallel", "-np"] = [str(workload.concurrency), "--kv-unified"]
+        if (needed := workload.concurrency * workload.longest) > workload.target.context_length:
+            flags["--ctx-size", "-c"] = [str(needed)]  # All slots share it.
+        return flags
+
+    def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:
+        depth, match = speculation.depth, speculation.lookup
+        kinds = ["ngram-simple"] * bool(match) + ([str(LlamaCpp().method(draft))] if draft else [])
+        flags = [*(["-md", place] if draft else []), "--spec-type", ",".join(kinds)]
+        if draft:
+            flags += ["--spec-draft-n-max", str(depth), "--spec-draft-p-min", f"{speculation.min_confidence:g}"]
+        if match:  # It drops a proposal that is shorter than the match.
+            flags += ["--spec-ngram-simple-size-n", str(match), "--spec-ngram-simple-size-m", str(max(depth, match))]
+        return flags + ["--spec-draft-sampling", "probabilistic"] * speculation.samples
+
+    def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
+        return [{"samples": True}]  # It has no effect on some families, which the timing then shows.
+
+
 class LlamaCpp(Engine):
     name, title, position = "llama.cpp", "llama.cpp", 3
-    formats, server = ("gguf",), LlamaCppServer
+    formats, server, launcher = ("gguf",), LlamaCppServer, LlamaCppLauncher()
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         closed = ("qwen2", "qwen2_moe", "gemma", "gemma3_text", "phi", "phi3", "smollm3", "cohere", "glm4", "olmo3")
@@ -64,11 +96,10 @@ class LlamaCpp(Engine):
         if not (decoder.model_type in GGUF_MODELS and has_gguf_rope(decoder)):
             yield "train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
 
-    def notes(self, deployment: Deployment) -> Iterator[str]:
-        if deployment.draft.standalone:
-            yield "It needs build b9222 or later."
-        else:
-            yield "It needs a build from commit f5e6915 or later. Build b9222, which conda-forge has, cannot load it."
+    def needed_version(self, draft: Traits) -> str:
+        if draft.standalone:
+            return "It needs build b9222 or later."
+        return "It needs a build from commit f5e6915 or later. Build b9222, which conda-forge has, cannot load it."
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
         """Return the export or the download that gives the GGUF files, followed by the server's command."""
@@ -77,10 +108,7 @@ class LlamaCpp(Engine):
         if deployment.format == "native":
             files = Path("export/gguf")
             has_target = model.config.model_type in GGUF_MODELS and has_gguf_rope(model.config)
-            names = [f"draft={_hydra_text(place)}", f"target.model={_hydra_text(model.name)}"]
-            names += [f"target.revision={_hydra_text(model.revision)}"] if model.revision else []
-            names += ["target.trust_remote_code=true"] * model.trust_remote_code
-            commands.append(["draftsmith", "export", *names, "format=gguf", "run.dir=export"])
+            commands.append(deployment.export_command("gguf"))
         elif not files.is_absolute():
             files, has_target = Path(files.name), False
             commands.append(["hf", "download", place, "--local-dir", str(files)])
@@ -90,9 +118,5 @@ class LlamaCpp(Engine):
 
     def command(self, draft: Traits, target_file: str, draft_file: str, depth: int) -> list[str]:
         """Return the server's command. It names the port, since the default differs between builds."""
-        chain = ["--spec-type", str(self.method(draft)), "--spec-draft-n-max", str(depth), "--spec-draft-p-min", "0"]
-        return ["llama-server", "-m", target_file, "-md", draft_file, *chain, "--metrics", "--port", "8080"]
-
-
-def _hydra_text(text: str) -> str:
-    return text if re.fullmatch(r"[\w./-]+", text) else "'" + text.replace("'", "\\'").replace("${", "\\${") + "'"
+        chain = self.launcher.draft_flags(draft, draft_file, Speculation(depth), Path())
+        return ["llama-server", "-m", target_file, *chain, "--metrics", "--port", "8080"]

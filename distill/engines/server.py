@@ -27,6 +27,7 @@ class Wave:
     outputs: list[list[int]]
     seconds: float
     counters: Counters
+    latencies: Sequence[float] = ()  # The seconds of each request.
 
     @property
     def tokens(self) -> int:
@@ -57,6 +58,7 @@ class Server(ABC):
     sampling: Sampling
     max_new_tokens: int
     seed: int
+    cache_name: str | None = None  # Requests of one name may reuse each other's prefill. None never does.
 
     @abstractmethod
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]: ...
@@ -78,18 +80,19 @@ class Server(ABC):
         return max(multimode(filter(None, depths)), default=1)
 
     def serve(self, prompts: Sequence[Prompt], concurrency: int = 1) -> Wave:
-        def request(index: int) -> tuple[int, list[int], Counters]:
+        def request(index: int) -> tuple[int, list[int], Counters, float]:
+            sent = time.perf_counter()
             try:
                 output, counters = self.generate(prompts[index], int(digest([self.seed, prompts[index]])[:7], 16))
             except (LookupError, TypeError) as error:
                 raise UserError(f"The reply of {self.client.root} lacks {error}. Is serve.engine right?") from None
             require(output, f"{self.client.root} returns no token ids. It needs a newer version of the engine.")
-            return index, output, counters
+            return index, output, counters, time.perf_counter() - sent
 
         before, began = self.totals(), time.perf_counter()
-        _, outputs, own = zip(*sorted(concurrently(request, range(len(prompts)), concurrency)), strict=True)
+        _, outputs, own, latencies = zip(*sorted(concurrently(request, range(len(prompts)), concurrency)), strict=True)
         seconds, replies = time.perf_counter() - began, Counters(*map(sum, zip(*own, strict=True)))
-        return Wave(prompts, list(outputs), seconds, self.counters(before, replies, sum(map(len, outputs))))
+        return Wave(prompts, list(outputs), seconds, self.counters(before, replies, sum(map(len, outputs))), latencies)
 
     def _metrics(self, prefix: str) -> dict[str, int]:
         """Fetch the Prometheus counters that have this prefix, each summed over its labels."""

@@ -5,14 +5,19 @@ import shlex
 import time
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from distill import Prompt, require
 from distill.drafters import Traits
 from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
+from distill.engines.launcher import Flags, Launcher, Speculation, Workload, is_python
 from distill.engines.server import Counters, Server
 from distill.sampling import NO_PENALTIES
 
 _SETTLE_SECONDS = 5
+_API_SERVER = "vllm.entrypoints.openai.api_server"
+_LEAST_SLOTS = 128  # The lowest of its defaults for --max-num-seqs.
 
 
 class VllmServer(Server):
@@ -22,7 +27,7 @@ class VllmServer(Server):
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
         body = vars(self.sampling) | {"top_k": self.sampling.top_k or -1, "min_p": 0} | NO_PENALTIES
         body |= {"model": self._model, "prompt": prompt, "max_tokens": self.max_new_tokens, "return_token_ids": True}
-        body["cache_salt"] = uuid.uuid4().hex  # So that no prefill comes from its cache.
+        body["cache_salt"] = self.cache_name or uuid.uuid4().hex
         body |= {} if self.sampling.greedy else {"seed": seed}
         return self.client.json("/v1/completions", body)["choices"][0]["token_ids"], Counters()
 
@@ -46,9 +51,45 @@ class VllmServer(Server):
         return counters
 
 
+class VllmLauncher(Launcher):
+    program, model_flag = "vllm", "--model"
+    own_flags = "--model", "--speculative-config", "-sc", "--disable-log-stats"
+    dtypes = None, "fp8"
+
+    def serving(self, program: list[str], model: str) -> list[str]:
+        program = [*program, "-m", _API_SERVER] if is_python(program) else program
+        if program[-1] == _API_SERVER:
+            return super().serving(program, model)
+        return [*program, *["serve"] * (program[-1] != "serve"), model]
+
+    def usual_flags(self, workload: Workload) -> Flags:
+        flags = workload.hub_flags()
+        if workload.concurrency > _LEAST_SLOTS:
+            flags["--max-num-seqs",] = [str(workload.concurrency)]
+        return flags | ({("--max-model-len",): [str(workload.short_context)]} if workload.short_context else {})
+
+    def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:
+        settings: dict[str, Any] = {"method": "ngram", "prompt_lookup_min": speculation.lookup, "prompt_lookup_max": 5}
+        settings = {"method": Vllm().method(draft), "model": place} if draft else settings
+        options = {
+            "num_speculative_tokens": speculation.depth,
+            "num_speculative_tokens_per_batch_size": speculation.schedule,
+            "quantization": speculation.dtype,
+            "draft_sample_method": speculation.samples and "probabilistic",
+            "rejection_sample_method": speculation.verifies_blocks and "block",
+        }
+        return ["--speculative-config", json.dumps(settings | {key: value for key, value in options.items() if value})]
+
+    def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
+        return [{"samples": True}, {"samples": True, "verifies_blocks": True}]
+
+    def schedules(self, draft: Traits) -> bool:
+        return True
+
+
 class Vllm(Engine):
     name, title, position = "vllm", "vLLM", 1
-    formats, server = ("native", "speculators"), VllmServer
+    formats, server, launcher = ("native", "speculators"), VllmServer, VllmLauncher()
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         # OLMo 2 is in neither list: vLLM runs it by its transformers backend, whose taps have not been tried.
@@ -61,6 +102,9 @@ class Vllm(Engine):
     def verifies_blocks(self, draft: Traits) -> bool:
         return True
 
+    def needed_version(self, draft: Traits) -> str:
+        return "The commands are for vLLM 0.32 or later."
+
     def notes(self, deployment: Deployment) -> Iterator[str]:
         if deployment.short_context:
             yield "Keep --max-model-len: vLLM can crash past the draft's context, which is shorter than the target's."
@@ -68,10 +112,7 @@ class Vllm(Engine):
             yield "Block verification needs vLLM's default GPU runner."
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
-        method, depth = self.method(deployment.draft), deployment.depth
-        settings = {"method": method, "model": deployment.place, "num_speculative_tokens": depth}
-        settings |= {"draft_sample_method": "probabilistic"} if deployment.samples else {}
-        settings |= {"rejection_sample_method": "block"} if deployment.verifies_blocks else {}
-        flags = [*deployment.model_flags(), "--speculative-config", json.dumps(settings)]
+        merging, model = deployment.merged()
+        flags = model.model_flags() + self.launcher.draft_flags(model.draft, model.place, model.speculation, Path())
         flags += ["--max-model-len", str(deployment.short_context)] if deployment.short_context else []
-        return "bash", shlex.join(["vllm", "serve", deployment.target.name, *flags])
+        return "bash", merging + shlex.join(["vllm", "serve", model.target.name, *flags])

@@ -12,11 +12,12 @@ from torch import Tensor
 from distill import UserError, log, require
 from distill.drafters import Traits
 from distill.formats.gguf_models import Model
+from distill.formats.merged import merged
 from distill.targets import Pretrained
 
 _TYPES = gguf.GGMLQuantizationType
 _STORED = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-_ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3}  # Relative to a tensor's largest value.
+_ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3, "Q4_0": 0.13}  # Of a tensor's largest value.
 
 
 def export_gguf(folder: Path, source: Pretrained, draft: Traits, target: Pretrained, dtype: str, both: bool) -> None:
@@ -24,12 +25,22 @@ def export_gguf(folder: Path, source: Pretrained, draft: Traits, target: Pretrai
     write_gguf(folder / "draft.gguf", Model.of_draft(source, draft, target), dtype)
     if both:
         try:
-            model = Model.standalone(target, target)
-            model.metadata()
+            require_writable(target)
         except UserError as reason:
             log.warning("Warning: only the draft is written. %s", reason)
         else:
-            write_gguf(folder / "target.gguf", model, dtype)
+            write_target_gguf(folder / "target.gguf", target, dtype)
+
+
+def require_writable(target: Pretrained) -> None:
+    """Refuse a target whose architecture or tokenizer cannot be written as GGUF here."""
+    Model.standalone(target.base or target, target).metadata()
+
+
+def write_target_gguf(path: Path, target: Pretrained, dtype: str) -> None:
+    """Write the target, with any adapter merged in."""
+    with merged(target, path.parent) as whole:
+        write_gguf(path, Model.standalone(whole, whole), dtype)
 
 
 def write_gguf(path: Path, model: Model, dtype: str) -> None:
@@ -55,7 +66,7 @@ def write_gguf(path: Path, model: Model, dtype: str) -> None:
 def _type(tensor: Tensor, dtype: str) -> Any:
     """Choose a tensor's GGML type. llama.cpp wants all but matrices in fp32, and quantises only whole blocks."""
     dtype = _STORED.get(tensor.dtype, "f32") if dtype == "auto" else dtype
-    keeps = tensor.ndim != 2 or len(tensor) == 1 or (dtype == "q8_0" and tensor.shape[-1] % 32)
+    keeps = tensor.ndim != 2 or len(tensor) == 1 or (dtype.startswith("q") and tensor.shape[-1] % 32)
     return _TYPES.F32 if keeps else _TYPES[dtype.upper()]
 
 

@@ -12,6 +12,7 @@ from distill import Batch, Document
 from distill.drafters import Drafter
 from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
 from distill.objectives.rounds import round_weights
+from distill.objectives.states import StateLoss
 from distill.targets import Features
 
 
@@ -25,6 +26,7 @@ class Loss:
     depth_decay: float = 0.8
     chunk: int = 512  # Predictions whose logits exist at one time.
     on_policy: float = 0.0  # The share of the anchors' weight that goes to where rounds begin.
+    state_loss: StateLoss | None = None
 
     def weights(self, valid: Tensor) -> Tensor:
         return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
@@ -55,6 +57,8 @@ class Loss:
             value, previous = self.objective(chunk), batch.tokens[chain[part]]
             extra = drafter.extra_loss(states, previous, chunk.logits, chunk.labels, self.teacher.temperature)
             value = value if extra is None else value + chunk.weighted(extra)
+            if self.state_loss and (read := drafter.head_input(states)) is not None:
+                value = value + chunk.weighted(self.state_loss(read, chunk.final, chunk.rows))
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
             for index, gradient in enumerate(gradients):
                 if gradient is not None:

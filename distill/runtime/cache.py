@@ -118,6 +118,8 @@ class CachedStep:
             keys = torch.zeros(cache.rows, kv_heads, cache.capacity, dim, dtype=dtype, device=self.start.device)
             cache.layers[layer] = keys, torch.zeros_like(keys)
         keys, values = cache.layers[layer]
+        if keys.dtype != dtype:  # The native kernels read raw memory.
+            raise TypeError(f"this cache holds {keys.dtype}, not {dtype}: a cache serves one model")
         return (keys[self.row :], values[self.row :]) if self.row else (keys, values)
 
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ class FusedLayer(nn.Module):
         )
 
     def in_bf16(self) -> Self:
-        """Return a copy whose linear layers multiply in bf16."""
+        """Return a copy whose linear layers multiply in bf16, and which caches keys and values in bf16."""
         twin = copy.copy(self)
         nn.Module.__init__(twin)  # Or the two would share their hooks.
         twin.linears, twin.layer = [x.in_bf16() for x in self.linears], native.Layer.from_buffer_copy(self.layer)
@@ -89,7 +89,9 @@ class FusedLayer(nn.Module):
         x = checked(x, self.hidden)
         side = checked(others["embedded"], self.hidden) if self.has_side else None
         cos, sin = checked(position_embeddings[0], self.dim), checked(position_embeddings[1], self.dim)
-        keys, values = step.storage(self.index, self.kv_heads, self.dim, x.dtype)
+        keys, values = step.storage(
+            self.index, self.kv_heads, self.dim, torch.bfloat16 if self.layer.qkv.bf16 else x.dtype
+        )
         y = torch.empty_like(x)
         pointers = map(address, (x, side, y, cos, sin, keys, values, step.start, step.visible))
         sizes = (*x.shape[:2], keys.shape[2], 0 if step.visible is None else step.visible.shape[1])

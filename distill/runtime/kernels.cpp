@@ -1,14 +1,21 @@
 // CPU kernels for decoding, where a few rows meet a large matrix and memory sets the pace. They compute in fp32.
-// With AVX-512 BF16, a matrix may hold bf16; its inputs are then rounded to bf16, and summed in fp32.
+// With AVX-512 BF16, a matrix may hold bf16; its inputs are then rounded to bf16, and summed in fp32, on AMX tiles
+// where the processor has them. A layer of such matrices caches its keys and values in bf16 too.
 // Written with GCC/Clang vector types, so that -march=native picks the instructions.
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 #include <vector>
 #ifdef __AVX512BF16__
 #include <immintrin.h>
+#endif
+#if defined(__AVX512BF16__) && defined(__AMX_BF16__) && defined(__linux__)
+#define WITH_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 // typedef, because Clang ignores `aligned` in a `using` and then faults on unaligned rows.
@@ -42,6 +49,7 @@ struct Layer {
 };
 
 #define at(p) (*(vec *)(p))  // Clang would take a reference that a function returns to be aligned.
+static inline float *on_a_line(float *p) { return p + -(uintptr_t)p % 64 / sizeof(float); }  // Skips under PANEL floats.
 static inline float total(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms reach fp32's precision.
@@ -69,8 +77,20 @@ static inline void round_to_pairs(const float *x, i64 count, float *pairs) {
     *(vec *)(pairs + i / 2) = (vec)_mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(present, x + i));
   }
 }
+static inline reg widen(const uint16_t *x) { return (reg)_mm512_slli_epi32(_mm512_cvtepu16_epi32((__m256i)at(x)), 16); }
+// Return the totals of PANEL registers, in order. Each round adds neighbouring lanes, which halves the registers.
+static inline reg totals(reg *sums) {
+  const __m512i even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+  const __m512i odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+  _Pragma("GCC unroll 4") for (int left = PANEL / 2; left; left /= 2)
+    _Pragma("GCC unroll 8") for (int i = 0; i < left; i++)
+      sums[i] = _mm512_permutex2var_ps(sums[2 * i], even, sums[2 * i + 1]) + _mm512_permutex2var_ps(sums[2 * i], odd, sums[2 * i + 1]);
+  return sums[0];
+}
 #else
 extern "C" bool has_bf16() { return false; }
+static inline reg widen(const uint16_t *) { __builtin_trap(); }
+static inline reg totals(reg *) { __builtin_trap(); }
 static inline reg add_pairs(reg, reg, float) { __builtin_trap(); }
 static inline void round_to_pairs(const float *, i64, float *) { __builtin_trap(); }
 #endif
@@ -110,8 +130,95 @@ static const float *in_blocks(const float *x, i64 rows, i64 inputs, bool bf16) {
   return copy.data();
 }
 
+// Write the sums [count, PANEL] of panel `p` to y, from row `first` on, through the gate and with the residual.
+static inline void finish(const Matrix &matrix, vec *sums, i64 p, i64 first, i64 count, const float *residual, float *y) {
+  const i64 outputs = matrix.outputs, gated = matrix.gated, width = gated ? LANES : PANEL;
+  for (i64 r = 0; r < count; r++) {
+    vec *result = sums + 2 * r;
+    const i64 offset = (first + r) * outputs + p * width;
+    if (gated) result[0] = result[0] / (1.0f + vexp(-result[0])) * result[1];
+    for (i64 i = 0; i * LANES < width; i++) {
+      const i64 place = offset + i * LANES, left = outputs - p * width - i * LANES;
+      if (left >= LANES) at(y + place) = residual ? result[i] + at(residual + place) : result[i];
+      else for (i64 j = 0; j < left; j++) y[place + j] = result[i][j] + (residual ? residual[place + j] : 0);
+    }
+  }
+}
+
+#ifdef WITH_AMX
+// Linux lets a process use the tile registers only after it has asked for them.
+extern "C" bool has_amx() {
+  constexpr int REQUEST_PERMISSION = 0x1023, TILE_DATA = 18;
+  static const bool granted = syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+  return granted;
+}
+
+constexpr int SIDE = 16, AREA = SIDE * SIDE;  // A tile holds SIDE lines of SIDE floats, as a bf16 panel does.
+constexpr int LINE = SIDE * sizeof(float), TILE_ROWS = 128;
+static constexpr struct alignas(64) {
+  uint8_t palette = 1, reserved[15] = {};
+  uint16_t bytes[16] = {LINE, LINE, LINE, LINE, LINE, LINE, LINE, LINE};
+  uint8_t lines[16] = {SIDE, SIDE, SIDE, SIDE, SIDE, SIDE, SIDE, SIDE};
+} TILE_SHAPES;
+
+// Round x [rows, inputs] to tiles [rows / SIDE, inputs / (2 SIDE), AREA]. Rows past the last hold stale values.
+static const float *in_tiles(const float *x, i64 rows, i64 inputs) {
+  static thread_local std::vector<float> copy;
+  copy.resize(std::max<i64>(copy.size(), (rows + 2 * SIDE) * inputs / 2 + SIDE));
+  float *tiles = on_a_line(copy.data());
+  for (i64 r = 0; r < rows; r++)
+    for (i64 k = 0; k < inputs / 2; k += SIDE)
+      round_to_pairs(x + r * inputs + 2 * k, 2 * SIDE, tiles + (r / SIDE * inputs / 2 + k + r % SIDE) * SIDE);
+  asm volatile("" ::: "memory");  // GCC does not know that loading a tile reads memory.
+  return tiles;
+}
+
+// `linear` for a bf16 matrix whose inputs fill whole tiles. Each step multiplies two tiles of rows by two panels.
+static void linear_on_tiles(const Matrix &matrix, const float *x, const float *residual, float *y, i64 rows, i64 threads) {
+  const i64 size = matrix.inputs / 2 * SIDE, width = matrix.gated ? LANES : PANEL;
+  const i64 panels = (matrix.outputs + width - 1) / width;
+#pragma omp parallel num_threads(threads)
+  {
+    _tile_loadconfig(&TILE_SHAPES);  // On every call, since oneDNN sets shapes of its own.
+    for (i64 first = 0; first < rows; first += TILE_ROWS) {
+      const i64 m = std::min<i64>(TILE_ROWS, rows - first), passes = (m + 2 * SIDE - 1) / (2 * SIDE);
+      const i64 pace = (2 * SIDE + passes - 1) / passes;
+      const float *tiles = in_tiles(x + first * matrix.inputs, m, matrix.inputs);
+#pragma omp for schedule(static) nowait
+      for (i64 p = 0; p < panels; p += 2) {
+        const i64 pair[2] = {p, std::min(p + 1, panels - 1)};
+        const float *left = matrix.panels + p * size, *right = matrix.panels + pair[1] * size, *ahead = right + size;
+        for (i64 row = 0; row < m; row += 2 * SIDE) {
+          const float *upper = tiles + row / SIDE * size, *lower = upper + size;
+          _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
+          for (i64 k = 0; k < size; k += AREA) {
+            _tile_stream_loadd(4, upper + k, LINE); _tile_loadd(6, left + k, LINE); _tile_dpbf16ps(0, 4, 6);
+            _tile_stream_loadd(5, lower + k, LINE); _tile_dpbf16ps(1, 5, 6);
+            _tile_loadd(7, right + k, LINE); _tile_dpbf16ps(2, 4, 7); _tile_dpbf16ps(3, 5, 7);
+            for (i64 i = 0; i < pace; i++, ahead += SIDE) __builtin_prefetch(ahead, 0, 2);
+          }
+          alignas(64) vec sums[2][4 * SIDE];
+          _tile_stored(0, sums[0], LINE); _tile_stored(1, sums[0] + 2 * SIDE, LINE);
+          _tile_stored(2, sums[1], LINE); _tile_stored(3, sums[1] + 2 * SIDE, LINE);
+          for (i64 j = 0; j <= pair[1] - p; j++) {
+            if (matrix.bias) for (i64 i = 0; i < 4 * SIDE; i++) sums[j][i] += at(matrix.bias + pair[j] * PANEL + i % 2 * LANES);
+            finish(matrix, sums[j], pair[j], first + row, std::min<i64>(2 * SIDE, m - row), residual, y);
+          }
+        }
+      }
+    }
+    _tile_release();
+  }
+}
+#else
+extern "C" bool has_amx() { return false; }
+#endif
+
 // y [rows, outputs] = x [rows, inputs] times the matrix, plus `residual` if given, which may be y itself.
 extern "C" void linear(const Matrix &matrix, const float *x, const float *residual, float *y, i64 rows, i64 threads) {
+#ifdef WITH_AMX
+  if (matrix.bf16 && matrix.inputs % (2 * SIDE) == 0 && has_amx()) return linear_on_tiles(matrix, x, residual, y, rows, threads);
+#endif
   const float *w = matrix.panels, *bias = matrix.bias;
   const i64 lines = (matrix.inputs + matrix.bf16) >> matrix.bf16, outputs = matrix.outputs, gated = matrix.gated;
   constexpr auto heights = std::make_integer_sequence<int, TILE>();
@@ -137,16 +244,7 @@ extern "C" void linear(const Matrix &matrix, const float *x, const float *residu
           row += height;
         }
       }
-      for (i64 r = 0; r < m; r++) {
-        vec *result = sums + 2 * r;
-        const i64 offset = (first + r) * outputs + p * width;
-        if (gated) result[0] = result[0] / (1.0f + vexp(-result[0])) * result[1];
-        for (i64 i = 0; i * LANES < width; i++) {
-          const i64 place = offset + i * LANES, left = outputs - p * width - i * LANES;
-          if (left >= LANES) at(y + place) = residual ? result[i] + at(residual + place) : result[i];
-          else for (i64 j = 0; j < left; j++) y[place + j] = result[i][j] + (residual ? residual[place + j] : 0);
-        }
-      }
+      finish(matrix, sums, p, first, m, residual, y);
     }
   }
 }
@@ -155,26 +253,6 @@ static inline float dot(const float *a, const float *b, i64 size) {
   vec sum{};
   for (i64 i = 0; i < size; i += LANES) sum += at(a + i) * at(b + i);
   return total(sum);
-}
-
-// Take the lanes I of a and b laid end to end, and add to each the lane STEP places on.
-template <int STEP, int... I>
-static inline vec fold(vec a, vec b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, I...) + __builtin_shufflevector(a, b, (I + STEP)...);
-#else
-  return __builtin_shuffle(a, b, ivec{I...}) + __builtin_shuffle(a, b, ivec{(I + STEP)...});
-#endif
-}
-
-// The dot products of `query` with LANES consecutive keys. It rounds unlike `dot`, so only bf16 layers use it.
-static inline vec dots(const float *query, const float *keys, i64 dim) {
-  vec sums[LANES] = {};
-  for (i64 i = 0; i < dim; i += LANES)
-    _Pragma("GCC unroll 8") for (int t = 0; t < LANES; t++) sums[t] += at(query + i) * at(keys + t * dim + i);
-  _Pragma("GCC unroll 4") for (int t = 0; t < 4; t++) sums[t] = fold<4, 0, 1, 2, 3, 8, 9, 10, 11>(sums[t], sums[t + 4]);
-  _Pragma("GCC unroll 2") for (int t = 0; t < 2; t++) sums[t] = fold<2, 0, 1, 8, 9, 4, 5, 12, 13>(sums[t], sums[t + 2]);
-  return fold<1, 0, 8, 2, 10, 4, 12, 6, 14>(sums[0], sums[1]);
 }
 
 static inline void normalise(const float *x, const float *weight, float *y, i64 size, float eps) {
@@ -191,6 +269,48 @@ static inline void mix(const float *weights, const float *values, i64 count, i64
   for (int i = 0; i < N; i++) at(out + i * LANES) = acc[i] * scale;
 }
 
+// These two score and mix for Q heads that share a bf16 cache, which they read once. Each head's scores take `pitch` floats.
+template <int Q>
+static void score_bf16(const float *queries, const uint16_t *keys, const uint16_t *values, i64 count, i64 dim, float scale,
+                       float *scores, i64 pitch) {
+  constexpr int KEYS = PANEL / Q;
+  for (i64 t = 0; t < count; t += KEYS) {
+    for (i64 i = t * dim; i < (t + KEYS) * dim; i += 2 * PANEL) {
+      __builtin_prefetch(keys + i + 2 * PANEL * dim, 0, 2);
+      __builtin_prefetch(values + i, 0, 2);
+    }
+    reg sums[PANEL] = {};
+    for (i64 i = 0; i < dim; i += PANEL)
+      _Pragma("GCC unroll 16") for (int k = 0; k < KEYS; k++) {
+        const reg key = widen(keys + std::min(t + k, count - 1) * dim + i);
+        _Pragma("GCC unroll 4") for (int q = 0; q < Q; q++) sums[q * KEYS + k] += key * *(reg *)(queries + q * dim + i);
+      }
+    const reg all = totals(sums) * scale;
+    for (int q = 0; q < Q; q++) std::memcpy(scores + q * pitch + t, (const float *)&all + q * KEYS, KEYS * sizeof(float));
+  }
+}
+
+template <int Q, int N>
+static void mix_bf16(const float *weights, i64 pitch, const uint16_t *values, i64 count, i64 dim, const float *scales, float *out) {
+  for (i64 i = 0; i < dim; i += N * PANEL) {
+    reg acc[Q * N] = {};
+    for (i64 t = 0; t < count; t++)
+      _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++)
+        acc[j] += weights[j / N * pitch + t] * widen(values + t * dim + i + j % N * PANEL);
+    _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++) *(reg *)(out + j / N * dim + i + j % N * PANEL) = acc[j] * scales[j / N];
+  }
+}
+
+// Turn scores [count] into the softmax's numerators in place, and return one over their sum.
+static inline float exponentiate(float *scores, i64 count) {
+  std::fill_n(scores + count, LANES, -INFINITY);
+  vec tops = at(scores), mass{};
+  for (i64 t = LANES; t < count; t += LANES) tops = at(scores + t) > tops ? at(scores + t) : tops;
+  const float top = *std::max_element((float *)&tops, (float *)&tops + LANES);
+  for (i64 t = 0; t < count; t += LANES) mass += at(scores + t) = vexp(at(scores + t) - top);
+  return 1 / total(mass);
+}
+
 // Rotate queries and keys, append keys and values to the cache, and attend causally over each row's own length.
 // qkv [rows, width, heads + 2 kv_heads, dim], changed in place; out [rows, width, heads, dim].
 // visible [width, tree] says which of the last `tree` slots each token sees; with tree 0 it is not read.
@@ -198,7 +318,16 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
                    const i64 *start, const bool *visible, float *out, i64 rows, i64 width, i64 capacity, i64 tree,
                    i64 threads) {
   const i64 heads = layer.heads, kv_heads = layer.kv_heads, dim = layer.dim, window = layer.window;
-  const i64 stride = (heads + 2 * kv_heads) * dim, half = dim / 2;
+  const i64 stride = (heads + 2 * kv_heads) * dim, half = dim / 2, group = heads / kv_heads, bf16 = layer.qkv.bf16;
+  i64 together = bf16 ? 4 : 1;  // The heads that attend in one job.
+  while (group % together) together--;
+  static constexpr std::array scorers{score_bf16<1>, score_bf16<2>, score_bf16<3>, score_bf16<4>};
+  static constexpr std::array mixers{std::array{mix_bf16<1, 1>, mix_bf16<2, 1>, mix_bf16<3, 1>, mix_bf16<4, 1>},
+                                     std::array{mix_bf16<1, 4>, mix_bf16<2, 4>, mix_bf16<3, 4>, mix_bf16<4, 4>}};
+  const auto store = [&](const float *x, float *cache, i64 slot) {
+    if (bf16) round_to_pairs(x, dim, cache + slot / 2);
+    else std::copy_n(x, dim, cache + slot);
+  };
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for
@@ -215,46 +344,47 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
         }
         if (h < heads) continue;
         const i64 slot = ((row * kv_heads + h - heads) * capacity + start[row] + token % width) * dim;
-        std::copy_n(x, dim, keys + slot);
-        std::copy_n(x + kv_heads * dim, dim, values + slot);
+        store(x, keys, slot);
+        store(x + kv_heads * dim, values, slot);
       }
     }
-    std::vector<float> buffer(*std::max_element(start, start + rows) + width + LANES);
-    float *scores = buffer.data();
+    const i64 pitch = *std::max_element(start, start + rows) + width + PANEL, parts = heads / together;
+    std::vector<float> buffer(together * pitch);
+    float *scores = buffer.data(), scales[4];
 #pragma omp for schedule(static)
-    for (i64 job = 0; job < rows * heads * width; job++) {
-      const i64 row = job / (heads * width), h = job / width % heads, token = row * width + job % width;
+    for (i64 job = 0; job < rows * parts * width; job++) {
+      const i64 row = job / (parts * width), h = job / width % parts * together, token = row * width + job % width;
       const i64 end = start[row] + job % width + 1, base = start[row] + width - tree;
       const auto sees = [&](i64 t) { return t < base || visible[job % width * tree + t - base]; };
       i64 first = window ? end : 0;
       for (i64 left = window; left && first;) left -= sees(--first);
-      const i64 count = end - first, slot = ((row * kv_heads + h / (heads / kv_heads)) * capacity + first) * dim;
+      const i64 count = end - first, slot = ((row * kv_heads + h / group) * capacity + first) * dim;
       const float *query = qkv + token * stride + h * dim;
-      for (i64 t = 0; t < count; t += LANES) {
-        const float *key = keys + slot + t * dim;
-        for (i64 i = 0; i < LANES * dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
-        if (layer.qkv.bf16 && t + LANES <= count) at(scores + t) = dots(query, key, dim) * layer.scale;
-        else
-          for (i64 i = t; i < std::min(count, t + LANES); i++, key += dim) scores[i] = dot(query, key, dim) * layer.scale;
+      const uint16_t *half_keys = (uint16_t *)keys + slot, *half_values = (uint16_t *)values + slot;
+      if (bf16) scorers[together - 1](query, half_keys, half_values, count, dim, layer.scale, scores, pitch);
+      else
+        for (i64 t = 0; t < count; t++) {
+          for (i64 i = 0; i < dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
+          scores[t] = dot(query, keys + slot + t * dim, dim) * layer.scale;
+        }
+      for (i64 q = 0; q < together; q++) {
+        for (i64 t = std::max(base, first); t < end; t++) if (!sees(t)) scores[q * pitch + t - first] = -INFINITY;
+        scales[q] = exponentiate(scores + q * pitch, count);
       }
-      for (i64 t = std::max(base, first); t < end; t++) scores[t - first] = sees(t) ? scores[t - first] : -INFINITY;
-      std::fill_n(scores + count, LANES, -INFINITY);
-      vec tops = at(scores);
-      for (i64 t = LANES; t < count; t += LANES) tops = at(scores + t) > tops ? at(scores + t) : tops;
-      const float top = *std::max_element((float *)&tops, (float *)&tops + LANES);
-      vec mass{};
-      for (i64 t = 0; t < count; t += LANES) mass += at(scores + t) = vexp(at(scores + t) - top);
       float *result = out + (token * heads + h) * dim;
-      i64 i = 0;
-      for (; i + 8 * LANES <= dim; i += 8 * LANES) mix<8>(scores, values + slot + i, count, dim, 1 / total(mass), result + i);
-      for (; i < dim; i += 2 * LANES) mix<2>(scores, values + slot + i, count, dim, 1 / total(mass), result + i);
+      if (bf16) mixers[dim % (4 * PANEL) == 0][together - 1](scores, pitch, half_values, count, dim, scales, result);
+      else {
+        i64 i = 0;
+        for (; i + 8 * LANES <= dim; i += 8 * LANES) mix<8>(scores, values + slot + i, count, dim, scales[0], result + i);
+        for (; i < dim; i += 2 * LANES) mix<2>(scores, values + slot + i, count, dim, scales[0], result + i);
+      }
     }
   }
 }
 
 // One pre-norm decoder layer. With `side` (EAGLE-3's token embedding), attention reads [norm(side), norm(x)].
-// x, side, y [rows, width, hidden]; cos, sin [rows, width, dim]; keys, values [rows, kv_heads, capacity, dim];
-// start [rows]. hidden is a multiple of LANES, and dim of PANEL.
+// x, side, y [rows, width, hidden]; cos, sin [rows, width, dim]; keys, values [rows, kv_heads, capacity, dim], in
+// bf16 if the matrices are; start [rows]. hidden is a multiple of LANES, and dim of PANEL.
 extern "C" void decoder_layer(const Layer &layer, const float *x, const float *side, float *y, const float *cos,
                               const float *sin, float *keys, float *values, const i64 *start, const bool *visible,
                               i64 rows, i64 width, i64 capacity, i64 tree, i64 threads) {

@@ -82,7 +82,7 @@ class ReplyWriter:
 
     def rows_for(self, capacity: int) -> int:
         """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
-        busy = 256 if self.target.runtime.device.type == "cuda" else 36
+        busy = 256 if self.target.runtime.device.type == "cuda" else 128 if self.target.bf16_products else 36
         return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
 
     def _stream(self, prompt: Prompt, repeats: Counter[Prompt]) -> random.Random:

@@ -79,6 +79,7 @@ class Target:
         twin, parts = copy.copy(self), torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head})
         twin.decoder, twin._head = with_bf16_products(parts).children()
         twin._layers, twin._hooks, twin._tapped, twin.bf16_products = decoder_layers(twin.decoder), {}, {}, True
+        twin.caches = CachePool(runtime)
         return twin
 
     def forward(

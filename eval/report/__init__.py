@@ -47,6 +47,7 @@ def build_report(bench: Bench, comparison: Comparison) -> dict[str, Any]:
         "test": comparison.table(),
         "ranking": ranking,
         "lookup": comparison.lookup_row(),
+        **comparison.rival_rows(),
         **({"alone": alone} if (alone := comparison.alone_row()) else {}),
         "slices": figures.slices(comparison),
         "rounds_by_context": figures.by_context(runs),

@@ -11,7 +11,7 @@ from distill.drafters import Traits
 from distill.engines import engines
 from distill.engines.base import Deployment
 from distill.targets import Pretrained
-from eval.report import words
+from eval.report import served, words
 from eval.report.caveats import target_warnings
 from eval.verdict import explain_verdict
 
@@ -27,8 +27,12 @@ def write_card(
     depth: int,
     place: str,
     form: str = "native",
+    is_measured: bool = False,
 ) -> None:
-    """Write the model card into `folder`. Its commands name the folder as `place`: an absolute path, or a hub id."""
+    """Write the model card into `folder`. Its commands name the folder as `place`: an absolute path, or a hub id.
+
+    If the report's engine `is_measured` with these very files, its section holds the commands that were measured.
+    """
     local = Path(target.name).expanduser()
     target = replace(target, name=str(local.absolute())) if local.is_dir() else target
     lines = [
@@ -39,9 +43,10 @@ def write_card(
         f"# A draft for {_code(target.name)}",
         f"\nThis {draft.family} draft proposes tokens for speculative decoding. The output stays that of the model.",
         "\n## Measured\n",
-        *(_figures(report) if report else [_UNMEASURED]),
-        f"\n## Serving at depth {depth}",
+        *(_figures(report, place if form == "native" else None) if report else [_UNMEASURED]),
     ]
+    lines += [] if is_measured or "loop" not in report else _measured_commands(report)
+    lines.append("\n## Serving" if is_measured else f"\n## Serving at depth {depth}")
     dtype = "float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16"
     samples = bool(report.get("sampling", {}).get("temperature"))
     verifying = samples, samples and bool(report.get("block_verification"))
@@ -50,19 +55,38 @@ def write_card(
     for engine in (engine for engine in engines().values() if form in ("native", *engine.formats)):
         found = engine.limits(draft, target, depth)
         lines.append(f"\n### {engine.title}\n")
+        if is_measured and engine.name == report["engine"]:
+            lines += _measured_commands(report)
+            continue
         refusal = f"It cannot serve {'; nor '.join(found.refused)}."
         lines.append(refusal if found.refused else _block(*engine.instructions(deployment)))
+        lines += ["\nThis command has not been measured."] * (is_measured and not found.refused)
         lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
         lines += [f"\n{note}" for note in engine.notes(deployment) if not found.refused]
     write_text(folder / CARD, "\n".join(lines) + "\n")
 
 
-def _figures(report: dict[str, Any]) -> Iterator[str]:
+def _measured_commands(report: dict[str, Any]) -> list[str]:
+    return [
+        f"{_block('bash', command)}\n\n{levels}, with a loopback address added.\n"
+        for levels, command in served.commands(report)
+    ]
+
+
+def _figures(report: dict[str, Any], place: str | None) -> Iterator[str]:
+    if "loop" in report:
+        for title, columns, rows in served.tables(report):
+            yield f"{title}:\n"
+            yield from (f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))
+            yield ""
+        yield f"{next(words.notes(report))} {' '.join(served.notes(report))} {explain_verdict(report)}\n"
+        return
     yield "| Depth | Accept length | Speedup (95% interval) |\n|---|---|---|"
     for row, note in ((report["alone"], ""), (report, ", with lookup")) if report.get("alone") else ((report, ""),):
         yield f"| {words.shape(row)}{note} | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
     yield ""
-    yield f"{next(words.notes(report))} Measured by Draftsmith's own loop at batch size 1. {explain_verdict(report)}"
+    verdict, _, command = explain_verdict(report, place).partition(": draftsmith eval ")
+    yield f"{next(words.notes(report))} {verdict}:\n\n{_block('bash', f'draftsmith eval {command}')}"
     if count := report.get("prompts_trained_on"):
         yield f"\nThe draft was trained on {count} of the test prompts, so these figures are too high."
     if report.get("nodes") or report["min_confidence"]:

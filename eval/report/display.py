@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from distill import printable
-from eval.report import words
+from eval.report import served, words
 from eval.verdict import explain_verdict
 
 
@@ -20,7 +20,8 @@ def render_page(report: dict[str, Any]) -> str:
     from eval.report.plots import plots  # Slow to import.
 
     images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(report)]
-    return render("page.html", r=report, verdict=explain_verdict(report), images=images)
+    commands = served.commands(report) if "loop" in report else []
+    return render("page.html", r=report, verdict=explain_verdict(report), images=images, commands=commands)
 
 
 def render(template: str, **values: Any) -> str:
@@ -47,5 +48,7 @@ def print_report(report: dict[str, Any], folder: Path) -> None:
     tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
     lines = [*words.notes(report), *(f"Warning: {warning}" for warning in words.warnings(report))]
     if len(report.get("ranking", ())) > 1:
-        lines.append(f"Winner: {report['draft']}")
+        name = report.get("names", {}).get(report["draft"])
+        lines.append(f"Winner: {name}, in {report['draft']}" if name else f"Winner: {report['draft']}")
+    lines += [f"{levels}: {command}" for levels, command in (served.commands(report) if "loop" in report else ())]
     print_tables(tables, [*lines, f"Verdict: {explain_verdict(report)}", f"Report: {folder / 'report.html'}"])

@@ -34,6 +34,7 @@ def engine_report(
         per_prompt.append({"tokens": wave.tokens, "rounds": wave.rounds} | same)
     report = {"format_version": FORMAT_VERSION, **setting, **rows[0], "prompts": len(alone), "concurrency": rows}
     report |= {"per_prompt": per_prompt, "min_confidence": 0.0}
+    report["verdict_for"] = {"engine": setting["engine"], "concurrency": 1}
     report["definitions"] = {"accept_length": DEFINITIONS["accept_length"]}
     report["warnings"] = list(_warnings(report))
     if report["speedup"] is None:

@@ -25,7 +25,9 @@ _STYLE["text.parse_math"] = False  # Drafts' names are the user's text.
 def plots(report: Report) -> Iterator[tuple[str, bytes]]:
     """Yield the title and SVG of each plot that the report has the figures for."""
     chosen: list[tuple[str, str, Callable[[Axes, Report], None]]] = [
-        ("Speedup by depth", "test", _by_depth),
+        (f"Speedup by concurrency, in {report.get('engine')}", "loop", _by_concurrency),
+        (f"Per-user latency by concurrency, in {report.get('engine')}", "loop", _latency),
+        ("Speedup by depth" + ", in our loop" * ("loop" in report), "test", _by_depth),
         ("Acceptance by position", "positions", _positions),
         ("Tokens per round", "histogram", _histogram),
         ("Accept length per prompt", "accept_lengths", _per_prompt),
@@ -43,6 +45,51 @@ def plots(report: Report) -> Iterator[tuple[str, bytes]]:
             yield title, svg.getvalue()
 
 
+def _speedups(rows: list[Report]) -> tuple[list[float], list[list[float]]]:
+    """Return the rows' speedups, and how far their intervals reach below and above."""
+    values, bounds = (
+        [row["speedup"]["value"] for row in rows],
+        [[row["speedup"][side] for row in rows] for side in ("low", "high")],
+    )
+    return values, [
+        [abs((bound or value) - value) for bound, value in zip(each, values, strict=True)] for each in bounds
+    ]
+
+
+def _by_concurrency(axes: Axes, report: Report) -> None:
+    rows, levels = report["concurrency"], _levels(axes, report)
+    if any(not row["depth"] for row in rows):
+        best = _speedups([row["best_draft"] for row in rows])
+        axes.errorbar(levels, *best, linestyle=":", marker="x", capsize=3, color=_ORANGE, label="the draft at its best")
+    axes.errorbar(levels, *_speedups(rows), marker="o", capsize=3, color=_BLUE, label="chosen")
+    for level, row in zip(levels, rows, strict=True):
+        axes.annotate(f"depth {row['depth']}", (level, row["speedup"]["value"]), (5, 5), textcoords="offset points")
+    axes.axhline(1, color=_GREY, linewidth=1)
+    axes.set(ylabel="speedup")
+    axes.legend()
+
+
+def _latency(axes: Axes, report: Report) -> None:
+    rows, levels = report["concurrency"], _levels(axes, report)
+    axes.plot(levels, [1e3 * row["baseline"]["seconds_per_token"] for row in rows], "s-", color=_GREY, label="no draft")
+    axes.plot(levels, [1e3 * row["seconds_per_token"] for row in rows], "o-", color=_BLUE, label="chosen")
+    axes.set(ylabel="ms per token", ylim=(0, None))
+    axes.legend()
+
+
+def _levels(axes: Axes, report: Report) -> list[int]:
+    """Put the levels of concurrency on the x axis, and shade those at which speculation does not pay."""
+    rows, label = report["concurrency"], "does not pay"
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(levels := [row["concurrency"] for row in rows], list(map(str, levels)))
+    axes.set(xlabel="concurrency", xlim=(levels[0] / 1.3, levels[-1] * 1.3))
+    axes.minorticks_off()
+    for level in (row["concurrency"] for row in rows if not row["depth"] or row["speedup"]["value"] < 1):
+        axes.axvspan(level / 1.25, level * 1.25, color=_ORANGE, alpha=0.12, linewidth=0, label=label)
+        label = ""
+    return levels
+
+
 def _by_depth(axes: Axes, report: Report) -> None:
     chosen_earlier = len(report["test"]) == 1 and report.get("selection")
     lines = defaultdict(list)
@@ -51,11 +98,8 @@ def _by_depth(axes: Axes, report: Report) -> None:
         lines[printable(draft_name(row["draft"], report)) + tree].append(row)
     for place, (name, rows) in enumerate(lines.items()):
         depths = [row["depth"] + 0.08 * (place - (len(lines) - 1) / 2) for row in rows]
-        values = [row["speedup"]["value"] for row in rows]
-        bounds = ([row["speedup"][side] for row in rows] for side in ("low", "high"))
-        errors = [[abs((bound or value) - value) for bound, value in zip(each, values, strict=True)] for each in bounds]
         colour = (_BLUE, _ORANGE, _GREEN)[place] if place < 3 else f"C{place}"
-        axes.errorbar(depths, values, errors, marker="o", capsize=3, color=colour, label=f" {name}")
+        axes.errorbar(depths, *_speedups(rows), marker="o", capsize=3, color=colour, label=f" {name}")
         decode_only = [(row.get("decode_only_speedup") or {}).get("value", float("nan")) for row in rows]
         axes.plot(depths, decode_only, ":x", color=colour, label=None if place else " decode only")
     axes.axhline(1, color=_GREY, linewidth=1)
@@ -84,7 +128,7 @@ def _histogram(axes: Axes, report: Report) -> None:
 
 def _per_prompt(axes: Axes, report: Report) -> None:
     axes.hist(list(filter(None, report["accept_lengths"]["per_prompt"])), bins=16, color=_BLUE, rwidth=0.9)
-    axes.axvline(report["accept_length"], color=_ORANGE, label="pooled")
+    axes.axvline(report.get("loop", report)["accept_length"], color=_ORANGE, label="pooled")
     axes.set(xlabel="accept length", ylabel="prompts")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()

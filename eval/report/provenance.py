@@ -1,6 +1,6 @@
 """Records what a draft was trained for and what it is measured on, and warns where the two differ."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import Any
 
 from distill import read_json, without_prose, write_json
 from distill.drafters import LOOKUP, open_draft
-from distill.job.folder import read_metrics
+from distill.job.folder import read_metrics, read_settings
 from distill.targets import Pretrained
 from eval.measure import Bench
 from eval.select import Comparison
@@ -95,6 +95,7 @@ def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
         **{key: now[key] for key in ("stop_tokens", "sampling", "template", "template_args", "runtime", "versions")},
         **{key: getattr(bench, key) for key in ("max_new_tokens", "min_confidence", "block_verification")},
         "trained_for": origin_of(draft),
+        **({"names": names} if (names := names_of(drafts)) else {}),
         "warnings": [
             (f"{name}: " if len(drafts) > 1 else "") + warning
             for name in drafts
@@ -102,6 +103,21 @@ def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
         ],
         "training_curve": _curve(folder.parent) if folder.name == "best" else [],
     }
+
+
+def names_of(drafts: Sequence[str]) -> dict[str, str]:
+    """Name drafts by the overrides in which their runs differ. One that this does not tell apart gets no name."""
+    runs = {draft: Path(open_draft(draft)[0].name).expanduser().parent for draft in drafts if draft != LOOKUP}
+    known = {draft: record["overrides"] for draft, run in runs.items() if "overrides" in (record := read_settings(run))}
+    differing = {
+        draft: " ".join(
+            each
+            for each in own
+            if not each.startswith("run.dir=") and not all(each in other for other in known.values())
+        )
+        for draft, own in known.items()
+    }
+    return {draft: name for draft, name in differing.items() if name and list(differing.values()).count(name) == 1}
 
 
 def _with_stops(origin: dict[str, Any] | None, target: Pretrained) -> dict[str, Any]:

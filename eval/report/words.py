@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from eval.stats import Estimate
+from eval.report import served
+from eval.report.tables import Table, ratio
 
 CANNOT_PAY = (
     "No accept length could pay: even with every token accepted, a round of this draft costs more than it saves. "
@@ -13,18 +14,10 @@ CANNOT_PAY = (
 )
 
 
-class Table(NamedTuple):
-    title: str
-    columns: list[str]
-    rows: list[list[str]]
-
-
-def ratio(estimate: dict[str, Any] | None) -> str:
-    return "" if estimate is None else str(Estimate(**estimate))
-
-
 def draft_name(path: str, report: dict[str, Any]) -> str:
-    """Return a short name for a draft: the shortest end of its path that no other draft in the report has."""
+    """Name a draft by its run's overrides, or else by the shortest end of its path that no other draft has."""
+    if path in report.get("names", ()):
+        return report["names"][path]
     others = {Path(row["draft"]).parts for row in report["test"]} - {parts := Path(path).parts}
     size = 1 + (parts[-1:] == ("best",))
     while size < len(parts) and any(other[-size:] == parts[-size:] for other in others):
@@ -41,11 +34,15 @@ def comparisons(report: dict[str, Any]) -> Iterator[Table]:
         figures = f"{row['accept_length']:.2f}", ratio(row["speedup"]), ratio(row.get(last))
         return [draft_name(row["draft"], report), shape(row), *figures]
 
-    columns, free = ["Draft", "Depth", "Accept length", "Speedup"], [report["lookup"]] if report.get("lookup") else []
-    tested = "Test prompts, each draft together with lookup" if report.get("alone") else "Test prompts"
-    for title, rows in (("Selection prompts", report.get("selection")), (tested, report["test"] + free)):
-        if rows:
-            yield Table(title, [*columns, "Decode only"], [cells(row, "decode_only_speedup") for row in rows])
+    columns, ours = ["Draft", "Depth", "Accept length", "Speedup"], "in Draftsmith's own loop at batch size 1"
+    if rows := report.get("selection"):
+        expected = [[*cells(row, "")[:-1], f"{row['steady']:.2f}x" if row.get("steady") else ""] for row in rows]
+        yield Table(f"Selection prompts, {ours}", [*columns, "By rounds and their cost"], expected)
+    rows = [cells(row, "decode_only_speedup") for row in report["test"]]
+    for role in ("lookup", "sibling", "incumbent") if "loop" not in report else ():
+        rows += [[role, *cells(report[role], "decode_only_speedup")[1:]]] if report.get(role) else []
+    paired = ", each draft together with lookup" * bool(report.get("alone"))
+    yield Table(f"Test prompts, {ours}{paired}", [*columns, "Decode only"], rows)
     if alone := report.get("alone"):
         yield Table(
             "Without lookup, as engines serve it", [*columns, "Against the pair"], [cells(alone, "against_winner")]
@@ -53,11 +50,12 @@ def comparisons(report: dict[str, Any]) -> Iterator[Table]:
     if len(report.get("ranking", ())) > 1:
         ranked = [cells(row, "against_winner") for row in report["ranking"]]
         yield Table("Ranking", [*columns, "Against the winner"], ranked)
+    yield from served.tables(report) if "loop" in report else ()
 
 
 def slices(report: dict[str, Any]) -> Iterator[Table]:
     for kind, rows in report.get("slices", {}).items():
-        free = bool(report.get("lookup"))
+        free = all(row.get("lookup") for row in rows)
         columns = [kind.capitalize(), "Prompts", "Accept length", "Speedup", *["Lookup's"] * free, ""]
         table = Table(f"By {kind}", columns, [])
         for row in rows:
@@ -96,6 +94,7 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
         yield f"{loops['share']:.0%} of the replies loop, which flatters a draft.{without}"
     if len(report["test"]) > 1:
         yield "The winner was chosen on these same prompts, which flatters its speedup a little."
+    yield from served.notes(report) if "loop" in report else ()
 
 
 def warnings(report: dict[str, Any]) -> Iterator[str]:
@@ -119,7 +118,7 @@ def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
 
     lengths = [f"At {length:g}" for length in plan["accept_lengths"]]
     columns = ["Draft", "Depth", "Draft, ms", "Round, ms", "Break-even", *lengths]
-    speedups = Table("Speedup by accept length, at batch size 1", columns, [])
+    speedups = Table("Speedup by accept length, in Draftsmith's own loop at batch size 1", columns, [])
     batches = Table("The batch size at which speculation stops paying", ["Draft", "Depth", *lengths], [])
     for row in plan["drafts"]:
         name, at = [row["drafter"], str(row["depth"])], {each["accept_length"]: each for each in row["at"]}
@@ -129,6 +128,7 @@ def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
         speedups.rows.append([*name, *costs, even, *(f"{f['speedup']:.2f}x" if f else "" for f in forecasts)])
         batches.rows.append([*name, *(str(f["stops_paying"] or f"over {max(passes)}") if f else "" for f in forecasts)])
     yield from (speedups, batches)
+    yield from [served.plan_table(plan["served"])] if "served" in plan else ()
 
 
 def plan_lines(plan: dict[str, Any], folder: Path) -> Iterator[str]:
@@ -143,6 +143,8 @@ def plan_lines(plan: dict[str, Any], folder: Path) -> Iterator[str]:
     stages = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in run["seconds"].items())
     yield f"Training {own} on {run['prompts']} prompts for {run['steps']} steps, on this one device, would take about:"
     yield f"  Time: {_duration(sum(run['seconds'].values()))} ({stages})"
+    if unused := run.get("unused_share"):
+        yield f"Warning: {unused_replies(unused)}"
     yield f"  Memory: {run['memory_bytes'] / 1e9:.1f} GB"
     disk = sum(run["disk_bytes"].values())
     yield f"  Disk: {disk / 1e9:.1f} GB, of which features {run['disk_bytes']['features'] / 1e9:.1f}"
@@ -151,6 +153,13 @@ def plan_lines(plan: dict[str, Any], folder: Path) -> Iterator[str]:
     if all(row["break_even"] is None for row in plan["drafts"] if row["drafter"] == own):
         yield f"Warning: {CANNOT_PAY}"
     yield f"Plan: {folder / 'plan.json'}"
+    confirm = "To time your engine at your load, add: serve.launch=true serve.engine=<name> serve.concurrency=[<n>]"
+    ours = f"These speedups are for Draftsmith's own loop at batch size 1. {confirm}"
+    yield served.plan_sentence(plan["served"]) if "served" in plan else ours
+
+
+def unused_replies(share: float) -> str:
+    return f"Training would end before it has used {share:.0%} of the replies. Set run.minutes, or lower data.limit."
 
 
 def _duration(seconds: float) -> str:

@@ -97,7 +97,7 @@ needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reas
 
 @needs_bf16
 @pytest.mark.parametrize("rows", [1, 17, 140])
-@pytest.mark.parametrize(("inputs", "outputs"), [(32, 48), (801, 37), (7, 1)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 48), (64, 40), (801, 37), (7, 1)])
 def test_native_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, outputs):
     layer, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
     expected = F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
@@ -105,8 +105,13 @@ def test_native_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, out
 
 
 @needs_bf16
-def test_the_native_target_for_training_is_close_and_leaves_evaluation_exact(model):
-    target, tokens = tiny.load_target(model, training_precision="bf16"), torch.randint(3, 64, (1, 45))
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 16), (4, 4, 64), (8, 1, 32)])
+def test_the_native_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, heads, kv_heads, head_dim):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    target = tiny.load_target(
+        tiny.save_model(tmp_path, "mistral", sliding_window=21, **sizes), training_precision="bf16"
+    )
+    tokens = torch.randint(3, 64, (1, 45))
 
     def read(each):
         taps, final = each.forward(KVCache(each.runtime), tokens, [0], (1, 2))
@@ -115,6 +120,14 @@ def test_the_native_target_for_training_is_close_and_leaves_evaluation_exact(mod
     exact, rounded = read(target), read(target.for_training())
     assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.03
     assert torch.equal(read(target), exact)
+
+
+@needs_bf16
+def test_a_native_cache_of_one_precision_is_refused_in_the_other(model):
+    target, tokens = tiny.load_target(model, training_precision="bf16"), torch.randint(3, 64, (1, 5))
+    target.for_training().forward(rounded := KVCache(target.runtime), tokens, [0])
+    with pytest.raises(TypeError, match="a cache serves one model"):
+        target.forward(rounded, tokens, [5])
 
 
 @pytest.mark.parametrize(("bf16_cost", "expected"), [(0.25, torch.bfloat16), (100, torch.float32)])

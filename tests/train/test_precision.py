@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.runtime import Runtime
+from distill.runtime.bucketed import bucketed_linears
 from tests import tiny
 
 needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reason="needs AVX-512 BF16")
@@ -38,6 +40,22 @@ def test_the_cross_entropy_in_pieces_equals_autograds():
     ours, plain = SoftCrossEntropy.apply(logits, p, rows, 0.5), -(p[rows] * (logits / 0.5).log_softmax(-1)).sum(-1)
     assert_close(ours, plain, atol=1e-4, rtol=1e-5)
     assert_close(*(torch.autograd.grad(losses @ weights, logits)[0] for losses in (ours, plain)))
+
+
+@pytest.mark.parametrize("rows", [3, 64, 70])
+def test_padded_rows_change_neither_outputs_nor_gradients(rows):
+    frozen = torch.nn.Linear(24, 8).requires_grad_(False)
+    layers, x = torch.nn.Sequential(torch.nn.Linear(16, 24), frozen), torch.randn(2, rows, 16, requires_grad=True)
+
+    def results():
+        with torch.autocast("cpu", torch.bfloat16):
+            y = layers(x)
+        return y, *torch.autograd.grad(y.square().sum(), [x, *layers[0].parameters()])
+
+    with bucketed_linears(layers), mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
+        padded = results()
+    assert {len(call.args[0]) % 128 for call in linear.call_args_list} == {0}
+    assert_close(padded, results(), atol=0.02, rtol=0.02)
 
 
 def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, recipe):

@@ -15,7 +15,7 @@ from distill.drafters import Corpus
 from distill.job import ranks
 from distill.targets import ReplyWriter
 from train.data.features import FeatureSource
-from train.data.replies import ReplyCache
+from train.data.replies import OnReply, ReplyCache
 from train.data.server import ServerWriter
 
 _BLOCK = 16384  # Turns in memory at once.
@@ -32,6 +32,7 @@ class CorpusBuilder:
     features: FeatureSource
     settings: FeaturesConfig
     root: Path
+    on_reply: OnReply = lambda *_: None
 
     def from_documents(self, documents: Sequence[Document], key: str | None = None) -> Corpus:
         """Build a corpus from replies that exist already, as logged or as an earlier job stored them."""
@@ -67,7 +68,7 @@ class CorpusBuilder:
                     writer.has_served |= any(map(replies.get, writer.chats))
                 else:
                     writer = replace(writer, taps=None if self.features.store is None else self.features.taps)
-                yield from replies.fill([turn.prompt for turn in block], writer, self.features.store)
+                yield from replies.fill([turn.prompt for turn in block], writer, self.features.store, self.on_reply)
             answered = ((c, document) for c in waiting if (document := replies.get(c.prompt)))
             following = Spool(filter(None, (turns.renderer.follow(c, document.reply) for c, document in answered)))
             wave, waiting = Spool(turns.of(following)), Spool(c for c in following if _pending(c))

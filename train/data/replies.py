@@ -16,6 +16,7 @@ from distill.targets import ReplyWriter
 from train.data.store import Store
 
 FORMAT_VERSION = 1
+OnReply = Callable[[Document, bool], None]  # Gets each new reply, and whether it is the last of those asked for.
 
 
 class Writer(Protocol):
@@ -45,7 +46,9 @@ class ReplyCache:
         document = Document(prompt, tuple(self.store[key].tolist())) if key in self.store else None
         return document if document and self._is_usable(document) else None
 
-    def fill(self, prompts: list[Prompt], writer: Writer, features: Store | None = None) -> list[Document]:
+    def fill(
+        self, prompts: list[Prompt], writer: Writer, features: Store | None = None, on_reply: OnReply = lambda *_: None
+    ) -> list[Document]:
         """Return a document per answered prompt, in order. Write missing replies; their features go to `features`."""
         distinct = dict.fromkeys(prompts)
         missing = [prompt for prompt in distinct if not self.get(prompt)]
@@ -60,9 +63,10 @@ class ReplyCache:
         own = ranks.share(missing) if isinstance(writer, ReplyWriter) else missing * ranks.is_main()
         written = progress("Writing replies", writer.write(own, flush_if_due), total=len(own), disable=not own)
         with self.store, features or nullcontext(), needing_memory("writing replies", "Lower replies.batch_size."):
-            for document, stored in written:
+            for number, (document, stored) in enumerate(written, 1):
                 self.store[digest(document.prompt)] = torch.tensor(document.reply, dtype=torch.int32)
                 if features is not None and stored is not None:
                     features[document.key] = stored
+                on_reply(document, number == len(own))
         self.store.sync()
         return [document for prompt in prompts if (document := self.get(prompt))]

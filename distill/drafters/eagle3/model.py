@@ -82,6 +82,9 @@ class Eagle3(TappedDrafter):
     def fed_back(self, hidden: Tensor) -> Tensor:
         return self.norm(hidden) if self.layout.norm_output else hidden
 
+    def head_input(self, states: Tensor) -> Tensor:
+        return self.norm(states)
+
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         return self.lm_head(self.norm(states))
 

@@ -1,6 +1,7 @@
 """Holds the settings of a standalone draft, and initialises a new one."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from distill import require
@@ -30,6 +31,11 @@ class LmRecipe(Recipe):
     @property
     def default_lr(self) -> float:
         return 1e-3 if self.lora_rank else 8e-5 if self.model or self.init else 5e-4
+
+    @property
+    def sibling(self) -> str | None:
+        local = Path(self.model or "").expanduser()
+        return str(local.absolute()) if self.model and local.is_dir() else self.model
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         source = self.origin(target)

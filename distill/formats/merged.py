@@ -1,0 +1,32 @@
+"""Merges an adapter into its base model. Engines then serve it with any draft, and at the base model's speed."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from distill import log
+from distill.targets import Pretrained
+
+MERGED = "target"  # Its folder in an export.
+
+
+def write_merged(folder: Path, adapter: Pretrained) -> None:
+    """Save the merged model in its base model's precision, with the adapter's tokenizer and stop tokens."""
+    log.info("Merging the adapter %s into its base model.", adapter.name)
+    model = adapter.load()
+    model.generation_config.eos_token_id = sorted(adapter.stop_tokens)
+    model.save_pretrained(folder)
+    adapter.copy_tokenizer(folder)
+
+
+@contextmanager
+def merged(model: Pretrained, scratch: Path) -> Iterator[Pretrained]:
+    """Yield `model`, or if it is an adapter, a merged copy that lasts for the block in the folder `scratch`."""
+    if not model.base:
+        yield model
+        return
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        write_merged(Path(folder), model)
+        yield replace(model, name=folder, revision=None)

@@ -1,0 +1,122 @@
+"""Adds what `serve.launch` measured in an engine to a report, and words it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from eval.report.tables import Table, ratio
+from eval.verdict import describe_speculation
+
+_TOLERATED_GAP = 0.1
+_LOOP = ("accept_length", "depth", "speedup", "decode_only_speedup")
+_DEFINITIONS = {
+    "speedup": "The engine's tokens per second with the chosen setting over those without a draft, prefill and HTTP "
+    "included, at the highest concurrency, with a paired 95% interval over waves of requests. `loop` has the figure "
+    "for Draftsmith's own loop at batch size 1.",
+    "seconds_per_token": "Per-user latency: the mean over requests of their wall time, prefill included, per token.",
+}
+
+
+def with_engine(report: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
+    """Head a report of our own loop with the engine's figures at the highest concurrency. Ours move to `loop`."""
+    rows = measured["concurrency"]
+    headline = {key: rows[-1][key] for key in ("accept_length", "depth", "speedup", "speculation", "command")}
+    slower = [row["concurrency"] for row in rows if not row["depth"] or row["speedup"]["value"] < 1]
+    added = {"loop": {key: report[key] for key in _LOOP}, "decode_only_speedup": None}
+    added["verdict_for"] = {"engine": measured["engine"], "concurrency": rows[-1]["concurrency"]}
+    others = {"stops_paying": min(slower, default=None), "definitions": report["definitions"] | _DEFINITIONS}
+    return report | measured | headline | added | others | {"warnings": [*report["warnings"], *_warnings(report, rows)]}
+
+
+def _warnings(loop: dict[str, Any], rows: list[dict[str, Any]]) -> Iterator[str]:
+    """Warn if whole greedy chains are accepted less often in the engine than in our loop, at the same depth."""
+    best, ours = rows[-1]["best_draft"], loop["accept_length"]
+    cuts = best["speculation"]["min_confidence"], best["speculation"]["lookup"], loop["min_confidence"]
+    is_comparable = not (any(cuts) or loop["sampling"]["temperature"] or best["draft"] == "lookup")
+    if is_comparable and best["accept_length"] < (1 - _TOLERATED_GAP) * ours:
+        fix = "Check that serve.model is a copy of the target."
+        yield f"The engine's accept length is {best['accept_length']:.2f}, and that of our loop {ours:.2f}. {fix}"
+
+
+def tables(report: dict[str, Any]) -> Iterator[Table]:
+    engine, rows = report["engine"], report["concurrency"]
+    columns = ["Concurrency", "Setting", "Accept length", "Speedup", "Tokens/s (plain)", "ms a token (plain)"]
+
+    def cells(first: str, row: dict[str, Any], plain: dict[str, Any]) -> list[str]:
+        rates = f"{row['tokens_per_second']:.1f} ({plain['tokens_per_second']:.1f})"
+        latencies = f"{1e3 * row['seconds_per_token']:.1f} ({1e3 * plain['seconds_per_token']:.1f})"
+        return [
+            first,
+            describe_speculation(row),
+            f"{row['accept_length']:.2f}",
+            ratio(row["speedup"]),
+            rates,
+            latencies,
+        ]
+
+    chosen = [cells(str(row["concurrency"]), row, row["baseline"]) for row in rows]
+    yield Table(f"The chosen settings in {engine}, on the test prompts", columns, chosen)
+    if unused := [cells(str(r["concurrency"]), r["best_draft"], r["baseline"]) for r in rows if not r["depth"]]:
+        yield Table("The draft at its best, where the tuning chose none", columns, unused)
+    timed = sorted(report["tuning"][-1]["timed"], key=lambda row: -row["speedup"])
+    if len(best := {row["draft"]: row for row in reversed(timed)}) > 1:
+        names, ranked = report.get("names", {}), [row for row in timed if best[row["draft"]] is row]
+        cell = [[names.get(r["draft"], r["draft"]), describe_speculation(r), f"{r['speedup']:.2f}x"] for r in ranked]
+        yield Table(f"Ranking in {engine}, on the prompts of the tuning", ["Draft", "Setting", "Speedup"], cell)
+    rivals = [(role, report[role]) for role in ("lookup", "sibling", "incumbent") if report.get(role)]
+    if rivals:
+        others = [[*cells(role, row, rows[-1]["baseline"])[:4], ratio(row["against_winner"])] for role, row in rivals]
+        title = f"Alternatives in {engine}, at concurrency {rows[-1]['concurrency']}"
+        yield Table(title, ["Alternative", *columns[1:4], "Against the draft"], others)
+
+
+def notes(report: dict[str, Any]) -> Iterator[str]:
+    rows, stop = report["concurrency"], report["stops_paying"]
+    yield f"The engine served {rows[-1]['requests']} requests at the highest concurrency, prefill and HTTP included."
+    if not report["sampling"]["temperature"] and rows[-1]["depth"]:
+        same = f"{rows[-1]['same_outputs']} of those outputs equal the plain server's."
+        yield same + " An engine's rounding depends on its batch." * (rows[-1]["same_outputs"] < rows[-1]["requests"])
+    if stop and len(rows) > 1:
+        paying = [str(row["concurrency"]) for row in rows if row["depth"] and row["speedup"]["value"] >= 1]
+        but = f" It pays at {', '.join(paying)}." if paying else ""
+        yield f"The lowest concurrency at which speculation does not pay is {stop}.{but}"
+    if report.get("tuned_on_test"):
+        yield "The settings were tuned on the test prompts, as there were no others, which flatters them a little."
+
+
+def commands(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return each measured command with the levels that it is for, the verdict's first."""
+    levels: dict[str, list[str]] = {}
+    for row in reversed(report["concurrency"]):
+        levels.setdefault(row["command"], []).insert(0, str(row["concurrency"]))
+    return [(f"Measured at concurrency {', '.join(each)}", command) for command, each in levels.items()]
+
+
+def plan_table(plan: dict[str, Any]) -> Table:
+    columns = ["Concurrency", "Depth", "Round, ms", "Plain steps", "Break-even", "Expected", "Speedup"]
+    rows = [
+        [
+            *map(str, (level["concurrency"], row["depth"])),
+            f"{1e3 * row['round_seconds']:.1f}",
+            f"{row['round_seconds'] / level['plain_seconds']:.2f}",
+            "never" if row["break_even"] is None else f"{row['break_even']:.2f}",
+            f"{row['accept_length']:.2f}",
+            f"{row['speedup']:.2f}x",
+        ]
+        for level in plan["concurrency"]
+        for row in level["depths"]
+    ]
+    return Table(f"Rounds in {plan['engine']}: their cost, and accept lengths and speedups", columns, rows)
+
+
+def plan_sentence(plan: dict[str, Any]) -> str:
+    """Say whether a draft can pay at the highest concurrency, at what depth, and with what accept length."""
+    level = plan["concurrency"][-1]
+    row, where = level["best"], f"In {plan['engine']} at concurrency {level['concurrency']}"
+    if row["break_even"] is None:
+        needs = f"even at its best depth, {row['depth']}, it would need an accept length above {row['depth'] + 1}"
+        return f"{where}, this draft cannot pay: {needs}, which is the most that this depth allows."
+    needs = f"it needs an accept length above {row['break_even']:.2f}"
+    expected = f"a good draft's {row['accept_length']:.2f} would give {row['speedup']:.2f}x"
+    if level["can_pay"]:
+        return f"{where}, this draft can pay, best at depth {row['depth']}: {needs}, and {expected}."
+    return f"{where}, this draft is not likely to pay: at its best depth, {row['depth']}, {needs}, and {expected}."

@@ -1,0 +1,49 @@
+"""Finds the drafts that a new one is held against: prompt lookup, the untrained sibling, and the draft in service."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from conf.schema import EvalConfig
+from distill import UserError, log
+from distill.drafters import LOOKUP, open_draft
+from distill.drafters.loading import require_fitting
+from distill.targets import Pretrained
+from eval.report.provenance import origin_of
+from eval.verdict import INCUMBENT, SIBLING
+
+
+def named_rivals(settings: EvalConfig, target: Pretrained) -> dict[str, str]:
+    """Return the rivals that the user has named, by their role. Refuse one that does not fit the target."""
+    named = {role: name for role, name in ((SIBLING, settings.sibling), (INCUMBENT, settings.incumbent)) if name}
+    for role, name in named.items():
+        try:
+            if name != LOOKUP:
+                require_fitting(name, target)
+        except UserError as error:
+            raise UserError(f"eval.{role}: {error}") from None
+    return named
+
+
+def rivals_of(drafts: Sequence[str], settings: EvalConfig, target: Pretrained) -> dict[str, str]:
+    """Return the named rivals, and unless another is named, the sibling that one of the drafts was distilled from."""
+    rivals = named_rivals(settings, target)
+    sibling = next(filter(None, ((origin_of(draft) or {}).get(SIBLING) for draft in drafts)), None)
+    if sibling and SIBLING not in rivals and sibling not in drafts:
+        try:
+            require_fitting(sibling, target)
+        except UserError as error:
+            log.warning("Warning: the untrained sibling is not compared. %s", error)
+        else:
+            rivals[SIBLING] = sibling
+    return rivals
+
+
+def with_identity(report: dict[str, Any]) -> dict[str, Any]:
+    """Note whether the incumbent has the draft's own weights, in which case any difference in speed is noise."""
+    if row := report.get(INCUMBENT):
+        return report | {INCUMBENT: row | {"is_same": fingerprint_of(row["draft"]) == fingerprint_of(report["draft"])}}
+    return report
+
+
+def fingerprint_of(draft: str) -> str:
+    return draft if draft == LOOKUP else open_draft(draft)[0].fingerprint

@@ -1,0 +1,173 @@
+"""Sends the same requests to servers with different settings, and stores each result.
+
+Only one server runs at a time, since an engine takes all the memory of its devices. Settings still take turns, so
+that a drifting machine slows all alike: after every wave if the engine starts quickly, or else in the order A B B A.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from conf.schema import ServerConfig
+from distill import Prompt, Sampling, UserError, digest, log, read_json, require, write_json
+from distill.drafters import LOOKUP
+from distill.engines.client import Client
+from distill.engines.process import EngineFailed, Process, running
+from distill.engines.server import Counters, Server, Wave
+from distill.progress import progress
+from eval.rivals import fingerprint_of
+from eval.served.commands import PLAIN, Commands, Setting
+
+FORMAT_VERSION = 1
+QUICK_START = 10.0  # Seconds.
+_WARM_UP_TOKENS = 8
+
+
+class Load(NamedTuple):
+    """Describes one wave of requests."""
+
+    prompts: Sequence[Prompt]
+    concurrency: int
+    tokens: int
+    cached: bool = False  # Whether it may reuse the prefill of the cached waves before it in its turn.
+
+
+class Trial(NamedTuple):
+    """Compares settings. Each gets every turn: a few waves that are sent to one server in a row."""
+
+    settings: Sequence[Setting]
+    turns: Sequence[Sequence[Load]]
+
+
+Results = dict[Setting, list[list[Wave]]]  # For each setting and turn, the waves.
+
+
+class EngineBench:
+    """Starts servers as they are needed. Leaving its `with` block stops the last one."""
+
+    def __init__(self, commands: Commands, sampling: Sampling, seed: int, client: ServerConfig, hardware: str) -> None:
+        self.commands, self.sampling, self.seed, self.hardware = commands, sampling, seed, hardware
+        self._client = replace(client, model=None, retries=0)  # A retry would spoil the timing.
+        self._held, self._warm, self._has_reused = ExitStack(), set[int](), False
+        self._current: tuple[Setting, Process, Server] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    @cached_property
+    def start_seconds(self) -> float:
+        """Start the server with no draft, check that it has enough slots, and return how long it took to start."""
+
+        def start() -> float:
+            began, needed = time.monotonic(), self.commands.workload.concurrency
+            with self._serving(PLAIN) as server:
+                slots = server.slots()
+            fix = f"Raise its {server.slots_flag} in serve.args."
+            require(slots >= needed, f"The engine has {slots} slots, and serve.concurrency asks for {needed}. {fix}")
+            return time.monotonic() - began
+
+        return self._stored(PLAIN, "start", start)
+
+    @property
+    def starts_quickly(self) -> bool:
+        return self.start_seconds < QUICK_START
+
+    def run(self, label: str, trials: Sequence[Trial], optional: bool = False) -> list[Results]:
+        """Return each trial's results. If drafts are `optional`, a setting that the engine fails on is left out."""
+        places = [(index, turn) for index, trial in enumerate(trials) for turn in range(len(trial.turns))]
+        halves = [[(i, turn) for i, turn in places if 2 * turn // len(trials[i].turns) == half] for half in (0, 1)]
+        settings = list(dict.fromkeys(setting for trial in trials for setting in trial.settings))
+        order = [
+            (setting, index, turn)
+            for number, block in enumerate([[place] for place in places] if self.starts_quickly else halves)
+            for setting in (reversed(settings) if number % 2 else settings)
+            for index, turn in block
+            if setting in trials[index].settings
+        ]
+        results: list[Results] = [{setting: [] for setting in trial.settings} for trial in trials]
+        failed = set()
+        for setting, index, turn in progress(f"{label} in {self.commands.engine.title}", order):
+            try:
+                if setting not in failed:
+                    results[index][setting].append(self.serve(setting, trials[index].turns[turn], f"{label} {turn}"))
+            except EngineFailed as error:
+                if not optional or setting == PLAIN:
+                    raise
+                log.warning("Warning: a setting is left out. %s", error)
+                failed.add(setting)
+        return [{setting: turns for setting, turns in each.items() if setting not in failed} for each in results]
+
+    def serve(self, setting: Setting, loads: Sequence[Load], name: str) -> list[Wave]:
+        """Send waves to the server with this setting, unless their results are stored under this `name` already."""
+
+        def send() -> list[dict[str, Any]]:
+            with self._serving(setting) as server:
+                self._warm_up(server, loads[0])
+                salt = digest([name, loads])
+                senders = (
+                    replace(server, max_new_tokens=x.tokens, cache_name=salt if x.cached else None) for x in loads
+                )
+                waves = [sender.serve(x.prompts, x.concurrency) for sender, x in zip(senders, loads, strict=True)]
+            return [asdict(wave) | {"prompts": None} for wave in waves]
+
+        stored = zip(loads, self._stored(setting, [name, loads], send), strict=True)
+        return [Wave(**row | {"prompts": x.prompts, "counters": Counters(*row["counters"])}) for x, row in stored]
+
+    def _warm_up(self, server: Server, load: Load) -> None:
+        if load.concurrency not in self._warm:
+            short = [prompt[-_WARM_UP_TOKENS:] for prompt in load.prompts[: load.concurrency]]
+            server.serve(short, load.concurrency)
+            self._warm.add(load.concurrency)
+
+    def _stored(self, setting: Setting, inputs: Any, measure: Callable[[], Any]) -> Any:
+        conditions = self.commands.key, self.hardware, asdict(self.sampling), self.seed, self.commands.of(setting)
+        key = digest([conditions, setting.draft and fingerprint_of(setting.draft), inputs])
+        path = self.commands.folder / "measurements" / f"{key}.json"
+        with suppress(UserError, KeyError):  # A damaged one is measured again.
+            result = read_json(path, FORMAT_VERSION)["result"]
+            if not self._has_reused:
+                log.info("Reusing measurements from %s. Delete that folder to measure again.", path.parent)
+            self._has_reused = True
+            return result
+        write_json(path, {"format_version": FORMAT_VERSION, "result": (result := measure())})
+        return result
+
+    @contextmanager
+    def _serving(self, setting: Setting) -> Iterator[Server]:
+        """Yield the server with this setting, started if it is not the running one. A failure quotes its log."""
+        commands = self.commands
+        try:
+            if not self._current or self._current[0] != setting:
+                self._stop()
+                started = running(commands.of(setting), commands.folder / "server.log", commands.serve.start_minutes)
+                process, kind = self._held.enter_context(started), commands.engine.server
+                assert kind
+                server = kind(Client(process.url, self._client), self.sampling, _WARM_UP_TOKENS, self.seed)
+                self._current = setting, process, server
+            try:
+                yield self._current[2]
+            except UserError as error:
+                raise self._current[1].failure(str(error)) from None
+        except EngineFailed as error:
+            self._stop()
+            raise EngineFailed(f"{error}\n{self.fix(setting)}") from None
+
+    def fix(self, setting: Setting) -> str:
+        """Say what to do about a server with this setting that fails."""
+        if setting.draft is None:
+            return "Check serve.command, serve.model and serve.args."
+        commands = self.commands
+        needs = "" if setting.draft == LOOKUP else commands.engine.needed_version(commands.traits(setting.draft))
+        fix = "Name a newer one in serve.command, or choose another drafter."
+        return " ".join(filter(None, ("The engine works without speculation, so it may be too old.", needs, fix)))
+
+    def _stop(self) -> None:
+        self._current = None
+        self._warm.clear()
+        self._held.close()

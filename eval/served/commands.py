@@ -1,0 +1,139 @@
+"""Builds the command of each server that a job starts, and exports the files that it loads."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from conf.schema import ServeConfig
+from distill import UserError, atomic, digest, log, require
+from distill.drafters import LOOKUP, Traits, open_draft, saved_traits
+from distill.engines import engines
+from distill.engines.base import Deployment, Engine
+from distill.engines.launcher import Launcher, Speculation, Workload
+from distill.files import remove
+from distill.formats.gguf_models import Model
+from distill.formats.layouts import write_native
+from distill.formats.merged import write_merged
+from distill.targets import Pretrained
+from eval.report.provenance import origin_of
+
+
+class Setting(NamedTuple):
+    """Names a draft, or `lookup`, and how the engine is to speculate with it."""
+
+    draft: str | None = None
+    speculation: Speculation = Speculation()
+
+
+PLAIN = Setting()
+
+
+@dataclass
+class Commands:
+    """Turns settings into commands. Creating it checks the user's `serve` keys, and writes nothing."""
+
+    serve: ServeConfig
+    target: Pretrained
+    folder: Path
+    dtype: str = "auto"  # Of the GGUF files that are written here. `auto` lets the tuning choose the draft's.
+    workload: Workload = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.engine: Engine = engines()[str(self.serve.engine)]
+        launcher: Any = self.engine.launcher
+        self.launcher: Launcher = launcher
+        self.program, self.flags = launcher.find_program(self.serve.command), launcher.users_flags(self.serve.args)
+        self.folder, self.needs_gguf = self.folder.absolute(), "native" not in self.engine.formats
+        self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.launcher.dtypes
+        if self.needs_gguf and self.serve.model:
+            require(self._local.is_file(), f"serve.model is {self.serve.model}. {self.engine.name} needs a GGUF file.")
+        elif self.needs_gguf:
+            from distill.formats.gguf_file import require_writable  # Only this format needs the gguf package.
+
+            try:
+                require_writable(self.target)
+            except UserError as error:
+                raise UserError(f"{error} Pass its file as serve.model.") from None
+
+    @property
+    def _local(self) -> Path:
+        return Path(self.serve.model or self.target.name).expanduser().absolute()
+
+    @cached_property
+    def key(self) -> str:
+        """Hash the engine and what it serves. Large files count by their size and time, so that this is quick."""
+        paths = [Path(self.program[0]), *([self._local, *sorted(self._local.glob("*"))] if self.serve.model else [])]
+        files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+        served = self.serve.model, self.target.fingerprint, self.dtype
+        return digest([self.engine.name, self.program, self.flags, served, files, self.serve.concurrency])
+
+    def prepare_for(self, drafts: Iterable[Traits], longest: int) -> None:
+        """Size the servers for these drafts, and for texts of up to `longest` tokens."""
+        short = min(filter(None, (Deployment(each, self.target, "", 1).short_context for each in drafts)), default=None)
+        serves_target = not (self.serve.model or self.target.base)
+        self.workload = Workload(self.target, max(self.serve.concurrency), longest, short, serves_target)
+
+    def traits(self, draft: str) -> Traits:
+        return saved_traits(draft, self.target)
+
+    def require_servable(self, draft: str, depth: int) -> None:
+        refused = draft != LOOKUP and self.engine.limits(self.traits(draft), self.target, depth).refused
+        require(not refused, f"{self.engine.name} cannot serve {'; nor '.join(refused or ())} ({draft}).")
+
+    def of(self, setting: Setting) -> list[str]:
+        """Return the command of a server with this setting, without its address."""
+        plain = self.launcher.command(self.program, self._model, self.workload, self.flags)
+        draft, speculation = setting
+        if draft is None:
+            return plain
+        traits, place = (None, "") if draft == LOOKUP else (self.traits(draft), self._draft(draft, speculation.dtype))
+        return plain + self.launcher.draft_flags(traits, place, speculation, self.folder)
+
+    @staticmethod
+    def place_of(draft: str) -> str:
+        """Return the absolute path or the hub id of a draft's own files."""
+        name = open_draft(draft)[0].name
+        return str(local.absolute()) if (local := Path(name).expanduser()).is_dir() else name
+
+    def remove_unused(self, commands: Iterable[str]) -> None:
+        """Delete the exported drafts that none of these commands names."""
+        named = " ".join(commands)
+        for path in self.folder.glob("draft-*"):
+            if path.name not in named:
+                remove(path)
+
+    @cached_property
+    def _model(self) -> str:
+        """Return what the engine serves: `serve.model`, or the target, exported or merged if it has to be."""
+        if self.serve.model or not (self.needs_gguf or self.target.base):
+            return str(self._local) if self._local.exists() else self.serve.model or self.target.name
+        path = self.folder / f"target-{self.target.fingerprint[:10]}{f'-{self.dtype}.gguf' * self.needs_gguf}"
+        if not path.exists():
+            log.info("Writing the target for %s to %s.", self.engine.name, path)
+            with atomic(path) as scratch:
+                if self.needs_gguf:
+                    from distill.formats.gguf_file import write_target_gguf
+
+                    write_target_gguf(scratch, self.target, self.dtype)
+                else:
+                    write_merged(scratch, self.target)
+        return str(path)
+
+    def _draft(self, name: str, dtype: str | None) -> str:
+        """Return the path from which the engine loads a draft. One that we saved needs no export, except to GGUF."""
+        source = open_draft(name)[0]
+        if not self.needs_gguf and (origin_of(name) or self.traits(name).standalone):
+            return self.place_of(name)
+        path = self.folder / f"draft-{source.fingerprint[:10]}{f'-{dtype}.gguf' * self.needs_gguf}"
+        if not path.exists():
+            with atomic(path) as scratch:
+                if self.needs_gguf:
+                    from distill.formats.gguf_file import write_gguf
+
+                    write_gguf(scratch, Model.of_draft(source, self.traits(name), self.target), dtype or "auto")
+                else:
+                    scratch.mkdir()
+                    write_native(scratch, source, self.traits(name), self.target)
+        return str(path)

@@ -1,0 +1,99 @@
+"""Times an engine's rounds by depth and concurrency, and predicts a setting's speedup from them."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from distill import Prompt
+from distill.engines.launcher import Speculation
+from distill.engines.process import EngineFailed
+from distill.engines.server import Wave
+from eval.served.bench import EngineBench, Load, Trial
+from eval.served.commands import PLAIN, Setting
+from eval.served.replay import Round
+
+_TOKENS = 24  # Of each timed reply.
+
+
+@dataclass(frozen=True)
+class EngineCosts:
+    """Holds the seconds that each request adds to the engine's work, at one concurrency and with one draft."""
+
+    rounds: dict[int, float]  # By depth, ascending. Depth 0 is a step of the server with no draft.
+    prefill: float
+    plain_prefill: float
+
+    def round(self, proposed: float) -> float:
+        return float(np.interp(proposed, list(self.rounds), list(self.rounds.values())))
+
+    def speedup(self, replies: Iterable[Iterable[Round]]) -> float:
+        """Predict the speedup, prefill included, of replies that take these rounds."""
+        steps = itertools.pairwise(self.rounds.items())
+        # No depth adds less to a round than the draft's own step.
+        draft_step = max(0.0, min((later - earlier) / (deep - shallow) for (shallow, earlier), (deep, later) in steps))
+        plain = drafted = 0.0
+        for rounds in map(list, replies):
+            plain += self.plain_prefill + self.rounds[0] * sum(each.emitted for each in rounds)
+            drafted += self.prefill + sum(self.round(each.proposed) + draft_step * each.is_cut for each in rounds)
+        return plain / drafted if drafted else 1.0
+
+    def break_even(self, depth: int, tokens: float) -> float:
+        """Return the accept length at which chains of `depth` are as fast as plain decoding, over so many `tokens`."""
+        saved = tokens * self.rounds[0] + self.plain_prefill - self.prefill
+        return tokens * self.round(depth) / max(saved, 1e-9)
+
+    def speedup_at(self, depth: int, accept_length: float, tokens: float) -> float:
+        plain = self.plain_prefill + tokens * self.rounds[0]
+        return plain / (self.prefill + tokens / accept_length * self.round(depth))
+
+
+def repeated(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
+    return list(itertools.islice(itertools.cycle(prompts), count))
+
+
+def require_drafting(bench: EngineBench, setting: Setting, waves: Iterable[Wave]) -> None:
+    """Refuse a server that was given a draft and ignores it, as some old builds do."""
+    waves = list(waves)
+    if any(wave.emitted > len(wave.outputs) for wave in waves) and not any(wave.counters.proposed for wave in waves):
+        log = bench.commands.folder / "server.log"
+        raise EngineFailed(f"The engine started with the draft, but drafted no token. See {log}.\n{bench.fix(setting)}")
+
+
+def time_rounds(
+    bench: EngineBench, drafts: Sequence[str], depths: Sequence[int], levels: Sequence[int], prompts: Sequence[Prompt]
+) -> dict[tuple[str, int], EngineCosts]:
+    """Time whole chains of each draft at each depth, and return the costs by draft and concurrency."""
+    dtype = bench.commands.dtypes[0]
+    chains = {draft: [Setting(draft, Speculation(depth, dtype=dtype)) for depth in depths] for draft in drafts}
+    settings = [PLAIN, *itertools.chain(*chains.values())]
+
+    def turn(level: int) -> list[Load]:
+        """Time the prefill, fill the engine's cache, and then time the same requests with and without their rounds."""
+        prefill = Load(repeated(prompts, level), level, 1)
+        cached = prefill._replace(cached=True)
+        return [prefill, cached, cached, cached._replace(tokens=_TOKENS)]
+
+    trials = [Trial(settings, [turn(level)] * (1 + 2 * bench.starts_quickly)) for level in levels]
+    costs = {}
+    for level, results in zip(levels, bench.run("Timing rounds", trials), strict=True):
+        plain = median(map(_round_seconds, results[PLAIN]))
+        plain_prefill = median(waves[0].seconds / level for waves in results[PLAIN])
+        for draft, own in chains.items():
+            rounds = {0: plain}
+            for setting in own:
+                require_drafting(bench, setting, (waves[-1] for waves in results[setting]))
+                depth, last = setting.speculation.depth, results[setting][0][-1]
+                # llama.cpp drafts less near a reply's end.
+                share = min(1, last.counters.proposed / max(1, last.rounds * depth)) or 1
+                rounds[depth] = max(plain / 2, plain + (median(map(_round_seconds, results[setting])) - plain) / share)
+            prefill = median(waves[0].seconds / level for setting in own for waves in results[setting])
+            costs[draft, level] = EngineCosts(rounds, max(prefill, plain_prefill), plain_prefill)
+    return costs
+
+
+def _round_seconds(waves: Sequence[Wave]) -> float:
+    *_, without, whole = waves
+    return max(whole.seconds - without.seconds, whole.seconds / 10) / max(1, whole.rounds)

@@ -1,0 +1,188 @@
+"""Runs the steps of `serve.launch` for a command: the check, the tuning, the test and the plan.
+
+Every rank calls each method. The work that needs the target comes first. Then all ranks unload it, since the engine
+needs their devices, and rank 0 drives the engine.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from conf.runs import public
+from conf.schema import Config
+from distill import Document, Prompt, UserError, atomic, log
+from distill.drafters import LOOKUP
+from distill.engines import engines
+from distill.engines.launcher import Speculation
+from distill.job import ranks
+from distill.runtime import Runtime
+from distill.targets import ReplyWriter
+from eval.costs import typical, untrained
+from eval.inputs import Inputs
+from eval.served.bench import QUICK_START, EngineBench, Load
+from eval.served.commands import PLAIN, Commands, Setting
+from eval.served.costs import EngineCosts, require_drafting, time_rounds
+from eval.served.measure import measure_tuned
+from eval.served.replay import Replay, replay
+from eval.served.tune import Tuned, Tuner
+from eval.verdict import INCUMBENT
+
+T = TypeVar("T")
+
+_CHECK_TOKENS = 12
+_TUNED_SETTINGS = 7  # About as many as are timed at each concurrency, their rounds included.
+
+
+class Session:
+    """Drives the engine of `serve.launch` for one job, and keeps its files in the folder `engine` of the run."""
+
+    def __init__(self, inputs: Inputs, folder: Path) -> None:
+        self.inputs, config = inputs, inputs.config
+        self.commands = Commands(config.serve, inputs.source, folder / "engine", config.export.dtype)
+        self._start = self._token = 0.0
+        self.levels = sorted(set(config.serve.concurrency))
+        # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
+        is_chosen = "eval.depths" in config.given
+        self.depths = config.eval.depths if is_chosen else list(range(1, max(config.eval.depths) + 1))
+
+    @cached_property
+    def key(self) -> str:
+        """Hash what the tuning depends on, besides the drafts and the prompts."""
+        return f"{self.commands.key} {self.depths}"
+
+    def require_servable(self, drafts: Iterable[str]) -> None:
+        for draft in drafts:
+            self.commands.require_servable(draft, self.depths[-1])
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Serve an untrained draft, and note the seconds that the engine takes to start, and for a plain token."""
+        draft = self._untrained(prompts)
+
+        def work(bench: EngineBench) -> tuple[float, float]:
+            log.info("Checking that %s serves this kind of draft.", self.commands.engine.title)
+            loads, start = [Load(prompts[:2], 1, _CHECK_TOKENS)], bench.start_seconds
+            (plain,) = bench.serve(PLAIN, loads, "check")
+            setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
+            require_drafting(bench, setting, bench.serve(setting, loads, "check"))
+            return start, plain.seconds / plain.tokens
+
+        self._start, self._token = self._in_engine([draft], prompts, work)
+
+    def forecast(self, config: Config) -> float:
+        """Estimate roughly, after `check`, the seconds that the tuning and the test will take with these sizes."""
+        settings, tokens = config.eval, 0.0
+        rivals = settings.lookup + sum(map(bool, (settings.incumbent, settings.sibling or config.drafter.sibling)))
+        for level in self.levels:
+            others = rivals * (level == self.levels[-1])
+            requests = (settings.limit or 0) if level == 1 else max(settings.limit or 0, 8 * level)
+            tuning = (
+                (_TUNED_SETTINGS + 3 * others)
+                * max(config.select.timed_limit, 2 * level)
+                * min(96, settings.max_new_tokens)
+            )
+            # A batch of requests takes far less than one request each.
+            tokens += (tuning + (2 + others) * requests * settings.max_new_tokens) / level**0.5
+        starts = (40 * len(self.levels) + 2 * (settings.limit or 0)) if self._start < QUICK_START else 15 + 5 * rivals
+        return starts * self._start + tokens * self._token
+
+    def plan(self, prompts: Sequence[Prompt]) -> dict[int, EngineCosts]:
+        """Time the rounds of an untrained draft at each concurrency."""
+        draft = self._untrained(prompts)
+
+        def work(bench: EngineBench) -> dict[int, EngineCosts]:
+            costs = time_rounds(bench, [draft], self.depths, self.levels, prompts)
+            self.commands.remove_unused([])
+            return {level: costs[draft, level] for level in self.levels}
+
+        return self._in_engine([draft], prompts, work)
+
+    def tune(self, drafts: Sequence[str], prompts: Sequence[Prompt]) -> dict[int, Tuned]:
+        """Choose the fastest of the drafts, and return its best setting at each concurrency."""
+        replays = ranks.on_first_replica(lambda: self._replays(drafts, prompts))
+        return self._in_engine(drafts, prompts, lambda bench: self._tuner(bench, prompts).tune(replays, self.levels))
+
+    def test(
+        self, tuned: Mapping[int, Tuned], rivals: Mapping[str, str], tuning: Sequence[Prompt], test: Sequence[Prompt]
+    ) -> dict[str, Any]:
+        """Tune the rivals at the highest concurrency, and measure them and the tuned draft on the `test` prompts."""
+        top, replays = self.levels[-1], ranks.on_first_replica(lambda: self._replays(rivals.values(), tuning))
+
+        def work(bench: EngineBench) -> dict[str, Any]:
+            settings = {}
+            for role, name in rivals.items():
+                try:
+                    self.commands.require_servable(name, self.depths[-1])
+                    settings[role] = self._tuner(bench, tuning).tune({name: replays[name]}, [top])[top].setting
+                except UserError as error:
+                    if role == INCUMBENT:
+                        raise
+                    log.warning("Warning: %s is not compared. %s", name, error)
+            found = measure_tuned(bench, tuned, settings, test, self.inputs.config.eval.max_new_tokens)
+            rows = [*found["concurrency"], *(row["best_draft"] for row in found["concurrency"])]
+            self.commands.remove_unused(row["command"] for row in (*rows, *map(found.__getitem__, settings)))
+            return found | {"engine": self.commands.engine.name, "tuning": records(tuned)}
+
+        return self._in_engine([str(tuned[top].setting.draft), *rivals.values()], [*tuning, *test], work)
+
+    def _tuner(self, bench: EngineBench, prompts: Sequence[Prompt]) -> Tuner:
+        config = self.inputs.config
+        return Tuner(bench, prompts[: config.select.timed_limit], self.depths, config.eval.max_new_tokens)
+
+    def _replays(self, drafts: Iterable[str], prompts: Sequence[Prompt]) -> dict[str, list[Replay]]:
+        config, replays = self.inputs.config, {draft: list[Replay]() for draft in drafts}
+        if trained := [draft for draft in replays if draft != LOOKUP]:
+            writer = ReplyWriter(self.inputs.training_target, config.sampling, config.eval.max_new_tokens, config.seed)
+            documents = [document for document, _ in writer.write(prompts)]
+            replays |= {draft: replay(self.inputs.target, draft, documents, self.depths[-1]) for draft in trained}
+        return replays
+
+    def _untrained(self, prompts: Sequence[Prompt]) -> str:
+        """Save a draft of the run's shape, which costs what the trained one will."""
+        path, inputs = self.commands.folder / "draft-untrained", self.inputs
+
+        def save() -> None:
+            torch.manual_seed(inputs.config.seed)
+            document = typical([Document(prompt, prompt) for prompt in prompts], _CHECK_TOKENS)
+            draft = untrained(inputs.config.drafter, inputs.target, document)
+            if ranks.is_main():
+                with atomic(path) as scratch:
+                    scratch.mkdir()
+                    draft.save(scratch)
+                    inputs.source.copy_tokenizer(scratch)
+
+        ranks.on_first_replica(save)
+        return str(path)
+
+    def _in_engine(self, drafts: Iterable[str], prompts: Sequence[Prompt], work: Callable[[EngineBench], T]) -> T:
+        config = self.inputs.config
+        self.inputs.unload()
+        ranks.gather(None)  # Every rank has freed its device.
+
+        def drive() -> T:
+            traits = [self.commands.traits(draft) for draft in drafts if draft != LOOKUP]
+            self.commands.prepare_for(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
+            hardware = str(Runtime.choose(**vars(config.runtime)).describe()["device"])
+            with EngineBench(self.commands, config.sampling, config.seed, config.server, hardware) as bench:
+                return work(bench)
+
+        return ranks.on_main(drive)
+
+
+def confirming(config: Config, with_overrides: bool = False) -> list[str]:
+    """Return the overrides with which `eval.run` would repeat this measurement in an engine.
+
+    A training run keeps its own prompts and settings. For another command, they come `with_overrides`.
+    """
+    serve, replaced = config.serve, ("draft=", "run.dir=", "serve.launch=", "serve.engine=", "serve.concurrency=")
+    kept = [each for each in public(config.overrides) if not each.lstrip("+").startswith(replaced)]
+    usual = "vllm" if torch.cuda.is_available() else "llama.cpp"
+    engine = serve.engine if serve.engine and engines()[serve.engine].launcher else usual
+    load = f"serve.concurrency=[{','.join(map(str, serve.concurrency))}]"
+    return [f"serve.engine={engine}", load, *(each for each in kept if with_overrides or each.startswith("serve."))]
+
+
+def records(tuned: Mapping[int, Tuned]) -> list[dict[str, Any]]:
+    return [{"concurrency": level} | each.record() for level, each in tuned.items()]

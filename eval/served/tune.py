@@ -1,0 +1,146 @@
+"""Finds a draft's fastest setting in an engine, at each concurrency.
+
+Replayed rounds times their measured cost rank every depth, confidence cut and use of lookup. A few of the best, and the
+options that a replay cannot judge, then serve real requests beside the server with no draft.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from distill import Prompt, digest, require
+from distill.drafters import LOOKUP, open_draft
+from distill.engines.launcher import Speculation
+from distill.engines.server import Wave
+from eval.served.bench import EngineBench, Load, Results, Trial
+from eval.served.commands import PLAIN, Setting
+from eval.served.costs import EngineCosts, repeated, time_rounds
+from eval.served.replay import Replay
+
+MARGIN = 1.03  # A smaller gain on a few prompts may well be none.
+_CUTS, _MATCHES = (0.3, 0.5, 0.7), (3, 5)
+_HOPELESS = 0.75  # Below this predicted speedup, no other option is tried.
+_TOKENS = 96  # The most in a timed reply.
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """Holds a draft's best setting at one concurrency, with the figures behind that choice."""
+
+    setting: Setting
+    speedup: float  # On the prompts of the tuning.
+    timed: list[dict[str, Any]]  # Every setting that served them.
+
+    @property
+    def pays(self) -> bool:
+        return self.speedup >= MARGIN
+
+    def record(self) -> dict[str, Any]:
+        return {"speculation": asdict(self.setting.speculation), "speedup": self.speedup, "timed": self.timed}
+
+    @classmethod
+    def from_record(cls, draft: str, record: dict[str, Any]) -> "Tuned":
+        speculation = Speculation(**record["speculation"] | {"schedule": ()})
+        return cls(Setting(draft, speculation), record["speedup"], record["timed"])
+
+
+@dataclass
+class Tuner:
+    """Tunes drafts on prompts that neither training nor the test uses."""
+
+    bench: EngineBench
+    prompts: Sequence[Prompt]
+    depths: Sequence[int]
+    max_new_tokens: int
+
+    def tune(self, replays: Mapping[str, Sequence[Replay]], levels: Sequence[int]) -> dict[int, Tuned]:
+        """Choose the draft that is fastest at the highest of `levels`, and return its best setting at each."""
+        shapes = {draft: _shape_of(draft) for draft in replays if draft != LOOKUP}
+        timed = {shape: draft for draft, shape in shapes.items()}  # Checkpoints of one run cost the same.
+        depths = self.depths if len(self.depths) <= 3 else [self.depths[0], self.depths[2], self.depths[-1]]
+        costs = time_rounds(self.bench, list(timed.values()), depths, levels, self.prompts) if timed else {}
+        predicted = {
+            (draft, level): self._predicted(draft, replays[draft], costs[timed[shape], level])
+            for draft, shape in shapes.items()
+            for level in levels
+        }
+        drafts = [
+            max((d for d in shapes if shapes[d] == shape), key=lambda d: max(predicted[d, max(levels)].values()))
+            for shape in timed
+        ]
+        lookups = self._lookups() if LOOKUP in replays else []
+        lists = [[PLAIN, *lookups, *(s for d in drafts for s in self._shortlist(predicted[d, n]))] for n in levels]
+        trials = [Trial(settings, self._turns(level)) for settings, level in zip(lists, levels, strict=True)]
+        results = dict(zip(levels, self.bench.run("Tuning", trials, optional=True), strict=True))
+        rates = {setting: _rate(turns) for setting, turns in results[max(levels)].items() if setting.draft}
+        require(rates, f"{self.bench.commands.engine.name} failed with every setting; the warnings above say why.")
+        winner = str(max(rates, key=rates.__getitem__).draft)
+        return {level: self._best(winner, results[level], predicted.get((winner, level), {})) for level in levels}
+
+    def _predicted(self, draft: str, replays: Sequence[Replay], costs: EngineCosts) -> dict[Setting, float]:
+        commands = self.bench.commands
+        cuts = (0.0, *_CUTS) if commands.launcher.cuts_chains else (0.0,)
+        matches = (0, *_MATCHES) if commands.launcher.adds_lookup else (0,)
+        grid = (Speculation(*each, commands.dtypes[0]) for each in itertools.product(self.depths, cuts, matches))
+        usable = (each for each in grid if each.lookup <= each.depth)
+        return {Setting(draft, each): costs.speedup(one.rounds(each) for one in replays) for each in usable}
+
+    def _shortlist(self, predicted: Mapping[Setting, float]) -> list[Setting]:
+        """List the settings worth timing: the best of all with each option, and the best simpler and unlike ones."""
+        ranked = sorted(predicted, key=lambda setting: -predicted[setting])  # In a tie, the simpler comes first.
+        best = ranked[0]
+        if predicted[best] < _HOPELESS:
+            return [best]
+        chains = [each for each in ranked if not (each.speculation.min_confidence or each.speculation.lookup)]
+        unlike = [each for each in chains if abs(each.speculation.depth - chains[0].speculation.depth) > 1]
+        others = [chains[0], next(each for each in ranked if not each.speculation.lookup), *unlike[:1]]
+        close = [each for each in others if predicted[each] > 0.85 * predicted[best]]
+        options = [_changed(best, change) for group in self._options(str(best.draft)) for change in group]
+        return list(dict.fromkeys([best, *close, *options]))
+
+    def _options(self, draft: str) -> list[list[dict[str, Any]]]:
+        """Return groups of changes to a setting. Those of one group exclude each other."""
+        commands = self.bench.commands
+        sampling = [] if self.bench.sampling.greedy else commands.launcher.sampling_options(commands.traits(draft))
+        return [[{"dtype": dtype} for dtype in commands.dtypes[1:]], sampling]
+
+    def _lookups(self) -> list[Setting]:
+        shapes = {(min(3, self.depths[-1]), 2), (self.depths[-1], 3)}
+        return [Setting(LOOKUP, Speculation(depth, lookup=min(match, depth))) for depth, match in sorted(shapes)]
+
+    def _turns(self, level: int) -> list[list[Load]]:
+        size, tokens = max(level, len(self.prompts) // 4), min(_TOKENS, self.max_new_tokens)
+        prompts = repeated(self.prompts, size * max(2, min(4, len(self.prompts) // size)))
+        return [[Load(prompts[first : first + size], level, tokens)] for first in range(0, len(prompts), size)]
+
+    def _best(self, draft: str, results: Results, predicted: Mapping[Setting, float]) -> Tuned:
+        """Take the fastest shape, and add to it each option that was clearly faster than the setting without it."""
+        speedups = {each: _rate(turns) / _rate(results[PLAIN]) for each, turns in results.items() if each.draft}
+        own = [each for each in speedups if each.draft == draft]
+        require(own, f"{self.bench.commands.engine.name} failed with every setting; the warnings above say why.")
+        chosen = max([each for each in own if each in predicted] or own, key=speedups.__getitem__)
+        speedup, base = speedups[chosen], own[0]
+        for group in self._options(draft) if base in predicted else ():
+            gains = [speedups.get(_changed(base, change), 0) / speedups[base] for change in group]
+            if max(gains, default=0) >= MARGIN:
+                chosen, speedup = _changed(chosen, group[gains.index(max(gains))]), speedup * max(gains)
+        timed = [
+            {"draft": each.draft, "depth": each.speculation.depth, "speculation": asdict(each.speculation)}
+            | {"predicted": predicted.get(each), "speedup": value}
+            for each, value in speedups.items()
+        ]
+        return Tuned(chosen, speedup, timed)
+
+
+def _changed(setting: Setting, change: dict[str, Any]) -> Setting:
+    return Setting(setting.draft, replace(setting.speculation, **change))
+
+
+def _shape_of(draft: str) -> str:
+    return digest(open_draft(draft)[1])
+
+
+def _rate(turns: Sequence[Sequence[Wave]]) -> float:
+    waves = list(itertools.chain(*turns))
+    return sum(wave.tokens for wave in waves) / sum(wave.seconds for wave in waves)

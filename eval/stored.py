@@ -1,0 +1,41 @@
+"""Takes the held-out prompts and the settings from a draft's own run, for a measurement that names no prompts."""
+
+import json
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from conf.schema import Config, EvalConfig
+from distill import Prompt, Sampling, UserError, read_json
+from eval.decode import Decoded
+
+
+def tested_runs(folder: Path, config: Config) -> list[Decoded]:
+    """Return the replies to a run's test prompts: all, or as many as the user's `eval.limit`."""
+    try:
+        rows = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
+        runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"]) for row in rows]
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{folder / 'samples.jsonl'} is damaged. Pass the prompts as eval.path.") from None
+    return runs[: config.eval.limit] if _is_given("eval.limit", config) else runs
+
+
+def selection_prompts(folder: Path) -> list[Prompt]:
+    """Return a run's selection prompts, or none if it has not kept them."""
+    with suppress(UserError, KeyError, TypeError):
+        return [tuple(each["prompt"]) for each in read_json(folder / "prompts.json")["kept"]["selection"]]
+    return []
+
+
+def with_settings_of(report: dict[str, Any], config: Config) -> Config:
+    """Return the config with the report's sampling and reply length, where the user has set neither."""
+    if config.sampling == Sampling() and not _is_given("sampling", config):
+        config = replace(config, sampling=Sampling(**report["sampling"]))
+    if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not _is_given("eval.max_new_tokens", config):
+        config = replace(config, eval=replace(config.eval, max_new_tokens=report["max_new_tokens"]))
+    return config
+
+
+def _is_given(key: str, config: Config) -> bool:
+    return any(f"{given}.".startswith(f"{key}.") for given in config.given)

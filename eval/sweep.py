@@ -1,0 +1,54 @@
+"""Runs a command that reports on a draft, and ends a multirun with one table of all its jobs."""
+
+from collections.abc import Callable
+from typing import Any
+
+from conf.entry import run_command
+from conf.schema import Config
+from distill import UserError, first_line
+from distill.job import ranks
+from eval.report.display import print_tables
+from eval.report.tables import Table, ratio
+from eval.verdict import OUR_LOOP, exit_code
+
+
+def run_reporting(job: Callable[[Config], dict[str, Any]]) -> None:
+    """Run a job that returns its report as a command, and exit with the verdict's code."""
+    results: list[tuple[str, dict[str, Any]]] = []
+
+    def recorded(config: Config) -> int:
+        try:
+            result = job(config)
+        except UserError as error:
+            results.append((config.label, {"error": first_line(error)}))
+            raise
+        results.append((config.label, result))
+        return exit_code(result)
+
+    def conclude() -> None:
+        if ranks.is_main() and any(label for label, _ in results):
+            print_tables([sweep_table(results)], _scopes([result for _, result in results]))
+
+    run_command(recorded, conclude)
+
+
+def sweep_table(results: list[tuple[str, dict[str, Any]]]) -> Table:
+    """Rank the jobs by their speedup. Those that failed or were not tested come last."""
+
+    def cells(label: str, result: dict[str, Any]) -> list[str]:
+        if "verdict" not in result:
+            return [label, "", "", "", f"failed: {result['error']}" if "error" in result else "not tested"]
+        figures = str(result["depth"]), f"{result['accept_length']:.2f}", ratio(result["speedup"])
+        return [label, *figures, result["verdict"].replace("_", " ")]
+
+    ranked = sorted(results, key=lambda each: -each[1].get("speedup", {"value": 0})["value"])
+    columns = ["Job", "Depth", "Accept length", "Speedup", "Verdict"]
+    return Table("The sweep's jobs, fastest first", columns, [cells(*each) for each in ranked])
+
+
+def _scopes(results: list[dict[str, Any]]) -> list[str]:
+    is_ours = any(result.get("verdict_for") == OUR_LOOP for result in results)
+    ours = "Figures without serve.launch are for our own loop at batch size 1; add serve.launch=true to confirm them."
+    return [ours] * is_ours + [
+        "Each job was timed by itself. `draftsmith eval draft=[A,B]` compares drafts in one run."
+    ]

@@ -1,0 +1,273 @@
+"""serve.launch against a stand-in for each engine. A cost model replaces the clock, so every choice is determined."""
+
+import json
+import re
+import shlex
+import shutil
+import signal
+import sys
+import time
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+import draftsmith
+from distill import Document
+from distill.engines.launcher import Speculation
+from distill.engines.server import Server
+from distill.targets import Target
+from eval.served import bench
+from eval.served.costs import EngineCosts
+from eval.served.replay import Replay, Round, replay
+from tests import jobs, served, stand_in, tiny
+
+SMALL = "select.limit=2 eval.limit=2 eval.lookup=false serve.concurrency=[1]"
+TITLES = {"llama.cpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
+
+
+class Engine:
+    """A pass costs 1 for all the requests in it, and `row` for each token."""
+
+    def __init__(self, monkeypatch):
+        self.row, self.record, real = 0.05, Path("record.jsonl").absolute(), Server.serve
+
+        def serve(server, prompts, concurrency=1):
+            wave = real(server, prompts, concurrency)
+            passes = len(prompts) + wave.rounds
+            return replace(wave, seconds=passes / concurrency + self.row * (passes + wave.counters.proposed))
+
+        monkeypatch.setattr(Server, "serve", serve)
+        monkeypatch.setattr(bench, "QUICK_START", 0.0)  # It then starts each server at most twice in a trial.
+
+    def keys(self, name="llama.cpp", flags=""):
+        program = shlex.join([sys.executable, "-S", stand_in.__file__])
+        named = [f"serve.engine={name}", f"serve.command={program}", f"serve.args=--record {self.record} {flags}"]
+        return ["serve.launch=true", *named, *SMALL.split()]
+
+    @property
+    def starts(self):
+        return tiny.read(self.record) if self.record.exists() else []
+
+    def has_stopped(self):
+        deadline, pids = time.monotonic() + 15, [pid for start in self.starts for pid in start["pids"]]
+        while (alive := list(filter(is_alive, pids))) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return pids and not alive
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture
+def engine(command, monkeypatch):
+    return Engine(monkeypatch)
+
+
+@pytest.fixture
+def training(runs):
+    sizes = (
+        "drafter.taps=[1,3,5] data.limit=8 train.max_steps=4 select.evaluations=2 eval.max_new_tokens=16 run.dir=run"
+    )
+    return [f"target.model={runs.target}", f"data.path={runs.data}", "runtime.device=cpu", *sizes.split()]
+
+
+def evaluate(runs, *settings):
+    return draftsmith.evaluate(f"draft={runs['eagle3']}", "run.dir=out", "runtime.device=cpu", *settings)
+
+
+@pytest.mark.parametrize("name", TITLES)
+def test_the_engine_decides_and_the_card_has_the_measured_command(engine, training, name):
+    report = draftsmith.distill(*training, *engine.keys(name), "eval.depths=[2]", "serve.concurrency=[2,1]")
+    assert (report["verdict"], report["verdict_for"]) == ("ship", {"engine": name, "concurrency": 2})
+    assert (report["depth"], report["accept_length"], report["loop"]["accept_length"] < 3) == (2, 3, True)
+    assert report["speedup"]["value"] == pytest.approx((8 + 16 * 0.05) / (3 + 16 * 0.05))
+
+    command, tested = served.from_card("run/best", TITLES[name]), engine.starts[-2:]
+    assert command == shlex.split(report["command"])
+    assert command[3:] in [start["words"][:-4] for start in tested]
+    assert {tuple(start["words"][-4:-1]) for start in engine.starts} == {("--host", "127.0.0.1", "--port")}
+    assert all(Path(word).exists() for word in command if word.startswith("/"))
+    assert engine.has_stopped()
+    assert "Per-user latency by concurrency" in Path("run/report.html").read_text()
+    assert tiny.read("run/metrics.jsonl")[-1]["test/concurrency_2/speedup"] == report["speedup"]["value"]
+
+    count = len(engine.starts)
+    assert draftsmith.distill(*training, *engine.keys(name), "eval.depths=[2]", "serve.concurrency=[2,1]") == report
+    assert len(engine.starts) == count
+    assert draftsmith.distill(*training, *SMALL.split(), "eval.depths=[2]")["verdict_for"]["engine"] == "draftsmith"
+
+
+def test_no_draft_is_chosen_where_none_pays(engine, runs, capsys):
+    engine.row = 0.3
+    report = evaluate(runs, *engine.keys(), "eval.depths=[3]", "serve.concurrency=[1,8]", "eval.min_speedup=0.5")
+    low, high = report["concurrency"]
+    assert (low["depth"], low["speedup"]["value"] > 1.3, "-md" in low["command"]) == (3, True, True)
+    assert (high["depth"], high["speedup"]["value"], "-md" in high["command"]) == (0, 1, False)
+    assert high["best_draft"]["speedup"]["value"] < 1.03
+    assert (report["verdict"], report["depth"], report["stops_paying"]) == ("do_not_ship", 0, 8)
+    assert "at concurrency 8 found no setting that pays" in capsys.readouterr().out
+    assert {low["command"], high["command"]} <= set(Path("out/README.md").read_text().splitlines())
+
+
+@pytest.mark.parametrize(("name", "refused"), [("vllm", ""), ("vllm", "per_batch_size"), ("sglang", "")])
+def test_one_command_gets_a_depth_per_batch_size_if_the_engine_takes_it(engine, runs, name, refused):
+    engine.row, flags = 0.3, f"--refuse {refused}" * bool(refused)
+    rows = evaluate(runs, *engine.keys(name, flags), "eval.depths=[3]", "serve.concurrency=[1,8]")["concurrency"]
+    assert [row["depth"] for row in rows] == [3, 0]
+    assert (rows[0]["command"] == rows[1]["command"]) != bool(refused)
+    words = shlex.split(rows[0]["command"])
+    if name == "sglang":
+        steps = tiny.read(words[words.index("--speculative-adaptive-config") + 1])
+        assert steps == {"1": {"candidate_steps": [3]}, "2": {"candidate_steps": [0]}}
+    else:
+        schedule = json.loads(words[-1]).get("num_speculative_tokens_per_batch_size")
+        assert schedule == (None if refused else [[1, 1, 3], [2, 8, 0]])
+
+
+def test_options_are_tried_and_one_that_the_engine_lacks_is_left_out(engine, runs, caplog):
+    report = evaluate(runs, *engine.keys("vllm", "--refuse fp8"), "eval.depths=[2]", "sampling.temperature=1")
+    tried = {
+        (row["speculation"]["samples"], row["speculation"]["verifies_blocks"]) for row in report["tuning"][0]["timed"]
+    }
+    assert tried == {(False, False), (True, False), (True, True)}
+    assert "unknown fp8" in caplog.text
+    assert report["speculation"] == json.loads(json.dumps(vars(Speculation(2))))
+
+
+def test_rivals_are_tuned_and_measured_in_the_engine(engine, runs, capsys):
+    rivals = "eval.lookup=true", f"eval.incumbent={runs['eagle3']}", f"eval.sibling={runs['lm']}"
+    report = evaluate(runs, *engine.keys(), "eval.depths=[3]", *rivals)
+    assert report["lookup"]["against_winner"]["high"] < 0.5
+    assert "ngram-simple" in report["lookup"]["command"]
+    assert report["replace"] == "inconclusive"
+    shown = capsys.readouterr().out
+    assert ("The untrained sibling needs no training" in shown, "Prompt lookup needs" in shown) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--refuse gguf --x gguf", r"(?s)exited with code 1.*error: unknown gguf.*Check serve\.command"),
+        ("--refuse draft-eagle3", r"(?s)error: unknown draft-eagle3.*may be too old.*f5e6915"),
+        ("--deaf", r"(?s)drafted no token.*may be too old"),
+        ("--crash-at 12", r"(?s)does not answer.*out of memory"),
+        ("-np 1", "has 1 slots"),
+    ],
+)
+def test_an_engine_that_cannot_serve_stops_the_job_before_any_reply(engine, training, flags, cause):
+    with pytest.raises(draftsmith.UserError, match=cause):
+        draftsmith.distill(*training, *engine.keys(flags=flags), "serve.concurrency=[2]")
+    assert not Path("runs/cache").exists()
+    assert engine.has_stopped()
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("serve.engine=transformers", "serve.launch needs serve.engine"),
+        ("serve.command=/nowhere/llama-server", "not a program"),
+        ("serve.model=missing.gguf", "needs a GGUF file"),
+        ("serve.args=--host=0.0.0.0 -md x", "Remove --host, -md"),
+        ("serve.args=[--api-key,secret]", "stored with the run"),
+        ("eval.incumbent=./nowhere", "eval.incumbent"),
+    ],
+)
+def test_a_wrong_key_is_refused_before_anything_is_written(engine, training, setting, cause):
+    with pytest.raises(draftsmith.UserError, match=cause):
+        draftsmith.distill(*training, *engine.keys(), setting)
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_killed_job_leaves_no_engine_and_resumes(engine, runs, number):
+    job = "eval", f"draft={runs['eagle3']}", "run.dir=out", *engine.keys("vllm"), "eval.depths=[2]"
+    assert jobs.run(1, *job, fault=jobs.Fault("distill.engines.server.Server.serve", 14, number)).codes != [0]
+    assert engine.has_stopped()
+    kept = {path: path.stat().st_mtime_ns for path in Path("out/engine/measurements").glob("*.json")}
+    assert jobs.run(1, *job).codes == [0]
+    assert len(kept) == 3
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+
+
+def test_rank_0_alone_starts_the_engine_outside_the_jobs_group(engine, training):
+    assert jobs.run(2, "distill", *training, *engine.keys("vllm"), "eval.depths=[2]").codes == [0, 0]
+    assert tiny.read("run/report.json")["verdict_for"] == {"engine": "vllm", "concurrency": 1}
+    assert {start["rank"] for start in engine.starts} == {None}
+
+
+def test_no_target_is_in_memory_while_the_engine_runs(engine, training, monkeypatch):
+    targets, seen, build, start = weakref.WeakSet(), [], Target.__init__, bench.running
+    monkeypatch.setattr(Target, "__init__", lambda self, *given: targets.add(self) or build(self, *given))
+    monkeypatch.setattr(bench, "running", lambda *given: seen.append(len(targets)) or start(*given))
+    draftsmith.distill(*training, *engine.keys("vllm"), "eval.depths=[2]")
+    assert set(seen) == {0}
+
+
+def test_settings_take_turns_and_the_test_prompts_are_never_tuned_on(engine, runs, monkeypatch):
+    monkeypatch.setattr(bench, "QUICK_START", 100.0)
+    sent, serve = [], bench.EngineBench.serve
+
+    def recording(self, setting, loads, name):
+        sent.append((name.split()[0], setting.draft is None, set(loads[0].prompts)))
+        return serve(self, setting, loads, name)
+
+    monkeypatch.setattr(bench.EngineBench, "serve", recording)
+    evaluate(runs, *engine.keys("vllm"), "eval.depths=[2]", f"eval.path={runs.data}", "eval.limit=3")
+    assert [is_plain for name, is_plain, _ in sent if name == "Testing"] == [True, False, False, True, True, False]
+    tested, tuned = (set().union(*(p for name, _, p in sent if (name == "Testing") == side)) for side in (True, False))
+    assert (len(tested), len(tuned), tested & tuned) == (3, 2, set())
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [(0.0, "can pay, best at depth 3"), (0.3, "is not likely to pay"), (50, "(is not likely to|cannot) pay")],
+)
+def test_the_plan_ends_with_the_engines_answer(engine, training, capsys, monkeypatch, row, answer):
+    monkeypatch.setattr("eval.plan.REPEATS", 1)
+    engine.row = row
+    plan = draftsmith.plan(*training, *engine.keys(), "eval.depths=[1,3]", "plan.max_batch=1", "serve.concurrency=[32]")
+    assert re.match(f"In llama.cpp at concurrency 32, this draft {answer}", capsys.readouterr().out.splitlines()[-1])
+    assert plan["served"]["concurrency"][0]["can_pay"] == (row == 0)
+
+
+def test_a_replay_takes_the_rounds_that_decoding_does(runs):
+    samples = tiny.read(runs["eagle3"] / "samples.jsonl")
+    documents = [Document(tuple(each["prompt_ids"]), tuple(each["output_ids"])) for each in samples]
+    replays = replay(tiny.load_target(runs.target), str(runs["eagle3"]), documents, 5)
+    rounds = [[each.emitted for each in one.rounds(Speculation(served.DEPTH))] for one in replays]
+    assert rounds == [each["rounds"] for each in samples if each["rounds"]]
+
+
+def test_a_replay_cuts_chains_and_looks_up_as_llama_cpp_does():
+    document = Document((0, 1, 2, 3, 4, 5, 9, 1), (2, 3, 4, 7, 8, 6))
+    one = Replay(document, [[True] * 3] * 5, [[0.9, 0.4, 0.9]] * 5)
+    assert list(one.rounds(Speculation(3))) == [Round(3, 4), Round(0, 1)]
+    assert list(one.rounds(Speculation(3, min_confidence=0.5))) == [Round(1, 2, True), Round(1, 2, True), Round(0, 1)]
+    assert list(one.rounds(Speculation(3, lookup=2))) == [Round(3, 3), Round(1, 2)]
+
+
+def test_a_prediction_is_rounds_times_their_cost():
+    costs = EngineCosts({0: 1.0, 1: 1.5, 3: 2.0}, 3.0, 2.0)
+    assert costs.speedup([[Round(3, 4), Round(2, 1, True)]]) == (2 + 5) / (3 + 2 + 1.75 + 0.25)
+    assert costs.speedup_at(3, costs.break_even(3, 50), 50) == pytest.approx(1)
+
+
+def test_without_an_engine_every_text_says_so_and_its_command_confirms(engine, runs, command, capsys):
+    run = shutil.copytree(runs["eagle3"], "my run")
+    command("eval", f"draft={run}", f"eval.path={runs.data}", "eval.limit=2", "eval.depths=[2]", "run.dir=ours")
+    verdict = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("Verdict"))
+    card = Path(run, "best/README.md").read_text()
+    for text in (verdict, card, Path("ours/report.html").read_text()):
+        assert "own loop at batch size 1" in text
+    assert tiny.read("ours/report.json")["verdict_for"] == {"engine": "draftsmith", "concurrency": 1}
+    for text in (verdict, card):
+        words = shlex.split(re.search("draftsmith (eval .*)", text)[1])
+        command(*words, *engine.keys("vllm")[1:], "eval.depths=[2]", f"run.dir={len(text)}")
+        assert tiny.read(f"{len(text)}/report.json")["verdict_for"]["engine"] == "vllm"

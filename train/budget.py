@@ -1,0 +1,119 @@
+"""Sizes a job's replies, training and evaluation, so that it ends after `run.minutes`.
+
+The evaluation gets a share by forecast. The rest is divided so that training passes over the replies `train.epochs`
+times. Each stage is sized again from the clock when it begins, so that it makes up for errors in those before it.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from conf.schema import Config, SelectConfig, TrainConfig
+from distill import log, read_json, write_json
+from distill.data import Conversation
+from distill.drafters import Corpus
+from distill.job import ranks
+from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation
+
+FILE, FORMAT_VERSION = "budget.json", 1
+_FIRST_FETCHED = 256  # Replies from a server, whose speed no forecast knows.
+_LEAST_TRAINING = 0.1  # Of the budget, even if the replies have used it up.
+
+
+@dataclass
+class Sizes:
+    """Records what a budget has decided so far. It is stored, so that a resumed job keeps to it."""
+
+    select: SelectConfig
+    test: int  # Prompts.
+    test_seconds: float
+    selection_seconds: float  # With all that an engine takes.
+    prompts: int = 0
+    training_minutes: float | None = None
+    spent: float = 0.0  # Seconds, by all jobs of the run.
+
+
+class Budget:
+    """Keeps the clock and the sizes of a run with `run.minutes`. Every rank must make the same calls."""
+
+    sizes: Sizes
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        self.config, self.path, self.seconds = config, folder / FILE, 60 * (config.run.minutes or 0)
+        self._began, self.is_sized = time.monotonic(), False
+
+    def load(self) -> None:
+        record = ranks.on_main(lambda: read_json(self.path, FORMAT_VERSION) if self.path.exists() else {})
+        if sizes := record.get("sizes"):
+            self.sizes, self.is_sized = Sizes(**sizes | {"select": SelectConfig(**sizes["select"])}), True
+            self._began -= self.sizes.spent
+
+    def save(self) -> None:
+        if self.is_sized and ranks.is_main():
+            self.sizes.spent = time.monotonic() - self._began
+            write_json(self.path, {"format_version": FORMAT_VERSION, "sizes": asdict(self.sizes)})
+
+    def left(self) -> float:
+        return ranks.on_main(lambda: self.seconds - (time.monotonic() - self._began))
+
+    def _for_learning(self) -> float:
+        return self.left() - self.sizes.selection_seconds - self.sizes.test_seconds
+
+    def size_evaluation(self, rates: Rates, held_out: tuple[int, int], engine: Callable[[Config], float]) -> None:
+        """Size the evaluation, of at most the `held_out` selection and test prompts. `engine` forecasts its seconds."""
+        if not self.is_sized:
+            select, test = replace(self.config.select, limit=held_out[0]), replace(self.config.eval, limit=held_out[1])
+            config = fit_evaluation(replace(self.config, select=select, eval=test), rates, engine)
+            seconds = evaluation_seconds(config, rates)
+            others = seconds["selection"] + engine(config)
+            self.sizes = Sizes(config.select, config.eval.limit or 0, seconds["test"], others)
+            self.is_sized = True
+
+    def corpus(
+        self,
+        build: Callable[[Sequence[Conversation]], tuple[Corpus, int]],
+        prompts: Sequence[Conversation],
+        rates: Rates,
+    ) -> Corpus:
+        """Build a corpus of as many prompts as the time allows. `build` also returns how many replies it wrote.
+
+        It begins with half of the forecast number, and adds more at the speed that it has measured.
+        """
+        config, sizes = self.config, self.sizes
+        first = affordable_prompts(config, rates, self._for_learning(), 0) // 2
+        first = min(first, _FIRST_FETCHED) if config.replies.source == "server" else first
+        sizes.prompts = min(len(prompts), sizes.prompts or max(first, config.train.batch_size))
+        while True:
+            self.save()
+            before = self.left()
+            corpus, written = build(prompts[: sizes.prompts])
+            turns, written = len(corpus.documents) / sizes.prompts, ranks.on_main(lambda: written)  # noqa: B023
+            if written > len(corpus.documents) / 8:  # A few stragglers say little about the speed.
+                rates = replace(rates, writing=(before - self.left()) / written)
+            wanted = affordable_prompts(config, rates, self._for_learning(), len(corpus.documents)) / turns
+            if (wanted := min(round(wanted), len(prompts), 8 * sizes.prompts)) < 1.05 * sizes.prompts:
+                return corpus
+            sizes.prompts = wanted
+
+    def training(self) -> TrainConfig:
+        """Return the training's settings, with the time that is left for its steps."""
+        sizes = self.sizes
+        if sizes.training_minutes is None:
+            seconds = self._for_learning()
+            if seconds < _LEAST_TRAINING * self.seconds:
+                log.warning(
+                    "Warning: run.minutes is too short for this target and evaluation, so the job will run over."
+                )
+            sizes.training_minutes = max(seconds, _LEAST_TRAINING * self.seconds) / 60
+            self.save()
+            log.info("Budget: %d prompts, %.1f minutes of training.", sizes.prompts, sizes.training_minutes)
+        return replace(self.config.train, minutes=sizes.training_minutes)
+
+    def test_prompts(self) -> int:
+        """Return how many test prompts fit in the time that is left, within half of the planned number either way."""
+        sizes = self.sizes
+        if self.config.serve.launch or "eval.limit" in self.config.given:
+            return sizes.test
+        share = min(1.5, max(0.5, self.left() / max(sizes.test_seconds, 1e-9)))
+        return max(min(sizes.test, 4), round(share * sizes.test))
