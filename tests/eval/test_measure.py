@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -41,11 +43,34 @@ def test_the_verdict_follows_the_interval():
     assert [verdict(estimate) for estimate in estimates] == ["ship", "inconclusive", "do_not_ship", "inconclusive"]
 
 
-@pytest.mark.parametrize(("deep_seconds", "depth"), [([5.9, 6.0, 6.1], 2), ([4.6, 5.1, 5.6], 5), ([3, 6, 12], 2)])
-def test_the_fastest_wins_unless_the_interval_cannot_tell(deep_seconds, depth):
-    shallow, deep = [run(5, [2] * 6)] * 3, [run(seconds, [4] * 3) for seconds in deep_seconds]
-    comparison = Comparison([run(10, [1] * 12)] * 3, {Candidate("a", 2): shallow, Candidate("a", 5): deep})
-    assert comparison.winner.depth == depth
+@pytest.mark.parametrize(
+    ("seconds", "depth", "winner"),
+    [([5.9, 6.0, 6.1], 5, "a"), ([4.6, 5.1, 5.6], 5, "b"), ([3, 6, 12], 5, "a"), ([4.6, 5.1, 5.6], 7, "a")],
+)
+def test_the_fastest_wins_and_accept_length_breaks_a_tie_only_at_one_depth(seconds, depth, winner):
+    fast, accepted = [run(5, [2] * 6)] * 3, [run(each, [4] * 3) for each in seconds]
+    comparison = Comparison([run(10, [1] * 12)] * 3, {Candidate("a", 5): fast, Candidate("b", depth): accepted})
+    assert comparison.winner.draft == winner
+
+
+@pytest.mark.parametrize(("row", "depth"), [(0.05, 5), (0.5, 2)])
+def test_selection_goes_by_rounds_times_their_cost_on_a_machine_that_stalls(target, monkeypatch, row, depth):
+    rng = np.random.default_rng(0)
+
+    def timed(_, call):
+        call()
+        return (1 + row * call.args[0].depth) * (20 if rng.random() < 0.1 else 1)
+
+    def replies(seconds, rounds, depth):
+        return [replace(run(seconds, rounds), proposed=[depth] * len(rounds))] * 3
+
+    monkeypatch.setattr("eval.costs.timed", timed)
+    walls = (9, 1) if depth == 2 else (1, 9)  # They favour the other depth.
+    runs = {Candidate("a", 2): replies(walls[0], [3] * 4, 2), Candidate("a", 5): replies(walls[1], [4] * 3, 5)}
+    draft = tiny.trainer(target, tiny.RECIPES["eagle3"]).drafter.prepare_for_inference()
+    steady = Comparison([run(10, [1] * 12)] * 3, runs).by_round_costs(Bench(target, tiny.GREEDY, 12), {"a": draft})
+    assert steady.winner.depth == depth
+    assert [each["steady"] for each in steady.table()] == pytest.approx([3 / (1 + 2 * row), 4 / (1 + 5 * row)])
 
 
 def test_arms_are_warmed_up_interleaved_and_rotated(target):

@@ -60,9 +60,13 @@ def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job):
     runs, history = logged("run", "run"), [values(row.item) for row in logged("run", "history")]
     assert {run.run_id for run in runs} == {read("run/wandb.json")["id"]}
     assert values(runs[0].config.update)["train.max_steps"] == 6
-    assert {metric.step_metric for metric in logged("run", "metric") if metric.glob_name} == {"step"}
+    assert {metric.step_metric for metric in logged("run", "metric") if metric.glob_name} == {
+        "step",
+        "replies/seconds",
+    }
+    assert [row["replies/written"] for row in history if "replies/written" in row] == [1, 12]
     by_step = {row["step"]: row["train/loss"] for row in history if "train/loss" in row}
-    assert by_step == {row["step"]: row["train/loss"] for row in read("run/metrics.jsonl")[:-1]}
+    assert by_step == {row["step"]: row["train/loss"] for row in read("run/metrics.jsonl") if "train/loss" in row}
     summary = {key: value for part in logged("run", "summary") for key, value in values(part.update).items()}
     assert summary["speedup"] == read("run/report.json")["speedup"]["value"]
     (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/select/*.json")
@@ -103,6 +107,7 @@ def test_the_jobs_of_a_multirun_are_runs_of_one_group(command, job):
     first, second = (logged(folder, "run")[0] for folder in Path("runs").glob("default-*"))
     assert first.run_id != second.run_id
     assert first.run_group == second.run_group != ""
+    assert {first.display_name, second.display_name} == {"seed=0", "seed=1"}
 
 
 def test_the_sweeps_command_is_accepted(command, small_job):

@@ -1,0 +1,43 @@
+"""The loss on the state that the draft's head reads, and Muon's momentum."""
+
+import pytest
+import torch
+
+from distill.objectives.states import StateLoss
+from tests import tiny
+
+
+def test_it_is_the_cosine_distance_without_the_shared_direction():
+    loss = StateLoss(2.0, torch.tensor([1.0, 0, 0]))
+    final = torch.tensor([[9.0, 1, 0], [9, 0, 1]])
+    states = torch.tensor([[-5.0, 3, 0], [9, 3, 0], [9, 0, -1]])
+    assert loss(states, final, torch.tensor([0, 1, 1])).tolist() == pytest.approx([0, 2, 4])
+
+
+@pytest.mark.parametrize(
+    ("settings", "differs"),
+    [("train.state_weight=2", True), ("train.momentum=0.5", True), ("train.state_weight=0", False)],
+)
+def test_the_key_changes_what_is_trained(command, small_job, settings, differs):
+    def losses(name, *more):
+        short = "train.max_steps=4", "train.log_every=1", "select.evaluations=1", "eval.depths=[2]", "run.test=false"
+        command("distill", *small_job, *short, f"run.dir={name}", *more)
+        return [row["train/loss"] for row in tiny.read(f"{name}/metrics.jsonl") if "train/loss" in row]
+
+    assert (losses("usual") != losses("changed", settings)) == differs
+
+
+def test_training_pulls_the_state_towards_the_targets(target):
+    def added(weight):
+        """The state loss of a draft that was trained with this weight."""
+        trainer = tiny.trainer(target, tiny.RECIPES["eagle3"], max_steps=20)
+        trainer.loss.state_loss = StateLoss.for_corpus(weight, trainer.corpus)
+        for step in range(trainer.steps):
+            trainer.step(step)
+        values = []
+        for probe in (0, 1):
+            trainer.loss.state_loss = StateLoss.for_corpus(probe, trainer.corpus)
+            values.append(float(trainer.accumulate(0)[0]))
+        return values[1] - values[0]
+
+    assert 0 < added(8) < 0.8 * added(0)
