@@ -17,18 +17,18 @@ from distill.job import locked, ranks
 from eval.inputs import Inputs, find_drafts, target_for
 from eval.measure import Bench, Prompts
 from eval.report import build_report, write_report, write_samples
-from eval.report.card import write_card
+from eval.report.card import require_no_other_readme, write_card
 from eval.report.caveats import caveats, with_caveats
 from eval.report.display import print_report
 from eval.report.provenance import names_of, origin_of, run_report
 from eval.report.served import with_engine
 from eval.rivals import named_rivals, rivals_of, with_identity
-from eval.select import Candidate, Comparison
+from eval.select import Candidate, Comparison, candidates_of
 from eval.served.session import Session, confirming
 from eval.served.tune import Tuned
 from eval.stored import selection_prompts, tested_runs, with_settings_of
 from eval.sweep import run_reporting
-from eval.verdict import with_verdict
+from eval.verdict import OUR_LOOP, with_verdict
 from eval.with_lookup import with_lookup
 
 
@@ -53,13 +53,15 @@ def measure_drafts(
         """Give a rival the depths of the drafts and its own, or if it has none, all that a draft could have had."""
         own = (origin_of(name) or {}).get("selected", {}).get("depth")
         tried = sorted({*depths, *([own] if own else settings.depths)})
-        return dict.fromkeys((Candidate(name, depth) for depth in tried), paired(name, load_draft(name, bench.target)))
+        draft = paired(name, load_draft(name, bench.target))
+        return dict.fromkeys(candidates_of(name, tried, [0] if settings.with_lookup else nodes), draft)
 
     loaded = {name: load_draft(name, bench.target) for name in drafts}
     pairs: dict[str, Any] = {name: both for name, draft in loaded.items() if (both := paired(name, draft)) is not draft}
     others = {role: shapes(name) for role, name in rivals.items()}
-    comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, settings.lookup, pairs, others)
-    report = build_report(bench, comparison)
+    beside = settings.lookup, pairs, others, max(settings.depths)
+    comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, *beside)
+    report = build_report(bench, comparison) | {"verdict_for": OUR_LOOP}
     if pair := pairs.get(comparison.winner.draft):
         report["with_lookup"] = {"costs": asdict(pair.costs), "calibrated": bool(pair.weights)}
     summary = read_json(folder / "data.json") if (folder / "data.json").exists() else {}
@@ -119,6 +121,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     named_rivals(config.eval, inputs.source)
     session = Session(inputs, folder) if config.serve.launch else None
     if session:
+        require_no_other_readme(folder)
         session.require_servable([*drafts, *filter(None, [config.eval.incumbent])])
     with locked(folder, data.summary):
         if config.dry_run:
@@ -138,15 +141,18 @@ def _prompts(config: Config, draft: str) -> tuple[Inputs, Data]:
     inputs = Inputs(config)
     if not config.serve.launch:
         return inputs, inputs.read_test_data()
-    if config.data.path or config.eval.path:
-        return inputs, inputs.read_tuning_data()
     folder, report = run_report(draft)
+    kept = list(map(Conversation, selection_prompts(folder))) if folder else []
+    if config.data.path or config.eval.path:
+        data = inputs.read_tuning_data()
+        tested = {conversation.prompt for conversation in data.splits.test}
+        selection = data.splits.selection or [each for each in kept if each.prompt not in tested]
+        return inputs, replace(data, splits=replace(data.splits, selection=selection))
     if folder is None:
         raise UserError(f"No prompts are set, and {draft} is no finished run. Pass eval.path=<file or hub data set>.")
     test = [Conversation(tuple(run.prompt_ids)) for run in tested_runs(folder, config)]
     summary = {"format_version": FORMAT_VERSION, "read": len(test), "kept": len(test), "rejected": {}}
-    splits = Splits(selection=list(map(Conversation, selection_prompts(folder))), test=test)
-    return Inputs(with_settings_of(report, config)), Data(splits, summary)
+    return Inputs(with_settings_of(report, config)), Data(Splits(selection=kept, test=test), summary)
 
 
 def _evaluate_in_engine(session: Session, drafts: Sequence[str], splits: Splits, folder: Path) -> dict[str, Any]:

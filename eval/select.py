@@ -20,6 +20,10 @@ class Candidate(NamedTuple):
     nodes: int = 0  # The size of a tree; 0 means a chain.
 
 
+def candidates_of(draft: str, depths: Sequence[int], nodes: Sequence[int]) -> list[Candidate]:
+    return [Candidate(draft, depth, size) for size in ((0,) if draft == LOOKUP else nodes) for depth in depths]
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Holds the timed runs of the baseline and of each draft in each shape, all on the same prompts."""
@@ -43,23 +47,23 @@ class Comparison:
         lookup: bool = False,
         pairs: Mapping[str, Proposer] | None = None,
         rivals: Mapping[str, Mapping[Candidate, Proposer]] | None = None,
+        lookup_depth: int = 0,
     ) -> "Comparison":
         """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them.
 
         `pairs` holds drafts together with lookup. They compete in chains, in place of the drafts of the same names.
         """
-        sizes, pairs = {name: (0,) if name == LOOKUP else nodes for name in drafts}, pairs or {}
-        candidates = [Candidate(name, depth, size) for name in drafts for size in sizes[name] for depth in depths]
+        candidates, pairs = [each for name in drafts for each in candidates_of(name, depths, nodes)], pairs or {}
         decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
         for candidate in candidates:
             decoders[candidate] = bench.decoder(drafts[candidate.draft], candidate.depth, candidate.nodes)
             if candidate.draft in pairs:
                 decoders[candidate.draft, candidate.depth] = bench.decoder(pairs[candidate.draft], candidate.depth)
-        free = Candidate(LOOKUP, max(depths)) if lookup and LOOKUP not in drafts else None
+        free = Candidate(LOOKUP, max(lookup_depth, *depths)) if lookup and LOOKUP not in drafts else None
         if free:
             decoders[free] = bench.decoder(Lookup(), free.depth)
         others = [(role, shape, draft) for role, own in (rivals or {}).items() for shape, draft in own.items()]
-        decoders |= {(role, shape): bench.decoder(draft, shape.depth) for role, shape, draft in others}
+        decoders |= {(role, shape): bench.decoder(draft, shape.depth, shape.nodes) for role, shape, draft in others}
         runs = bench.time(decoders, prompts, label)
         alone = cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
         alone.rivals.update({role: {shape: runs[role, shape] for shape in own} for role, own in (rivals or {}).items()})

@@ -47,7 +47,7 @@ def sweep_table(results: list[tuple[str, dict[str, Any]]]) -> Table:
 
 
 def _scopes(results: list[dict[str, Any]]) -> list[str]:
-    is_ours = any(result.get("verdict_for") == OUR_LOOP for result in results)
+    is_ours = any(result.get("verdict_for", OUR_LOOP) == OUR_LOOP for result in results if "verdict" in result)
     ours = "Figures without serve.launch are for our own loop at batch size 1; add serve.launch=true to confirm them."
     return [ours] * is_ours + [
         "Each job was timed by itself. `draftsmith eval draft=[A,B]` compares drafts in one run."

@@ -50,17 +50,24 @@ def changes_output(report: dict[str, Any]) -> bool:
 def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
     """Return the report with its verdict added. A changed threshold needs only this, and no new measurement."""
     estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
-    word, more = "do_not_ship" if changes_output(report) or not report["depth"] else verdict(estimate, threshold), None
-    if word == "inconclusive" and "loop" in report:  # An engine's interval is over waves of requests.
+    word, more = verdict(estimate, threshold), None
+    if changes_output(report):
+        word = "do_not_ship"
+    elif not report["depth"]:  # The tuning chose no draft, which the test can only put in doubt.
+        word = "inconclusive" if verdict(_best_draft(report), max(1, threshold)) == "ship" else "do_not_ship"
+    elif word == "inconclusive" and "loop" in report:  # An engine's interval is over waves of requests.
         level = report["concurrency"][-1]
         waves = more_prompts(estimate, level["waves"], threshold)
-        more = waves and waves * level["requests"] // level["waves"]
-        more = more and more + level["requests"] - min(level["requests"], report["prompts"])  # Prompts may repeat.
+        more = waves and (level["waves"] + waves) * level["requests"] // level["waves"] - report["conversations"]
     elif word == "inconclusive":
         more = more_prompts(estimate, report.get("conversations", report["prompts"]), threshold)
     judged = {"verdict": word, "min_speedup": min_speedup, "more_prompts": more}
     replace = {"replace": _replace(report)} if report.get(INCUMBENT) else {}
-    return {"verdict_for": OUR_LOOP} | report | judged | replace
+    return report | judged | replace
+
+
+def _best_draft(report: dict[str, Any]) -> Estimate:
+    return Estimate(**report["concurrency"][-1]["best_draft"]["speedup"])
 
 
 def _replace(report: dict[str, Any]) -> str:
@@ -114,8 +121,11 @@ def _judgement(report: dict[str, Any]) -> str:
     if changes_output(report):
         return "Do not ship. An output differs from plain decoding's by more than rounding explains."
     if not report["depth"]:
-        best = Estimate(**report["concurrency"][-1]["best_draft"]["speedup"])
-        return f"Do not ship. The tuning{where} found no setting that pays. On the test prompts, its best gave {best}."
+        best = _best_draft(report)
+        found = f"The tuning{where} found no setting that pays. On the test prompts, its best gave {best}"
+        if report["verdict"] == "inconclusive":
+            return f"Inconclusive. {found}. Raise select.limit and select.timed_limit, to tune on more prompts."
+        return f"Do not ship. {found}."
     if report["verdict"] == "do_not_ship":
         return f"Do not ship. On this device, the whole interval{where} lies below {threshold}."
     if report["speedup"]["low"] is None:
@@ -140,7 +150,7 @@ def _alternatives(report: dict[str, Any]) -> Iterator[str]:
 
 def _scope(report: dict[str, Any], place: str | None) -> Iterator[str]:
     if report.get("verdict_for", OUR_LOOP) == OUR_LOOP:
-        draft = f"draft={hydra_text(place or report['draft'])}"
+        draft = f"draft={hydra_text(place or report.get('draft', 'YOUR_DRAFT'))}"
         usual = [*["eval.path=YOUR_PROMPTS"] * ("checkpoint" not in report), "serve.engine=vllm"]
         command = shlex.join(["draftsmith", "eval", draft, "serve.launch=true", *report.get("confirm_with", usual)])
         yield f"This is for Draftsmith's own loop at batch size 1. Confirm it in your engine, at your load: {command}"

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
         ("train_step", "--repeats 1", "ours, muon"),
         ("lm_shapes", "drafter=lm --shapes 2/40/1 --replies 2", "2/40/1"),
         ("coverage", "--pairs 4 --sizes 2", "2 "),
+        ("selection", "draft={model} --selections 1 select.timed_limit=2", "3 "),
         ("scale", "--rows 30", "30 "),
         ("headline", "drafter=lm drafter.model={model} draft={model} --stock-prompts 2", "stock assisted"),
     ],

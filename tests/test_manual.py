@@ -4,17 +4,12 @@ import json
 import re
 import shlex
 import sys
-import threading
-from collections import Counter
-from contextlib import ExitStack
-from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
 from draftsmith import commands
-from tests import tiny
-from tests.eval.test_engine import Handler
+from tests import stand_in, tiny
 
 ROOT = Path(__file__).parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,26 +69,20 @@ def test_the_api_page_and_with_it_a_family_from_outside_the_package(follow, runs
         assert card.count("It cannot serve the bigram family") == 3
 
 
-def test_the_guide(follow):
-    (_, row), *steps, (_, measuring) = blocks("guide.md")
+def test_the_guide(follow, monkeypatch):
+    program = Path("bin/llama-server").absolute()
+    program.parent.mkdir()
+    program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-S", stand_in.__file__])} --record log "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+    monkeypatch.setattr("eval.served.bench.QUICK_START", 0.0)
+    (_, row), *steps = blocks("guide.md")
     tiny.write_rows("requests.jsonl", [json.loads(row.replace("1042", str(number))) for number in range(40)])
     for block in steps:
         names = follow(*block)
     assert names["reply"].output_ids
     assert "llama-server" in Path("export/gguf/README.md").read_text()
-
-    samples = {tuple(sample["prompt_ids"]): sample for sample in tiny.read("runs/support/samples.jsonl")}
-    with ExitStack() as stack:
-        for port, drafts in ((8080, True), (8081, False)):
-            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-            vars(server).update(owner="llamacpp", samples=samples, totals=Counter(), lock=threading.Lock())
-            vars(server).update(drafts=drafts, worse=False, others=0, depth=3)
-            threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-            stack.callback(server.shutdown)
-            measuring = measuring.replace(f"localhost:{port}", f"127.0.0.1:{server.server_port}")
-        follow("bash", measuring)
-    measured = tiny.read(next(Path("runs").glob("*-engine-*/report.json")))
-    assert measured["accept_length"] == tiny.read("runs/support/report.json")["accept_length"]
+    assert tiny.read("served/report.json")["command"] in Path("served/README.md").read_text()
 
 
 def test_every_link_leads_to_a_page_and_a_heading():

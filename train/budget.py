@@ -113,7 +113,7 @@ class Budget:
     def test_prompts(self) -> int:
         """Return how many test prompts fit in the time that is left, within half of the planned number either way."""
         sizes = self.sizes
-        if self.config.serve.launch or "eval.limit" in self.config.given:
+        if self.config.serve.launch:
             return sizes.test
         share = min(1.5, max(0.5, self.left() / max(sizes.test_seconds, 1e-9)))
         return max(min(sizes.test, 4), round(share * sizes.test))

@@ -66,7 +66,9 @@ class Job(TrainingInputs):
     def test_prompts(self) -> Sequence[Conversation]:
         """Return the test prompts, or as many as `run.minutes` has time for, spread evenly over them."""
         prompts = self.data.splits.test
-        count = min(len(prompts), self.budget.test_prompts()) if self.budget.is_sized else len(prompts)
+        if not self.budget.is_sized or "eval.limit" in self.config.given:
+            return prompts
+        count = min(len(prompts), self.budget.test_prompts())
         return [prompts[index * len(prompts) // count] for index in range(count)]
 
     def training_settings(self) -> TrainConfig:
@@ -93,7 +95,7 @@ class Job(TrainingInputs):
     def on_reply(self, document: Document, is_last: bool) -> None:
         copies = 1 if self.config.replies.source == "server" else ranks.replicas()  # The others write as many.
         if (metrics := self._replies.add(document, copies, is_last)) and hasattr(self, "tracker"):
-            self.tracker.log(0, metrics | {"replies/prompts": self.data.summary["used"]["training"]})
+            self.tracker.show_progress(metrics | {"replies/prompts": self.data.summary["used"]["training"]})
 
     def record_data(self, data: Data) -> None:
         """Write data.json and log its counts. Refuse prompts other than those that the run began with."""

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
 from conf.entry import run_command
-from conf.schema import Config
+from conf.schema import Config, ServeConfig
 from distill import Document, pieces, printable, require
 from distill.job import ranks
 from train.data.corpus import NOTHING_TO_LEARN
@@ -35,11 +36,12 @@ def _shortened(text: str) -> str:
 
 def prepare(config: Config) -> None:
     """Read the prompts, fill the caches unless this is a dry run, and show a few training documents."""
-    with Job(config) as job:
+    serve = ServeConfig(engine=config.serve.engine)  # Preparing needs no engine on this node.
+    with Job(replace(config, serve=serve)) as job:
         job.open_folder(job.read_data())
         training = job.data.splits.training
         if not config.dry_run:
-            shown: Iterable[Document] = job.corpus(training, job.data.splits.held_out).documents
+            shown: Iterable[Document] = job.training_corpus().documents
         elif config.replies.source == "logged":
             turns = (turn for conversation in training for turn in job.renderer.turns(conversation, logged=True))
             shown = list(itertools.islice(job.logged_documents(turns), 3))

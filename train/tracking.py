@@ -57,6 +57,11 @@ class Tracker:
                 file.write(json.dumps({"step": step} | metrics) + "\n")
             self._wandb.log({"step": step} | metrics)
 
+    def show_progress(self, metrics: dict[str, float]) -> None:
+        """Send metrics to W&B alone, since the record begins with the first step."""
+        if ranks.is_main():
+            self._wandb.log(metrics)
+
     def conclude(self, step: int, report: dict[str, Any]) -> None:
         speedup = report["speedup"]
         metrics = {f"test/{key}": report[key] for key in ("accept_length", "depth")}

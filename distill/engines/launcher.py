@@ -50,6 +50,7 @@ class Launcher(ABC):
     """Writes the commands with which `serve.launch` starts one engine."""
 
     program: ClassVar[str]  # Its name on PATH.
+    parts: ClassVar[tuple[str, ...]] = ()  # Globs, from the program's folder, of other files that an upgrade changes.
     model_flag: ClassVar[str]
     own_flags: ClassVar[tuple[str, ...]]  # Flags that the user may not pass, since the measurement depends on them.
     dtypes: ClassVar[tuple[str | None, ...]] = (None,)  # For a draft, the most promising first.

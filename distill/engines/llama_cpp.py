@@ -54,16 +54,17 @@ class LlamaCppServer(Server):
 
 class LlamaCppLauncher(Launcher):
     program, model_flag = "llama-server", "-m"
+    parts = "lib*.so*", "../lib/libggml*", "../lib/libllama*"
     own_flags = (
-        *("-m", "--model", "-md", "--model-draft", "--spec-draft-model", "-hfd", "--spec-default", "--spec-type"),
-        *("--spec-draft-n-max", "--spec-draft-p-min"),
+        *("-m", "--model", "-md", "--model-draft", "--spec-draft-model", "-hfd", "--spec-draft-hf", "--spec-default"),
+        *("--spec-type", "--spec-draft-n-max", "--spec-draft-p-min"),
     )
     dtypes, cuts_chains, adds_lookup = ("q8_0", "bf16", "q4_0"), True, True
 
     def usual_flags(self, workload: Workload) -> Flags:
-        flags: Flags = {("--metrics",): []}
+        flags: Flags = {("--metrics",): [], ("--parallel", "-np"): [str(workload.concurrency)]}
         # With a cache per slot, it splits a batch whose requests verify different numbers of tokens.
-        flags["--parallel", "-np"] = [str(workload.concurrency), "--kv-unified"]
+        flags["--kv-unified", "-kvu", "--no-kv-unified", "-no-kvu"] = []
         if (needed := workload.concurrency * workload.longest) > workload.target.context_length:
             flags["--ctx-size", "-c"] = [str(needed)]  # All slots share it.
         return flags

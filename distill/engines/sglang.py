@@ -39,6 +39,7 @@ class SglangServer(Server):
 
 class SglangLauncher(Launcher):
     program, model_flag = "sglang", "--model-path"
+    parts = ("../lib/python*/*-packages/sglang*.dist-info/RECORD",)
     own_flags = (
         *("--model", "--model-path", "--speculative-algorithm", "--speculative-draft-model-path"),
         *("--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"),

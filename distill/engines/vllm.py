@@ -53,6 +53,7 @@ class VllmServer(Server):
 
 class VllmLauncher(Launcher):
     program, model_flag = "vllm", "--model"
+    parts = ("../lib/python*/*-packages/vllm*.dist-info/RECORD",)
     own_flags = "--model", "--speculative-config", "-sc", "--disable-log-stats"
     dtypes = None, "fp8"
 

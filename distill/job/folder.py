@@ -18,6 +18,7 @@ _DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
     *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
     *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
+    *("budget.json", "engine/server.log"),
 )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distill import printable, write_text
+from distill import printable, require, write_text
 from distill.drafters import Traits
 from distill.engines import engines
 from distill.engines.base import Deployment
@@ -16,7 +16,14 @@ from eval.report.caveats import target_warnings
 from eval.verdict import explain_verdict
 
 CARD = "README.md"
+_TAGS = "tags: [speculative-decoding, draftsmith, "
 _UNMEASURED = "Nothing yet. Run `draftsmith eval`, and name its folder in `export.report` when you export."
+
+
+def require_no_other_readme(folder: Path) -> None:
+    path = folder / CARD
+    is_free = not path.exists() or _TAGS in path.read_text(errors="replace")
+    require(is_free, f"{path} is not a model card of ours, and would be overwritten. Choose another run.dir.")
 
 
 def write_card(
@@ -38,7 +45,7 @@ def write_card(
     lines = [
         "---",
         *([] if local.is_dir() else [f"base_model: {target.name}"]),
-        f"tags: [speculative-decoding, draftsmith, {draft.family}]",
+        f"{_TAGS}{draft.family}]",
         "---",
         f"# A draft for {_code(target.name)}",
         f"\nThis {draft.family} draft proposes tokens for speculative decoding. The output stays that of the model.",

@@ -47,7 +47,7 @@ def print_tables(tables: Iterable[words.Table], lines: Iterable[str]) -> None:
 def print_report(report: dict[str, Any], folder: Path) -> None:
     tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
     lines = [*words.notes(report), *(f"Warning: {warning}" for warning in words.warnings(report))]
-    if len(report.get("ranking", ())) > 1:
+    if len(served.ranking(report) if "loop" in report else report.get("ranking", ())) > 1:
         name = report.get("names", {}).get(report["draft"])
         lines.append(f"Winner: {name}, in {report['draft']}" if name else f"Winner: {report['draft']}")
     lines += [f"{levels}: {command}" for levels, command in (served.commands(report) if "loop" in report else ())]

@@ -37,6 +37,13 @@ def _warnings(loop: dict[str, Any], rows: list[dict[str, Any]]) -> Iterator[str]
         yield f"The engine's accept length is {best['accept_length']:.2f}, and that of our loop {ours:.2f}. {fix}"
 
 
+def ranking(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return each draft's best setting in the tuning at the highest concurrency, the fastest first."""
+    rows = sorted(report["tuning"][-1]["timed"], key=lambda row: (-(row["speedup"] or 0), -(row["predicted"] or 0)))
+    best = {row["draft"]: row for row in reversed(rows)}
+    return [row for row in rows if best[row["draft"]] is row]
+
+
 def tables(report: dict[str, Any]) -> Iterator[Table]:
     engine, rows = report["engine"], report["concurrency"]
     columns = ["Concurrency", "Setting", "Accept length", "Speedup", "Tokens/s (plain)", "ms a token (plain)"]
@@ -57,11 +64,18 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
     yield Table(f"The chosen settings in {engine}, on the test prompts", columns, chosen)
     if unused := [cells(str(r["concurrency"]), r["best_draft"], r["baseline"]) for r in rows if not r["depth"]]:
         yield Table("The draft at its best, where the tuning chose none", columns, unused)
-    timed = sorted(report["tuning"][-1]["timed"], key=lambda row: -row["speedup"])
-    if len(best := {row["draft"]: row for row in reversed(timed)}) > 1:
-        names, ranked = report.get("names", {}), [row for row in timed if best[row["draft"]] is row]
-        cell = [[names.get(r["draft"], r["draft"]), describe_speculation(r), f"{r['speedup']:.2f}x"] for r in ranked]
-        yield Table(f"Ranking in {engine}, on the prompts of the tuning", ["Draft", "Setting", "Speedup"], cell)
+    if len(ranked := ranking(report)) > 1:
+        names, keys = report.get("names", {}), ("predicted", "speedup")
+        lines = [
+            [
+                names.get(r["draft"], r["draft"]),
+                describe_speculation(r),
+                *(f"{r[k]:.2f}x" if r[k] else "" for k in keys),
+            ]
+            for r in ranked
+        ]
+        title = f"Ranking in {engine}, on the tuning's prompts. Of drafts that cost the same, only the best is timed"
+        yield Table(title, ["Draft", "Setting", "Predicted", "Timed"], lines)
     rivals = [(role, report[role]) for role in ("lookup", "sibling", "incumbent") if report.get(role)]
     if rivals:
         others = [[*cells(role, row, rows[-1]["baseline"])[:4], ratio(row["against_winner"])] for role, row in rivals]
@@ -72,6 +86,8 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
 def notes(report: dict[str, Any]) -> Iterator[str]:
     rows, stop = report["concurrency"], report["stops_paying"]
     yield f"The engine served {rows[-1]['requests']} requests at the highest concurrency, prefill and HTTP included."
+    if rows[-1]["requests"] > report["conversations"]:
+        yield "Prompts repeat within a wave. With that many test prompts, the load would be more like real traffic."
     if not report["sampling"]["temperature"] and rows[-1]["depth"]:
         same = f"{rows[-1]['same_outputs']} of those outputs equal the plain server's."
         yield same + " An engine's rounding depends on its batch." * (rows[-1]["same_outputs"] < rows[-1]["requests"])

@@ -57,7 +57,7 @@ def slices(report: dict[str, Any]) -> Iterator[Table]:
     for kind, rows in report.get("slices", {}).items():
         free = all(row.get("lookup") for row in rows)
         columns = [kind.capitalize(), "Prompts", "Accept length", "Speedup", *["Lookup's"] * free, ""]
-        table = Table(f"By {kind}", columns, [])
+        table = Table(f"By {kind}{_ours(report)}", columns, [])
         for row in rows:
             lookup = [f"{row['lookup']['speedup']['value']:.2f}x"] if free else []
             figures = str(row["prompts"]), f"{row['accept_length']:.2f}", ratio(row["speedup"])
@@ -65,7 +65,13 @@ def slices(report: dict[str, Any]) -> Iterator[Table]:
         yield table
     if rows := report.get("rounds_by_context"):
         cells = [[row["name"], str(row["rounds"]), f"{row['accept_length']:.2f}"] for row in rows]
-        yield Table("By each round's context, the reply so far included", ["Context", "Rounds", "Accept length"], cells)
+        title = f"By each round's context{_ours(report)}, the reply so far included"
+        yield Table(title, ["Context", "Rounds", "Accept length"], cells)
+
+
+def _ours(report: dict[str, Any]) -> str:
+    """Mark a figure of our own loop, in a report whose headline is an engine's."""
+    return " in our own loop" * ("loop" in report)
 
 
 def _slower(row: dict[str, Any]) -> str:
@@ -77,13 +83,14 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     tested = f"{prompts} test prompts" if rows == prompts else f"{prompts} turns of {rows} test prompts"
     sampling = ", ".join(f"{key} {value:g}" for key, value in report["sampling"].items())
     sampling = sampling if report["sampling"]["temperature"] else "greedy"
-    yield f"{tested}, {sampling}, prefill included, on {runtime['device']} in {runtime['precision']}."
+    precision = "" if "loop" in report else f" in {runtime['precision']}"  # An engine has its own.
+    yield f"{tested}, {sampling}, prefill included, on {runtime['device']}{precision}."
     if report.get("draft_identity") and not report["trained_for"]:
         yield "The draft does not say what it was trained for, so that is not checked."
     if report.get("alone") and not report["with_lookup"]["calibrated"]:
         yield "The draft carries no calibration for lookup, so the pair starts from default weights."
     if report["identical_outputs"] is not None:
-        yield f"{report['identical_outputs']} of {report['prompts']} outputs equal plain decoding's."
+        yield f"{report['identical_outputs']} of {report['prompts']} outputs equal plain decoding's{_ours(report)}."
     if differences := (report.get("losslessness") or {}).get("differences"):
         first, gap = differences[0], max(difference["logit_gap"] for difference in differences)
         gaps = f"the two logits are {first['logit_gap']:.3g} apart. The largest such gap is {gap:.3g}."
@@ -91,7 +98,7 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     if (loops := report.get("loops")) and loops["count"]:
         rest = loops["without"]
         without = f" Without them: accept length {rest['accept_length']:.2f}, {ratio(rest['speedup'])}." if rest else ""
-        yield f"{loops['share']:.0%} of the replies loop, which flatters a draft.{without}"
+        yield f"{loops['share']:.0%} of the replies loop{_ours(report)}, which flatters a draft.{without}"
     if len(report["test"]) > 1:
         yield "The winner was chosen on these same prompts, which flatters its speedup a little."
     yield from served.notes(report) if "loop" in report else ()
@@ -102,7 +109,7 @@ def warnings(report: dict[str, Any]) -> Iterator[str]:
     for kind, rows in report.get("slices", {}).items():
         for word in ("slower", "maybe slower") if len(rows) > 1 else ():
             if names := [f"{row['name']} ({row['speedup']['value']:.2f}x)" for row in rows if _slower(row) == word]:
-                yield f"{word.capitalize()} than plain decoding, by {kind}: {', '.join(names)}."
+                yield f"{word.capitalize()} than plain decoding{_ours(report)}, by {kind}: {', '.join(names)}."
     if (alone := report.get("alone")) and alone["speedup"]["value"] < 1:
         yield f"Without lookup, as engines serve it, the draft is slower than none: {ratio(alone['speedup'])}."
     if (lookup := report.get("lookup")) and lookup["against_winner"]["value"] > 1:

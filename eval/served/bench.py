@@ -50,7 +50,7 @@ class EngineBench:
 
     def __init__(self, commands: Commands, sampling: Sampling, seed: int, client: ServerConfig, hardware: str) -> None:
         self.commands, self.sampling, self.seed, self.hardware = commands, sampling, seed, hardware
-        self._client = replace(client, model=None, retries=0)  # A retry would spoil the timing.
+        self._client = replace(client, retries=0)  # A retry would spoil the timing.
         self._held, self._warm, self._has_reused = ExitStack(), set[int](), False
         self._current: tuple[Setting, Process, Server] | None = None
 
@@ -91,11 +91,14 @@ class EngineBench:
             if setting in trials[index].settings
         ]
         results: list[Results] = [{setting: [] for setting in trial.settings} for trial in trials]
+        # A result is reused only beside the same others, or the two sides would come from different days.
+        names = [f"{label} {digest(list(map(self._identity, trial.settings)))}" for trial in trials]
         failed = set()
         for setting, index, turn in progress(f"{label} in {self.commands.engine.title}", order):
             try:
                 if setting not in failed:
-                    results[index][setting].append(self.serve(setting, trials[index].turns[turn], f"{label} {turn}"))
+                    waves = self.serve(setting, trials[index].turns[turn], f"{names[index]} {turn}")
+                    results[index][setting].append(waves)
             except EngineFailed as error:
                 if not optional or setting == PLAIN:
                     raise
@@ -114,6 +117,8 @@ class EngineBench:
                     replace(server, max_new_tokens=x.tokens, cache_name=salt if x.cached else None) for x in loads
                 )
                 waves = [sender.serve(x.prompts, x.concurrency) for sender, x in zip(senders, loads, strict=True)]
+            is_fair = setting.draft or not any(wave.counters.proposed for wave in waves)
+            require(is_fair, "The server with no draft speculates. Turn that off in serve.args or its environment.")
             return [asdict(wave) | {"prompts": None} for wave in waves]
 
         stored = zip(loads, self._stored(setting, [name, loads], send), strict=True)
@@ -125,9 +130,12 @@ class EngineBench:
             server.serve(short, load.concurrency)
             self._warm.add(load.concurrency)
 
+    def _identity(self, setting: Setting) -> tuple[list[str], str | None]:
+        return self.commands.of(setting), setting.draft and fingerprint_of(setting.draft)
+
     def _stored(self, setting: Setting, inputs: Any, measure: Callable[[], Any]) -> Any:
-        conditions = self.commands.key, self.hardware, asdict(self.sampling), self.seed, self.commands.of(setting)
-        key = digest([conditions, setting.draft and fingerprint_of(setting.draft), inputs])
+        conditions = self.commands.key, self.hardware, asdict(self.sampling), self.seed
+        key = digest([conditions, self._identity(setting), inputs])
         path = self.commands.folder / "measurements" / f"{key}.json"
         with suppress(UserError, KeyError):  # A damaged one is measured again.
             result = read_json(path, FORMAT_VERSION)["result"]
@@ -148,7 +156,9 @@ class EngineBench:
                 started = running(commands.of(setting), commands.folder / "server.log", commands.serve.start_minutes)
                 process, kind = self._held.enter_context(started), commands.engine.server
                 assert kind
-                server = kind(Client(process.url, self._client), self.sampling, _WARM_UP_TOKENS, self.seed)
+                listed = Client(process.url, self._client).models()  # Aliases and adapters follow the model.
+                client = Client(process.url, replace(self._client, model=listed[0].get("id") if listed else None))
+                server = kind(client, self.sampling, _WARM_UP_TOKENS, self.seed)
                 self._current = setting, process, server
             try:
                 yield self._current[2]

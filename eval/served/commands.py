@@ -1,7 +1,8 @@
 """Builds the command of each server that a job starts, and exports the files that it loads."""
 
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class Setting(NamedTuple):
 
 
 PLAIN = Setting()
+_EXPORTED = re.compile(r"draft-(untrained|[0-9a-f]{10}(-\w+\.gguf)?)")
 
 
 @dataclass
@@ -44,12 +46,10 @@ class Commands:
         self.engine: Engine = engines()[str(self.serve.engine)]
         launcher: Any = self.engine.launcher
         self.launcher: Launcher = launcher
-        self.program, self.flags = launcher.find_program(self.serve.command), launcher.users_flags(self.serve.args)
+        self.flags = launcher.users_flags(self.serve.args)
         self.folder, self.needs_gguf = self.folder.absolute(), "native" not in self.engine.formats
         self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.launcher.dtypes
-        if self.needs_gguf and self.serve.model:
-            require(self._local.is_file(), f"serve.model is {self.serve.model}. {self.engine.name} needs a GGUF file.")
-        elif self.needs_gguf:
+        if self.needs_gguf and not self.serve.model:
             from distill.formats.gguf_file import require_writable  # Only this format needs the gguf package.
 
             try:
@@ -57,23 +57,36 @@ class Commands:
             except UserError as error:
                 raise UserError(f"{error} Pass its file as serve.model.") from None
 
+    @cached_property
+    def program(self) -> list[str]:
+        return self.launcher.find_program(self.serve.command)
+
     @property
     def _local(self) -> Path:
         return Path(self.serve.model or self.target.name).expanduser().absolute()
 
     @cached_property
     def key(self) -> str:
-        """Hash the engine and what it serves. Large files count by their size and time, so that this is quick."""
-        paths = [Path(self.program[0]), *([self._local, *sorted(self._local.glob("*"))] if self.serve.model else [])]
+        """Find the engine and what it serves, and hash them. Files count by their size and time, which is quick."""
+        if self.needs_gguf and self.serve.model:
+            require(self._local.is_file(), f"serve.model is {self.serve.model}. {self.engine.name} needs a GGUF file.")
+        program = Path(self.program[0])
+        paths = [program, *(path for pattern in self.launcher.parts for path in sorted(program.parent.glob(pattern)))]
+        paths += [self._local, *sorted(self._local.glob("*"))] if self.serve.model else []
         files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
         served = self.serve.model, self.target.fingerprint, self.dtype
         return digest([self.engine.name, self.program, self.flags, served, files, self.serve.concurrency])
 
     def prepare_for(self, drafts: Iterable[Traits], longest: int) -> None:
         """Size the servers for these drafts, and for texts of up to `longest` tokens."""
-        short = min(filter(None, (Deployment(each, self.target, "", 1).short_context for each in drafts)), default=None)
         serves_target = not (self.serve.model or self.target.base)
-        self.workload = Workload(self.target, max(self.serve.concurrency), longest, short, serves_target)
+        self.workload = Workload(self.target, max(self.serve.concurrency), longest, None, serves_target)
+        self.workload = self._workload_with(drafts)
+
+    def _workload_with(self, drafts: Iterable[Traits]) -> Workload:
+        own = (Deployment(draft, self.target, "", 1).short_context for draft in drafts)
+        shortest = min(filter(None, (self.workload.short_context, *own)), default=None)
+        return replace(self.workload, short_context=shortest)
 
     def traits(self, draft: str) -> Traits:
         return saved_traits(draft, self.target)
@@ -84,12 +97,12 @@ class Commands:
 
     def of(self, setting: Setting) -> list[str]:
         """Return the command of a server with this setting, without its address."""
-        plain = self.launcher.command(self.program, self._model, self.workload, self.flags)
-        draft, speculation = setting
-        if draft is None:
-            return plain
-        traits, place = (None, "") if draft == LOOKUP else (self.traits(draft), self._draft(draft, speculation.dtype))
-        return plain + self.launcher.draft_flags(traits, place, speculation, self.folder)
+        (draft, speculation), traits, place = setting, None, ""
+        if draft and draft != LOOKUP:
+            traits, place = self.traits(draft), self._draft(draft, speculation.dtype)
+        workload = self._workload_with([traits] if traits else [])
+        plain = self.launcher.command(self.program, self._model, workload, self.flags)
+        return plain + (self.launcher.draft_flags(traits, place, speculation, self.folder) if draft else [])
 
     @staticmethod
     def place_of(draft: str) -> str:
@@ -101,7 +114,7 @@ class Commands:
         """Delete the exported drafts that none of these commands names."""
         named = " ".join(commands)
         for path in self.folder.glob("draft-*"):
-            if path.name not in named:
+            if _EXPORTED.fullmatch(path.name) and path.name not in named:
                 remove(path)
 
     @cached_property

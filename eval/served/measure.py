@@ -4,14 +4,12 @@ import itertools
 import math
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from distill import Prompt, log
-from distill.drafters import LOOKUP
+from distill import Prompt
 from distill.engines.launcher import Speculation
-from distill.engines.process import EngineFailed
 from distill.engines.server import Wave
 from eval.served.bench import EngineBench, Load, Trial
 from eval.served.commands import PLAIN, Setting
@@ -21,16 +19,19 @@ from eval.stats import Estimate, paired_ratio
 
 
 def waves_of(prompts: Sequence[Prompt], concurrency: int, least: int = 4) -> list[list[Prompt]]:
-    """Split prompts into waves of twice the concurrency, to run mostly at full load. Prompts repeat to fill them."""
+    """Split prompts into waves of twice the concurrency, to run mostly at full load.
+
+    Prompts repeat to fill a wave, but no two waves share one, so that an interval over waves covers their choice.
+    """
     size = 1 if concurrency == 1 else 2 * concurrency
-    count = len(prompts) if concurrency == 1 else max(least, math.ceil(len(prompts) / size))
-    requests = repeated(prompts, count * size)
-    return [requests[first : first + size] for first in range(0, len(requests), size)]
+    count = min(len(prompts), max(least, math.ceil(len(prompts) / size)))
+    return [repeated(prompts[first::count], size) for first in range(count)]
 
 
 def measure_tuned(
     bench: EngineBench,
     tuned: Mapping[int, Tuned],
+    chosen: Mapping[int, Setting],
     rivals: Mapping[str, Setting],
     prompts: Sequence[Prompt],
     tokens: int,
@@ -39,7 +40,7 @@ def measure_tuned(
 
     Where the tuning chose no draft, the draft's best setting is measured all the same, to show what it would cost.
     """
-    chosen, top = _chosen(bench, tuned, prompts), max(tuned)
+    top = max(tuned)
     compared = {
         n: [PLAIN, chosen[n], each.setting, *(rivals.values() if n == top else ())] for n, each in tuned.items()
     }
@@ -59,24 +60,6 @@ def measure_tuned(
         for name, setting in rivals.items() if level == top else ():
             found[name] = figures[setting] | {"against_winner": asdict(_ratio(waves[best], waves[setting]))}
     return found | {"concurrency": rows}
-
-
-def _chosen(bench: EngineBench, tuned: Mapping[int, Tuned], prompts: Sequence[Prompt]) -> dict[int, Setting]:
-    """Return the setting to serve at each concurrency: one for all, if the engine can choose a depth by batch size."""
-    chosen = {level: each.setting if each.pays else PLAIN for level, each in tuned.items()}
-    depths, commands = {level: setting.speculation.depth for level, setting in chosen.items()}, bench.commands
-    draft = str(tuned[max(tuned)].setting.draft)
-    if len(set(depths.values())) == 1 or draft == LOOKUP or not commands.launcher.schedules(commands.traits(draft)):
-        return chosen
-    schedule = tuple((lower + 1, level, depths[level]) for lower, level in itertools.pairwise([0, *depths]))
-    options = chosen[max(level for level in depths if depths[level])].speculation
-    joint = Setting(draft, replace(options, depth=max(depths.values()), schedule=schedule))
-    try:
-        bench.serve(joint, [Load(prompts[:1], 1, 2)], "schedule")
-    except EngineFailed as error:
-        log.warning("Warning: the engine takes no depth per batch size, so each concurrency gets a command. %s", error)
-        return chosen
-    return dict.fromkeys(tuned, joint)
 
 
 def _figures(bench: EngineBench, setting: Setting, level: int, served: Mapping[Setting, list[Wave]]) -> dict[str, Any]:

@@ -67,10 +67,12 @@ def replay(target: Target, name: str, documents: Sequence[Document], depth: int)
         batch, hits, confidences = Batch.pack([document], target.runtime.device), [], []
         taps = corpus_of(target, [document], draft.feature_layers).features([document]).taps
         with target.runtime.autocast(training=False):
-            states, (chains, _) = draft.unroll(batch, taps, depth).states, batch.chain(depth)
-            for part, chain in zip(states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
+            unroll, (chains, _) = draft.unroll(batch, taps, depth), batch.chain(depth)
+            for part, chain in zip(unroll.states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
                 best = draft.logits(part, batch.tokens[chain]).float().topk(min(_CANDIDATES, len(draft.vocabulary)))
                 hits += (draft.vocabulary[best.indices[..., 0]] == batch.labels[chain]).tolist()
                 confidences += best.values.softmax(-1)[..., 0].tolist()
+        if unroll.confidence is not None:  # The engine then cuts by the draft's own estimate.
+            confidences = unroll.confidence.sigmoid().tolist()
         replays.append(Replay(document, hits, confidences))
     return replays

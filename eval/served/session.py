@@ -5,7 +5,6 @@ needs their devices, and rank 0 drives the engine.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,11 +46,8 @@ class Session:
         # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
         is_chosen = "eval.depths" in config.given
         self.depths = config.eval.depths if is_chosen else list(range(1, max(config.eval.depths) + 1))
-
-    @cached_property
-    def key(self) -> str:
-        """Hash what the tuning depends on, besides the drafts and the prompts."""
-        return f"{self.commands.key} {self.depths}"
+        # What the tuning depends on, besides the drafts and the prompts. Only rank 0's node needs the engine.
+        self.key = ranks.on_main(lambda: f"{self.commands.key} {self.depths}")
 
     def require_servable(self, drafts: Iterable[str]) -> None:
         for draft in drafts:
@@ -120,12 +116,13 @@ class Session:
                     if role == INCUMBENT:
                         raise
                     log.warning("Warning: %s is not compared. %s", name, error)
-            found = measure_tuned(bench, tuned, settings, test, self.inputs.config.eval.max_new_tokens)
+            chosen = self._tuner(bench, tuning).to_serve(tuned)
+            found = measure_tuned(bench, tuned, chosen, settings, test, self.inputs.config.eval.max_new_tokens)
             rows = [*found["concurrency"], *(row["best_draft"] for row in found["concurrency"])]
             self.commands.remove_unused(row["command"] for row in (*rows, *map(found.__getitem__, settings)))
             return found | {"engine": self.commands.engine.name, "tuning": records(tuned)}
 
-        return self._in_engine([str(tuned[top].setting.draft), *rivals.values()], [*tuning, *test], work)
+        return self._in_engine([str(tuned[top].setting.draft)], [*tuning, *test], work)
 
     def _tuner(self, bench: EngineBench, prompts: Sequence[Prompt]) -> Tuner:
         config = self.inputs.config

@@ -7,9 +7,10 @@ options that a replay cannot judge, then serve real requests beside the server w
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from statistics import fmean
 from typing import Any
 
-from distill import Prompt, digest, require
+from distill import Prompt, digest, log, require
 from distill.drafters import LOOKUP, open_draft
 from distill.engines.launcher import Speculation
 from distill.engines.server import Wave
@@ -21,7 +22,7 @@ from eval.served.replay import Replay
 MARGIN = 1.03  # A smaller gain on a few prompts may well be none.
 _CUTS, _MATCHES = (0.3, 0.5, 0.7), (3, 5)
 _HOPELESS = 0.75  # Below this predicted speedup, no other option is tried.
-_TOKENS = 96  # The most in a timed reply.
+_TOKENS = 96  # A timed reply is cut to this, or to a prompt's length, so that the prefill does not outweigh it.
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Tuned:
 
     setting: Setting
     speedup: float  # On the prompts of the tuning.
-    timed: list[dict[str, Any]]  # Every setting that served them.
+    timed: list[dict[str, Any]]  # Every setting that served them, and the best of each draft that was only replayed.
 
     @property
     def pays(self) -> bool:
@@ -76,7 +77,26 @@ class Tuner:
         rates = {setting: _rate(turns) for setting, turns in results[max(levels)].items() if setting.draft}
         require(rates, f"{self.bench.commands.engine.name} failed with every setting; the warnings above say why.")
         winner = str(max(rates, key=rates.__getitem__).draft)
-        return {level: self._best(winner, results[level], predicted.get((winner, level), {})) for level in levels}
+        by_level = {level: {s: x for draft in shapes for s, x in predicted[draft, level].items()} for level in levels}
+        return {level: self._best(winner, results[level], by_level[level]) for level in levels}
+
+    def to_serve(self, tuned: Mapping[int, Tuned]) -> dict[int, Setting]:
+        """Return the setting for each concurrency: one with a depth per batch size, if that is as fast at each."""
+        chosen = {level: each.setting if each.pays else PLAIN for level, each in tuned.items()}
+        depths, commands = {level: setting.speculation.depth for level, setting in chosen.items()}, self.bench.commands
+        draft = str(tuned[max(tuned)].setting.draft)
+        if len(set(depths.values())) == 1 or draft == LOOKUP or not commands.launcher.schedules(commands.traits(draft)):
+            return chosen
+        schedule = tuple((lower + 1, level, depths[level]) for lower, level in itertools.pairwise([0, *depths]))
+        options = chosen[max(level for level in depths if depths[level])].speculation
+        joint = Setting(draft, replace(options, depth=max(depths.values()), schedule=schedule))
+        trials = [Trial([own, joint], self._turns(level)) for level, own in chosen.items()]
+        results = zip(chosen.values(), self.bench.run("Trying a depth per batch size", trials, True), strict=True)
+        gains = (_rate(each[joint]) / _rate(each[own]) if {joint, own} <= each.keys() else 0 for own, each in results)
+        if min(gains) >= 1 / MARGIN:
+            return dict.fromkeys(tuned, joint)
+        log.info("A depth per batch size fails or is slower, so each concurrency gets a command of its own.")
+        return chosen
 
     def _predicted(self, draft: str, replays: Sequence[Replay], costs: EngineCosts) -> dict[Setting, float]:
         commands = self.bench.commands
@@ -89,15 +109,15 @@ class Tuner:
     def _shortlist(self, predicted: Mapping[Setting, float]) -> list[Setting]:
         """List the settings worth timing: the best of all with each option, and the best simpler and unlike ones."""
         ranked = sorted(predicted, key=lambda setting: -predicted[setting])  # In a tie, the simpler comes first.
+        chains = [each for each in ranked if not (each.speculation.min_confidence or each.speculation.lookup)]
         best = ranked[0]
         if predicted[best] < _HOPELESS:
-            return [best]
-        chains = [each for each in ranked if not (each.speculation.min_confidence or each.speculation.lookup)]
+            return list(dict.fromkeys([best, chains[0]]))  # An engine can refuse to cut some drafts' chains.
         unlike = [each for each in chains if abs(each.speculation.depth - chains[0].speculation.depth) > 1]
-        others = [chains[0], next(each for each in ranked if not each.speculation.lookup), *unlike[:1]]
+        others = [next(each for each in ranked if not each.speculation.lookup), *unlike[:1]]
         close = [each for each in others if predicted[each] > 0.85 * predicted[best]]
         options = [_changed(best, change) for group in self._options(str(best.draft)) for change in group]
-        return list(dict.fromkeys([best, *close, *options]))
+        return list(dict.fromkeys([best, chains[0], *close, *options]))
 
     def _options(self, draft: str) -> list[list[dict[str, Any]]]:
         """Return groups of changes to a setting. Those of one group exclude each other."""
@@ -110,7 +130,8 @@ class Tuner:
         return [Setting(LOOKUP, Speculation(depth, lookup=min(match, depth))) for depth, match in sorted(shapes)]
 
     def _turns(self, level: int) -> list[list[Load]]:
-        size, tokens = max(level, len(self.prompts) // 4), min(_TOKENS, self.max_new_tokens)
+        size = max(level, len(self.prompts) // 4)
+        tokens = min(self.max_new_tokens, max(_TOKENS, round(fmean(map(len, self.prompts)))))
         prompts = repeated(self.prompts, size * max(2, min(4, len(self.prompts) // size)))
         return [[Load(prompts[first : first + size], level, tokens)] for first in range(0, len(prompts), size)]
 
@@ -125,10 +146,12 @@ class Tuner:
             gains = [speedups.get(_changed(base, change), 0) / speedups[base] for change in group]
             if max(gains, default=0) >= MARGIN:
                 chosen, speedup = _changed(chosen, group[gains.index(max(gains))]), speedup * max(gains)
+        replayed = {each.draft: each for each in sorted(predicted, key=predicted.__getitem__)}
+        untimed = [each for name, each in replayed.items() if all(name != other.draft for other in speedups)]
         timed = [
             {"draft": each.draft, "depth": each.speculation.depth, "speculation": asdict(each.speculation)}
-            | {"predicted": predicted.get(each), "speedup": value}
-            for each, value in speedups.items()
+            | {"predicted": predicted.get(each), "speedup": speedups.get(each)}
+            for each in (*speedups, *untimed)
         ]
         return Tuned(chosen, speedup, timed)
 

@@ -1,5 +1,7 @@
 """LLAMA_SERVER names conda-forge's llama-server, and LLAMA_SERVER_HEADS one that knows every family."""
 
+import shlex
+
 import pytest
 
 from conf.schema import ServerConfig
@@ -128,3 +130,19 @@ def test_replies_fetched_from_it_are_the_targets_own(tmp_path, command, api):
     replies = [{key: store[key].tolist() for key in store._shards} for store in (local, fetched)]
     assert replies[0] == replies[1]
     assert {reply[-1] == tiny.STOP for reply in replies[1].values()} == {True, False}
+
+
+@pytest.mark.parametrize("family", ["eagle3", "dspark", "lm"])
+def test_a_job_launches_it_and_the_cards_command_serves(runs, tmp_path, family):
+    engine = "serve.engine=llama.cpp", f"serve.command={tool('LLAMA_SERVER_HEADS')}", "serve.args=--offline -t 1"
+    sizes = "serve.concurrency=[1,2]", "eval.depths=[3]", f"run.dir={tmp_path}"
+    served.draftsmith("eval", f"draft={runs[family]}", "serve.launch=true", *engine, *sizes)
+    report = tiny.read(tmp_path / "report.json")
+    rows = [row for level in report["tuning"] for row in level["timed"]]
+    assert {row["speculation"]["dtype"] for row in rows} >= {"q8_0"}
+    assert report["lookup"]["accept_length"] >= 1
+    best = report["concurrency"][0]["best_draft"]
+    with serving(shlex.split(best["command"])) as url:
+        again, _ = measured(url, runs[family], tmp_path / "again", "eval.depths=[3]")
+    assert again["accept_length"] == pytest.approx(best["accept_length"], rel=0.1)
+    assert best["accept_length"] > 1.1

@@ -17,10 +17,12 @@ import pytest
 import draftsmith
 from distill import Document
 from distill.engines.launcher import Speculation
-from distill.engines.server import Server
+from distill.engines.server import Counters, Server
 from distill.targets import Target
+from eval.report.served import ranking
 from eval.served import bench
 from eval.served.costs import EngineCosts
+from eval.served.measure import waves_of
 from eval.served.replay import Replay, Round, replay
 from tests import jobs, served, stand_in, tiny
 
@@ -33,9 +35,13 @@ class Engine:
 
     def __init__(self, monkeypatch):
         self.row, self.record, real = 0.05, Path("record.jsonl").absolute(), Server.serve
+        self.follows_schedules = True  # The tests' schedules draft only for one request at a time.
 
         def serve(server, prompts, concurrency=1):
             wave = real(server, prompts, concurrency)
+            is_scheduled = re.search('per_batch_size"|adaptive', " ".join(self.starts[-1]["words"]))
+            if is_scheduled and concurrency > 1 and self.follows_schedules:
+                wave = replace(wave, counters=Counters())
             passes = len(prompts) + wave.rounds
             return replace(wave, seconds=passes / concurrency + self.row * (passes + wave.counters.proposed))
 
@@ -131,6 +137,47 @@ def test_one_command_gets_a_depth_per_batch_size_if_the_engine_takes_it(engine, 
         assert schedule == (None if refused else [[1, 1, 3], [2, 8, 0]])
 
 
+def test_a_depth_per_batch_size_is_not_used_if_it_is_slower(engine, runs):
+    engine.row, engine.follows_schedules = 0.3, False
+    rows = evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]", "serve.concurrency=[1,8]")["concurrency"]
+    assert ["speculative" in row["command"] for row in rows] == [True, False]
+
+
+def test_the_test_can_put_the_tunings_no_in_doubt(engine, runs, monkeypatch):
+    monkeypatch.setattr("eval.served.tune.MARGIN", 100)
+    report = evaluate(runs, *engine.keys(), "eval.depths=[3]")
+    assert (report["depth"], report["verdict"]) == (0, "inconclusive")
+
+
+def test_a_stored_wave_is_not_paired_with_a_fresh_one(engine, runs):
+    evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]")
+    engine.row = 0.2  # The machine has changed.
+    report = evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]", f"eval.incumbent={runs['lm']}")
+    assert report["incumbent"]["against_winner"]["value"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("count", "level", "waves"), [(1, 4, 1), (12, 8, 4), (20, 2, 5), (3, 1, 3)])
+def test_waves_are_full_and_share_no_prompt(count, level, waves):
+    found = waves_of([(n,) for n in range(count)], level)
+    assert [len(wave) for wave in found] == [2 * level if level > 1 else 1] * waves
+    assert sorted(prompt for wave in found for prompt in set(wave)) == [(n,) for n in range(count)]
+
+
+def test_every_named_draft_is_ranked_and_a_users_readme_is_kept(engine, runs, capsys):
+    other = served.with_a_wrong_part(runs["eagle3"], Path("other"), "fc.weight")
+    (other / "best/draftsmith.json").unlink()
+    keys = *engine.keys("vllm"), "eval.depths=[3]", "run.dir=out", "runtime.device=cpu"
+    report = draftsmith.evaluate(f"draft=['{other}','{runs['eagle3']}']", f"eval.path={runs.data}", *keys)
+    assert [(row["draft"], bool(row["speedup"])) for row in ranking(report)] == [
+        (str(runs["eagle3"]), True),
+        ("other", False),
+    ]
+    assert "Winner: " in capsys.readouterr().out
+    Path("out/README.md").write_text("My notes")
+    with pytest.raises(draftsmith.UserError, match="not a model card"):
+        evaluate(runs, *keys)
+
+
 def test_options_are_tried_and_one_that_the_engine_lacks_is_left_out(engine, runs, caplog):
     report = evaluate(runs, *engine.keys("vllm", "--refuse fp8"), "eval.depths=[2]", "sampling.temperature=1")
     tried = {
@@ -159,6 +206,7 @@ def test_rivals_are_tuned_and_measured_in_the_engine(engine, runs, capsys):
         ("--deaf", r"(?s)drafted no token.*may be too old"),
         ("--crash-at 12", r"(?s)does not answer.*out of memory"),
         ("-np 1", "has 1 slots"),
+        ("--spec-ngram-simple-size-m 3", "with no draft speculates"),
     ],
 )
 def test_an_engine_that_cannot_serve_stops_the_job_before_any_reply(engine, training, flags, cause):

@@ -79,7 +79,10 @@ def within(now, then):
     if isinstance(then, str) and then.startswith("---"):
         dtype = re.search(r"sglang.*(--dtype \w+)", then)
         now = re.sub(r"(sglang.*)--dtype \w+", rf"\1{dtype[1]}", now) if dtype else now
-        return re.sub(r'\nIt needs (a )?build.*\n|, "draft_sample_method": "probabilistic"', "", now)
+        scope = r"(in fp32\.) (.*?) (Prompt lookup needs|This is for Draftsmith's own loop).*\n\n```bash\n.*\n```"
+        now = re.sub(scope, r"\1 Measured by Draftsmith's own loop at batch size 1. \2", now)
+        now = re.sub(r"\n(It needs (a )?build|The commands are for).*\n", "", now)
+        return now.replace(', "draft_sample_method": "probabilistic"', "")
     return now
 
 
@@ -136,7 +139,9 @@ def test_the_releases_own_yaml_files_name_the_same_recipes_and_objectives(releas
 
 
 def test_released_drafts_export_to_the_same_files_and_cards(released, root):
-    assert within(program.exports(root), released["exports"]) == released["exports"]
+    found = within(program.exports(root), released["exports"])
+    for name, then in released["exports"].items():
+        assert found[name] == then, name
 
 
 def test_a_released_run_restores_its_damaged_draft_although_that_has_no_checksum(command, root):

@@ -98,7 +98,7 @@ def test_the_card_has_the_figures_and_commands_that_survive_an_odd_path(command,
     assert "cannot serve dspark with a reduced vocabulary" in card
     (serve,) = (shlex.split(line) for line in card.splitlines() if line.startswith("vllm"))
     assert json.loads(serve[-1]) == {"method": "dspark", "model": str(folder), "num_speculative_tokens": 3}
-    (again,) = (shlex.split(line) for line in card.splitlines() if line.startswith("draftsmith"))
+    (again,) = (shlex.split(line) for line in card.splitlines() if line.startswith("draftsmith export"))
     command(*again[1:])
     assert Path("export/gguf/draft.gguf").exists()
 

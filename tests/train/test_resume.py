@@ -49,7 +49,7 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
         "saving a checkpoint": Fault("train.stages.write_origin"),
         "saving a state": Fault("distill.checksums.save_file", 2, after=True),
         "retention": Fault("train.state.resume.keep_checkpoints"),
-        "selection": Fault("train.stages.Selection.compute"),
+        "selection": Fault("train.selection.Selection.compute"),
         "copying the winner": Fault("shutil.copyfile", 2),
         "test": Fault("eval.run.write_report"),
     }

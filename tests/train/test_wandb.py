@@ -52,8 +52,8 @@ def job(small_job, monkeypatch, tmp_path):
     wandb.teardown()
 
 
-def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job):
-    job = [*job, "drafter.depth=7", "run.dir=run"]
+def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, model):
+    job = [*job, "drafter.depth=7", "run.dir=run", "eval.lookup=true", f"eval.sibling={model}", "eval.incumbent=lookup"]
     jobs.interrupt(command, 4, *job)
     command(*job)
 
@@ -66,7 +66,7 @@ def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job):
     }
     assert [row["replies/written"] for row in history if "replies/written" in row] == [1, 12]
     by_step = {row["step"]: row["train/loss"] for row in history if "train/loss" in row}
-    assert by_step == {row["step"]: row["train/loss"] for row in read("run/metrics.jsonl") if "train/loss" in row}
+    assert by_step == {row["step"]: row["train/loss"] for row in read("run/metrics.jsonl")[:-1]}
     summary = {key: value for part in logged("run", "summary") for key, value in values(part.update).items()}
     assert summary["speedup"] == read("run/report.json")["speedup"]["value"]
     (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/select/*.json")
