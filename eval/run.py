@@ -61,7 +61,8 @@ def measure_drafts(
     others = {role: shapes(name) for role, name in rivals.items()}
     beside = settings.lookup, pairs, others, max(settings.depths)
     comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, *beside)
-    report = build_report(bench, comparison) | {"verdict_for": OUR_LOOP}
+    report = build_report(bench, comparison)
+    report["verdict_for"] = OUR_LOOP
     if pair := pairs.get(comparison.winner.draft):
         report["with_lookup"] = {"costs": asdict(pair.costs), "calibrated": bool(pair.weights)}
     summary = read_json(folder / "data.json") if (folder / "data.json").exists() else {}

@@ -130,6 +130,7 @@ def with_a_wrong_part(run, folder, ending):
     path = shutil.copytree(run, folder) / "best/model.safetensors"
     tensors = {name: (-3 if name.endswith(ending) else 1) * tensor for name, tensor in load_file(path).items()}
     save_file(tensors, path, {"format": "pt"})
+    (folder / "report.json").unlink()  # Beside it, changed weights with this head's rows of zeros look damaged.
     return folder
 
 

@@ -165,7 +165,6 @@ def test_waves_are_full_and_share_no_prompt(count, level, waves):
 
 def test_every_named_draft_is_ranked_and_a_users_readme_is_kept(engine, runs, capsys):
     other = served.with_a_wrong_part(runs["eagle3"], Path("other"), "fc.weight")
-    (other / "best/draftsmith.json").unlink()
     keys = *engine.keys("vllm"), "eval.depths=[3]", "run.dir=out", "runtime.device=cpu"
     report = draftsmith.evaluate(f"draft=['{other}','{runs['eagle3']}']", f"eval.path={runs.data}", *keys)
     assert [(row["draft"], bool(row["speedup"])) for row in ranking(report)] == [
