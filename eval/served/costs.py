@@ -16,6 +16,7 @@ from eval.served.commands import PLAIN, Setting
 from eval.served.replay import Round
 
 _TOKENS = 24  # Of each timed reply.
+_STEADY_SECONDS = 1.5  # A shorter wave is timed three times, if the engine starts quickly.
 
 
 @dataclass(frozen=True)
@@ -65,20 +66,24 @@ def require_drafting(bench: EngineBench, setting: Setting, waves: Iterable[Wave]
 def time_rounds(
     bench: EngineBench, drafts: Sequence[str], depths: Sequence[int], levels: Sequence[int], prompts: Sequence[Prompt]
 ) -> dict[tuple[str, int], EngineCosts]:
-    """Time whole chains of each draft at each depth, and return the costs by draft and concurrency."""
+    """Time whole chains of each draft at up to three of the depths, and return the costs by draft and concurrency."""
     dtype = bench.commands.dtypes[0]
+    depths = depths if len(depths) <= 3 else [depths[0], depths[2], depths[-1]]  # By default: 2, 4 and 8 rows.
     chains = {draft: [Setting(draft, Speculation(depth, dtype=dtype)) for depth in depths] for draft in drafts}
     settings = [PLAIN, *itertools.chain(*chains.values())]
 
     def turn(level: int) -> list[Load]:
-        """Time the prefill, fill the engine's cache, and then time the same requests with and without their rounds."""
-        prefill = Load(repeated(prompts, level), level, 1)
-        cached = prefill._replace(cached=True)
-        return [prefill, cached, cached, cached._replace(tokens=_TOKENS)]
+        """Time the prefill, which fills the engine's cache, and then the same requests without and with rounds."""
+        prefill = Load(repeated(prompts, level), level, 1, cached=True)
+        return [prefill, prefill, prefill._replace(tokens=_TOKENS)]
 
-    trials = [Trial(settings, [turn(level)] * (1 + 2 * bench.starts_quickly)) for level in levels]
+    timed = dict(zip(levels, bench.run("Timing rounds", [Trial(settings, [turn(n)]) for n in levels]), strict=True))
+    brief = [n for n in levels if bench.starts_quickly and timed[n][PLAIN][0][-1].seconds < _STEADY_SECONDS]
+    again = bench.run("Timing short rounds again", [Trial(settings, [turn(n)] * 2) for n in brief]) if brief else []
+    for level, more in zip(brief, again, strict=True):
+        timed[level] = {setting: turns + more[setting] for setting, turns in timed[level].items()}
     costs = {}
-    for level, results in zip(levels, bench.run("Timing rounds", trials), strict=True):
+    for level, results in timed.items():
         plain = median(map(_round_seconds, results[PLAIN]))
         plain_prefill = median(waves[0].seconds / level for waves in results[PLAIN])
         for draft, own in chains.items():

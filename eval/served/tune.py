@@ -5,7 +5,7 @@ options that a replay cannot judge, then serve real requests beside the server w
 """
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -21,7 +21,7 @@ from eval.served.replay import Replay
 
 MARGIN = 1.03  # A smaller gain on a few prompts may well be none.
 _CUTS, _MATCHES = (0.3, 0.5, 0.7), (3, 5)
-_HOPELESS = 0.75  # Below this predicted speedup, no other option is tried.
+_HOPELESS = 0.85  # Below this predicted speedup, no other option is tried.
 _TOKENS = 96  # A timed reply is cut to this, or to a prompt's length, so that the prefill does not outweigh it.
 
 
@@ -59,8 +59,7 @@ class Tuner:
         """Choose the draft that is fastest at the highest of `levels`, and return its best setting at each."""
         shapes = {draft: _shape_of(draft) for draft in replays if draft != LOOKUP}
         timed = {shape: draft for draft, shape in shapes.items()}  # Checkpoints of one run cost the same.
-        depths = self.depths if len(self.depths) <= 3 else [self.depths[0], self.depths[2], self.depths[-1]]
-        costs = time_rounds(self.bench, list(timed.values()), depths, levels, self.prompts) if timed else {}
+        costs = time_rounds(self.bench, list(timed.values()), self.depths, levels, self.prompts) if timed else {}
         predicted = {
             (draft, level): self._predicted(draft, replays[draft], costs[timed[shape], level])
             for draft, shape in shapes.items()
@@ -71,7 +70,8 @@ class Tuner:
             for shape in timed
         ]
         lookups = self._lookups() if LOOKUP in replays else []
-        lists = [[PLAIN, *lookups, *(s for d in drafts for s in self._shortlist(predicted[d, n]))] for n in levels]
+        known = {depth for each in costs.values() for depth in each.rounds}
+        lists = [[PLAIN, *lookups, *(s for d in drafts for s in self._listed(predicted[d, n], known))] for n in levels]
         trials = [Trial(settings, self._turns(level)) for settings, level in zip(lists, levels, strict=True)]
         results = dict(zip(levels, self.bench.run("Tuning", trials, optional=True), strict=True))
         rates = {setting: _rate(turns) for setting, turns in results[max(levels)].items() if setting.draft}
@@ -106,15 +106,18 @@ class Tuner:
         usable = (each for each in grid if each.lookup <= each.depth)
         return {Setting(draft, each): costs.speedup(one.rounds(each) for one in replays) for each in usable}
 
-    def _shortlist(self, predicted: Mapping[Setting, float]) -> list[Setting]:
-        """List the settings worth timing: the best of all with each option, and the best simpler and unlike ones."""
+    def _listed(self, predicted: Mapping[Setting, float], known: Container[int]) -> list[Setting]:
+        """List the settings worth timing: the best of all with each option, and the best simpler and unlike ones.
+
+        One is a whole chain of a depth whose cost is `known`, since kernels can be slower between those widths.
+        """
         ranked = sorted(predicted, key=lambda setting: -predicted[setting])  # In a tie, the simpler comes first.
         chains = [each for each in ranked if not (each.speculation.min_confidence or each.speculation.lookup)]
+        chains = [each for each in chains if each.speculation.depth in known]
         best = ranked[0]
         if predicted[best] < _HOPELESS:
             return list(dict.fromkeys([best, chains[0]]))  # An engine can refuse to cut some drafts' chains.
-        unlike = [each for each in chains if abs(each.speculation.depth - chains[0].speculation.depth) > 1]
-        others = [next(each for each in ranked if not each.speculation.lookup), *unlike[:1]]
+        others = [next(each for each in ranked if not each.speculation.lookup), *chains[1:2]]
         close = [each for each in others if predicted[each] > 0.85 * predicted[best]]
         options = [_changed(best, change) for group in self._options(str(best.draft)) for change in group]
         return list(dict.fromkeys([best, chains[0], *close, *options]))
