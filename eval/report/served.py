@@ -87,7 +87,7 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     rows, stop = report["concurrency"], report["stops_paying"]
     yield f"The engine served {rows[-1]['requests']} requests at the highest concurrency, prefill and HTTP included."
     if rows[-1]["requests"] > report["conversations"]:
-        yield "Prompts repeat within a wave. With that many test prompts, the load would be more like real traffic."
+        yield f"Prompts repeated within a wave. With {rows[-1]['requests']} test prompts, the load is more realistic."
     if not report["sampling"]["temperature"] and rows[-1]["depth"]:
         same = f"{rows[-1]['same_outputs']} of those outputs equal the plain server's."
         yield same + " An engine's rounding depends on its batch." * (rows[-1]["same_outputs"] < rows[-1]["requests"])

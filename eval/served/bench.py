@@ -23,7 +23,7 @@ from eval.served.commands import PLAIN, Commands, Setting
 
 FORMAT_VERSION = 1
 QUICK_START = 10.0  # Seconds.
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS, _START = 8, "start"
 
 
 class Load(NamedTuple):
@@ -72,7 +72,7 @@ class EngineBench:
             require(slots >= needed, f"The engine has {slots} slots, and serve.concurrency asks for {needed}. {fix}")
             return time.monotonic() - began
 
-        return self._stored(PLAIN, "start", start)
+        return self._stored(PLAIN, _START, start)
 
     @property
     def starts_quickly(self) -> bool:
@@ -139,9 +139,9 @@ class EngineBench:
         path = self.commands.folder / "measurements" / f"{key}.json"
         with suppress(UserError, KeyError):  # A damaged one is measured again.
             result = read_json(path, FORMAT_VERSION)["result"]
-            if not self._has_reused:
+            if not self._has_reused and inputs != _START:  # Each step of a job looks that one up.
                 log.info("Reusing measurements from %s. Delete that folder to measure again.", path.parent)
-            self._has_reused = True
+                self._has_reused = True
             return result
         write_json(path, {"format_version": FORMAT_VERSION, "result": (result := measure())})
         return result
