@@ -72,6 +72,7 @@ if __name__ == "__main__":
             json.dumps({"pids": [os.getpid(), worker.pid], "words": WORDS, "rank": os.environ.get("RANK")}), file=record
         )
     if (refused := flag("--refuse")) and " ".join(WORDS).count(refused) > 1:
+        print("ValueError: the root cause", *["  a frame"] * 30, sep="\n", flush=True)
         sys.exit(f"error: unknown {refused}")
     ThreadingHTTPServer.request_queue_size = 64
     ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()

@@ -19,6 +19,7 @@ from distill import UserError, printable
 
 _HOST = "127.0.0.1"
 _LOG_LINES, _STOP_SECONDS = 20, 20
+_EXCEPTION = re.compile(r"^(?!.*(WARNING|INFO)).*\w(Error|Exception): ")
 _QUIET = {"VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}  # vLLM would find its address by way of a public one.
 _TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 # Its input closes when this process dies, even by SIGKILL, which no handler of ours would see.
@@ -38,9 +39,12 @@ class Process:
     log: Path
 
     def failure(self, cause: str) -> EngineFailed:
-        lines = self.log.read_text(errors="replace").splitlines()[-_LOG_LINES:]
-        tail = printable("\n".join(f"  {line[:300]}" for line in lines) or "  (nothing)")
-        return EngineFailed(f"{cause}\nIts log, {self.log}, ends with:\n{tail}")
+        """Quote the log's end, and its first exception, since a worker's comes long before the server gives up."""
+        lines = self.log.read_text(errors="replace").splitlines()
+        first = next(filter(_EXCEPTION.search, lines[:-_LOG_LINES]), None)
+        shown = [*([first, "..."] if first else []), *lines[-_LOG_LINES:]]
+        quoted = printable("\n".join(f"  {line[:300]}" for line in shown) or "  (nothing)")
+        return EngineFailed(f"{cause}\nFrom its log, {self.log}:\n{quoted}")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import urllib3
 
 from tests import jobs, served, tiny
 
-_QUIET = {
+QUIET = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE"), "1"),
     "VLLM_HOST_IP": "127.0.0.1",  # Or it finds its own address by way of a public one.
     "GLOO_SOCKET_IFNAME": "lo",
@@ -32,7 +32,7 @@ def serving(command):
     port = jobs.free_port()
     url, command = f"http://127.0.0.1:{port}", [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory() as empty:
-        options = {"env": os.environ | _QUIET, "cwd": empty, "stdout": log, "stderr": log, "start_new_session": True}
+        options = {"env": os.environ | QUIET, "cwd": empty, "stdout": log, "stderr": log, "start_new_session": True}
         process = subprocess.Popen(command, **options)
         try:
             deadline = time.monotonic() + 400

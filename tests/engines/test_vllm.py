@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import served
-from tests.engines.process import measured, serving, tool
+from tests import served, tiny
+from tests.engines.process import QUIET, measured, serving, tool
 
 pytestmark = pytest.mark.engines
 SMALL = "--enforce-eager --max-model-len 256 --max-num-seqs 2 --max-num-batched-tokens 256 --no-enable-prefix-caching"
@@ -39,3 +39,15 @@ def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, family, form):
     print(ours, theirs)
     assert (theirs == ours) != (form == "wrong")
     assert (report["engine"], report["depth"]) == ("vllm", served.DEPTH)
+
+
+def test_a_job_launches_it(runs, tmp_path, monkeypatch):
+    for name, value in QUIET.items():
+        monkeypatch.setenv(name, value)
+    engine = "serve.engine=vllm", f"serve.command={tool('VLLM_PYTHON')}", f"serve.args=--dtype float32 {SMALL}"
+    sizes = "serve.concurrency=[1]", "eval.depths=[3]", "eval.lookup=false", f"run.dir={tmp_path}"
+    served.draftsmith("eval", f"draft={runs['eagle3']}", "serve.launch=true", *engine, *sizes)
+    report = tiny.read(tmp_path / "report.json")
+    best = report["concurrency"][0]["best_draft"]
+    assert best["accept_length"] == pytest.approx(report["loop"]["accept_length"], rel=0.05)
+    assert best["same_outputs"] == report["prompts"]

@@ -201,7 +201,7 @@ def test_rivals_are_tuned_and_measured_in_the_engine(engine, runs, capsys):
     ("flags", "cause"),
     [
         ("--refuse gguf --x gguf", r"(?s)exited with code 1.*error: unknown gguf.*Check serve\.command"),
-        ("--refuse draft-eagle3", r"(?s)error: unknown draft-eagle3.*may be too old.*f5e6915"),
+        ("--refuse draft-eagle3", r"(?s)the root cause.*error: unknown draft-eagle3.*may be too old.*f5e6915"),
         ("--deaf", r"(?s)drafted no token.*may be too old"),
         ("--crash-at 12", r"(?s)does not answer.*out of memory"),
         ("-np 1", "has 1 slots"),
