@@ -136,7 +136,7 @@ def test_the_reports_figures_follow_from_its_raw_counts(command, small_job):
     assert sum(row["tokens"] * row["rounds"] for row in report["histogram"]) / rounds == report["accept_length"]
     assert sum(row["accepted"] for row in report["positions"]) == sum(sum(sample["accepted"]) for sample in samples)
     assert {row["nodes"] for row in report["selection"]} == {0, 6}
-    assert (report["lookup"]["depth"], report["warnings"]) == (report["depth"], [])
+    assert (report["lookup"]["depth"], report["warnings"]) == (3, [])  # The largest of eval.depths.
     assert report["training_curve"][-1]["step"] == 6
 
 

@@ -239,7 +239,7 @@ def test_a_killed_job_leaves_no_engine_and_resumes(engine, runs, number):
     assert engine.has_stopped()
     kept = {path: path.stat().st_mtime_ns for path in Path("out/engine/measurements").glob("*.json")}
     assert jobs.run(1, *job).codes == [0]
-    assert len(kept) == 3
+    assert len(kept) == 4
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
 
 
