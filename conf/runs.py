@@ -18,7 +18,8 @@ FREE_TEXT = ("data.template_args", "server.extra")
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
-    *("run.dir.", "run.name.", "run.test.", "eval.incumbent.", "eval.sibling."),
+    *("run.dir.", "run.name.", "run.test.", "eval.incumbent.", "eval.sibling.", "eval.native."),
+    *("target.general_path.", "data.fetch_images."),
     *("wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
     *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
     *("eval.min_confidence.", "eval.with_lookup.", "data.max_bad_share.", "serve.", "export.", "format."),
@@ -97,6 +98,7 @@ def run_folder(config: Config, job: str | None = None) -> Path:
     optional = "min_confidence", "with_lookup", "incumbent", "sibling"
     identity |= {f"eval.{key}": value for key in optional if (value := vars(config.eval)[key])}
     identity |= flatten(config.serve, "serve") if config.serve.launch else {}
+    identity |= {"target.general_path": True} if config.target.general_path else {}
     del identity["training_precision"]
     return Path(f"runs/{name}-{job}-{digest(identity)[:10]}")
 

@@ -69,6 +69,7 @@ class TargetConfig(_Section):
     revision: str | None = None
     trust_remote_code: bool = False
     shards: int = _key(1, _COUNT)
+    general_path: bool = False
 
 
 @dataclass
@@ -103,6 +104,8 @@ class DataConfig(Prompts):
     max_bad_share: float = _key(0.5, _SHARE)
     template: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
+    image_args: dict[str, Any] = field(default_factory=dict)
+    fetch_images: bool = False
 
 
 @dataclass
@@ -119,6 +122,7 @@ class EvalConfig(Prompts):
     with_lookup: bool = False
     incumbent: str | None = None
     sibling: str | None = None
+    native: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

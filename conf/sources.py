@@ -12,7 +12,7 @@ from distill import require
 from distill.data import Source
 from distill.data.fields import FIELDS
 
-SELF = "self:"
+SELF, DRAWINGS = "self:", "drawings:"  # Sources whose rows are made when they are first needed.
 _BUNDLED = "bundled:"
 _KEYS = ("path", "name", "split", "fields", "weight", "label")
 
@@ -44,7 +44,10 @@ def _source(item: dict[str, Any], prompts: Prompts, section: str) -> Source:
     require(known, f"{section}.fields is {fields}. It maps any of {', '.join(FIELDS)} to the data's own names.")
     positive = weight is None or (isinstance(weight, int | float) and 0 < weight < math.inf)
     require(positive, f"The weight of {path} is {weight}; use a number above 0.")
-    require(prompts.limit or not (prompts.streaming or path == SELF), f"{path} has no end here. Set {section}.limit.")
+    require(
+        prompts.limit or not (prompts.streaming or path in (SELF, DRAWINGS)),
+        f"{path} has no end here. Set {section}.limit.",
+    )
     if path.startswith(_BUNDLED):
         path = str(files("conf") / "prompts" / f"{path.removeprefix(_BUNDLED)}.jsonl")
     name, split = item.get("name", prompts.name), str(item.get("split", prompts.split))

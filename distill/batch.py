@@ -10,7 +10,24 @@ from torch import Tensor
 
 from distill.files import digest
 
+# Token ids. In a prompt with images, a negative mark replaces the first image token. It holds that token's id and a key
+# to the images, so every cache and comparison that goes by ids tells such prompts apart.
 Prompt = tuple[int, ...]
+_ID_BITS = 32
+
+
+def marked(token: int, key: int) -> int:
+    return ~(key << _ID_BITS | token)
+
+
+def image_key(ids: Sequence[int]) -> int | None:
+    """Return the key to the images of a prompt, or None if it has none."""
+    return ~mark >> _ID_BITS if (mark := min(ids, default=0)) < 0 else None
+
+
+def unmarked(ids: Sequence[int]) -> list[int]:
+    """Return the ids that a model or a tokenizer reads."""
+    return list(ids) if image_key(ids) is None else [token if token >= 0 else ~token % (1 << _ID_BITS) for token in ids]
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
@@ -61,8 +78,8 @@ class Batch:
         lengths = [len(document.tokens) for document in documents]
         offsets = itertools.accumulate(lengths, initial=0)
         columns = (
-            [token for document in documents for token in document.tokens],
-            [token for document in documents for token in (document.prompt + document.reply)[1:]],
+            [token for document in documents for token in unmarked(document.tokens)],
+            [token for document in documents for token in unmarked(document.prompt + document.reply)[1:]],
             [position for length in lengths for position in range(length)],
             [offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked],
             [length - a for length, picked in zip(lengths, chosen, strict=True) for a in picked],

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distill.batch import shared_length
+from distill.batch import shared_length, unmarked
 from distill.files import digest
 
 _REPEATS, _TOKENS = 3, 32
@@ -15,10 +15,10 @@ _REPEATS, _TOKENS = 3, 32
 
 def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]:
     """Decode ids into pieces that end after each of `ends` tokens. A character across a cut goes to the later one."""
-    whole = tokenizer.decode(list(ids))
-    cuts = [0]
+    ids = unmarked(ids)
+    whole, cuts = tokenizer.decode(ids), [0]
     for end in ends:
-        cuts.append(max(cuts[-1], shared_length(whole, tokenizer.decode(list(ids[:end])))))
+        cuts.append(max(cuts[-1], shared_length(whole, tokenizer.decode(ids[:end]))))
     return [whole[start:end] for start, end in itertools.pairwise(cuts)]
 
 

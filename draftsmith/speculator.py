@@ -8,9 +8,10 @@ from typing import Any
 
 from conf.runs import flatten
 from conf.schema import RuntimeConfig
-from distill import Sampler, Sampling, UserError, log, read_json, require
+from distill import Sampler, Sampling, UserError, image_key, log, read_json, require, unmarked
 from distill.data.conversation import Chat, Prompt
 from distill.data.messages import message_of, tools_of
+from distill.data.pictures import RowImages
 from distill.data.rows import BadRow
 from distill.drafters import DEFAULT_DEPTH, Drafter, Proposer, Shape, open_draft
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting, saved_traits
@@ -26,9 +27,10 @@ from eval.with_lookup import with_lookup
 _KEYS = {
     **{field.name: f"sampling.{field.name}" for field in fields(Sampling)},
     **{field.name: f"runtime.{field.name}" for field in fields(RuntimeConfig)},
-    **{name: f"target.{name}" for name in ("model", "revision", "trust_remote_code")},
+    **{name: f"target.{name}" for name in ("model", "revision", "trust_remote_code", "general_path")},
     **{name: f"eval.{name}" for name in ("max_new_tokens", "min_confidence", "block_verification", "with_lookup")},
-    **{name: f"data.{name}" for name in ("template", "template_args")},
+    **{name: f"data.{name}" for name in ("template", "template_args", "image_args", "fetch_images")},
+    "cache_dir": "cache.dir",
     "depth": "eval.depths",
     "nodes": "eval.tree_nodes",
     "seed": "seed",
@@ -52,7 +54,7 @@ class Speculator:
 
     def __init__(self, inputs: Inputs, draft: Proposer, shape: Shape) -> None:
         self.target, self.draft, self.shape, self._bench = inputs.target, draft, shape, inputs.bench
-        self._renderer = inputs.renderer
+        self._inputs, self._renderer = inputs, inputs.renderer
         self._sampler = Sampler(inputs.config.sampling, inputs.config.seed, self.target.runtime.device)
 
     @property
@@ -71,10 +73,20 @@ class Speculator:
         require(isinstance(length, int) and length >= 1, f"max_new_tokens is {length!r}; use 1 or more.")
         with user_errors():
             ids = self._prompt_ids(prompt, tools, length)
+            if image_key(ids) is not None and not self.target.images:
+                log.info("Loading the target again, with its vision model.")
+                del self.target, self._bench
+                self._inputs.unload()
+                self.target, self._bench, self.shape = (
+                    self._inputs.target,
+                    self._inputs.bench,
+                    replace(self.shape, nodes=0),
+                )
             result = decode(self.target, ids, length, self._sampler, self.draft, self.shape, self._bench.verifier)
         spoken = [token for token in result.output_ids if token not in self.target.stop_tokens]
         text = self._renderer.tokenizer.decode(spoken, skip_special_tokens=True)
-        return Generation(text, result.output_ids, accept_length([result]), list(ids), result.rounds, result.seconds)
+        prompt_ids = unmarked(ids)
+        return Generation(text, result.output_ids, accept_length([result]), prompt_ids, result.rounds, result.seconds)
 
     def _prompt_ids(self, prompt: Any, tools: Any, length: int) -> Prompt:
         require(isinstance(prompt, str | list | tuple), "The prompt must be a string or a list of messages.")
@@ -82,6 +94,8 @@ class Speculator:
         require(room > 0, f"The target's context holds {room + length} tokens. Lower max_new_tokens from {length}.")
         try:
             given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            if images := self._renderer.images:
+                given = RowImages(images, Path(), {}).taken_from(list(given))
             chat = Chat(list(map(message_of, given)), tools=tools_of(tools and list(tools)))
             if len(chat.messages) not in chat.openings:
                 raise BadRow("the messages must include the user's, and not end with the assistant's")

@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
 import torch
 
-from distill import Document
+from distill import Document, image_key, unmarked
 from distill.data import Conversation
 from distill.drafters import Corpus, Drafter, Proposer, Recipe, Shape
-from distill.runtime import KVCache
 from distill.targets import Features, ReplyWriter, Target
 from eval.decode import Decoded, Decoding
 from eval.measure import Bench
@@ -65,8 +65,11 @@ class RoundCost:
 def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
     """Make a document with a prompt of the mean length and a reply of `reply_tokens`. Content does not affect cost."""
     lengths = round(fmean(len(document.prompt) for document in documents)), max(2, round(reply_tokens))
-    tokens = itertools.cycle(token for document in documents for token in document.prompt + document.reply)
-    return Document(*(tuple(itertools.islice(tokens, length)) for length in lengths))
+    tokens = itertools.cycle(token for document in documents for token in unmarked(document.prompt + document.reply))
+    made = Document(*(tuple(itertools.islice(tokens, length)) for length in lengths))
+    with_images = sorted((each.prompt for each in documents if image_key(each.prompt) is not None), key=len)
+    # Reading an image costs much, so where most prompts have one, a real prompt stands for them.
+    return Document(with_images[len(with_images) // 2], made.reply) if 2 * len(with_images) > len(documents) else made
 
 
 def typical_documents(
@@ -85,8 +88,7 @@ def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ..
 
     @functools.cache
     def read(document: Document) -> Features:
-        tokens = torch.tensor([document.tokens], device=target.runtime.device)
-        return target.forward(target.caches.lend(tokens), tokens, [0], taps)
+        return target.prefill(target.new_cache(), document.tokens, taps)
 
     def features(chosen: Sequence[Document]) -> Features:
         return Features(*(torch.cat(parts, 1)[0] for parts in zip(*map(read, chosen), strict=True)))
@@ -115,7 +117,7 @@ def round_costs(
         drafting[depth].append(drafted.result.draft_seconds - before)
     prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
     taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
-    start = min(timed(target, functools.partial(draft.start, [*prompt, prompt[-1]], taps)) for _ in range(2))
+    start = min(timed(target, functools.partial(draft.start, [*unmarked(prompt), prompt[-1]], taps)) for _ in range(2))
     plain_step, parallel = median(seconds[0][1:]), isinstance(draft, Drafter) and draft.parallel
     shared = start, plain_step, prefill, len(document.reply), parallel, bench.min_confidence
     return [RoundCost(depth, median(seconds[depth][1:]), median(drafting[depth][1:]), *shared) for depth in depths]
@@ -166,7 +168,11 @@ def pass_costs(
     for batch in batches:
         if costs and (batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS):
             break
-        cache, seconds = KVCache(target.runtime, batch, capacity), defaultdict(list)
+        cache, seconds = target.new_cache(batch, capacity), defaultdict(list)
+        if target.is_general:  # This cache has to hold the context, and to roll back even a pass of one token.
+            target.prefill(cache, [0] * context)
+            cache.select(torch.zeros(batch, dtype=torch.long, device=target.runtime.device))
+            cache.rewind(context, 2)
         for _, width in itertools.product(range(6 if batch < 16 else 3), widths):
             # Varied tokens, since the experts of a mixture that a pass must read depend on them.
             tokens = torch.randint(target.vocab_size, (batch, width), device=target.runtime.device)
@@ -175,7 +181,7 @@ def pass_costs(
     return costs
 
 
-def _score(target: Target, cache: KVCache, tokens: torch.Tensor, context: int) -> None:
+def _score(target: Target, cache: Any, tokens: torch.Tensor, context: int) -> None:
     target.logits(target.forward(cache, tokens, [context] * len(tokens)).final)
 
 

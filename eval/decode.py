@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from distill import Sampler
+from distill import Sampler, unmarked
 from distill.drafters import DEFAULT_DEPTH, Proposal, Proposer, Shape, ancestry
 from distill.targets import Target
 from eval.verify import Verified, verify
@@ -52,9 +52,9 @@ class Decoding:
         self.taps, self.cache = draft.feature_layers if draft else (), target.caches.lend(self)
         self.nothing = Proposal(torch.zeros(0, dtype=torch.long, device=target.runtime.device))
         self.began = target.runtime.clock()
-        features = target.forward(self.cache, torch.tensor([prompt], device=target.runtime.device), [0], self.taps)
+        features = target.prefill(self.cache, prompt, self.taps)
         self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
-        self.state = draft.start([*prompt, *self.result.output_ids], features.taps[0]) if draft else None
+        self.state = draft.start([*unmarked(prompt), *self.result.output_ids], features.taps[0]) if draft else None
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
 
     @torch.no_grad()

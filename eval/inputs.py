@@ -12,21 +12,25 @@ from typing import Any
 import torch
 
 from conf.schema import Config, TargetConfig
-from conf.sources import SELF, rows_needed, sources_of
+from conf.sources import DRAWINGS, SELF, rows_needed, sources_of
 from distill import UserError, log, require
 from distill.data import Renderer, Source
 from distill.data.chat import Template
+from distill.data.drawings import write_drawings
 from distill.data.prompts import Reading, read_prompts
 from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
 from distill.data.splits import Data, evenly, only_test, split_data
 from distill.drafters.loading import LOOKUP, locate
+from distill.images import Images
 from distill.job import ranks
 from distill.runtime import Runtime
 from distill.targets import Pretrained, Target, require_supported
 from distill.targets.pretrained import template_in
 from distill.targets.sharding import sharding_plan
+from distill.targets.support import CHAINS_ONLY, why_general
 from eval.measure import Bench
 from eval.report.provenance import origin_of
+from eval.stored import NO_IMAGES_SENT
 
 
 @dataclass
@@ -44,6 +48,8 @@ class Inputs:
         Runtime.choose(**vars(self.config.runtime))  # Refuses an impossible device before any long work.
         source = Pretrained(settings.model, settings.revision, settings.trust_remote_code)
         require_supported(source)
+        if reason := why_general(source.config) or (settings.general_path and "target.general_path is set"):
+            require(not self.config.eval.tree_nodes, f"{source.name} {CHAINS_ONLY} ({reason}). Unset eval.tree_nodes.")
         if settings.shards > 1:
             sharding_plan(source, settings.shards)
         return source
@@ -51,7 +57,9 @@ class Inputs:
     @cached_property
     def target(self) -> Target:
         """Load the target's weights. All ranks of a replica must ask at the same time."""
-        return Target(self.source, Runtime.choose(**vars(self.config.runtime)), ranks.target_mesh())
+        runtime, images = Runtime.choose(**vars(self.config.runtime)), self.images
+        used = images if images and images.used else None
+        return Target(self.source, runtime, ranks.target_mesh(), self.config.target.general_path, used)
 
     @cached_property
     def training_target(self) -> Target:
@@ -78,7 +86,26 @@ class Inputs:
             text = text.get("default", "") if isinstance(text, dict) else text
             require("{" in text, f"data.template is {data.template}, which holds no Jinja template.")
         template = Template(source.tokenizer, data.template_args, text)
-        return Renderer(template, min(data.max_prompt_tokens, context - reply), source.stop_tokens, context)
+        longest = min(data.max_prompt_tokens, context - reply)
+        return Renderer(template, longest, source.stop_tokens, context, self.images)
+
+    @cached_property
+    def images(self) -> Images | None:
+        """Open the store of images, if the target sees any. A server is sent token ids, which cannot carry them."""
+        config = self.config
+        if config.serve.launch or config.server.url or not self.source.sees_images:
+            return None
+        return Images(
+            Path(config.cache.dir).expanduser(), self.source, config.data.image_args, config.data.fetch_images
+        )
+
+    def expect(self, data: Data) -> None:
+        """Have the target load its vision model if the prompts, which an earlier job may have read, have images."""
+        if any(part.get("with_images") for part in (data.summary, data.summary.get("eval") or {})):
+            if self.images is None:
+                raise UserError(f"The run's prompts have images. {NO_IMAGES_SENT}")
+            require(not self.config.eval.tree_nodes, f"With images, the target {CHAINS_ONLY}. Unset eval.tree_nodes.")
+            self.images.used = True
 
     def unload(self) -> None:
         """Free the target's memory for an engine. The target loads again when it is next used."""
@@ -121,8 +148,12 @@ class Inputs:
         return read_prompts(sources, self.renderer, False, self.config.data.max_bad_share)
 
     def _on_disk(self, source: Source) -> Source:
-        """Replace `data=self` by the file of the target's own prompts, which is written if it is missing."""
+        """Replace `data=self` or `data=drawings` by the file of its rows, which is written if it is missing."""
         config = self.config
+        if source.path == DRAWINGS:
+            count = rows_needed((config.eval if source.split == "test" else config.data).limit or 0)
+            path = ranks.on_main(lambda: write_drawings(Path(config.cache.dir).expanduser(), source.split, count))
+            return replace(source, path=str(path), fields={})
         if source.path != SELF:
             return source
         if config.dry_run:  # Even finding them in the cache would read the weights, for their fingerprint.

@@ -69,7 +69,7 @@ def measure_drafts(
     ranked, tested = dict.fromkeys([report["draft"], *drafts]), [tuple(run.prompt_ids) for run in comparison.baseline]
     found = caveats(summary, bench.sampling, bench.target.source, bench.renderer, list(ranked), tested)
     if ranks.is_main():
-        write_samples(folder, comparison)
+        write_samples(folder, comparison, bench.target.images)
     return with_caveats(report, found)
 
 
@@ -119,6 +119,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
         if name != LOOKUP:
             require_fitting(name, inputs.source)
     config, folder = inputs.config, run_folder(inputs.config, "eval")
+    inputs.expect(data)
     named_rivals(config.eval, inputs.source)
     session = Session(inputs, folder) if config.serve.launch else None
     if session:

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Config, EvalConfig
-from distill import Prompt, Sampling, UserError, read_json
+from distill import Prompt, Sampling, UserError, image_key, read_json, require
 from eval.decode import Decoded
+
+NO_IMAGES_SENT = "A server is sent token ids alone, so serve.launch and server.url take text prompts."
 
 
 def tested_runs(folder: Path, config: Config) -> list[Decoded]:
@@ -18,13 +20,17 @@ def tested_runs(folder: Path, config: Config) -> list[Decoded]:
         runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"]) for row in rows]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / 'samples.jsonl'} is damaged. Pass the prompts as eval.path.") from None
+    require(
+        not any("images" in row for row in rows), f"The run's prompts have images. {NO_IMAGES_SENT} Pass eval.path."
+    )
     return runs[: config.eval.limit] if _is_given("eval.limit", config) else runs
 
 
 def selection_prompts(folder: Path) -> list[Prompt]:
     """Return a run's selection prompts, or none if it has not kept them."""
     with suppress(UserError, KeyError, TypeError):
-        return [tuple(each["prompt"]) for each in read_json(folder / "prompts.json")["kept"]["selection"]]
+        kept = read_json(folder / "prompts.json")["kept"]["selection"]
+        return [tuple(each["prompt"]) for each in kept if image_key(each["prompt"]) is None]
     return []
 
 

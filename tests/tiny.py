@@ -69,7 +69,15 @@ RECIPES = {
 }
 
 
+def randomised(model):
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Norms and biases start at 1 or 0, where ignoring them would pass.
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
 def save_model(folder, kind="llama", tokens=64, seed=0, word="w", template=TEMPLATE, **settings):
+    """A setting of `...` is left to the model's own default."""
     sizes = {
         "vocab_size": tokens,
         "hidden_size": 32,
@@ -85,11 +93,8 @@ def save_model(folder, kind="llama", tokens=64, seed=0, word="w", template=TEMPL
         "pad_token_id": 0,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | settings))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Norms and biases start at 1 or 0, where ignoring them would pass.
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
+    settings = {key: value for key, value in (sizes | settings).items() if value is not ...}
+    randomised(AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings))).save_pretrained(folder)
     vocabulary = {"<unk>": 0, "<s>": 1, "</s>": 2} | {f"{word}{i}": i for i in range(3, tokens)}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -98,8 +103,8 @@ def save_model(folder, kind="llama", tokens=64, seed=0, word="w", template=TEMPL
     return folder
 
 
-def load_target(folder, kernels="auto", stops=False, device="cpu", **runtime):
-    target = Target(Pretrained(str(folder)), Runtime.choose(device, kernels=kernels, **runtime))
+def load_target(folder, kernels="auto", stops=False, device="cpu", general=False, **runtime):
+    target = Target(Pretrained(str(folder)), Runtime.choose(device, kernels=kernels, **runtime), general=general)
     if not stops:
         target.stop_tokens = frozenset()
     return target

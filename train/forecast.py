@@ -18,7 +18,7 @@ from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
 from distill.drafters import Recipe
 from distill.job import ranks
-from distill.targets import ReplyWriter, Target
+from distill.targets import FINAL, ReplyWriter, Target
 from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, typical_documents, untrained
 from eval.decode import Decoding
 from eval.measure import Bench
@@ -103,7 +103,7 @@ def _rows(config: Config, target: Target, typical: Document, count: int) -> int:
 
 def _features(config: Config, target: Target, typical: Document, count: int) -> tuple[int, int]:
     """Return the bytes of the feature cache, which are 0 if features are computed online, and the free bytes."""
-    taps = {*config.drafter.feature_layers(target.source), *config.features.taps}
+    taps = {*config.drafter.feature_layers(target.source), *config.features.taps} - {FINAL}
     size = (
         count
         * len(typical.prompt + typical.reply)

@@ -8,7 +8,7 @@ import torch
 
 from conf.runs import first_settings_of
 from conf.schema import TrainConfig
-from conf.sources import SELF, sources_of
+from conf.sources import DRAWINGS, SELF, sources_of
 from distill import Document, digest, file_digest, log
 from distill.data import Conversation, Spool, Turn, files_of
 from distill.drafters import Corpus, checked_taps, planned_traits
@@ -49,7 +49,8 @@ class TrainingInputs(Inputs):
         """Hash all that reading the prompts depends on. Files count by their bytes, and hub data sets by name."""
         config, sections = self.config, {"data": self.config.data, "eval": self.config.eval}
         sources = [source for name, section in sections.items() if section.path for source in sources_of(section, name)]
-        files = [(str(p), file_digest(p)) for source in sources if source.path != SELF for p in files_of(source) or ()]
+        stored = (source for source in sources if source.path not in (SELF, DRAWINGS))
+        files = [(str(path), file_digest(path)) for source in stored for path in files_of(source) or ()]
         limits = config.eval.limit, config.data.max_bad_share, self.renderer.max_tokens
         return digest([first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key, files])
 

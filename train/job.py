@@ -100,6 +100,7 @@ class Job(TrainingInputs):
     def record_data(self, data: Data) -> None:
         """Write data.json and log its counts. Refuse prompts other than those that the run began with."""
         self.data, summary = data, data.summary
+        self.expect(data)
         same = all(other == self.settings for other in ranks.gather(self.settings))
         require(same, "The ranks have different settings or prompts. Give every node the same command and files.")
         begun = read_settings(self.folder).get("settings", {}).get(_PROMPTS, data.key)

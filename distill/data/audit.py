@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distill.data.chat import Template
-from distill.data.conversation import CUT_OFF, REASONING, Chat, Message
+from distill.data.conversation import CUT_OFF, IMAGE_MARK, REASONING, Chat, Message
 from distill.data.forms import mark, marked_call, marked_tool
 from distill.data.rows import BadRow, as_json
 from distill.data.thinking import Thinking
@@ -98,7 +98,7 @@ def _shape(messages: list[Message], with_reasoning: bool) -> _Shape:
 
 
 def _pieces(message: Message, text: str, assistants: str) -> Iterator[Piece]:
-    yield _KINDS.get(message["role"], assistants), text
+    yield from ((_KINDS.get(message["role"], assistants), piece) for piece in IMAGE_MARK.split(text)[::2])
     for call in message.get("tool_calls", ()):
         yield from ((_CALLS, leaf) for leaf in _leaves(call["function"]))
 

@@ -24,6 +24,7 @@ from distill.data.forms import (
     needed_forms,
     with_text_arguments,
 )
+from distill.data.pictures import with_image_parts
 from distill.data.rows import BadRow
 from distill.data.thinking import Tags, Thinking, common_start, find_tags
 
@@ -159,7 +160,7 @@ class Template:
             if (changed := in_forms(messages, (*forms, *fallbacks))) in tried:
                 continue
             try:
-                return self.tokenizer.apply_chat_template(changed, **options)
+                return self.tokenizer.apply_chat_template(with_image_parts(changed), **options)
             except TemplateSyntaxError as error:
                 raise UserError(f"Line {error.lineno} of the chat template is not valid: {error.message}") from None
             except Exception as error:  # A template can raise anything.

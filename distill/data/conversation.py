@@ -1,5 +1,6 @@
 """Defines the one form in which training and evaluation see a row of data, whatever shape it came in."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,6 +12,12 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 # Our own marks on a message, which no template sees. MISSING names what the log refers to but does not hold.
 CUT_OFF, UNSUPERVISED, MISSING = "_cut_off", "_unsupervised", "_missing"
+# An image stands in a message's text as its name between two private characters. Lines join it to other parts.
+IMAGE_MARK = re.compile("\n?\ue001([0-9a-f]{64})\ue001\n?")
+
+
+def image_mark(name: str) -> str:
+    return f"\ue001{name}\ue001"
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,10 @@ class Chat:
     tools: list[Any] | None = None
     options: dict[str, Any] = field(default_factory=dict)  # Arguments of the template.
     raw: bool = False  # A completion request: its text goes to the model as it is.
+
+    def images(self, count: int | None = None) -> list[str]:
+        """Return the names of the images in the first `count` messages."""
+        return [name for message in self.messages[:count] for name in IMAGE_MARK.findall(message["content"])]
 
     @property
     def openings(self) -> list[int]:

@@ -22,6 +22,7 @@ FIELDS = {
     "system": ("system", "system_prompt", "instructions"),
     "tools": ("tools", "functions"),
     "category": ("category",),
+    "images": ("images", "image", "image_path", "image_paths", "image_url", "image_urls"),
 }
 PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
 _ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)

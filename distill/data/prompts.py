@@ -5,14 +5,16 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from distill import digest, log, printable, require
+from distill import digest, image_key, log, printable, require
 from distill.data.conversation import Chat, Conversation
 from distill.data.findings import Findings, loss_warnings
+from distill.data.pictures import RowImages
 from distill.data.readers import Source, read_rows
 from distill.data.render import NO_REPLY, Renderer
-from distill.data.rows import MAX_CHARACTERS, BadRow, batches, size_of, too_large
+from distill.data.rows import MAX_CHARACTERS, BadRow, batches, require_shallow, size_of, too_large
 from distill.data.shapes import Row, parse_row
 from distill.data.spool import Spool
 from distill.data.turns import MAX_TEXT
@@ -42,10 +44,12 @@ class Reading:
     skipped: list[str] = field(default_factory=list)  # The first bad rows, each with its place and reason.
     shortened: int = 0  # Conversations whose last turns were too long.
     findings: Findings = field(default_factory=Findings)
+    with_images: int = 0  # Conversations that have any.
 
     def counts(self, excluded: Counter[str] | None = None) -> dict[str, Any]:
         rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
+        counts |= {"with_images": self.with_images} if self.with_images else {}
         return counts | {"shortened": self.shortened, "skipped": self.skipped} | self.findings.summary()
 
 
@@ -79,6 +83,7 @@ def read_prompts(
                 reading.conversations.append(conversation)
                 reading.entries.append(Entry(key, _history(conversation, renderer), number, category))
                 reading.shortened += conversation.content != result.row.content
+                reading.with_images += image_key(conversation.prompt) is not None
                 _examine(place, result, renderer, reading.findings)
         require(read, f"{source.path} holds no rows.")
         fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
@@ -107,7 +112,7 @@ def _examine(place: str, kept: _Kept, renderer: Renderer, findings: Findings) ->
 def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, _Kept | BadRow]]:
     """Yield each row's place, with its conversation or the reason why it has none."""
     limited = progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
-    parsed = ((place, *_parsed(row, source, renderer)) for place, row in limited)
+    parsed = ((place, *_parsed(row, place, source, renderer)) for place, row in limited)
     for batch in batches(parsed, _BATCH, MAX_TEXT, lambda item: item[2]):
         results = renderer.conversations([row if isinstance(row, BadRow) else row.content for _, row, _ in batch])
         for (place, row, _), result in zip(batch, results, strict=True):
@@ -123,10 +128,18 @@ def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tupl
                 yield place, cause or reason
 
 
-def _parsed(value: Any, source: Source, renderer: Renderer) -> tuple[Row | BadRow, int]:
+def _parsed(value: Any, place: str, source: Source, renderer: Renderer) -> tuple[Row | BadRow, int]:
     """Return what a row holds, and its size in characters."""
+    images = renderer.images and RowImages(renderer.images, Path(place.rpartition(":")[0]).parent, source.fields)
     try:
+        if images:
+            require_shallow(value)
+            value = images.taken_from(value)
         row = parse_row(value, source.fields)
+        if images and images.has_columns:
+            if not isinstance(chat := row.content, Chat):
+                raise BadRow("images beside token ids", "Give the prompt as text.")
+            row = row._replace(content=replace(chat, messages=images.placed_in(chat.messages), raw=False))
         if (size := size_of(value)) > MAX_CHARACTERS:  # Parquet and the hub have no lines that would bound it.
             raise too_large()
     except BadRow as reason:

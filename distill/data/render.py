@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
-from distill import Prompt, log
+from distill import Prompt, image_key, log, unmarked
 from distill.data.conversation import UNSUPERVISED, Chat, Conversation, Message, Turn
 from distill.data.rows import BadRow
 from distill.data.turns import UNKNOWN_TEXT, TooLong, TurnRenderer, require_utf8
@@ -24,7 +24,7 @@ class Renderer(TurnRenderer):
         contents, texts = list(map(self.split_if_templated, contents)), dict[int, str]()
         for index, content in enumerate(contents):
             with suppress(BadRow):  # It is raised again below.
-                if isinstance(content, Chat) and self.template.applies(content):
+                if isinstance(content, Chat) and self.template.applies(content) and not content.images():
                     texts[index] = self._prompt_text(content, content.openings[-1])
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         ids = self.tokenizer(list(texts.values()), **options).input_ids if texts else []
@@ -136,7 +136,9 @@ class Renderer(TurnRenderer):
         if isinstance(chat, Chat) and (self.template.applies(chat) or not self._user_turn):
             system = str([m["content"] for m in chat.messages if m["role"] in ("system", "developer")])
             return [m["content"] for m in chat.messages if m["role"] == "user"], system
-        text = self.tokenizer.decode(list(conversation.prompt))
+        text, key = self.tokenizer.decode(unmarked(conversation.prompt)), image_key(conversation.prompt)
+        if key is not None:  # The same words about another image are another prompt.
+            return [f"{key} {text}"], "[]"
         system, *parts = self._user_turn.split(text) if self._user_turn else [text]
         if parts:
             return parts[::2], system
@@ -151,11 +153,11 @@ class Renderer(TurnRenderer):
         return re.compile(f"{ends[0]}(.*?)(?:{ends[1]}|$)", re.DOTALL) if all(ends) else None
 
     def _fitted(self, chat: Chat) -> Conversation:
-        openings = chat.openings
+        openings, prompt = chat.openings, cache(partial(self.prompt, chat))
 
         def fails(count: int) -> bool:
             try:
-                return not self.prompt(chat, count)
+                return not prompt(count)
             except TooLong:
                 return True
 
@@ -164,7 +166,7 @@ class Renderer(TurnRenderer):
             raise self._too_long()
         count = openings[fitting - 1]
         kept = chat if fitting == len(openings) else replace(chat, messages=chat.messages[: count + 1], pending=())
-        return Conversation(self.prompt(chat, count), kept)
+        return Conversation(prompt(count), kept)
 
     def _fitted_ids(self, turns: tuple[Turn, ...]) -> Conversation:
         last = (*turns[-1].prompt, *(turns[-1].reply or ()))

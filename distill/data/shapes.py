@@ -12,8 +12,8 @@ from distill.data.conversation import MISSING, Chat, Message, Turn
 from distill.data.fields import Found, find_fields, holds_messages
 from distill.data.messages import messages_of, text_of, tools_of
 from distill.data.responses import completed, is_completion, is_response, logged_reply, read_reply
-from distill.data.rows import BadRow, as_json, field_name, pick, require_shallow, unpacked
-from distill.data.vendors.base import SAMPLING
+from distill.data.rows import BadRow, as_json, field_name, listed, pick, require_shallow, unpacked
+from distill.data.vendors.base import MEDIA, SAMPLING
 
 _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt"}
 _BEGINS_AS_MESSAGES = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content|from)["']\s*:""")
@@ -74,8 +74,8 @@ def _request(found: Found) -> Content:
     if raw and chat.pending:
         raise BadRow("a completion request with several prompts", "Give each a row of its own.")
     messages = [*_system(ours.get("system"), chat.messages), *chat.messages]
-    if messages and MISSING in fields:
-        messages[0] = messages[0] | {MISSING: fields[MISSING]}
+    if messages and (missing := fields.get(MISSING) or (listed(ours.get("images")) and MEDIA)):
+        messages[0] = messages[0] | {MISSING: missing}
     return Chat(messages, chat.pending, tools_of(ours.get("tools")), _template_arguments(fields), raw)
 
 

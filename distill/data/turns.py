@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from distill import Prompt, digest
+from distill import Prompt, digest, first_line, unmarked
 from distill.data.audit import NO_REASONING, THINKING_OFF, Audit
 from distill.data.chat import Template
 from distill.data.conversation import CUT_OFF, Chat
 from distill.data.rows import BadRow
+from distill.images import Images
 
 _CHARACTERS_PER_TOKEN = 32  # No real text averages more, so longer text is refused without tokenising it.
 MAX_TEXT = 4_000_000  # The characters that are tokenised at once. That takes a few hundred bytes for each.
@@ -33,6 +34,7 @@ class TurnRenderer:
     max_tokens: int
     stop_tokens: frozenset[int]
     context: int = MAX_TEXT  # The target's, in tokens.
+    images: Images | None = None  # None reads text alone.
 
     @property
     def tokenizer(self) -> Any:
@@ -44,7 +46,8 @@ class TurnRenderer:
         return digest([self.template.source, self.template.options])
 
     def prompt(self, chat: Chat, count: int) -> Prompt:
-        ids = self._encode(chat, self._prompt_text(chat, count))
+        text, names = self._prompt_text(chat, count), chat.images(count)
+        ids = self._with_images(self.images, text, names) if self.images and names else self._encode(chat, text)
         if not 0 < len(ids) <= self.max_tokens:
             raise self._too_long() if ids else BadRow("empty prompt")
         return ids
@@ -74,7 +77,7 @@ class TurnRenderer:
 
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
         """Tokenise text as it follows a prompt. Alone, it may gain a leading space; joined, tokens may merge."""
-        ending = self.tokenizer.decode(list(prompt[-8:]))
+        ending = self.tokenizer.decode(unmarked(prompt[-8:]))
         before, joint = self._plain(ending), self._plain(ending + require_utf8(text))
         return joint[len(before) :] if joint[: len(before)] == before else self._plain(text)
 
@@ -117,12 +120,19 @@ class TurnRenderer:
         """Tokenise a prompt. A template writes any BOS itself; other text gets the tokenizer's, unless it has one."""
         return self._plain(text) if self.template.applies(chat) else self._with_bos(text)
 
+    @staticmethod
+    def _with_images(images: Images, text: str, names: list[str]) -> Prompt:
+        try:
+            return images.prompt(text, names)
+        except (ValueError, IndexError, StopIteration) as error:
+            raise BadRow("the target's processor refused it", first_line(error)) from None
+
     def _with_bos(self, text: str) -> Prompt:
         has_one = text.startswith(self.tokenizer.bos_token or "\0")
         return self._plain(text) if has_one else tuple(self.tokenizer.encode(text, verbose=False))
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(unmarked(ids), clean_up_tokenization_spaces=False)
 
     def _plain(self, text: str) -> Prompt:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -28,7 +28,8 @@ def decoder_settings(target: Any) -> dict[str, Any]:
     """Return settings for a Llama-style draft layer, with the sizes and RoPE of the target's config."""
     rope = dict(getattr(target, "rope_parameters", None) or {})
     rope = dict(rope.get("full_attention", rope))  # Gemma 3 has a setting per kind of layer.
-    rope.pop("partial_rotary_factor", None)  # The engines' drafts rotate whole heads.
+    # The engines' drafts rotate whole heads, by one position.
+    rope = {key: value for key, value in rope.items() if key != "partial_rotary_factor" and not key.startswith("mrope")}
     if rope.get("rope_type") not in ("linear", "llama3", "yarn"):  # The other kinds change with the length.
         rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta", 10000.0)}
     first = layer_configs(target)[0]
@@ -40,11 +41,16 @@ def decoder_settings(target: Any) -> dict[str, Any]:
         "num_key_value_heads": kv_heads,
         "head_dim": dim,
         "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
-        "max_position_embeddings": target.max_position_embeddings,
+        "max_position_embeddings": context_of(target),
         "rope_parameters": rope,
         "tie_word_embeddings": False,
         **{name: getattr(target, name, None) for name in ("bos_token_id", "eos_token_id")},
     }
+
+
+def context_of(target: Any) -> int:
+    """Return the context length for a draft's config. A recurrent target may have no limit."""
+    return getattr(target, "max_position_embeddings", None) or 1 << 20
 
 
 def heads(projection: Any, x: Tensor, dim: int, rope: Rope | None = None, norm: Any = None) -> Tensor:

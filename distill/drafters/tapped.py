@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distill import require
 from distill.drafters.base import Corpus, Drafter
-from distill.drafters.layers import checked_taps
+from distill.drafters.layers import checked_taps, context_of
 from distill.drafters.recipe import Recipe
 from distill.targets import Pretrained, Target
 
@@ -125,6 +125,6 @@ class TappedRecipe(Recipe):
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft = self.family.load(source, target)
         draft.embedding = target.embedding.weight.detach()  # A fine-tuned target may have changed it.
-        draft.config.max_position_embeddings = target.config.max_position_embeddings  # Or engines stop at its own.
+        draft.config.max_position_embeddings = context_of(target.config)  # Or engines stop at its own.
         draft.calibrate(corpus, new=False)
         return draft

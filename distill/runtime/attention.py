@@ -18,6 +18,7 @@ from transformers import AttentionInterface
 from distill import Batch
 
 IMPLEMENTATION = "draftsmith"
+CHUNKED = "chunked_attention"
 _QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
 
 
@@ -29,6 +30,12 @@ class Layer:
     scale: float | None
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None  # [heads]: the score of a key that every query sees, and whose value is zero
+    chunk: int | None = None  # A query sees only the keys in its own run of so many positions.
+
+    @property
+    def is_plain(self) -> bool:
+        return self.window is None and self.softcap is None and self.sinks is None and self.chunk is None
 
 
 class Step(Protocol):
@@ -42,9 +49,16 @@ def window_of(attention: Any) -> int | None:
     return getattr(attention.config, "sliding_window", None) if slides else None
 
 
-def causal_mask(query_positions: Tensor, length: int, window: int | None) -> Tensor:
-    """Return a causal mask [..., width, length] for query positions [..., width], within any window."""
+def _chunk_of(attention: Any) -> int | None:
+    kinds = getattr(attention.config, "layer_types", None)
+    return attention.config.attention_chunk_size if kinds and kinds[attention.layer_idx] == CHUNKED else None
+
+
+def causal_mask(query_positions: Tensor, length: int, window: int | None, chunk: int | None = None) -> Tensor:
+    """Return a causal mask [..., width, length] for query positions [..., width], within any window or chunk."""
     distance = query_positions[..., None] - torch.arange(length, device=query_positions.device)
+    if chunk is not None:
+        return (distance >= 0) & (distance <= query_positions[..., None] % chunk)
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
@@ -61,12 +75,16 @@ def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor
     rows, heads, width, dim = queries.shape
     groups = heads // keys.shape[1]
     queries, mask = queries.reshape(rows, -1, groups * width, dim), mask[:, None].repeat(1, 1, groups, 1)
-    if layer.softcap is None:
-        mixed = _sdpa(queries, keys, values, attn_mask=mask, scale=layer.scale)
-    else:
-        scores = torch.tanh(queries @ keys.mT * ((layer.scale or dim**-0.5) / layer.softcap)) * layer.softcap
-        mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(values.dtype) @ values
-    return mixed.reshape(rows, heads, width, -1)
+    if layer.softcap is None and layer.sinks is None:
+        return _sdpa(queries, keys, values, attn_mask=mask, scale=layer.scale).reshape(rows, heads, width, -1)
+    scores = queries @ keys.mT * (layer.scale or dim**-0.5)
+    scores = scores if layer.softcap is None else torch.tanh(scores / layer.softcap) * layer.softcap
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if layer.sinks is not None:
+        sinks = layer.sinks.view(-1, groups, 1).repeat_interleave(width, 1)
+        scores = torch.cat([scores, sinks.expand(rows, -1, -1, -1)], -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]]
+    return (weights.to(values.dtype) @ values).reshape(rows, heads, width, -1)
 
 
 @dataclass(frozen=True)
@@ -78,20 +96,20 @@ class PackedStep:
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         parts = []
         for q, k, v in zip(*(x.split(list(self.lengths), 2) for x in (queries, keys, values)), strict=True):
-            if layer.window is None and layer.softcap is None:
+            if layer.is_plain:
                 parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
             else:
                 positions = torch.arange(q.shape[2], device=q.device)[None]
-                parts.append(masked_attention(layer, q, k, v, causal_mask(positions, q.shape[2], layer.window)))
+                mask = causal_mask(positions, q.shape[2], layer.window, layer.chunk)
+                parts.append(masked_attention(layer, q, k, v, mask))
         return torch.cat(parts, 2)
 
 
 def _attend(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, *, step: Step, **options: Any
 ) -> tuple[Tensor, None]:
-    if options.get("s_aux") is not None:
-        raise NotImplementedError("it uses attention sinks")
-    layer = Layer(module.layer_idx, options.get("scaling"), window_of(module), options.get("softcap"))
+    scale, softcap, sinks = map(options.get, ("scaling", "softcap", "s_aux"))
+    layer = Layer(module.layer_idx, scale, window_of(module), softcap, sinks, _chunk_of(module))
     return step.attend(layer, queries, keys, values).transpose(1, 2), None
 
 

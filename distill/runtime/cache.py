@@ -85,6 +85,10 @@ class KVCache:
             for tensor in tensors:
                 tensor[destination, :, :length] = tensor[source, :, :length]
 
+    def size(self, tokens: int) -> int:
+        """Return the bytes that one row of so many tokens takes in the layers that have been written."""
+        return tokens * sum(tensor[0, :, 0].nbytes for tensors in self.layers.values() for tensor in tensors)
+
     def _reserve(self, length: int) -> None:
         if length > self.capacity:
             extra = _round_up(length) - self.capacity
@@ -109,14 +113,16 @@ class CachedStep:
         self.slots = start[:, None] + torch.arange(width, device=start.device)
         # In a tree, a token's position is the number of others that it sees.
         self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[tuple[int | None, int | None], Tensor] = {}
 
-    def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    def storage(
+        self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype, value_dim: int | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Return a layer's stored keys and values from this step's first row on, allocating them on first use."""
         cache = self.cache
         if layer not in cache.layers:
             keys = torch.zeros(cache.rows, kv_heads, cache.capacity, dim, dtype=dtype, device=self.start.device)
-            cache.layers[layer] = keys, torch.zeros_like(keys)
+            cache.layers[layer] = keys, keys.new_zeros(*keys.shape[:-1], value_dim or dim)
         keys, values = cache.layers[layer]
         if keys.dtype != dtype:  # The native kernels read raw memory.
             raise TypeError(f"this cache holds {keys.dtype}, not {dtype}: a cache serves one model")
@@ -125,27 +131,29 @@ class CachedStep:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store keys and values [rows, kv_heads, width, dim], and return all that this step spans."""
         rows, kv_heads, _, dim = keys.shape
-        index = self.slots[:, None, :, None].expand_as(keys)
+        index, storage = self.slots[:, None, :, None], self.storage(layer, kv_heads, dim, keys.dtype, values.shape[-1])
         all_keys, all_values = (
-            stored[:rows].scatter_(2, index, new)[:, :, : self.span]
-            for stored, new in zip(self.storage(layer, kv_heads, dim, keys.dtype), (keys, values), strict=True)
+            stored[:rows].scatter_(2, index.expand_as(new), new)[:, :, : self.span]
+            for stored, new in zip(storage, (keys, values), strict=True)
         )
         return all_keys, all_values
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = self.write(layer.index, keys, values)
-        if layer.window not in self._masks:
-            self._masks[layer.window] = self._mask(layer.window)
-        return masked_attention(layer, queries, keys, values, self._masks[layer.window])
+        if (limits := (layer.window, layer.chunk)) not in self._masks:
+            self._masks[limits] = self._mask(*limits)
+        return masked_attention(layer, queries, keys, values, self._masks[limits])
 
-    def _mask(self, window: int | None) -> Tensor:
+    def _mask(self, window: int | None, chunk: int | None) -> Tensor:
         if self.visible is None:
-            return causal_mask(self.slots, self.span, window)
+            return causal_mask(self.slots, self.span, window, chunk)
         size = self.visible.shape[1]
         column = torch.arange(self.span, device=self.start.device) - self.slots[:, -1:] + size - 1
         seen = self.visible[:, column.clamp(0, size - 1)].transpose(0, 1) | (column < 0)[:, None]
         seen = seen & (column < size)[:, None]
-        return seen if window is None else seen & (self.positions[..., None] + 1 - seen.cumsum(-1) < window)
+        positions = self.positions[..., None]
+        limit = window if chunk is None else positions % chunk + 1
+        return seen if limit is None else seen & (positions + 1 - seen.cumsum(-1) < limit)
 
 
 class CachePool:

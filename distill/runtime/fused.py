@@ -16,16 +16,19 @@ from distill.runtime.packed import NativeLinear, OneDnnLinear, address, checked
 _FUSABLE = ("LlamaDecoderLayer", "MistralDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
 
 
-def use_fast_kernels(module: nn.Module, kernels: str) -> nn.Module:
-    """Return the form of `module` that runs on `kernels`. Its children are replaced in place."""
+def use_fast_kernels(module: nn.Module, kernels: str, fuses: bool = True) -> nn.Module:
+    """Return the form of `module` that runs on `kernels`. Its children are replaced in place.
+
+    Only a module that runs on a `KVCache` can have its layers fused. Any other gets packed linear layers.
+    """
     if kernels == "stock":
         return module
     if type(module) is nn.Linear:
         return NativeLinear(module) if kernels == "native" else OneDnnLinear(module)
-    if kernels == "native" and _is_fusable(module):
+    if kernels == "native" and fuses and _is_fusable(module):
         return FusedLayer(module)
     for name in [name for name, _ in module.named_children()]:
-        setattr(module, name, use_fast_kernels(getattr(module, name), kernels))
+        setattr(module, name, use_fast_kernels(getattr(module, name), kernels, fuses))
     return module
 
 

@@ -2,4 +2,5 @@
 
 from distill.targets.generation import ReplyWriter, stored_form
 from distill.targets.pretrained import Pretrained
-from distill.targets.target import Features, Target, after_head, decoder_layers, require_supported
+from distill.targets.support import require_supported
+from distill.targets.target import FINAL, Features, Target, after_head, decoder_layers

@@ -1,5 +1,6 @@
 """Generates the target's replies to training prompts."""
 
+import itertools
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill import Document, Prompt, digest, shared_length
+from distill import Document, Prompt, digest, image_key, shared_length
 from distill.runtime import KVCache
 from distill.sampling import Sampling, argmax, draw
 from distill.targets.target import Features, Target
 
 _PREFILL_TOKENS = 4096
+_WAVE_TOKENS = 32768  # Of the prompts of one wave, which are read in a single pass.
 
 
 @dataclass
@@ -58,12 +60,18 @@ class ReplyWriter:
         """Yield each document as its reply ends, with any features in stored form [tokens, (taps + 1) * hidden]."""
         if not prompts:
             return
+        repeats = Counter[Prompt]()
+        if self.target.is_general:
+            for wave in self._waves(prompts):
+                yield from self._write_wave(
+                    [_Row(prompt, self._stream(prompt, repeats)) for prompt in wave], after_step
+                )
+            return
         waiting = deque(sorted(prompts, key=len, reverse=True))  # Prompts of like length prefill with little padding.
         capacity = len(waiting[0]) + self.max_new_tokens
         cache = KVCache(self.target.runtime, min(len(prompts), self.rows_for(capacity)), capacity)
         shared, shared_features = self._prefill_shared(cache, prompts)
         rows: list[_Row] = []
-        repeats = Counter[Prompt]()
         while waiting or rows:
             free = cache.rows - len(rows)
             if waiting and free >= max(1, cache.rows // 16):
@@ -84,6 +92,34 @@ class ReplyWriter:
         """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
         busy = 256 if self.target.runtime.device.type == "cuda" else 128 if self.target.bf16_products else 36
         return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
+
+    def _waves(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+        """Group prompts of like length. transformers' cache takes no new rows, so a batch runs until all have ended."""
+
+        def kind(prompt: Prompt) -> tuple[bool, int]:
+            return image_key(prompt) is None, 0 if self.target.pads else len(prompt)
+
+        for _, alike in itertools.groupby(sorted(prompts, key=lambda p: (kind(p), len(p)), reverse=True), kind):
+            waiting = deque(alike)
+            while waiting:
+                rows = min(self.rows_for(len(waiting[0]) + self.max_new_tokens), _WAVE_TOKENS // len(waiting[0]))
+                yield [waiting.popleft() for _ in range(min(max(1, rows), len(waiting)))]
+
+    def _write_wave(self, rows: list[_Row], after_step: Callable[[], None]) -> Iterator[tuple[Document, Tensor | None]]:
+        target, cache, taps = self.target, self.target.new_cache(), self.taps or ()
+        features = target.prefill_rows(cache, [row.prompt for row in rows], taps)
+        spans = [slice(features.final.shape[1] - len(row.prompt), features.final.shape[1]) for row in rows]
+        while True:
+            self._extend(rows, features, spans)
+            yield from (self._finished(row) for row in rows if self._has_ended(row))
+            after_step()
+            if not (going := [index for index, row in enumerate(rows) if not self._has_ended(row)]):
+                return
+            if len(going) < len(rows):
+                cache.select(torch.tensor(going, device=target.runtime.device))
+            rows, spans = [rows[index] for index in going], [slice(0, 1)] * len(going)
+            tokens = torch.tensor([row.reply[-1:] for row in rows], device=target.runtime.device)
+            features = target.forward(cache, tokens, [cache.length] * len(rows), taps)
 
     def _stream(self, prompt: Prompt, repeats: Counter[Prompt]) -> random.Random:
         """Return the random stream for a prompt's reply. A prompt that comes again gets another stream."""
@@ -108,8 +144,12 @@ class ReplyWriter:
         # What padding writes to the cache lies past the row's end, and is overwritten before anything reads it.
         padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=device)
         features = self.target.forward(cache, padded, start, self.taps or (), first_row)
-        lengths = [len(row) for row in tokens[: len(rows)]]
-        logits = self.target.logits(features.final[range(len(rows)), [length - 1 for length in lengths]])
+        self._extend(rows, features, [slice(0, len(row)) for row in tokens[: len(rows)]])
+
+    def _extend(self, rows: list[_Row], features: Features, spans: list[slice]) -> None:
+        """Append a token to each reply, from the features of a pass. `spans` tell each row's tokens from padding."""
+        device = self.target.runtime.device
+        logits = self.target.logits(features.final[range(len(rows)), [span.stop - 1 for span in spans]])
         if self.sampling.greedy:
             chosen = argmax(logits)
         else:
@@ -118,20 +158,25 @@ class ReplyWriter:
         for row, token in zip(rows, chosen.tolist(), strict=True):
             row.reply.append(token)
         if self.taps is not None:
-            for row, stored, length in zip(rows, stored_form(features), lengths, strict=False):
-                row.features.append(stored[:length])
+            for row, stored, span in zip(rows, stored_form(features), spans, strict=False):
+                row.features.append(stored[span])
+
+    def _has_ended(self, row: _Row) -> bool:
+        return row.reply[-1] in self.target.stop_tokens | self.stops or len(row.reply) == self.max_new_tokens
+
+    def _finished(self, row: _Row) -> tuple[Document, Tensor | None]:
+        return Document(row.prompt, tuple(row.reply)), None if self.taps is None else torch.cat(row.features)
 
     def _retire(self, cache: KVCache, rows: list[_Row]) -> Iterator[tuple[Document, Tensor | None]]:
         """Yield and remove finished rows. The last row fills each gap, so the batch stays one slice of the cache."""
-        stops = self.target.stop_tokens | self.stops
         for index in reversed(range(len(rows))):
             row = rows[index]
-            if row.reply[-1] in stops or len(row.reply) == self.max_new_tokens:
+            if self._has_ended(row):
                 last = rows.pop()
                 if last is not row:
                     rows[index] = last
                     cache.copy_row(len(rows), index, last.cached)
-                yield Document(row.prompt, tuple(row.reply)), None if self.taps is None else torch.cat(row.features)
+                yield self._finished(row)
 
 
 def stored_form(features: Features) -> Tensor:

@@ -11,17 +11,26 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors import SafetensorError, safe_open
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 from transformers.utils import cached_file
 
 from distill import UserError, digest, file_digest, first_line, read_json, require
 from distill.sampling import NO_PENALTIES
+from distill.targets.quantised import for_loading, quantisation, require_scales_used
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,38 @@ class Pretrained:
         return replace(self, name=str(adapter.get("base_model_name_or_path")), revision=adapter.get("revision"))
 
     @cached_property
-    def config(self) -> Any:
+    def whole_config(self) -> Any:
+        """Return the checkpoint's config, which in a vision-language model wraps the text model's."""
         if self.base:
-            return self.base.config
+            return self.base.whole_config
         with self._reading():
-            return AutoConfig.from_pretrained(self._location, **self._options).get_text_config()
+            return AutoConfig.from_pretrained(self._location, **self._options)
+
+    @cached_property
+    def config(self) -> Any:
+        return self.whole_config.get_text_config()
+
+    @cached_property
+    def sees_images(self) -> bool:
+        """Return whether this is a vision-language model that comes with its processor."""
+        return self._is_wrapper and any(map((self.base or self).file, _PROCESSOR_FILES))
+
+    @cached_property
+    def processor(self) -> Any:
+        from transformers import AutoProcessor  # Slow to import.
+
+        model = self.base or self
+        with self._reading():
+            return AutoProcessor.from_pretrained(model._location, **model._options)
+
+    @cached_property
+    def processor_key(self) -> str:
+        return digest([file_digest(path) for path in map((self.base or self).file, _PROCESSOR_FILES) if path])
+
+    @property
+    def image_token(self) -> int:
+        """Return the id that stands in a prompt wherever the model reads a part of an image."""
+        return self.whole_config.image_token_id
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -106,9 +142,7 @@ class Pretrained:
     @cached_property
     def is_quantised(self) -> bool:
         """Return whether the weights are quantised, which a wrapper's config or a file of ModelOpt's may say."""
-        model = self.base or self
-        marks = read_json(model.folder / "config.json").get("quantization_config"), model.file("hf_quant_config.json")
-        return any(marks) or bool(getattr(self.config, "quantization_config", None))
+        return bool(quantisation(self.base or self))
 
     @property
     def context_length(self) -> int:
@@ -116,22 +150,37 @@ class Pretrained:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":  # Beyond this its frequencies switch, which invalidates the cache.
             return rope["original_max_position_embeddings"]
-        return getattr(self.config, "max_position_embeddings", 1 << 30)
+        return getattr(self.config, "max_position_embeddings", None) or 1 << 30
 
     def load(
-        self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu", attention: str = "sdpa"
+        self,
+        dtype: torch.dtype | str = "auto",
+        device: torch.device | str = "cpu",
+        attention: str | None = None,
+        whole: bool = False,
     ) -> Any:
-        """Load a new copy of the causal LM in evaluation mode, with any adapter merged in."""
+        """Load a new copy of the causal LM in evaluation mode, with any adapter merged in.
+
+        Of a vision-language model, transformers may load only the text model, unless `whole` is set.
+        """
         with self._reading():
             if self.base:
                 from peft import PeftModel  # Slow to import.
 
-                require(self.file("adapter_model.safetensors"), f"{self.name} holds no adapter_model.safetensors.")
-                base = self.base.load(dtype, device, attention)
+                path = self.file("adapter_model.safetensors")
+                require(path, f"{self.name} holds no adapter_model.safetensors.")
+                with safe_open(str(path), "pt") as file:  # In another class of model, peft would match no tensor.
+                    whole = whole or ".language_model." in " ".join(file.keys())
+                base = self.base.load(dtype, device, attention, whole)
                 return PeftModel.from_pretrained(base, str(self.folder)).merge_and_unload().eval()
             options = self._options | {"use_safetensors": True, "output_loading_info": True}
             options |= {"attn_implementation": attention, "device_map": None if str(device) == "cpu" else device}
-            model, report = AutoModelForCausalLM.from_pretrained(self._location, dtype=dtype, **options)
+            if self.is_quantised:
+                options["config"] = for_loading(self.whole_config, quantisation(self), device)
+            whole = self._is_wrapper and (whole or type(self.whole_config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
+            loader = AutoModelForImageTextToText if whole else AutoModelForCausalLM
+            model, report = loader.from_pretrained(self._location, dtype=dtype, **options)
+        require_scales_used(self.name, report["unexpected_keys"], model)
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.name} lacks {len(missing)} of its model's tensors, such as {missing[:2]}.")
         return model.eval()
@@ -166,6 +215,10 @@ class Pretrained:
                 shutil.copyfile(path, folder / name)
 
     @property
+    def _is_wrapper(self) -> bool:
+        return type(self.whole_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+    @property
     def _tokenizer_source(self) -> "Pretrained":
         return self.base if self.base and not self.file("tokenizer_config.json") else self
 
@@ -182,8 +235,9 @@ class Pretrained:
         try:
             yield
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
-            fix = "Check the folder or hub id; a gated model needs `hf auth login`."
-            raise UserError(f"Cannot load {self.name}: {first_line(error)}\n{fix}") from error
+            is_remote = isinstance(error, OSError) and not Path(self._location).is_dir()
+            fix = "\nCheck the folder or hub id; a gated model needs `hf auth login`." * is_remote
+            raise UserError(f"Cannot load {self.name}: {first_line(error)}{fix}") from error
 
 
 def template_in(path: Path) -> str | dict[str, str]:
@@ -195,6 +249,13 @@ def template_in(path: Path) -> str | dict[str, str]:
     return found
 
 
+def decoder_of(model: Any) -> Any:
+    """Return the text model without its head. For some, such as Llama 4, `get_decoder` gives it with the head."""
+    decoder = model.get_decoder()
+    inner = (child for child in decoder.children() if hasattr(child, "get_input_embeddings"))
+    return decoder if decoder.get_output_embeddings() is None else next(inner)
+
+
 def layer_configs(config: Any) -> list[Any]:
     """Return a config for each layer. In models such as Gemma 4, the sizes of attention differ between layers."""
     is_mixed = getattr(config, "is_heterogeneous", False)
@@ -203,6 +264,6 @@ def layer_configs(config: Any) -> list[Any]:
 
 def attention_sizes(config: Any) -> tuple[int, int, int]:
     """Return the query heads, the key-value heads and the head size in one layer's config."""
-    heads = config.num_attention_heads
+    heads = getattr(config, "num_attention_heads", None) or max(1, config.hidden_size // 64)  # Mamba has none.
     dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads, getattr(config, "num_key_value_heads", None) or heads, dim

@@ -6,7 +6,7 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from distill import require
-from distill.targets.pretrained import Pretrained, attention_sizes, layer_configs
+from distill.targets.pretrained import Pretrained, attention_sizes, decoder_of, layer_configs
 
 _COLUMNS, _ROWS = ("colwise", "colwise_gather_output", "colwise_rep"), ("rowwise", "rowwise_split_input", "rowwise_rep")
 
@@ -33,4 +33,4 @@ def shard(model: Any, source: Pretrained, mesh: DeviceMesh) -> None:
         return ColwiseParallel(output_layouts=whole) if style in _COLUMNS else RowwiseParallel(input_layouts=whole)
 
     plan = {name: parallel(style) for name, style in sharding_plan(source, mesh.size()).items()}
-    parallelize_module(model.get_decoder(), mesh, plan, src_data_rank=None)
+    parallelize_module(decoder_of(model), mesh, plan, src_data_rank=None)

@@ -1,7 +1,8 @@
-"""Runs the target, and refuses a model that cannot be one."""
+"""Runs the target: on our static cache, which is the fast path, or on transformers' own, which is the general path."""
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
@@ -11,14 +12,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distill import UserError, first_line, require
-from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, Step, needing_memory
+from distill import UserError, first_line, image_key, log, require, unmarked
+from distill.images import Images
+from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
 from distill.runtime.fused import use_fast_kernels, with_bf16_products
+from distill.targets.general import ModelCache, ModelCaches
 from distill.targets.head import FrozenHead
-from distill.targets.pretrained import Pretrained, attention_sizes, layer_configs
+from distill.targets.pretrained import Pretrained, decoder_of
+from distill.targets.probe import Probe
 from distill.targets.sharding import shard
+from distill.targets.support import CHAINS_ONLY, refusal, require_supported, why_general
 
 T = TypeVar("T")
+FINAL = -1  # As a tap, the final state: what leaves the last norm.
 
 
 class Features(NamedTuple):
@@ -32,33 +38,87 @@ class Target:
     """Runs a plain transformers model, with a cache that rolls back and taps on its residual stream."""
 
     bf16_products = False  # Whether this is the copy that `for_training` makes.
+    is_general = False  # Whether it runs on transformers' own cache, and not on our static one.
+    pads = True  # Whether prompts of different lengths can share a batch.
+    images: Images | None = None
+    _factor = 1.0  # On the logits, besides what `after_head` knows.
 
     @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
-    def __init__(self, source: Pretrained, runtime: Runtime, mesh: DeviceMesh | None = None) -> None:
-        """Load and check the model. With a mesh, its ranks hold it together, and must all make the same calls."""
+    def __init__(
+        self,
+        source: Pretrained,
+        runtime: Runtime,
+        mesh: DeviceMesh | None = None,
+        general: bool = False,
+        images: Images | None = None,
+    ) -> None:
+        """Load the model, and set it up in the fastest way that gives its own logits.
+
+        With a mesh, its ranks hold it together, and must all make the same calls. `general` rules out the fast
+        path. So do `images`, which the stock model reads with its own masks and positions.
+        """
         require_supported(source)
         runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
-        self.source, self.runtime, self.config, self._mesh = source, runtime, source.config, mesh
-        model = source.load(runtime.dtype, runtime.device if mesh is None else "cpu", "eager").requires_grad_(False)
-        if mesh is not None:
-            shard(model, source, mesh)
-            model.to(runtime.device)
-        self.embedding: torch.nn.Embedding = model.get_input_embeddings()
-        self.head_weight: Tensor = model.get_output_embeddings().weight
-        self.head_bias: Tensor | None = model.get_output_embeddings().bias
-        self.vocab_size = len(self.head_weight)
-        self.stop_tokens = source.stop_tokens
-        self.caches = CachePool(runtime)
+        self.source, self.config, self.stop_tokens = source, source.config, source.stop_tokens
+        self.images, self._mesh = images, mesh
+        asked = "target.general_path is set" if general else "the prompts have images" if images else None
+        reason = why_general(self.config) or asked
+        attentions = "sdpa", "eager"
+        attempts = itertools.product(
+            attentions if reason else (IMPLEMENTATION, *attentions), (runtime.kernels, "stock")
+        )
+        model = probe = None
+        for attention, kernels in dict.fromkeys(attempts):
+            self.runtime, self.is_general = replace(runtime, kernels=kernels), attention != IMPLEMENTATION
+            model = model or self._load()
+            try:
+                probe = probe or Probe(model, runtime.dtype == torch.float32 and not source.is_quantised)
+                model.set_attn_implementation(attention)
+                stock, model = model, model if kernels == "stock" else None  # Other kernels change it for good.
+                self._set_up(stock, probe)
+                break
+            except Exception as error:  # A model can raise anything.
+                if isinstance(error, torch.distributed.DistError | torch.OutOfMemoryError) or "gloo" in str(error):
+                    raise
+                fault, reason = error, reason or first_line(error)
+        else:
+            raise UserError(f"{refusal(source)}: {first_line(fault)}") from fault
+        if self.is_general:
+            log.info("%s runs on the general path (%s).", source.name, reason)
+        if kernels != runtime.kernels:
+            log.info("%s runs on stock kernels, since its code does not work with others.", source.name)
 
-        probe = torch.arange(3, 11, device=runtime.device)[None] % self.vocab_size
-        expected = model(probe, use_cache=False).logits.float()
-        model.set_attn_implementation(IMPLEMENTATION)
-        use_fast_kernels(model, runtime.kernels)
-        self.decoder, self._head = model.get_decoder(), model.get_output_embeddings()
-        self._layers = decoder_layers(self.decoder)
+    def _load(self) -> Any:
+        device = self.runtime.device if self._mesh is None else "cpu"
+        model = self.source.load(self.runtime.dtype, device, "eager", bool(self.images)).requires_grad_(False)
+        if self._mesh is not None:
+            shard(model, self.source, self._mesh)
+            model.to(self.runtime.device)
+        return model
+
+    def _set_up(self, model: Any, probe: Probe) -> None:
+        """Take the model's parts and put them on our kernels. Raise an error if they do not give the model's logits."""
+        head, kernels = model.get_output_embeddings(), self.runtime.kernels
+        self.embedding: torch.nn.Embedding = model.get_input_embeddings()
+        self.head_weight: Tensor = head.weight
+        self.head_bias: Tensor | None = head.bias
+        self.vocab_size, self._factor = len(head.weight), probe.factor(after_head(self.config, probe.bare))
+        self._wrapper = model.base_model if self.images else None
+        self._use(use_fast_kernels(decoder_of(model), kernels, not self.is_general), use_fast_kernels(head, kernels))
+        self._probed = probe.rollback(self)
+        probe.packing(self)
+        if self.is_general:
+            try:
+                probe.padding(self)
+            except (ValueError, RuntimeError, IndexError):
+                self.pads = False
+
+    def _use(self, decoder: Any, head: Any) -> None:
+        self.decoder, self._head, self._layers = decoder, head, decoder_layers(decoder)
+        self.caches: Any = ModelCaches(decoder) if self.is_general else CachePool(self.runtime)
+        self._spare = self.new_cache()
         self._hooks: dict[int, Any] = {}
         self._tapped: dict[int, Tensor] = {}
-        self._check(probe, expected)
 
     @classmethod
     def outline(cls, source: Pretrained) -> Self:
@@ -76,15 +136,18 @@ class Target:
         if self.bf16_products or runtime.training_dtype != torch.bfloat16 or not runtime.has_bf16_kernels:
             return self
         self._tap(())
-        twin, parts = copy.copy(self), torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head})
-        twin.decoder, twin._head = with_bf16_products(parts).children()
-        twin._layers, twin._hooks, twin._tapped, twin.bf16_products = decoder_layers(twin.decoder), {}, {}, True
-        twin.caches = CachePool(runtime)
+        parts = torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head, "wrapper": self._wrapper})
+        twin, copied = copy.copy(self), with_bf16_products(parts)
+        twin._use(copied.decoder, copied.head)
+        twin._wrapper, twin.bf16_products = copied.wrapper, True
         return twin
+
+    def new_cache(self, rows: int = 1, capacity: int = 256) -> Any:
+        return ModelCache(self.decoder) if self.is_general else KVCache(self.runtime, rows, capacity)
 
     def forward(
         self,
-        cache: KVCache,
+        cache: KVCache | ModelCache,
         tokens: Tensor,
         start: Sequence[int],
         taps: tuple[int, ...] = (),
@@ -92,26 +155,58 @@ class Target:
         visible: Tensor | None = None,
     ) -> Features:
         """Run tokens [rows, width], each row following the first `start[i]` positions of its row of the cache."""
-        return Features(*cache.run(self._cached_pass, tokens, start=start, row=row, options=(taps,), visible=visible))
+        if isinstance(cache, KVCache):
+            parts = cache.run(self._cached_pass, tokens, start=start, row=row, options=(taps,), visible=visible)
+            return Features(*parts)
+        require(visible is None, f"{self.source.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
+        if row or len(set(start)) > 1:
+            raise ValueError("on the general path, a pass covers all rows and starts at one place")
+        cache.rewind(start[0], tokens.shape[1])
+        return self._append(cache, tokens, taps)
 
-    @torch.no_grad()
+    def prefill(self, cache: KVCache | ModelCache, ids: Sequence[int], taps: tuple[int, ...] = ()) -> Features:
+        """Run a prompt, with its images and any tokens after it, from the start of the cache. Give [1, tokens, ...]."""
+        if isinstance(cache, ModelCache):
+            return self.prefill_rows(cache, [ids], taps)
+        return self.forward(cache, torch.tensor([ids], device=self.runtime.device), [0], taps)
+
+    def prefill_rows(self, cache: ModelCache, rows: Sequence[Sequence[int]], taps: tuple[int, ...] = ()) -> Features:
+        """Run prompts on the general path, padded on the left. Either all have images, or none."""
+        device, width = self.runtime.device, max(map(len, rows))
+        tokens = torch.tensor([[0] * (width - len(row)) + unmarked(row) for row in rows], device=device)
+        if image_key(rows[0]) is None:
+            cache.begin(torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device))
+            return self._append(cache, tokens, taps)
+        if self.images is None:
+            raise ValueError("the target was loaded without its vision model")
+        inputs = self.images.inputs(rows).to(device, self.runtime.dtype)
+        with cache.reading_images(self.decoder, inputs["attention_mask"]) as arguments:
+            parts = [self._pass(self._wrapper, taps, **inputs, **arguments)]
+        if cache.length < width:
+            parts.append(self._append(cache, tokens[:, cache.length :], taps))
+        return Features(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
-        """Run whole sequences in one pass with no cache, giving [tokens, ...]. The native kernels cannot do this."""
+        """Run whole sequences, giving [tokens, ...]. They share one pass only where that keeps them apart."""
+        if self.is_general or self.runtime.kernels == "native":  # A recurrent state would leak. Fused layers cache.
+            parts = [self.prefill(self._spare, each, taps) for each in sequences]
+            return Features(*(torch.cat(each, 1)[0] for each in zip(*parts, strict=True)))
         rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]
         tokens, positions = torch.tensor(rows, device=self.runtime.device).split(1)
         step = PackedStep([len(each) for each in sequences])
-        return Features(*(part[0] for part in self._pass(step, tokens, positions, taps)))
+        features = self._pass(self.decoder, taps, tokens, position_ids=positions, use_cache=False, step=step)
+        return Features(*(part[0] for part in features))
 
     def logits(self, final: Tensor) -> Tensor:
         """Turn final states [..., hidden] into logits [..., vocabulary] in fp32."""
-        return after_head(self.config, self._head(final.to(self.runtime.dtype))).float()
+        return self._scaled(self._head(final.to(self.runtime.dtype)))
 
     def partial_head(self, vocabulary: Tensor) -> Callable[[Tensor], Tensor]:
         """Return a function like `logits` that scores only some tokens, at their share of the cost."""
         if len(vocabulary) == self.vocab_size:
             return self.logits
         weight, bias = self.head_weight[vocabulary], None if self.head_bias is None else self.head_bias[vocabulary]
-        return lambda final: after_head(self.config, F.linear(final.to(weight.dtype), weight, bias)).float()
+        return lambda final: self._scaled(F.linear(final.to(weight.dtype), weight, bias))
 
     def frozen_head(self, vocabulary: Tensor) -> FrozenHead:
         """Return the head's bare weights for some tokens, as a draft uses them."""
@@ -120,8 +215,7 @@ class Target:
         return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
 
     def cache_bytes(self, tokens: int) -> int:
-        width = sum(kv_heads * dim for _, kv_heads, dim in map(attention_sizes, layer_configs(self.config)))
-        return 2 * width * tokens * self.runtime.dtype.itemsize
+        return self._probed.size(tokens)
 
     def rows_that_fit(self, capacity: int) -> int:
         """Return how many cache rows of `capacity` tokens fit in half of the free memory, and at least 1."""
@@ -135,50 +229,41 @@ class Target:
             torch.distributed.broadcast_object_list(values, group=self._mesh.get_group(), group_src=0)
         return values[0]
 
-    def _cached_pass(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        return self._pass(step, tokens, step.positions, taps)
+    def _scaled(self, logits: Tensor) -> Tensor:
+        logits = after_head(self.config, logits).float()
+        return logits if self._factor == 1 else logits * self._factor
 
-    def _pass(self, step: Step, tokens: Tensor, positions: Tensor, taps: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        self._tap(taps)
-        final = self.decoder(tokens, position_ids=positions, use_cache=False, step=step).last_hidden_state
-        tapped = [self._tapped.pop(tap) for tap in taps]
-        return torch.cat(tapped, -1) if taps else final[..., :0], final
+    def _cached_pass(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> Features:
+        return self._pass(self.decoder, taps, tokens, position_ids=step.positions, use_cache=False, step=step)
+
+    def _append(self, cache: ModelCache, tokens: Tensor, taps: tuple[int, ...]) -> Features:
+        return self._pass(self.decoder, taps, tokens, **cache.arguments(tokens))
+
+    @torch.no_grad()
+    def _pass(self, model: Any, taps: tuple[int, ...], *inputs: Tensor, **arguments: Any) -> Features:
+        self._tap(tuple(tap for tap in taps if tap != FINAL))
+        final = model(*inputs, **arguments).last_hidden_state
+        tapped = [final if tap == FINAL else _one_stream(self._tapped.pop(tap), final) for tap in taps]
+        return Features(torch.cat(tapped, -1) if taps else final[..., :0], final)
 
     def _tap(self, taps: tuple[int, ...]) -> None:
         """Put hooks on the tapped layers alone, so that plain decoding pays for none."""
         if taps != tuple(self._hooks):
             for hook in self._hooks.values():
                 hook.remove()
-            keep = functools.partial(_keep, self._tapped)
-            self._hooks = {t: self._layers[t].register_forward_pre_hook(functools.partial(keep, t)) for t in taps}
-
-    def _check(self, probe: Tensor, expected: Tensor) -> None:
-        """Refuse a model whose own logits our cache, kernels and head do not reproduce."""
-        refusal = f"{self.source.name} ({self.config.model_type}) is not supported as a target"
-        cache = KVCache(Runtime(self.runtime.device, self.runtime.dtype, self.runtime.kernels, cuda_graphs=False))
-        try:
-            final = [self.forward(cache, probe[:, :5], [0], (0,)).final, self.forward(cache, probe[:, 5:], [5]).final]
-        except (TypeError, AttributeError, IndexError, NotImplementedError, RuntimeError) as error:
-            if isinstance(error, torch.distributed.DistError) or "gloo" in str(error):  # Another shard's fault.
-                raise
-            raise UserError(f"{refusal}: {first_line(error)}") from error
-        gap = float((self.logits(torch.cat(final, 1)) - expected).norm() / expected.norm())
-        tolerance = 1e-3 if self.runtime.dtype == torch.float32 else 0.15
-        require(gap < tolerance, f"{refusal}: through our cache, its logits differ from its own by {gap:.1%}.")
+            keep = {tap: functools.partial(_keep, self._tapped, tap) for tap in taps}
+            self._hooks = {t: self._layers[t].register_forward_pre_hook(keep[t], with_kwargs=True) for t in taps}
 
 
-def _keep(tapped: dict[int, Tensor], layer: int, _: Any, inputs: tuple[Tensor, ...]) -> None:
-    tapped[layer] = inputs[0]
+def _keep(tapped: dict[int, Tensor], layer: int, _: Any, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+    tapped[layer] = inputs[0] if inputs else named["hidden_states"]
 
 
-def require_supported(source: Pretrained) -> None:
-    fix = "Use the model that it was made from."
-    require(not source.is_quantised, f"{source.name} is quantised, which is not supported. {fix}")
-    kinds = set(getattr(source.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    reason = "Rejected tokens can only be rolled back in full and sliding-window attention"
-    require(
-        not kinds, f"{source.name} has {', '.join(sorted(kinds))} layers. {reason}, so this model is not supported."
-    )
+def _one_stream(tap: Tensor, final: Tensor) -> Tensor:
+    """Average the residual streams of a model that has several, as vLLM does, and give the final state's precision."""
+    if tap.ndim > final.ndim:
+        tap = tap.mean(2 if tap.shape[:2] == final.shape[:2] else 0)
+    return tap.to(final.dtype)
 
 
 def decoder_layers(decoder: Any) -> Any:

@@ -5,7 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from distill import atomic, write_json, write_text
+from distill import atomic, image_key, unmarked, write_json, write_text
+from distill.images import Images
 from eval.measure import Bench
 from eval.report import figures, provenance
 from eval.report.display import render_page
@@ -59,11 +60,14 @@ def build_report(bench: Bench, comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def write_samples(folder: Path, comparison: Comparison) -> None:
+def write_samples(folder: Path, comparison: Comparison, images: Images | None = None) -> None:
     with atomic(folder / "samples.jsonl") as scratch, scratch.open("w") as samples:
         for run, plain in zip(comparison.runs[comparison.winner], comparison.baseline, strict=True):
             baseline = {f"baseline_{key}": getattr(plain, key) for key in ("seconds", "prefill_seconds")}
-            samples.write(json.dumps(asdict(run) | baseline | {"baseline_tokens": len(plain.output_ids)}) + "\n")
+            row = asdict(run)
+            if images and image_key(run.prompt_ids) is not None:
+                row |= {"prompt_ids": unmarked(run.prompt_ids), "images": images.paths(run.prompt_ids)}
+            samples.write(json.dumps(row | baseline | {"baseline_tokens": len(plain.output_ids)}) + "\n")
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

@@ -7,9 +7,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-import torch
-
-from distill import loops, pieces, shared_length
+from distill import loops, pieces, shared_length, unmarked
 from distill.targets import Target
 from eval.decode import Decoded
 from eval.select import Comparison
@@ -87,8 +85,8 @@ def losslessness(target: Target, baseline: Sequence[Decoded], runs: Sequence[Dec
     for index, (plain, run) in enumerate(zip(baseline, runs, strict=True)):
         if plain.output_ids != run.output_ids:
             position = shared_length(plain.output_ids, run.output_ids)
-            context = torch.tensor([run.prompt_ids + run.output_ids[:position]], device=target.runtime.device)
-            logits = target.logits(target.forward(target.caches.lend(context), context, [0]).final[0, -1:])[0]
+            context = run.prompt_ids + run.output_ids[:position]
+            logits = target.logits(target.prefill(target.new_cache(), context).final[0, -1:])[0]
             tokens = {"baseline_token": plain.output_ids[position], "token": run.output_ids[position]}
             gap = abs(float(logits[tokens["baseline_token"]] - logits[tokens["token"]]))
             differences.append({"prompt": index, "position": position, **tokens, "logit_gap": gap})
@@ -106,8 +104,9 @@ def _example(tokenizer: Any, run: Decoded) -> dict[str, Any]:
         kinds += ["accepted"] * accepted + ["corrected" if corrected else "own"] * (emitted - accepted)
     spans = [(kind, len(list(group))) for kind, group in itertools.groupby(kinds)]
     texts = pieces(tokenizer, run.output_ids, list(itertools.accumulate(size for _, size in spans)))
+    ending = unmarked(run.prompt_ids[-_PROMPT_TOKENS:])
     return {
         "category": run.category,
-        "prompt": "... " * (len(run.prompt_ids) > _PROMPT_TOKENS) + tokenizer.decode(run.prompt_ids[-_PROMPT_TOKENS:]),
+        "prompt": "... " * (len(run.prompt_ids) > _PROMPT_TOKENS) + tokenizer.decode(ending),
         "reply": [{"kind": kind, "text": text} for (kind, _), text in zip(spans, texts, strict=True)],
     }

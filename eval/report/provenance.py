@@ -10,6 +10,7 @@ from distill import read_json, without_prose, write_json
 from distill.drafters import LOOKUP, open_draft
 from distill.job.folder import read_metrics, read_settings
 from distill.targets import Pretrained
+from distill.targets.support import FAST, GENERAL
 from eval.measure import Bench
 from eval.select import Comparison
 
@@ -91,6 +92,7 @@ def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
     folder = Path(source.name if source else "").expanduser()
     return {
         "target": {"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
+        "target_path": GENERAL if bench.target.is_general else FAST,
         "draft_identity": source and {"architectures": config.get("architectures"), "fingerprint": source.fingerprint},
         **{key: now[key] for key in ("stop_tokens", "sampling", "template", "template_args", "runtime", "versions")},
         **{key: getattr(bench, key) for key in ("max_new_tokens", "min_confidence", "block_verification")},

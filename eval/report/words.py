@@ -85,6 +85,8 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     sampling = sampling if report["sampling"]["temperature"] else "greedy"
     precision = "" if "loop" in report else f" in {runtime['precision']}"  # An engine has its own.
     yield f"{tested}, {sampling}, prefill included, on {runtime['device']}{precision}."
+    if report.get("target_path") == "general" and "loop" not in report:
+        yield "The target ran on the general path, whose plain step is slower than an engine's. That flatters a draft."
     if report.get("draft_identity") and not report["trained_for"]:
         yield "The draft does not say what it was trained for, so that is not checked."
     if report.get("alone") and not report["with_lookup"]["calibrated"]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from distill import Document, digest, log, require
 from distill.job import ranks
 from distill.progress import progress
-from distill.targets import Features, Target, stored_form
+from distill.targets import FINAL, Features, Target, stored_form
 from train.data.store import Store
 
 FORMAT_VERSION = 1
@@ -21,8 +21,8 @@ class FeatureSource:
     """Supplies features, online unless `choose_storage` picks a cache. That also holds `spare` taps, for other runs."""
 
     def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:
-        self.target, self.taps = target, tuple(sorted({*taps, *spare}))
-        self._wanted = [*map(self.taps.index, taps), len(self.taps)]
+        self.target, self.taps = target, tuple(sorted({*taps, *spare} - {FINAL}))  # The final state is kept anyway.
+        self._wanted = list(map([*self.taps, FINAL].index, (*taps, FINAL)))
         self.store: Store | None = None
         self._cache = target.caches.lend(self)
 
@@ -78,17 +78,13 @@ class FeatureSource:
 
     def _split(self, rows: Tensor) -> Features:
         hidden = self.target.config.hidden_size
-        if len(self._wanted) <= len(self.taps):
+        if self._wanted != list(range(len(self.taps) + 1)):
             rows = torch.cat([rows[:, index * hidden : (index + 1) * hidden] for index in self._wanted], 1)
         return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
 
     def _online(self, documents: Sequence[Document]) -> Tensor:
-        """Compute features in one packed pass, to save GPU launches. Native CPU layers need a cache, so go singly."""
-        if self.target.runtime.kernels == "native":
-            return torch.cat([torch.cat(self._compute(document), -1) for document in documents])
         return torch.cat(self.target.forward_packed([document.tokens for document in documents], self.taps), -1)
 
     def _compute(self, document: Document) -> Features:
-        tokens = torch.tensor([document.tokens], device=self.target.runtime.device)
-        taps, final = self.target.forward(self._cache, tokens, [0], self.taps)
+        taps, final = self.target.prefill(self._cache, document.tokens, self.taps)
         return Features(taps[0], final[0])

@@ -1,6 +1,8 @@
 """Holds the settings of EAGLE-3, and initialises a new draft."""
 
+import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from transformers import LlamaConfig
 
@@ -45,8 +47,6 @@ class Eagle3Recipe(TappedRecipe):
         return [2, 3 * layers // 4, layers - 1] if self.late_taps and layers >= 7 else usual_taps(layers)
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        size, count = target.config.hidden_size, target.config.num_attention_heads
-        require(size % count == 0, f"A Llama layer cannot have the target's {count} heads at width {size}. Use dflash.")
         require_copyable(target, self.init_layer, 1)
         return super().feature_layers(target)
 
@@ -54,7 +54,7 @@ class Eagle3Recipe(TappedRecipe):
         return replace(super().traits(target), layout=Eagle3Layout(self.feature_layers(target)))
 
     def new(self, target: Target, corpus: Corpus) -> Eagle3:
-        config = LlamaConfig(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
+        config = LlamaConfig(**_llama_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
         if has_heads := self.copy_heads and self.init_layer is None:
             config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
@@ -69,3 +69,11 @@ class Eagle3Recipe(TappedRecipe):
 
     def freeze(self, draft: Drafter) -> None:
         draft.get_submodule("lm_head").requires_grad_(self.train_head)
+
+
+def _llama_settings(target: Any) -> dict[str, Any]:
+    """Return the target's sizes, with as many of its heads as a Llama can have: their number must divide the width."""
+    settings = decoder_settings(target)
+    heads = next(n for n in range(settings["num_attention_heads"], 0, -1) if settings["hidden_size"] % n == 0)
+    kv_heads = math.gcd(heads, settings["num_key_value_heads"])
+    return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill import Batch, Sampler, read_json, shared_length, write_json
+from distill import Batch, Sampler, read_json, require, shared_length, write_json
 from distill.checksums import add_checksums
 from distill.drafters import Proposal, Shape
 from distill.drafters.base import Drafter, Unroll, cast_parameters
@@ -20,15 +20,24 @@ from distill.drafters.vocab import require_same_tokens
 from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep
 from distill.targets import Pretrained
 from distill.targets.head import linear_of
-from distill.targets.target import Target, after_head, decoder_layers, require_supported
+from distill.targets.pretrained import decoder_of
+from distill.targets.support import require_supported, why_general
+from distill.targets.target import Target, after_head, decoder_layers
 
 _FORMAT_VERSION = 1
+
+
+def require_standalone(source: Pretrained) -> None:
+    """Refuse a model that cannot be a draft: it has to run on the static cache, with weights that can train."""
+    require_supported(source)
+    reason = why_general(source.config)
+    require(not reason, f"{source.name} cannot be a standalone draft, since {reason}. Choose another drafter=.")
 
 
 def load_model(source: Pretrained, target: Target, layers: int | None = None) -> Any:
     """Load a model in fp32, keeping `layers` of its layers, spread evenly from first to last."""
     model = source.load(attention=IMPLEMENTATION)
-    decoder, config = model.get_decoder(), model.config.get_text_config()
+    decoder, config = decoder_of(model), model.config.get_text_config()
     if layers is not None and layers < config.num_hidden_layers:
         kept = torch.linspace(0, config.num_hidden_layers - 1, layers).round().long().tolist()
         stack = decoder_layers(decoder)
@@ -62,7 +71,7 @@ class Lm(Drafter):
         """Unroll all depths in one causal pass, since the model's state depends on tokens alone."""
         chain, valid = batch.chain(depth)
         step, positions = PackedStep(batch.lengths), batch.positions[None]
-        output = self.model.get_decoder()(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
+        output = decoder_of(self.model)(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
         return Unroll(output.last_hidden_state[0][chain], valid)
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
@@ -70,7 +79,7 @@ class Lm(Drafter):
         return after_head(self.config, F.linear(states, *self._head_rows()) if self.reduced else head(states))
 
     def blocks(self) -> list[torch.nn.Module]:
-        return list(decoder_layers(self.model.get_decoder()))
+        return list(decoder_layers(decoder_of(self.model)))
 
     def _head_rows(self) -> tuple[Tensor, Tensor | None]:
         head = self.model.get_output_embeddings()
@@ -80,7 +89,7 @@ class Lm(Drafter):
         return _State(self, tokens)
 
     def forward_cached(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
-        decoder = self.model.get_decoder()
+        decoder = decoder_of(self.model)
         return (decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state,)
 
     def prepare_for_inference(self) -> Self:
@@ -114,7 +123,7 @@ class Lm(Drafter):
 
     @classmethod
     def load(cls, source: Pretrained, target: Target) -> Self:
-        require_supported(source)
+        require_standalone(source)
         require_same_tokens(source, target.source)
         listed = source.file(VOCABULARY_FILE)
         ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)

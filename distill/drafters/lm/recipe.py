@@ -7,8 +7,8 @@ from typing import Any
 from distill import require
 from distill.drafters import Corpus, Drafter, Recipe, Traits, choose_vocabulary, require_same_tokens
 from distill.drafters.lm.config import LmTraits
-from distill.drafters.lm.model import Lm, load_model
-from distill.targets import Pretrained, Target, require_supported
+from distill.drafters.lm.model import Lm, load_model, require_standalone
+from distill.targets import Pretrained, Target
 
 _TARGET_LAYERS = 4
 
@@ -39,7 +39,7 @@ class LmRecipe(Recipe):
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         source = self.origin(target)
-        require_supported(source)
+        require_standalone(source)
         require_same_tokens(source, target)
         available = source.config.num_hidden_layers
         require((self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {source.name} has {available}.")

@@ -1,0 +1,24 @@
+# @package _global_
+# A vision-language target on two CPU cores. It describes pictures that a script draws, so no data is downloaded.
+defaults:
+  - override /target: smolvlm_256m
+  - override /data: drawings
+  - override /drafter: eagle3_quick
+
+data:
+  image_args:
+    do_image_splitting: false   # 64 tokens and one pass of the vision model for a picture
+drafter:
+  vocab_size: 2048
+train:
+  epochs: 4
+  greedy_temperature: 0.5
+select:
+  limit: 4
+  evaluations: 1
+  finalists: 1
+eval:
+  path: "drawings:"
+  limit: 16
+  max_new_tokens: 160
+  depths: [7]

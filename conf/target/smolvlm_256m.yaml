@@ -1,0 +1,1 @@
+model: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,0 +1,103 @@
+"""Keeps the images of prompts by their content, and runs the target's processor on them."""
+
+import hashlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from distill.batch import Prompt, image_key, marked, unmarked
+from distill.errors import UserError, require
+from distill.files import atomic, digest, read_json, write_json
+
+FORMAT_VERSION = 1
+KEY_BYTES = 16  # Of a `digest`.
+_RESTORE = "Run `draftsmith prepare` with the same settings, which reads the images again."
+
+
+@dataclass
+class Images:
+    """Turns a text with its images into a marked prompt, and such prompts back into the model's inputs.
+
+    The folder holds a record for each prompt and each image. It holds the bytes of only those that came in a row.
+    """
+
+    root: Path
+    target: Any  # A `Pretrained` with a processor.
+    options: dict[str, Any] = field(default_factory=dict)  # Arguments of the processor.
+    fetches: bool = False  # Whether an image may come from a URL.
+    used: bool = False  # Whether any prompt has had an image.
+
+    @cached_property
+    def folder(self) -> Path:
+        return self.root / f"images-v{FORMAT_VERSION}"
+
+    def add(self, content: bytes, path: Path | None = None) -> str:
+        """Record an image, which is the file at `path` or else is copied, and return its name."""
+        decoded(content)
+        name = _name(content)
+        if path is None and not (path := self._place(name, "image")).exists():
+            with atomic(path) as scratch:
+                scratch.write_bytes(content)
+        self._record(name, {"path": str(path.absolute())})
+        return name
+
+    def prompt(self, text: str, names: Sequence[str]) -> Prompt:
+        """Process a rendered prompt with the named images, and return its ids with their mark."""
+        self.used, record = True, {"text": text, "images": list(names)}
+        ids = self._processed([record])["input_ids"][0].tolist()
+        if (token := self.target.image_token) not in ids:
+            raise ValueError("the chat template leaves its images out")
+        self._record(key := digest([record, self.options, self.target.processor_key]), record)
+        ids[ids.index(token)] = marked(token, int(key, 16))
+        return tuple(ids)
+
+    def inputs(self, texts: Sequence[Sequence[int]]) -> Any:
+        """Return the processor's output, padded on the left, for the marked prompts that these ids begin with."""
+        inputs = self._processed(list(map(self._record_of, texts)))
+        for ids, own, mask in zip(texts, inputs["input_ids"], inputs["attention_mask"], strict=True):
+            prompt = own[mask.bool()].tolist()
+            require(prompt == unmarked(ids)[: len(prompt)], f"The processor now gives a prompt other ids. {_RESTORE}")
+        return inputs
+
+    def paths(self, ids: Sequence[int]) -> list[str]:
+        """Return the files of a marked prompt's images."""
+        return [self._read(name)["path"] for name in self._record_of(ids)["images"]]
+
+    def _record_of(self, ids: Sequence[int]) -> dict[str, Any]:
+        return self._read((image_key(ids) or 0).to_bytes(KEY_BYTES).hex())
+
+    def _processed(self, records: Sequence[dict[str, Any]]) -> Any:
+        images = [list(map(self._open, record["images"])) for record in records]
+        options = {"add_special_tokens": False, "padding": True, "padding_side": "left", "return_tensors": "pt"}
+        return self.target.processor(text=[r["text"] for r in records], images=images, **self.options | options)
+
+    def _open(self, name: str) -> Image.Image:
+        path = Path(self._read(name)["path"])
+        if not path.is_file() or _name(content := path.read_bytes()) != name:
+            raise UserError(f"The image {path} has changed or gone since it was read. Put it back, or start a new run.")
+        return decoded(content)
+
+    def _place(self, name: str, suffix: str = "json") -> Path:
+        return self.folder / name[:2] / f"{name}.{suffix}"
+
+    def _record(self, name: str, record: dict[str, Any]) -> None:
+        write_json(self._place(name), {"format_version": FORMAT_VERSION} | record)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        require(self._place(name).exists(), f"{self.folder} has no record of a prompt's images. {_RESTORE}")
+        return read_json(self._place(name), FORMAT_VERSION)
+
+
+def _name(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def decoded(content: bytes) -> Image.Image:
+    """Decode an image as engines do: upright, and in RGB on a white ground."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
