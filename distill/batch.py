@@ -45,6 +45,11 @@ class Document:
     @property
     def tokens(self) -> tuple[int, ...]:
         """Return the tokens that the target read: the prompt, and all of the reply but its last token."""
+        return tuple(unmarked(self.prompt)) + self.reply[:-1]
+
+    @property
+    def marked_tokens(self) -> tuple[int, ...]:
+        """Return `tokens` with the prompt's mark, by which the target finds its images."""
         return self.prompt + self.reply[:-1]
 
     @property
@@ -78,7 +83,7 @@ class Batch:
         lengths = [len(document.tokens) for document in documents]
         offsets = itertools.accumulate(lengths, initial=0)
         columns = (
-            [token for document in documents for token in unmarked(document.tokens)],
+            [token for document in documents for token in document.tokens],
             [token for document in documents for token in unmarked(document.prompt + document.reply)[1:]],
             [position for length in lengths for position in range(length)],
             [offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked],

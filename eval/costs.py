@@ -88,7 +88,7 @@ def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ..
 
     @functools.cache
     def read(document: Document) -> Features:
-        return target.prefill(target.new_cache(), document.tokens, taps)
+        return target.prefill(target.new_cache(), document.marked_tokens, taps)
 
     def features(chosen: Sequence[Document]) -> Features:
         return Features(*(torch.cat(parts, 1)[0] for parts in zip(*map(read, chosen), strict=True)))

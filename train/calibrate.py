@@ -36,7 +36,7 @@ def _examples(
     pair: WithLookup, document: Document, taps: Tensor, sampling: Sampling, depth: int
 ) -> Iterator[tuple[Options, int]]:
     """Yield each place's options and true token. A round goes on while the draft's or lookup's best token is right."""
-    batch, text = Batch.pack([document], taps.device), document.prompt + document.reply
+    batch, text = Batch.pack([document], taps.device), (*document.tokens, document.reply[-1])
     states, (chains, _) = pair.draft.unroll(batch, taps, depth).states, batch.chain(depth)
     matches, place = Matches(text[: len(document.prompt) + 1]), 0
     for index, position in enumerate(document.anchors):

@@ -83,8 +83,8 @@ class FeatureSource:
         return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
 
     def _online(self, documents: Sequence[Document]) -> Tensor:
-        return torch.cat(self.target.forward_packed([document.tokens for document in documents], self.taps), -1)
+        return torch.cat(self.target.forward_packed([document.marked_tokens for document in documents], self.taps), -1)
 
     def _compute(self, document: Document) -> Features:
-        taps, final = self.target.prefill(self._cache, document.tokens, self.taps)
+        taps, final = self.target.prefill(self._cache, document.marked_tokens, self.taps)
         return Features(taps[0], final[0])
