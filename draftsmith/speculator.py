@@ -107,8 +107,8 @@ class Speculator:
 def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = None, **settings: Any) -> Speculator:
     """Load a draft and its target for decoding, at the depth that the draft's run selected.
 
-    `draft` is a run folder, a draft folder, a hub id or "lookup". `target` defaults to the model that the draft was
-    trained for. `settings` are config keys by their short names, such as `temperature=0.7`, `depth=5` or
+    `draft` is a run folder, a draft folder, a hub id, "lookup" or "native". `target` defaults to the model that the
+    draft was trained for. `settings` are config keys by their short names, such as `temperature=0.7`, `depth=5` or
     `device="cpu"`, or by section, such as `sampling={"top_p": 0.9}`.
     """
     values = dict(map(_setting, flatten(settings).items())) | ({"target.model": os.fspath(target)} if target else {})
@@ -117,6 +117,7 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         require(not others, f"{draft} matches several drafts. Name one.")
         inputs = Inputs(replace(config, target=target_for([name], config.target)))
         require(inputs.config.target.model, f"{draft} names no target. Pass target=<model>.")
+        name = inputs.resolved(name)
         asked: dict[str, dict[str, Any]] = {
             "eval.depths": {"depth": config.eval.depths[-1]},
             "eval.tree_nodes": {"nodes": max(config.eval.tree_nodes, default=0)},

@@ -17,7 +17,7 @@ from distill.engines.server import Server, Wave
 from distill.job import locked, ranks
 from distill.progress import progress
 from eval.decode import Decoded
-from eval.inputs import Inputs, find_drafts, target_for
+from eval.inputs import Inputs, open_drafts
 from eval.report.caveats import caveats, with_caveats
 from eval.report.engine import engine_report, print_engine_report, write_engine_report
 from eval.report.provenance import is_on, run_report
@@ -99,10 +99,10 @@ def measure(config: Config) -> int:
     require(not config.serve.launch, "eval.engine measures a running server. For serve.launch, use eval.run.")
     require(config.server.url, "No server is set. Pass server.url=http://localhost:8000, the one with the draft.")
     require(ranks.replicas() == 1, "Start eval.engine without torchrun, or with as many ranks as target.shards.")
-    drafts = find_drafts(config.draft) if config.draft else []
+    config, drafts = open_drafts(config) if config.draft else (config, [])
     require(len(drafts) <= 1, "A server has one draft. Pass that one as draft=<folder>.")
     draft = next(iter(drafts), None)
-    config, replayed = _prompts(replace(config, target=target_for(drafts, config.target)), draft)
+    config, replayed = _prompts(config, draft)
     urls = list(filter(None, (config.server.url, config.serve.baseline_url)))
     found = [connect(url, config.server, config.serve.engine) for url in urls]
     engine = found[0][0]

@@ -20,7 +20,7 @@ from distill.data.drawings import write_drawings
 from distill.data.prompts import Reading, read_prompts
 from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
 from distill.data.splits import Data, evenly, only_test, split_data
-from distill.drafters.loading import LOOKUP, locate
+from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate
 from distill.images import Images
 from distill.job import ranks
 from distill.runtime import Runtime
@@ -98,6 +98,20 @@ class Inputs:
         return Images(
             Path(config.cache.dir).expanduser(), self.source, config.data.image_args, config.data.fetch_images
         )
+
+    @cached_property
+    def native(self) -> str | None:
+        """Return the folder of the target's own head, if it has one and drafts are to be held against it."""
+        if not (self.config.eval.native and has_native(self.source)):
+            return None
+        try:
+            return extract_native(self.source, Path(self.config.cache.dir).expanduser())
+        except UserError as error:
+            log.warning("Warning: the target's native head is not compared. %s", error)
+            return None
+
+    def resolved(self, draft: str) -> str:
+        return extract_native(self.source, Path(self.config.cache.dir).expanduser()) if is_native(draft) else draft
 
     def expect(self, data: Data) -> None:
         """Have the target load its vision model if the prompts, which an earlier job may have read, have images."""
@@ -181,14 +195,26 @@ def find_drafts(named: Any) -> list[str]:
         else:
             names.append(name)
     for name in names:
-        if name != LOOKUP:
+        if name != LOOKUP and not is_native(name):
             locate(name)
     return list(dict.fromkeys(names))
 
 
+def open_drafts(config: Config) -> tuple[Config, list[str]]:
+    """Return the config with its drafts' target, and those drafts. `native` becomes the folder of the target's head."""
+    drafts = find_drafts(config.draft)
+    config = replace(config, target=target_for(drafts, config.target))
+    return with_incumbent(config), list(map(Inputs(config).resolved, drafts))
+
+
+def with_incumbent(config: Config) -> Config:
+    incumbent = config.eval.incumbent and Inputs(config).resolved(config.eval.incumbent)
+    return replace(config, eval=replace(config.eval, incumbent=incumbent))
+
+
 def target_for(drafts: Sequence[str], target: TargetConfig) -> TargetConfig:
     """Return `target`, or if it names no model, the one that the drafts were trained for."""
-    origins = [] if target.model else list(filter(None, map(origin_of, drafts)))
+    origins = [] if target.model else list(filter(None, (origin_of(d) for d in drafts if not is_native(d))))
     weights = {origin["fingerprint"] for origin in origins}
     require(len(weights) <= 1, "The drafts have different targets. Set target.model.")
     return replace(target, model=origins[0]["target"], revision=origins[0].get("revision")) if origins else target

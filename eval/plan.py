@@ -14,6 +14,7 @@ from conf.sources import SELF
 from distill import Document, UserError, first_line, log, require, write_json
 from distill.data import Conversation
 from distill.drafters import Recipe, shipped_families
+from distill.drafters.loading import NATIVE, load_draft
 from distill.job import locked, ranks
 from eval.costs import RoundCost, pass_costs, round_costs, stops_paying, typical_documents, untrained
 from eval.inputs import Inputs
@@ -21,6 +22,7 @@ from eval.measure import Bench
 from eval.report.display import print_tables
 from eval.report.provenance import setting
 from eval.report.words import plan_lines, plan_tables
+from eval.select import Comparison
 from eval.served.plan import engine_plan
 from eval.served.session import Session
 from eval.verdict import exit_code
@@ -29,6 +31,7 @@ from train.inputs import TrainingInputs
 
 FORMAT_VERSION = 1
 REPEATS = 15  # Of each timed round.
+_FREE_PROMPTS = 4
 
 
 def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], count: int) -> dict[str, Any]:
@@ -65,8 +68,17 @@ def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], 
         "passes": [{"batch": b, "width": w, "seconds": s} for b in passes for w, s in passes[b].items()],
         "drafts": [row(name, cost) for name, own in costs.items() for cost in own],
         "refused": refused,
+        **({"free": _free_drafts(bench, inputs.native, config.eval.depths, conversations)} if inputs.native else {}),
         "run": run_budget(config, target, trained, count, step, costs[chosen]),
     }
+
+
+def _free_drafts(bench: Bench, head: str, depths: Sequence[int], prompts: Sequence[Conversation]) -> list[Any]:
+    """Measure what a trained draft has to beat: the target's own head at its best depth, and prompt lookup."""
+    log.info("Decoding a few prompts with the target's native head, and with prompt lookup.")
+    head_alone = {NATIVE: load_draft(head, bench.target)}
+    comparison = Comparison.run(bench, head_alone, depths, prompts[:_FREE_PROMPTS], "Decoding", lookup=True)
+    return [comparison.ranking()[0], comparison.lookup_row()]
 
 
 def _family_costs(
@@ -82,9 +94,9 @@ def _family_costs(
     traits = vars(type(chosen)).get("family_traits")  # A subclass that only inherits traits goes by its own name.
     own = traits.family if traits else type(chosen).__name__
     costs, refused = {own: measured(chosen)}, {}
-    for name, (family, _) in shipped_families().items():
+    for name, (family, kind) in shipped_families().items():
         try:
-            if name != own:
+            if name != own and (not kind.native or family.ships_with(bench.target.source)):
                 costs[name] = measured(family())
         except (UserError, torch.OutOfMemoryError) as error:
             refused[name] = first_line(error)

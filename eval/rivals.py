@@ -1,4 +1,4 @@
-"""Finds the drafts that a new one is held against: prompt lookup, the untrained sibling, and the draft in service."""
+"""Finds the drafts that a new one is held against: the untrained sibling, the target's own head, and the incumbent."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from conf.schema import EvalConfig
 from distill import UserError, log
 from distill.drafters import LOOKUP, open_draft
-from distill.drafters.loading import require_fitting
+from distill.drafters.loading import NATIVE, require_fitting
 from distill.targets import Pretrained
 from eval.report.provenance import origin_of
 from eval.verdict import INCUMBENT, SIBLING
@@ -24,9 +24,11 @@ def named_rivals(settings: EvalConfig, target: Pretrained) -> dict[str, str]:
     return named
 
 
-def rivals_of(drafts: Sequence[str], settings: EvalConfig, target: Pretrained) -> dict[str, str]:
-    """Return the named rivals, and unless another is named, the sibling that one of the drafts was distilled from."""
-    rivals = named_rivals(settings, target)
+def rivals_of(
+    drafts: Sequence[str], settings: EvalConfig, target: Pretrained, native: str | None = None
+) -> dict[str, str]:
+    """Return the named rivals, the `native` head, and by default the sibling that a draft was distilled from."""
+    rivals = named_rivals(settings, target) | ({NATIVE: native} if native and [native] != list(drafts) else {})
     sibling = next(filter(None, ((origin_of(draft) or {}).get(SIBLING) for draft in drafts)), None)
     if sibling and SIBLING not in rivals and sibling not in drafts:
         try:

@@ -14,7 +14,7 @@ from distill.data.splits import FORMAT_VERSION
 from distill.drafters import Drafter, Proposer, saved_traits
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting
 from distill.job import locked, ranks
-from eval.inputs import Inputs, find_drafts, target_for
+from eval.inputs import Inputs, open_drafts
 from eval.measure import Bench, Prompts
 from eval.report import build_report, write_report, write_samples
 from eval.report.card import require_no_other_readme, write_card
@@ -81,10 +81,11 @@ def report_on_drafts(
     nodes: Sequence[int],
     prompts: Prompts,
     folder: Path,
+    native: str | None = None,
     **extra: Any,
 ) -> dict[str, Any]:
     """Measure drafts and their rivals in our own loop, and write the report with `extra`. Call it on one replica."""
-    rivals = rivals_of(drafts, settings, bench.target.source)
+    rivals = rivals_of(drafts, settings, bench.target.source, native)
     report = measure_drafts(settings, bench, drafts, depths, nodes, prompts, folder, rivals) | extra
     return _concluded(report, settings, folder)
 
@@ -98,7 +99,7 @@ def report_in_engine(
     alone, shape = replace(settings, lookup=False, with_lookup=False), ([draft], [best.speculation.depth], [0])
     loop = ranks.on_first_replica(lambda: measure_drafts(alone, inputs.bench, *shape, splits.test, folder, {}))
     rivals = {LOOKUP: LOOKUP} if settings.lookup and draft != LOOKUP else {}
-    rivals |= rivals_of([draft], settings, inputs.source)
+    rivals |= rivals_of([draft], settings, inputs.source, inputs.native)
     tuning, test = ([each.prompt for each in part] for part in (splits.selection, splits.test))
     measured = session.test(tuned, rivals, tuning, test)
     return ranks.on_main(lambda: _concluded(with_engine(loop, measured) | extra, settings, folder))
@@ -113,8 +114,8 @@ def _concluded(report: dict[str, Any], settings: EvalConfig, folder: Path) -> di
 
 def run_evaluation(config: Config) -> dict[str, Any]:
     """Measure the drafts that the config names. Return the report, or after a dry run the content of data.json."""
-    drafts = find_drafts(config.draft)
-    inputs, data = _prompts(replace(config, target=target_for(drafts, config.target)), drafts[0])
+    config, drafts = open_drafts(config)
+    inputs, data = _prompts(config, drafts[0])
     for name in drafts:
         if name != LOOKUP:
             require_fitting(name, inputs.source)
@@ -132,7 +133,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
             report = _evaluate_in_engine(session, drafts, data.splits, folder)
         else:
             tested = drafts, config.eval.depths, [0, *config.eval.tree_nodes], data.splits.test, folder
-            work = functools.partial(report_on_drafts, config.eval, inputs.bench, *tested)
+            work = functools.partial(report_on_drafts, config.eval, inputs.bench, *tested, inputs.native)
             report = ranks.on_first_replica(lambda: work(confirm_with=confirming(config, with_overrides=True)))
         ranks.on_main(lambda: print_report(report, folder))
         return report

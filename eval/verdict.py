@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from distill.drafters import LOOKUP
+from distill.drafters.loading import NATIVE
 from distill.engines.base import hydra_text
 from eval.stats import Estimate
 
@@ -142,6 +143,10 @@ def _alternatives(report: dict[str, Any]) -> Iterator[str]:
         if row and row["speedup"]["value"] > 1 and not (against := Estimate(**row["against_winner"])).below_one:
             rank = "better" if against.above_one else "as good, as far as these prompts can tell"
             yield f"{name} needs no training and is {rank}: it ran at {against} of this draft's speed."
+    if (row := report.get(NATIVE)) and row["draft"] != report["draft"]:
+        gain = Estimate(**row["against_winner"]).inverse
+        rank = "beats" if gain.above_one else "is slower than" if gain.below_one else "cannot be told from"
+        yield f"This draft {rank} the target's native head, which needs no training: it ran at {gain} of its speed."
     if word := report.get("replace"):
         gain = f"this draft ran at {Estimate(**report[INCUMBENT]['against_winner']).inverse} of its speed."
         choices = {"yes": "Replace the incumbent", "no": "Keep the incumbent"}
@@ -149,7 +154,9 @@ def _alternatives(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _scope(report: dict[str, Any], place: str | None) -> Iterator[str]:
-    if report.get("verdict_for", OUR_LOOP) == OUR_LOOP:
+    if report.get("with_images"):  # No engine is sent images here.
+        yield "This is for Draftsmith's own loop at batch size 1. Time it in your engine with a load test of your own."
+    elif report.get("verdict_for", OUR_LOOP) == OUR_LOOP:
         draft = f"draft={hydra_text(place or report.get('draft', 'YOUR_DRAFT'))}"
         usual = [*["eval.path=YOUR_PROMPTS"] * ("checkpoint" not in report), "serve.engine=vllm"]
         command = shlex.join(["draftsmith", "eval", draft, "serve.launch=true", *report.get("confirm_with", usual)])

@@ -19,11 +19,14 @@ from distill.drafters.proposal import Shape
 from distill.sampling import Sampler
 from draftsmith import cli
 from eval.decode import Decoding
-from tests import tiny
+from tests import architectures, tiny
 
 DEPTH, LENGTH = 3, 32
 _WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]
+_MROPE = {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernels take no other size.
 _SETTINGS = {
+    "mtp": "train.lr=0.003 eval.native=false",
     "eagle3": "drafter.taps=[1,3,5] drafter.vocab_size=200",
     "dflash": "drafter.taps=[2,4] drafter.layers=2",
     "dflash_small": "drafter.taps=[2,4] drafter.vocab_size=null",
@@ -46,7 +49,11 @@ def save_target(folder, kind="llama", **scaling):
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 6}
     rope = rope if kind == "llama" else {"rope_type": "default", "rope_theta": 5e4} | scaling
-    tiny.save_model(folder, kind, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
+    if kind in architectures.CURRENT:
+        own = {"rope_parameters": rope | _MROPE, "num_hidden_layers": 8} | _DELTA if kind.startswith("qwen") else {}
+        architectures.save(folder, kind, tokens=288, initializer_range=0.06, seed=1, **sizes | own)
+    else:
+        tiny.save_model(folder, kind, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     special, alphabet = ["<unk>", "<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet()
@@ -67,8 +74,8 @@ def save_target(folder, kind="llama", **scaling):
 class Runs(dict):
     """A finished run per family, trained when it is first asked for."""
 
-    def __init__(self, folder):
-        self.folder, self.target = folder, save_target(folder / "the target")
+    def __init__(self, folder, kind="llama"):
+        self.folder, self.target = folder, save_target(folder / "the target", kind)
         rng = random.Random(0)
         rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
         self.data = tiny.write_rows(folder / "prompts.jsonl", rows)

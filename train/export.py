@@ -1,7 +1,6 @@
 """`python -m train.export draft=D format=gguf` writes a draft in another format, with its model card."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from distill.formats.layouts import write_native, write_speculators
 from distill.formats.merged import MERGED, write_merged
 from distill.job import locked, ranks
 from distill.targets import Pretrained
-from eval.inputs import Inputs, find_drafts, target_for
+from eval.inputs import Inputs, open_drafts
 from eval.report.card import CARD, write_card
 from eval.report.leaks import HASHES_FILE
 from eval.report.provenance import ORIGIN_FILE, is_on, origin_of, run_report
@@ -26,10 +25,9 @@ _MARKER, _FORMAT_VERSION = "export.json", 1
 
 def export(config: Config) -> None:
     """Check that the draft can be served in the chosen format, then write it with its model card."""
-    drafts, form, settings = find_drafts(config.draft), config.format, config.export
+    (config, drafts), form, settings = open_drafts(config), config.format, config.export
     require(len(drafts) == 1 and drafts != [LOOKUP], "Export takes one draft with weights. Pass draft=<folder>.")
     require(ranks.count() == 1, "Export is one process. Start it without torchrun.")
-    config = replace(config, target=target_for(drafts, config.target))
     target, source = Inputs(config).source, open_draft(drafts[0])[0]
     draft, report = saved_traits(drafts[0], target), _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths

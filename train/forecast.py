@@ -17,6 +17,7 @@ from conf.schema import Config
 from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
 from distill.drafters import Recipe
+from distill.drafters.loading import has_native
 from distill.job import ranks
 from distill.targets import FINAL, ReplyWriter, Target
 from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, typical_documents, untrained
@@ -82,6 +83,7 @@ class Rates:
     step: float
     plain: float  # Decoding a test prompt with no draft.
     drafted: float
+    has_native: bool = False  # Whether the target has a head of its own, which the test decodes with too.
 
 
 def _rates(config: Config, target: Target, typical: Document, count: int, step: float, cost: RoundCost) -> Rates:
@@ -93,7 +95,8 @@ def _rates(config: Config, target: Target, typical: Document, count: int, step: 
     writing = writing if config.replies.source == "target" else is_cached * reading
     step += (not is_cached) * config.train.batch_size * reading / ranks.replicas()
     plain = cost.prefill + cost.reply_tokens * cost.plain
-    return Rates(writing / ranks.replicas(), reading, step, plain, plain / cost.speedup(_ACCEPT_LENGTH))
+    drafted = plain / cost.speedup(_ACCEPT_LENGTH)
+    return Rates(writing / ranks.replicas(), reading, step, plain, drafted, has_native(target.source))
 
 
 def _rows(config: Config, target: Target, typical: Document, count: int) -> int:
@@ -140,6 +143,7 @@ def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
     timing = min(select.timed_limit, select.limit) * (rates.plain + shapes * rates.drafted) * (shapes > 1 and is_ours)
     decoding = select.evaluations * math.ceil(select.limit / ranks.replicas()) * (rates.drafted + rates.reading)
     rivals = len(settings.depths) * sum(map(bool, (settings.incumbent, settings.sibling or config.drafter.sibling)))
+    rivals += len(settings.depths) * rates.has_native * settings.native
     others = rates.plain * settings.lookup + rates.drafted * (settings.with_lookup + rivals)
     test = (settings.limit or 0) * (rates.plain + rates.drafted + others * is_ours)
     calibration = 2 * rates.plain

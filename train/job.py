@@ -15,6 +15,7 @@ from distill.drafters import Corpus
 from distill.drafters.checkpoint import require_whole
 from distill.job import locked, ranks, read_settings, require_same_weights, write_settings
 from distill.runtime import Runtime
+from eval.inputs import with_incumbent
 from eval.report import FORMAT_VERSION
 from eval.report.display import print_report
 from eval.report.words import unused_replies
@@ -38,7 +39,7 @@ class Job(TrainingInputs):
 
     def __init__(self, config: Config, folder: Path | None = None) -> None:
         self.folder, self._held = folder or run_folder(config), ExitStack()
-        super().__init__(as_begun(config, self.folder))
+        super().__init__(with_incumbent(as_begun(config, self.folder)))
         self.budget, self._replies = Budget(self.config, self.folder), ReplyProgress()
 
     @cached_property

@@ -5,6 +5,7 @@ from typing import Any
 
 from distill import digest, log
 from distill.drafters import saved_traits
+from distill.drafters.loading import NATIVE, has_native
 from distill.job import ranks
 from eval.report import write_report
 from eval.report.card import write_card
@@ -25,6 +26,7 @@ class Test(JobStage):
         job, settings = self.job, self.job.config.eval
         others = ["with lookup"] * settings.with_lookup + ([job.session.key] if job.config.serve.launch else [])
         others += [f"{role} {fingerprint_of(name)}" for role, name in named_rivals(settings, job.source).items()]
+        others += [NATIVE] * bool(settings.native and has_native(job.source))
         return digest([list(map(ascii, job.data.splits.test)), job.timed_on, settings.lookup, *others])
 
     def load(self) -> dict[str, Any] | None:
@@ -53,7 +55,7 @@ class Test(JobStage):
             tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in given["tuning"]}
             splits = replace(job.data.splits, selection=job.selection, test=prompts)
             return report_in_engine(job.session, tuned, splits, job.folder, **extra)
-        winner = [best], [given["depth"]], [given.get("nodes", 0)], prompts, job.folder
+        winner = [best], [given["depth"]], [given.get("nodes", 0)], prompts, job.folder, job.native
         extra["confirm_with"] = confirming(job.config)
         return ranks.on_first_replica(lambda: report_on_drafts(job.config.eval, job.bench, *winner, **extra))
 

@@ -21,7 +21,7 @@ from eval.report.leaks import HASHES_FILE
 _FORMAT_VERSION = 1
 _START_SECONDS, _FINISH_SECONDS = 30, 120
 _REPLY_SECONDS = 10  # Between two logs of the replies' progress.
-_RIVALS = ("alone", "lookup", "sibling", "incumbent", "loop")
+_RIVALS = ("alone", "lookup", "native", "sibling", "incumbent", "loop")
 
 
 class ReplyProgress:

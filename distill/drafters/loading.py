@@ -16,7 +16,7 @@ from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
 from distill.targets import Pretrained, Target
 
-LOOKUP = "lookup"
+LOOKUP, NATIVE = "lookup", "native"
 
 
 @functools.cache
@@ -25,8 +25,24 @@ def shipped_families() -> dict[str, tuple[type[Recipe], Traits]]:
     folders = [f"{__package__}.{m.name}" for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.ispkg]
     values: list[Any] = [value for folder in folders for value in vars(importlib.import_module(folder)).values()]
     found = [(v, v.family_traits) for v in values if getattr(v, "__dict__", {}).get("family_traits")]
-    found.sort(key=lambda each: (each[1].standalone, each[1].parallel, each[1].family))
+    found.sort(key=lambda each: (each[1].native, each[1].standalone, each[1].parallel, each[1].family))
     return {each[1].family: each for each in found}
+
+
+def is_native(name: str | None) -> bool:
+    """Return whether a draft's name asks for the target's own head. A draft folder of that name goes first."""
+    return name == NATIVE and not Path(NATIVE, "config.json").exists()
+
+
+def has_native(target: Pretrained) -> bool:
+    return any(recipe.ships_with(target) for recipe, _ in shipped_families().values())
+
+
+def extract_native(target: Pretrained, cache: Path) -> str:
+    """Copy the target's own head into the cache, where it is a draft like any other, and return its folder."""
+    recipes = [recipe for recipe, traits in shipped_families().values() if traits.native]
+    recipe = next((each for each in recipes if each.ships_with(target)), recipes[0])  # Which then says why not.
+    return str(recipe.extract(target, cache.absolute() / "heads-v1"))
 
 
 def drafter_classes(base: Any = Drafter) -> Iterator[type[Drafter]]:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import ClassVar
 
 from distill import require
@@ -82,6 +83,16 @@ class Recipe(ABC):
     def sibling(self) -> str | None:
         """Return the untrained model that could serve as a draft in this one's place, if the recipe knows one."""
         return None
+
+    @classmethod
+    def ships_with(cls, target: Pretrained) -> bool:
+        """Return whether the target's own files hold a draft of this family."""
+        return False
+
+    @classmethod
+    def extract(cls, target: Pretrained, root: Path) -> Path:
+        """Copy the draft in the target's files to a folder under `root`, unless it is there, and return that."""
+        raise NotImplementedError
 
     def saved(self) -> Pretrained | None:
         if self.init is None:

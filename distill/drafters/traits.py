@@ -1,6 +1,6 @@
 """Defines what a family tells the engines, the exports, the plan and the model card about one of its drafts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -24,6 +24,7 @@ class Traits:
 
     standalone: ClassVar[bool] = False  # It is an ordinary language model, and reads none of the target's layers.
     parallel: ClassVar[bool] = False  # It drafts all its tokens in one pass.
+    native: ClassVar[bool] = False  # It is a part of the target's own architecture.
     extra_files: ClassVar[tuple[str, ...]] = ()  # Files beside its config and weights that belong to it.
     gguf_names: ClassVar[Mapping[str, str]] = {}  # llama.cpp's names for modules that a plain decoder lacks.
 
@@ -74,3 +75,7 @@ class Traits:
     def gguf_metadata(self, target: Pretrained) -> tuple[str, dict[str, Any]] | None:
         """Return llama.cpp's name for the architecture and its own metadata, or None for an ordinary model."""
         return None
+
+    def gguf_contents(self, source: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
+        """Return the architecture, all metadata but the tokenizer's, and the tensors. Only a `native` one is asked."""
+        raise NotImplementedError

@@ -14,9 +14,13 @@ from distill.engines.launcher import Launcher, Speculation
 from distill.engines.server import Server
 from distill.formats.merged import MERGED
 from distill.targets import Pretrained
+from distill.targets.support import why_general
 
 # Types of target whose layers every engine lets a draft read, and common ones where none does.
-OPEN_TARGETS = ("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "gemma4_text")
+OPEN_TARGETS = (
+    *("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "gemma4_text"),
+    *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+)
 CLOSED_TARGETS = ("gemma2", "olmo2", "gpt2")
 
 
@@ -128,8 +132,8 @@ class Engine(ABC):
             yield f"{self.name} may give a draft no access to the layers of a {kind}. Try it after one step."
 
     def families(self) -> list[Traits]:
-        """List the shipped families that this engine serves, standalone drafts first."""
-        served = [traits for _, traits in shipped_families().values() if self.method(traits)]
+        """List the shipped families that this engine serves and that any target can have, standalone ones first."""
+        served = [traits for _, traits in shipped_families().values() if self.method(traits) and not traits.native]
         return sorted(served, key=lambda traits: not traits.standalone)
 
     def limits(self, draft: Traits, target: Pretrained, depth: int) -> Limits:
@@ -139,8 +143,9 @@ class Engine(ABC):
             return Limits([f"the {draft.family} family; use {' or '.join(t.family for t in self.families())}"], [])
         if draft.layout and kind in (self.tapped_targets(draft) or ((), ()))[1]:
             usable = (t for t in self.families() if not t.standalone and kind in (self.tapped_targets(t) or [()])[0])
-            other = next(usable, self.families()[0]).family
-            return Limits([f"{draft.family}, which reads the layers of a {kind} target; use drafter={other}"], [])
+            other = next(usable, None if why_general(target.config) else self.families()[0])
+            fix = f"use drafter={other.family}" if other else "use the target's native head, if it has one"
+            return Limits([f"{draft.family}, which reads the layers of a {kind} target; {fix}"], [])
         ignored = {**draft.ignored(self.name, target, depth), **self.ignored(draft, target)}
         refused = draft.refused(self.name, target)
         return Limits(*([phrase for phrase, holds in rules.items() if holds] for rules in (refused, ignored)))

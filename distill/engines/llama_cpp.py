@@ -89,12 +89,14 @@ class LlamaCpp(Engine):
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         closed = ("qwen2", "qwen2_moe", "gemma", "gemma3_text", "phi", "phi3", "smollm3", "cohere", "glm4", "olmo3")
-        return (*OPEN_TARGETS, "mixtral", "granite"), CLOSED_TARGETS + closed
+        opened = "mixtral", "granite", "granitemoehybrid", "nemotron_h", "lfm2"
+        return OPEN_TARGETS + opened, (*CLOSED_TARGETS, *closed, "deepseek_v3", "glm_moe_dsa")
 
     def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
         yield from super().warnings(draft, target)
         decoder = draft.config or Qwen3Config(**decoder_settings(target.config))
-        if not (decoder.model_type in GGUF_MODELS and has_gguf_rope(decoder)):
+        is_written = draft.native or (decoder.model_type in GGUF_MODELS and has_gguf_rope(decoder))
+        if not is_written or "converter" in draft.engine_options(self.name, 1):
             yield "train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
 
     def needed_version(self, draft: Traits) -> str:
@@ -106,9 +108,12 @@ class LlamaCpp(Engine):
         """Return the export or the download that gives the GGUF files, followed by the server's command."""
         place, model, commands = deployment.place, deployment.target, []
         files, has_target = Path(place), (deployment.folder / "target.gguf").exists()
-        if deployment.format == "native":
-            files = Path("export/gguf")
-            has_target = model.config.model_type in GGUF_MODELS and has_gguf_rope(model.config)
+        if flag := deployment.draft.engine_options(self.name, deployment.depth).get("converter"):
+            files, has_target = Path(), False
+            commands.append(["python", "convert_hf_to_gguf.py", place, flag, "--outfile", "draft.gguf"])
+        elif deployment.format == "native":
+            files, is_plain = Path("export/gguf"), not model.is_quantised and model.whole_config is model.config
+            has_target = is_plain and model.config.model_type in GGUF_MODELS and has_gguf_rope(model.config)
             commands.append(deployment.export_command("gguf"))
         elif not files.is_absolute():
             files, has_target = Path(files.name), False

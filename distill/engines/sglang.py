@@ -89,10 +89,21 @@ class Sglang(Engine):
     server, launcher, grows_trees = SglangServer, SglangLauncher(), True
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        opened = (*OPEN_TARGETS, "phi3", "deepseek_v3")
-        closed = (*CLOSED_TARGETS, "cohere", "granite", "mixtral", "glm4", "phi", "gemma", "smollm3")
+        opened = (*OPEN_TARGETS, "phi3", "deepseek_v3", "glm_moe_dsa")
+        closed = (
+            *CLOSED_TARGETS,
+            "cohere",
+            "granite",
+            "mixtral",
+            "glm4",
+            "phi",
+            "gemma",
+            "smollm3",
+            "granitemoehybrid",
+        )
         some = ("qwen2", "qwen2_moe", "gemma3_text")  # These lack the hook that parallel drafts use.
-        return (opened, closed + some) if draft.parallel else (opened + some, closed)
+        others = ("nemotron_h", "lfm2")  # These have only that hook.
+        return (opened + others, closed + some) if draft.parallel else (opened + some, closed + others)
 
     def samples_drafts(self, draft: Traits) -> bool:
         return not draft.standalone and not draft.parallel

@@ -94,8 +94,8 @@ class Vllm(Engine):
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         # OLMo 2 is in neither list: vLLM runs it by its transformers backend, whose taps have not been tried.
-        closed = (kind for kind in (*CLOSED_TARGETS, "gemma3_text") if kind != "olmo2")
-        return (*OPEN_TARGETS, "qwen2", "phi3", "granite", "deepseek_v3"), tuple(closed)
+        closed = (kind for kind in (*CLOSED_TARGETS, "gemma3_text", "granitemoehybrid", "lfm2") if kind != "olmo2")
+        return (*OPEN_TARGETS, "qwen2", "phi3", "granite", "deepseek_v3", "glm_moe_dsa", "nemotron_h"), tuple(closed)
 
     def samples_drafts(self, draft: Traits) -> bool:
         return True

@@ -52,7 +52,7 @@ def write_gguf(path: Path, model: Model, dtype: str) -> None:
         writer.add_key_value(key, value, kind)
     for name, tensor in model.tensors():
         if tensor.is_floating_point():
-            kind = _type(tensor, dtype)
+            kind = _type(tensor[0] if name.endswith("_exps.weight") else tensor, dtype)  # A stack of matrices.
             writer.add_tensor(name, gguf.quantize(tensor.float().numpy(), kind), raw_dtype=kind)
         else:
             writer.add_tensor(name, tensor.numpy())

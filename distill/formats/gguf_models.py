@@ -42,12 +42,17 @@ class Model:
     def standalone(cls, source: Pretrained, target: Pretrained) -> "Model":
         config, kind = source.config, source.config.model_type
         require(not source.base, f"{source.name} is an adapter. Merge it into its base model first.")
+        require(not source.is_quantised, f"{source.name} is quantised. {_OTHERWISE}")
+        require(source.whole_config is config, f"{source.name} wraps its text model. {_OTHERWISE}")
         require(kind in GGUF_MODELS, f"{source.name} is a {kind}, which is not written as GGUF here. {_OTHERWISE}")
         require(not getattr(config, "sliding_window", None), f"{source.name} has a sliding window. {_OTHERWISE}")
         return cls("llama" if kind == "mistral" else kind, source, config, target, {})
 
     @classmethod
     def of_draft(cls, source: Pretrained, draft: Traits, target: Pretrained) -> "Model":
+        if draft.native:
+            architecture, metadata, _ = draft.gguf_contents(source)
+            return _Native(architecture, source, draft.config, target, metadata, draft)
         own = draft.gguf_metadata(target)
         return cls(own[0], source, draft.config, target, own[1], draft) if own else cls.standalone(source, target)
 
@@ -116,3 +121,15 @@ class Model:
         plain = copy.deepcopy(self.config)
         plain.rope_parameters = {"rope_type": "default", "rope_theta": self.config.rope_parameters["rope_theta"]}
         return torch.div(*(LlamaRotaryEmbedding(config).inv_freq for config in (plain, self.config)))
+
+
+class _Native(Model):
+    """Provides a part of the target's own architecture, which its family translates in full."""
+
+    draft: Traits
+
+    def metadata(self) -> dict[str, Any]:
+        return self.own | tokenizer_metadata(self.target, self.config.vocab_size)
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return self.draft.gguf_contents(self.source)[2]

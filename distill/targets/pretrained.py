@@ -48,7 +48,7 @@ class Pretrained:
             return local / name if (local / name).is_file() else None
         is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.name) and not local.exists()
         require(is_hub_id, f"{self.name} is neither a folder nor a hub id. Name the folder that holds config.json.")
-        with self._reading():
+        with self.reading():
             path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return None if path is None else Path(path)
 
@@ -72,7 +72,7 @@ class Pretrained:
         """Return the checkpoint's config, which in a vision-language model wraps the text model's."""
         if self.base:
             return self.base.whole_config
-        with self._reading():
+        with self.reading():
             return AutoConfig.from_pretrained(self._location, **self._options)
 
     @cached_property
@@ -89,7 +89,7 @@ class Pretrained:
         from transformers import AutoProcessor  # Slow to import.
 
         model = self.base or self
-        with self._reading():
+        with self.reading():
             return AutoProcessor.from_pretrained(model._location, **model._options)
 
     @cached_property
@@ -106,7 +106,7 @@ class Pretrained:
         source = self._tokenizer_source
         has_one = source.file("tokenizer_config.json") or source.file("tokenizer.json")
         require(has_one, f"{self.name} holds no tokenizer. Save the model's tokenizer there.")
-        with self._reading():
+        with self.reading():
             tokenizer = AutoTokenizer.from_pretrained(source._location, **source._options)
         if not tokenizer.chat_template and (path := source.file("chat_template.json")):  # Only processors read it.
             tokenizer.chat_template = template_in(path)
@@ -163,7 +163,7 @@ class Pretrained:
 
         Of a vision-language model, transformers may load only the text model, unless `whole` is set.
         """
-        with self._reading():
+        with self.reading():
             if self.base:
                 from peft import PeftModel  # Slow to import.
 
@@ -231,7 +231,8 @@ class Pretrained:
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def reading(self) -> Iterator[None]:
+        """Turn a failure to read the checkpoint inside the block into a `UserError`."""
         try:
             yield
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:

@@ -91,9 +91,12 @@ def _figures(report: dict[str, Any], place: str | None) -> Iterator[str]:
     yield "| Depth | Accept length | Speedup (95% interval) |\n|---|---|---|"
     for row, note in ((report["alone"], ""), (report, ", with lookup")) if report.get("alone") else ((report, ""),):
         yield f"| {words.shape(row)}{note} | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
+    if row := report.get("native"):
+        yield f"| {words.shape(row)}, the native head | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
     yield ""
     verdict, _, command = explain_verdict(report, place).partition(": draftsmith eval ")
-    yield f"{next(words.notes(report))} {verdict}:\n\n{_block('bash', f'draftsmith eval {command}')}"
+    confirming = f":\n\n{_block('bash', f'draftsmith eval {command}')}" if command else ""
+    yield f"{next(words.notes(report))} {verdict}{confirming}"
     if count := report.get("prompts_trained_on"):
         yield f"\nThe draft was trained on {count} of the test prompts, so these figures are too high."
     if report.get("nodes") or report["min_confidence"]:

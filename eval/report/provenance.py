@@ -93,6 +93,7 @@ def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
     return {
         "target": {"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
         "target_path": GENERAL if bench.target.is_general else FAST,
+        **({"with_images": True} if bench.target.images else {}),
         "draft_identity": source and {"architectures": config.get("architectures"), "fingerprint": source.fingerprint},
         **{key: now[key] for key in ("stop_tokens", "sampling", "template", "template_args", "runtime", "versions")},
         **{key: getattr(bench, key) for key in ("max_new_tokens", "min_confidence", "block_verification")},

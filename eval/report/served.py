@@ -76,7 +76,7 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
         ]
         title = f"Ranking in {engine}, on the tuning's prompts. Of drafts that cost the same, only the best is timed"
         yield Table(title, ["Draft", "Setting", "Predicted", "Timed"], lines)
-    rivals = [(role, report[role]) for role in ("lookup", "sibling", "incumbent") if report.get(role)]
+    rivals = [(role, report[role]) for role in ("lookup", "native", "sibling", "incumbent") if report.get(role)]
     if rivals:
         others = [[*cells(role, row, rows[-1]["baseline"])[:4], ratio(row["against_winner"])] for role, row in rivals]
         title = f"Alternatives in {engine}, at concurrency {rows[-1]['concurrency']}"

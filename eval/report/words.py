@@ -39,7 +39,7 @@ def comparisons(report: dict[str, Any]) -> Iterator[Table]:
         expected = [[*cells(row, "")[:-1], f"{row['steady']:.2f}x" if row.get("steady") else ""] for row in rows]
         yield Table(f"Selection prompts, {ours}", [*columns, "By rounds and their cost"], expected)
     rows = [cells(row, "decode_only_speedup") for row in report["test"]]
-    for role in ("lookup", "sibling", "incumbent") if "loop" not in report else ():
+    for role in ("lookup", "native", "sibling", "incumbent") if "loop" not in report else ():
         rows += [[role, *cells(report[role], "decode_only_speedup")[1:]]] if report.get(role) else []
     paired = ", each draft together with lookup" * bool(report.get("alone"))
     yield Table(f"Test prompts, {ours}{paired}", [*columns, "Decode only"], rows)
@@ -137,6 +137,11 @@ def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
         speedups.rows.append([*name, *costs, even, *(f"{f['speedup']:.2f}x" if f else "" for f in forecasts)])
         batches.rows.append([*name, *(str(f["stops_paying"] or f"over {max(passes)}") if f else "" for f in forecasts)])
     yield from (speedups, batches)
+    if rows := plan.get("free"):
+        cells = [[r["draft"], str(r["depth"]), f"{r['accept_length']:.2f}", ratio(r["speedup"])] for r in rows]
+        yield Table(
+            "What needs no training, measured on a few prompts", ["Draft", "Depth", "Accept length", "Speedup"], cells
+        )
     yield from [served.plan_table(plan["served"])] if "served" in plan else ()
 
 

@@ -63,16 +63,10 @@ def test_a_target_may_be_a_peft_adapter(model, tmp_path):
     assert target.source.tokenizer.get_vocab() == base.tokenizer.get_vocab()
 
 
-def test_a_hybrid_target_is_refused_with_the_reason(tmp_path):
-    AutoConfig.for_model("qwen3_next").save_pretrained(tmp_path)
-    with pytest.raises(UserError, match=r"linear_attention layers.*rolled back"):
-        tiny.load_target(tmp_path)
-
-
 def test_a_target_whose_logits_we_do_not_reproduce_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(target_module, "after_head", lambda config, logits: logits)
     with pytest.raises(UserError, match="logits differ from its own"):
-        tiny.load_target(tiny.save_model(tmp_path, "granite", logits_scaling=4.0, head_dim=8))
+        tiny.load_target(tiny.save_model(tmp_path, "gemma2", final_logit_softcapping=0.5))
 
 
 def test_missing_weights_are_not_filled_with_random_ones(tmp_path):
@@ -117,12 +111,6 @@ def test_a_text_model_inside_a_multimodal_one_works(tmp_path):
     assert decode(target, prompt, 12, Sampler(tiny.GREEDY), draft, Shape(2)).output_ids == tiny.generate(
         folder, prompt, 12
     )
-
-
-def test_a_quantised_target_is_refused(tmp_path):
-    AutoConfig.for_model("llama", quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="is quantised"):
-        tiny.load_target(tmp_path)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, LlamaRotaryEmbedding
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
-from distill import Batch, Sampler
-from distill.drafters import Proposal, Shape, Unroll
+from distill import Batch
+from distill.drafters import Unroll
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
 from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, read_layout
+from distill.drafters.feedback import FeedbackState
 from distill.drafters.layers import heads
-from distill.drafters.proposal import Level
 from distill.drafters.tapped import TappedDrafter
 from distill.drafters.vocab import vocabulary_maps
 from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, window_of
@@ -110,8 +110,8 @@ class Eagle3(TappedDrafter):
             hidden, tokens = self.fed_back(states[-1]), batch.labels[chain[:, d]]
         return Unroll(torch.stack(states, 1), valid)
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
-        return _State(self, tokens, features)
+    def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackState:
+        return FeedbackState(self, tokens, features)
 
     def from_taps(self, step: CachedStep, tokens: Tensor, taps: Tensor) -> tuple[Tensor]:
         return self._advance(step, tokens, self.fc(self.normed(taps.to(self.norm.weight.dtype))))
@@ -149,35 +149,3 @@ class Eagle3(TappedDrafter):
         draft = cls(config, target, layout, vocabulary)
         draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
         return draft
-
-
-class _State:
-    """Drafts for one sequence. Rows from the target's features stay cached; the next round overwrites guessed ones."""
-
-    def __init__(self, draft: Eagle3, tokens: Sequence[int], features: Tensor) -> None:
-        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
-        self.tokens, self.taps = list(tokens[1:]), features  # Rows that the cache does not hold yet.
-        if len(self.tokens) > 1:
-            self._read(len(self.tokens) - 1)
-
-    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
-        anchor = self.tokens[-1]
-        hidden = self._read(len(self.tokens))[:, -1:]
-
-        def logits_at(level: Level) -> Tensor:
-            nonlocal hidden
-            if level.depth:
-                inputs, start = (level.tokens[None], hidden[:, level.parents]), [self.length + level.offset]
-                (hidden,) = self.cache.run(self.draft.from_hidden, *inputs, start=start, visible=level.visible)
-            return self.draft.logits(hidden[0], level.tokens)
-
-        return self.draft.grow(anchor, shape, sampler, logits_at)
-
-    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
-        self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])
-
-    def _read(self, count: int) -> Tensor:
-        tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
-        (hidden,) = self.cache.run(self.draft.from_taps, tokens, self.taps[None, :count], start=[self.length])
-        self.tokens, self.taps, self.length = self.tokens[count:], self.taps[count:], self.length + count
-        return hidden

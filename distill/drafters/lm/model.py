@@ -15,7 +15,6 @@ from distill.drafters.base import Drafter, Unroll, cast_parameters
 from distill.drafters.lm.config import VOCABULARY_FILE, LmTraits
 from distill.drafters.loading import drafter_classes
 from distill.drafters.proposal import Level
-from distill.drafters.tapped import TappedDrafter
 from distill.drafters.vocab import require_same_tokens
 from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep
 from distill.targets import Pretrained
@@ -113,7 +112,8 @@ class Lm(Drafter):
         endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
         is_model = any(name.endswith(endings) for name in config.get("architectures") or ())
         # Some published drafts that read the target's layers have such a name too.
-        is_tapped = "speculators_config" in config or any(c.recognises(config) for c in drafter_classes(TappedDrafter))
+        others = (each for each in drafter_classes() if not issubclass(each, Lm))
+        is_tapped = "speculators_config" in config or any(each.recognises(config) for each in others)
         return is_model and not is_tapped
 
     @classmethod

@@ -1,0 +1,71 @@
+"""Prints the table of targets in docs/targets.md, from the rules that the jobs themselves apply."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from transformers import AutoConfig
+
+from distill import UserError
+from distill.drafters import Traits, shipped_families
+from distill.drafters.mtp.layouts import LAYOUTS
+from distill.engines import engines
+from distill.engines.base import Engine
+from distill.targets import Pretrained
+from distill.targets.support import FAST, GENERAL, why_general
+
+KINDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Dense: Llama": ("llama", {}),
+    "Dense: Qwen3": ("qwen3", {}),
+    "Experts: Qwen3-MoE": ("qwen3_moe", {}),
+    "Experts: GLM-4.5": ("glm4_moe", {}),
+    "Sinks: gpt-oss": ("gpt_oss", {}),
+    "Shared KV: Gemma 4": ("gemma4_text", {}),
+    "Latent attention: DeepSeek-V3, Kimi K2": ("deepseek_v3", {}),
+    "Sparse attention: GLM-5": ("glm_moe_dsa", {}),
+    "Hybrid: Qwen3.5": ("qwen3_5_text", {}),
+    "Hybrid: Qwen3.5-MoE": ("qwen3_5_moe_text", {}),
+    "Hybrid: Qwen3-Next": ("qwen3_next", {}),
+    "Hybrid: Nemotron-H": ("nemotron_h", {}),
+    "Hybrid: Granite 4": ("granitemoehybrid", {}),
+    "Hybrid: LFM2": ("lfm2", {"full_attn_idxs": [2]}),
+}
+
+
+def _families(target: Pretrained) -> Iterator[Traits]:
+    for recipe, traits in shipped_families().values():
+        if traits.native:
+            yield from [replace(traits, config=target.config)] * (target.config.model_type in LAYOUTS)
+        elif not (traits.standalone and why_general(target.config)):
+            with suppress(UserError):
+                yield recipe().traits(target)
+
+
+def _served(engine: Engine, target: Pretrained, families: list[Traits]) -> str:
+    def is_unknown(draft: Traits) -> bool:
+        known = draft.layout and engine.tapped_targets(draft)
+        return bool(known and target.config.model_type not in known[0])
+
+    served = [draft for draft in families if not engine.limits(draft, target, 3).refused]
+    if served == families and not any(map(is_unknown, served)):
+        return "all"
+    return ", ".join(draft.family + "?" * is_unknown(draft) for draft in served) or "none"
+
+
+def table() -> str:
+    servers = [engine for engine in engines().values() if engine.server]
+    rows = [["Target", "`model_type`", "Path", "Families", *(engine.title for engine in servers)]]
+    rows.append(["---"] * len(rows[0]))
+    for name, (kind, settings) in KINDS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            AutoConfig.for_model(kind, **settings).save_pretrained(folder)
+            families = list(_families(target := Pretrained(folder)))
+            own = GENERAL if why_general(target.config) else FAST, ", ".join(draft.family for draft in families)
+            rows.append([name, f"`{kind}`", *own, *(_served(engine, target, families) for engine in servers)])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+if __name__ == "__main__":
+    print(table(), end="")

@@ -1,0 +1,1 @@
+model: openai/gpt-oss-20b

@@ -1,0 +1,46 @@
+"""Decodes with a draft that reads the target's features at depth 0, and its own output at each later depth."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distill import Sampler
+from distill.drafters.proposal import Level, Proposal, Shape
+
+
+class FeedbackState:
+    """Drafts for one sequence. Rows from the target's features stay cached; the next round overwrites guessed ones.
+
+    The draft's `from_taps` and `from_hidden` each take a step, tokens [1, width] and the features or states before
+    them, and give a tuple of the new states.
+    """
+
+    def __init__(self, draft: Any, tokens: Sequence[int], features: Tensor) -> None:
+        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
+        self.tokens, self.taps = list(tokens[1:]), features  # Rows that the cache does not hold yet.
+        if len(self.tokens) > 1:
+            self._read(len(self.tokens) - 1)
+
+    def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
+        anchor = self.tokens[-1]
+        hidden = self._read(len(self.tokens))[:, -1:]
+
+        def logits_at(level: Level) -> Tensor:
+            nonlocal hidden
+            if level.depth:
+                inputs, start = (level.tokens[None], hidden[:, level.parents]), [self.length + level.offset]
+                (hidden,) = self.cache.run(self.draft.from_hidden, *inputs, start=start, visible=level.visible)
+            return self.draft.logits(hidden[0], level.tokens)
+
+        return self.draft.grow(anchor, shape, sampler, logits_at)
+
+    def commit(self, tokens: Sequence[int], features: Tensor) -> None:
+        self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])
+
+    def _read(self, count: int) -> Tensor:
+        tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
+        (hidden,) = self.cache.run(self.draft.from_taps, tokens, self.taps[None, :count], start=[self.length])
+        self.tokens, self.taps, self.length = self.tokens[count:], self.taps[count:], self.length + count
+        return hidden

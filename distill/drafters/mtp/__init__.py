@@ -1,0 +1,4 @@
+"""Implements the multi-token prediction (MTP) heads that some targets ship with."""
+
+from distill.drafters.mtp.model import Mtp
+from distill.drafters.mtp.recipe import MtpRecipe

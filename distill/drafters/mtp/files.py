@@ -1,0 +1,169 @@
+"""Reads an MTP head from a target's files or from its own folder, and writes it in the form that it was read in.
+
+Engines build the head from the target's config, so its names, its experts and its quantisation must stay the target's.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import Tensor
+
+from distill import digest, file_digest, read_json, require, write_json
+from distill.checksums import save_weights
+from distill.drafters.mtp.layouts import LAYOUTS, Layout
+from distill.targets import Pretrained
+from distill.targets.quantised import quantisation
+
+MARK = "mtp_head_only"  # In the config.json of a folder that holds the head without its target.
+# The target's tensors that the engines' loaders and llama.cpp's converter look for beside the head.
+_SHARED = re.compile(r"((model|language_model|backbone)\.)*(embed_tokens|embeddings|norm|norm_f|lm_head)\.weight")
+_SCALES = "_scale_inv"
+_HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@dataclass(frozen=True)
+class HeadFiles:
+    source: Pretrained  # A target or a saved head, and no adapter.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.source.config.model_type]
+
+    @cached_property
+    def root(self) -> str | None:
+        """Return what the names of the head's tensors begin with, or None if there is no head that we can read."""
+        if self.source.config.model_type not in LAYOUTS:
+            return None
+        projection = self.layout.names["fc."] + "weight"
+        ending = self.layout.root.format(self.source.config.num_hidden_layers) + projection
+        return next((name.removesuffix(projection) for name in self._shards if f".{name}".endswith(f".{ending}")), None)
+
+    def require_head(self) -> None:
+        name, kind = self.source.name, self.source.config.model_type
+        known = f"Heads are read from {', '.join(LAYOUTS)}. Choose another drafter=."
+        require(kind in LAYOUTS, f"{name} is a {kind}, which has no native MTP head that is known here. {known}")
+        lost = "Saving a model with transformers drops it, so a fine-tune can start from its base's, as drafter.init."
+        require(self.root, f"The files of {name} hold no native MTP head. {lost}")
+        second = self.layout.second.format(self.source.config.num_hidden_layers + 1)
+        require(not any(second in each for each in self._shards), f"{name} has several MTP layers; only one is read.")
+        packed = [each for each in self._own if re.search(r"\.(qweight|weight_packed|weight_scale)$|_blocks$", each)]
+        require(not packed, f"The MTP head of {name} is quantised otherwise than as FP8 blocks, as in {packed[:1]}.")
+
+    @property
+    def key(self) -> str:
+        """Hash the config and those files that the head is taken from."""
+        files = sorted({"config.json", *(self._shards[name] for name in self._kept)})
+        return digest([file_digest(self._path(name)) for name in files])
+
+    def read(self, name: str) -> Tensor:
+        """Return the tensor that our model has under `name`, in which a layer's experts are one tensor."""
+        parts = [torch.cat([self._weight(half) for half in halves]) for halves in self._stored_as(name)]
+        return parts[0] if self._is_whole(name) else torch.stack(parts)
+
+    def shared(self, ending: str) -> Tensor | None:
+        names = (name for name in self._shards if _SHARED.fullmatch(name) and f".{name}".endswith(f".{ending}.weight"))
+        return next(map(self._weight, names), None)
+
+    def unread(self, names: list[str]) -> list[str]:
+        """List the head's tensors that a model with these names has no place for, besides those that it needs not."""
+        used = {half for name in names for halves in self._stored_as(name) for half in halves}
+        spare = rf"{_SCALES}$|\.(indexer|embed_tokens|shared_head\.head|rotary_emb)\.|\.(input|k|v)_scale$"
+        return [name for name in self._own if name not in used and not re.search(spare, name)]
+
+    def write(self, folder: Path, trained: dict[str, Tensor]) -> None:
+        """Write the head as a checkpoint of its own, with `trained` tensors, by our names, in place of the stored."""
+        tensors = {name: self._raw(name) for name in self._kept}
+        for name, tensor in trained.items():
+            for halves, part in zip(self._stored_as(name), [tensor] if self._is_whole(name) else tensor, strict=True):
+                for half, weight in zip(halves, part.detach().cpu().chunk(len(halves)), strict=True):
+                    tensors |= self._stored_form(half, weight.clone())
+        write_json(folder / "config.json", read_json(self.source.folder / "config.json") | {MARK: True})
+        save_weights(folder / "model.safetensors", {name: tensor.contiguous() for name, tensor in tensors.items()})
+
+    @cached_property
+    def _shards(self) -> dict[str, str]:
+        """Map each tensor of the checkpoint to its file. With an index, no weights are downloaded."""
+        if index := self.source.file("model.safetensors.index.json"):
+            return read_json(index)["weight_map"]
+        if not (path := self.source.file("model.safetensors")):
+            return {}
+        with self.source.reading(), safe_open(path, "pt") as file:
+            return dict.fromkeys(file.keys(), path.name)
+
+    @cached_property
+    def _own(self) -> list[str]:
+        return [name for name in self._shards if name.startswith(str(self.root))]
+
+    @property
+    def _kept(self) -> list[str]:
+        return [*self._own, *(name for name in self._shards if _SHARED.fullmatch(name.removesuffix(_SCALES)))]
+
+    def _path(self, name: str) -> Path:
+        path = self.source.file(name) if Path(name).name == name else None
+        require(path, f"{self.source.name} lacks {name}, which holds a part of its MTP head.")
+        return Path(str(path))
+
+    def _raw(self, name: str) -> Tensor:
+        require(name in self._shards, f"The MTP head of {self.source.name} lacks {name}.")
+        with self.source.reading(), safe_open(self._path(self._shards[name]), "pt") as file:
+            return file.get_tensor(name)
+
+    def _renamed(self, name: str) -> str:
+        ours = next(filter(name.startswith, self.layout.names))
+        return f"{self.root}{self.layout.names[ours]}{name.removeprefix(ours)}"
+
+    def _is_whole(self, name: str) -> bool:
+        return ".experts." not in name or self._renamed(name) in self._shards
+
+    def _stored_as(self, name: str) -> Iterator[list[str]]:
+        """Yield the stored names of a tensor: just one, or for each expert those of its one or two matrices."""
+        if self._is_whole(name):
+            yield [self._renamed(name)]
+            return
+        experts, _, kind = self._renamed(name).rpartition(".")
+        numbers = {each.removeprefix(experts).split(".")[1] for each in self._own if each.startswith(f"{experts}.")}
+        for number in range(max(1, len(numbers))):
+            yield [f"{experts}.{number}.{half}.weight" for half in _HALVES.get(kind, (kind,))]
+
+    def _weight(self, name: str) -> Tensor:
+        weight = self._raw(name)
+        if name + _SCALES not in self._shards:
+            return weight
+        return weight.float() * self._spread(self._raw(name + _SCALES).float(), weight)
+
+    def _stored_form(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        """Return a weight as the checkpoint would hold it: where that is FP8, with a new scale for each block."""
+        if name + _SCALES not in self._shards:
+            return {name: weight}
+        kind, old = self._raw(name).dtype, self._raw(name + _SCALES)
+        largest = F.max_pool2d(weight.float().abs()[None], self._block(weight), ceil_mode=True)[0]
+        scales = largest.clamp(min=1e-12) / torch.finfo(kind).max
+        if self._quantisation.get("scale_fmt") == "ue8m0":  # Its kernels take only powers of two.
+            scales = scales.log2().ceil().exp2()
+        scales = scales.to(old.dtype).view(old.shape)
+        scaled = (weight.float() / self._spread(scales.float(), weight)).clamp(
+            torch.finfo(kind).min, torch.finfo(kind).max
+        )
+        return {name: scaled.to(kind), name + _SCALES: scales}
+
+    @cached_property
+    def _quantisation(self) -> dict[str, Any]:
+        return quantisation(self.source)
+
+    def _block(self, weight: Tensor) -> list[int]:
+        return list(self._quantisation.get("weight_block_size") or weight.shape[-2:])
+
+    def _spread(self, scales: Tensor, weight: Tensor) -> Tensor:
+        rows, columns = self._block(weight)
+        spread = torch.atleast_2d(scales).repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+        return spread[..., : weight.shape[-2], : weight.shape[-1]]

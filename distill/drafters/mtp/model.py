@@ -1,0 +1,123 @@
+"""Implements an MTP head. Row t pairs the target's final state at t with token t + 1, and predicts token t + 2."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AutoModel
+
+from distill import Batch, require
+from distill.drafters import Drafter, Unroll
+from distill.drafters.checkpoint import require_fit
+from distill.drafters.feedback import FeedbackState
+from distill.drafters.mtp.config import MtpTraits
+from distill.drafters.mtp.files import MARK, HeadFiles
+from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention
+from distill.targets import FINAL, Pretrained, Target
+
+
+class Mtp(Drafter):
+    """Drafts with the target's own kind of layer, embedding and head. Each later depth reads its normed output."""
+
+    def __init__(self, files: HeadFiles, target: Target) -> None:
+        super().__init__(target, (FINAL,), torch.arange(target.vocab_size))
+        self.files, self.config = files, files.layout.decoder_config(files.source.config)
+        self.decoder = AutoModel.from_config(self.config, attn_implementation=IMPLEMENTATION, dtype=torch.float32)
+        self.decoder.set_input_embeddings(None)
+        *_, norm = (child for child in self.decoder.children() if "Norm" in type(child).__name__)
+        self.embedding_norm, self.hidden_norm = (copy.deepcopy(norm) for _ in range(2))
+        self.fc = nn.Linear(2 * self.config.hidden_size, self.config.hidden_size, bias=False)
+        self.embedding, self.head = target.embedding.weight.detach(), target.frozen_head(self.vocabulary)
+
+    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        return self.head(states)
+
+    def advance(self, step: Step, tokens: Tensor, hidden: Tensor, positions: Tensor) -> Tensor:
+        """Map tokens [rows, width] and the normed states [rows, width, hidden] before them to the next such states."""
+        dtype = self.hidden_norm.weight.dtype
+        embedded = F.embedding(tokens, self.embedding).to(dtype)
+        if self.files.layout.zeroes_first:
+            embedded = embedded * (positions != 0)[..., None]
+        mixed = self.fc(torch.cat([self.embedding_norm(embedded), self.hidden_norm(hidden.to(dtype))], -1)).to(dtype)
+        return self.decoder(inputs_embeds=mixed, position_ids=positions, use_cache=False, step=step).last_hidden_state
+
+    def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
+        """Unroll as engines decode: each depth sees the keys of depth 0 before its anchor, and those of its chain."""
+        (chain, valid), rows, step = batch.chain(depth), batch.anchors - 1, _UnrolledStep()
+        with suppress(_HasContext):
+            self.advance(step, batch.labels[None], features[None], batch.positions[None])
+        hidden, tokens, states = features[rows], batch.labels[rows], []
+        for d in range(depth):
+            step.attention, step.depth = UnrolledAttention(batch, 1, d, self.runtime.attention), d
+            states.append(self.advance(step, tokens[None], hidden[None], batch.positions[None, rows] + d)[0])
+            hidden, tokens = states[-1], batch.labels[chain[:, d]]
+        return Unroll(torch.stack(states, 1), valid)
+
+    def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackState:
+        return FeedbackState(self, tokens, features)
+
+    def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
+        return (self.advance(step, tokens, hidden, step.positions),)
+
+    from_taps = from_hidden  # The target's final state is normed, as the head's own output is.
+
+    def prepare_for_inference(self) -> Self:
+        self.head = self.head.prepare_for_inference()
+        return super().prepare_for_inference()
+
+    def save(self, folder: Path) -> None:
+        weights = self.merged().named_parameters()
+        self.files.write(folder, {name: weight.to(self.runtime.dtype) for name, weight in weights})
+
+    @classmethod
+    def recognises(cls, config: dict[str, Any]) -> bool:
+        return bool(config.get(MARK))
+
+    @classmethod
+    def traits(cls, source: Pretrained, target: Pretrained) -> MtpTraits:
+        kinds = source.config.model_type, target.config.model_type
+        require(kinds[0] == kinds[1], f"{source.name} is the head of a {kinds[0]}, and {target.name} is a {kinds[1]}.")
+        require_fit(source, source.config.to_dict() | {"num_target_layers": source.config.num_hidden_layers}, target)
+        HeadFiles(source).require_head()
+        return MtpTraits("mtp", config=source.config)
+
+    @classmethod
+    def load(cls, source: Pretrained, target: Target) -> Self:
+        """Load a saved head, or the one in a target's own files."""
+        cls.traits(source, target.source)
+        draft = cls(files := HeadFiles(source), target)
+        unread = files.unread(list(own := draft.state_dict()))
+        require(not unread, f"The MTP head of {source.name} has unknown tensors: {', '.join(unread[:5])}.")
+        for name, tensor in own.items():
+            stored = files.read(name)
+            require(stored.shape == tensor.shape, f"In the MTP head of {source.name}, {name} is misshapen.")
+            tensor.copy_(stored)
+        return draft.to(target.runtime.device)
+
+
+class _HasContext(Exception):
+    """Ends the pass over all rows, of which only the keys and values are needed."""
+
+
+@dataclass
+class _UnrolledStep:
+    """Collects the keys and values of the context and of each later depth, and attends to them."""
+
+    keys: list[Tensor] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)
+    attention: UnrolledAttention | None = None  # None while the context is read.
+    depth: int = 0
+
+    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if self.attention is None or self.depth:  # At depth 0, an anchor's own row is a part of the context.
+            self.keys.append(keys)
+            self.values.append(values)
+        if self.attention is None:
+            raise _HasContext
+        return self.attention(layer, queries, self.keys, self.values)

@@ -1,0 +1,174 @@
+"""Today's architectures as targets: on our cache where that is exact, and otherwise on transformers' own."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import AutoConfig
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
+
+from bench.targets import table
+from distill import Sampler, UserError
+from distill.drafters import Proposal, Shape
+from distill.drafters.mtp import MtpRecipe
+from distill.runtime import attention
+from distill.targets import ReplyWriter, Target, stored_form
+from distill.targets.general import ModelCache
+from eval.decode import decode
+from tests import architectures, tiny
+from tests.architectures import CURRENT, FAST, OTHERS, WITH_HEADS
+from tests.distill import test_drafters as contract
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("architectures")
+    return lambda kind: root / kind if (root / kind).exists() else architectures.save(root / kind, kind)
+
+
+class Oracle:
+    """Proposes the true text up to a different place in each round, and records the taps that it is given."""
+
+    feature_layers = (0, 2)
+
+    def __init__(self, text):
+        self.text, self.right = text, iter([0, 4, 1, 4, 4, 2, 0, 0, 3] * 9)
+
+    def start(self, tokens, features):
+        self.length, self.taps = len(tokens), [features]
+        return self
+
+    def propose(self, shape, sampler):
+        true, right = self.text[self.length : self.length + shape.depth], next(self.right)
+        return Proposal(torch.tensor([(token + (place >= right)) % 64 for place, token in enumerate(true)]))
+
+    def commit(self, tokens, features):
+        self.length += len(tokens)
+        self.taps.append(features)
+
+
+@pytest.mark.parametrize("kind", CURRENT | OTHERS)
+def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
+    target, prompts = tiny.load_target(saved(kind)), [*tiny.prompts(3), (7,)]
+    assert target.is_general == (kind not in FAST)
+    texts = [[*prompt, *tiny.generate(saved(kind), prompt, 26)] for prompt in prompts]
+    alone = [torch.cat(target.prefill(target.new_cache(), text[:-1], (0, 2)), -1)[0] for text in texts]
+    close = {"atol": 1e-3, "rtol": 1e-3}
+
+    for index in (0, -1):
+        run = decode(target, prompts[index], 26, Sampler(tiny.GREEDY), oracle := Oracle(texts[index]), Shape(4))
+        assert run.prompt_ids + run.output_ids == texts[index]
+        assert run.rounds[:4] == [1, 5, 2, 5]
+        assert_close(torch.cat(oracle.taps), alone[index][:, :128], **close)
+    assert_close(torch.cat(target.forward_packed([text[:-1] for text in texts], (0, 2)), -1), torch.cat(alone), **close)
+
+    target.stop_tokens = frozenset(texts[0][-12:-11])  # Some rows then end before others.
+    steps = []
+    for document, features in ReplyWriter(target, tiny.GREEDY, 26, taps=(0, 2)).write(prompts, lambda: steps.append(1)):
+        index = prompts.index(document.prompt)
+        assert [*document.prompt, *document.reply] == texts[index][: len(document.tokens) + 1]
+        assert_close(features, stored_form([alone[index][: len(features)]]), atol=0.02, rtol=0.02)
+    assert len(steps) <= 26
+
+
+@pytest.mark.parametrize("kind", CURRENT)
+def test_the_whole_job_runs_with_each_family(saved, kind, command, small_job, tmp_path):
+    target, recipes = tiny.load_target(saved(kind)), {name: tiny.RECIPES[name] for name in ("eagle3", "dflash")}
+    for family, recipe in (recipes | ({"mtp": MtpRecipe()} if kind in WITH_HEADS else {})).items():
+        contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / f"{family}-draft", saved=True)
+        own = ["drafter.layers=1"] * (family == "dflash") + [f"drafter={family}", f"eval.native={family == 'mtp'}"]
+        sizes = "train.max_steps=2", "select.evaluations=1", "select.limit=1", "eval.depths=[3]", "eval.limit=1"
+        command(
+            "distill", *small_job, f"target.model={saved(kind)}", f"run.dir={family}", "eval.lookup=false", *own, *sizes
+        )
+        for sample in tiny.read(f"{family}/samples.jsonl"):
+            assert sample["output_ids"] == tiny.generate(saved(kind), sample["prompt_ids"], 12, tiny.STOP)
+        assert tiny.read(f"{family}/report.json")["target_path"] == ("fast" if kind in FAST else "general")
+
+
+@pytest.mark.parametrize(
+    ("experiment", "kind"),
+    [("qwen3p5_9b_mtp", "qwen3_5_text"), ("qwen3p5_9b_dflash", "qwen3_5_text"), ("gpt_oss_20b", "gpt_oss")],
+)
+def test_the_recipes_run_on_tiny_models(saved, command, small_job, experiment, kind):
+    sizes = "replies.max_new_tokens=12", "train.batch_size=4", "train.max_steps=2", "data.name=null"
+    command("distill", f"+experiment={experiment}", *small_job, f"target.model={saved(kind)}", "run.dir=run", *sizes)
+    report = tiny.read("run/report.json")
+    assert report["accept_length"] >= 1
+    assert ("native" in report) == (kind in WITH_HEADS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("gpt_oss", {}), ("deepseek_v3", {}), ("gemma4_text", {}), ("llama4_text", {"attn_temperature_tuning": False})],
+)
+def test_the_wider_fast_path_serves_trees_and_packing(tmp_path, kind, settings):
+    folder = architectures.save(tmp_path / "model", kind, **settings)
+    target, prompt = tiny.load_target(folder, "stock"), tiny.prompts(1)[0]
+    text = [*prompt, *tiny.generate(folder, prompt, 24)]
+    for family in ("eagle3", "lm"):
+        draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES[family]).drafter, tmp_path / family, target)
+        assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4, nodes=40)).output_ids == text[-24:]
+    packed = target.logits(target.forward_packed([prompt, text], ()).final[len(prompt) :])
+    assert_close(packed, target.source.load(attention="eager")(torch.tensor([text])).logits[0], atol=1e-4, rtol=0)
+
+
+def test_a_rollback_that_leaves_a_trace_is_refused(saved, monkeypatch):
+    crop = LinearAttentionCacheLayerMixin.crop
+
+    def keeping_the_state(layer, count):
+        states = dict(layer.recurrent_states)
+        crop(layer, count)
+        layer.recurrent_states = states
+
+    monkeypatch.setattr(LinearAttentionCacheLayerMixin, "crop", keeping_the_state)
+    with pytest.raises(UserError, match="not supported as a target: after a rollback, its logits differ"):
+        tiny.load_target(saved("qwen3_5_text"))
+
+
+def test_a_model_that_leaks_when_packed_takes_the_general_path(model, monkeypatch):
+    attend = attention.PackedStep.attend
+    monkeypatch.setattr(
+        attention.PackedStep, "attend", lambda s, *a: attend(attention.PackedStep([sum(s.lengths)]), *a)
+    )
+    assert tiny.load_target(model, "stock").is_general
+
+
+def test_a_model_that_reads_its_padding_shares_a_batch_only_at_equal_lengths(saved, monkeypatch):
+    begin = ModelCache.begin
+    monkeypatch.setattr(ModelCache, "begin", lambda cache, mask=None: begin(cache))
+    target, prompts, batches = tiny.load_target(saved("lfm2")), [(1, 5, 6), (1, 9), (1, 7, 8)], []
+    prefill = Target.prefill_rows
+    monkeypatch.setattr(
+        Target, "prefill_rows", lambda t, c, rows, taps: batches.append(rows) or prefill(t, c, rows, taps)
+    )
+    for document, _ in ReplyWriter(target, tiny.GREEDY, 8).write(prompts):
+        assert list(document.reply) == tiny.generate(saved("lfm2"), document.prompt, 8)
+    assert sorted(map(len, batches)) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "overrides", "cause"),
+    [
+        ("t5", {}, [], "encoder-decoder"),
+        ("vit", {}, [], "does not generate text"),
+        ("rwkv", {}, [], "cannot be rolled back"),
+        ("qwen3_next", {}, ["eval.tree_nodes=[8]"], "chains and no trees .it has linear_attention layers"),
+        ("llama", {}, ["eval.tree_nodes=[8]", "target.general_path=true"], "chains and no trees"),
+        ("qwen3_next", {}, ["drafter=lm"], "cannot be a standalone draft"),
+        ("qwen3_next", {}, ["drafter=mtp"], "hold no native MTP head"),
+        ("llama", {}, ["drafter=mtp"], "has no native MTP head"),
+        ("llama", {"quantization_config": {"quant_method": "modelopt"}}, [], "modelopt, which transformers would load"),
+        ("llama", {"quantization_config": {"quant_method": "nvfp4"}}, [], "quantised with nvfp4"),
+    ],
+)
+def test_a_dry_run_refuses_from_the_config_alone(command, small_job, kind, settings, overrides, cause):
+    AutoConfig.for_model(kind, **settings).save_pretrained("model")
+    with pytest.raises(SystemExit, match=cause) as stop:
+        command("distill", *small_job, "target.model=./model", "dry_run=true", *overrides)
+    assert "login" not in str(stop.value)
+
+
+def test_the_manuals_table_is_the_generated_one():
+    assert table() in (Path(__file__).parents[2] / "docs/targets.md").read_text()

@@ -1,0 +1,178 @@
+"""Vision-language targets, on text alone and on rows with images."""
+
+import base64
+import functools
+import http.server
+import io
+import shutil
+import threading
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from PIL import Image
+from torch.testing import assert_close
+
+import draftsmith
+from distill import image_key, unmarked
+from distill.data import Source
+from distill.data.drawings import write_drawings
+from distill.data.prompts import read_prompts
+from distill.images import decoded
+from distill.targets import ReplyWriter, stored_form
+from draftsmith.configs import compose_config
+from eval.inputs import Inputs
+from tests import jobs, tiny, vision
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("vision")
+    return functools.cache(lambda kind: vision.save(root / kind, kind))
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    (tmp_path / "data").mkdir()
+    for number in range(30):
+        (tmp_path / f"data/{number}.png").write_bytes(vision.picture(number))
+    return [tmp_path / f"data/{number}.png" for number in range(30)]
+
+
+def inputs_for(model, folder, *settings):
+    return Inputs(compose_config([f"target.model={model}", f"cache.dir={folder}", "runtime.device=cpu", *settings], {}))
+
+
+def read(inputs, folder, rows, **fields):
+    path = tiny.write_rows(folder / "data/rows.jsonl", rows)
+    return read_prompts([Source(str(path), fields=fields)], inputs.renderer, max_bad_share=1)
+
+
+@pytest.mark.parametrize("kind", vision.KINDS)
+def test_a_wrapper_works_on_text(saved, kind, command, small_job):
+    command("distill", *small_job, f"target.model={saved(kind)}", "run.dir=run", "select.evaluations=1")
+    assert tiny.read("run/report.json")["target_path"] == ("general" if kind == "qwen3_5" else "fast")
+    for sample in tiny.read("run/samples.jsonl"):
+        text = " ".join(f"w{token}" for token in sample["prompt_ids"][1:-2])
+        assert (sample["prompt_ids"], sample["output_ids"]) == vision.generate(saved(kind), vision.asking(text), 12)
+
+
+@pytest.mark.parametrize("kind", vision.KINDS)
+def test_replies_and_features_in_a_batch_are_those_of_each_row_alone(saved, kind, pictures, tmp_path):
+    inputs = inputs_for(saved(kind), tmp_path)
+    chats = [vision.asking("w5 w6", pictures[0]), vision.asking("w5 w6", pictures[1]), vision.asking("w5 w6")]
+    chats += [vision.asking("w7 w8 w9 w10", *pictures[2:4]), vision.asking("w7", pictures[5])]
+    prompts = [each.prompt for each in read(inputs, tmp_path, [{"messages": chat} for chat in chats]).conversations]
+    expected = {prompt: vision.generate(saved(kind), chat, 14) for prompt, chat in zip(prompts, chats, strict=True)}
+    assert expected[prompts[0]][1] != expected[prompts[1]][1]
+    for document, features in ReplyWriter(inputs.target, tiny.GREEDY, 14, taps=(1,)).write(prompts):
+        assert (unmarked(document.prompt), list(document.reply)) == expected.pop(document.prompt)
+        alone = stored_form(inputs.target.forward_packed([document.marked_tokens], (1,)))
+        assert_close(features, alone, atol=0.02, rtol=0.02)
+    assert not expected
+
+
+@pytest.mark.parametrize(("kind", "family"), [("idefics3", "eagle3"), ("qwen3_5", "dflash")])
+def test_the_whole_job_resumes_and_is_lossless_with_images(saved, kind, family, pictures, command, small_job):
+    data = tiny.write_rows("data/rows.jsonl", [{"prompt": "w5 w6", "image": path.name} for path in pictures])
+    job = "distill", *small_job, f"target.model={saved(kind)}", f"data.path={data}", f"drafter={family}", "run.dir=run"
+    jobs.interrupt(command, 3, *job, "features.mode=online")
+    command(*job, "eval.with_lookup=true")
+    report, samples = tiny.read("run/report.json"), tiny.read("run/samples.jsonl")
+    assert (report["prompts_trained_on"], tiny.read("run/data.json")["with_images"]) == (0, 30)
+    assert "serve.launch" not in Path("run/best/README.md").read_text()
+    decoder = draftsmith.load("run")
+    for sample in samples:
+        chat = vision.asking("w5 w6", *sample["images"])
+        assert (sample["prompt_ids"], sample["output_ids"]) == vision.generate(saved(kind), chat, 12)
+        assert decoder.generate(chat, 12).output_ids == sample["output_ids"]
+
+    evaluation = "eval", "draft=run", f"eval.path={data}", "eval.limit=2", "eval.max_new_tokens=4"
+    with pytest.raises(SystemExit, match="With images, the target runs on the general path"):
+        command(*evaluation, "eval.tree_nodes=[4]")
+    Path(samples[0]["images"][0]).write_bytes(vision.picture(99))
+    with pytest.raises(SystemExit, match="has changed or gone"):
+        command(*job, "eval.lookup=false")
+    shutil.rmtree("runs/cache")
+    with pytest.raises(SystemExit, match="no record of a prompt's images"):
+        command(*job, "eval.lookup=false")
+
+
+def test_every_way_to_give_an_image_gives_the_same_prompt(saved, pictures, tmp_path):
+    inputs, content, text = inputs_for(saved("idefics3"), tmp_path), vision.picture(0), {"type": "text", "text": "w5"}
+    url, encoded = vision.data_url(content), base64.b64encode(content).decode()
+
+    def said(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    rows = [
+        {"prompt": "w5", "image": "0.png"},
+        {"question": "w5", "Image Path": str(pictures[0])},
+        {"prompt": "w5", "images": f'["{url}"]'},
+        {"conversations": [{"from": "human", "value": "<image>\nw5"}], "image": "0.png"},
+        {"messages": said({"type": "image"}, text), "images": [{"path": "0.png"}]},
+        {"body": {"messages": said({"type": "image_url", "image_url": {"url": url, "detail": "low"}}, text)}},
+        {"messages": said({"type": "image_url", "image_url": f"file://{pictures[0]}"}, text)},
+        {"model": "m", "input": said({"type": "input_image", "image_url": url}, text)},
+        {"messages": said({"type": "image", "source": {"type": "base64", "data": encoded}}, text)},
+        {"messages": said({"image": {"format": "png", "source": {"bytes": encoded}}}, {"text": "w5"})},
+        {"contents": [{"parts": [{"inline_data": {"mime_type": "image/png", "data": encoded}}, {"text": "w5"}]}]},
+        {"messages": [{"role": "user", "content": "w5", "images": [encoded]}]},
+    ]
+    reading = read(inputs, tmp_path, rows)
+    assert (reading.counts()["rejected"], reading.counts()["lost"]) == ({"duplicate": len(rows) - 1}, {})
+    (prompt,) = (each.prompt for each in reading.conversations)
+    assert image_key(prompt)
+    assert read(inputs, tmp_path, [{"prompt": "w5", "scan": "0.png"}], images="scan").conversations[0].prompt == prompt
+    table = pyarrow.Table.from_pylist([{"prompt": "w5", "image": {"bytes": content, "path": "gone.png"}}])
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    assert read_prompts([Source(str(tmp_path / "rows.parquet"))], inputs.renderer).conversations[0].prompt == prompt
+    whole = inputs_for(saved("idefics3"), tmp_path, "+data.image_args.do_image_splitting=false")
+    assert len(read(whole, tmp_path, rows[:1]).conversations[0].prompt) < len(prompt)
+
+
+def test_bad_images_cost_their_rows_and_a_url_is_fetched_only_if_asked(saved, pictures, tmp_path):
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            asked.append(self.path)
+
+    server = http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path / "data"))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    pictures[2].write_bytes(vision.picture(2)[:100])
+    names = "0.png", "none.png", "2.png", "rows.jsonl", f"http://127.0.0.1:{server.server_port}/1.png"
+    rows = [*({"prompt": "w5", "image": name} for name in names), {"prompt": "<image> <image>", "image": "0.png"}]
+    try:
+        assert read(inputs_for(saved("idefics3"), tmp_path), tmp_path, rows).counts()["rejected"] == {
+            "an image file that is missing": 1,
+            "an image that does not decode": 2,
+            "an image at a URL": 1,
+            "the number of images differs from the number of places for them": 1,
+        }
+        assert not asked
+        fetching = inputs_for(saved("idefics3"), tmp_path, "data.fetch_images=true")
+        rows = [rows[4], {"prompt": "w5", "image": "1.png"}, {"prompt": "w5", "image": names[4] + "x"}]
+        assert read(fetching, tmp_path, rows).counts()["rejected"] == {
+            "duplicate": 1,
+            "an image that did not download": 1,
+        }
+    finally:
+        server.shutdown()
+
+
+def test_a_photo_is_turned_upright_and_a_clear_ground_is_white():
+    photo, exif = Image.new("RGBA", (4, 2)), Image.Exif()
+    exif[0x0112] = 6
+    photo.save(file := io.BytesIO(), "PNG", exif=exif)
+    image = decoded(file.getvalue())
+    assert (image.size, image.getpixel((0, 0))) == ((2, 4), (255, 255, 255))
+
+
+def test_the_drawings_of_two_splits_differ_and_the_experiment_runs_on_them(saved, command, tmp_path):
+    train, test = (write_drawings(tmp_path, split, 20).parent for split in ("train", "test"))
+    assert len({path.read_bytes() for folder in (train, test) for path in folder.glob("*.png")}) == 40
+    sizes = "data.limit=6 train.max_steps=2 eval.limit=2 eval.max_new_tokens=8 select.limit=1 runtime.device=cpu"
+    command("distill", "+experiment=smolvlm_256m", f"target.model={saved('idefics3')}", "run.dir=run", *sizes.split())
+    assert tiny.read("run/report.json")["identical_outputs"] == 2
