@@ -33,7 +33,8 @@ CURRENT = {
     "lfm2": {"full_attn_idxs": [1, 3]},
     "deepseek_v3": _LATENT,
     "glm4_moe": _SHARED | {"first_k_dense_replace": 1},
-    "glm_moe_dsa": _LATENT | {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 48},  # Fewer give ties.
+    # A padding token's embedding is zero, so all keys would tie for it in the indexer.
+    "glm_moe_dsa": _LATENT | {"index_topk": 8, "index_head_dim": 16, "index_n_heads": 16, "pad_token_id": None},
     "gpt_oss": _LOCAL | {"sliding_window": 8},
     "gemma4_text": {"global_head_dim": 32, "sliding_window": 8, "num_kv_shared_layers": 2}
     | {"layer_types": ["sliding_attention", "full_attention"] * 2, "vocab_size_per_layer_input": 64},

@@ -69,6 +69,11 @@ def small_job(model, tmp_path):
     ]
 
 
+@pytest.fixture
+def job_on_ids(small_job, tmp_path):
+    return [*small_job, f"data.path={tiny.write_ids(tmp_path / 'ids.jsonl', 40)}"]
+
+
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
     return served.Runs(tmp_path_factory.mktemp("served"))

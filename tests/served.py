@@ -43,7 +43,7 @@ def draftsmith(*arguments):
         cli.main()
 
 
-def save_target(folder, kind="llama", **scaling):
+def save_target(folder, kind="llama", settings=None, **scaling):
     """Its RoPE is scaled, its heads are grouped and its replies sometimes end, since exports can lose each of those."""
     rope = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 32}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -51,7 +51,7 @@ def save_target(folder, kind="llama", **scaling):
     rope = rope if kind == "llama" else {"rope_type": "default", "rope_theta": 5e4} | scaling
     if kind in architectures.CURRENT:
         own = {"rope_parameters": rope | _MROPE, "num_hidden_layers": 8} | _DELTA if kind.startswith("qwen") else {}
-        architectures.save(folder, kind, tokens=288, initializer_range=0.06, seed=1, **sizes | own)
+        architectures.save(folder, kind, tokens=288, initializer_range=0.06, seed=1, **sizes | own | (settings or {}))
     else:
         tiny.save_model(folder, kind, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
     backend = Tokenizer(models.BPE())
@@ -62,11 +62,17 @@ def save_target(folder, kind="llama", **scaling):
     )
     backend.train_from_iterator([" ".join(_WORDS)], trainer)
     names = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
+    names |= {"pad_token": "<unk>"} if kind in architectures.CURRENT else {}  # Or Qwen's class adds its own.
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=tiny.TEMPLATE, **names).save_pretrained(folder)
     # Few tokens make it learnable, and llama.cpp refuses a reply that is no UTF-8.
     weights, spoken = load_file(folder / "model.safetensors"), [tiny.STOP, *range(67, 91)]
     weights["lm_head.weight"][sorted({*range(288)} - {*spoken})] = 0
-    weights["lm_head.weight"][tiny.STOP] *= 2
+    if kind in architectures.CURRENT:  # At full strength, random recurrent layers leave a draft nothing to learn.
+        mixing = [name for name in weights if re.search(r"(out|o)_proj", name) and not name.startswith("mtp")]
+        weights |= {name: (0.1 if "moe" in kind else 0.3) * weights[name] for name in mixing}
+        weights["lm_head.weight"][tiny.STOP] = 0
+    else:
+        weights["lm_head.weight"][tiny.STOP] *= 2
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
 
@@ -74,8 +80,8 @@ def save_target(folder, kind="llama", **scaling):
 class Runs(dict):
     """A finished run per family, trained when it is first asked for."""
 
-    def __init__(self, folder, kind="llama"):
-        self.folder, self.target = folder, save_target(folder / "the target", kind)
+    def __init__(self, folder, kind="llama", **settings):
+        self.folder, self.target = folder, save_target(folder / "the target", kind, settings)
         rng = random.Random(0)
         rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
         self.data = tiny.write_rows(folder / "prompts.jsonl", rows)

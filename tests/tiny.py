@@ -121,9 +121,14 @@ def write_prompts(path, count, seed=0):
     return path
 
 
-def generate(folder, prompt, length, stop=None):
+def write_ids(path, count):
+    """For the models whose tokenizer transformers rebuilds from their type, and so reads none of our words."""
+    return write_rows(path, [{"prompt_ids": prompt} for prompt in prompts(count, tokens=60)])
+
+
+def generate(folder, prompt, length, stop=None, loader=AutoModelForCausalLM):
     """Stock greedy `generate` in fp32."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     model.generation_config.eos_token_id = stop
     tokens = torch.tensor([prompt])
     output = model.generate(tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=length, do_sample=False)

@@ -4,6 +4,7 @@ import base64
 import io
 import random
 
+import pytest
 import torch
 import transformers as hf
 from PIL import Image
@@ -66,6 +67,8 @@ def _qwen(text, sight):
 
 
 def save(folder, kind):
+    if kind not in ("idefics3", "gemma3"):
+        pytest.importorskip("torchvision", reason="its processor needs torchvision")
     processor, image, settings = {
         "idefics3": _idefics3,
         "mistral3": _mistral3,
@@ -104,11 +107,14 @@ def generate(folder, messages, length):
     processor = hf.AutoProcessor.from_pretrained(folder)
     model = hf.AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    inputs = processor.apply_chat_template(messages, **options)
+    opened = [
+        part | {"image": Image.open(part["image"])} if "image" in part else part for part in messages[0]["content"]
+    ]
+    inputs = processor.apply_chat_template([{"role": "user", "content": opened}], **options)
     output = model.generate(**inputs, max_new_tokens=length, do_sample=False, eos_token_id=tiny.STOP)[0].tolist()
     return output[: inputs["input_ids"].shape[1]], output[inputs["input_ids"].shape[1] :]
 
 
 def asking(text, *paths):
-    parts = [{"type": "image", "path": str(path)} for path in paths]
+    parts = [{"type": "image", "image": str(path)} for path in paths]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]

@@ -24,7 +24,7 @@ from transformers.utils import cached_file
 
 from distill import UserError, digest, file_digest, first_line, read_json, require
 from distill.sampling import NO_PENALTIES
-from distill.targets.quantised import for_loading, quantisation, require_scales_used
+from distill.targets.quantised import for_loading, is_unpacked_here, quantisation, require_scales_used, unpacked_awq
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
@@ -173,13 +173,18 @@ class Pretrained:
                     whole = whole or ".language_model." in " ".join(file.keys())
                 base = self.base.load(dtype, device, attention, whole)
                 return PeftModel.from_pretrained(base, str(self.folder)).merge_and_unload().eval()
-            options = self._options | {"use_safetensors": True, "output_loading_info": True}
+            options = self._options | {"use_safetensors": True, "output_loading_info": True, "dtype": dtype}
             options |= {"attn_implementation": attention, "device_map": None if str(device) == "cpu" else device}
-            if self.is_quantised:
-                options["config"] = for_loading(self.whole_config, quantisation(self), device)
-            whole = self._is_wrapper and (whole or type(self.whole_config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
-            loader = AutoModelForImageTextToText if whole else AutoModelForCausalLM
-            model, report = loader.from_pretrained(self._location, dtype=dtype, **options)
+            if settings := quantisation(self):
+                options["config"] = for_loading(self.whole_config, settings, device)
+            if is_unpacked_here(settings, device):  # Only a model's own class takes tensors in place of files.
+                mapping = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if self._is_wrapper else MODEL_FOR_CAUSAL_LM_MAPPING
+                tensors = unpacked_awq(self.weight_files(), None if isinstance(dtype, str) else dtype)
+                model, report = mapping[type(self.whole_config)].from_pretrained(None, state_dict=tensors, **options)
+            else:
+                whole = self._is_wrapper and (whole or type(self.whole_config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
+                loader = AutoModelForImageTextToText if whole else AutoModelForCausalLM
+                model, report = loader.from_pretrained(self._location, **options)
         require_scales_used(self.name, report["unexpected_keys"], model)
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.name} lacks {len(missing)} of its model's tensors, such as {missing[:2]}.")

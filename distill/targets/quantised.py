@@ -3,9 +3,13 @@
 import copy
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.utils import is_gptqmodel_available
 
 from distill import UserError, first_line, read_json, require
 
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
     from distill.targets.pretrained import Pretrained
 
 _OTHERWISE = "Train on the model that it was made from, and measure in your engine with serve.model set to this one."
+_AWQ_ORDER = 0, 4, 1, 5, 2, 6, 3, 7  # Which four bits of an integer hold each of its eight outputs.
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|qweight|weight_packed)$|_(scales|scale_inv)$")
 
 
@@ -25,7 +30,7 @@ def quantisation(source: "Pretrained") -> dict[str, Any]:
 
 def require_readable(source: "Pretrained") -> None:
     """Refuse a quantised checkpoint that transformers cannot load here, or would load without its scales."""
-    if not (settings := quantisation(source)):
+    if not (settings := quantisation(source)) or is_unpacked_here(settings, "cpu"):
         return
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer  # Slow to import.
 
@@ -41,10 +46,36 @@ def require_readable(source: "Pretrained") -> None:
         raise UserError(f"{fault}, which transformers cannot load here: {first_line(error)}") from error
 
 
+def is_unpacked_here(settings: dict[str, Any], device: torch.device | str) -> bool:
+    """Return whether these are AWQ weights for `unpacked_awq`. transformers only runs them on gptqmodel's kernels."""
+    form = str(settings.get("version") or settings.get("format") or "gemm").lower()
+    is_awq = (settings.get("quant_method"), settings.get("bits", 4), form) == ("awq", 4, "gemm")
+    return is_awq and (torch.device(device).type == "cpu" or not is_gptqmodel_available())
+
+
+def unpacked_awq(paths: Iterable[Path], dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """Read an AWQ checkpoint's tensors, with each packed linear layer turned into plain weights."""
+
+    def codes(packed: Tensor) -> Tensor:
+        return (packed[..., None] >> 4 * torch.tensor(_AWQ_ORDER, dtype=torch.int32) & 15).flatten(1)
+
+    tensors = {name: tensor for path in paths for name, tensor in load_file(path).items()}
+    for layer in [name.removesuffix("qweight") for name in tensors if name.endswith(".qweight")]:
+        weight, zeros, scales = (tensors.pop(layer + part) for part in ("qweight", "qzeros", "scales"))
+        groups = codes(weight).unflatten(0, (len(scales), -1)) - codes(zeros)[:, None]
+        tensors[f"{layer}weight"] = (
+            (groups * scales[:, None].float()).flatten(0, 1).T.to(dtype or scales.dtype).contiguous()
+        )
+    return tensors
+
+
 def for_loading(config: Any, settings: dict[str, Any], device: torch.device | str) -> Any:
     """Return a copy of a config with these quantisation settings. A CPU has no kernels for them, so it dequantises."""
     config = copy.deepcopy(config)
-    if settings:
+    if is_unpacked_here(settings, device):
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
+    elif settings:
         config.quantization_config = _dequantising(settings) if torch.device(device).type == "cpu" else dict(settings)
     return config
 

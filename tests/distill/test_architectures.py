@@ -11,6 +11,7 @@ from transformers.cache_utils import LinearAttentionCacheLayerMixin
 from bench.targets import table
 from distill import Sampler, UserError
 from distill.drafters import Proposal, Shape
+from distill.drafters.lm import LmRecipe
 from distill.drafters.mtp import MtpRecipe
 from distill.runtime import attention
 from distill.targets import ReplyWriter, Target, stored_form
@@ -73,14 +74,20 @@ def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
 
 
 @pytest.mark.parametrize("kind", CURRENT)
-def test_the_whole_job_runs_with_each_family(saved, kind, command, small_job, tmp_path):
+def test_the_whole_job_runs_with_each_family(saved, kind, command, job_on_ids, tmp_path):
     target, recipes = tiny.load_target(saved(kind)), {name: tiny.RECIPES[name] for name in ("eagle3", "dflash")}
     for family, recipe in (recipes | ({"mtp": MtpRecipe()} if kind in WITH_HEADS else {})).items():
         contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / f"{family}-draft", saved=True)
         own = ["drafter.layers=1"] * (family == "dflash") + [f"drafter={family}", f"eval.native={family == 'mtp'}"]
         sizes = "train.max_steps=2", "select.evaluations=1", "select.limit=1", "eval.depths=[3]", "eval.limit=1"
         command(
-            "distill", *small_job, f"target.model={saved(kind)}", f"run.dir={family}", "eval.lookup=false", *own, *sizes
+            "distill",
+            *job_on_ids,
+            f"target.model={saved(kind)}",
+            f"run.dir={family}",
+            "eval.lookup=false",
+            *own,
+            *sizes,
         )
         for sample in tiny.read(f"{family}/samples.jsonl"):
             assert sample["output_ids"] == tiny.generate(saved(kind), sample["prompt_ids"], 12, tiny.STOP)
@@ -91,9 +98,9 @@ def test_the_whole_job_runs_with_each_family(saved, kind, command, small_job, tm
     ("experiment", "kind"),
     [("qwen3p5_9b_mtp", "qwen3_5_text"), ("qwen3p5_9b_dflash", "qwen3_5_text"), ("gpt_oss_20b", "gpt_oss")],
 )
-def test_the_recipes_run_on_tiny_models(saved, command, small_job, experiment, kind):
+def test_the_recipes_run_on_tiny_models(saved, command, job_on_ids, experiment, kind):
     sizes = "replies.max_new_tokens=12", "train.batch_size=4", "train.max_steps=2", "data.name=null"
-    command("distill", f"+experiment={experiment}", *small_job, f"target.model={saved(kind)}", "run.dir=run", *sizes)
+    command("distill", f"+experiment={experiment}", *job_on_ids, f"target.model={saved(kind)}", "run.dir=run", *sizes)
     report = tiny.read("run/report.json")
     assert report["accept_length"] >= 1
     assert ("native" in report) == (kind in WITH_HEADS)
@@ -107,8 +114,11 @@ def test_the_wider_fast_path_serves_trees_and_packing(tmp_path, kind, settings):
     folder = architectures.save(tmp_path / "model", kind, **settings)
     target, prompt = tiny.load_target(folder, "stock"), tiny.prompts(1)[0]
     text = [*prompt, *tiny.generate(folder, prompt, 24)]
-    for family in ("eagle3", "lm"):
-        draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES[family]).drafter, tmp_path / family, target)
+    if kind in ("gemma4_text", "llama4_text"):
+        with pytest.raises(UserError, match="cannot describe 2 of its layers"):
+            tiny.trainer(target, LmRecipe(layers=2))
+    for family, recipe in {"eagle3": tiny.RECIPES["eagle3"], "lm": LmRecipe(layers=4)}.items():
+        draft = tiny.reloaded(tiny.trained(target, recipe).drafter, tmp_path / family, target)
         assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4, nodes=40)).output_ids == text[-24:]
     packed = target.logits(target.forward_packed([prompt, text], ()).final[len(prompt) :])
     assert_close(packed, target.source.load(attention="eager")(torch.tensor([text])).logits[0], atol=1e-4, rtol=0)
@@ -163,10 +173,10 @@ def test_a_model_that_reads_its_padding_shares_a_batch_only_at_equal_lengths(sav
         ("llama", {"quantization_config": {"quant_method": "nvfp4"}}, [], "quantised with nvfp4"),
     ],
 )
-def test_a_dry_run_refuses_from_the_config_alone(command, small_job, kind, settings, overrides, cause):
+def test_a_dry_run_refuses_from_the_config_alone(command, job_on_ids, kind, settings, overrides, cause):
     AutoConfig.for_model(kind, **settings).save_pretrained("model")
     with pytest.raises(SystemExit, match=cause) as stop:
-        command("distill", *small_job, "target.model=./model", "dry_run=true", *overrides)
+        command("distill", *job_on_ids, "target.model=./model", "dry_run=true", *overrides)
     assert "login" not in str(stop.value)
 
 

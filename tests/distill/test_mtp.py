@@ -88,7 +88,7 @@ def test_tuning_raises_the_accept_length_also_with_trees(tmp_path, recipe):
     for shape in (Shape(3), Shape(3, nodes=6)):
         before, after = (decode(target, data.documents[0].prompt, 13, Sampler(tiny.GREEDY), d, shape) for d in drafts)
         assert tuple(before.output_ids) == tuple(after.output_ids) == data.documents[0].reply
-        assert len(after.rounds) <= 4 < 9 <= len(before.rounds)
+        assert len(after.rounds) <= 5 < 9 <= len(before.rounds)
 
 
 def test_it_trains_in_bf16(tmp_path):

@@ -19,7 +19,7 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96}
         (quantised.as_awq, "llama"),
     ],
 )
-def test_the_draft_learns_the_quantised_model(tmp_path, command, small_job, quantise, kind):
+def test_the_draft_learns_the_quantised_model(tmp_path, command, job_on_ids, quantise, kind):
     folder, text = tmp_path / "model", list(range(3, 30))
     tiny.save_model(folder, **SIZES) if kind == "llama" else architectures.save(folder, kind)
     original = tiny.load_target(folder)
@@ -31,7 +31,7 @@ def test_the_draft_learns_the_quantised_model(tmp_path, command, small_job, quan
     assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(ours, before, atol=1e-2)
     for family in ("eagle3", "lm") if kind == "llama" else ("eagle3",):
-        command("distill", *small_job, f"target.model={folder}", f"drafter={family}", f"run.dir={family}")
+        command("distill", *job_on_ids, f"target.model={folder}", f"drafter={family}", f"run.dir={family}")
         for sample in tiny.read(f"{family}/samples.jsonl"):
             assert sample["output_ids"] == tiny.generate(exact, sample["prompt_ids"], 12, tiny.STOP)
 

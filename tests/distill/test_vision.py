@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 from torch.testing import assert_close
+from transformers import AutoModelForImageTextToText as ImageTextToText
 
 import draftsmith
 from distill import image_key, unmarked
@@ -50,12 +51,11 @@ def read(inputs, folder, rows, **fields):
 
 
 @pytest.mark.parametrize("kind", vision.KINDS)
-def test_a_wrapper_works_on_text(saved, kind, command, small_job):
-    command("distill", *small_job, f"target.model={saved(kind)}", "run.dir=run", "select.evaluations=1")
+def test_a_wrapper_works_on_text(saved, kind, command, job_on_ids):
+    command("distill", *job_on_ids, f"target.model={saved(kind)}", "run.dir=run", "select.evaluations=1")
     assert tiny.read("run/report.json")["target_path"] == ("general" if kind == "qwen3_5" else "fast")
     for sample in tiny.read("run/samples.jsonl"):
-        text = " ".join(f"w{token}" for token in sample["prompt_ids"][1:-2])
-        assert (sample["prompt_ids"], sample["output_ids"]) == vision.generate(saved(kind), vision.asking(text), 12)
+        assert sample["output_ids"] == tiny.generate(saved(kind), sample["prompt_ids"], 12, tiny.STOP, ImageTextToText)
 
 
 @pytest.mark.parametrize("kind", vision.KINDS)
@@ -73,7 +73,7 @@ def test_replies_and_features_in_a_batch_are_those_of_each_row_alone(saved, kind
     assert not expected
 
 
-@pytest.mark.parametrize(("kind", "family"), [("idefics3", "eagle3"), ("qwen3_5", "dflash")])
+@pytest.mark.parametrize(("kind", "family"), [("idefics3", "eagle3"), ("gemma3", "dflash"), ("qwen3_5", "eagle3")])
 def test_the_whole_job_resumes_and_is_lossless_with_images(saved, kind, family, pictures, command, small_job):
     data = tiny.write_rows("data/rows.jsonl", [{"prompt": "w5 w6", "image": path.name} for path in pictures])
     job = "distill", *small_job, f"target.model={saved(kind)}", f"data.path={data}", f"drafter={family}", "run.dir=run"
@@ -89,7 +89,7 @@ def test_the_whole_job_resumes_and_is_lossless_with_images(saved, kind, family, 
         assert decoder.generate(chat, 12).output_ids == sample["output_ids"]
 
     evaluation = "eval", "draft=run", f"eval.path={data}", "eval.limit=2", "eval.max_new_tokens=4"
-    with pytest.raises(SystemExit, match="With images, the target runs on the general path"):
+    with pytest.raises(SystemExit, match="serves chains and no trees"):
         command(*evaluation, "eval.tree_nodes=[4]")
     Path(samples[0]["images"][0]).write_bytes(vision.picture(99))
     with pytest.raises(SystemExit, match="has changed or gone"):

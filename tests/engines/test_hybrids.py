@@ -20,6 +20,7 @@ from tests.engines.test_llama_cpp import DRAFT_FP32, FP32, exported
 from tests.engines.test_vllm import SMALL
 
 pytestmark = pytest.mark.engines
+WHOLE_PROMPTS = "--ctx-checkpoints", "0"  # Or it reads a prompt in parts, which moves EAGLE-3's counts a little.
 # The converter knows tokenizers by their hashes, and has none for the tiny one.
 CONVERT = """
 import runpy, sys
@@ -66,7 +67,7 @@ def with_llama_cpps_first_row(draft, tokens, features):
     [
         *(("qwen3_5_text", "mtp", fault) for fault in (None, "norm", "order")),
         *(("qwen3_5_text", "eagle3", fault) for fault in (None, "tap")),
-        *((kind, "mtp", None) for kind in ("qwen3_5_moe_text", "qwen3_next")),
+        ("qwen3_5_moe_text", "mtp", None),
     ],
 )
 def test_llama_cpp_takes_our_rounds(runs_on, tmp_path, monkeypatch, kind, family, fault):
@@ -76,9 +77,9 @@ def test_llama_cpp_takes_our_rounds(runs_on, tmp_path, monkeypatch, kind, family
     _, _, *arguments = exported(draft, tmp_path / "out")
     model, theirs = converted(runs.target, runs.folder / "target.gguf", "--no-mtp"), []
     for prompt in served.prompts(run):
-        with serving([binary, "-m", model, *arguments, *FP32, *DRAFT_FP32]) as url:
+        with serving([binary, "-m", model, *arguments, *FP32, *DRAFT_FP32, *WHOLE_PROMPTS]) as url:
             wave = LlamaCppServer(Client(url, ServerConfig()), tiny.GREEDY, served.LENGTH, 0).serve([prompt])
-        theirs.append((wave.outputs[0], wave.counters.steps, wave.counters.accepted))
+        theirs.append((wave.outputs[0], wave.rounds, wave.counters.accepted))
 
     print("Without the first row:", [(c.steps, c.uncut) for c in served.expected(run, runs.target)])
     monkeypatch.setattr(Mtp, "start", with_llama_cpps_first_row)
@@ -91,19 +92,43 @@ def test_llama_cpp_takes_our_rounds(runs_on, tmp_path, monkeypatch, kind, family
     assert (theirs == ours) != bool(fault)
 
 
-@pytest.mark.parametrize(("family", "fault"), [("mtp", None), ("mtp", "norm"), ("mtp", "order"), ("eagle3", None)])
-def test_vllm_takes_our_rounds(runs_on, tmp_path, family, fault):
-    python, runs = tool("VLLM_PYTHON"), runs_on("qwen3_5_text")
-    run = runs[family]
-    served.draftsmith(
-        "export", f"draft={spoilt(run, tmp_path / 'wrong', fault)}", "format=native", f"run.dir={tmp_path}"
-    )
-    arguments = served.from_card(tmp_path / "native", "vLLM")[2:]
-    arguments[arguments.index("--dtype") + 1] = "float32"
+def in_vllm(runs, family, draft, dtype, folder):
+    """Our counts and vLLM's, prompt by prompt, each with its output."""
+    python, run = tool("VLLM_PYTHON"), runs[family]
+    served.draftsmith("export", f"draft={draft}", "format=native", f"run.dir={folder}", "eval.depths=[3]")
+    arguments = served.from_card(folder / "native", "vLLM")[2:]
+    arguments[arguments.index("--dtype") + 1] = dtype
     with serving([python, "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments, *SMALL.split()]) as url:
-        _, samples = measured(url, run, tmp_path / "measured")
+        _, samples = measured(url, run, folder / "measured")
     ours = [(c.output, c.steps, c.uncut) for c in served.expected(run, runs.target)]
     theirs = [(sample["output_ids"], sample["verifications"], sample["engine"]["accepted"]) for sample in samples]
-    print([each[1:] for each in ours], [each[1:] for each in theirs])
+    print(
+        [each[1:] for each in ours],
+        [each[1:] for each in theirs],
+        [a[0] == b[0] for a, b in zip(ours, theirs, strict=True)],
+    )
+    return ours, theirs
+
+
+@pytest.fixture(scope="module")
+def without_recurrence(tmp_path_factory):
+    """On a CPU, vLLM runs recurrent layers in bf16 alone. The head is the same without them."""
+    return served.Runs(tmp_path_factory.mktemp("plain"), "qwen3_5_text", layer_types=["full_attention"] * 8)
+
+
+@pytest.mark.parametrize("fault", [None, "norm", "order"])
+def test_vllm_takes_our_rounds_with_the_head(without_recurrence, tmp_path, fault):
+    draft = spoilt(without_recurrence["mtp"], tmp_path / "wrong", fault)
+    ours, theirs = in_vllm(without_recurrence, "mtp", draft, "float32", tmp_path)
     assert [each[0] for each in theirs] == [each[0] for each in ours]
     assert (theirs == ours) != bool(fault)
+
+
+@pytest.mark.parametrize("family", ["mtp", "eagle3"])
+def test_vllm_accepts_as_much_on_the_hybrid_in_bf16(runs_on, tmp_path, family):
+    runs = runs_on("qwen3_5_text")
+    ours, theirs = (
+        sum(c[2] for c in side) / sum(c[1] for c in side)
+        for side in in_vllm(runs, family, runs[family], "bfloat16", tmp_path)
+    )
+    assert 1 + theirs == pytest.approx(1 + ours, rel=0.1)

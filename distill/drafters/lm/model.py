@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from distill import Batch, Sampler, read_json, require, shared_length, write_json
@@ -50,12 +51,25 @@ def load_model(source: Pretrained, target: Target, layers: int | None = None) ->
             if "layer" in name and isinstance(values, list) and len(values) == config.num_hidden_layers:
                 setattr(config, name, [values[index] for index in kept])
         config.num_hidden_layers = layers
+        fix = "Name a small sibling in drafter.model, or choose another drafter=."
+        require(_is_described(model), f"The config of {source.name} cannot describe {layers} of its layers. {fix}")
     cast_parameters(model, torch.float32)
     if (size := config.vocab_size) != target.vocab_size:  # Only padding differs, and vLLM wants equal sizes.
         model.resize_token_embeddings(target.vocab_size, mean_resizing=False)
         for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
             embedding.weight.data[size:] = embedding.weight.data[:size].mean(0)
     return model
+
+
+def _is_described(model: Any) -> bool:
+    """Return whether a model's config builds the same model. It may not, where layers differ by their place."""
+    try:
+        with torch.device("meta"):
+            rebuilt = type(model)(type(model.config).from_dict(model.config.to_dict()))
+    except (ValueError, LookupError, StrictDataclassError):
+        return False
+    ours, theirs = ({name: x.shape for name, x in each.state_dict().items()} for each in (model, rebuilt))
+    return ours == theirs
 
 
 class Lm(Drafter):
