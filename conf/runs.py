@@ -19,7 +19,7 @@ FREE_TEXT = ("data.template_args", "server.extra")
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
     *("run.dir.", "run.name.", "run.test.", "eval.incumbent.", "eval.sibling.", "eval.native."),
-    *("target.general_path.", "data.fetch_images."),
+    *("target.general_path.", "data.fetch_images.", "replies.staged.", "train.compile."),
     *("wandb.", "cache.", "features.", "draft.", "dry_run.", "eval.limit.", "replies.batch_size."),
     *("plan.", "eval.min_speedup.", "eval.lookup.", "eval.tree_nodes.", "eval.block_verification."),
     *("eval.min_confidence.", "eval.with_lookup.", "data.max_bad_share.", "serve.", "export.", "format."),

@@ -7,7 +7,7 @@ trains as before. Runs that began without the key then resume with that value.
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -143,6 +143,7 @@ class RepliesConfig(_Section):
     max_new_tokens: int | None = _key(None, _range(2))
     batch_size: int | None = _key(None, _COUNT)
     seed: int | None = None
+    staged: bool = False
 
 
 @dataclass
@@ -201,9 +202,16 @@ class ServerConfig(_Section):
 
 @dataclass
 class FeaturesConfig(_Section):
-    mode: str = _key("auto", _one_of("auto", "online", "cache"))
+    mode: str = _key("auto", _one_of("auto", "online", "cache", "server"))
     max_gb: float = _key(100.0, _range(0))
     taps: list[int] = field(default_factory=list)
+    urls: list[str] = field(default_factory=list)
+    dir: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for url in self.urls:
+            _require_plain_url("features.urls", url)
 
 
 @dataclass
@@ -236,6 +244,8 @@ class TrainConfig(_Section):
     on_policy: float = _key(0.0, _SHARE, absent=0.0)
     state_weight: float = _key(0.0, _range(0), absent=0.0)
     momentum: float = _key(0.9, _range(0, 0.999), absent=0.9)
+    share_prefixes: bool = _key(True, absent=False)
+    compile: bool = False
 
 
 @dataclass
@@ -298,6 +308,12 @@ class Config(_Section):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.features.mode == "server":
+            self.server = replace(self.server, url=self.server.url or next(iter(self.features.urls), None))
+            require(self.server.url, "features.mode=server needs server.url, the address of a running vLLM.")
+            require(not self.run.minutes, "run.minutes times the target here. With a server, set train.minutes.")
+            if self.replies.source == "target":
+                self.replies = replace(self.replies, source="server")
         require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
         require(not (self.run.minutes and self.train.minutes), "run.minutes sizes training too. Unset train.minutes.")
 

@@ -1,65 +1,15 @@
-"""Defines training documents, and batches that pack them into one row of tokens."""
+"""Defines batches, which pack training documents into one row of tokens."""
 
+import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distill.files import digest
-
-# Token ids. In a prompt with images, a negative mark replaces the first image token. It holds that token's id and a key
-# to the images, so every cache and comparison that goes by ids tells such prompts apart.
-Prompt = tuple[int, ...]
-_ID_BITS = 32
-
-
-def marked(token: int, key: int) -> int:
-    return ~(key << _ID_BITS | token)
-
-
-def image_key(ids: Sequence[int]) -> int | None:
-    """Return the key to the images of a prompt, or None if it has none."""
-    return ~mark >> _ID_BITS if (mark := min(ids, default=0)) < 0 else None
-
-
-def unmarked(ids: Sequence[int]) -> list[int]:
-    """Return the ids that a model or a tokenizer reads."""
-    return list(ids) if image_key(ids) is None else [token if token >= 0 else ~token % (1 << _ID_BITS) for token in ids]
-
-
-def shared_length(*sequences: Sequence[object]) -> int:
-    """Count the leading items that all the sequences have in common."""
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
-
-
-@dataclass(frozen=True)
-class Document:
-    """Holds one prompt and its reply, as token ids."""
-
-    prompt: tuple[int, ...]
-    reply: tuple[int, ...]
-
-    @property
-    def tokens(self) -> tuple[int, ...]:
-        """Return the tokens that the target read: the prompt, and all of the reply but its last token."""
-        return tuple(unmarked(self.prompt)) + self.reply[:-1]
-
-    @property
-    def marked_tokens(self) -> tuple[int, ...]:
-        """Return `tokens` with the prompt's mark, by which the target finds its images."""
-        return self.prompt + self.reply[:-1]
-
-    @property
-    def anchors(self) -> range:
-        """Return the positions that a round can start from: each reply token that has a successor."""
-        return range(len(self.prompt), len(self.prompt) + len(self.reply) - 1)
-
-    @property
-    def key(self) -> str:
-        return digest([self.prompt, self.reply])
+from distill.documents import Document
 
 
 @dataclass(frozen=True)
@@ -70,9 +20,14 @@ class Batch:
     labels: Tensor  # [length]: the token that follows
     positions: Tensor  # [length], from 0 in each document
     anchors: Tensor  # [anchors]: ascending indices into the row
-    remaining: Tensor  # [anchors]: how many tokens the document holds after each anchor
+    remaining: Tensor  # [anchors]: how many tokens the reply holds after each anchor
     lengths: list[int]  # Tokens per document.
     anchor_positions: list[Sequence[int]]  # Per document, on the host, so that slicing never waits for the device.
+    # The rest is set only if the batch holds a dialogue.
+    segments: list[list[tuple[int, int]]] | None = None  # Per document, as in `Document.segments`.
+    anchor_ends: list[list[int]] | None = None  # Per document: the place at which each anchor's reply ends.
+    trunks: Tensor | None = None  # [anchors]: the index at which each anchor's document begins
+    forks: Tensor | None = None  # [anchors]: the position at which each anchor's segment begins
 
     @classmethod
     def pack(
@@ -80,17 +35,27 @@ class Batch:
     ) -> "Batch":
         """Pack documents into one row. `anchors` picks ascending positions in each; the default is all anchors."""
         chosen = list(anchors or [document.anchors for document in documents])
-        lengths = [len(document.tokens) for document in documents]
-        offsets = itertools.accumulate(lengths, initial=0)
+        lengths, segments = [document.length for document in documents], [document.segments for document in documents]
+        ends = [_ends(document.spans, picked) for document, picked in zip(documents, chosen, strict=True)]
+        offsets = list(itertools.accumulate(lengths, initial=0))
+
+        def tensor(values: Iterable[int]) -> Tensor:
+            return torch.tensor(list(values), dtype=torch.long, device=device)
+
         columns = (
-            [token for document in documents for token in document.tokens],
-            [token for document in documents for token in unmarked(document.prompt + document.reply)[1:]],
-            [position for length in lengths for position in range(length)],
-            [offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked],
-            [length - a for length, picked in zip(lengths, chosen, strict=True) for a in picked],
+            (token for document in documents for token in document.tokens),
+            (token for document in documents for token in document.labels),
+            (position for own in segments for fork, rows in own for position in range(fork, fork + rows)),
+            (offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked),
+            (end - a for own, picked in zip(ends, chosen, strict=True) for end, a in zip(own, picked, strict=True)),
         )
-        tokens, labels, positions, indices, left = (torch.tensor(c, dtype=torch.long, device=device) for c in columns)
-        return cls(tokens, labels, positions, indices, left, lengths, chosen)
+        tokens, labels, positions, indices, left = map(tensor, columns)
+        batch = cls(tokens, labels, positions, indices, left, lengths, chosen)
+        if all(len(document.spans) == 1 for document in documents):
+            return batch
+        trunks = tensor(offset for offset, picked in zip(offsets, chosen, strict=False) for _ in picked)
+        forks = tensor(fork for own, picked in zip(segments, chosen, strict=True) for _, fork in _places(own, picked))
+        return replace(batch, segments=segments, anchor_ends=ends, trunks=trunks, forks=forks)
 
     def pinned(self) -> "Batch":
         return self._map(Tensor.pin_memory)
@@ -103,7 +68,7 @@ class Batch:
         return replace(self, **changed)
 
     def chain(self, depth: int) -> tuple[Tensor, Tensor]:
-        """Return indices anchor + d [anchors, depth], with d from 0, clamped to the document, and which are in it."""
+        """Return indices anchor + d [anchors, depth], with d from 0, clamped to the reply, and which are in it."""
         steps = torch.arange(depth, device=self.anchors.device)
         remaining = self.remaining[:, None]
         return self.anchors[:, None] + torch.minimum(steps, remaining - 1), steps < remaining
@@ -111,8 +76,9 @@ class Batch:
     def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
         """Slice the anchors by `size`, across documents, and count the distinct positions in the chains of each."""
         spans, row = [], 0
-        for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
-            spans += [(row + position, row + min(position + depth, length)) for position in positions]
+        for index, (length, positions) in enumerate(zip(self.lengths, self.anchor_positions, strict=True)):
+            ends = self.anchor_ends[index] if self.anchor_ends else [length] * len(positions)
+            spans += [(row + a, row + min(a + depth, end)) for a, end in zip(positions, ends, strict=True)]
             row += length
         chunks = []
         for first in range(0, len(spans), size):
@@ -131,3 +97,35 @@ class Batch:
                 yield slice(row, row + run[-1]), slice(anchor, anchor + len(run))
                 anchor += len(run)
             row += length
+
+    def contexts(self, size: int, window: int | None = None) -> Iterator[tuple[int, list[slice], slice]]:
+        """Yield for up to `size` anchors of a document: its index, the slices of it that they see, and the anchors."""
+        anchor = 0
+        for index, positions in enumerate(self.anchor_positions):
+            for first in range(0, len(positions), size):
+                run = positions[first : first + size]
+                places = _places(self.segments[index], run) if self.segments else [(0, 0)] * len(run)
+                reach = [(fork if row else a, a - row + fork) for a, (row, fork) in zip(run, places, strict=True)]
+                start = 0 if window is None else max(0, min(position for _, position in reach) - window)
+                seen = [slice(start, max(start, max(end for end, _ in reach)))]
+                seen += [slice(min(row for row, _ in places if row), run[-1])] if places[-1][0] else []
+                yield index, seen, slice(anchor, anchor + len(run))
+                anchor += len(run)
+
+    def replies(self) -> list[Sequence[int]]:
+        """Split the anchors' places by the reply that they belong to."""
+        if not self.anchor_ends:
+            return self.anchor_positions
+        pairs = (zip(*own, strict=True) for own in zip(self.anchor_ends, self.anchor_positions, strict=True))
+        return [[a for _, a in run] for own in pairs for _, run in itertools.groupby(own, lambda pair: pair[0])]
+
+
+def _ends(spans: Sequence[range], anchors: Sequence[int]) -> list[int]:
+    stops = [span.stop for span in spans]
+    return [stops[bisect.bisect_right(stops, anchor, hi=len(stops) - 1)] for anchor in anchors]
+
+
+def _places(segments: Sequence[tuple[int, int]], anchors: Sequence[int]) -> list[tuple[int, int]]:
+    """Return for each anchor where its segment begins: the place in the document, and the position."""
+    rows = list(itertools.accumulate((length for _, length in segments), initial=0))
+    return [(rows[index], segments[index][0]) for index in (bisect.bisect_right(rows, a) - 1 for a in anchors)]

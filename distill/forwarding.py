@@ -39,7 +39,6 @@ MODULES: dict[str, str | None] = {
     "distill.drafters.growth": "distill.drafters.proposal",
     **dict.fromkeys(("eval.report.outputs", "eval.report.slices"), "eval.report.figures"),
     "eval.report.plan": "eval.report.words",
-    "distill.runtime.unrolled": "distill.runtime.attention",
     "eval.report.counts": "eval.stats",
     "train.preview": "train.prepare",
     "distill.runtime.sharding": "distill.targets.sharding",
@@ -66,6 +65,7 @@ MODULES: dict[str, str | None] = {
 NAMES: dict[str, dict[str, str]] = {
     "conf.runs": _same("distill.job.folder", "SETTINGS_FILE", "require_same_weights")
     | _legacy("open_measurement", "open_run", "record_settings", "require_same_settings"),
+    "distill.batch": _same("distill.documents", "Prompt", "shared_length"),
     "distill.data.shapes": _same("distill.data.fields", "FIELDS", "prompt_fields"),
     "distill.drafters.block": _same("distill.drafters.block.model", "BlockLayer"),
     "distill.drafters.eagle3": _same("distill.drafters.eagle3.model", "Eagle3Layer", "NormedResidualLayer"),
@@ -101,7 +101,8 @@ NAMES: dict[str, dict[str, str]] = {
     "train.forecast": _legacy("training_cost"),
     "train.predict": _legacy("predicted_accept_length"),
     "train.prepare": _legacy("check_inputs", "check_target", "record_data"),
-    "train.state.snapshot": _legacy("inputs_key", "kept_data", "kept_documents"),
+    "train.state.snapshot": _legacy("inputs_key", "kept_data", "kept_documents")
+    | _same("train.state.corpus", "CORPUS", "KeptDocuments", "keep_corpus"),
     "train.step": _legacy("build_trainer"),
 }
 
@@ -120,7 +121,7 @@ MEMBERS: dict[str, dict[str, str]] = {
 # By today's function: the released names of its arguments, and today's.
 ARGUMENTS: dict[str, dict[str, str]] = {
     "distill.batch:Batch.__init__": {"reach": "remaining"},
-    "distill.runtime.attention:UnrolledAttention.__init__": {"reach": "window"},
+    "distill.runtime.unrolled:UnrolledAttention.__init__": {"reach": "window"},
     "eval.measure:Bench.count": {"arm": "decoder"},
     "eval.measure:Bench.time": {"arms": "decoders"},
     **{f"eval.report:{name}": {"race": "comparison"} for name in ("build_report", "write_samples")},

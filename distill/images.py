@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from distill.batch import Prompt, image_key, marked, unmarked
+from distill.documents import Prompt, image_key, marked, unmarked
 from distill.errors import UserError, require
 from distill.files import atomic, digest, read_json, write_json
 

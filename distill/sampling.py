@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import TopPLogitsWarper
 
 from distill.errors import require
 
@@ -33,8 +33,13 @@ class Sampling:
         """Return probabilities [rows, vocabulary], warped in the order of transformers' `generate`. Not if greedy."""
         scores = logits.float() / self.temperature
         if self.top_k:
-            scores = TopKLogitsWarper(self.top_k)(None, scores)
-        if self.top_p < 1:
+            best = scores.topk(min(self.top_k, scores.shape[-1])).values
+            scores = scores.masked_fill(scores < best[:, -1:], -math.inf)
+            if self.top_p < 1:  # Only these few need sorting. Tokens that tie at the cut all stay.
+                chances = (best - scores.logsumexp(-1, keepdim=True)).exp()
+                kept = (chances.cumsum(-1) - chances < self.top_p).sum(-1, keepdim=True)
+                scores = scores.masked_fill(scores < best.gather(-1, kept - 1), -math.inf)
+        elif self.top_p < 1:
             scores = TopPLogitsWarper(self.top_p)(None, scores)
         return scores.softmax(-1)
 

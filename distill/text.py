@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distill.batch import shared_length, unmarked
+from distill.documents import shared_length, unmarked
 from distill.files import digest
 
 _REPEATS, _TOKENS = 3, 32

@@ -88,10 +88,10 @@ def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ..
 
     @functools.cache
     def read(document: Document) -> Features:
-        return target.prefill(target.new_cache(), document.marked_tokens, taps)
+        return target.features_of(target.new_cache(), document, taps)
 
     def features(chosen: Sequence[Document]) -> Features:
-        return Features(*(torch.cat(parts, 1)[0] for parts in zip(*map(read, chosen), strict=True)))
+        return Features(*(torch.cat(parts) for parts in zip(*map(read, chosen), strict=True)))
 
     return Corpus(documents, features)
 

@@ -13,7 +13,7 @@ import torch
 
 from conf.schema import Config, TargetConfig
 from conf.sources import DRAWINGS, SELF, rows_needed, sources_of
-from distill import UserError, log, require
+from distill import Document, Prompt, UserError, log, require
 from distill.data import Renderer, Source
 from distill.data.chat import Template
 from distill.data.drawings import write_drawings
@@ -24,7 +24,7 @@ from distill.drafters.loading import LOOKUP, extract_native, has_native, is_nati
 from distill.images import Images
 from distill.job import ranks
 from distill.runtime import Runtime
-from distill.targets import Pretrained, Target, require_supported
+from distill.targets import Pretrained, ReplyWriter, Target, require_supported
 from distill.targets.pretrained import template_in
 from distill.targets.sharding import sharding_plan
 from distill.targets.support import CHAINS_ONLY, why_general
@@ -46,7 +46,10 @@ class Inputs:
         if settings.model is None:
             raise UserError("No target is set. Pass target.model=<hub id or folder>, or try +experiment=quickstart.")
         Runtime.choose(**vars(self.config.runtime))  # Refuses an impossible device before any long work.
-        source = Pretrained(settings.model, settings.revision, settings.trust_remote_code)
+        return self._checked(Pretrained(settings.model, settings.revision, settings.trust_remote_code))
+
+    def _checked(self, source: Pretrained) -> Pretrained:
+        settings = self.config.target
         require_supported(source)
         if reason := why_general(source.config) or (settings.general_path and "target.general_path is set"):
             require(not self.config.eval.tree_nodes, f"{source.name} {CHAINS_ONLY} ({reason}). Unset eval.tree_nodes.")
@@ -109,6 +112,12 @@ class Inputs:
         except UserError as error:
             log.warning("Warning: the target's native head is not compared. %s", error)
             return None
+
+    def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
+        """Return the target's replies to held-out prompts, as long as those of a test."""
+        config = self.config
+        writer = ReplyWriter(self.training_target, config.sampling, config.eval.max_new_tokens, config.seed)
+        return [document for document, _ in writer.write(prompts)]
 
     def resolved(self, draft: str) -> str:
         return extract_native(self.source, Path(self.config.cache.dir).expanduser()) if is_native(draft) else draft

@@ -119,6 +119,7 @@ def _sample(inputs: TrainingInputs) -> tuple[list[Conversation], int]:
 def run_plan(config: Config) -> dict[str, Any]:
     """Make the plan, write and print it, and return it. A dry run only checks the inputs, and returns no figures."""
     require(ranks.replicas() == 1, "The plan times one copy of the target. Start as many ranks as target.shards.")
+    require(config.features.mode != "server", "The plan times the target here. Unset features.mode=server.")
     inputs = TrainingInputs(config)
     inputs.check()
     session = Session(inputs, run_folder(config, "plan")) if config.serve.launch else None

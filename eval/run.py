@@ -21,9 +21,11 @@ from eval.report.card import require_no_other_readme, write_card
 from eval.report.caveats import caveats, with_caveats
 from eval.report.display import print_report
 from eval.report.provenance import names_of, origin_of, run_report
+from eval.report.replayed import replayed_report, write_replayed_samples
 from eval.report.served import with_engine
 from eval.rivals import named_rivals, rivals_of, with_identity
 from eval.select import Candidate, Comparison, candidates_of
+from eval.served.replay import replay
 from eval.served.session import Session, confirming
 from eval.served.tune import Tuned
 from eval.stored import selection_prompts, tested_runs, with_settings_of
@@ -98,11 +100,45 @@ def report_in_engine(
     settings, draft = inputs.config.eval, str(best.draft)
     alone, shape = replace(settings, lookup=False, with_lookup=False), ([draft], [best.speculation.depth], [0])
     loop = ranks.on_first_replica(lambda: measure_drafts(alone, inputs.bench, *shape, splits.test, folder, {}))
-    rivals = {LOOKUP: LOOKUP} if settings.lookup and draft != LOOKUP else {}
-    rivals |= rivals_of([draft], settings, inputs.source, inputs.native)
-    tuning, test = ([each.prompt for each in part] for part in (splits.selection, splits.test))
-    measured = session.test(tuned, rivals, tuning, test)
+    measured = _in_engine(session, tuned, splits)
     return ranks.on_main(lambda: _concluded(with_engine(loop, measured) | extra, settings, folder))
+
+
+def report_by_replay(
+    inputs: Inputs,
+    draft: str,
+    depth: int,
+    splits: Splits,
+    folder: Path,
+    session: Session | None,
+    tuned: Mapping[int, Tuned],
+    **extra: Any,
+) -> dict[str, Any]:
+    """Replay a draft along a server's replies, and with a `session` measure it in the engine. Call it on all ranks."""
+    settings, prompts = inputs.config.eval, [conversation.prompt for conversation in splits.test]
+
+    def replayed() -> dict[str, Any]:
+        replays, bench = (
+            replay(inputs.target, draft, inputs.replies_to(prompts), max(depth, *settings.depths)),
+            inputs.bench,
+        )
+        write_replayed_samples(folder, replays, depth)
+        found = caveats(
+            read_json(folder / "data.json"), bench.sampling, inputs.source, bench.renderer, [draft], prompts
+        )
+        return with_caveats(replayed_report(bench, draft, replays, settings.depths, depth), found)
+
+    report = ranks.on_main(replayed)
+    report = with_engine(report, _in_engine(session, tuned, splits)) if session else report
+    return ranks.on_main(lambda: _concluded(report | extra, settings, folder))
+
+
+def _in_engine(session: Session, tuned: Mapping[int, Tuned], splits: Splits) -> dict[str, Any]:
+    inputs, draft = session.inputs, str(tuned[max(tuned)].setting.draft)
+    rivals = {LOOKUP: LOOKUP} if inputs.config.eval.lookup and draft != LOOKUP else {}
+    rivals |= rivals_of([draft], inputs.config.eval, inputs.source, inputs.native)
+    tuning, test = ([each.prompt for each in part] for part in (splits.selection, splits.test))
+    return session.test(tuned, rivals, tuning, test)
 
 
 def _concluded(report: dict[str, Any], settings: EvalConfig, folder: Path) -> dict[str, Any]:

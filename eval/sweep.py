@@ -41,7 +41,7 @@ def sweep_table(results: list[tuple[str, dict[str, Any]]]) -> Table:
         figures = str(result["depth"]), f"{result['accept_length']:.2f}", ratio(result["speedup"])
         return [label, *figures, result["verdict"].replace("_", " ")]
 
-    ranked = sorted(results, key=lambda each: -each[1].get("speedup", {"value": 0})["value"])
+    ranked = sorted(results, key=lambda each: -(each[1].get("speedup") or {"value": 0})["value"])
     columns = ["Job", "Depth", "Accept length", "Speedup", "Verdict"]
     return Table("The sweep's jobs, fastest first", columns, [cells(*each) for each in ranked])
 

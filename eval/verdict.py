@@ -50,6 +50,8 @@ def changes_output(report: dict[str, Any]) -> bool:
 
 def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
     """Return the report with its verdict added. A changed threshold needs only this, and no new measurement."""
+    if report["speedup"] is None:
+        return report | {"verdict": "inconclusive", "min_speedup": min_speedup, "more_prompts": None}
     estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
     word, more = verdict(estimate, threshold), None
     if changes_output(report):
@@ -88,6 +90,9 @@ def exit_code(report: dict[str, Any]) -> int:
 
 def explain_verdict(report: dict[str, Any], place: str | None = None) -> str:
     """Explain the verdict, how the alternatives compare, and what it holds for. A command names the draft `place`."""
+    if report["speedup"] is None:
+        fix = "Repeat the command with serve.launch=true, or measure two servers of yours with `draftsmith engine`."
+        return f"Inconclusive. Nothing was timed and no depth was chosen, since only your engine has the target. {fix}"
     return " ".join([_judgement(report), *_alternatives(report), *_scope(report, place)])
 
 

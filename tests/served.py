@@ -23,7 +23,7 @@ from tests import architectures, tiny
 
 DEPTH, LENGTH = 3, 32
 _WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]
-_MROPE = {"partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+_PARTIAL = {"partial_rotary_factor": 0.5}
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernels take no other size.
 _SETTINGS = {
     "mtp": "train.lr=0.003 eval.native=false",
@@ -50,7 +50,7 @@ def save_target(folder, kind="llama", settings=None, **scaling):
     sizes = {"hidden_size": 128, "intermediate_size": 192, "head_dim": 32, "num_hidden_layers": 6}
     rope = rope if kind == "llama" else {"rope_type": "default", "rope_theta": 5e4} | scaling
     if kind in architectures.CURRENT:
-        own = {"rope_parameters": rope | _MROPE, "num_hidden_layers": 8} | _DELTA if kind.startswith("qwen") else {}
+        own = {"rope_parameters": rope | _PARTIAL, "num_hidden_layers": 8} | _DELTA if kind.startswith("qwen") else {}
         architectures.save(folder, kind, tokens=288, initializer_range=0.06, seed=1, **sizes | own | (settings or {}))
     else:
         tiny.save_model(folder, kind, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
@@ -86,15 +86,17 @@ class Runs(dict):
         rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
         self.data = tiny.write_rows(folder / "prompts.jsonl", rows)
 
-    def __missing__(self, family):
-        run = self[family] = self.folder / f"{family} run"
-        places = [f"target.model={self.target}", f"data.path={self.data}", f"cache.dir={self.folder}", f"run.dir={run}"]
+    def overrides(self, family):
         settings = (
             f"drafter={family} {_SETTINGS[family]} drafter.depth={DEPTH} eval.depths=[{DEPTH}] train.max_steps=60 "
             f"eval.max_new_tokens={LENGTH} eval.lookup=false train.greedy_temperature=0.1 select.evaluations=1 "
             "select.limit=1 runtime.device=cpu runtime.training_precision=fp32"
         )
-        draftsmith("distill", *places, *settings.split())
+        return [f"target.model={self.target}", f"data.path={self.data}", f"cache.dir={self.folder}", *settings.split()]
+
+    def __missing__(self, family):
+        run = self[family] = self.folder / f"{family} run"
+        draftsmith("distill", *self.overrides(family), f"run.dir={run}")
         return run
 
 

@@ -87,8 +87,10 @@ class Budget:
         while True:
             self.save()
             before = self.left()
-            corpus, written = build(prompts[: sizes.prompts])
-            turns, written = len(corpus.documents) / sizes.prompts, ranks.on_main(lambda: written)  # noqa: B023
+            corpus, replies = build(prompts[: sizes.prompts])
+            turns = len(corpus.documents) / sizes.prompts
+            replies_each = sum(len(document.spans) for document in corpus.documents) / len(corpus.documents)
+            written = ranks.gather(replies)[0] / replies_each
             if written > len(corpus.documents) / 8:  # A few stragglers say little about the speed.
                 rates = replace(rates, writing=(before - self.left()) / written)
             wanted = affordable_prompts(config, rates, self._for_learning(), len(corpus.documents)) / turns

@@ -1,7 +1,7 @@
 """Trains a draft that was written for one device on many, with DDP or with FSDP2."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -38,9 +38,16 @@ class _Pass(nn.Module):
 class Parallel:
     """Averages a draft's gradients over the ranks. Build optimisers after this, since FSDP2 replaces the parameters."""
 
-    def __init__(self, drafter: Drafter, loss: Loss, fsdp: bool = False, recompute: bool = False) -> None:
+    def __init__(
+        self, drafter: Drafter, loss: Loss, fsdp: bool = False, recompute: bool = False, compiles: bool = False
+    ) -> None:
         self.drafter, self.sharded, self._recompute = drafter, fsdp and ranks.count() > 1, recompute
         self._pass: Any = _Pass(drafter, loss)
+        # Shapes and the documents' lengths change with every micro-batch, so only parts that go by rows are compiled.
+        by_rows = (m for name, m in drafter.named_modules() if name.endswith(".mlp") or "Norm" in type(m).__name__)
+        self._compiled = {module: torch.compile(module.forward, dynamic=True) for module in by_rows if compiles}
+        if compiles:
+            loss.compile()
         if ranks.count() > 1:
             ranks.gather(None)  # Building the draft reads the whole corpus, which takes some ranks longer.
             for tensor in (*drafter.parameters(), *drafter.buffers()):
@@ -64,10 +71,12 @@ class Parallel:
         with ExitStack() as stack:
             if isinstance(self._pass, DistributedDataParallel) and not last:
                 stack.enter_context(self._pass.no_sync())
-            if batch.tokens.is_cpu and self.drafter.runtime.training_dtype == torch.bfloat16:
+            if batch.tokens.is_cpu and self.drafter.runtime.training_dtype == torch.bfloat16 and not self._compiled:
                 stack.enter_context(bucketed_linears(self.drafter))
+            for module, compiled in self._compiled.items():
+                stack.enter_context(_running(module, compiled))
             for block in self.drafter.blocks() if self._recompute else ():
-                stack.enter_context(_recomputing(block))
+                stack.enter_context(_running(block, functools.partial(checkpoint, block.forward, use_reentrant=False)))
             loss, counts = self._pass(batch, features, progress)
             (loss * scale).backward()
         return loss.detach(), counts
@@ -92,10 +101,10 @@ def _empty(module: nn.Module) -> None:
 
 
 @contextmanager
-def _recomputing(block: nn.Module) -> Iterator[None]:
-    """Checkpoint a block's activations within this context only, so the draft's names and copies are unchanged."""
-    block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+def _running(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Replace a module's `forward` within this context only, so the draft's names and copies are unchanged."""
+    module.forward = forward
     try:
         yield
     finally:
-        del block.forward
+        vars(module).pop("forward", None)

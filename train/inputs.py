@@ -1,6 +1,7 @@
 """Builds what training needs from a config: the corpus and the trainer."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
@@ -9,19 +10,22 @@ import torch
 from conf.runs import first_settings_of
 from conf.schema import TrainConfig
 from conf.sources import DRAWINGS, SELF, sources_of
-from distill import Document, digest, file_digest, log
+from distill import Document, Prompt, digest, file_digest, log, read_json, require, write_json
 from distill.data import Conversation, Spool, Turn, files_of
 from distill.drafters import Corpus, checked_taps, planned_traits
 from distill.engines import engines
 from distill.objectives.base import Teacher
 from distill.objectives.loss import Loss
 from distill.objectives.states import StateLoss
-from distill.runtime import needing_memory
-from distill.targets import ReplyWriter
+from distill.runtime import Runtime, needing_memory
+from distill.targets import Pretrained, ReplyWriter, Target
+from distill.targets.ends import Ends
 from eval.inputs import Inputs
-from train.data.corpus import CorpusBuilder, Turns, Writer, documents_from_logs
+from train.data.corpus import CorpusBuilder, Writer, documents_from_logs, logged_groups
 from train.data.features import FeatureSource
+from train.data.served import ServedTarget, served_layers, server_command
 from train.data.server import ServerWriter
+from train.data.turns import Turns
 from train.step import Trainer
 
 
@@ -33,6 +37,38 @@ class TrainingInputs(Inputs):
         """Return the target layers that the draft reads. The recipe may refuse the target here."""
         return self.config.drafter.feature_layers(self.source)
 
+    @property
+    def is_served(self) -> bool:
+        """Return whether the target's layers are in a server, and not here."""
+        return self.config.features.mode == "server"
+
+    def _checked(self, source: Pretrained) -> Pretrained:
+        return Ends(**asdict(source)) if self.is_served else super()._checked(source)
+
+    @cached_property
+    def target(self) -> Target:
+        if not self.is_served:
+            return super().target
+        runtime = Runtime.choose(**vars(self.config.runtime))
+        return ServedTarget(self.source, runtime, self.config, (*self.taps, *self.config.features.taps))
+
+    def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
+        """Return the replies to held-out prompts. A server's are cached, so all checkpoints are ranked on the same."""
+        if not self.is_served:
+            return super().replies_to(prompts)
+        writer = self._server_writer(self.config.eval.max_new_tokens, self.config.seed)
+        path = Path(self.config.cache.dir).expanduser() / "held-out-v1" / f"{digest([writer.setting, prompts])}.json"
+        if not path.exists():
+            written = {document.prompt: document.reply for document, _ in writer.write(prompts, lambda: None)}
+            write_json(path, {"replies": list(map(written.get, prompts))})
+        pairs = zip(prompts, read_json(path)["replies"], strict=True)
+        return [Document(prompt, tuple(reply)) for prompt, reply in pairs if reply]
+
+    def _server_writer(self, length: int, seed: int) -> ServerWriter:
+        config, servers = self.config, getattr(self.target, "servers", None) if self.is_served else None
+        settings = config.sampling, length, seed, config.data.max_bad_share, servers
+        return ServerWriter(config.server, self.renderer, self.source, *settings)
+
     def check(self) -> None:
         """Refuse a target, a recipe or an engine that cannot work together, before any weights load."""
         config, settings, _ = self.config, self.config.eval, self.taps
@@ -43,6 +79,16 @@ class TrainingInputs(Inputs):
             engines()[config.serve.engine].check(draft, self.source, max(settings.depths), config.sampling, ours)
         if config.features.taps:
             checked_taps(config.features.taps, self.source)
+        if self.is_served:
+            local = {"target.shards": config.target.shards > 1, "data=self": config.data.path == SELF}
+            local |= {"eval.tree_nodes": bool(settings.tree_nodes), "eval.with_lookup": settings.with_lookup}
+            local["drafter.init_layer"] = getattr(config.drafter, "init_layer", None) is not None
+            local["drafter.model=null"] = config.drafter.origin(self.source) is self.source
+            local["server.api=chat"] = config.server.api == "chat"
+            unusable = ", ".join(key for key, is_set in local.items() if is_set)
+            require(not unusable, f"features.mode=server sends ids to a server that has the layers. Change {unusable}.")
+            layers = served_layers(self.source, (*self.taps, *config.features.taps))
+            log.info("The features come from a server that was started as: %s", server_command(self.source, layers))
 
     @cached_property
     def prompts_key(self) -> str:
@@ -63,13 +109,16 @@ class TrainingInputs(Inputs):
 
     def corpus(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
         """Get a reply for every turn from `replies.source`. Prompts whose hash is in `held_out` are left out."""
-        builder, turns = self.corpus_builder(), Turns(self.renderer, held_out)
+        shares = self.config.train.share_prefixes and self.config.drafter.takes_dialogues
+        builder, turns = self.corpus_builder(), Turns(self.renderer, held_out, shares)
         if self.config.replies.source == "logged":
-            corpus = builder.from_documents(Spool(self.logged_documents(turns.of(conversations, logged=True))))
+            groups = (group.turns for group in turns.groups(conversations, logged=True))
+            logged = logged_groups(groups, self.source.context_length, self.config.replies.max_new_tokens)
+            corpus = builder.from_documents(Spool(document for own in logged for document in turns.documents(own)))
         else:
             corpus = builder.from_writer(conversations, turns, self.writer, self.config.reply_tokens)
-        supervised = sum(len(document.anchors) for document in corpus.documents)
-        log.info("Corpus: %d replies, %d supervised tokens.", len(corpus.documents), supervised)
+        sizes = [len(span) for document in corpus.documents for span in document.spans]
+        log.info("Corpus: %d replies, %d supervised tokens.", len(sizes), sum(sizes))
         return corpus
 
     def logged_documents(self, turns: Iterable[Turn]) -> Iterator[Document]:
@@ -80,8 +129,8 @@ class TrainingInputs(Inputs):
         config = self.config
         settings = config.sampling, config.reply_tokens, config.reply_seed
         if config.replies.source == "server":
-            return ServerWriter(config.server, self.renderer, self.source, *settings, config.data.max_bad_share)
-        return ReplyWriter(self.training_target, *settings, config.replies.batch_size)
+            return self._server_writer(*settings[1:])
+        return ReplyWriter(self.training_target, *settings, config.replies.batch_size, staged=config.replies.staged)
 
     @needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")
     def trainer(self, corpus: Corpus, train: TrainConfig | None = None) -> Trainer:

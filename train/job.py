@@ -142,7 +142,9 @@ class Job(TrainingInputs):
         self._replies.begin()
         try:
             corpus = super().corpus(conversations, held_out)
-            summary.setdefault("lengths", {})["corpus_replies"] = spread([len(d.reply) for d in corpus.documents])
+            summary.setdefault("lengths", {})["corpus_replies"] = spread(
+                [len(s) + 1 for d in corpus.documents for s in d.spans]
+            )
         finally:
             if isinstance(writer := vars(self).get("writer"), ServerWriter):
                 summary["server"] = writer.faults()

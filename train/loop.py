@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from conf.schema import SelectConfig
-from distill import log
+from distill import UserError, log
 from distill.job import CollectiveExit, deferred_signals, ranks
 from distill.progress import progress
+from train.data.feed import NoFeatures
 from train.state.resume import CHECKPOINTS, Progress, Saver, checkpoint_checksum, load_state
 from train.step import Trainer
 
@@ -18,8 +19,8 @@ _TOLERATED_GAP = 0.15
 
 
 class Evaluation(NamedTuple):
-    accept_length: float  # Really decoded, with the saved draft.
-    predicted_accept_length: float  # By the training code, on the same replies.
+    accept_length: float  # Really decoded, with the saved draft. With no prediction beside it, it is replayed.
+    predicted_accept_length: float | None  # By the training code, on the same replies.
 
 
 class Metrics(Protocol):
@@ -47,7 +48,7 @@ def train(
                 state.unlogged, state.evaluations = {}, due()
                 tracker.log(state.step, metrics)
             else:
-                metrics = _advance(trainer, state)
+                metrics = _advance(trainer, state, saver)
                 if due() > state.evaluations:
                     state.unlogged = metrics
                 elif state.step == 1 or state.step % config.log_every == 0:
@@ -69,8 +70,12 @@ def train(
     return {name: folder / CHECKPOINTS / name for name in state.shortlist}
 
 
-def _advance(trainer: Trainer, state: Progress) -> dict[str, float]:
-    metrics = trainer.step(state.step)
+def _advance(trainer: Trainer, state: Progress, saver: Saver) -> dict[str, float]:
+    try:
+        metrics = trainer.step(state.step)
+    except NoFeatures as error:  # On every rank, and before the step has changed anything.
+        saver.save(state)
+        raise UserError(f"{error} The run is saved after step {state.step}, and the same command resumes.") from None
     state.step += 1
     state.seconds += metrics["train/step_seconds"]
     trainer.pace(state.step, state.seconds)
@@ -85,11 +90,14 @@ def _judge(state: Progress, evaluate: Callable[[Path], Evaluation], finalists: i
     state.shortlist = dict(sorted(scores, key=lambda item: -item[1])[:finalists])
     checksums = state.checksums | {name: ranks.on_main(lambda: checkpoint_checksum(folder, name))}
     state.checksums = {finalist: checksums[finalist] for finalist in state.shortlist}
-    return {f"select/{key}": value for key, value in evaluation._asdict().items()}
+    return {f"select/{key}": value for key, value in evaluation._asdict().items() if value is not None}
 
 
 def _announced(step: int, evaluation: Evaluation) -> Evaluation:
     decoded, predicted = evaluation
+    if predicted is None:
+        log.info("Step %d: accept length %.2f by replay.", step, decoded)
+        return evaluation
     log.info("Step %d: accept length %.2f decoded, %.2f predicted.", step, decoded, predicted)
     if abs(decoded - predicted) > _TOLERATED_GAP * predicted:
         log.warning(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distill.drafters import Drafter
+from distill.job import ranks
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -22,19 +23,37 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        """Update the matrices. Each rank orthogonalises its share of them, and sends the results to the others."""
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            owners, updates = _owners(parameters), {}
+            for index, parameter in enumerate(parameters):
                 state = self.state[parameter]
                 if not state:
                     state["momentum"] = torch.zeros_like(parameter)
                 state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
                 direction = whole(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
-                update = _orthogonalise(direction)
+                updates |= {index: direction} if owners[index] == ranks.rank() else {}
+            for index, direction in updates.items():
+                updates[index] = _orthogonalise(direction).contiguous()
+            for index, parameter in enumerate(parameters):
+                if (update := updates.pop(index, None)) is None:
+                    update = torch.empty(parameter.shape, dtype=self.dtype, device=parameter.device)
+                if ranks.count() > 1:
+                    torch.distributed.broadcast(update, owners[index])
                 update = placed_like(update, parameter) if _is_sharded(parameter) else update
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
+
+
+def _owners(matrices: list[Tensor]) -> list[int]:
+    """Give each matrix, the costliest first, to the rank that has the least work so far."""
+    costs, loads = [matrix.numel() * min(matrix.shape) for matrix in matrices], [0] * ranks.count()
+    owners = [0] * len(matrices)
+    for index in sorted(range(len(matrices)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    return owners
 
 
 def _is_sharded(tensor: Tensor) -> bool:

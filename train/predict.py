@@ -37,11 +37,12 @@ class Replay:
         for document in corpus.documents:
             if document.anchors:
                 with drafter.runtime.autocast(training=False):
-                    chances = self._chances(drafter, document, corpus.features([document]), depth)
+                    chances = self.chances(drafter, document, corpus.features([document]), depth)
                 counts.append((len(document.anchors), expected_rounds(chances.tolist())))
         return counts
 
-    def _chances(self, drafter: Drafter, document: Document, features: Features, depth: int) -> Tensor:
+    @torch.no_grad()
+    def chances(self, drafter: Drafter, document: Document, features: Features, depth: int) -> Tensor:
         """Return [anchors, depth]: given that the reply holds a token, the chance that it was an accepted proposal."""
         batch, sampling = Batch.pack([document], drafter.runtime.device), self.sampling
         states, (chains, _) = drafter.unroll(batch, features.taps, depth).states, batch.chain(depth)

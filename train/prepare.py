@@ -41,7 +41,7 @@ def prepare(config: Config) -> None:
         job.open_folder(job.read_data())
         training = job.data.splits.training
         if not config.dry_run:
-            shown: Iterable[Document] = job.training_corpus().documents
+            shown: Iterable[Document] = (turn for each in job.training_corpus().documents for turn in each.turns())
         elif config.replies.source == "logged":
             turns = (turn for conversation in training for turn in job.renderer.turns(conversation, logged=True))
             shown = list(itertools.islice(job.logged_documents(turns), 3))

@@ -40,7 +40,7 @@ class Selection(JobStage):
         job, config = self.job, self.job.config
         depths, nodes = config.eval.depths, [0, *config.eval.tree_nodes]
         (checkpoint, depth, size), table = (next(iter(given.checkpoints)), depths[0], 0), []
-        if max(map(len, (given.checkpoints, depths, nodes))) > 1:
+        if job.target.has_layers and max(map(len, (given.checkpoints, depths, nodes))) > 1:
             drafts = {name: load_draft(str(path), job.target) for name, path in given.checkpoints.items()}
             timed = Comparison.run(
                 job.bench, drafts, depths, job.selection[: job.select.timed_limit], "Selecting", nodes
@@ -57,7 +57,8 @@ class Selection(JobStage):
         shape = {"depth": depth, "nodes": nodes, "min_confidence": job.bench.min_confidence}
         chosen = {"steps": given.steps, "checkpoint": checkpoint, **shape, "table": table, "runtime": self.conditions}
         held_out = [conversation.prompt for conversation in job.selection]
-        weights = calibrate(job.bench, str(given.checkpoints[checkpoint]), held_out, max(job.config.eval.depths))
+        path, deepest = str(given.checkpoints[checkpoint]), max(job.config.eval.depths)
+        weights = calibrate(job.bench, path, held_out, deepest) if job.target.has_layers else {}
         return {"format_version": FORMAT_VERSION} | chosen | {"lookup_weights": weights}
 
     def save(self, result: dict[str, Any]) -> None:

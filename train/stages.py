@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from distill import Document, atomic, log, require
+from distill import Document, atomic, log, require, tally
 from distill.checksums import add_checksums
 from distill.data import Data
 from distill.drafters import Corpus, Drafter, coverage, load_draft
+from distill.drafters.loading import locate
 from distill.job import Stage, ranks
 from distill.runtime import needing_memory
 from eval.report.leaks import Hashes, hashes_of, trained_on, write_hashes
@@ -22,8 +23,9 @@ from train.forecast import log_round_costs
 from train.job import Job
 from train.loop import Evaluation, train
 from train.predict import Replay, pooled
+from train.state.corpus import KeptDocuments, keep_corpus, mapped, stored_corpus
 from train.state.resume import could_continue, saved_states
-from train.state.snapshot import KeptDocuments, keep_corpus, keep_data, load_data, stored_corpus
+from train.state.snapshot import keep_data, load_data
 from train.step import Trainer
 
 FREE_MEMORY = (
@@ -66,7 +68,7 @@ class Replies(JobStage):
         if not job.data.splits.training:  # prompts.json lacks them, and a hub data set may have changed meanwhile.
             job.record_data(job.read_data())
         splits = job.data.splits
-        if not ranks.on_main(lambda: saved_states(job.folder)):
+        if job.target.has_layers and not ranks.on_main(lambda: saved_states(job.folder)):
             forecast = config.drafter, job.bench, splits.training, config.eval.depths, config.plan.accept_lengths
             ranks.on_first_replica(lambda: log_round_costs(*forecast))
         corpus = job.training_corpus()
@@ -88,6 +90,7 @@ class Training(JobStage):
         return Finalists(selection["steps"], {selection["checkpoint"]: self.job.folder / "best"}) if selection else None
 
     def compute(self, given: Corpus) -> Finalists:
+        given = mapped(self.job.folder, given)
         job, trainer = self.job, self.job.trainer(given, self.job.training_settings())
         if (size := trainer.config.batch_size) < ranks.replicas():
             log.warning("train.batch_size counts the documents of all ranks, so at %d some idle.", size)
@@ -95,7 +98,7 @@ class Training(JobStage):
             millions = sum(p.numel() for p in trainer.drafter.parameters() if p.requires_grad) / 1e6
             covered = 100 * coverage(given.documents, trainer.drafter.vocabulary)
             log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", millions, covered)
-        longest = max(len(document.tokens) for document in given.documents)
+        longest = tally(given.documents).longest
         evaluate = functools.partial(self._evaluate, trainer, longest, functools.cache(lambda: self._hashes(given)))
         checkpoints = train(trainer, evaluate, job.select, job.tracker, job.folder)
         return Finalists(trainer.steps, checkpoints)
@@ -103,7 +106,7 @@ class Training(JobStage):
     def _hashes(self, corpus: Corpus) -> Hashes:
         """Hash the prompts that the draft has been trained on, in this run or before it."""
         renderer, init = self.job.renderer, self.job.config.drafter.init
-        own = hashes_of((document.prompt for document in corpus.documents), renderer)
+        own = hashes_of((turn.prompt for document in corpus.documents for turn in document.turns()), renderer)
         return np.concatenate([own, trained_on(init, renderer)]) if init else own
 
     @needing_memory("in an evaluation", FREE_MEMORY)
@@ -128,6 +131,12 @@ class Training(JobStage):
 
         with trainer.parallel.gathered() as drafter:
             ranks.on_main(lambda: save(drafter))
+            if not bench.target.has_layers:  # Nothing can be decoded, so the saved draft is replayed.
+                family, source = locate(str(path))
+                written = ranks.on_main(lambda: self.job.replies_to([each.prompt for each in self.job.selection]))
+                replies = Corpus(ranks.share(written), trainer.corpus.features)
+                counts = Replay(bench.target, bench.sampling).counts(family.load(source, bench.target), replies, depth)
+                return Evaluation(pooled(ranks.joined(counts)), None)
             runs = bench.count(bench.decoder(load_draft(str(path), bench.target), depth), prompts, "Decoding")
             documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
             replies = Corpus(documents, trainer.corpus.features)

@@ -40,8 +40,10 @@ class Trainer:
     ) -> None:
         """Set up training. `deepening` holds a depth, and the share of steps at the end that are unrolled so far."""
         self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
-        self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations)
-        self.feed = Feed(corpus, config, seed, drafter.runtime.device, lockstep=self.parallel.sharded)
+        self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations, config.compile)
+        self.feed = Feed(
+            corpus, config, seed, drafter.runtime.device, self.parallel.sharded, bool(drafter.feature_layers)
+        )
         self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay, config.momentum)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
         self._first_depth, (self._final_depth, self._deep_share) = loss.depth, deepening or (loss.depth, 0.0)
@@ -57,6 +59,8 @@ class Trainer:
         """Take step number `step`, counted from 0, and return its metrics."""
         runtime = self.drafter.runtime
         began = runtime.clock()
+        self._deepen(step)
+        self.feed.await_features(step)
         loss, counts = self.accumulate(step)
         samples = self.feed.step(step).samples
         norm = float(whole(torch.nn.utils.clip_grad_norm_(self.drafter.parameters(), self.config.clip)))
@@ -70,7 +74,7 @@ class Trainer:
             "train/loss": float(loss),
             "train/lr": lr,
             "train/grad_norm": norm,
-            "train/tokens_per_second": sum(len(sample.document.tokens) for sample in samples) / seconds,
+            "train/tokens_per_second": sum(sample.document.length for sample in samples) / seconds,
             "train/predicted_accept_length": 1 + sum(chains),
             **{f"train/acceptance_{depth}": value for depth, value in enumerate(acceptance, 1)},
         }

@@ -11,7 +11,7 @@ from eval.report import write_report
 from eval.report.card import write_card
 from eval.report.provenance import has_same_stops, run_report
 from eval.rivals import fingerprint_of, named_rivals
-from eval.run import report_in_engine, report_on_drafts
+from eval.run import report_by_replay, report_in_engine, report_on_drafts
 from eval.served.session import confirming
 from eval.served.tune import Tuned
 from eval.verdict import with_verdict
@@ -51,9 +51,12 @@ class Test(JobStage):
             return given  # With run.test=false, the selection is handed on in place of a report.
         self._steps, prompts = given["steps"], job.test_prompts()
         extra = {"selection": given["table"], "checkpoint": given["checkpoint"], "tested_on": self.key}
+        tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in given.get("tuning", ())}
+        splits = replace(job.data.splits, selection=job.selection, test=prompts)
+        if job.is_served:
+            session = job.session if job.config.serve.launch else None
+            return report_by_replay(job, best, given["depth"], splits, job.folder, session, tuned, **extra)
         if job.config.serve.launch:
-            tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in given["tuning"]}
-            splits = replace(job.data.splits, selection=job.selection, test=prompts)
             return report_in_engine(job.session, tuned, splits, job.folder, **extra)
         winner = [best], [given["depth"]], [given.get("nodes", 0)], prompts, job.folder, job.native
         extra["confirm_with"] = confirming(job.config)

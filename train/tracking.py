@@ -71,9 +71,13 @@ class Tracker:
             metrics |= {
                 f"test/{name}/{key}": row[key] for key in ("accept_length", "depth", "seconds_per_token") if key in row
             }
-            metrics |= {f"test/{name}/{key}": row[key]["value"] for key in ("speedup", "against_winner") if key in row}
-        metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
-        self.log(step, metrics | {"test/speedup": speedup["value"]})
+            metrics |= {
+                f"test/{name}/{key}": row[key]["value"] for key in ("speedup", "against_winner") if row.get(key)
+            }
+        if speedup:
+            metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
+            metrics["test/speedup"] = speedup["value"]
+        self.log(step, metrics)
         self._wandb.conclude(report)
 
     def rewind(self, step: float = float("inf")) -> None:

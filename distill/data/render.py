@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -13,6 +13,7 @@ from distill.data.rows import BadRow
 from distill.data.turns import UNKNOWN_TEXT, TooLong, TurnRenderer, require_utf8
 
 NO_REPLY = "no logged reply"
+_SHORT_CHAT = 4  # Messages. A longer one is tokenised in pieces, most of which an earlier row has had.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,12 @@ class Renderer(TurnRenderer):
         contents, texts = list(map(self.split_if_templated, contents)), dict[int, str]()
         for index, content in enumerate(contents):
             with suppress(BadRow):  # It is raised again below.
-                if isinstance(content, Chat) and self.template.applies(content) and not content.images():
+                if (
+                    isinstance(content, Chat)
+                    and self.template.applies(content)
+                    and len(content.messages) <= _SHORT_CHAT
+                    and not content.images()
+                ):
                     texts[index] = self._prompt_text(content, content.openings[-1])
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         ids = self.tokenizer(list(texts.values()), **options).input_ids if texts else []
@@ -63,8 +69,8 @@ class Renderer(TurnRenderer):
         is_whole = turns and not self.tokenizer.decode(list(ending), skip_special_tokens=True).strip()
         return tuple(turns) if is_whole else content
 
-    def turns(self, conversation: Conversation, logged: bool = False) -> Iterator[Turn]:
-        """Yield the turns to learn from. With `logged`, yield only those that have a logged reply."""
+    def turns(self, conversation: Conversation, logged: bool = False, known: Container[int] = ()) -> Iterator[Turn]:
+        """Yield the turns to learn from, but for the `known` openings. With `logged`, each needs a logged reply."""
         chat = conversation.content
         if not isinstance(chat, Chat):
             yield from (turn for turn in chat or [Turn(conversation.prompt)] if turn.reply or not logged)
@@ -72,7 +78,7 @@ class Renderer(TurnRenderer):
         openings = chat.openings
         for count in openings:
             message = chat.messages[count] if count < len(chat.messages) else {}
-            if message.get(UNSUPERVISED) or (logged and not has_reply(message)):
+            if count in known or message.get(UNSUPERVISED) or (logged and not has_reply(message)):
                 continue
             try:
                 prompt = conversation.prompt if count == openings[-1] else self.prompt(chat, count)
@@ -110,7 +116,7 @@ class Renderer(TurnRenderer):
             return self._audit.of_prompt(chat, count, self.template.prompt(chat, count)) or {UNKNOWN_TEXT}
         return lost
 
-    def follow(self, conversation: Conversation, reply: Sequence[int]) -> Conversation | None:
+    def follow(self, conversation: Conversation, reply: Sequence[int], warns: bool = True) -> Conversation | None:
         """Append the model's own reply and the next user turn. Return None if there is no turn that can be rendered."""
         chat = conversation.content
         if not isinstance(chat, Chat) or not chat.pending:
@@ -123,7 +129,8 @@ class Renderer(TurnRenderer):
         try:
             return replace(conversation, prompt=self.prompt(chat, len(chat.messages)), content=chat)
         except BadRow as reason:
-            log.warning("A conversation ends early. Its next turn: %s.", reason)
+            if warns:
+                log.warning("A conversation ends early. Its next turn: %s.", reason)
             return None
 
     @cached_property
@@ -161,7 +168,7 @@ class Renderer(TurnRenderer):
             except TooLong:
                 return True
 
-        fitting = bisect.bisect_left(openings, True, key=fails)
+        fitting = bisect.bisect_left(openings, True, key=fails) if fails(openings[-1]) else len(openings)
         if not fitting:
             raise self._too_long()
         count = openings[fitting - 1]

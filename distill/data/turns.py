@@ -10,6 +10,7 @@ from distill import Prompt, digest, first_line, unmarked
 from distill.data.audit import NO_REASONING, THINKING_OFF, Audit
 from distill.data.chat import Template
 from distill.data.conversation import CUT_OFF, Chat
+from distill.data.pieces import PieceTokenizer
 from distill.data.rows import BadRow
 from distill.images import Images
 
@@ -118,7 +119,13 @@ class TurnRenderer:
 
     def _encode(self, chat: Chat, text: str) -> Prompt:
         """Tokenise a prompt. A template writes any BOS itself; other text gets the tokenizer's, unless it has one."""
-        return self._plain(text) if self.template.applies(chat) else self._with_bos(text)
+        if not self.template.applies(chat):
+            return self._with_bos(text)
+        return self._pieces(text) if len(chat.messages) > 1 else self._plain(text)
+
+    @cached_property
+    def _pieces(self) -> PieceTokenizer:
+        return PieceTokenizer(self.tokenizer)
 
     @staticmethod
     def _with_images(images: Images, text: str, names: list[str]) -> Prompt:

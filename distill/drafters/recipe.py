@@ -19,6 +19,7 @@ class Recipe(ABC):
     """Holds a family's settings, and builds a draft from them. A YAML file in conf/drafter names it as `_target_`."""
 
     family_traits: ClassVar[Traits | None] = None  # Names the family, and says which engines serve it.
+    takes_dialogues: ClassVar[bool] = False  # Whether its `unroll` knows the branches in a `Batch`.
 
     depth: int = 1
     vocab_size: int | None = None

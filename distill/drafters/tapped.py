@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from distill import require
 from distill.drafters.base import Corpus, Drafter
+from distill.drafters.checkpoint import SLIDING
 from distill.drafters.layers import checked_taps, context_of
 from distill.drafters.recipe import Recipe
+from distill.drafters.traits import Traits
 from distill.targets import Pretrained, Target
 
 _CALIBRATION_DOCUMENTS = 16
@@ -98,9 +100,12 @@ class TappedRecipe(Recipe):
 
     taps: list[int] | None = None
     init_layer: int | None = None
+    window: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        is_wide = self.window is None or self.window > self.depth + 1
+        require(is_wide, f"drafter.window is {self.window}; use more than {self.depth + 1}, or null for all tokens.")
         require(self.init or not self.lora_rank, "LoRA adapts a trained draft. Set drafter.init, or lora_rank=0.")
         require(not (self.init and self.taps), "drafter.init brings its own taps. Leave drafter.taps at null.")
         require(not self.init or self.init_layer is None, "Set only one of drafter.init and drafter.init_layer.")
@@ -122,9 +127,20 @@ class TappedRecipe(Recipe):
         layers = target.config.num_hidden_layers
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
 
+    def windowed(self, config: Any) -> Any:
+        """Give all layers in a draft's config the sliding window of `window`, if that is set."""
+        if self.window:
+            config.use_sliding_window, config.sliding_window = True, self.window
+            config.layer_types = [SLIDING] * config.num_hidden_layers
+        return config
+
+    def warm_traits(self, saved: Traits) -> Traits:
+        return replace(saved, config=self.windowed(saved.config))
+
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft = self.family.load(source, target)
         draft.embedding = target.embedding.weight.detach()  # A fine-tuned target may have changed it.
         draft.config.max_position_embeddings = context_of(target.config)  # Or engines stop at its own.
+        self.windowed(draft.config)
         draft.calibrate(corpus, new=False)
         return draft

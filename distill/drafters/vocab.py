@@ -1,12 +1,11 @@
 """Chooses a draft's vocabulary, and checks that a draft's tokenizer agrees with the target's."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from distill import Document, UserError
+from distill import Document, UserError, tally
 from distill.targets import Pretrained
 
 
@@ -14,8 +13,7 @@ def choose_vocabulary(documents: Sequence[Document], size: int | None, target_si
     """Return the ids of the `size` tokens that are most frequent in the replies, in ascending order."""
     if size is None or size >= target_size:
         return torch.arange(target_size)
-    replies = Counter(token for document in documents for token in document.reply)
-    prompts = Counter(token for document in documents for token in document.prompt)
+    prompts, replies, *_ = tally(documents)
     # Ties go by counts in prompts, which replies quote, then to the lower id: BPE numbers its merges by frequency.
     ranked = sorted(range(target_size), key=lambda token: (-replies[token], -prompts[token], token))
     return torch.tensor(sorted(ranked[:size]))
@@ -23,8 +21,8 @@ def choose_vocabulary(documents: Sequence[Document], size: int | None, target_si
 
 def coverage(documents: Sequence[Document], vocabulary: Tensor) -> float:
     """Return the share of reply tokens that the draft can propose."""
-    known = set(vocabulary.tolist())
-    return sum(token in known for d in documents for token in d.reply) / sum(len(d.reply) for d in documents)
+    counts = tally(documents).replies
+    return sum(counts[token] for token in vocabulary.tolist()) / counts.total()
 
 
 def vocabulary_maps(vocabulary: Tensor, target_size: int) -> dict[str, Tensor]:

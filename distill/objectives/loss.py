@@ -1,8 +1,8 @@
 """Computes the training loss of a batch."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -27,14 +27,20 @@ class Loss:
     chunk: int = 512  # Predictions whose logits exist at one time.
     on_policy: float = 0.0  # The share of the anchors' weight that goes to where rounds begin.
     state_loss: StateLoss | None = None
+    _compiled: Callable[[Chunk], Tensor] | None = field(default=None, init=False, repr=False)
+
+    def compile(self) -> None:
+        """Have torch fuse the objective's many passes over the logits."""
+        self._compiled = torch.compile(self.objective.__call__, dynamic=True)
 
     def weights(self, valid: Tensor) -> Tensor:
         return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
 
     def weight_of(self, document: Document, anchors: Sequence[int]) -> float:
         """Return the sum of `weights` for a document's ascending anchors, computed on the host."""
-        length = len(document.tokens)
-        return sum(self.depth_decay**d * bisect_left(anchors, length - d) for d in range(self.depth))
+        spans = [(bisect_left(anchors, span.start), span.stop) for span in document.spans]
+        counts = (sum(bisect_left(anchors, end - d, first) - first for first, end in spans) for d in range(self.depth))
+        return sum(self.depth_decay**d * count for d, count in enumerate(counts))
 
     def __call__(
         self, drafter: Drafter, batch: Batch, features: Features, progress: float = 1.0
@@ -54,7 +60,7 @@ class Loss:
         for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
             states = unroll.states[part].detach().requires_grad_()
             chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress, distinct)
-            value, previous = self.objective(chunk), batch.tokens[chain[part]]
+            value, previous = (self._compiled or self.objective)(chunk), batch.tokens[chain[part]]
             extra = drafter.extra_loss(states, previous, chunk.logits, chunk.labels, self.teacher.temperature)
             value = value if extra is None else value + chunk.weighted(extra)
             if self.state_loss and (read := drafter.head_input(states)) is not None:

@@ -11,9 +11,9 @@ from distill import Batch
 
 
 def round_weights(batch: Batch, survival: Tensor) -> Tensor:
-    """Return weights [anchors] that average 1 in each document, from `Chunk.survival` [anchors, depth]."""
-    counts = [len(positions) for positions in batch.anchor_positions]
-    parts = zip(batch.anchor_positions, survival.float().cpu().split(counts), strict=True)
+    """Return weights [anchors] that average 1 in each reply, from `Chunk.survival` [anchors, depth]."""
+    replies = batch.replies()
+    parts = zip(replies, survival.float().cpu().split(list(map(len, replies))), strict=True)
     weights = [
         _beginnings(np.subtract(positions, positions[0]), part.numpy()) for positions, part in parts if positions
     ]

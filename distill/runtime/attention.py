@@ -4,10 +4,8 @@ transformers computes queries, keys and values. The `step` passed to the model d
 so the same stock model serves cached decoding, packed documents, and a draft unrolled from every anchor.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
@@ -15,11 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface
 
-from distill import Batch
-
 IMPLEMENTATION = "draftsmith"
 CHUNKED = "chunked_attention"
-_QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
 
 
 @dataclass(frozen=True)
@@ -92,16 +87,22 @@ class PackedStep:
     """Attends for documents laid end to end in one row, each of which sees only its own past."""
 
     lengths: Sequence[int]
+    segments: Sequence[Sequence[tuple[int, int]]] | None = None  # As in `Batch`.
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        parts = []
-        for q, k, v in zip(*(x.split(list(self.lengths), 2) for x in (queries, keys, values)), strict=True):
-            if layer.is_plain:
-                parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
-            else:
-                positions = torch.arange(q.shape[2], device=q.device)[None]
-                mask = causal_mask(positions, q.shape[2], layer.window, layer.chunk)
-                parts.append(masked_attention(layer, q, k, v, mask))
+        parts, documents = [], zip(*(x.split(list(self.lengths), 2) for x in (queries, keys, values)), strict=True)
+        for index, document in enumerate(documents):
+            segments = self.segments[index] if self.segments else [(0, self.lengths[index])]
+            pieces = (x.split([rows for _, rows in segments], 2) for x in document)
+            for (fork, rows), q, k, v in zip(segments, *pieces, strict=True):
+                if fork:
+                    k, v = torch.cat([document[1][:, :, :fork], k], 2), torch.cat([document[2][:, :, :fork], v], 2)
+                if layer.is_plain and not fork:
+                    parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
+                else:
+                    positions = torch.arange(fork, fork + rows, device=q.device)[None]
+                    mask = causal_mask(positions, fork + rows, layer.window, layer.chunk)
+                    parts.append(masked_attention(layer, q, k, v, mask))
         return torch.cat(parts, 2)
 
 
@@ -114,82 +115,3 @@ def _attend(
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
-
-
-class UnrolledAttention:
-    """Lets an anchor's `slots` queries see its document's context before it, and its own keys in each of `extras`.
-
-    Keys are the context [length], followed by `extras` times the anchors' own [anchors * slots].
-    """
-
-    def __init__(
-        self,
-        batch: Batch,
-        slots: int,
-        extras: int,
-        kernel: str = "sdpa",
-        window: int | None = None,
-        causal: bool = False,
-    ) -> None:
-        """Work out which keys each query sees. If `causal`, a slot sees no later one; that takes a single extra.
-
-        With `window`, the first slot sees only so many of the context's last rows, and each later slot one fewer.
-        """
-        self.batch, self.slots, self.kernel, self.causal = batch, slots, kernel, causal
-        length, device = len(batch.tokens), batch.tokens.device
-        anchors = batch.anchors.repeat_interleave(slots)
-        seen = batch.positions[anchors]
-        if window is not None:
-            seen = seen.minimum(window - torch.arange(len(anchors), device=device) % slots)
-        self._first, self._end, self._own = anchors - seen, anchors, anchors + length
-        self._names = torch.cat([torch.arange(length, device=device), *[self._own] * extras])
-        self._block_mask: Any = None
-
-    def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        name = self._names[key]
-        own = name == self._own[query]
-        if self.causal:
-            own = own & (key - len(self.batch.tokens) <= query)
-        return (self._first[query] <= name) & (name < self._end[query]) | own
-
-    def __call__(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        """Attend from queries [1, heads, anchors * slots, dim] to the context's keys and values, then each extra's."""
-        return (self._flex if self.kernel == "flex" else self._sdpa)(layer, queries, keys, values)
-
-    def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        """Attend one document at a time, so that no work is spent across documents."""
-        indices = torch.arange(len(self._names), device=queries.device).split([k.shape[2] for k in keys])
-        runs, starts = list(self.batch.runs(max(1, _QUERIES // self.slots))), [0, *accumulate(self.batch.lengths)]
-        # A slice's gradient is as large as the tensor that it was cut from. The pieces of a split share one.
-        sizes = [(anchors.stop - anchors.start) * self.slots for _, anchors in runs]
-        contexts = [dict(zip(starts, x[0].split(self.batch.lengths, 2), strict=False)) for x in (keys, values)]
-        extras = [[extra.split(sizes, 2) for extra in x[1:]] for x in (keys, values)]
-        parts = []
-        for run, ((rows, anchors), asking) in enumerate(zip(runs, queries.split(sizes, 2), strict=True)):
-            own = slice(anchors.start * self.slots, anchors.stop * self.slots)
-            k, v = (
-                torch.cat([context[rows.start][:, :, : rows.stop - rows.start], *(each[run] for each in pieces)], 2)
-                for context, pieces in zip(contexts, extras, strict=True)
-            )
-            key = torch.cat([indices[0][rows], *(each[own] for each in indices[1:])])
-            mask = self.sees(torch.arange(own.start, own.stop, device=key.device)[:, None], key)
-            parts.append(masked_attention(layer, asking, k, v, mask[None]))
-        return torch.cat(parts, 2)
-
-    def _flex(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # Slow to import.
-
-        if self._block_mask is None:
-            sizes = len(self._own), len(self._names)
-            # Uncompiled, it would hold the whole mask at once.
-            create: Any = _compiled(create_block_mask) if queries.is_cuda else create_block_mask
-            self._block_mask = create(lambda _, __, q, k: self.sees(q, k), None, None, *sizes, device=queries.device)
-        dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
-        k, v = (torch.cat([part.to(dtype) for part in parts], 2) for parts in (keys, values))
-        attend: Any = _compiled(flex_attention) if queries.is_cuda else flex_attention
-        return attend(queries.to(dtype), k, v, block_mask=self._block_mask, scale=layer.scale, enable_gqa=True)
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)  # Every micro-batch has other lengths.

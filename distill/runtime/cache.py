@@ -14,7 +14,7 @@ from distill.runtime.graphs import Graphs
 
 Forward = Callable[..., tuple[Tensor, ...]]
 
-_PASS_WIDTH = 1024  # Longer inputs go through in pieces, which bounds the attention mask.
+_PASS_WIDTH, _PASS_SCORES = 1024, 1 << 22
 _GRAPH_WIDTH = 32  # Wider passes, other than trees, are prefills, whose shapes seldom repeat.
 _BUCKET = 256
 
@@ -45,14 +45,14 @@ class KVCache:
         rows, width = inputs[0].shape[:2]
         if len(start) != rows or row + rows > self.rows or min(start) < 0:
             raise ValueError(f"{rows} rows from row {row} at positions {start} do not fit a cache of {self.rows} rows")
-        if width > _PASS_WIDTH and visible is None:
-            pieces = [
-                self.run(forward, *piece, start=[s + i * _PASS_WIDTH for s in start], row=row, options=options)
-                for i, piece in enumerate(zip(*(x.split(_PASS_WIDTH, 1) for x in inputs), strict=True))
-            ]
-            return tuple(torch.cat(outputs, 1) for outputs in zip(*pieces, strict=True))
         span = max(start) + width
         self._reserve(span)
+        if width > (most := pass_width(span)) and visible is None:
+            pieces = [
+                self.run(forward, *piece, start=[s + i * most for s in start], row=row, options=options)
+                for i, piece in enumerate(zip(*(x.split(most, 1) for x in inputs), strict=True))
+            ]
+            return tuple(torch.cat(outputs, 1) for outputs in zip(*pieces, strict=True))
         device = self.runtime.device
         # Unlike a copy from the host, a fill does not wait for the GPU.
         first = torch.full((1,), start[0], device=device) if rows == 1 else torch.tensor(start, device=device)
@@ -99,8 +99,14 @@ class KVCache:
                 self._graphs = Graphs()  # The old ones point at the old memory.
 
 
+def pass_width(span: int) -> int:
+    """Return the most tokens of one pass in a context of `span`. Pieces so small bound the attention's memory."""
+    return max(min(2 * _GRAPH_WIDTH, _PASS_WIDTH), min(_PASS_WIDTH, _PASS_SCORES // span))
+
+
 def _round_up(length: int) -> int:
-    return max(_BUCKET, 1 << (length - 1).bit_length())
+    """Round up to a power of two, or for a long context to a multiple of 4,096."""
+    return min(max(_BUCKET, 1 << (length - 1).bit_length()), length + -length % 4096)
 
 
 class CachedStep:

@@ -1,9 +1,10 @@
 """Provides the cache of the general path, which is transformers' own and so needs no code for an architecture."""
 
+import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -65,6 +66,11 @@ class ModelCache:
         self.length = width = mask.shape[1]
         with decoder.register_forward_pre_hook(note, with_kwargs=True):
             yield {self._argument: self.states, "use_cache": True}
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin.states = copy.deepcopy(self.states)
+        return twin
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order."""

@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from distill.sampling import Sampling, argmax, draw
 from distill.targets.target import Features, Target
 
 _PREFILL_TOKENS = 4096
+_FIRST_STAGE = 512  # Tokens a row. Each later stage has twice as many.
 _WAVE_TOKENS = 32768  # Of the prompts of one wave, which are read in a single pass.
 
 
@@ -25,10 +26,19 @@ class _Row:
     random: random.Random  # Seeded by the prompt, so that a reply does not depend on its neighbours.
     reply: list[int] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
+    trunk: Prompt | None = None  # The prompt of its dialogue that holds the most history. It then keeps no features.
+
+    @property
+    def size(self) -> int:
+        """Return the tokens that the cache needs room for at this row's next step."""
+        return max(len(self.prompt) + len(self.reply), len(self.trunk or ()))
 
     @property
     def cached(self) -> int:
         return len(self.prompt) + len(self.reply) - 1
+
+    def order(self) -> tuple[int, int]:
+        return self.size, hash(self.trunk or ())
 
 
 @dataclass
@@ -42,6 +52,10 @@ class ReplyWriter:
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.
     stops: frozenset[int] = frozenset()  # Stop tokens besides the target's own.
+    staged: bool = False  # Whether to begin with many short rows where memory limits the batch, and continue the rest.
+    trunks: Mapping[Prompt, Prompt] = field(default_factory=dict)  # For turns of a dialogue: its longest prompt.
+    follow: Callable[[Document], Prompt | None] | None = None  # Gives such a turn's next, which is written too.
+    longest: int = 0  # The most tokens that a prompt from `follow` is expected to have.
 
     @property
     def setting(self) -> dict[str, Any]:
@@ -58,40 +72,85 @@ class ReplyWriter:
         self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Document, Tensor | None]]:
         """Yield each document as its reply ends, with any features in stored form [tokens, (taps + 1) * hidden]."""
-        if not prompts:
-            return
         repeats = Counter[Prompt]()
         if self.target.is_general:
             for wave in self._waves(prompts):
-                yield from self._write_wave(
-                    [_Row(prompt, self._stream(prompt, repeats)) for prompt in wave], after_step
-                )
+                yield from self._write_wave([self._row(prompt, repeats) for prompt in wave], after_step)
             return
-        waiting = deque(sorted(prompts, key=len, reverse=True))  # Prompts of like length prefill with little padding.
-        capacity = len(waiting[0]) + self.max_new_tokens
-        cache = KVCache(self.target.runtime, min(len(prompts), self.rows_for(capacity)), capacity)
-        shared, shared_features = self._prefill_shared(cache, prompts)
-        rows: list[_Row] = []
-        while waiting or rows:
-            free = cache.rows - len(rows)
-            if waiting and free >= max(1, cache.rows // 16):
-                count = min(free, len(waiting), max(1, _PREFILL_TOKENS // len(waiting[0])))
-                group = [waiting.popleft() for _ in range(count)]
-                new = [_Row(p, self._stream(p, repeats), features=[*shared_features]) for p in group]
-                self._advance(cache, new, [row.prompt[shared:] for row in new], [shared] * count, len(rows))
-                rows += new
-            else:
-                tokens, start = [row.reply[-1:] for row in rows], [row.cached for row in rows]
-                # Idle rows round the batch up to a size that has a CUDA graph already.
-                idle = min(free, -len(rows) % max(8, cache.rows // 4)) if self.target.runtime.cuda_graphs else 0
-                self._advance(cache, rows, tokens + [[0]] * idle, start + [shared] * idle, 0)
-            yield from self._retire(cache, rows)
-            after_step()
+        # Prompts of like length prefill with little padding, and the turns of a dialogue stay together.
+        rows = sorted((self._row(prompt, repeats) for prompt in prompts), key=_Row.order, reverse=True)
+        limit = _FIRST_STAGE
+        while rows:
+            capacity = max(self.longest, *(len(row.trunk or row.prompt) for row in rows)) + self.max_new_tokens
+            if self.staged and limit < capacity and self.rows_for(limit) > self.rows_for(capacity):
+                capacity = limit
+            now, rows = [row for row in rows if row.size < capacity], [row for row in rows if row.size >= capacity]
+            if now:
+                rows += yield from self._write_batch(now, capacity, after_step)
+            rows, limit = sorted(rows, key=_Row.order, reverse=True), 2 * limit
 
     def rows_for(self, capacity: int) -> int:
         """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
         busy = 256 if self.target.runtime.device.type == "cuda" else 128 if self.target.bf16_products else 36
         return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
+
+    def _write_batch(
+        self, given: list[_Row], capacity: int, after_step: Callable[[], None]
+    ) -> Generator[tuple[Document, Tensor | None], None, list[_Row]]:
+        """Write replies in a cache of `capacity` tokens a row. Return those that outgrow it, to be continued."""
+        slots, waiting, trunk = min(len(given), self.rows_for(capacity)), deque(given), None
+        cache = KVCache(self.target.runtime, slots + any(row.trunk for row in given), capacity)  # The last has a trunk.
+        shared, shared_features = self._prefill_shared(cache, [row.prompt for row in given])
+        rows, outgrown = list[_Row](), list[_Row]()
+        while waiting or rows:
+            free = slots - len(rows)
+            if waiting and free >= max(1, slots // 16):
+                first = waiting[0]
+                most = free if first.trunk else min(free, max(1, _PREFILL_TOKENS // first.size))
+                alike = itertools.takewhile(lambda row: row.trunk == first.trunk, itertools.islice(waiting, most))  # noqa: B023
+                new = [waiting.popleft() for _ in list(alike)]
+                start = [min(shared_length(r.prompt, r.trunk), len(r.prompt) - 1) if r.trunk else shared for r in new]
+                if first.trunk and first.trunk != trunk:
+                    trunk = first.trunk
+                    self.target.forward(cache, torch.tensor([trunk], device=self.target.runtime.device), [0], (), slots)
+                for place, (row, length) in enumerate(zip(new, start, strict=True), len(rows)):
+                    row.features = [*shared_features]
+                    if row.trunk:
+                        cache.copy_row(slots, place, length)
+                tokens: list[Sequence[int]] = [(*r.prompt, *r.reply)[at:] for r, at in zip(new, start, strict=True)]
+                self._advance(cache, new, tokens, start, len(rows))
+                rows += new
+            else:
+                tokens, start = [row.reply[-1:] for row in rows], [row.cached for row in rows]
+                # Idle rows round the batch up to a size that has a CUDA graph already.
+                idle = min(free, -len(rows) % max(8, slots // 4)) if self.target.runtime.cuda_graphs else 0
+                self._advance(cache, rows, tokens + [[0]] * idle, start + [shared] * idle, 0)
+            for index in reversed(range(len(rows))):
+                while self._has_ended(rows[index]):
+                    yield self._finished(rows[index])
+                    if not self._go_on(cache, rows, index, shared, capacity):
+                        break
+                if self._has_ended(row := rows[index]) or row.size > capacity:
+                    outgrown += [] if self._has_ended(row) else [row]
+                    row.features = []
+                    if (last := rows.pop()) is not row:  # The last row fills the gap, so the batch stays one slice.
+                        rows[index] = last
+                        cache.copy_row(len(rows), index, last.cached)
+            after_step()
+        return outgrown
+
+    def _go_on(self, cache: KVCache, rows: list[_Row], index: int, shared: int, capacity: int) -> bool:
+        """Begin the next turn of a finished row's dialogue in the same row, which holds its history. Return if so."""
+        done = Document(rows[index].prompt, tuple(rows[index].reply))
+        prompt = self.follow(done) if self.follow and rows[index].trunk else None
+        if not prompt or len(prompt) >= capacity or (start := shared_length(prompt[:-1], done.tokens)) < shared:
+            return False
+        rows[index] = _Row(prompt, self._stream(prompt, Counter()), trunk=prompt)
+        self._advance(cache, [rows[index]], [prompt[start:]], [start], index)
+        return True
+
+    def _row(self, prompt: Prompt, repeats: Counter[Prompt]) -> _Row:
+        return _Row(prompt, self._stream(prompt, repeats), trunk=self.trunks.get(prompt))
 
     def _waves(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
         """Group prompts of like length. transformers' cache takes no new rows, so a batch runs until all have ended."""
@@ -159,24 +218,14 @@ class ReplyWriter:
             row.reply.append(token)
         if self.taps is not None:
             for row, stored, span in zip(rows, stored_form(features), spans, strict=False):
-                row.features.append(stored[span])
+                row.features += [] if row.trunk else [stored[span]]
 
     def _has_ended(self, row: _Row) -> bool:
         return row.reply[-1] in self.target.stop_tokens | self.stops or len(row.reply) == self.max_new_tokens
 
     def _finished(self, row: _Row) -> tuple[Document, Tensor | None]:
-        return Document(row.prompt, tuple(row.reply)), None if self.taps is None else torch.cat(row.features)
-
-    def _retire(self, cache: KVCache, rows: list[_Row]) -> Iterator[tuple[Document, Tensor | None]]:
-        """Yield and remove finished rows. The last row fills each gap, so the batch stays one slice of the cache."""
-        for index in reversed(range(len(rows))):
-            row = rows[index]
-            if self._has_ended(row):
-                last = rows.pop()
-                if last is not row:
-                    rows[index] = last
-                    cache.copy_row(len(rows), index, last.cached)
-                yield self._finished(row)
+        features = None if self.taps is None or row.trunk else torch.cat(row.features)
+        return Document(row.prompt, tuple(row.reply)), features
 
 
 def stored_form(features: Features) -> Tensor:

@@ -197,6 +197,16 @@ class Pretrained:
         files = [*filter(None, map(self.file, names)), *([] if self.base else self.weight_files())]
         return digest([sorted(map(file_digest, files)), self.base and self.base.fingerprint])
 
+    @cached_property
+    def shards(self) -> dict[str, str]:
+        """Map each tensor of the checkpoint to its file. With an index, no weights are downloaded."""
+        if index := self.file("model.safetensors.index.json"):
+            return read_json(index)["weight_map"]
+        if not (path := self.file("model.safetensors")):
+            return {}
+        with self.reading(), safe_open(path, "pt") as file:
+            return dict.fromkeys(file.keys(), path.name)
+
     def weight_files(self) -> list[Path]:
         """Return the files of the weights, or none. A pytorch_model.bin counts only if there are no safetensors."""
         for name in ("model.safetensors", "pytorch_model.bin"):

@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distill import UserError, first_line, image_key, log, require, unmarked
+from distill import Document, UserError, first_line, image_key, log, require, unmarked
 from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
+from distill.runtime.cache import pass_width
 from distill.runtime.fused import use_fast_kernels, with_bf16_products
 from distill.targets.general import ModelCache, ModelCaches
 from distill.targets.head import FrozenHead
@@ -40,6 +41,7 @@ class Target:
     bf16_products = False  # Whether this is the copy that `for_training` makes.
     is_general = False  # Whether it runs on transformers' own cache, and not on our static one.
     pads = True  # Whether prompts of different lengths can share a batch.
+    has_layers = True  # False if a server holds them, so that nothing can be decoded here.
     images: Images | None = None
     _factor = 1.0  # On the logits, besides what `after_head` knows.
 
@@ -184,15 +186,38 @@ class Target:
             parts = [self._pass(self._wrapper, taps, **inputs, **arguments)]
         if cache.length < width:
             parts.append(self._append(cache, tokens[:, cache.length :], taps))
-        return Features(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
+        return _joined(parts)
+
+    def features_of(self, cache: KVCache | ModelCache, document: Document, taps: tuple[int, ...]) -> Features:
+        """Run a document, giving [tokens, ...]. The trunk of a dialogue runs once, whatever branches from it."""
+        (_, length), *branches = document.segments
+        if not branches:
+            return Features(*(part[0] for part in self.prefill(cache, document.marked_tokens, taps)))
+        tokens = torch.tensor([document.tokens], device=self.runtime.device)
+        trunk, *tails = tokens.split([length, *(rows for _, rows in branches)], 1)
+        order, parts = sorted(range(len(tails)), key=lambda index: branches[index][0]), dict[int, Features]()
+        if isinstance(cache, KVCache):  # A branch overwrites the trunk from its fork on, so the latest goes first.
+            pieces = [self.forward(cache, trunk, [0], taps)]
+            parts = {index: self.forward(cache, tails[index], [branches[index][0]], taps) for index in order[::-1]}
+        else:  # A recurrent state cannot go back, so each branch runs on a copy of the cache at its fork.
+            cache.begin()
+            pieces = []
+            for index in order:
+                if cache.length < branches[index][0]:
+                    pieces.append(self._append(cache, trunk[:, cache.length : branches[index][0]], taps))
+                parts[index] = self._append(cache.copy(), tails[index], taps)
+            pieces.append(self._append(cache, trunk[:, cache.length :], taps))
+        return Features(*(part[0] for part in _joined([*pieces, *(parts[index] for index in sorted(parts))])))
 
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
         """Run whole sequences, giving [tokens, ...]. They share one pass only where that keeps them apart."""
         if self.is_general or self.runtime.kernels == "native":  # A recurrent state would leak. Fused layers cache.
             parts = [self.prefill(self._spare, each, taps) for each in sequences]
-            return Features(*(torch.cat(each, 1)[0] for each in zip(*parts, strict=True)))
+            return Features(*(part[0] for part in _joined(parts)))
         rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]
-        tokens, positions = torch.tensor(rows, device=self.runtime.device).split(1)
+        # From pinned memory, the copy does not wait for the GPU to finish the micro-batch before.
+        host = torch.tensor(rows, pin_memory=self.runtime.device.type == "cuda")
+        tokens, positions = host.to(self.runtime.device, non_blocking=True).split(1)
         step = PackedStep([len(each) for each in sequences])
         features = self._pass(self.decoder, taps, tokens, position_ids=positions, use_cache=False, step=step)
         return Features(*(part[0] for part in features))
@@ -237,7 +262,10 @@ class Target:
         return self._pass(self.decoder, taps, tokens, position_ids=step.positions, use_cache=False, step=step)
 
     def _append(self, cache: ModelCache, tokens: Tensor, taps: tuple[int, ...]) -> Features:
-        return self._pass(self.decoder, taps, tokens, **cache.arguments(tokens))
+        # Padding is dealt with in the first pass only, and a rollback undoes only the last.
+        is_whole = cache.mask is not None or cache.records
+        pieces = [tokens] if is_whole else tokens.split(pass_width(cache.length + tokens.shape[1]), 1)
+        return _joined([self._pass(self.decoder, taps, piece, **cache.arguments(piece)) for piece in pieces])
 
     @torch.no_grad()
     def _pass(self, model: Any, taps: tuple[int, ...], *inputs: Tensor, **arguments: Any) -> Features:
@@ -253,6 +281,10 @@ class Target:
                 hook.remove()
             keep = {tap: functools.partial(_keep, self._tapped, tap) for tap in taps}
             self._hooks = {t: self._layers[t].register_forward_pre_hook(keep[t], with_kwargs=True) for t in taps}
+
+
+def _joined(parts: Sequence[Features]) -> Features:
+    return parts[0] if len(parts) == 1 else Features(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 
 def _keep(tapped: dict[int, Tensor], layer: int, _: Any, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:

@@ -19,9 +19,17 @@ from eval.verdict import explain_verdict
 def render_page(report: dict[str, Any]) -> str:
     from eval.report.plots import plots  # Slow to import.
 
+    if "replayed" in report:
+        lines = [*words.notes(report), *(f"{levels}: {line}" for levels, line in _commands(report))]
+        return render(
+            "engine.html", r=report, tables=words.comparisons(report), notes=lines, verdict=explain_verdict(report)
+        )
     images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(report)]
-    commands = served.commands(report) if "loop" in report else []
-    return render("page.html", r=report, verdict=explain_verdict(report), images=images, commands=commands)
+    return render("page.html", r=report, verdict=explain_verdict(report), images=images, commands=_commands(report))
+
+
+def _commands(report: dict[str, Any]) -> list[tuple[str, str]]:
+    return list(served.commands(report)) if "loop" in report else []
 
 
 def render(template: str, **values: Any) -> str:
@@ -50,5 +58,5 @@ def print_report(report: dict[str, Any], folder: Path) -> None:
     if len(served.ranking(report) if "loop" in report else report.get("ranking", ())) > 1:
         name = report.get("names", {}).get(report["draft"])
         lines.append(f"Winner: {name}, in {report['draft']}" if name else f"Winner: {report['draft']}")
-    lines += [f"{levels}: {command}" for levels, command in (served.commands(report) if "loop" in report else ())]
+    lines += [f"{levels}: {command}" for levels, command in _commands(report)]
     print_tables(tables, [*lines, f"Verdict: {explain_verdict(report)}", f"Report: {folder / 'report.html'}"])

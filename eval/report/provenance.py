@@ -10,6 +10,7 @@ from distill import read_json, without_prose, write_json
 from distill.drafters import LOOKUP, open_draft
 from distill.job.folder import read_metrics, read_settings
 from distill.targets import Pretrained
+from distill.targets.ends import PARTIAL, Ends
 from distill.targets.support import FAST, GENERAL
 from eval.measure import Bench
 from eval.select import Comparison
@@ -69,6 +70,8 @@ def is_on(report: dict[str, Any], target: Pretrained) -> bool:
     measured = report["target"]
     is_named = (measured["model"], measured["revision"]) == (_full_name(target), target.revision)
     is_remote = not Path(target.name).expanduser().is_dir()
+    if measured["fingerprint"].startswith(PARTIAL):
+        target = Ends(target.name, target.revision, target.trust_remote_code)
     is_same = (is_named and is_remote) or measured["fingerprint"] == target.fingerprint
     return is_same and has_same_stops(report, target)
 
@@ -128,7 +131,8 @@ def _with_stops(origin: dict[str, Any] | None, target: Pretrained) -> dict[str, 
 
 
 def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
-    if then.get("fingerprint", now["fingerprint"]) != now["fingerprint"]:
+    weights = then.get("fingerprint", now["fingerprint"]), now["fingerprint"]
+    if weights[0] != weights[1] and weights[0].startswith(PARTIAL) == weights[1].startswith(PARTIAL):
         yield f"The draft was trained for other target weights ({then.get('target')}). Refresh it with drafter.init."
     if (stops := then.get("stop_tokens")) and stops != now.get("stop_tokens", stops):
         yield f"The draft was trained on replies that end at the tokens {stops}, and now {now['stop_tokens']} end them."

@@ -30,6 +30,15 @@ def shape(row: dict[str, Any]) -> str:
 
 
 def comparisons(report: dict[str, Any]) -> Iterator[Table]:
+    if "replayed" in report:
+        lengths = [[str(row["depth"]), f"{row['accept_length']:.2f}"] for row in report["replayed"]]
+        yield Table("Test prompts, replayed along the server's replies", ["Depth", "Accept length"], lengths)
+    else:
+        yield from _decoded(report)
+    yield from served.tables(report) if "loop" in report else ()
+
+
+def _decoded(report: dict[str, Any]) -> Iterator[Table]:
     def cells(row: dict[str, Any], last: str) -> list[str]:
         figures = f"{row['accept_length']:.2f}", ratio(row["speedup"]), ratio(row.get(last))
         return [draft_name(row["draft"], report), shape(row), *figures]
@@ -50,7 +59,6 @@ def comparisons(report: dict[str, Any]) -> Iterator[Table]:
     if len(report.get("ranking", ())) > 1:
         ranked = [cells(row, "against_winner") for row in report["ranking"]]
         yield Table("Ranking", [*columns, "Against the winner"], ranked)
-    yield from served.tables(report) if "loop" in report else ()
 
 
 def slices(report: dict[str, Any]) -> Iterator[Table]:
@@ -101,7 +109,7 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
         rest = loops["without"]
         without = f" Without them: accept length {rest['accept_length']:.2f}, {ratio(rest['speedup'])}." if rest else ""
         yield f"{loops['share']:.0%} of the replies loop{_ours(report)}, which flatters a draft.{without}"
-    if len(report["test"]) > 1:
+    if len(report.get("test", ())) > 1:
         yield "The winner was chosen on these same prompts, which flatters its speedup a little."
     yield from served.notes(report) if "loop" in report else ()
 

@@ -18,7 +18,6 @@ from distill.engines import engines
 from distill.engines.launcher import Speculation
 from distill.job import ranks
 from distill.runtime import Runtime
-from distill.targets import ReplyWriter
 from eval.costs import typical, untrained
 from eval.inputs import Inputs
 from eval.served.bench import QUICK_START, EngineBench, Load
@@ -129,10 +128,9 @@ class Session:
         return Tuner(bench, prompts[: config.select.timed_limit], self.depths, config.eval.max_new_tokens)
 
     def _replays(self, drafts: Iterable[str], prompts: Sequence[Prompt]) -> dict[str, list[Replay]]:
-        config, replays = self.inputs.config, {draft: list[Replay]() for draft in drafts}
+        replays = {draft: list[Replay]() for draft in drafts}
         if trained := [draft for draft in replays if draft != LOOKUP]:
-            writer = ReplyWriter(self.inputs.training_target, config.sampling, config.eval.max_new_tokens, config.seed)
-            documents = [document for document, _ in writer.write(prompts)]
+            documents = self.inputs.replies_to(prompts)
             replays |= {draft: replay(self.inputs.target, draft, documents, self.depths[-1]) for draft in trained}
         return replays
 

@@ -88,7 +88,7 @@ def test_some_anchors_in_small_blocks_predict_as_all_anchors_do(target, recipe, 
     documents = [random_document(trainer.drafter, seed) for seed in (1, 2)]
     taps, picks = trainer.corpus.features(documents).taps, [0, 3, 4, 9, 18]
     whole = unroll_logits(trainer.drafter, documents, taps)
-    monkeypatch.setattr("distill.runtime.attention._QUERIES", 2 if isinstance(trainer.drafter, eagle3.Eagle3) else 8)
+    monkeypatch.setattr("distill.runtime.unrolled._QUERIES", 2 if isinstance(trainer.drafter, eagle3.Eagle3) else 8)
     some = unroll_logits(trainer.drafter, documents, taps, [[d.anchors[i] for i in picks] for d in documents])
     assert_close(some, whole[picks + [19 + i for i in picks]], atol=1e-4, rtol=1e-4)
 

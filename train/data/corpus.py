@@ -1,15 +1,13 @@
 """Turns conversations into a corpus: a document with a reply for every turn, and the source of their features."""
 
 import itertools
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conf.schema import FeaturesConfig
-from distill import Document, log, require
-from distill.data import Chat, Conversation, Spool, Turn
-from distill.data.render import Renderer, has_reply
+from distill import Document, Prompt, image_key, log, require
+from distill.data import Conversation, Spool, Turn
 from distill.data.rows import batches
 from distill.drafters import Corpus
 from distill.job import ranks
@@ -17,6 +15,7 @@ from distill.targets import ReplyWriter
 from train.data.features import FeatureSource
 from train.data.replies import OnReply, ReplyCache
 from train.data.server import ServerWriter
+from train.data.turns import Group, Turns, pending_turns
 
 _BLOCK = 16384  # Turns in memory at once.
 _TURN_TOKENS = 1024  # Longer prompts make smaller blocks.
@@ -39,9 +38,9 @@ class CorpusBuilder:
         self._choose_storage(documents)
         return self._completed(documents, key)
 
-    def from_writer(self, conversations: Sequence[Conversation], turns: "Turns", writer: Writer, length: int) -> Corpus:
+    def from_writer(self, conversations: Sequence[Conversation], turns: Turns, writer: Writer, length: int) -> Corpus:
         """Build a corpus from replies of up to `length` tokens. The writer supplies those that the cache lacks."""
-        return self._completed(Spool(d for d in self._written(conversations, turns, writer, length) if d.anchors))
+        return self._completed(Spool(self._written(conversations, turns, writer, length)))
 
     def _choose_storage(self, documents: Iterable[Document | int]) -> None:
         self.features.choose_storage(self.settings.mode, self.root, self.settings.max_gb, documents)
@@ -52,65 +51,82 @@ class CorpusBuilder:
         return Corpus(documents, self.features, key)
 
     def _written(
-        self, conversations: Sequence[Conversation], turns: "Turns", writer: Writer, length: int
+        self, conversations: Sequence[Conversation], turns: Turns, writer: Writer, length: int
     ) -> Iterator[Document]:
         """Yield the documents in waves, since a later user turn waits for the reply to the one before."""
-        replies, wave = ReplyCache(self.root, writer), Spool(turns.of(conversations))
-        waiting = Spool(c for c in conversations if _pending(c))
-        expected = (replies.get(turn.prompt) or len(turn.prompt) + length for turn in wave)
-        later = sum(len(c.prompt) + 2 * length * (turn + 1) for c in waiting for turn in range(_pending(c)))
-        self._choose_storage(itertools.chain(expected, [later]))
-        size = max(_BLOCK, _LEAST_SHARE * ranks.replicas())
-        while wave or waiting:
-            for block in batches(wave, size, size * _TURN_TOKENS, lambda turn: len(turn.prompt)):
-                if isinstance(writer, ServerWriter):
-                    writer.chats = {turn.prompt: turn.chat for turn in block}
-                    writer.has_served |= any(map(replies.get, writer.chats))
-                else:
-                    writer = replace(writer, taps=None if self.features.store is None else self.features.taps)
-                yield from replies.fill([turn.prompt for turn in block], writer, self.features.store, self.on_reply)
-            answered = ((c, document) for c in waiting if (document := replies.get(c.prompt)))
-            following = Spool(filter(None, (turns.renderer.follow(c, document.reply) for c, document in answered)))
-            wave, waiting = Spool(turns.of(following)), Spool(c for c in following if _pending(c))
+        replies, wave, parts = ReplyCache(self.root, writer), Spool(turns.groups(conversations)), Spool[Document]()
+        self._choose_storage(size for group in wave for size in self._expected(group, turns, replies, length))
+        size, earlier = max(_BLOCK, _LEAST_SHARE * ranks.replicas()), dict[int, list[int]]()
+        while wave:
+            following, carried = Spool[Conversation](), dict[int, list[int]]()
+            for block in batches(wave, size, size * _TURN_TOKENS, lambda g: sum(len(t.prompt) for t in g.turns)):
+                prompts, writer = [t.prompt for g in block for t in g.turns], self._for(block, writer, turns, replies)
+                written = {d.prompt: d for d in replies.fill(prompts, writer, self.features.store, self.on_reply)}
+                for group in block:
+                    own = [written[turn.prompt] for turn in group.turns if turn.prompt in written]
+                    answered = group.waiting and replies.get(group.waiting.prompt)
+                    if group.waiting and answered and (after := turns.renderer.follow(group.waiting, answered.reply)):
+                        following.append(after)
+                        if turns.shares:  # The dialogue is put together once its last turn has a reply.
+                            places = range(len(parts), len(parts) + len(own))
+                            carried[len(following) - 1] = [*earlier.get(group.number, ()), *places]
+                            for document in own:
+                                parts.append(document)
+                            continue
+                    yield from turns.documents([*(parts[place] for place in earlier.get(group.number, ())), *own])
+            wave, earlier = Spool(turns.groups(following, merges=False)), carried
+
+    @staticmethod
+    def _expected(group: Group, turns: Turns, replies: ReplyCache, length: int) -> Iterator[Document | int]:
+        """Yield a group's documents, or for those that are not written yet, about the most tokens that they have."""
+        cached = [replies.get(turn.prompt) for turn in group.turns]
+        pending = pending_turns(group.waiting) if group.waiting else 0
+        sizes = [len(turn.prompt) for turn in group.turns]
+        if all(cached) and not pending:
+            yield from turns.documents(list(filter(None, cached)))
+        elif turns.shares:
+            yield max(sizes, default=0) + length * (len(sizes) + 2 * pending)
+        else:
+            yield from (document or size + length for document, size in zip(cached, sizes, strict=True))
+            yield sum(max(sizes, default=0) + 2 * length * (turn + 1) for turn in range(pending))
+
+    def _for(self, block: Sequence[Group], writer: Writer, turns: Turns, replies: ReplyCache) -> Writer:
+        """Tell the writer what it can use of a block: the chats, or which turns share their history."""
+        if isinstance(writer, ServerWriter):
+            writer.chats = {turn.prompt: turn.chat for group in block for turn in group.turns}
+            writer.has_served |= any(map(replies.get, writer.chats))
+            return writer
+        long = [group for group in block if turns.shares and (len(group.turns) > 1 or group.waiting or group.is_later)]
+        prompts = [[turn.prompt for turn in group.turns if image_key(turn.prompt) is None] for group in long]
+        waiting = {group.waiting.prompt: group.waiting for group in long if group.waiting}
+
+        def follow(document: Document) -> Prompt | None:
+            conversation = waiting.pop(document.prompt, None)
+            after = conversation and turns.renderer.follow(conversation, document.reply, warns=False)
+            if not after or replies.get(after.prompt):
+                return None
+            waiting[after.prompt] = after
+            return after.prompt
+
+        trunks = {prompt: trunk for own in prompts if own for trunk in [max(own, key=len)] for prompt in own}
+        growing = (len(c.prompt) + 2 * writer.max_new_tokens * pending_turns(c) for c in waiting.values())
+        longest = min(turns.renderer.max_tokens, max(growing, default=0))
+        taps = None if self.features.store is None else self.features.taps
+        return replace(writer, taps=taps, trunks=trunks, follow=follow, longest=longest)
 
 
 def documents_from_logs(turns: Iterable[Turn], context: int, max_new_tokens: int | None) -> Iterator[Document]:
     """Yield a document for each logged turn. A reply that is too long loses its end; its prompt is never cut."""
+    return itertools.chain.from_iterable(logged_groups(([turn] for turn in turns), context, max_new_tokens))
+
+
+def logged_groups(groups: Iterable[list[Turn]], context: int, max_new_tokens: int | None) -> Iterator[list[Document]]:
+    """Do the same as `documents_from_logs` for each group of turns."""
     cut = 0
-    for turn in turns:
-        reply, room = turn.reply or (), context - len(turn.prompt)
-        document = Document(turn.prompt, reply[: min(room, max_new_tokens or room)])
-        cut += len(document.reply) < len(reply)
-        if document.anchors:
-            yield document
+    for turns in groups:
+        rooms = (min(room, max_new_tokens or room) for room in (context - len(turn.prompt) for turn in turns))
+        documents = [Document(turn.prompt, (turn.reply or ())[:room]) for turn, room in zip(turns, rooms, strict=True)]
+        cut += sum(len(kept.reply) < len(turn.reply or ()) for kept, turn in zip(documents, turns, strict=True))
+        yield [document for document in documents if document.anchors]
     if cut:
         log.warning("%d logged replies were cut at replies.max_new_tokens, or at the target's context.", cut)
-
-
-class Turns:
-    """Lists the turns to learn from. Each counts once, although logs repeat a conversation's history in every row."""
-
-    def __init__(self, renderer: Renderer, held_out: Container[int]) -> None:
-        self.renderer, self._held_out = renderer, held_out
-
-    def of(self, conversations: Sequence[Conversation], logged: bool = False) -> Iterator[Turn]:
-        # A row's own response goes before its copies in later rows' history, which may have lost their reasoning.
-        answered = {hash(c.prompt) for c in conversations if _ends_in_reply(c)} if logged else ()
-        passes, seen = Counter[int](), set()
-        for conversation in conversations:
-            passes[row := hash(repr(conversation))] += 1  # A weighted source repeats whole rows, on purpose.
-            for turn in self.renderer.turns(conversation, logged):
-                prompt = hash(turn.prompt)
-                key, is_copy = hash((prompt, logged and turn.reply, passes[row])), turn.prompt != conversation.prompt
-                if not (key in seen or prompt in self._held_out or (is_copy and prompt in answered)):
-                    seen.add(key)
-                    yield turn
-
-
-def _ends_in_reply(conversation: Conversation) -> bool:
-    chat = conversation.content
-    return isinstance(chat, Chat) and chat.messages[-1]["role"] == "assistant" and has_reply(chat.messages[-1])
-
-
-def _pending(conversation: Conversation) -> int:
-    return len(conversation.content.pending) if isinstance(conversation.content, Chat) else 0

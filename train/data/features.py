@@ -31,15 +31,21 @@ class FeatureSource:
 
         A document that is not written yet is given as the most tokens that it can have.
         """
-        if mode == "online":
+        if mode in ("online", "server"):
             return
         exact = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
         setting = [*exact, "bf16 products"] if self.target.bf16_products else exact
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting), also=digest(exact))
         store.sync()
-        is_empty = not store.names  # An empty store spares hashing each document for its key.
-        tokens = sum(d if isinstance(d, int) else len(d.tokens) * (is_empty or d.key not in store) for d in documents)
-        needed = tokens * (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
+        size = (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
+        # Hashing each document for its key is slow, and of no use if the store is empty or far too small.
+        is_empty, known = not store.names, getattr(documents, "tally", None)
+        if known and (is_empty or (mode == "auto" and known.tokens * size - store.size / 1e9 > max_gb)):
+            needed = known.tokens * size - store.size / 1e9
+        else:
+            needed = size * sum(
+                d if isinstance(d, int) else d.length * (is_empty or d.key not in store) for d in documents
+            )
         root.mkdir(parents=True, exist_ok=True)
         free = min(ranks.gather(shutil.disk_usage(root).free)) / 1e9
         fault = f"The feature cache needs up to {needed:.1f} GB, and {root} has {free:.1f} GB free."
@@ -65,7 +71,8 @@ class FeatureSource:
 
     def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
         """Read cached features, which any thread may do, and return a function that finishes the work on the device."""
-        keys, store = [document.key for document in documents], self.store
+        store = self.store
+        keys = [] if store is None else [document.key for document in documents]
         if store is None or not all(key in store for key in keys):
             return lambda: self._split(self._online(documents).bfloat16())  # Rounded as the cache would round them.
         parts, device = [store[key] for key in keys], self.target.runtime.device
@@ -83,8 +90,9 @@ class FeatureSource:
         return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
 
     def _online(self, documents: Sequence[Document]) -> Tensor:
+        if any(len(document.segments) > 1 for document in documents):
+            return torch.cat([torch.cat(self._compute(document), -1) for document in documents])
         return torch.cat(self.target.forward_packed([document.marked_tokens for document in documents], self.taps), -1)
 
     def _compute(self, document: Document) -> Features:
-        taps, final = self.target.prefill(self._cache, document.marked_tokens, self.taps)
-        return Features(taps[0], final[0])
+        return self.target.features_of(self._cache, document, self.taps)

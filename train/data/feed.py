@@ -3,30 +3,42 @@
 import functools
 import math
 import random
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from conf.schema import TrainConfig
-from distill import Batch, Document
+from distill import Batch, Document, UserError
 from distill.drafters import Corpus
 from distill.job import ranks
 from distill.targets import Features
 from train.data.features import FeatureSource
+from train.data.served import ServedTarget
+
+_LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.
 
 
 class Sample(NamedTuple):
     document: Document
     anchors: Sequence[int]
 
+    def whole(self) -> "Sample":
+        return Sample(self.document.whole(), self.anchors)
+
 
 @dataclass(frozen=True)
 class MicroBatch:
     samples: Sequence[Sample]
     counts: bool = True  # If false, it is a filler that only keeps this rank in step with the others.
+    continues: bool = False  # It has more anchors of the document before it, and so the same features.
+
+
+class NoFeatures(UserError):
+    """A server has not given a step's features to some rank."""
 
 
 class Step(NamedTuple):
@@ -38,9 +50,20 @@ class Feed:
     """Supplies each step's data. The order follows from the seed, so the step's number is the position in the data."""
 
     def __init__(
-        self, corpus: Corpus, config: TrainConfig, seed: int, device: torch.device, lockstep: bool = False
+        self,
+        corpus: Corpus,
+        config: TrainConfig,
+        seed: int,
+        device: torch.device,
+        lockstep: bool = False,
+        splits: bool = False,
     ) -> None:
-        """Set up the feed. With `lockstep`, all ranks get equally many micro-batches."""
+        """Set up the feed. With `lockstep`, all ranks get equally many micro-batches.
+
+        With `splits`, the anchors of a document that is too long for one micro-batch are spread over several.
+        """
+        self.splits, target = splits, getattr(corpus.features, "target", None)
+        self._servers = target.servers if isinstance(target, ServedTarget) else None
         self.corpus, self.config, self.seed, self.device, self.lockstep = corpus, config, seed, device, lockstep
         # Pinning on a thread's default GPU would take memory from rank 0.
         on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
@@ -60,16 +83,32 @@ class Feed:
         return self._steps[number].result()
 
     def _step(self, number: int) -> Step:
-        samples = self.samples(number)
-        return Step(samples, self._plan(samples))
+        samples = self._outlines(number)
+        plan = [replace(m, samples=[s.whole() for s in m.samples]) for m in self._plan(samples)]
+        if self._servers:
+            self._servers.expect(number, [sample.document for micro in plan for sample in micro.samples])
+        return Step(samples, plan)
+
+    def await_features(self, number: int) -> None:
+        """Wait until servers have given all ranks a step's features, so that a failure stops them all before it."""
+        if self._servers:
+            self.step(number)
+            if fault := next(filter(None, ranks.gather(self._servers.wait(number))), None):
+                raise NoFeatures(fault)
 
     def samples(self, step: int) -> list[Sample]:
         """Return the documents and anchors that a step trains on, for all replicas together."""
-        size, count, samples = self.config.batch_size, len(self.corpus.documents), []
+        return [sample.whole() for sample in self._outlines(step)]
+
+    def _outlines(self, step: int) -> list[Sample]:
+        """Return the same as `samples`, with no tokens read where the corpus can give sizes alone."""
+        size, documents, samples = self.config.batch_size, self.corpus.documents, []
+        outline, count = getattr(documents, "outline", documents.__getitem__), len(documents)
         for number in range(step * size, (step + 1) * size):
-            document = self.corpus.documents[_order(self.seed, number // count, count)[number % count]]
+            document = outline(_order(self.seed, number // count, count)[number % count])
             anchors: Sequence[int] = document.anchors
-            if (limit := math.ceil(self._share * len(anchors[: self.config.max_anchors]))) < len(anchors):
+            most = sum(len(span[: self.config.max_anchors]) for span in document.spans)
+            if (limit := math.ceil(self._share * most)) < len(anchors):
                 anchors = sorted(random.Random(f"anchors {self.seed} {number}").sample(anchors, limit))
             samples.append(Sample(document, anchors))
         return samples
@@ -78,7 +117,7 @@ class Feed:
         """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         shares = [self._packed(share) for share in _balanced(samples, ranks.replicas())]
         own, needed = shares[ranks.replica()], max(map(len, shares)) if self.lockstep else 1
-        shortest = min(samples, key=lambda sample: len(sample.document.tokens))
+        shortest = min(samples, key=lambda sample: sample.document.length)
         return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
@@ -91,30 +130,46 @@ class Feed:
                 self._ahead = (number, index + 1), self._thread.submit(self._read, plan[index + 1])
             else:
                 self._ahead = (number + 1, 0), self._thread.submit(lambda: self._read(following.result().plan[0]))
-            yield batch.to(self.device), features()
+            if not plan[index].continues:
+                last = features()
+            yield batch.to(self.device), last
 
     def _read(self, micro: MicroBatch) -> tuple[Batch, Callable[[], Features]]:
         documents, source = [sample.document for sample in micro.samples], self.corpus.features
         batch = Batch.pack(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
-        features = source.staged(documents) if isinstance(source, FeatureSource) else lambda: source(documents)
+        features = (
+            source.staged(documents)
+            if isinstance(source, FeatureSource) and not micro.continues
+            else lambda: source(documents)
+        )
         return batch.pinned() if self.device.type == "cuda" else batch, features
 
     def _packed(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         groups: list[list[Sample]] = []
         tokens = anchors = 0.0  # The room that is left in the last group.
         for sample in samples:
-            if len(sample.document.tokens) > tokens or len(sample.anchors) > anchors:
+            if sample.document.length > tokens or len(sample.anchors) > anchors:
                 groups.append([])
                 tokens = self.config.micro_batch_tokens
                 anchors = self._share * (self.config.micro_batch_anchors or math.inf)
             groups[-1].append(sample)
-            tokens, anchors = tokens - len(sample.document.tokens), anchors - len(sample.anchors)
-        return [MicroBatch(group) for group in groups]
+            tokens, anchors = tokens - sample.document.length, anchors - len(sample.anchors)
+        return [micro for group in groups for micro in self._split(group)]
+
+    def _split(self, group: list[Sample]) -> list[MicroBatch]:
+        (document, anchors), config = group[0], self.config
+        if not self.splits or document.length <= config.micro_batch_tokens:
+            return [MicroBatch(group)]
+        size = math.ceil(
+            self._share * (config.micro_batch_anchors or max(_LEAST_ANCHORS, config.micro_batch_tokens / 2))
+        )
+        starts = range(0, len(anchors), size)
+        return [MicroBatch([Sample(document, anchors[start : start + size])], continues=start > 0) for start in starts]
 
 
 def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
     """Share out the samples, longest first, each to the least loaded replica: a step waits for its slowest rank."""
-    sizes = [len(sample.document.tokens) + len(sample.anchors) for sample in samples]
+    sizes = [sample.document.length + len(sample.anchors) for sample in samples]
     loads, shares = [0] * count, [list[int]() for _ in range(count)]
     for index in sorted(range(len(samples)), key=lambda index: -sizes[index]):
         lightest = loads.index(min(loads))
@@ -124,5 +179,11 @@ def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
 
 
 @functools.lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, count: int) -> list[int]:
-    return random.Random(f"order {seed} {epoch}").sample(range(count), count)
+def _order(seed: int, epoch: int, count: int) -> Sequence[int]:
+    """Return what `random.sample(range(count), count)` would, at four bytes a document and not forty."""
+    rng, pool = random.Random(f"order {seed} {epoch}"), array("i", range(count))
+    for last in reversed(range(count)):
+        drawn = rng.randrange(last + 1)
+        pool[drawn], pool[last] = pool[last], pool[drawn]
+    pool.reverse()
+    return pool

@@ -1,5 +1,6 @@
 """Caches the replies to the training prompts by content, and has a writer supply those that are missing."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -60,7 +61,10 @@ class ReplyCache:
                     store.flush_if_due()
 
         # One rank alone asks a server, so that server.concurrency holds for the whole job.
-        own = ranks.share(missing) if isinstance(writer, ReplyWriter) else missing * ranks.is_main()
+        own = missing * ranks.is_main()
+        if isinstance(writer, ReplyWriter):  # The turns of a dialogue go to one rank, which reads their history once.
+            dialogues = [list(run) for _, run in itertools.groupby(missing, lambda p: writer.trunks.get(p, p))]
+            own = list(itertools.chain(*ranks.share(dialogues)))
         written = progress("Writing replies", writer.write(own, flush_if_due), total=len(own), disable=not own)
         with self.store, features or nullcontext(), needing_memory("writing replies", "Lower replies.batch_size."):
             for number, (document, stored) in enumerate(written, 1):

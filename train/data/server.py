@@ -1,5 +1,6 @@
 """Fetches replies from an OpenAI-compatible server, and trusts none before it has checked it."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from distill.data.rows import BadRow
 from distill.engines.client import Client, Refused, Unusable, concurrently
 from distill.sampling import NO_PENALTIES
 from distill.targets import Pretrained
+from train.data.states import StateServers
 
 _HOPELESS = 20  # After this many failures and no reply, the fault is not the prompts'.
 _BYTES, _BYTES_PER_TOKEN = 1 << 20, 1 << 12  # A response may hold each token with its log-probabilities.
@@ -34,9 +36,13 @@ class ServerWriter:
         length: int,
         seed: int,
         max_bad_share: float = 0.5,
+        servers: StateServers | None = None,
     ) -> None:
+        """Set up the requests. With `servers`, they go to all of those, and the states that each leaves are deleted."""
+        self._servers = servers
         self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
-        self.client = Client(str(config.url), config)
+        self._clients = servers.clients if servers else [Client(str(config.url), config)]
+        self.client, self._turns = self._clients[0], itertools.count()
         self.size, self.context = target.config.vocab_size, target.context_length
         limits = map(({"max_tokens": length} | config.extra).get, ("max_completion_tokens", "n_predict", "max_tokens"))
         self.length = next((limit for limit in limits if isinstance(limit, int) and limit > 0), self.context)
@@ -63,7 +69,7 @@ class ServerWriter:
     def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
         failures = list[UserError]()
         self._prompts = total = self._prompts + max(len(prompts), len(self.chats))  # Cached and earlier ones count.
-        for result in concurrently(self._fetch, prompts, self.config.concurrency, after_step):
+        for result in concurrently(self._fetch, prompts, self.config.concurrency * len(self._clients), after_step):
             if isinstance(result, Document):
                 self.has_served = True
                 yield result, None
@@ -83,7 +89,7 @@ class ServerWriter:
 
     def faults(self) -> dict[str, dict[str, int]]:
         """Count, by cause, the requests that were tried again and the prompts that got no reply."""
-        return {"retried": dict(self.client.retried), "left_out": dict(self._left_out)}
+        return {"retried": dict(sum((c.retried for c in self._clients), Counter())), "left_out": dict(self._left_out)}
 
     def is_usable(self, document: Document) -> bool:
         """Return whether a reply has words and fits. One cached by an earlier release may not."""
@@ -108,7 +114,8 @@ class ServerWriter:
         path = "/v1/chat/completions" if chat else "/v1/completions"
         limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)
         try:
-            return self.client.checked(path, body, partial(self._document, prompt, chat), limit)
+            client = self._clients[next(self._turns) % len(self._clients)]
+            return client.checked(path, body, partial(self._document, prompt, chat), limit)
         except (Refused, Unusable) as failure:
             return failure
 
@@ -122,6 +129,8 @@ class ServerWriter:
 
     def _document(self, prompt: Prompt, chat: Chat | None, response: dict[str, Any]) -> Document:
         """Check a response and return its reply, or raise `Unusable`."""
+        if self._servers:
+            self._servers.take(response)
         try:
             usage, choice = response.get("usage") or {}, response["choices"][0]
             if (ending := choice.get("finish_reason")) in ("abort", "error"):

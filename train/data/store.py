@@ -45,6 +45,10 @@ class Store:
     def names(self) -> list[str]:
         return sorted(map(_name, self._known))
 
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self._known)
+
     def sync(self) -> None:
         """Wait for all ranks, and take up the shards that any of them knows, so that all hold the same."""
         self.flush()

@@ -3,9 +3,10 @@
 The block is the anchor followed by mask tokens. It sees itself in both directions, and the target's features before
 the anchor, which enter every layer as keys and values. DSpark also predicts from the anchor's slot, lets each token
 bias the next one's logits (the Markov head), and estimates its own acceptance (the confidence head).
-In drafts from elsewhere, a layer may see only a window of the context, or only the block's earlier slots.
+A layer may see only a window of the context and, in drafts from elsewhere, only the block's earlier slots.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,16 @@ from distill.drafters.layers import heads
 from distill.drafters.proposal import Level, Reader
 from distill.drafters.tapped import TappedDrafter
 from distill.drafters.vocab import vocabulary_maps
-from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention, masked_attention, window_of
+from distill.runtime import (
+    IMPLEMENTATION,
+    CachedStep,
+    Layer,
+    Step,
+    UnrolledAttention,
+    in_blocks,
+    masked_attention,
+    window_of,
+)
 from distill.targets import Pretrained, Target
 
 
@@ -95,7 +105,8 @@ class Block(TappedDrafter):
             (window, causal): UnrolledAttention(batch, slots, 1, self.runtime.attention, window and window - 1, causal)
             for window, causal in dict.fromkeys(kinds)
         }
-        step = _UnrollStep([rules[kind] for kind in kinds], self._context(features, batch.positions[None]))
+        context = in_blocks(lambda x, at: [*itertools.chain(*self._context(x, at[None]))], features, batch.positions)
+        step = _UnrollStep([rules[kind] for kind in kinds], list(zip(context[::2], context[1::2], strict=True)))
         states = self._states(step, tokens, positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
         return Unroll(states, valid, self.confidence(states, batch.tokens[chain]) if self.confidence_head else None)
 

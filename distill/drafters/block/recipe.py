@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from transformers import Qwen3Config
 
-from distill import require
+from distill import require, tally
 from distill.drafters import Corpus, Drafter, Traits
 from distill.drafters.block.config import BlockLayout, BlockTraits
 from distill.drafters.block.model import Block
@@ -23,6 +23,7 @@ class DflashRecipe(TappedRecipe):
     stable_name = "distill.drafters.block_recipes.DflashRecipe"
     family, family_traits = Block, BlockTraits("dflash")
     block_class: ClassVar[type[Block]] = Block  # Of a new draft.
+    takes_dialogues = True
 
     depth: int = 7
     layers: int = 5
@@ -49,19 +50,31 @@ class DflashRecipe(TappedRecipe):
         layout = self.layout(self.feature_layers(target), 0)
         return replace(super().traits(target), family=layout.family, layout=layout)
 
+    def warm_traits(self, saved: Traits) -> Traits:
+        is_causal = all(saved.layout.causal_layers(saved.config))
+        return (
+            super().warm_traits(replace(saved, layout=replace(saved.layout, causal=is_causal)))
+            if self.window
+            else saved
+        )
+
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft: Any = super().warm(source, target, corpus)
         draft.head = target.frozen_head(draft.vocabulary)
         draft.layout = replace(draft.layout, block_size=self.depth + 1 - draft.layout.from_anchor)
+        if self.window and draft.layout.causal is None:  # Or the engines would make the new sliding layers causal.
+            draft.causal = [all(draft.causal)] * len(draft.causal)
+            draft.layout = replace(draft.layout, causal=draft.causal[0])
         return draft
 
     @torch.no_grad()
     def new(self, target: Target, corpus: Corpus) -> Block:
         sizes = {"num_hidden_layers": self.layers, "vocab_size": target.vocab_size}
-        config = Qwen3Config(**decoder_settings(target.config), **sizes)
+        config = self.windowed(Qwen3Config(**decoder_settings(target.config), **sizes))
         mask = _unused_token(target, corpus) if self.mask_token_id is None else self.mask_token_id
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        draft = self.block_class(config, target, self.layout(self.feature_layers(target.source), mask), vocabulary)
+        layout = self.layout(self.feature_layers(target.source), mask)
+        draft = self.block_class(config, target, replace(layout, causal=False) if self.window else layout, vocabulary)
         draft.to(target.runtime.device).calibrate(corpus, new=True)
         copy_layers(target.source, self.init_layer, list(draft.layers))
         if draft.layout.markov_rank:
@@ -89,7 +102,8 @@ class DsparkRecipe(DflashRecipe):
 
 def _unused_token(target: Target, corpus: Corpus) -> int:
     """Choose the mask token, a row of the target's embedding. Prefer a special token that the data never uses."""
-    used = {token for document in corpus.documents for token in document.prompt + document.reply} | target.stop_tokens
+    counts = tally(corpus.documents)
+    used = {*counts.prompts, *counts.replies, *target.stop_tokens}
     special = [token for token in target.source.tokenizer.added_tokens_decoder if token < target.vocab_size]
     candidates = (*sorted(special, reverse=True), *reversed(range(target.vocab_size)))
     return next((token for token in candidates if token not in used), target.vocab_size - 1)

@@ -70,7 +70,11 @@ class Eagle3Traits(Traits):
         }
 
     def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
-        return {"the draft's sliding window": engine != "vllm" and getattr(self.config, "sliding_window", None)}
+        return {"the draft's sliding window": engine == "llama.cpp" and getattr(self.config, "sliding_window", None)}
+
+    def engine_options(self, engine: str, depth: int) -> dict[str, str]:
+        window = engine == "sglang" and getattr(self.config, "sliding_window", None)  # It reads none from the config.
+        return {"num-draft-tokens": str(depth + 1), "draft-window-size": str(window)} if window else {}
 
     def standard_name(self, tensor: str) -> str:
         return tensor.replace("midlayer.", "layers.0.")

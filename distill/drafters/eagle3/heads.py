@@ -17,6 +17,7 @@ from torch import Tensor
 from distill import Document
 from distill.drafters import Corpus
 from distill.drafters.eagle3.model import Eagle3
+from distill.runtime import window_of
 
 _ROWS, _HEAD_ROWS = 16384, 8192  # The most positions of the corpus, and rows of the head, that the fits use.
 _SELF_SCORE, _COPY_SCORE = 9.7, 9.0  # The attention score of two equal tokens.
@@ -53,7 +54,8 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
     if not copies:
         return
 
-    slow = _slow_channels(draft.rope.inv_freq, max(len(document.tokens) for document in documents))
+    longest = max(sum(segment) for document in documents for segment in document.segments)
+    slow = _slow_channels(draft.rope.inv_freq, min(longest, window_of(attention) or longest))
     matched, gain = codes[0, : len(slow)], unit * math.sqrt(_COPY_SCORE / len(slow))
     reader, hidden_size = _carry(draft, taps, _embedded(draft, tokens) @ matched.T, head)
     q[selfs : selfs + copies, slow, 0] += gain * matched
@@ -68,7 +70,7 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
 
 def _sample(draft: Eagle3, corpus: Corpus) -> tuple[list[Document], Tensor, Tensor]:
     """Return the first documents, with their tokens and with their taps at unit size, as `fc.linear` reads them."""
-    rows = accumulate((len(document.tokens) for document in corpus.documents), initial=0)
+    rows = accumulate((document.length for document in corpus.documents), initial=0)
     count = next((index for index, before in enumerate(rows) if before >= _ROWS), len(corpus.documents))
     documents = list(corpus.documents[:count])
     tokens = torch.tensor([token for document in documents for token in document.tokens][:_ROWS])

@@ -18,7 +18,7 @@ from distill.drafters.feedback import FeedbackState
 from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
 from distill.drafters.vocab import vocabulary_maps
-from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, window_of
+from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, in_blocks, window_of
 from distill.targets import Pretrained, Target
 
 
@@ -93,21 +93,33 @@ class Eagle3(TappedDrafter):
         layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
         chain, valid = batch.chain(depth)
         rows, window = batch.anchors - 1, window_of(attention)
-        hidden, tokens, positions = self.fc(self.normed(features)).float(), batch.labels, batch.positions
-        keys, values, states = [], [], []
-        for d in range(depth):
+
+        def project(hidden: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
             x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
+            rope, norm = self.rope(hidden, positions[None]), getattr(attention, "k_norm", None)
+            return [hidden, x, heads(attention.k_proj, x, dim, rope, norm), heads(attention.v_proj, x, dim)]
+
+        def from_taps(taps: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+            return project(self.fc(self.normed(taps)).float(), tokens, positions)
+
+        hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
+        hidden, x, positions, keys, values, states = (
+            hidden[rows],
+            x[rows],
+            batch.positions[rows],
+            [key],
+            [value],
+            list[Tensor](),
+        )
+        for d in range(depth):
+            if d:
+                hidden, x, key, value = project(self.fed_back(states[-1]), batch.labels[chain[:, d - 1]], positions + d)
+                keys, values = [*keys, key], [*values, value]
             rope = self.rope(hidden, positions[None] + d)
-            keys.append(heads(attention.k_proj, x, dim, rope, getattr(attention, "k_norm", None)))
-            values.append(heads(attention.v_proj, x, dim))
-            if d == 0:
-                hidden, x, positions = hidden[rows], x[rows], positions[rows]
-                rope = rope[0][:, rows], rope[1][:, rows]
             attend = UnrolledAttention(batch, 1, d, self.runtime.attention, window and max(0, window - d))
             queries = heads(attention.q_proj, x, dim, rope, getattr(attention, "q_norm", None))
             mixed = attend(Layer(0, None), queries, keys, values)[0].transpose(0, 1).flatten(1)
             states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))
-            hidden, tokens = self.fed_back(states[-1]), batch.labels[chain[:, d]]
         return Unroll(torch.stack(states, 1), valid)
 
     def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackState:

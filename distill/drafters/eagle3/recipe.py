@@ -23,6 +23,7 @@ class Eagle3Recipe(TappedRecipe):
 
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
     family, family_traits = Eagle3, Eagle3Traits("eagle3")
+    takes_dialogues = True
 
     depth: int = 3
     vocab_size: int | None = 32000
@@ -51,10 +52,15 @@ class Eagle3Recipe(TappedRecipe):
         return super().feature_layers(target)
 
     def traits(self, target: Pretrained) -> Traits:
-        return replace(super().traits(target), layout=Eagle3Layout(self.feature_layers(target)))
+        config = self._config(target) if self.window else None
+        return replace(super().traits(target), config=config, layout=Eagle3Layout(self.feature_layers(target)))
+
+    def _config(self, target: Pretrained) -> LlamaConfig:
+        sizes = {"num_hidden_layers": 1, "vocab_size": target.config.vocab_size}
+        return self.windowed(LlamaConfig(**_llama_settings(target.config), **sizes))
 
     def new(self, target: Target, corpus: Corpus) -> Eagle3:
-        config = LlamaConfig(**_llama_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
+        config = self._config(target.source)
         if has_heads := self.copy_heads and self.init_layer is None:
             config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)

@@ -83,7 +83,7 @@ class Lm(Drafter):
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll all depths in one causal pass, since the model's state depends on tokens alone."""
         chain, valid = batch.chain(depth)
-        step, positions = PackedStep(batch.lengths), batch.positions[None]
+        step, positions = PackedStep(batch.lengths, batch.segments), batch.positions[None]
         output = decoder_of(self.model)(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
         return Unroll(output.last_hidden_state[0][chain], valid)
 

@@ -19,6 +19,7 @@ class LmRecipe(Recipe):
 
     stable_name = "distill.drafters.lm.LmRecipe"
     family, family_traits = Lm, LmTraits("lm")
+    takes_dialogues = True
 
     model: str | None = None
     layers: int | None = None

@@ -18,7 +18,7 @@ from distill.drafters.checkpoint import require_fit
 from distill.drafters.feedback import FeedbackState
 from distill.drafters.mtp.config import MtpTraits
 from distill.drafters.mtp.files import MARK, HeadFiles
-from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention
+from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention, in_blocks
 from distill.targets import FINAL, Pretrained, Target
 
 
@@ -49,15 +49,22 @@ class Mtp(Drafter):
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll as engines decode: each depth sees the keys of depth 0 before its anchor, and those of its chain."""
-        (chain, valid), rows, step = batch.chain(depth), batch.anchors - 1, _UnrolledStep()
-        with suppress(_HasContext):
-            self.advance(step, batch.labels[None], features[None], batch.positions[None])
+        (chain, valid), rows = batch.chain(depth), batch.anchors - 1
+        keys, values = in_blocks(self._context, batch.labels, features, batch.positions)
+        step = _UnrolledStep([keys], [values])
         hidden, tokens, states = features[rows], batch.labels[rows], []
         for d in range(depth):
             step.attention, step.depth = UnrolledAttention(batch, 1, d, self.runtime.attention), d
             states.append(self.advance(step, tokens[None], hidden[None], batch.positions[None, rows] + d)[0])
             hidden, tokens = states[-1], batch.labels[chain[:, d]]
         return Unroll(torch.stack(states, 1), valid)
+
+    def _context(self, tokens: Tensor, states: Tensor, positions: Tensor) -> list[Tensor]:
+        """Return the keys and values of depth 0 for all rows."""
+        step = _UnrolledStep()
+        with suppress(_HasContext):
+            self.advance(step, tokens[None], states[None], positions[None])
+        return [*step.keys, *step.values]
 
     def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackState:
         return FeedbackState(self, tokens, features)

@@ -19,6 +19,7 @@ class MtpRecipe(Recipe):
 
     stable_name = "distill.drafters.mtp.MtpRecipe"
     family, family_traits = Mtp, MtpTraits("mtp")
+    takes_dialogues = True
 
     depth: int = 3
 

@@ -54,7 +54,7 @@ class Dflash2Recipe(DflashRecipe):
         return self._extended(super().layout(taps, mask))
 
     def warm_traits(self, saved: Traits) -> Traits:
-        if saved.family != "dflash":
+        if (saved := super().warm_traits(saved)).family != "dflash":
             return saved
         return Dflash2Traits("dflash2", saved.reduced, saved.config, self._extended(saved.layout))
 

@@ -1,0 +1,171 @@
+"""Proves the whole job on a GPU with no download, in at most `--minutes`.
+
+It trains a small target, runs the job on it in bf16 for each family, and times a training step at the width of an 8B
+target on each path. Each part is a process of its own, so one that fails or overruns costs only its row. `--tiny 1`
+checks the logic on a CPU.
+"""
+
+import argparse
+import functools
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import draftsmith
+from bench.common import Limits, interleave, run_benchmark, show, trainer_on
+from bench.gpu import QWEN3_8B
+from bench.small_target import sources, write_prompts, write_target
+from bench.synthetic import random_document, random_target
+from conf.schema import Config
+from distill import Document, first_line
+from distill.drafters import Corpus, shipped_families
+from distill.runtime import Runtime
+from distill.targets import Features
+from eval.report.tables import ratio
+
+PATHS = {"sdpa": ("sdpa", False), "flex": ("flex", False), "flex, compiled": ("flex", True)}
+TIMED = {"eagle3": {"depth": 7, "deep_share": 0.0, "copy_heads": False}, "dflash": {}}
+
+
+class Scale(NamedTuple):
+    device: str
+    characters: int
+    target: dict[str, int]
+    seconds: float  # Of the target's training.
+    batch: tuple[int, int]
+    prompts: int
+    job: str
+    wide: dict[str, int]  # The sizes of the target for the training rates.
+    tokens: int  # Of each of its documents.
+
+
+_SMALL = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 4}
+_TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+_JOB = "runtime.precision=bf16 train.minutes=0.2 train.batch_size=32 train.micro_batch_tokens=8192 train.chunk=4096"
+_JOB += " eval.limit=8 eval.max_new_tokens=96 eval.depths=[5] select.limit=2"
+_TINY_JOB = "train.max_steps=3 eval.limit=2 eval.max_new_tokens=8 eval.depths=[2] select.limit=1"
+FULL = Scale(
+    "cuda",
+    20_000_000,
+    _SMALL | {"num_hidden_layers": 16, "vocab_size": 8192},
+    30,
+    (64, 256),
+    3000,
+    _JOB,
+    QWEN3_8B,
+    1024,
+)
+TINY = Scale(
+    "cpu",
+    100_000,
+    _TINY | {"num_hidden_layers": 4, "vocab_size": 320},
+    1,
+    (4, 32),
+    20,
+    _TINY_JOB,
+    _TINY | {"vocab_size": 320},
+    32,
+)
+
+
+def train_target(folder: Path, scale: Scale) -> list[object]:
+    """Train the target, and write prompts. The test prompts come from files that neither model trains on."""
+    texts, target = sources(scale.characters), folder / "target"
+    held, runtime = max(2, len(texts) // 20), Runtime.choose(scale.device)
+    loss = write_target(target, texts[held:], runtime, scale.seconds, scale.batch, **scale.target)
+    write_prompts(folder / "train.jsonl", texts[held:], target, scale.prompts)
+    write_prompts(folder / "test.jsonl", texts[:held], target, 16)
+    return [runtime.describe()["device"], loss]
+
+
+def run_family(folder: Path, scale: Scale, family: str) -> list[object]:
+    places = {"target.model": "target", "data.path": "train.jsonl", "eval.path": "test.jsonl", "cache.dir": "cache"}
+    settings = [f"{key}={folder / name}" for key, name in (places | {"run.dir": family}).items()]
+    settings += [f"drafter={family}", f"runtime.device={scale.device}", "select.evaluations=1", "wandb.mode=disabled"]
+    settings += ["drafter.layers=2"] * shipped_families()[family][1].parallel
+    report = draftsmith.distill(*settings, *scale.job.split())
+    gap = max((each["logit_gap"] for each in report["losslessness"]["differences"]), default=0.0)
+    same, free = f"{report['identical_outputs']} of {report['prompts']}", ratio(report["lookup"]["speedup"])
+    return [report["accept_length"], ratio(report["speedup"]), free, same, gap, f"{report['loops']['share']:.0%}"]
+
+
+def training_rates(config: Config, scale: Scale, path: str) -> list[object]:
+    """Return tokens a second and the share of the measured matmul rate, for each timed family. Features are at hand."""
+    runtime, (attention, compiles), cells = Runtime.choose(scale.device), PATHS[path], list[object]()
+    with tempfile.TemporaryDirectory() as folder:
+        target = random_target(Path(folder), runtime, num_hidden_layers=8, **scale.wide)
+        documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
+        train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)
+        for family, settings in TIMED.items():
+            recipe = shipped_families()[family][0](**settings)
+            taps = len(recipe.feature_layers(target.source))
+            rows = torch.randn(
+                len(documents) * scale.tokens, taps + 1, target.config.hidden_size, device=runtime.device
+            )
+            corpus = Corpus(documents, functools.partial(_features, rows.to(runtime.dtype)))
+            target.runtime = runtime  # The counter cannot see into FlexAttention or compiled code.
+            trainer = trainer_on(target, replace(config, drafter=recipe, train=train), corpus)
+            with FlopCounterMode(display=False) as counter:
+                trainer.accumulate(0)
+            del trainer
+            target.runtime = replace(runtime, attention=attention)
+            trainer = trainer_on(
+                target, replace(config, drafter=recipe, train=replace(train, compile=compiles)), corpus
+            )
+            limits = Limits(runtime)
+            seconds = interleave({**limits.products, "step": functools.partial(trainer.step, 0)}, 3, runtime.clock)
+            products = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+            share = products / seconds["step"] / limits.matmul_rate(seconds)
+            peak = torch.cuda.max_memory_allocated() / 1e9 if scale.device == "cuda" else ""
+            cells += [round(len(documents) * scale.tokens / seconds["step"]), f"{share:.0%}", peak]
+            del trainer, limits
+    return cells
+
+
+def _features(rows: torch.Tensor, documents: list[Document]) -> Features:
+    own = rows[: sum(document.length for document in documents)]
+    return Features(own[:, :-1].flatten(1), own[:, -1])
+
+
+def within(seconds: float, work: Callable[..., list[object]], *arguments: Any) -> list[object]:
+    """Return the cells of a row from a new process, or one cell that says why there are none."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["train.distill", "eval.report.plots"])
+    with context.Pool(1) as pool:
+        try:
+            return pool.apply_async(work, arguments).get(max(0, seconds))
+        except multiprocessing.TimeoutError:
+            return ["failed: out of time"]
+        except Exception as error:  # The other parts still run.
+            return [f"failed: {first_line(error)}"]
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    scale, deadline = TINY if options.tiny else FULL, time.monotonic() + 60 * options.minutes - 20
+    families = [name for name, (_, traits) in shipped_families().items() if not traits.native]
+    paths = list(PATHS)[: 1 if options.tiny else None]  # FlexAttention has no backward pass on a CPU.
+    with tempfile.TemporaryDirectory() as name:
+        parts = [(train_target, Path(name), scale), *((run_family, Path(name), scale, family) for family in families)]
+        parts += [(training_rates, config, scale, path) for path in paths]
+        rows = []
+        for index, part in enumerate(parts):  # A part may take twice its even share of the time that is left.
+            left = deadline - time.monotonic()
+            rows.append(within(min(left, 2 * left / (len(parts) - index)), *part))
+    show("The target", ["Device", "Loss"], rows[:1])
+    columns = ["Family", "Accept length", "Speedup", "Lookup's", "Equal outputs", "Largest logit gap", "Loops"]
+    show("The whole job", columns, [[family, *row] for family, row in zip(families, rows[1:], strict=False)])
+    columns = ["Path", *(f"{name}, {what}" for name in TIMED for what in ("tokens/s", "of the matmul rate", "peak GB"))]
+    show("A training step", columns, [[path, *row] for path, row in zip(paths, rows[-len(paths) :], strict=True)])
+    if any(str(row[0]).startswith("failed") for row in rows):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, minutes=9.0, tiny=0)

@@ -1,0 +1,78 @@
+"""Restarts a job of several ranks on a stored corpus of two sizes, and measures it up to its first step. Linux only."""
+
+import argparse
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from bench.common import run_benchmark, show
+from conf.schema import Config
+from distill import Document
+from distill.data.spool import Lazy
+from distill.drafters import Corpus
+from draftsmith.configs import compose_config
+from train.job import Job
+from train.state.corpus import CORPUS, keep_corpus
+
+
+class Repeated(Lazy[Document]):
+    """Makes up a corpus of any size from a few random documents."""
+
+    def __init__(self, count: int, tokens: int, vocabulary: int) -> None:
+        rows = torch.randint(vocabulary, (1000, 2, tokens // 2)).tolist()
+        self._count, self._documents = count, [Document(tuple(prompt), tuple(reply)) for prompt, reply in rows]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def _get(self, index: int) -> Document:
+        return self._documents[index % len(self._documents)]
+
+
+def first_step(overrides: list[str], folder: Path, count: int) -> tuple[float, float]:
+    """Start the ranks. Return the seconds to the first logged step, and the most memory that one then has to itself."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    shared = os.environ | meeting | {"WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    command, began = [sys.executable, "-m", "train.distill", *overrides], time.perf_counter()
+    ranks = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
+    try:
+        while not (folder / "metrics.jsonl").exists():
+            if any(rank.poll() is not None for rank in ranks):
+                raise SystemExit("A rank has stopped before the first step.")
+            time.sleep(0.1)
+        states = (Path(f"/proc/{rank.pid}/status").read_text() for rank in ranks)
+        return time.perf_counter() - began, max(int(re.findall(r"RssAnon:\s+(\d+)", s)[0]) for s in states) * 1024 / 1e6
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    rows = []
+    for count in map(int, options.documents.split()):
+        with tempfile.TemporaryDirectory() as folder:
+            overrides = [*config.overrides, f"run.dir={folder}", "wandb.mode=disabled", "features.mode=online"]
+            with Job(compose_config(overrides, {})) as job:
+                job.open_folder(job.read_data())
+                job.load_target()
+                documents = Repeated(count, options.tokens, job.target.vocab_size)
+                keep_corpus(job.folder, Corpus(documents, job.corpus_builder().features, "made up"))
+            seconds, memory = first_step(overrides, Path(folder), options.ranks)
+            rows.append([count, round(Path(folder, CORPUS).stat().st_size / 1e6), seconds, round(memory)])
+    columns = ["Documents", "Corpus, MB", "Seconds to the first step", "A rank's own memory, MB"]
+    show(f"{options.ranks} ranks, documents of {options.tokens} tokens", columns, rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, documents="100000 1000000", tokens=256, ranks=2)

@@ -1,0 +1,69 @@
+"""Trains a draft on short chats with and without a window, and replays each on chats that are many times as long.
+
+A chat is a run of questions, with the data's own answers as history. The target writes each turn's reply.
+"""
+
+import argparse
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from bench.common import run_benchmark, show
+from conf.schema import Config
+from distill import Batch, Document
+from distill.data import Chat, Conversation, Renderer
+from distill.drafters import Corpus, Drafter
+from distill.progress import progress
+from train.inputs import TrainingInputs
+from train.predict import Replay, expected_rounds, pooled
+
+
+def chats(pairs: Sequence[Conversation], renderer: Renderer, tokens: int) -> Iterator[Conversation]:
+    """Join questions and their answers into chats, each as long as fits into prompts of so many tokens."""
+    messages: list[dict[str, str]] = []
+    for pair in (each.content.messages for each in pairs if isinstance(each.content, Chat)):
+        if messages and len(renderer.prompt(Chat([*messages, *pair]), len(messages) + 1)) > tokens:
+            yield Conversation(renderer.prompt(Chat(messages), len(messages) - 1), Chat(messages))
+            messages = []
+        messages = [*messages, *pair]
+
+
+def by_context(draft: Drafter, corpus: Corpus, replay: Replay, depth: int) -> dict[int, list[tuple[int, float]]]:
+    """Return each reply's tokens and rounds, by the power of two below which its context lies."""
+    found = defaultdict(list)
+    for document in corpus.documents:
+        chances = iter(replay.chances(draft, document, corpus.features([document]), depth).tolist())
+        positions = Batch.pack([document], draft.runtime.device).positions
+        for span in document.spans:
+            rounds = expected_rounds(list(itertools.islice(chances, len(span))))
+            found[max(512, 1 << int(positions[span.stop - 1]).bit_length())].append((len(span), rounds))
+    return found
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    inputs, room = TrainingInputs(config), config.reply_tokens
+    renderer = replace(inputs.renderer, max_tokens=inputs.source.context_length)
+
+    def corpus(section: str, tokens: int, count: int) -> Corpus:
+        pairs = inputs.read_section(section).conversations
+        fitting = (chat for chat in chats(pairs, renderer, tokens - room) if len(chat.prompt) <= tokens - room)
+        return inputs.corpus(list(itertools.islice(fitting, count)))
+
+    short, long = corpus("data", options.trained, options.chats), corpus("eval", options.tested, options.tests)
+    replay, results = Replay(inputs.target, config.sampling), {}
+    for window in (int(each) or None for each in options.windows.split()):
+        config.drafter = replace(config.drafter, window=window)
+        trainer = inputs.trainer(short)
+        for step in progress(f"Window {window}", range(trainer.steps)):
+            trainer.step(step)
+        results[window] = by_context(trainer.drafter, long, replay, max(config.eval.depths))
+    contexts = sorted(next(iter(results.values())).items())
+    rows = [[f"under {end}", len(own), *(pooled(each[end]) for each in results.values())] for end, own in contexts]
+    turns: list[Document] = [turn for document in short.documents for turn in document.turns()]
+    title = f"Trained on {len(turns)} replies, in documents of up to {max(turn.length for turn in turns)} tokens"
+    show(title, ["Context", "Replies", *(f"Window {window}" if window else "No window" for window in results)], rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, trained=512, tested=4096, chats=200, tests=4, windows="0 512 256")

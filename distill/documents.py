@@ -1,0 +1,176 @@
+"""Defines what a draft learns from: a prompt with its reply, or all turns of a dialogue with their history once."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from distill.files import digest
+
+# Token ids. In a prompt with images, a negative mark replaces the first image token. It holds that token's id and a key
+# to the images, so every cache and comparison that goes by ids tells such prompts apart.
+Prompt = tuple[int, ...]
+_ID_BITS = 32
+
+
+def marked(token: int, key: int) -> int:
+    return ~(key << _ID_BITS | token)
+
+
+def image_key(ids: Sequence[int]) -> int | None:
+    """Return the key to the images of a prompt, or None if it has none."""
+    return ~mark >> _ID_BITS if (mark := min(ids, default=0)) < 0 else None
+
+
+def unmarked(ids: Sequence[int]) -> list[int]:
+    """Return the ids that a model or a tokenizer reads."""
+    return list(ids) if image_key(ids) is None else [token if token >= 0 else ~token % (1 << _ID_BITS) for token in ids]
+
+
+def shared_length(*sequences: Sequence[object]) -> int:
+    """Count the leading items that all the sequences have in common."""
+    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
+
+
+@dataclass(frozen=True)
+class Document:
+    """Holds one prompt and its reply, as token ids."""
+
+    prompt: tuple[int, ...]
+    reply: tuple[int, ...]
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        """Return the tokens that the target read: the prompt, and all of the reply but its last token."""
+        return tuple(unmarked(self.prompt)) + self.reply[:-1]
+
+    @property
+    def marked_tokens(self) -> tuple[int, ...]:
+        """Return `tokens` with the prompt's mark, by which the target finds its images."""
+        return self.prompt + self.reply[:-1]
+
+    @property
+    def anchors(self) -> Sequence[int]:
+        """Return the positions that a round can start from: each reply token that has a successor."""
+        return self.spans[0]
+
+    @property
+    def key(self) -> str:
+        return digest([self.prompt, self.reply])
+
+    @property
+    def labels(self) -> Sequence[int]:
+        """Return the token that follows each of `tokens`."""
+        return unmarked(self.prompt + self.reply)[1:]
+
+    @property
+    def length(self) -> int:
+        return sum(rows for _, rows in self.segments)
+
+    @property
+    def segments(self) -> list[tuple[int, int]]:
+        """Return the runs of `tokens`, each as its first position and its length. All but the first are branches."""
+        return [(0, len(self.prompt) + max(0, len(self.reply) - 1))]
+
+    @property
+    def spans(self) -> list[range]:
+        """Return the anchors of each reply, as ascending places in `tokens`."""
+        return [range(len(self.prompt), len(self.prompt) + len(self.reply) - 1)]
+
+    def turns(self) -> Iterator["Document"]:
+        yield self
+
+    def whole(self) -> "Document":
+        """Return the document itself. A corpus on disk also gives outlines, which have only the sizes until then."""
+        return self
+
+
+class EarlierTurn(NamedTuple):
+    """Holds a turn's prompt and reply as the first `shared` tokens of a dialogue's trunk, followed by `tail`."""
+
+    shared: int
+    tail: tuple[int, ...]
+    prompt_length: int
+
+
+@dataclass(frozen=True)
+class Dialogue(Document):
+    """Holds several turns. The longest is the trunk, and what another does not share with it is a branch.
+
+    `tokens` are the trunk's, and then each branch's. A branch sees the trunk up to its fork, and itself.
+    """
+
+    earlier: tuple[EarlierTurn, ...] = ()  # Those without a tail come first, in their order in the trunk.
+
+    @classmethod
+    def of(cls, turns: Sequence[Document]) -> Document:
+        *others, last = sorted(turns, key=lambda turn: len(turn.prompt))
+        trunk, inside, branches, free = last.prompt + last.reply, [], [], 0
+        for turn in others:
+            text, start = turn.prompt + turn.reply, len(turn.prompt)
+            if free <= start and len(text) <= len(last.prompt) and trunk[: len(text)] == text:
+                inside.append(EarlierTurn(free := len(text), (), start))
+            else:  # A draft pairs each row with the token after it, so the last shared row is repeated too.
+                fork = max(0, shared_length(turn.prompt, trunk) - 1)
+                branches.append(EarlierTurn(fork, text[fork:], start))
+        return cls(last.prompt, last.reply, (*inside, *branches)) if others else last
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return (*self.prompt, *self.reply[:-1], *(token for turn in self.earlier for token in turn.tail[:-1]))
+
+    @property
+    def labels(self) -> Sequence[int]:
+        return [*(self.prompt + self.reply)[1:], *(token for turn in self.earlier for token in turn.tail[1:])]
+
+    @property
+    def segments(self) -> list[tuple[int, int]]:
+        return [*super().segments, *((turn.shared, len(turn.tail) - 1) for turn in self.earlier if turn.tail)]
+
+    @property
+    def spans(self) -> list[range]:
+        spans = [*(range(t.prompt_length, t.shared - 1) for t in self.earlier if not t.tail), *super().spans]
+        for turn in (turn for turn in self.earlier if turn.tail):
+            row = spans[-1].stop
+            spans.append(range(row + turn.prompt_length - turn.shared, row + len(turn.tail) - 1))
+        return spans
+
+    @property
+    def anchors(self) -> Sequence[int]:
+        return list(itertools.chain(*self.spans))
+
+    @property
+    def key(self) -> str:
+        return digest([self.prompt, self.reply, self.earlier])
+
+    def turns(self) -> Iterator[Document]:
+        trunk = self.prompt + self.reply
+        for turn in self.earlier:
+            text = trunk[: turn.shared] + turn.tail
+            yield Document(text[: turn.prompt_length], text[turn.prompt_length :])
+        yield Document(self.prompt, self.reply)
+
+
+class Tally(NamedTuple):
+    """Holds what is known of a corpus as a whole, so that a stored one need not be read for it."""
+
+    prompts: Counter[int]  # How often each token occurs in them.
+    replies: Counter[int]
+    tokens: int
+    longest: int  # The tokens of the longest turn.
+
+
+def tally(documents: Sequence[Document]) -> Tally:
+    if known := getattr(documents, "tally", None):
+        return known
+    prompts, replies, tokens, longest = Counter[int](), Counter[int](), 0, 0
+    for document in documents:
+        prompts.update(unmarked(document.prompt))
+        replies.update(document.reply)
+        for turn in getattr(document, "earlier", ()):
+            start = turn.prompt_length - turn.shared
+            prompts.update(turn.tail[: max(0, start)])
+            replies.update(turn.tail[start:] if turn.tail else document.prompt[turn.prompt_length : turn.shared])
+        tokens, longest = tokens + document.length, max(longest, *map(sum, document.segments))
+    return Tally(prompts, replies, tokens, longest)

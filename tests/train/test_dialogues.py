@@ -1,0 +1,209 @@
+"""Turns that share a history are read once, and teach exactly what they would as a document each."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
+from torch.testing import assert_close
+from transformers import PreTrainedTokenizerFast
+
+from distill import Batch, Dialogue, Document, Sampling, tally
+from distill.data.pieces import PieceTokenizer
+from distill.drafters import Corpus
+from distill.drafters.block import DflashRecipe
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.mtp import MtpRecipe
+from distill.runtime import Layer, UnrolledAttention
+from distill.targets import ReplyWriter, Target
+from tests import architectures, chats, jobs, tiny
+from train.data.features import FeatureSource
+from train.state.corpus import CORPUS, KeptDocuments, keep_corpus
+
+KEEPS = tiny.TEMPLATE.replace("{{ m.c", "{% if m.role == 'assistant' %}w3 {% endif %}{{ m.c")
+
+
+def turns_of(seed, count=5):
+    """Some replies stay in the history, some are rewritten there, and one turn has another opening."""
+    rng, history, turns = random.Random(seed), [1], []
+    for number in range(count):
+        history += rng.choices(range(3, 64), k=rng.randint(1, 6))
+        turns.append(Document(tuple(history), tuple(rng.choices(range(3, 64), k=rng.randint(2, 9)))))
+        history += turns[-1].reply if number % 2 else turns[-1].reply[1:]
+    return [Document((9, 8), (7, 6, 5)), *turns]
+
+
+def gradients(target, recipe, documents, drafter=None, **settings):
+    corpus = Corpus(documents, FeatureSource(target, recipe.feature_layers(target.source)))
+    trainer = tiny.trainer(target, recipe, tiny.corpus(target, recipe), batch_size=len(documents), **settings)
+    trainer.feed.corpus, trainer.loss.on_policy = corpus, settings.get("on_policy", 0)
+    loss, counts = trainer.accumulate(0)
+    return loss, counts, [p.grad for p in trainer.drafter.parameters() if p.grad is not None]
+
+
+def assert_same(ours, theirs):
+    scale = max(float(gradient.abs().max()) for gradient in theirs[2])
+    assert_close(ours[0], theirs[0], rtol=2e-4, atol=0)
+    assert_close(ours[1][0], theirs[1][0])
+    assert_close(ours[2], theirs[2], rtol=0, atol=3e-3 * scale)
+
+
+def test_a_dialogue_gives_the_loss_and_gradients_of_its_turns(target, recipe):
+    turns = [turns_of(seed) for seed in (1, 2)]
+    single, settings = Document((1, 5), (6, 7, 8)), {"chunk": 16, "on_policy": 0.5}
+    dialogues = [Dialogue.of(turns[0]), single, Dialogue.of(turns[1])]
+    assert_same(
+        gradients(target, recipe, dialogues, **settings),
+        gradients(target, recipe, [*turns[0], single, *turns[1]], **settings),
+    )
+
+
+def test_so_it_does_on_a_hybrid_with_its_head(tmp_path):
+    target, turns = tiny.load_target(architectures.save(tmp_path, "qwen3_5_text")), turns_of(3)
+    assert_same(gradients(target, MtpRecipe(), [Dialogue.of(turns)]), gradients(target, MtpRecipe(), turns))
+
+
+@pytest.mark.parametrize("recipe", [Eagle3Recipe(), Eagle3Recipe(window=7), DflashRecipe(layers=2, depth=3, window=9)])
+def test_a_long_document_in_parts_and_blocks_teaches_the_same(target, recipe, monkeypatch):
+    documents = [Dialogue.of(turns_of(4, 12))]
+    whole = gradients(target, recipe, documents)
+    for name, value in {"_LONG": 8, "_ROWS": 32, "_QUERIES": 8}.items():
+        monkeypatch.setattr(f"distill.runtime.unrolled.{name}", value)
+    passes, compute = [], FeatureSource._online
+    monkeypatch.setattr(FeatureSource, "_online", lambda source, own: passes.append(own) or compute(source, own))
+    assert_same(gradients(target, recipe, documents, micro_batch_tokens=20, micro_batch_anchors=11), whole)
+    assert passes.count(documents) == 1
+
+
+def test_what_a_step_keeps_for_its_backward_pass_is_linear_in_the_length(target):
+    def kept(length):
+        draft, sizes = tiny.trainer(target, Eagle3Recipe(depth=2)).drafter, {}
+        batch = Batch.pack([Document((1, 5), (7,) * length)], torch.device("cpu"))
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda x: sizes.update({x.data_ptr(): x.nbytes}) or x, lambda x: x
+        ):
+            states = draft.unroll(batch, torch.randn(len(batch.tokens), 96), 2).states
+        assert states.requires_grad
+        return sum(sizes.values())
+
+    assert kept(7500) < 3.1 * kept(2500)
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_flex_attention_sees_the_same_branches(window):
+    batch = Batch.pack([Dialogue.of(turns_of(seed)) for seed in (1, 2)], torch.device("cpu"))
+    queries, *extras = torch.randn(3, 1, 2, 2 * len(batch.anchors), 16)
+    keys, values = ([torch.randn(1, 2, len(batch.tokens), 16), extra] for extra in extras)
+    sdpa, flex = (
+        UnrolledAttention(batch, 2, 1, kernel, window)(Layer(0, None), queries, keys, values)
+        for kernel in ("sdpa", "flex")
+    )
+    assert_close(sdpa, flex, atol=1e-5, rtol=0)
+
+
+@given(
+    st.lists(
+        st.tuples(*[st.lists(st.integers(3, 4), min_size=n, max_size=7).map(tuple) for n in (1, 2)]),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_any_turns_come_back_from_their_dialogue_and_from_the_stored_corpus(tmp_path_factory, pairs):
+    turns, folder = [Document(*pair) for pair in pairs], tmp_path_factory.mktemp("corpus")
+    dialogue = Dialogue.of(turns)
+    assert sorted(map(str, dialogue.turns())) == sorted(map(str, turns))
+    batch = Batch.pack([dialogue], torch.device("cpu"))
+    assert batch.anchors.diff().gt(0).all()
+    taught = sorted(zip(*(x[batch.anchors].tolist() for x in (batch.positions, batch.labels)), strict=True))
+    assert taught == sorted((a, turn.labels[a]) for turn in turns for a in turn.anchors)
+    keep_corpus(folder, Corpus([turns[0], dialogue], None))
+    kept = KeptDocuments(folder / CORPUS)
+    assert list(kept) == [turns[0], dialogue]
+    assert (kept.outline(1).spans, kept.outline(1).whole()) == (dialogue.spans, dialogue)
+    assert kept.tally.replies == tally([turns[0], *turns]).replies
+
+
+@given(
+    st.lists(st.sampled_from(["a", "b ", " ", "\n", "<s>", "<s>x", "<l>", "<r>", "<n>", "<"]), max_size=12).map("".join)
+)
+def test_tokenising_in_pieces_gives_the_same_ids(text):
+    words = ["?", "▁", "a", "b", "x", "<", "\n", "▁a", "▁b"]
+    backend = Tokenizer(models.BPE({word: n for n, word in enumerate(words)}, [("▁", "a"), ("▁", "b")], unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.add_special_tokens(["<s>", "<s>x", AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True)])
+    backend.add_tokens(["<n>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    assert list(PieceTokenizer(tokenizer)(text)) == tokenizer.encode(text, add_special_tokens=False)
+
+
+def rows_of(form, turns):
+    said = [[f"w{10 + n} w{10 + k % 50}" if k % 2 == 0 else "w5 w6 w7" for k in range(2 * turns)] for n in range(5)]
+    if form == "questions":
+        return [{"turns": own[::2]} for own in said]
+    return [chats.said(*own[:end]) for end in (range(2, 2 * turns + 1, 2) if form == "log" else [None]) for own in said]
+
+
+@pytest.mark.parametrize(
+    ("form", "source", "template"),
+    [
+        ("log", "logged", KEEPS),
+        ("chat", "logged", tiny.TEMPLATE),
+        ("log", "target", KEEPS),
+        ("questions", "target", KEEPS),
+    ],
+    ids=["log", "rewritten-history", "own-replies", "waiting-turns"],
+)
+def test_more_turns_cost_in_proportion_and_give_the_same_corpus(
+    command, small_job, tmp_path, monkeypatch, form, source, template
+):
+    (tmp_path / "own.jinja").write_text(template)
+    read, forward = [], Target.forward
+    monkeypatch.setattr(Target, "forward", lambda t, c, x, *a, **k: read.append(x.numel()) or forward(t, c, x, *a, **k))
+    monkeypatch.setattr("train.stages.log_round_costs", lambda *_: None)
+    monkeypatch.setattr("train.inputs.TrainingInputs.trainer", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+
+    def prepared(name, turns, *more):
+        read.clear()
+        data = (
+            f"data.path={tiny.write_rows(f'{name}.jsonl', rows_of(form, turns))}",
+            "data.limit=null",
+            "data.template=own.jinja",
+        )
+        own = f"replies.source={source}", "replies.max_new_tokens=5", f"cache.dir={name}-cache", f"run.dir={name}"
+        with pytest.raises(SystemExit):
+            command("distill", *small_job, *data, *own, *more)
+        cached = sum(path.stat().st_size for path in tmp_path.glob(f"{name}-cache/**/*.safetensors"))
+        return KeptDocuments(tmp_path / name / CORPUS), sum(read), cached
+
+    few, many, apart = prepared("few", 4), prepared("many", 40), prepared("apart", 40, "train.share_prefixes=false")
+    assert len(many[0]) == 3
+    assert {turn for dialogue in many[0] for turn in dialogue.turns()} == set(apart[0])
+    assert all(
+        ours < 13 * before and 5 * ours < theirs
+        for before, ours, theirs in list(zip(few, many, apart, strict=True))[1:]
+    )
+
+
+def test_a_job_on_dialogues_resumes_to_the_same_weights(command, small_job):
+    job = "distill", *small_job, f"data.path={tiny.write_rows('log.jsonl', rows_of('log', 3))}", "train.max_anchors=3"
+    command(*job, "run.dir=whole")
+    jobs.interrupt(command, 4, *job, "run.dir=parts")
+    command(*job, "run.dir=parts")
+    assert jobs.result("parts") == jobs.result("whole")
+
+
+@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(1.0)], ids=["greedy", "sampled"])
+def test_staged_writing_takes_more_rows_at_first_and_gives_the_same_replies(model, monkeypatch, sampling):
+    target, rows = tiny.load_target(model, stops=True), []
+    monkeypatch.setattr("distill.targets.generation._FIRST_STAGE", 12)
+    monkeypatch.setattr(target, "rows_that_fit", lambda capacity: 120 // capacity)
+    writer, prompts, forward = ReplyWriter(target, sampling, 48, taps=(1,)), tiny.prompts(20), target.forward
+    plain = dict(writer.write(prompts))
+    monkeypatch.setattr(target, "forward", lambda cache, x, *rest: rows.append(len(x)) or forward(cache, x, *rest))
+    staged = dict(replace(writer, staged=True).write(prompts))
+    assert_close(list(map(staged.pop, plain)), list(plain.values()), atol=0.05, rtol=0.02)
+    assert not staged
+    assert max(rows) == 10

@@ -1,0 +1,91 @@
+"""Provides a target whose layers are in a server. Only its embedding, its last norm and its head are loaded here."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from conf.schema import Config
+from distill import Document, UserError, require
+from distill.runtime import Runtime
+from distill.runtime.fused import use_fast_kernels
+from distill.targets import FINAL, Features, Pretrained, Target
+from distill.targets.ends import load_ends
+from distill.targets.general import ModelCaches
+from train.data.states import StateServers, texts_of
+
+_PROBES, _CANDIDATES = 3, 3
+
+
+def server_command(source: Pretrained, layers: Sequence[int]) -> str:
+    """Return the command of a vLLM that hands over the states that enter these layers."""
+    ids = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}}
+    method = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": ids}
+    connector: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": "/dev/shm/draftsmith"}
+    flags = "--no-enable-prefix-caching", "--no-enable-chunked-prefill"
+    settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
+    return shlex.join(["vllm", "serve", source.name, *flags, *settings])
+
+
+def served_layers(source: Pretrained, taps: Sequence[int]) -> list[int]:
+    """Return the layers that a server has to hand over. The last is what leaves the model's last layer."""
+    return [*sorted({*taps} - {FINAL}), source.config.num_hidden_layers]
+
+
+class _NoCaches(ModelCaches):
+    def lend(self, owner: Any) -> Any:
+        return None
+
+
+class ServedTarget(Target):
+    """Gives features and logits like any target, but cannot decode."""
+
+    has_layers = False
+
+    def __init__(self, source: Pretrained, runtime: Runtime, config: Config, taps: Sequence[int]) -> None:
+        self.source, self.config, self.runtime, self.stop_tokens = source, source.config, runtime, source.stop_tokens
+        self.embedding, self._norm, head = load_ends(source, runtime.dtype, runtime.device)
+        self.head_weight, self.head_bias, self.vocab_size = head.weight, head.bias, len(head.weight)
+        self._head, self._mesh, self.caches = use_fast_kernels(head, runtime.kernels), None, _NoCaches(None)
+        self.layers = served_layers(source, taps)
+        start = f"Start it as: {server_command(source, self.layers)}"
+        urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
+        shape = len(self.layers), self.config.hidden_size
+        self.servers = StateServers(urls, config.server, config.features.dir, shape, start)
+        for turn in range(_PROBES * len(urls)):
+            rows, token = self.servers.fetch(tuple((3 + turn + 7 * place) % self.vocab_size for place in range(8)))
+            best = self.logits(self._features(rows, ()).final[-1:])[0].topk(_CANDIDATES).indices.tolist()
+            fault = (
+                f"The states of {urls[turn % len(urls)]} do not lead to its own next token through {source.name}'s head"
+            )
+            require(token in (None, *best), f"{fault}, so it has another model or another last layer. {start}")
+
+    def for_training(self) -> Self:
+        return self
+
+    def new_cache(self, rows: int = 1, capacity: int = 256) -> Any:
+        return None
+
+    def forward(self, *arguments: Any, **options: Any) -> Features:
+        raise UserError("This needs the target's layers, which features.mode=server leaves in the server.")
+
+    def features_of(self, cache: Any, document: Document, taps: tuple[int, ...]) -> Features:
+        return self._features(torch.cat([self.servers.states(text).rows[at:] for text, at in texts_of(document)]), taps)
+
+    def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
+        return self._features(torch.cat([self.servers.states(tuple(each)).rows for each in sequences]), taps)
+
+    @torch.no_grad()
+    def _features(self, rows: Tensor, taps: tuple[int, ...]) -> Features:
+        missing = sorted({*taps} - {FINAL, *self.layers})
+        require(
+            not missing, f"The server does not hand over the layers {missing}. Add them to it and to features.taps."
+        )
+        rows = rows.to(self.runtime.device, self.runtime.dtype)
+        final = self._norm(rows[:, -1])
+        tapped = [final if tap == FINAL else rows[:, self.layers.index(tap)] for tap in taps]
+        return Features(torch.cat(tapped, -1) if taps else final[:, :0], final)
