@@ -43,7 +43,7 @@ def draftsmith(*arguments):
         cli.main()
 
 
-def save_target(folder, kind="llama", settings=None, **scaling):
+def save_target(folder, kind="llama", settings=None, mixing_share=0.3, **scaling):
     """Its RoPE is scaled, its heads are grouped and its replies sometimes end, since exports can lose each of those."""
     rope = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "original_max_position_embeddings": 32}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -69,7 +69,7 @@ def save_target(folder, kind="llama", settings=None, **scaling):
     weights["lm_head.weight"][sorted({*range(288)} - {*spoken})] = 0
     if kind in architectures.CURRENT:  # At full strength, random recurrent layers leave a draft nothing to learn.
         mixing = [name for name in weights if re.search(r"(out|o)_proj", name) and not name.startswith("mtp")]
-        weights |= {name: (0.1 if "moe" in kind else 0.3) * weights[name] for name in mixing}
+        weights |= {name: mixing_share * weights[name] for name in mixing}
         weights["lm_head.weight"][tiny.STOP] = 0
     else:
         weights["lm_head.weight"][tiny.STOP] *= 2
@@ -80,8 +80,8 @@ def save_target(folder, kind="llama", settings=None, **scaling):
 class Runs(dict):
     """A finished run per family, trained when it is first asked for."""
 
-    def __init__(self, folder, kind="llama", **settings):
-        self.folder, self.target = folder, save_target(folder / "the target", kind, settings)
+    def __init__(self, folder, kind="llama", mixing_share=0.3, **settings):
+        self.folder, self.target = folder, save_target(folder / "the target", kind, settings, mixing_share)
         rng = random.Random(0)
         rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
         self.data = tiny.write_rows(folder / "prompts.jsonl", rows)

@@ -1,9 +1,13 @@
 """Heads and EAGLE-3 on a tiny Qwen3.5. LLAMA_CPP_SOURCE names the checkout that LLAMA_SERVER_HEADS was built from."""
 
 import functools
+import json
+import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,9 +19,8 @@ from distill.drafters.mtp import Mtp
 from distill.engines.client import Client
 from distill.engines.llama_cpp import LlamaCppServer
 from tests import served, tiny
-from tests.engines.process import measured, serving, tool
+from tests.engines.process import QUIET, serving, tool
 from tests.engines.test_llama_cpp import DRAFT_FP32, FP32, exported
-from tests.engines.test_vllm import SMALL
 
 pytestmark = pytest.mark.engines
 WHOLE_PROMPTS = "--ctx-checkpoints", "0"  # Or it reads a prompt in parts, which moves EAGLE-3's counts a little.
@@ -33,7 +36,9 @@ runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
 
 @pytest.fixture(scope="module")
 def runs_on(tmp_path_factory):
-    return functools.cache(lambda kind: served.Runs(tmp_path_factory.mktemp(kind), kind))
+    return functools.cache(
+        lambda kind: served.Runs(tmp_path_factory.mktemp(kind), kind, 0.15 if "moe" in kind else 0.3)
+    )
 
 
 def converted(folder, path, flag):
@@ -96,12 +101,12 @@ def in_vllm(runs, family, draft, dtype, folder):
     """Our counts and vLLM's, prompt by prompt, each with its output."""
     python, run = tool("VLLM_PYTHON"), runs[family]
     served.draftsmith("export", f"draft={draft}", "format=native", f"run.dir={folder}", "eval.depths=[3]")
-    arguments = served.from_card(folder / "native", "vLLM")[2:]
-    arguments[arguments.index("--dtype") + 1] = dtype
-    with serving([python, "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments, *SMALL.split()]) as url:
-        _, samples = measured(url, run, folder / "measured")
+    _, _, model, *_, speculation = served.from_card(folder / "native", "vLLM")
+    asked = json.dumps([model, dtype, json.loads(speculation), served.prompts(run), served.LENGTH])
+    options = {"env": os.environ | QUIET | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, "text": True, "timeout": 100}
+    output = subprocess.check_output([python, Path(__file__).with_name("vllm_side.py"), asked], **options)
+    theirs = list(map(tuple, json.loads(re.search("COUNTS (.*)", output)[1])))
     ours = [(c.output, c.steps, c.uncut) for c in served.expected(run, runs.target)]
-    theirs = [(sample["output_ids"], sample["verifications"], sample["engine"]["accepted"]) for sample in samples]
     print(
         [each[1:] for each in ours],
         [each[1:] for each in theirs],
@@ -113,7 +118,7 @@ def in_vllm(runs, family, draft, dtype, folder):
 @pytest.fixture(scope="module")
 def without_recurrence(tmp_path_factory):
     """On a CPU, vLLM runs recurrent layers in bf16 alone. The head is the same without them."""
-    return served.Runs(tmp_path_factory.mktemp("plain"), "qwen3_5_text", layer_types=["full_attention"] * 8)
+    return served.Runs(tmp_path_factory.mktemp("plain"), "qwen3_5_text", 0.15, layer_types=["full_attention"] * 8)
 
 
 @pytest.mark.parametrize("fault", [None, "norm", "order"])
@@ -125,10 +130,9 @@ def test_vllm_takes_our_rounds_with_the_head(without_recurrence, tmp_path, fault
 
 
 @pytest.mark.parametrize("family", ["mtp", "eagle3"])
-def test_vllm_accepts_as_much_on_the_hybrid_in_bf16(runs_on, tmp_path, family):
+def test_on_the_hybrid_in_bf16_vllm_takes_our_rounds_wherever_rounding_keeps_the_reply(runs_on, tmp_path, family):
     runs = runs_on("qwen3_5_text")
-    ours, theirs = (
-        sum(c[2] for c in side) / sum(c[1] for c in side)
-        for side in in_vllm(runs, family, runs[family], "bfloat16", tmp_path)
-    )
-    assert 1 + theirs == pytest.approx(1 + ours, rel=0.1)
+    pairs = zip(*in_vllm(runs, family, runs[family], "bfloat16", tmp_path), strict=True)
+    steps = [(ours[1], theirs[1]) for ours, theirs in pairs if ours[0] == theirs[0]]
+    assert len(steps) >= 3
+    assert all(ours == theirs for ours, theirs in steps)
