@@ -31,7 +31,7 @@ from distill.targets import Features
 from eval.report.tables import ratio
 
 PATHS = {"sdpa": ("sdpa", False), "flex": ("flex", False), "flex, compiled": ("flex", True)}
-TIMED = {"eagle3": {"depth": 7, "deep_share": 0.0, "copy_heads": False}, "dflash": {}}
+TIMED: dict[str, dict[str, Any]] = {"eagle3": {"depth": 7, "deep_share": 0.0, "copy_heads": False}, "dflash": {}}
 
 
 class Scale(NamedTuple):
@@ -152,7 +152,10 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     families = [name for name, (_, traits) in shipped_families().items() if not traits.native]
     paths = list(PATHS)[: 1 if options.tiny else None]  # FlexAttention has no backward pass on a CPU.
     with tempfile.TemporaryDirectory() as name:
-        parts = [(train_target, Path(name), scale), *((run_family, Path(name), scale, family) for family in families)]
+        parts: list[tuple[Any, ...]] = [
+            (train_target, Path(name), scale),
+            *((run_family, Path(name), scale, family) for family in families),
+        ]
         parts += [(training_rates, config, scale, path) for path in paths]
         rows = []
         for index, part in enumerate(parts):  # A part may take twice its even share of the time that is left.

@@ -7,7 +7,7 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -33,14 +33,14 @@ def _training(config: Config, target: Target, tokens: int) -> Callable[[], objec
     """Return a step on one document, all supervised. Reading its features, in the cache's form, is a part of it."""
     width = len(config.drafter.feature_layers(target.source)) * target.config.hidden_size
 
-    def features(documents: list[Document]) -> Features:
+    def features(documents: Sequence[Document]) -> Features:
         rows = torch.randn(documents[0].length, width + target.config.hidden_size, dtype=torch.bfloat16).float()
         return Features(rows[:, :width], rows[:, width:])
 
     documents = [random_document(target, 16, 512)]
     trainer = trainer_on(
         target, replace(config, train=replace(config.train, batch_size=1)), Corpus(documents, features)
-    )  # type: ignore[arg-type]
+    )
     documents[0] = random_document(target, 16, tokens - 15)
     return lambda: trainer.step(0)
 

@@ -19,7 +19,10 @@ from eval.inputs import Inputs
 def measure(config: Config, options: argparse.Namespace) -> None:
     fast, sampler = Inputs(config).target, Sampler(Sampling())
     targets = {"fast": fast, "general": Target(fast.source, fast.runtime, general=True)}
-    stock, prompt = fast.source.load(fast.runtime.dtype, fast.runtime.device), tuple(range(100, 100 + options.context))
+    stock, prompt = (
+        fast.source.load(fast.runtime.dtype, fast.runtime.device),
+        tuple(3 + n % 60 for n in range(options.context)),
+    )
     ids, length, depth = torch.tensor([prompt], device=fast.runtime.device), options.tokens, max(config.eval.depths)
     stock.generation_config.eos_token_id = None
     calls: dict[str, Callable[[], object]] = {

@@ -9,8 +9,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
-from distill.batch import shared_length
 from distill.data.conversation import Prompt
+from distill.documents import shared_length
 from distill.sampling import Sampling
 from distill.targets import Target
 from distill.targets.generation import ReplyWriter

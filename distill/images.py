@@ -40,10 +40,11 @@ class Images:
         """Record an image, which is the file at `path` or else is copied, and return its name."""
         decoded(content)
         name = _name(content)
-        if path is None and not (path := self._place(name, "image")).exists():
-            with atomic(path) as scratch:
+        file = path or self._place(name, "image")
+        if not file.exists():
+            with atomic(file) as scratch:
                 scratch.write_bytes(content)
-        self._record(name, {"path": str(path.absolute())})
+        self._record(name, {"path": str(file.absolute())})
         return name
 
     def prompt(self, text: str, names: Sequence[str]) -> Prompt:

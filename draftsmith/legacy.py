@@ -30,7 +30,8 @@ from train.forecast import log_round_costs, step_cost
 from train.inputs import TrainingInputs
 from train.job import Job
 from train.predict import Replay, pooled
-from train.state.snapshot import KeptDocuments, load_data, stored_corpus
+from train.state.corpus import KeptDocuments, stored_corpus
+from train.state.snapshot import load_data
 from train.step import Trainer
 
 FAMILIES = {name: tuple(each.family for each in engine.families()) for name, engine in engines().items()}

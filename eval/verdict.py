@@ -149,9 +149,9 @@ def _alternatives(report: dict[str, Any]) -> Iterator[str]:
             rank = "better" if against.above_one else "as good, as far as these prompts can tell"
             yield f"{name} needs no training and is {rank}: it ran at {against} of this draft's speed."
     if (row := report.get(NATIVE)) and row["draft"] != report["draft"]:
-        gain = Estimate(**row["against_winner"]).inverse
-        rank = "beats" if gain.above_one else "is slower than" if gain.below_one else "cannot be told from"
-        yield f"This draft {rank} the target's native head, which needs no training: it ran at {gain} of its speed."
+        lead = Estimate(**row["against_winner"]).inverse
+        rank = "beats" if lead.above_one else "is slower than" if lead.below_one else "cannot be told from"
+        yield f"This draft {rank} the target's native head, which needs no training: it ran at {lead} of its speed."
     if word := report.get("replace"):
         gain = f"this draft ran at {Estimate(**report[INCUMBENT]['against_winner']).inverse} of its speed."
         choices = {"yes": "Replace the incumbent", "no": "Keep the incumbent"}

@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -24,6 +25,8 @@ pytestmark = pytest.mark.slow
         ("coverage", "--pairs 4 --sizes 2", "2 "),
         ("selection", "draft={model} --selections 1 select.timed_limit=2", "3 "),
         ("scale", "--rows 30", "30 "),
+        ("paths", "--repeats 1 --context 8 --tokens 4", "general"),
+        ("turns", "--turns 2 --chats 1", "log "),
         ("headline", "drafter=lm drafter.model={model} draft={model} --stock-prompts 2", "stock assisted"),
     ],
 )
@@ -32,6 +35,13 @@ def test_a_benchmark_runs(small_job, model, tmp_path, monkeypatch, capsys, name,
     monkeypatch.setattr(sys, "argv", [name, *small_job, *arguments.format(model=model).split()])
     runpy.run_module(f"bench.{name}", run_name="__main__", alter_sys=True)
     assert f"| {row}" in capsys.readouterr().out
+
+
+def test_the_gpu_proof_runs_at_a_tiny_size_on_the_cpu():
+    command = [sys.executable, "-m", "bench.gpu_proof", "--tiny", "1"]
+    shown = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True).stdout
+    assert len(re.findall(r"\| (eagle3|dflash|dflash2|dspark|lm) +\| \d\.\d\d .* 2 of 2 ", shown)) == 5
+    assert re.search(r"\| sdpa +\| \d+ ", shown)
 
 
 def test_one_command_trains_the_arms_and_writes_their_table(small_job, tmp_path, monkeypatch):

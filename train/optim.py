@@ -26,7 +26,7 @@ class Muon(torch.optim.Optimizer):
         """Update the matrices. Each rank orthogonalises its share of them, and sends the results to the others."""
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            owners, updates = _owners(parameters), {}
+            owners, updates = _owners(parameters), dict[int, Tensor]()
             for index, parameter in enumerate(parameters):
                 state = self.state[parameter]
                 if not state:

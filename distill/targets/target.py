@@ -105,7 +105,7 @@ class Target:
         self.head_weight: Tensor = head.weight
         self.head_bias: Tensor | None = head.bias
         self.vocab_size, self._factor = len(head.weight), probe.factor(after_head(self.config, probe.bare))
-        self._wrapper = model.base_model if self.images else None
+        self._wrapper: Any = model.base_model if self.images else None
         self._use(use_fast_kernels(decoder_of(model), kernels, not self.is_general), use_fast_kernels(head, kernels))
         self._probed = probe.rollback(self)
         probe.packing(self)

@@ -145,8 +145,8 @@ def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
         speedups.rows.append([*name, *costs, even, *(f"{f['speedup']:.2f}x" if f else "" for f in forecasts)])
         batches.rows.append([*name, *(str(f["stops_paying"] or f"over {max(passes)}") if f else "" for f in forecasts)])
     yield from (speedups, batches)
-    if rows := plan.get("free"):
-        cells = [[r["draft"], str(r["depth"]), f"{r['accept_length']:.2f}", ratio(r["speedup"])] for r in rows]
+    if free := plan.get("free"):
+        cells = [[r["draft"], str(r["depth"]), f"{r['accept_length']:.2f}", ratio(r["speedup"])] for r in free]
         yield Table(
             "What needs no training, measured on a few prompts", ["Draft", "Depth", "Accept length", "Speedup"], cells
         )

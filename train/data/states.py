@@ -88,13 +88,14 @@ class StateServers:
             require(rows.shape[1:] == self._shape, f"{fault} {self._start}")
             if not rows.isfinite().all():
                 raise Unusable("not finite", "The server's states are not finite.")
-            return States(rows, next(iter(next(iter(response.get("choices") or ()), {}).get("token_ids") or ()), None))
+            chosen = (token for choice in response.get("choices") or () for token in choice.get("token_ids") or ())
+            return States(rows, next(chosen, None))
 
         return self.clients[turn].checked("/v1/completions", body, read)
 
     def take(self, response: dict[str, Any]) -> dict[str, Tensor]:
         """Read the file that a response names, once the server has written it, and delete it."""
-        named = (response.get("kv_transfer_params") or {}).get("hidden_states_path")
+        named: Any = (response.get("kv_transfer_params") or {}).get("hidden_states_path")
         require(isinstance(named, str), f"The server hands over no hidden states. {self._start}")
         path = self._folder / Path(named).name if self._folder else Path(named)
         lock, deadline = path.with_name(f"{path.name}.lock"), time.monotonic() + _FILE_SECONDS

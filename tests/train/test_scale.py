@@ -1,0 +1,84 @@
+"""What keeps the cost of a rank from growing with the corpus, the ranks or a prompt."""
+
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from conf.schema import TrainConfig
+from distill import Document, Sampling
+from distill.drafters import Corpus
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.job import ranks
+from tests import jobs, tiny
+from train import optim
+from train.data.feed import Feed, _order
+from train.state.corpus import CORPUS, KeptDocuments, keep_corpus
+
+
+def test_a_rank_reads_only_its_own_documents(tmp_path, monkeypatch):
+    keep_corpus(tmp_path, Corpus([Document((n, 1), (2, 3, 4)) for n in range(64)], None))
+    read, get = [], KeptDocuments._get
+    monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.append(index) or get(kept, index))
+    monkeypatch.setattr(ranks, "replicas", lambda: 4)
+    feed = Feed(Corpus(KeptDocuments(tmp_path / CORPUS), None), TrainConfig(batch_size=16), 0, torch.device("cpu"))
+    samples, plan = feed._step(0)
+    assert (len(samples), len(read)) == (16, 4)
+    assert [sample.document.prompt[0] for micro in plan for sample in micro.samples] == read
+
+
+def test_a_restart_reads_a_sample_of_the_corpus_before_its_first_step(command, small_job, tmp_path, monkeypatch):
+    job = (
+        "distill",
+        *small_job,
+        f"data.path={tiny.write_prompts(tmp_path / 'many.jsonl', 300)}",
+        "data.limit=null",
+        "drafter=dflash",
+    )
+    jobs.interrupt(command, 0, *job, "features.mode=online")
+    read, get = set(), KeptDocuments._get
+    monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.add(index) or get(kept, index))
+    jobs.interrupt(command, 0, *job, "features.max_gb=0")
+    assert len(read) == 16
+
+
+@pytest.mark.parametrize("count", [1, 5, 22, 1000])
+def test_the_order_of_the_data_is_that_of_the_first_release(count):
+    assert list(_order(3, 1, count)) == random.Random("order 3 1").sample(range(count), count)
+
+
+def test_muons_matrices_are_divided_evenly(monkeypatch):
+    monkeypatch.setattr(ranks, "count", lambda: 2)
+    assert optim._owners([torch.empty(8, 8), torch.empty(16, 8), torch.empty(8, 8)]) == [1, 0, 1]
+
+
+def test_top_p_after_top_k_gives_the_distribution_of_transformers():
+    logits = 3 * torch.randn(200, 100, generator=torch.Generator().manual_seed(0))
+    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(20)(None, logits / 0.7)).softmax(-1)
+    assert_close(Sampling(0.7, 0.8, 20).probabilities(logits), expected)
+
+
+@pytest.mark.parametrize("general", [False, True])
+def test_a_long_prompt_goes_through_in_pieces(model, monkeypatch, general):
+    target, prompt, widths = tiny.load_target(model, "stock", general=general), [3 + n % 60 for n in range(500)], []
+    whole = target.prefill(target.new_cache(), prompt, (1,))
+    monkeypatch.setattr("distill.runtime.cache._PASS_SCORES", 500 * 100)
+    target.embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    assert_close(target.prefill(target.new_cache(), prompt, (1,)), whole, atol=1e-3, rtol=1e-3)
+    assert widths == [100] * 5
+
+
+def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(target, monkeypatch):
+    graphs, real = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **options: real(f, backend=lambda g, _: graphs.append(g) or g, **options)
+    )
+    plain, compiled = (tiny.trainer(target, Eagle3Recipe(deep_share=0), compile=flag) for flag in (False, True))
+    counts = []
+    for step in range(8):
+        assert compiled.step(step)["train/loss"] == pytest.approx(plain.step(step)["train/loss"], rel=1e-4)
+        counts.append(len(graphs))
+    assert 0 < counts[2] == counts[-1]
+    assert compiled.drafter.state_dict().keys() == plain.drafter.state_dict().keys()

@@ -1,0 +1,39 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from distill import Document
+from distill.drafters import saved_traits
+from distill.drafters.block import Dflash2Recipe, DflashRecipe
+from distill.drafters.eagle3 import Eagle3Recipe
+from tests import served, tiny
+from tests.distill import test_drafters as contract
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])
+@pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe, Dflash2Recipe])
+def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(target, tmp_path, family, is_warm):
+    if is_warm:
+        tiny.reloaded(tiny.trainer(target, family(depth=3)).drafter, tmp_path / "full", target)
+    recipe = family(depth=3, window=8, init=str(tmp_path / "full") if is_warm else None)
+    contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / "saved", saved=True)
+    traits = saved_traits(str(tmp_path / "saved"), target.source)
+    assert (traits.config.sliding_window, getattr(traits.layout, "causal", False)) == (8, False)
+
+    trainer, document = tiny.trained(target, recipe), Document(tuple(range(3, 23)), (5, 6, 7, 8))
+    taps = trainer.corpus.features([document]).taps
+    oldest = 20 - 8 + trainer.drafter.parallel  # A block's first slot is the anchor, which takes a place.
+    whole, before, inside = (
+        contract.unroll_logits(trainer.drafter, [document], torch.cat([0 * taps[:end] + 1, taps[end:]]))[0]
+        for end in (0, oldest, oldest + 1)
+    )
+    assert_close(before, whole)
+    assert not torch.allclose(inside, whole, atol=1e-4)
+
+
+def test_each_engine_is_told_of_the_window_or_said_to_ignore_it(command, small_job, caplog):
+    command("distill", *small_job, "drafter.window=9", "serve.engine=llama.cpp", "run.dir=run")
+    assert "llama.cpp ignores the draft's sliding window" in caplog.text
+    assert " ".join(served.from_card("run/best", "SGLang")).endswith("--speculative-draft-window-size 9")
+    config = tiny.read("run/best/config.json")
+    assert (config["layer_types"], config["sliding_window"]) == (["sliding_attention"], 9)
