@@ -7,6 +7,7 @@ checks the logic on a CPU.
 
 import argparse
 import functools
+import itertools
 import multiprocessing
 import tempfile
 import time
@@ -17,20 +18,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from transformers import Qwen3Config
 
 import draftsmith
-from bench.common import Limits, interleave, run_benchmark, show, trainer_on
+from bench.common import interleave, run_benchmark, show, trainer_on
 from bench.gpu import QWEN3_8B
 from bench.small_target import sources, write_prompts, write_target
-from bench.synthetic import random_document, random_target
+from bench.synthetic import random_document
 from conf.schema import Config
-from distill import Document, first_line
+from distill import Document
 from distill.drafters import Corpus, shipped_families
 from distill.runtime import Runtime
-from distill.targets import Features
+from distill.targets import Features, Pretrained, Target
+from distill.targets.head import linear_of
 from eval.report.tables import ratio
+from train.distributed import Parallel
 
 PATHS = {"sdpa": ("sdpa", False), "flex": ("flex", False), "flex, compiled": ("flex", True)}
+PEAKS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}  # Dense bf16 FLOP/s, by the maker's data sheets.
 TIMED: dict[str, dict[str, Any]] = {"eagle3": {"depth": 7, "deep_share": 0.0, "copy_heads": False}, "dflash": {}}
 
 
@@ -96,37 +101,36 @@ def run_family(folder: Path, scale: Scale, family: str) -> list[object]:
     return [report["accept_length"], ratio(report["speedup"]), free, same, gap, f"{report['loops']['share']:.0%}"]
 
 
-def training_rates(config: Config, scale: Scale, path: str) -> list[object]:
-    """Return tokens a second and the share of the measured matmul rate, for each timed family. Features are at hand."""
-    runtime, (attention, compiles), cells = Runtime.choose(scale.device), PATHS[path], list[object]()
-    with tempfile.TemporaryDirectory() as folder:
-        target = random_target(Path(folder), runtime, num_hidden_layers=8, **scale.wide)
-        documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
-        train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)
-        for family, settings in TIMED.items():
-            recipe = shipped_families()[family][0](**settings)
-            taps = len(recipe.feature_layers(target.source))
-            rows = torch.randn(
-                len(documents) * scale.tokens, taps + 1, target.config.hidden_size, device=runtime.device
-            )
-            corpus = Corpus(documents, functools.partial(_features, rows.to(runtime.dtype)))
-            target.runtime = runtime  # The counter cannot see into FlexAttention or compiled code.
-            trainer = trainer_on(target, replace(config, drafter=recipe, train=train), corpus)
-            with FlopCounterMode(display=False) as counter:
-                trainer.accumulate(0)
-            del trainer
-            target.runtime = replace(runtime, attention=attention)
-            trainer = trainer_on(
-                target, replace(config, drafter=recipe, train=replace(train, compile=compiles)), corpus
-            )
-            limits = Limits(runtime)
-            seconds = interleave({**limits.products, "step": functools.partial(trainer.step, 0)}, 3, runtime.clock)
-            products = sum(n for op, n in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
-            share = products / seconds["step"] / limits.matmul_rate(seconds)
-            peak = torch.cuda.max_memory_allocated() / 1e9 if scale.device == "cuda" else ""
-            cells += [round(len(documents) * scale.tokens / seconds["step"]), f"{share:.0%}", peak]
-            del trainer, limits
-    return cells
+def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[object]:
+    """Return the tokens a second of a step whose features are at hand, its share of the peak, and its memory."""
+    runtime, (attention, compiles) = Runtime.choose(scale.device), PATHS[path]
+    source = Pretrained(str(config.target.model))
+    target, recipe = Target.outline(source), shipped_families()[family][0](**TIMED[family])
+    target.runtime, shape = runtime, (target.vocab_size, source.config.hidden_size)
+    target.head_weight = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
+    target.embedding, target._head = (
+        torch.nn.Embedding.from_pretrained(target.head_weight),
+        linear_of(target.head_weight),
+    )
+    documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
+    train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)
+    size = 4 * scale.tokens, len(recipe.feature_layers(source)) + 1, shape[1]
+    corpus = Corpus(
+        documents, functools.partial(_features, torch.randn(size, dtype=runtime.dtype, device=runtime.device))
+    )
+    trainer = trainer_on(target, replace(config, drafter=recipe, train=train), corpus)
+    with FlopCounterMode(display=False) as counter:  # It cannot see into FlexAttention or compiled code.
+        trainer.accumulate(0)
+    products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
+    trainer.drafter.runtime = replace(runtime, attention=attention)
+    trainer.parallel = Parallel(trainer.drafter, trainer.loss, compiles=compiles)
+    if on_gpu := scale.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    (seconds,) = interleave({"step": functools.partial(trainer.step, 0)}, 3, runtime.clock).values()
+    peak = next((flops for name, flops in PEAKS.items() if name in str(runtime.describe()["device"])), None)
+    memory = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else ""
+    share = f"{products / seconds / peak:.0%}" if peak else ""
+    return [round(len(documents) * scale.tokens / seconds), products / seconds / 1e12, share, memory]
 
 
 def _features(rows: torch.Tensor, documents: list[Document]) -> Features:
@@ -134,38 +138,46 @@ def _features(rows: torch.Tensor, documents: list[Document]) -> Features:
     return Features(own[:, :-1].flatten(1), own[:, -1])
 
 
+def _send(pipe: Any, work: Callable[..., list[object]], *arguments: Any) -> None:
+    pipe.send(work(*arguments))
+
+
 def within(seconds: float, work: Callable[..., list[object]], *arguments: Any) -> list[object]:
     """Return the cells of a row from a new process, or one cell that says why there are none."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["train.distill", "eval.report.plots"])
-    with context.Pool(1) as pool:
-        try:
-            return pool.apply_async(work, arguments).get(max(0, seconds))
-        except multiprocessing.TimeoutError:
-            return ["failed: out of time"]
-        except Exception as error:  # The other parts still run.
-            return [f"failed: {first_line(error)}"]
+    ours, theirs = context.Pipe(duplex=False)
+    (process := context.Process(target=_send, args=(theirs, work, *arguments))).start()
+    theirs.close()
+    try:
+        return ours.recv() if ours.poll(max(0, seconds)) else ["failed: out of time"]
+    except EOFError:
+        return ["failed: see its error above"]
+    finally:
+        process.kill()
+        process.join()
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     scale, deadline = TINY if options.tiny else FULL, time.monotonic() + 60 * options.minutes - 20
     families = [name for name, (_, traits) in shipped_families().items() if not traits.native]
-    paths = list(PATHS)[: 1 if options.tiny else None]  # FlexAttention has no backward pass on a CPU.
+    timed = list(itertools.product(list(PATHS)[: 1 if options.tiny else None], TIMED))  # A CPU trains with SDPA alone.
     with tempfile.TemporaryDirectory() as name:
-        parts: list[tuple[Any, ...]] = [
-            (train_target, Path(name), scale),
-            *((run_family, Path(name), scale, family) for family in families),
-        ]
-        parts += [(training_rates, config, scale, path) for path in paths]
+        config.target.model = f"{name}/wide"  # Only its sizes count, so it has no weights.
+        Qwen3Config(**scale.wide).save_pretrained(config.target.model)
+        parts: list[tuple[Any, ...]] = [(train_target, Path(name), scale)]
+        parts += [(run_family, Path(name), scale, family) for family in families]
+        parts += [(training_rate, config, scale, family, path) for path, family in timed]
         rows = []
         for index, part in enumerate(parts):  # A part may take twice its even share of the time that is left.
             left = deadline - time.monotonic()
             rows.append(within(min(left, 2 * left / (len(parts) - index)), *part))
+            print(part[0].__name__, *part[3:], rows[-1], flush=True)
     show("The target", ["Device", "Loss"], rows[:1])
     columns = ["Family", "Accept length", "Speedup", "Lookup's", "Equal outputs", "Largest logit gap", "Loops"]
     show("The whole job", columns, [[family, *row] for family, row in zip(families, rows[1:], strict=False)])
-    columns = ["Path", *(f"{name}, {what}" for name in TIMED for what in ("tokens/s", "of the matmul rate", "peak GB"))]
-    show("A training step", columns, [[path, *row] for path, row in zip(paths, rows[-len(paths) :], strict=True)])
+    columns = ["Path", "Family", "Tokens/s", "TFLOP/s in products", "Of the peak", "Memory, GB"]
+    show("A training step", columns, [[*key, *row] for key, row in zip(timed, rows[-len(timed) :], strict=True)])
     if any(str(row[0]).startswith("failed") for row in rows):
         raise SystemExit(1)
 

@@ -30,19 +30,16 @@ HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
 
 
 def _training(config: Config, target: Target, tokens: int) -> Callable[[], object]:
-    """Return a step on one document, all supervised. Reading its features, in the cache's form, is a part of it."""
+    """Return a call that builds a draft and takes a step on one document, all supervised, with its features."""
     width = len(config.drafter.feature_layers(target.source)) * target.config.hidden_size
 
     def features(documents: Sequence[Document]) -> Features:
         rows = torch.randn(documents[0].length, width + target.config.hidden_size, dtype=torch.bfloat16).float()
         return Features(rows[:, :width], rows[:, width:])
 
-    documents = [random_document(target, 16, 512)]
-    trainer = trainer_on(
-        target, replace(config, train=replace(config.train, batch_size=1)), Corpus(documents, features)
-    )
-    documents[0] = random_document(target, 16, tokens - 15)
-    return lambda: trainer.step(0)
+    documents = [random_document(target, 16, tokens - 15)]
+    own = replace(config, train=replace(config.train, batch_size=1))
+    return lambda: trainer_on(target, own, Corpus(documents, features)).step(0)
 
 
 def _evaluation(config: Config, target: Target, tokens: int) -> Callable[[], object]:

@@ -1,5 +1,6 @@
 """Defines what a draft learns from: a prompt with its reply, or all turns of a dialogue with their history once."""
 
+import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,7 +31,9 @@ def unmarked(ids: Sequence[int]) -> list[int]:
 
 def shared_length(*sequences: Sequence[object]) -> int:
     """Count the leading items that all the sequences have in common."""
-    return sum(1 for _ in itertools.takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
+    rows = list(map(tuple, sequences))
+    ends = range(1, 1 + min(map(len, rows), default=0))
+    return bisect.bisect_left(ends, True, key=lambda end: any(row[:end] != rows[0][:end] for row in rows[1:]))
 
 
 @dataclass(frozen=True)
@@ -159,12 +162,13 @@ class Tally(NamedTuple):
     replies: Counter[int]
     tokens: int
     longest: int  # The tokens of the longest turn.
+    turns: int
 
 
 def tally(documents: Sequence[Document]) -> Tally:
     if known := getattr(documents, "tally", None):
         return known
-    prompts, replies, tokens, longest = Counter[int](), Counter[int](), 0, 0
+    prompts, replies, tokens, longest, turns = Counter[int](), Counter[int](), 0, 0, 0
     for document in documents:
         prompts.update(unmarked(document.prompt))
         replies.update(document.reply)
@@ -173,4 +177,5 @@ def tally(documents: Sequence[Document]) -> Tally:
             prompts.update(turn.tail[: max(0, start)])
             replies.update(turn.tail[start:] if turn.tail else document.prompt[turn.prompt_length : turn.shared])
         tokens, longest = tokens + document.length, max(longest, *map(sum, document.segments))
-    return Tally(prompts, replies, tokens, longest)
+        turns += len(document.spans)
+    return Tally(prompts, replies, tokens, longest, turns)

@@ -16,6 +16,7 @@ from distill.files import atomic, digest, read_json, write_json
 
 FORMAT_VERSION = 1
 KEY_BYTES = 16  # Of a `digest`.
+_PATHS = 8  # The most files that are remembered for one image.
 _RESTORE = "Run `draftsmith prepare` with the same settings, which reads the images again."
 
 
@@ -44,7 +45,9 @@ class Images:
         if not file.exists():
             with atomic(file) as scratch:
                 scratch.write_bytes(content)
-        self._record(name, {"path": str(file.absolute())})
+        known = self._read(name)["paths"] if self._place(name).exists() else []  # Other runs may depend on those.
+        if str(file.absolute()) not in known[:1]:
+            self._record(name, {"paths": list(dict.fromkeys([str(file.absolute()), *known]))[:_PATHS]})
         return name
 
     def prompt(self, text: str, names: Sequence[str]) -> Prompt:
@@ -67,21 +70,22 @@ class Images:
 
     def paths(self, ids: Sequence[int]) -> list[str]:
         """Return the files of a marked prompt's images."""
-        return [self._read(name)["path"] for name in self._record_of(ids)["images"]]
+        return [str(self._file(name)[0]) for name in self._record_of(ids)["images"]]
 
     def _record_of(self, ids: Sequence[int]) -> dict[str, Any]:
         return self._read((image_key(ids) or 0).to_bytes(KEY_BYTES).hex())
 
     def _processed(self, records: Sequence[dict[str, Any]]) -> Any:
-        images = [list(map(self._open, record["images"])) for record in records]
+        images = [[decoded(self._file(name)[1]) for name in record["images"]] for record in records]
         options = {"add_special_tokens": False, "padding": True, "padding_side": "left", "return_tensors": "pt"}
         return self.target.processor(text=[r["text"] for r in records], images=images, **self.options | options)
 
-    def _open(self, name: str) -> Image.Image:
-        path = Path(self._read(name)["path"])
-        if not path.is_file() or _name(content := path.read_bytes()) != name:
-            raise UserError(f"The image {path} has changed or gone since it was read. Put it back, or start a new run.")
-        return decoded(content)
+    def _file(self, name: str) -> tuple[Path, bytes]:
+        paths = list(map(Path, self._read(name)["paths"]))
+        for path in filter(Path.is_file, paths):
+            if _name(content := path.read_bytes()) == name:
+                return path, content
+        raise UserError(f"The image {paths[0]} has changed or gone since it was read. Put it back, or start a new run.")
 
     def _place(self, name: str, suffix: str = "json") -> Path:
         return self.folder / name[:2] / f"{name}.{suffix}"

@@ -129,6 +129,8 @@ class Inputs:
                 raise UserError(f"The run's prompts have images. {NO_IMAGES_SENT}")
             require(not self.config.eval.tree_nodes, f"With images, the target {CHAINS_ONLY}. Unset eval.tree_nodes.")
             self.images.used = True
+            if "target" in vars(self) and not self.target.images:  # It was loaded to write its own prompts.
+                self.unload()
 
     def unload(self) -> None:
         """Free the target's memory for an engine. The target loads again when it is next used."""

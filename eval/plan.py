@@ -13,6 +13,7 @@ from conf.schema import Config
 from conf.sources import SELF
 from distill import Document, UserError, first_line, log, require, write_json
 from distill.data import Conversation
+from distill.data.splits import only_test
 from distill.drafters import Recipe, shipped_families
 from distill.drafters.loading import NATIVE, load_draft
 from distill.job import locked, ranks
@@ -110,7 +111,9 @@ def _sample(inputs: TrainingInputs) -> tuple[list[Conversation], int]:
     data = config.data
     if data.path == SELF:  # Bundled short requests stand in for the prompts that the target would write.
         data = replace(data, path="bundled:python_tasks")
-    everything = Inputs(replace(config, data=data)).read_section("data" if data.path else "eval").conversations
+    reader = inputs if data is config.data else Inputs(replace(config, data=data))
+    inputs.expect(only_test(reading := reader.read_section("data" if data.path else "eval"), 1))
+    everything = reading.conversations
     available = len(everything) - min(2000, len(everything) // 10)
     count = data.limit if config.data.path == SELF else min(available, data.limit or available)
     return list(everything[:: max(1, len(everything) // 64)]), config.plan.prompts or count or available

@@ -112,6 +112,7 @@ def report_by_replay(
     folder: Path,
     session: Session | None,
     tuned: Mapping[int, Tuned],
+    warnings: Sequence[str],
     **extra: Any,
 ) -> dict[str, Any]:
     """Replay a draft along a server's replies, and with a `session` measure it in the engine. Call it on all ranks."""
@@ -126,7 +127,9 @@ def report_by_replay(
         found = caveats(
             read_json(folder / "data.json"), bench.sampling, inputs.source, bench.renderer, [draft], prompts
         )
-        return with_caveats(replayed_report(bench, draft, replays, settings.depths, depth), found)
+        return with_caveats(
+            replayed_report(bench, draft, replays, settings.depths, depth) | {"warnings": warnings}, found
+        )
 
     report = ranks.on_main(replayed)
     report = with_engine(report, _in_engine(session, tuned, splits)) if session else report

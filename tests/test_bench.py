@@ -41,7 +41,7 @@ def test_the_gpu_proof_runs_at_a_tiny_size_on_the_cpu():
     command = [sys.executable, "-m", "bench.gpu_proof", "--tiny", "1"]
     shown = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True).stdout
     assert len(re.findall(r"\| (eagle3|dflash|dflash2|dspark|lm) +\| \d\.\d\d .* 2 of 2 ", shown)) == 5
-    assert re.search(r"\| sdpa +\| \d+ ", shown)
+    assert re.search(r"\| sdpa +\| dflash +\| \d+ ", shown)
 
 
 def test_one_command_trains_the_arms_and_writes_their_table(small_job, tmp_path, monkeypatch):

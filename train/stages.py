@@ -19,6 +19,7 @@ from eval.report.leaks import Hashes, hashes_of, trained_on, write_hashes
 from eval.report.provenance import write_origin
 from eval.stats import accept_length
 from eval.verdict import SIBLING
+from train.data.served import ServedTarget
 from train.forecast import log_round_costs
 from train.job import Job
 from train.loop import Evaluation, train
@@ -93,12 +94,16 @@ class Training(JobStage):
         given = mapped(self.job.folder, given)
         job, trainer = self.job, self.job.trainer(given, self.job.training_settings())
         if (size := trainer.config.batch_size) < ranks.replicas():
-            log.warning("train.batch_size counts the documents of all ranks, so at %d some idle.", size)
+            log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", size)
         if ranks.is_main() and not saved_states(job.folder):
             millions = sum(p.numel() for p in trainer.drafter.parameters() if p.requires_grad) / 1e6
             covered = 100 * coverage(given.documents, trainer.drafter.vocabulary)
             log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", millions, covered)
         longest = tally(given.documents).longest
+        if isinstance(job.target, ServedTarget):
+            job.target.servers.require_room(longest)
+            for warning in job.target.warnings:
+                log.warning("Warning: %s", warning)
         evaluate = functools.partial(self._evaluate, trainer, longest, functools.cache(lambda: self._hashes(given)))
         checkpoints = train(trainer, evaluate, job.select, job.tracker, job.folder)
         return Finalists(trainer.steps, checkpoints)

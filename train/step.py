@@ -1,11 +1,12 @@
 """Takes the optimiser steps that train a draft."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from conf.schema import TrainConfig
-from distill import digest, require
+from distill import digest, require, tally
 from distill.drafters import Corpus, Drafter
 from distill.job import ranks
 from distill.objectives.loss import Loss
@@ -39,6 +40,8 @@ class Trainer:
         deepening: tuple[int, float] | None = None,
     ) -> None:
         """Set up training. `deepening` holds a depth, and the share of steps at the end that are unrolled so far."""
+        if (turns := tally(corpus.documents).turns) > len(corpus.documents):  # The batch size counts replies.
+            config = replace(config, batch_size=max(1, round(config.batch_size * len(corpus.documents) / turns)))
         self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
         self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations, config.compile)
         self.feed = Feed(

@@ -15,6 +15,7 @@ from eval.run import report_by_replay, report_in_engine, report_on_drafts
 from eval.served.session import confirming
 from eval.served.tune import Tuned
 from eval.verdict import with_verdict
+from train.data.served import ServedTarget
 from train.stages import JobStage
 
 
@@ -53,9 +54,11 @@ class Test(JobStage):
         extra = {"selection": given["table"], "checkpoint": given["checkpoint"], "tested_on": self.key}
         tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in given.get("tuning", ())}
         splits = replace(job.data.splits, selection=job.selection, test=prompts)
-        if job.is_served:
+        if job.is_served and isinstance(job.target, ServedTarget):
             session = job.session if job.config.serve.launch else None
-            return report_by_replay(job, best, given["depth"], splits, job.folder, session, tuned, **extra)
+            return report_by_replay(
+                job, best, given["depth"], splits, job.folder, session, tuned, job.target.warnings, **extra
+            )
         if job.config.serve.launch:
             return report_in_engine(job.session, tuned, splits, job.folder, **extra)
         winner = [best], [given["depth"]], [given.get("nodes", 0)], prompts, job.folder, job.native

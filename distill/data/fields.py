@@ -25,9 +25,9 @@ FIELDS = {
     "images": ("images", "image", "image_path", "image_paths", "image_url", "image_urls"),
 }
 PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
-_ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)
+ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)
 _HOLDERS = {"input", "contents", *(alias for name in PROMPTS for alias in FIELDS[name])}
-_COLUMNS = {*_HOLDERS, *(field_name(path.partition(".")[0]) for path in _ENVELOPES)}
+_COLUMNS = {*_HOLDERS, *(field_name(path.partition(".")[0]) for path in ENVELOPES)}
 _PLAIN = {"id", "messages", "answer", "category", *FIELDS["prompt"]}  # A row of only these needs no adapter.
 _REQUEST_KEYS = {
     *("input", "prompt", "model", "tools", "tool_choice", "parallel_tool_calls", "instructions", "system", "options"),
@@ -88,7 +88,7 @@ def holds_messages(value: Any) -> bool:
 
 def _opened(fields: Fields) -> Fields:
     """Merge the request's fields over the row's own, if the row is an envelope around a request."""
-    for path in _ENVELOPES:
+    for path in ENVELOPES:
         root = field_name(path.partition(".")[0])
         if root in fields and _COLUMNS & (inner := named(unpacked(pick(fields, path)))).keys():
             return {key: value for key, value in fields.items() if key != root} | _opened(inner)

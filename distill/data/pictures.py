@@ -2,8 +2,10 @@
 
 import base64
 import io
+import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,16 @@ import urllib3
 from PIL import Image
 
 from distill import first_line
-from distill.data.conversation import IMAGE_MARK, Message, image_mark
-from distill.data.fields import FIELDS
-from distill.data.rows import BadRow, field_name, listed, pick, unpacked
+from distill.data.conversation import IMAGE_MARK, Chat, Message, Turn, image_mark
+from distill.data.fields import ENVELOPES, FIELDS, PROMPTS, holds_messages, prompt_fields
+from distill.data.rows import BadRow, field_name, listed, named, pick, unpacked
 from distill.images import Images
 
 _PARTS = ("image", "image_url", "input_image")
 # Where the vendors' parts and the image columns of data sets hold the picture.
 _HOLDERS = ("image_url", "image", "source", "inlineData", "fileData", "bytes", "data", "url", "path", "fileUri")
 _PLACEHOLDER = "<image>"
-_MAX_DOWNLOAD, _LONGEST_PATH = 64 << 20, 1024
+_MAX_DOWNLOAD = 64 << 20
 
 
 class RowImages:
@@ -28,46 +30,75 @@ class RowImages:
 
     def __init__(self, images: Images, folder: Path, field_map: Mapping[str, str]) -> None:
         self._images, self._folder = images, folder
-        self._columns = (field_map["images"],) if "images" in field_map else FIELDS["images"]
+        self._columns = list(map(field_name, [field_map["images"]] if "images" in field_map else FIELDS["images"]))
+        mapped = (path for name, path in field_map.items() if name in PROMPTS)
+        self._routes = prompt_fields({}) | {
+            field_name(key) for path in (*ENVELOPES, *mapped) for key in path.split(".")
+        }
         self._beside: list[str] = []  # The marks of the images that stand beside the row's text.
+        self.has_columns = False  # Whether the row has a column for images, or a part that refers to one.
 
     def taken_from(self, value: Any) -> Any:
-        """Return a row or a part of it with text in place of each image part, and without its image columns."""
-        inner = unpacked(value)
-        if isinstance(inner, list):
-            changed: Any = list(map(self.taken_from, inner))
-        elif not isinstance(inner, dict) or "parameters" in inner or "arguments" in inner:  # Tools keep their fields.
-            return value
-        elif _is_part(inner):
-            return {"type": "text", "text": self._mark(inner)}
-        else:
-            own = [key for key in inner if field_name(key) in map(field_name, self._columns)]
-            changed = {key: self.taken_from(part) for key, part in inner.items() if key not in own}
-            marks = [self._mark(image) for key in own for image in _each(inner[key])]
-            if marks and "role" in inner:  # Ollama's messages have their own.
-                changed["content"] = [*marks, changed.get("content")]
-            else:
-                self._beside += marks
-        return value if changed == inner else changed
+        """Return a row with text in place of each image part, and without its image columns.
 
-    def placed_in(self, messages: list[Message]) -> list[Message]:
-        """Give the images of the columns to the messages: where those ask for one, or else to the first user turn."""
+        Only the fields that lead to a prompt are opened, so other JSON in a row stays as it is.
+        """
+        if isinstance(value, list):
+            return [self._in_message(entry) if isinstance(entry, dict) else entry for entry in value]
+        if not isinstance(value, dict):
+            return value
+        fields, marks = self._without_columns(value)
+        self._beside, self.has_columns = self._beside + marks, self.has_columns or len(fields) < len(value)
+        return {
+            key: self._along(key, part) if field_name(key) in self._routes else part for key, part in fields.items()
+        }
+
+    def placed_in(self, content: Chat | tuple[Turn, ...]) -> Chat | tuple[Turn, ...]:
+        """Give the images of the columns to a chat: where it asks for one, or else to its first user turn."""
+        if isinstance(content, Chat):
+            return replace(content, messages=self._placed(content.messages), raw=content.raw and not self._beside)
+        if self._beside:
+            raise BadRow("images beside token ids", "Give the prompt as text.")
+        return content
+
+    def _placed(self, messages: list[Message]) -> list[Message]:
         waiting, text = iter(self._beside), "".join(message["content"] for message in messages)
         if not (places := text.count(_PLACEHOLDER)):
             first = next(message for message in messages if message["role"] == "user")
             return [m | {"content": "".join(waiting) + m["content"]} if m is first else m for m in messages]
         if places != len(self._beside):
-            raise BadRow("the number of images differs from the number of places for them")
+            fix = "If their column has another name, set data.fields.images."
+            raise BadRow("the number of images differs from the number of places for them", fix)
         return [m | {"content": re.sub(_PLACEHOLDER, lambda _: next(waiting), m["content"])} for m in messages]
 
-    @property
-    def has_columns(self) -> bool:
-        return bool(self._beside)
+    def _along(self, key: str, value: Any) -> Any:
+        """Go on into a field that holds messages or a request, also as text. A prompt may well be other JSON."""
+        inner = unpacked(value)
+        if isinstance(inner, dict):
+            is_request = field_name(key) not in FIELDS["prompt"] and not self._routes.isdisjoint(named(inner))
+            return self.taken_from(inner) if is_request else value
+        return self.taken_from(inner) if isinstance(value, list) or holds_messages(inner) else value
+
+    def _in_message(self, entry: dict[str, Any]) -> dict[str, Any]:
+        if _is_part(entry):
+            return {"type": "text", "text": self._mark(entry)}
+        fields, marks = self._without_columns(entry) if entry.get("role") == "user" else (entry, [])  # As in Ollama.
+        own = {key: self.taken_from(part) for key in ("content", "parts") if isinstance(part := fields.get(key), list)}
+        return fields | own | ({"content": [*marks, (fields | own).get("content")]} if marks else {})
+
+    def _without_columns(self, fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        """Split off the image columns. The first that has any counts, as the others tend to name the same images."""
+        cells = {field_name(key): part for key, part in fields.items()}
+        images = next(filter(None, (_each(cells.get(column)) for column in self._columns)), [])
+        return {k: part for k, part in fields.items() if field_name(k) not in self._columns}, list(
+            map(self._mark, images)
+        )
 
     def _mark(self, value: Any) -> str:
         while isinstance(value := unpacked(value), dict):
             value = next(filter(None, (pick(value, key) for key in _HOLDERS)), None)
         if value is None:  # A part may only say where an image of the row's column belongs.
+            self.has_columns = True
             return _PLACEHOLDER
         try:
             return image_mark(self._images.add(*self._read(value)))
@@ -87,12 +118,12 @@ class RowImages:
             return base64.b64decode(text.partition(",")[2]), None
         if "\0" in text:  # A table's bytes, which its reader took for text.
             return text.encode(errors="surrogateescape"), None
-        if re.fullmatch(r"[A-Za-z0-9+/\r\n]{64,}=*\s*", text):
-            return base64.b64decode(text), None
-        name = Path(text.removeprefix("file://")[:_LONGEST_PATH]).expanduser()
-        if not (path := next(filter(Path.is_file, (self._folder / name, name)), None)):
-            raise BadRow("an image file that is missing", f"There is no {(self._folder / name).absolute()}.")
-        return path.read_bytes(), path
+        name = Path(os.path.expanduser(text.removeprefix("file://")))  # noqa: PTH111  Unlike Path's, it takes any text.
+        if path := next(filter(os.path.isfile, (self._folder / name, name)), None):
+            return path.read_bytes(), path
+        if re.fullmatch(r"[\w+/\r\n-]{64,}=*\s*", text, re.ASCII):
+            return base64.b64decode(text.replace("-", "+").replace("_", "/") + "=="), None
+        raise BadRow("an image file that is missing", f"There is no {str((self._folder / name).absolute())[:200]}.")
 
     def _fetched(self, url: str) -> bytes:
         if not self._images.fetches:

@@ -137,9 +137,7 @@ def _parsed(value: Any, place: str, source: Source, renderer: Renderer) -> tuple
             value = images.taken_from(value)
         row = parse_row(value, source.fields)
         if images and images.has_columns:
-            if not isinstance(chat := row.content, Chat):
-                raise BadRow("images beside token ids", "Give the prompt as text.")
-            row = row._replace(content=replace(chat, messages=images.placed_in(chat.messages), raw=False))
+            row = row._replace(content=images.placed_in(row.content))
         if (size := size_of(value)) > MAX_CHARACTERS:  # Parquet and the hub have no lines that would bound it.
             raise too_large()
     except BadRow as reason:

@@ -16,7 +16,7 @@ from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
 from distill.targets import Pretrained, Target
 
-_CALIBRATION_DOCUMENTS = 16
+_CALIBRATION_DOCUMENTS, _CALIBRATION_ROWS = 16, 1024
 # Relative to the target's final state. At full size, random states give confident errors that take long to unlearn.
 _FIRST_OUTPUT_SIZE = 0.125
 
@@ -66,7 +66,7 @@ class TappedDrafter(Drafter):
         for document in corpus.documents[:_CALIBRATION_DOCUMENTS]:
             features = corpus.features([document])
             for kept, part in zip(rows, (self.normed(features.taps), features.final), strict=True):
-                kept.append(part[len(document.prompt) - 1 :].float())
+                kept.append(part[len(document.prompt) - 1 :][:_CALIBRATION_ROWS].float().clone())
         taps, final = (torch.cat(kept).square().mean(0).sqrt() for kept in rows)
         self.fc.scale.copy_(1 / taps.clamp(min=1e-2 * float(taps.median()) + 1e-8))
         if new:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "draftsmith"
@@ -94,16 +95,26 @@ class PackedStep:
         for index, document in enumerate(documents):
             segments = self.segments[index] if self.segments else [(0, self.lengths[index])]
             pieces = (x.split([rows for _, rows in segments], 2) for x in document)
-            for (fork, rows), q, k, v in zip(segments, *pieces, strict=True):
-                if fork:
-                    k, v = torch.cat([document[1][:, :, :fork], k], 2), torch.cat([document[2][:, :, :fork], v], 2)
-                if layer.is_plain and not fork:
+            for (fork, _), q, k, v in zip(segments, *pieces, strict=True):
+                if fork:  # Kept for the backward pass, each branch's copy of the trunk would add up quadratically.
+                    trunk = (x[:, :, :fork] for x in document[1:])
+                    parts.append(checkpoint(_after_trunk, layer, q, k, v, *trunk, use_reentrant=False))
+                elif layer.is_plain:
                     parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
                 else:
-                    positions = torch.arange(fork, fork + rows, device=q.device)[None]
-                    mask = causal_mask(positions, fork + rows, layer.window, layer.chunk)
-                    parts.append(masked_attention(layer, q, k, v, mask))
+                    parts.append(_causal(layer, q, k, v))
         return torch.cat(parts, 2)
+
+
+def _causal(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Attend from queries that belong to the last of the keys."""
+    length = keys.shape[2]
+    positions = torch.arange(length - queries.shape[2], length, device=queries.device)[None]
+    return masked_attention(layer, queries, keys, values, causal_mask(positions, length, layer.window, layer.chunk))
+
+
+def _after_trunk(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, *trunk: Tensor) -> Tensor:
+    return _causal(layer, queries, torch.cat([trunk[0], keys], 2), torch.cat([trunk[1], values], 2))
 
 
 def _attend(

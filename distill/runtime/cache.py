@@ -47,7 +47,7 @@ class KVCache:
             raise ValueError(f"{rows} rows from row {row} at positions {start} do not fit a cache of {self.rows} rows")
         span = max(start) + width
         self._reserve(span)
-        if width > (most := pass_width(span)) and visible is None:
+        if width > (most := pass_width(span, self.runtime.device)) and visible is None:
             pieces = [
                 self.run(forward, *piece, start=[s + i * most for s in start], row=row, options=options)
                 for i, piece in enumerate(zip(*(x.split(most, 1) for x in inputs), strict=True))
@@ -99,9 +99,10 @@ class KVCache:
                 self._graphs = Graphs()  # The old ones point at the old memory.
 
 
-def pass_width(span: int) -> int:
+def pass_width(span: int, device: torch.device) -> int:
     """Return the most tokens of one pass in a context of `span`. Pieces so small bound the attention's memory."""
-    return max(min(2 * _GRAPH_WIDTH, _PASS_WIDTH), min(_PASS_WIDTH, _PASS_SCORES // span))
+    scores = _PASS_SCORES * (8 if device.type == "cuda" else 1)
+    return min(_PASS_WIDTH, max(2 * _GRAPH_WIDTH, scores // span))
 
 
 def _round_up(length: int) -> int:

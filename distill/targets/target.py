@@ -264,7 +264,7 @@ class Target:
     def _append(self, cache: ModelCache, tokens: Tensor, taps: tuple[int, ...]) -> Features:
         # Padding is dealt with in the first pass only, and a rollback undoes only the last.
         is_whole = cache.mask is not None or cache.records
-        pieces = [tokens] if is_whole else tokens.split(pass_width(cache.length + tokens.shape[1]), 1)
+        pieces = [tokens] if is_whole else tokens.split(pass_width(cache.length + tokens.shape[1], tokens.device), 1)
         return _joined([self._pass(self.decoder, taps, piece, **cache.arguments(piece)) for piece in pieces])
 
     @torch.no_grad()

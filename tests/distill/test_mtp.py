@@ -91,6 +91,16 @@ def test_tuning_raises_the_accept_length_also_with_trees(tmp_path, recipe):
         assert len(after.rounds) <= 5 < 9 <= len(before.rounds)
 
 
+def test_a_head_from_the_base_model_is_saved_with_the_fine_tunes_embedding(tmp_path):
+    base = tiny.load_target(architectures.save(tmp_path / "base", "qwen3_5_text"))
+    tuned = tiny.load_target(architectures.save(tmp_path / "tuned", "qwen3_5_text", head=False, seed=3))
+    MtpRecipe(init=extract_native(base.source, tmp_path)).build(tuned, None).save(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    assert_close(
+        [saved["model.embed_tokens.weight"], saved["lm_head.weight"]], [tuned.embedding.weight, tuned.head_weight]
+    )
+
+
 def test_it_trains_in_bf16(tmp_path):
     target = tiny.load_target(architectures.save(tmp_path, "qwen3_5_moe_text"), training_precision="bf16")
     trainer = tiny.trainer(target, MtpRecipe(), checkpoint_activations=True, batch_size=6)

@@ -20,6 +20,7 @@ from distill import image_key, unmarked
 from distill.data import Source
 from distill.data.drawings import write_drawings
 from distill.data.prompts import read_prompts
+from distill.data.shapes import parse
 from distill.images import decoded
 from distill.targets import ReplyWriter, stored_form
 from draftsmith.configs import compose_config
@@ -118,7 +119,7 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(saved, pictures, tmp_p
         {"messages": said({"type": "image", "source": {"type": "base64", "data": encoded}}, text)},
         {"messages": said({"image": {"format": "png", "source": {"bytes": encoded}}}, {"text": "w5"})},
         {"contents": [{"parts": [{"inline_data": {"mime_type": "image/png", "data": encoded}}, {"text": "w5"}]}]},
-        {"messages": [{"role": "user", "content": "w5", "images": [encoded]}]},
+        {"messages": [{"role": "user", "content": "w5", "images": [base64.urlsafe_b64encode(content).decode()]}]},
     ]
     reading = read(inputs, tmp_path, rows)
     assert (reading.counts()["rejected"], reading.counts()["lost"]) == ({"duplicate": len(rows) - 1}, {})
@@ -130,6 +131,43 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(saved, pictures, tmp_p
     assert read_prompts([Source(str(tmp_path / "rows.parquet"))], inputs.renderer).conversations[0].prompt == prompt
     whole = inputs_for(saved("idefics3"), tmp_path, "+data.image_args.do_image_splitting=false")
     assert len(read(whole, tmp_path, rows[:1]).conversations[0].prompt) < len(prompt)
+
+
+def test_json_that_speaks_of_images_stays_text_and_no_place_for_one_stays_empty(saved, pictures, tmp_path):
+    def with_result(text):
+        call = {"role": "assistant", "tool_calls": [{"name": "find", "arguments": {"image": "w8"}}]}
+        return {"messages": [{"role": "user", "content": "w5"}, call, {"role": "tool", "content": text}]}
+
+    rows = [
+        *map(with_result, ('{"image": "nginx"}', '{"image": null}', '[{"type": "image"}]')),
+        {"prompt": '{"image": "w9"}'},
+    ]
+    rows += [{"prompt": "w6", "usage": {"images": 2}, "response_format": {"properties": {"image": {"type": "string"}}}}]
+    inputs = inputs_for(saved("idefics3"), tmp_path)
+    seen = [each.content for each in read(inputs, tmp_path, rows).conversations]
+    assert seen[0] == parse(rows[0], {})[0]
+    assert all(chat in [parse(row, {})[0] for row in rows] for chat in seen)
+    assert not inputs.images.used
+    rows = [{"prompt": "<image> w4", "image": None}, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}]
+    rows += [{"prompt": "w5", "image": "a caption " * 40}, {"prompt": "w5", "image": "0.png", "image_path": "0.png"}]
+    reading = read(inputs, tmp_path, rows)
+    assert sorted(reading.rejected.values()) == [1, 2]
+    assert len(reading.conversations[0].content.images()) == 1
+
+
+def test_the_plan_and_a_target_that_was_loaded_first_take_images(saved, pictures, small_job, tmp_path, monkeypatch):
+    data = tiny.write_rows(
+        tmp_path / "data/rows.jsonl", [{"prompt": "w5", "image": path.name} for path in pictures[:9]]
+    )
+    inputs = inputs_for(saved("idefics3"), tmp_path, f"eval.path={data}")
+    assert not inputs.target.images
+    inputs.expect(inputs.read_test_data())
+    assert inputs.target.images
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("eval.plan.REPEATS", 1)
+    assert draftsmith.plan(*small_job, f"target.model={saved('idefics3')}", f"data.path={data}", "plan.max_batch=1")[
+        "drafts"
+    ]
 
 
 def test_bad_images_cost_their_rows_and_a_url_is_fetched_only_if_asked(saved, pictures, tmp_path):

@@ -26,7 +26,7 @@ def test_its_features_are_ours_and_a_job_on_them_reaches_the_same_accept_length(
         shlex.split(server_command(Pretrained(str(runs.target)), [*taps, 6]))[2:],
     )
     own = {"kv_connector": "CpuConnector", "kv_connector_module_path": "vllm_cpu_connector"}
-    own["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path / "states")}
+    own["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path / "draftsmith-1-3-5-6")}
     arguments += [json.dumps(json.loads(connector) | own), *SMALL.split()]
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2] / "launch"))
     monkeypatch.setattr(Pretrained, "load", None)
@@ -46,4 +46,4 @@ def test_its_features_are_ours_and_a_job_on_them_reaches_the_same_accept_length(
     lengths = [tiny.read(run / "report.json")["accept_length"] for run in (local, tmp_path / "run")]
     print(lengths)
     assert lengths[1] == pytest.approx(lengths[0], rel=0.03)
-    assert not list(tmp_path.glob("states/*"))
+    assert not list(tmp_path.glob("draftsmith-*/*"))

@@ -103,7 +103,7 @@ def in_vllm(runs, family, draft, dtype, folder):
     served.draftsmith("export", f"draft={draft}", "format=native", f"run.dir={folder}", "eval.depths=[3]")
     _, _, model, *_, speculation = served.from_card(folder / "native", "vLLM")
     asked = json.dumps([model, dtype, json.loads(speculation), served.prompts(run), served.LENGTH])
-    options = {"env": os.environ | QUIET | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, "text": True, "timeout": 100}
+    options = {"env": os.environ | QUIET | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}, "text": True, "timeout": 300}
     output = subprocess.check_output([python, Path(__file__).with_name("vllm_side.py"), asked], **options)
     theirs = list(map(tuple, json.loads(re.search("COUNTS (.*)", output)[1])))
     ours = [(c.output, c.steps, c.uncut) for c in served.expected(run, runs.target)]

@@ -61,6 +61,15 @@ def test_a_dialogue_gives_the_loss_and_gradients_of_its_turns(target, recipe):
     )
 
 
+def test_the_batch_size_and_the_limit_on_anchors_count_by_the_turn(target):
+    recipe, turns = Eagle3Recipe(), [Document((1, n), (5,) * (200 if n == 9 else 3)) for n in (3, 4, 5, 9)]
+    trainer = tiny.trainer(
+        target, recipe, Corpus([Dialogue.of(turns)] * 5, FeatureSource(target, (0, 2, 3))), batch_size=8, max_anchors=4
+    )
+    counts = [[len(set(span) & set(each.anchors)) for span in each.document.spans] for each in trainer.feed.samples(0)]
+    assert counts == [[4, 2, 2, 2]] * 2
+
+
 def test_so_it_does_on_a_hybrid_with_its_head(tmp_path):
     target, turns = tiny.load_target(architectures.save(tmp_path, "qwen3_5_text")), turns_of(3)
     assert_same(gradients(target, MtpRecipe(), [Dialogue.of(turns)]), gradients(target, MtpRecipe(), turns))

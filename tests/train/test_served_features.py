@@ -20,8 +20,8 @@ from tests.states_server import StatesServer
 def start(tmp_path, model):
     servers = []
 
-    def one(layers=(0, 2, 3, 4), source=model):
-        servers.append(StatesServer(source, tmp_path / "states", layers))
+    def one(layers=(0, 2, 3, 4), source=model, folder="states"):
+        servers.append(StatesServer(source, tmp_path / folder, layers))
         return servers[-1]
 
     yield one
@@ -66,6 +66,7 @@ def test_it_learns_what_a_local_job_does_without_the_targets_layers(command, job
     outputs = [[row["output_ids"] for row in tiny.read(f"{run}/samples.jsonl")] for run in ("served", "local")]
     assert outputs[0] == outputs[1]
     assert all({1, 12} == set(server.asked) and server.most_files <= 8 for server in servers)
+    assert "It is not known that the server hands over the layers [0, 2, 3, 4]" in ours["warnings"][0]
     assert "replayed along" in Path("served/report.html").read_text()
     assert "vllm serve" in Path("served/best/README.md").read_text()
     assert not list(tmp_path.glob("states/*"))
@@ -104,6 +105,12 @@ def test_states_that_do_not_fit_stop_the_job_before_any_reply(command, job, star
         command(*job, "features.mode=server", f"server.url={server.url}")
     assert set(server.asked) == {1}
     assert bool(list(tmp_path.glob("states/*"))) == (cause == "holds no hidden states")
+
+
+def test_a_server_whose_folder_names_other_layers_is_refused(command, job, start):
+    server = start((0, 1, 2, 4), folder="draftsmith-0-1-2-4")
+    with pytest.raises(SystemExit, match=r"other layers than the draft reads.*draftsmith-0-2-3-4"):
+        command(*job, "features.mode=server", f"server.url={server.url}")
 
 
 def test_the_verdict_comes_from_the_engine(command, job, start, runs, monkeypatch):

@@ -112,7 +112,10 @@ class CorpusBuilder:
         growing = (len(c.prompt) + 2 * writer.max_new_tokens * pending_turns(c) for c in waiting.values())
         longest = min(turns.renderer.max_tokens, max(growing, default=0))
         taps = None if self.features.store is None else self.features.taps
-        return replace(writer, taps=taps, trunks=trunks, follow=follow, longest=longest)
+        # Of a sharded target's ranks, only the first sees the newest replies, and all have to take the same turns.
+        return replace(
+            writer, taps=taps, trunks=trunks, follow=None if ranks.target_mesh() else follow, longest=longest
+        )
 
 
 def documents_from_logs(turns: Iterable[Turn], context: int, max_new_tokens: int | None) -> Iterator[Document]:

@@ -1,6 +1,7 @@
 """Chooses each step's documents, shares them among the replicas, and loads them onto the device."""
 
 import functools
+import itertools
 import math
 import random
 from array import array
@@ -106,11 +107,11 @@ class Feed:
         outline, count = getattr(documents, "outline", documents.__getitem__), len(documents)
         for number in range(step * size, (step + 1) * size):
             document = outline(_order(self.seed, number // count, count)[number % count])
-            anchors: Sequence[int] = document.anchors
-            most = sum(len(span[: self.config.max_anchors]) for span in document.spans)
-            if (limit := math.ceil(self._share * most)) < len(anchors):
-                anchors = sorted(random.Random(f"anchors {self.seed} {number}").sample(anchors, limit))
-            samples.append(Sample(document, anchors))
+            rng, parts = random.Random(f"anchors {self.seed} {number}"), list[Sequence[int]]()
+            for span in document.spans:
+                limit = math.ceil(self._share * len(span[: self.config.max_anchors]))
+                parts.append(sorted(rng.sample(span, limit)) if limit < len(span) else span)
+            samples.append(Sample(document, parts[0] if len(parts) == 1 else list(itertools.chain(*parts))))
         return samples
 
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:

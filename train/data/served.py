@@ -15,7 +15,7 @@ from distill.runtime.fused import use_fast_kernels
 from distill.targets import FINAL, Features, Pretrained, Target
 from distill.targets.ends import load_ends
 from distill.targets.general import ModelCaches
-from train.data.states import StateServers, texts_of
+from train.data.states import StateServers, folder_name, texts_of
 
 _PROBES, _CANDIDATES = 3, 3
 
@@ -25,7 +25,7 @@ def server_command(source: Pretrained, layers: Sequence[int]) -> str:
     ids = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}}
     method = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": ids}
     connector: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
-    connector["kv_connector_extra_config"] = {"shared_storage_path": "/dev/shm/draftsmith"}
+    connector["kv_connector_extra_config"] = {"shared_storage_path": f"/dev/shm/{folder_name(layers)}"}
     flags = "--no-enable-prefix-caching", "--no-enable-chunked-prefill"
     settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
     return shlex.join(["vllm", "serve", source.name, *flags, *settings])
@@ -54,8 +54,9 @@ class ServedTarget(Target):
         self.layers = served_layers(source, taps)
         start = f"Start it as: {server_command(source, self.layers)}"
         urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
-        shape = len(self.layers), self.config.hidden_size
-        self.servers = StateServers(urls, config.server, config.features.dir, shape, start)
+        self.servers = StateServers(
+            urls, config.server, config.features.dir, self.layers, self.config.hidden_size, start
+        )
         for turn in range(_PROBES * len(urls)):
             rows, token = self.servers.fetch(tuple((3 + turn + 7 * place) % self.vocab_size for place in range(8)))
             best = self.logits(self._features(rows, ()).final[-1:])[0].topk(_CANDIDATES).indices.tolist()
@@ -63,6 +64,14 @@ class ServedTarget(Target):
                 f"The states of {urls[turn % len(urls)]} do not lead to its own next token through {source.name}'s head"
             )
             require(token in (None, *best), f"{fault}, so it has another model or another last layer. {start}")
+
+    @property
+    def warnings(self) -> list[str]:
+        fault = (
+            f"It is not known that the server hands over the layers {self.layers}; with others, the draft is useless."
+        )
+        fix = f"Put {folder_name(self.layers)} in its shared_storage_path, to state that it does."
+        return [] if self.servers.are_layers_known else [f"{fault} {fix}"]
 
     def for_training(self) -> Self:
         return self
@@ -74,10 +83,10 @@ class ServedTarget(Target):
         raise UserError("This needs the target's layers, which features.mode=server leaves in the server.")
 
     def features_of(self, cache: Any, document: Document, taps: tuple[int, ...]) -> Features:
-        return self._features(torch.cat([self.servers.states(text).rows[at:] for text, at in texts_of(document)]), taps)
+        return self._features(torch.cat([self.servers.rows(*segment) for segment in texts_of(document)]), taps)
 
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
-        return self._features(torch.cat([self.servers.states(tuple(each)).rows for each in sequences]), taps)
+        return self._features(torch.cat([self.servers.rows(tuple(each), 0) for each in sequences]), taps)
 
     @torch.no_grad()
     def _features(self, rows: Tensor, taps: tuple[int, ...]) -> Features:

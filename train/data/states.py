@@ -2,6 +2,8 @@
 
 import fcntl
 import itertools
+import math
+import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +21,7 @@ from distill.engines.client import Client, Unusable
 
 _FILE_SECONDS = 10  # How long a network file system may take to show a file.
 _STATES, _IDS = "hidden_states", "token_ids"
+Segment = tuple[Prompt, int]
 
 
 class States(NamedTuple):
@@ -26,7 +29,12 @@ class States(NamedTuple):
     next_token: int | None  # The server's greedy choice after them.
 
 
-def texts_of(document: Document) -> Iterator[tuple[Prompt, int]]:
+def folder_name(layers: Sequence[int]) -> str:
+    """Name a server's folder by its layers. vLLM does not say which it hands over, but each answer has its path."""
+    return "-".join(["draftsmith", *map(str, layers)])
+
+
+def texts_of(document: Document) -> Iterator[Segment]:
     """Yield what a server has to read for each segment of a document, with the position at which the segment begins."""
     tokens, row = document.tokens, 0
     for fork, length in document.segments:
@@ -38,19 +46,33 @@ class StateServers:
     """Sends token ids to the servers in turn. A file is deleted once read, so the disk holds one for each request."""
 
     def __init__(
-        self, urls: Sequence[str], config: ServerConfig, folder: str | None, shape: tuple[int, int], start: str
+        self,
+        urls: Sequence[str],
+        config: ServerConfig,
+        folder: str | None,
+        layers: Sequence[int],
+        hidden: int,
+        start: str,
     ) -> None:
-        """`shape` is that of a token's states, and `start` says how to start a server that gives those."""
-        self.clients = [Client(url, config) for url in urls]
+        """`start` says how to start a server that hands over these layers."""
+        self.clients, self.are_layers_known = [Client(url, config) for url in urls], True
         self._models, self._turns = [client.model() for client in self.clients], itertools.count()
-        self._folder, self._shape, self._start = folder and Path(folder).expanduser(), shape, start
+        self._folder, self._start = folder and Path(folder).expanduser(), start
+        self._shape, self._name = (len(layers), hidden), folder_name(layers)
         self._pool = ThreadPoolExecutor(config.concurrency * len(urls))
-        self._ahead: dict[int, dict[Prompt, Future[States]]] = {}
+        self._ahead: dict[int, dict[Segment, Future[Tensor]]] = {}
+
+    def require_room(self, tokens: int) -> None:
+        """Refuse a server whose context is too short for the longest document, before training meets that."""
+        for client in self.clients:
+            room = max((model.get("max_model_len") or math.inf for model in client.models()), default=math.inf)
+            fault = f"{client.root} takes {room} tokens, and the longest document needs {tokens + 1}."
+            require(tokens < room, f"{fault} Raise its --max-model-len, or lower data.max_prompt_tokens.")
 
     def expect(self, step: int, documents: Sequence[Document]) -> None:
         """Ask for a step's states ahead of it. Only those of two steps are held."""
-        texts = dict.fromkeys(text for document in documents for text, _ in texts_of(document))
-        asked = {text: self._asked(text) or self._pool.submit(self.fetch, text) for text in texts}
+        segments = dict.fromkeys(segment for document in documents for segment in texts_of(document))
+        asked = {segment: self._asked(segment) or self._pool.submit(self._rows, segment) for segment in segments}
         self._ahead = {number: own for number, own in self._ahead.items() if number == step - 1} | {step: asked}
 
     def wait(self, step: int) -> str | None:
@@ -58,13 +80,14 @@ class StateServers:
         try:
             for future in self._ahead.get(step, {}).values():
                 future.result()
-        except UserError as error:
+        except (UserError, OSError) as error:
             self._pool.shutdown(wait=False, cancel_futures=True)
             return str(error)
         return None
 
-    def states(self, text: Prompt) -> States:
-        return future.result() if (future := self._asked(text)) else self.fetch(text)
+    def rows(self, text: Prompt, start: int) -> Tensor:
+        """Return the states of some tokens from position `start` on."""
+        return future.result() if (future := self._asked((text, start))) else self._rows((text, start))
 
     def fetch(self, text: Prompt) -> States:
         """Ask the next server for the states of some tokens, and check that they are for exactly those."""
@@ -97,6 +120,8 @@ class StateServers:
         """Read the file that a response names, once the server has written it, and delete it."""
         named: Any = (response.get("kv_transfer_params") or {}).get("hidden_states_path")
         require(isinstance(named, str), f"The server hands over no hidden states. {self._start}")
+        stated = re.search(r"draftsmith(-\d+)+", named)
+        self.are_layers_known &= bool(stated)
         path = self._folder / Path(named).name if self._folder else Path(named)
         lock, deadline = path.with_name(f"{path.name}.lock"), time.monotonic() + _FILE_SECONDS
         while not (lock.exists() or path.exists()) and time.monotonic() < deadline:
@@ -113,9 +138,18 @@ class StateServers:
             tensors = {}
         if tensors.keys() != {_STATES, _IDS}:  # Then it is not ours to delete.
             raise Unusable("malformed", f"{path} holds no hidden states. Is the server's disk full?")
-        path.unlink()
-        lock.unlink(missing_ok=True)
+        try:
+            path.unlink()
+            lock.unlink(missing_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot delete {path} ({error.strerror}). Run the server as the job's own user.") from None
+        fault = f"The server's folder is {stated and stated[0]}, so it has other layers than the draft reads."
+        require(not stated or stated[0] == self._name, f"{fault} {self._start}")
         return tensors
 
-    def _asked(self, text: Prompt) -> Future[States] | None:
-        return next((own[text] for own in self._ahead.values() if text in own), None)
+    def _rows(self, segment: Segment) -> Tensor:
+        rows = self.fetch(segment[0]).rows
+        return rows[segment[1] :].clone() if segment[1] else rows
+
+    def _asked(self, segment: Segment) -> Future[Tensor] | None:
+        return next((own[segment] for own in self._ahead.values() if segment in own), None)

@@ -24,6 +24,7 @@ from distill.targets.quantised import quantisation
 MARK = "mtp_head_only"  # In the config.json of a folder that holds the head without its target.
 # The target's tensors that the engines' loaders and llama.cpp's converter look for beside the head.
 _SHARED = re.compile(r"((model|language_model|backbone)\.)*(embed_tokens|embeddings|norm|norm_f|lm_head)\.weight")
+_ENDS = r"(embed_tokens|embeddings)\.weight$", r"(lm_head|shared_head\.head)\.weight$"
 _SCALES = "_scale_inv"
 _HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -86,9 +87,15 @@ class HeadFiles:
         spare = rf"{_SCALES}$|\.(indexer|embed_tokens|shared_head\.head|rotary_emb)\.|\.(input|k|v)_scale$"
         return [name for name in self._own if name not in used and not re.search(spare, name)]
 
-    def write(self, folder: Path, trained: dict[str, Tensor]) -> None:
-        """Write the head as a checkpoint of its own, with `trained` tensors, by our names, in place of the stored."""
+    def write(self, folder: Path, trained: dict[str, Tensor], ends: tuple[Tensor, Tensor] | None = None) -> None:
+        """Write the head as a checkpoint of its own, with `trained` tensors, by our names, in place of the stored.
+
+        `ends` are the present target's embedding and output head, which a fine-tune may have changed.
+        """
         tensors = {name: self._raw(name) for name in self._kept}
+        for pattern, weight in zip(_ENDS, ends or (), strict=False):
+            for name in [name for name in tensors if re.search(pattern, name) and tensors[name].itemsize > 1]:
+                tensors[name] = weight.to("cpu", tensors[name].dtype, copy=True)
         for name, tensor in trained.items():
             for halves, part in zip(self._stored_as(name), [tensor] if self._is_whole(name) else tensor, strict=True):
                 for half, weight in zip(halves, part.detach().cpu().chunk(len(halves)), strict=True):

@@ -80,7 +80,11 @@ class Mtp(Drafter):
 
     def save(self, folder: Path) -> None:
         weights = self.merged().named_parameters()
-        self.files.write(folder, {name: weight.to(self.runtime.dtype) for name, weight in weights})
+        self.files.write(
+            folder,
+            {name: weight.to(self.runtime.dtype) for name, weight in weights},
+            (self.embedding, self.head.weight),
+        )
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
