@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 from transformers import Qwen3Config
 
 import draftsmith
@@ -36,7 +37,10 @@ from train.distributed import Parallel
 
 PATHS = {"sdpa": ("sdpa", False), "flex": ("flex", False), "flex, compiled": ("flex", True)}
 PEAKS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12}  # Dense bf16 FLOP/s, by the maker's data sheets.
-TIMED: dict[str, dict[str, Any]] = {"eagle3": {"depth": 7, "deep_share": 0.0, "copy_heads": False}, "dflash": {}}
+TIMED: dict[str, dict[str, Any]] = {
+    "eagle3": {"depth": 7, "deep_share": 0.0, "copy_heads": False},
+    "dflash": {"mask_token_id": 0},
+}
 
 
 class Scale(NamedTuple):
@@ -80,6 +84,18 @@ TINY = Scale(
 )
 
 
+class Products(TorchDispatchMode):
+    """Counts the FLOPs of matrix products. torch's own counter fails on a loss that takes its gradients in chunks."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.flops += flop_registry[func.overloadpacket](*args, out_val=result)
+        return result
+
+
 def train_target(folder: Path, scale: Scale) -> list[object]:
     """Train the target, and write prompts. The test prompts come from files that neither model trains on."""
     texts, target = sources(scale.characters), folder / "target"
@@ -108,20 +124,16 @@ def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[
     target, recipe = Target.outline(source), shipped_families()[family][0](**TIMED[family])
     target.runtime, shape = runtime, (target.vocab_size, source.config.hidden_size)
     target.head_weight = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
-    target.embedding, target._head = (
-        torch.nn.Embedding.from_pretrained(target.head_weight),
-        linear_of(target.head_weight),
-    )
+    target.embedding = torch.nn.Embedding.from_pretrained(target.head_weight)
+    target._head, target.stop_tokens = linear_of(target.head_weight), frozenset()
     documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
     train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)
     size = 4 * scale.tokens, len(recipe.feature_layers(source)) + 1, shape[1]
-    corpus = Corpus(
-        documents, functools.partial(_features, torch.randn(size, dtype=runtime.dtype, device=runtime.device))
-    )
+    rows = torch.randn(size, dtype=runtime.dtype, device=runtime.device)
+    corpus = Corpus(documents, functools.partial(_features, rows))
     trainer = trainer_on(target, replace(config, drafter=recipe, train=train), corpus)
-    with FlopCounterMode(display=False) as counter:  # It cannot see into FlexAttention or compiled code.
+    with Products() as products:  # It cannot see into FlexAttention or compiled code, so it counts on the plain path.
         trainer.accumulate(0)
-    products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "mm" in str(op))
     trainer.drafter.runtime = replace(runtime, attention=attention)
     trainer.parallel = Parallel(trainer.drafter, trainer.loss, compiles=compiles)
     if on_gpu := scale.device == "cuda":
@@ -129,8 +141,8 @@ def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[
     (seconds,) = interleave({"step": functools.partial(trainer.step, 0)}, 3, runtime.clock).values()
     peak = next((flops for name, flops in PEAKS.items() if name in str(runtime.describe()["device"])), None)
     memory = torch.cuda.max_memory_allocated() / 1e9 if on_gpu else ""
-    share = f"{products / seconds / peak:.0%}" if peak else ""
-    return [round(len(documents) * scale.tokens / seconds), products / seconds / 1e12, share, memory]
+    rate = products.flops / seconds
+    return [round(len(documents) * scale.tokens / seconds), rate / 1e12, f"{rate / peak:.0%}" if peak else "", memory]
 
 
 def _features(rows: torch.Tensor, documents: list[Document]) -> Features:
@@ -150,7 +162,11 @@ def within(seconds: float, work: Callable[..., list[object]], *arguments: Any) -
     (process := context.Process(target=_send, args=(theirs, work, *arguments))).start()
     theirs.close()
     try:
-        return ours.recv() if ours.poll(max(0, seconds)) else ["failed: out of time"]
+        if not ours.poll(max(0, seconds)):
+            return ["failed: out of time"]
+        row: list[object] = ours.recv()
+        process.join(3)
+        return row
     except EOFError:
         return ["failed: see its error above"]
     finally:

@@ -4,10 +4,8 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: self
-  - override /drafter: eagle3_late
+  - override /drafter: eagle3_general
 
-drafter:
-  vocab_size: 8192
 data:
   limit: 4096
 replies:

@@ -4,6 +4,7 @@
 defaults:
   - override /target: gpt_oss_20b
   - override /data: perfectblend
+  - override /drafter: eagle3_lean
 
 sampling:
   temperature: 1
@@ -13,7 +14,6 @@ data:
     reasoning_effort: medium
 drafter:
   depth: 5
-  copy_heads: false   # They would give the draft 8 times the keys and values of one of the target's layers.
 replies:
   max_new_tokens: 2048
 train:

@@ -5,8 +5,6 @@ defaults:
   - override /data: gsm8k
   - override /drafter: eagle3_late
 
-drafter:
-  vocab_size: 6144
 data:
   limit: 6720
 train:

@@ -3,13 +3,11 @@
 defaults:
   - override /target: smolvlm_256m
   - override /data: drawings
-  - override /drafter: eagle3_quick
+  - override /drafter: eagle3_narrow
 
 data:
   image_args:
     do_image_splitting: false   # 64 tokens and one pass of the vision model for a picture
-drafter:
-  vocab_size: 2048
 train:
   epochs: 4
   greedy_temperature: 0.5

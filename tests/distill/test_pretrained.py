@@ -52,7 +52,8 @@ def test_a_template_in_a_json_file_is_used(prepared):
 
 
 def test_a_quantised_target_is_refused_wherever_that_is_declared(tmp_path):
-    AutoConfig.for_model("gemma3", quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path / "wrapper")
+    declared = {"quant_method": "modelopt"}
+    AutoConfig.for_model("gemma3", quantization_config=declared).save_pretrained(tmp_path / "wrapper")
     AutoConfig.for_model("llama").save_pretrained(tmp_path / "modelopt")
     (tmp_path / "modelopt/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
     for name in ("wrapper", "modelopt"):

@@ -14,9 +14,8 @@ from tests import tiny
 from tests.tiny import read
 from train.step import Trainer
 
-DRAFTERS = [
-    path.name.removesuffix(".yaml") for path in (files("conf") / "drafter").iterdir() if "smollm" not in path.name
-]
+# Those two need a target of their own.
+DRAFTERS = {path.name.removesuffix(".yaml") for path in (files("conf") / "drafter").iterdir()} - {"lm_smollm2", "mtp"}
 
 
 @pytest.mark.parametrize("drafter", sorted(DRAFTERS))

@@ -103,14 +103,8 @@ class Eagle3(TappedDrafter):
             return project(self.fc(self.normed(taps)).float(), tokens, positions)
 
         hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
-        hidden, x, positions, keys, values, states = (
-            hidden[rows],
-            x[rows],
-            batch.positions[rows],
-            [key],
-            [value],
-            list[Tensor](),
-        )
+        hidden, x, positions, keys, values = hidden[rows], x[rows], batch.positions[rows], [key], [value]
+        states: list[Tensor] = []
         for d in range(depth):
             if d:
                 hidden, x, key, value = project(self.fed_back(states[-1]), batch.labels[chain[:, d - 1]], positions + d)
