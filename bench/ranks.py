@@ -1,4 +1,4 @@
-"""Restarts a job of several ranks on a stored corpus of two sizes, and measures it up to its first step. Linux only."""
+"""Starts, stops and restarts a job of several ranks on a stored corpus of two sizes. Linux only."""
 
 import argparse
 import os
@@ -37,7 +37,10 @@ class Repeated(Lazy[Document]):
 
 
 def first_step(overrides: list[str], folder: Path, count: int) -> tuple[float, float]:
-    """Start the ranks. Return the seconds to the first logged step, and the most memory that one then has to itself."""
+    """Start the ranks. Return the seconds until a step is logged, and the most memory that one then has to itself."""
+    metrics = folder / "metrics.jsonl"
+    metrics.touch()
+    logged = metrics.stat().st_size
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -46,7 +49,7 @@ def first_step(overrides: list[str], folder: Path, count: int) -> tuple[float, f
     command, began = [sys.executable, "-m", "train.distill", *overrides], time.perf_counter()
     ranks = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
     try:
-        while not (folder / "metrics.jsonl").exists():
+        while metrics.stat().st_size <= logged:
             if any(rank.poll() is not None for rank in ranks):
                 raise SystemExit("A rank has stopped before the first step.")
             time.sleep(0.1)
@@ -54,7 +57,8 @@ def first_step(overrides: list[str], folder: Path, count: int) -> tuple[float, f
         return time.perf_counter() - began, max(int(re.findall(r"RssAnon:\s+(\d+)", s)[0]) for s in states) * 1024 / 1e6
     finally:
         for rank in ranks:
-            rank.kill()
+            rank.terminate()  # They save a state, from which the next start resumes.
+        for rank in ranks:
             rank.wait()
 
 
@@ -63,14 +67,15 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for count in map(int, options.documents.split()):
         with tempfile.TemporaryDirectory() as folder:
             overrides = [*config.overrides, f"run.dir={folder}", "wandb.mode=disabled", "features.mode=online"]
+            overrides += ["train.log_every=1"]
             with Job(compose_config(overrides, {})) as job:
                 job.open_folder(job.read_data())
                 job.load_target()
                 documents = Repeated(count, options.tokens, job.target.vocab_size)
                 keep_corpus(job.folder, Corpus(documents, job.corpus_builder().features, "made up"))
-            seconds, memory = first_step(overrides, Path(folder), options.ranks)
-            rows.append([count, round(Path(folder, CORPUS).stat().st_size / 1e6), seconds, round(memory)])
-    columns = ["Documents", "Corpus, MB", "Seconds to the first step", "A rank's own memory, MB"]
+            (start, _), (restart, memory) = (first_step(overrides, Path(folder), options.ranks) for _ in range(2))
+            rows.append([count, round(Path(folder, CORPUS).stat().st_size / 1e6), start, restart, round(memory)])
+    columns = ["Documents", "Corpus, MB", "First step of a start, s", "Of a restart, s", "A rank's own memory, MB"]
     show(f"{options.ranks} ranks, documents of {options.tokens} tokens", columns, rows)
 
 

@@ -52,7 +52,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
 
     short, long = corpus("data", options.trained, options.chats), corpus("eval", options.tested, options.tests)
     replay, results = Replay(inputs.target, config.sampling), {}
-    for window in (int(each) or None for each in options.windows.split()):
+    for window in map(int, options.windows.split()):
         config.drafter = replace(config.drafter, window=window)
         trainer = inputs.trainer(short)
         for step in progress(f"Window {window}", range(trainer.steps)):

@@ -150,7 +150,7 @@ def with_a_wrong_part(run, folder, ending):
 
 
 def with_a_window(run, folder, **fields):
-    """A copy of a run whose block drafter sees only the last few tokens."""
+    """A copy of a run whose draft sees only the last few tokens."""
     shutil.copytree(run, folder)
     config = tiny.read(folder / "best/config.json")
     window = {"layer_types": ["sliding_attention"] * config["num_hidden_layers"], "use_sliding_window": True}

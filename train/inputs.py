@@ -133,11 +133,16 @@ class TrainingInputs(Inputs):
         return ReplyWriter(self.training_target, *settings, config.replies.batch_size, staged=config.replies.staged)
 
     @needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")
-    def trainer(self, corpus: Corpus, train: TrainConfig | None = None) -> Trainer:
-        """Build the draft, its loss and its optimisers. `train` replaces the config's section of that name."""
+    def trainer(self, corpus: Corpus, train: TrainConfig | None = None, resumes: bool = False) -> Trainer:
+        """Build the draft, its loss and its optimisers. `train` replaces the config's section of that name.
+
+        With `resumes`, the caller must load a saved state into the trainer.
+        """
         config, recipe, train = self.config, self.config.drafter, train or self.config.train
+        if config.serve.engine and engines()[config.serve.engine].server:
+            recipe = recipe.for_engine(config.serve.engine, self.source, corpus)
         torch.manual_seed(config.seed)
-        drafter = recipe.build(self.target, corpus)
+        drafter = (recipe.for_resuming() if resumes else recipe).build(self.target, corpus)
         teacher = Teacher(self.training_target, drafter.vocabulary, config.sampling, train.greedy_temperature)
         states = StateLoss.for_corpus(train.state_weight, corpus) if train.state_weight else None
         loss = Loss(config.objective, teacher, recipe.depth, train.depth_decay, train.chunk, train.on_policy, states)

@@ -25,7 +25,7 @@ from train.job import Job
 from train.loop import Evaluation, train
 from train.predict import Replay, pooled
 from train.state.corpus import KeptDocuments, keep_corpus, mapped, stored_corpus
-from train.state.resume import could_continue, saved_states
+from train.state.resume import could_continue, newest_state, saved_states
 from train.state.snapshot import keep_data, load_data
 from train.step import Trainer
 
@@ -91,8 +91,8 @@ class Training(JobStage):
         return Finalists(selection["steps"], {selection["checkpoint"]: self.job.folder / "best"}) if selection else None
 
     def compute(self, given: Corpus) -> Finalists:
-        given = mapped(self.job.folder, given)
-        job, trainer = self.job, self.job.trainer(given, self.job.training_settings())
+        job, given = self.job, mapped(self.job.folder, given)
+        trainer = job.trainer(given, job.training_settings(), resumes=bool(newest_state(job.folder)))
         if (size := trainer.config.batch_size) < ranks.replicas():
             log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", size)
         if ranks.is_main() and not saved_states(job.folder):

@@ -1,6 +1,7 @@
 """Takes the optimiser steps that train a draft."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from distill import digest, require, tally
 from distill.drafters import Corpus, Drafter
 from distill.job import ranks
 from distill.objectives.loss import Loss
-from distill.runtime import needing_memory
+from distill.runtime import needing_memory, returning_memory
 from train.data.feed import Feed
 from train.distributed import Parallel
 from train.optim import build_optimizers, lr_factor, whole
@@ -90,11 +91,13 @@ class Trainer:
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
         weight = sum(self.loss.weight_of(*sample) for sample in samples)
         total, counts = torch.zeros((), device=device), torch.zeros(3, self.loss.depth, device=device)
-        for index, (batch, features) in enumerate(self.feed.load(step)):
-            scale = plan[index].counts * ranks.replicas() / weight
-            loss, own = self.parallel.backward(batch, features, step / self.steps, scale, index == len(plan) - 1)
-            if plan[index].counts:
-                total, counts = total + loss / weight, counts + own
+        has_long_document = device.type == "cpu" and any(micro.continues for micro in plan)
+        with returning_memory() if has_long_document else nullcontext():
+            for index, (batch, features) in enumerate(self.feed.load(step)):
+                scale = plan[index].counts * ranks.replicas() / weight
+                loss, own = self.parallel.backward(batch, features, step / self.steps, scale, index == len(plan) - 1)
+                if plan[index].counts:
+                    total, counts = total + loss / weight, counts + own
         return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
 
     def _deepen(self, step: int) -> None:

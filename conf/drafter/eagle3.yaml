@@ -9,5 +9,5 @@ train_head: false   # the head starts as the target's own rows
 init: null          # a saved draft to start from; its taps and vocabulary are kept
 init_layer: null    # a target layer to start from; null for random weights
 copy_heads: true    # start with attention heads that read the newest token and copy from the context
-window: null        # the draft attends to this many tokens; null for all
+window: null        # tokens that the draft attends to; 0 for all; null for the longest document, if serve.engine serves it
 lora_rank: 0        # 0 trains in full

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from distill import require
 from distill.drafters.base import Corpus, Drafter
@@ -52,6 +52,14 @@ class Recipe(ABC):
         """Describe the new draft that these settings would give."""
         reduced = (self.vocab_size or math.inf) < target.config.vocab_size
         return replace(self.family_traits or Traits(self.family.__name__), reduced=reduced)
+
+    def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
+        """Return these settings with the defaults that depend on the serving engine filled in."""
+        return self
+
+    def for_resuming(self) -> Self:
+        """Return a recipe for the same draft that may skip costly first values of the weights that train."""
+        return self
 
     def warm_traits(self, saved: Traits) -> Traits:
         """Describe the draft that `warm` would make of a saved one."""

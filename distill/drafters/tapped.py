@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from distill import require
+from distill import require, tally
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.checkpoint import SLIDING
 from distill.drafters.layers import checked_taps, context_of
@@ -100,12 +100,12 @@ class TappedRecipe(Recipe):
 
     taps: list[int] | None = None
     init_layer: int | None = None
-    window: int | None = field(default=None, kw_only=True)
+    window: int | None = field(default=None, kw_only=True, metadata={"absent": 0})
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_wide = self.window is None or self.window > self.depth + 1
-        require(is_wide, f"drafter.window is {self.window}; use more than {self.depth + 1}, or null for all tokens.")
+        is_wide = not self.window or self.window > self.depth + 1
+        require(is_wide, f"drafter.window is {self.window}; use more than {self.depth + 1}, or 0 for all tokens.")
         require(self.init or not self.lora_rank, "LoRA adapts a trained draft. Set drafter.init, or lora_rank=0.")
         require(not (self.init and self.taps), "drafter.init brings its own taps. Leave drafter.taps at null.")
         require(not self.init or self.init_layer is None, "Set only one of drafter.init and drafter.init_layer.")
@@ -126,6 +126,14 @@ class TappedRecipe(Recipe):
             return self.family.saved_taps(source, target)
         layers = target.config.num_hidden_layers
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
+
+    def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
+        """Give a new draft a window that holds the longest document and a proposal, which changes nothing in training."""
+        if self.window is not None or self.init:
+            return self
+        windowed = replace(self, window=tally(corpus.documents).longest + self.depth + 1)
+        lost, usual = (each.traits(target).ignored(engine, target, self.depth) for each in (windowed, self))
+        return self if any(lost[rule] and not usual[rule] for rule in lost) else windowed
 
     def windowed(self, config: Any) -> Any:
         """Give all layers in a draft's config the sliding window of `window`, if that is set."""

@@ -9,5 +9,5 @@ from distill.runtime.attention import (
     window_of,
 )
 from distill.runtime.cache import CachedStep, CachePool, KVCache
-from distill.runtime.device import Runtime, needing_memory
+from distill.runtime.device import Runtime, needing_memory, returning_memory
 from distill.runtime.unrolled import UnrolledAttention, in_blocks

@@ -134,10 +134,21 @@ def _memory_limit() -> int:
     return min(limits)
 
 
-def _keep_freed_memory() -> None:
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """Give freed tensors back to the system at once. Where their sizes keep growing, kept ones are never used again."""
+    _keep_freed_memory(1 << 20)
+    try:
+        yield
+    finally:
+        _keep_freed_memory()
+
+
+def _keep_freed_memory(largest: int = 32 << 20) -> None:
     """Stop glibc from returning mid-sized tensors to the system: each new one would fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 << 20)
+        libc.mallopt(mmap_threshold, largest)
         libc.mallopt(trim_threshold, 1 << 30)
+        libc.malloc_trim(0)

@@ -28,12 +28,21 @@ typedef float reg __attribute__((vector_size(64), aligned(4)));
 using reg = vec;
 #endif
 
+#ifdef __clang__
+#define SHUFFLE __builtin_shufflevector
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, ivec{__VA_ARGS__})
+#endif
+
 constexpr int LANES = 8;
 constexpr int PANEL = 2 * LANES;                            // output columns stored together: a cache line per input
 constexpr int PARTS = PANEL * sizeof(float) / sizeof(reg);  // registers that such a line takes
 constexpr int TILE = PARTS == 1 ? 16 : 6;                   // rows per pass: their accumulators fill the registers
 constexpr int ROWS = 132;                                   // rows that share one reading of the weights
 constexpr int BLOCK = 192;                                  // inputs per pass: that much of a panel stays in L1
+// Beyond so many keys, scores are summed side by side. That is faster, but some compilers then round differently than
+// the first release did, whose runs resume bit for bit.
+constexpr int LONG_CONTEXT = 512;
 
 // These two mirror the ctypes structures in native.py.
 struct Matrix {
@@ -249,27 +258,57 @@ extern "C" void linear(const Matrix &matrix, const float *x, const float *residu
   }
 }
 
-static inline float dot(const float *a, const float *b, i64 size) {
+// A dot product, still spread over the lanes.
+static inline vec lane_sums(const float *a, const float *b, i64 size) {
   vec sum{};
   for (i64 i = 0; i < size; i += LANES) sum += at(a + i) * at(b + i);
-  return total(sum);
+  return sum;
 }
 
 static inline void normalise(const float *x, const float *weight, float *y, i64 size, float eps) {
-  const float scale = 1.0f / std::sqrt(dot(x, x, size) / size + eps);
+  const float scale = 1.0f / std::sqrt(total(lane_sums(x, x, size)) / size + eps);
   for (i64 i = 0; i < size; i += LANES) at(y + i) = at(x + i) * scale * at(weight + i);
 }
 
-// out [N vectors] = sum of weights[t] * values[t], held in registers.
-template <int N>
-static inline void mix(const float *weights, const float *values, i64 count, i64 dim, float scale, float *out) {
-  vec acc[N] = {};
-  for (i64 t = 0; t < count; t++)
-    _Pragma("GCC unroll 8") for (int i = 0; i < N; i++) acc[i] += weights[t] * at(values + t * dim + i * LANES);
-  for (int i = 0; i < N; i++) at(out + i * LANES) = acc[i] * scale;
+// The sums of four vectors, each added in the order of `total`.
+static inline void totals4(const vec *v, float scale, float *out) {
+  const auto halves = [](vec a, vec b) { return SHUFFLE(a, b, 0, 1, 2, 3, 8, 9, 10, 11) + SHUFFLE(a, b, 4, 5, 6, 7, 12, 13, 14, 15); };
+  const vec a = halves(v[0], v[2]), b = halves(v[1], v[3]);
+  const vec pairs = SHUFFLE(a, b, 0, 1, 8, 9, 4, 5, 12, 13) + SHUFFLE(a, b, 2, 3, 10, 11, 6, 7, 14, 15);
+  const vec sums = (SHUFFLE(pairs, pairs, 0, 2, 4, 6, 0, 2, 4, 6) + SHUFFLE(pairs, pairs, 1, 3, 5, 7, 1, 3, 5, 7)) * scale;
+  std::memcpy(out, &sums, 4 * sizeof(float));
 }
 
-// These two score and mix for Q heads that share a bf16 cache, which they read once. Each head's scores take `pitch` floats.
+// These two score and mix for Q heads that share a cache, which they read once. Each head's scores take `pitch` floats.
+template <int Q>
+static void score(const float *queries, const float *keys, const float *values, i64 count, i64 dim, float scale, float *scores,
+                  i64 pitch) {
+  for (i64 t = 0; t < count; t += 4) {
+    for (i64 i = t * dim; i < (t + 4) * dim; i += PANEL) __builtin_prefetch(values + i, 0, 2);
+    const float *rows[4];
+    for (int k = 0; k < 4; k++) rows[k] = keys + std::min(t + k, count - 1) * dim;
+    vec sums[Q * 4] = {};
+    if (count > LONG_CONTEXT)
+      for (i64 i = 0; i < dim; i += LANES)
+        _Pragma("GCC unroll 12") for (int j = 0; j < Q * 4; j++) sums[j % Q * 4 + j / Q] += at(queries + j % Q * dim + i) * at(rows[j / Q] + i);
+    else
+      _Pragma("GCC unroll 12") for (int j = 0; j < Q * 4; j++) sums[j] = lane_sums(queries + j / 4 * dim, rows[j % 4], dim);
+    _Pragma("GCC unroll 3") for (int q = 0; q < Q; q++) totals4(sums + 4 * q, scale, scores + q * pitch + t);
+  }
+}
+
+template <int Q, int N>
+static void mix(const float *weights, i64 pitch, const float *values, i64 count, i64 dim, const float *scales, float *out) {
+  for (i64 i = 0; i < dim; i += N * LANES) {
+    vec acc[Q * N] = {};
+    for (i64 t = 0; t < count; t++)
+      _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++)
+        acc[j] += weights[j % Q * pitch + t] * at(values + t * dim + i + j / Q * LANES);
+    _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++) at(out + j % Q * dim + i + j / Q * LANES) = acc[j] * scales[j % Q];
+  }
+}
+
+// The same two for a bf16 cache.
 template <int Q>
 static void score_bf16(const float *queries, const uint16_t *keys, const uint16_t *values, i64 count, i64 dim, float scale,
                        float *scores, i64 pitch) {
@@ -319,8 +358,10 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
                    i64 threads) {
   const i64 heads = layer.heads, kv_heads = layer.kv_heads, dim = layer.dim, window = layer.window;
   const i64 stride = (heads + 2 * kv_heads) * dim, half = dim / 2, group = heads / kv_heads, bf16 = layer.qkv.bf16;
-  i64 together = bf16 ? 4 : 1;  // The heads that attend in one job.
-  while (group % together) together--;
+  i64 together = bf16 ? 4 : 3;  // The heads that attend in one job.
+  while (group % together || (!bf16 && rows * width * heads / together < 2 * threads && together > 1)) together--;
+  static constexpr std::array fp32_scorers{score<1>, score<2>, score<3>};
+  static constexpr std::array fp32_mixers{std::array{mix<1, 2>, mix<2, 2>, mix<3, 2>}, std::array{mix<1, 8>, mix<2, 4>, mix<3, 4>}};
   static constexpr std::array scorers{score_bf16<1>, score_bf16<2>, score_bf16<3>, score_bf16<4>};
   static constexpr std::array mixers{std::array{mix_bf16<1, 1>, mix_bf16<2, 1>, mix_bf16<3, 1>, mix_bf16<4, 1>},
                                      std::array{mix_bf16<1, 4>, mix_bf16<2, 4>, mix_bf16<3, 4>, mix_bf16<4, 4>}};
@@ -362,22 +403,14 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
       const float *query = qkv + token * stride + h * dim;
       const uint16_t *half_keys = (uint16_t *)keys + slot, *half_values = (uint16_t *)values + slot;
       if (bf16) scorers[together - 1](query, half_keys, half_values, count, dim, layer.scale, scores, pitch);
-      else
-        for (i64 t = 0; t < count; t++) {
-          for (i64 i = 0; i < dim; i += PANEL) __builtin_prefetch(values + slot + t * dim + i, 0, 2);
-          scores[t] = dot(query, keys + slot + t * dim, dim) * layer.scale;
-        }
+      else fp32_scorers[together - 1](query, keys + slot, values + slot, count, dim, layer.scale, scores, pitch);
       for (i64 q = 0; q < together; q++) {
         for (i64 t = std::max(base, first); t < end; t++) if (!sees(t)) scores[q * pitch + t - first] = -INFINITY;
         scales[q] = exponentiate(scores + q * pitch, count);
       }
       float *result = out + (token * heads + h) * dim;
       if (bf16) mixers[dim % (4 * PANEL) == 0][together - 1](scores, pitch, half_values, count, dim, scales, result);
-      else {
-        i64 i = 0;
-        for (; i + 8 * LANES <= dim; i += 8 * LANES) mix<8>(scores, values + slot + i, count, dim, scales[0], result + i);
-        for (; i < dim; i += 2 * LANES) mix<2>(scores, values + slot + i, count, dim, scales[0], result + i);
-      }
+      else fp32_mixers[dim % (8 * LANES) == 0][together - 1](scores, pitch, values + slot, count, dim, scales, result);
     }
   }
 }

@@ -92,6 +92,16 @@ def test_caches_are_reused_but_never_shared(target):
     assert pool.lend(second) is lent
 
 
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 64), (4, 2, 16), (2, 2, 64)])
+def test_native_attention_over_a_long_context_equals_stock_at_any_width(tmp_path, heads, kv_heads, head_dim):
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "hidden_size": 48}
+    target, tokens = tiny.load_target(tiny.save_model(tmp_path, **sizes)), torch.randint(3, 64, (1, 531))
+    assert target.runtime.kernels == "native"
+    whole = target.forward(kv := KVCache(target.runtime), tokens, [0]).final
+    assert_close(target.logits(whole), target.source.load(torch.float32)(tokens).logits, atol=2e-4, rtol=1e-4)
+    assert_close(target.forward(kv, tokens[:, -1:], [530]).final, whole[:, -1:])
+
+
 needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reason="needs AVX-512 BF16")
 
 

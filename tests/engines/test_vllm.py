@@ -14,24 +14,27 @@ SMALL = "--enforce-eager --max-model-len 256 --max-num-seqs 2 --max-num-batched-
     ("family", "form"),
     [
         ("lm", "best"),
-        *((name, form) for name in ("eagle3", "dflash_small") for form in ("best", "speculators", "wrong")),
+        *((name, form) for name in ("eagle3", "dflash_small") for form in ("best", "speculators", "wrong", "window")),
     ],
 )
 def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, family, form):
     python, run = tool("VLLM_PYTHON"), runs[family]
-    folder = run / "best"
+    folder, counted = run / "best", run
+    if form == "window":
+        counted = served.with_a_window(run, tmp_path / "run", **{"is_causal": False} if "dflash" in family else {})
+        assert served.expected(counted, runs.target) != served.expected(run, runs.target)
     if form != "best":
-        draft = served.with_a_wrong_tap(run, tmp_path / "wrong") if form == "wrong" else run
-        kind = "native" if form == "wrong" else form
+        draft = served.with_a_wrong_tap(run, tmp_path / "wrong") if form == "wrong" else counted
+        kind = form if form == "speculators" else "native"
         served.draftsmith("export", f"draft={draft}", f"format={kind}", f"run.dir={tmp_path}", "serve.engine=vllm")
         folder = tmp_path / kind
     arguments = served.from_card(folder, "vLLM")[2:]
-    if form == "wrong":  # With no report beside it, its card would choose bf16.
+    if form in ("wrong", "window"):  # With no report beside it, its card would choose bf16.
         arguments[arguments.index("--dtype") + 1] = "float32"
     with serving([python, "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments, *SMALL.split()]) as url:
         report, samples = measured(url, run, tmp_path / "measured", "serve.concurrency=[1,2]")
 
-    expected = served.expected(run, runs.target)
+    expected = served.expected(counted, runs.target)
     assert [sample["output_ids"] for sample in samples] == [counts.output for counts in expected]
     # It counts all that its last round accepts, also past the reply's end.
     ours = [(counts.steps, counts.uncut) for counts in expected]

@@ -46,6 +46,12 @@ def test_two_ranks_give_the_losses_of_one(command, job, settings):
     assert sorted(len(Store(replies)._open(shard).keys()) for shard in replies.iterdir()) == [6, 6]
 
 
+def test_four_ranks_that_divide_muon_give_the_losses_of_one(command, job):
+    command(*job, "train.optimizer=muon", "run.dir=one", "cache.dir=alone")
+    assert jobs.run(4, *job, "train.optimizer=muon", "run.dir=run").codes == [0] * 4
+    assert losses("run") == pytest.approx(losses("one"), rel=2e-3)
+
+
 @pytest.mark.parametrize(("ranks", "features"), [(2, "cache"), (4, "online")])
 def test_a_sharded_target_gives_the_same_run(command, job, ranks, features):
     command(*job, "run.dir=one", "cache.dir=alone")

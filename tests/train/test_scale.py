@@ -1,6 +1,7 @@
 """What keeps the cost of a rank from growing with the corpus, the ranks or a prompt."""
 
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +43,18 @@ def test_a_restart_reads_a_sample_of_the_corpus_before_its_first_step(command, s
     monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.add(index) or get(kept, index))
     jobs.interrupt(command, 0, *job, "features.max_gb=0")
     assert len(read) == 16
+
+
+def test_a_restart_fits_no_heads_unless_its_states_are_damaged(command, small_job, monkeypatch):
+    jobs.interrupt(command, 3, "distill", *small_job, "select.evaluations=3", "run.dir=run")
+    fits = []
+    monkeypatch.setattr("distill.drafters.eagle3.recipe.write_heads", lambda *_: fits.append(1))
+    jobs.interrupt(command, 3, "distill", *small_job, "select.evaluations=3", "run.dir=run")
+    assert not fits
+    for path in Path("run/states").iterdir():
+        path.write_bytes(path.read_bytes()[:-8])
+    command("distill", *small_job, "select.evaluations=3", "run.dir=run")
+    assert fits
 
 
 @pytest.mark.parametrize("count", [1, 5, 22, 1000])

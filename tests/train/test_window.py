@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -6,8 +8,9 @@ from distill import Document
 from distill.drafters import saved_traits
 from distill.drafters.block import Dflash2Recipe, DflashRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
-from tests import served, tiny
+from tests import jobs, served, tiny
 from tests.distill import test_drafters as contract
+from train.state.corpus import CORPUS, KeptDocuments
 
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])
@@ -37,3 +40,23 @@ def test_each_engine_is_told_of_the_window_or_said_to_ignore_it(command, small_j
     assert " ".join(served.from_card("run/best", "SGLang")).endswith("--speculative-draft-window-size 9")
     config = tiny.read("run/best/config.json")
     assert (config["layer_types"], config["sliding_window"]) == (["sliding_attention"], 9)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_window"),
+    [
+        ("serve.engine=vllm", True),
+        ("serve.engine=llama.cpp", False),
+        ("serve.engine=llama.cpp drafter=dflash_small", True),
+        ("serve.engine=vllm drafter.window=0", False),
+    ],
+)
+def test_by_default_an_engine_that_serves_a_window_gets_one_that_leaves_training_as_it_is(
+    command, small_job, settings, has_window
+):
+    command("distill", *small_job, *settings.split(), "run.dir=run")
+    command("distill", *small_job, *settings.split(), "serve.engine=null", "run.dir=plain")
+    longest = max(document.length for document in KeptDocuments(Path("run", CORPUS)))
+    windows = [tiny.read(f"{run}/best/config.json").get("sliding_window") for run in ("run", "plain")]
+    assert windows == [longest + (8 if "dflash" in settings else 4) if has_window else None, None]
+    assert jobs.losses("run") == jobs.losses("plain")

@@ -98,11 +98,15 @@ def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
         remove(path)
 
 
+def newest_state(folder: Path) -> Path | None:
+    """Return the newest undamaged state, and set aside any damaged one after it. Every rank must call this."""
+    return ranks.on_main(lambda: next(filter(_intact_or_set_aside, saved_states(folder)), None))
+
+
 @torch.no_grad()
 def load_state(folder: Path, trainer: Trainer) -> Progress:
     """Restore the trainer from the newest undamaged state, if there is one, and return that state's progress."""
-    path = ranks.on_main(lambda: next(filter(_intact_or_set_aside, saved_states(folder)), None))
-    if path is None:
+    if (path := newest_state(folder)) is None:
         return Progress()
     with safe_open(path, "pt") as file:
         metadata, keys = file.metadata(), file.keys()

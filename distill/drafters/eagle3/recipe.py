@@ -1,8 +1,9 @@
 """Holds the settings of EAGLE-3, and initialises a new draft."""
 
+import copy
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from transformers import LlamaConfig
 
@@ -24,6 +25,7 @@ class Eagle3Recipe(TappedRecipe):
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
     family, family_traits = Eagle3, Eagle3Traits("eagle3")
     takes_dialogues = True
+    _resumes = False
 
     depth: int = 3
     vocab_size: int | None = 32000
@@ -40,6 +42,11 @@ class Eagle3Recipe(TappedRecipe):
         require(0 <= self.deep_share <= 1, f"drafter.deep_share is {self.deep_share}; use a value from 0 to 1.")
         deeper = self.final_depth is None or self.final_depth >= self.depth
         require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
+
+    def for_resuming(self) -> Self:
+        recipe = copy.copy(self)
+        recipe._resumes = True
+        return recipe
 
     def deepening(self, decoded_depth: int) -> tuple[int, float]:
         return self.final_depth or max(self.depth, decoded_depth), self.deep_share
@@ -69,7 +76,7 @@ class Eagle3Recipe(TappedRecipe):
         draft.calibrate(corpus, new=True)
         copy_layers(target.source, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
-        if has_heads:
+        if has_heads and not self._resumes:
             write_heads(draft, corpus)
         return draft
 
