@@ -128,7 +128,7 @@ class TappedRecipe(Recipe):
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
 
     def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
-        """Give a new draft a window that holds the longest document and a proposal, which changes nothing in training."""
+        """Give a new draft a window that holds the longest document and a proposal, so training is unchanged."""
         if self.window is not None or self.init:
             return self
         windowed = replace(self, window=tally(corpus.documents).longest + self.depth + 1)
