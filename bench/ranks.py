@@ -75,7 +75,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
                 keep_corpus(job.folder, Corpus(documents, job.corpus_builder().features, "made up"))
             (start, _), (restart, memory) = (first_step(overrides, Path(folder), options.ranks) for _ in range(2))
             rows.append([count, round(Path(folder, CORPUS).stat().st_size / 1e6), start, restart, round(memory)])
-    columns = ["Documents", "Corpus, MB", "First step of a start, s", "Of a restart, s", "A rank's own memory, MB"]
+    columns = ["Documents", "Corpus, MB", "Until the first step, s", "After a restart, s", "A rank's own memory, MB"]
     show(f"{options.ranks} ranks, documents of {options.tokens} tokens", columns, rows)
 
 

@@ -144,7 +144,8 @@ def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
         field, new = fields.get(key), now.get(key)
         default = field and (field.default_factory() if callable(field.default_factory) else field.default)
         # A run from before a key existed behaves as the key's `absent` value says, or else as its default.
-        old = then.get(key, field and field.metadata.get("absent", default))
+        absent = field and field.metadata.get("absent", default)
+        old = then.get(key, absent(then) if callable(absent) else absent)
         if is_first and key not in config.given and (key, old, new) in _RETUNED:
             defaults[key] = old, new
         elif old != new and not f"{key}.".startswith(_FREE):

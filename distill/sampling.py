@@ -35,13 +35,21 @@ class Sampling:
         if self.top_k:
             best = scores.topk(min(self.top_k, scores.shape[-1])).values
             scores = scores.masked_fill(scores < best[:, -1:], -math.inf)
-            if self.top_p < 1:  # Only these few need sorting. Tokens that tie at the cut all stay.
-                chances = (best - scores.logsumexp(-1, keepdim=True)).exp()
-                kept = (chances.cumsum(-1) - chances < self.top_p).sum(-1, keepdim=True)
-                scores = scores.masked_fill(scores < best.gather(-1, kept - 1), -math.inf)
+            scores = scores if self.top_p == 1 else _nucleus(scores, best, self.top_p)
         elif self.top_p < 1:
             scores = TopPLogitsWarper(self.top_p)(None, scores)
         return scores.softmax(-1)
+
+
+def _nucleus(scores: Tensor, best: Tensor, top_p: float) -> Tensor:
+    """Apply top-p without sorting the vocabulary, given each row's `best` scores in descending order."""
+    total = scores.logsumexp(-1, keepdim=True)
+    chances = (best - total).exp()
+    cut = best.gather(-1, (chances.cumsum(-1) - chances < top_p).sum(-1, keepdim=True) - 1)
+    above, ties = (chances * (best > cut)).sum(-1, keepdim=True), scores == cut
+    later = ties.sum(-1, keepdim=True) - ties.cumsum(-1)  # Of tokens that tie, a stable sort keeps the last.
+    is_surplus = ties & (later > 0) & (above + later * (cut - total).exp() >= top_p)
+    return scores.masked_fill((scores < cut) | is_surplus, -math.inf)
 
 
 def argmax(logits: Tensor) -> Tensor:

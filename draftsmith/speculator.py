@@ -133,6 +133,7 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         for warning in mismatches(trained_with, setting(inputs.bench), 0):
             log.warning("Warning: %s", warning)
         proposer = load_draft(name, inputs.target)
+        shape = replace(shape, nodes=0) if inputs.target.is_general else shape  # The run may have selected a tree.
         if config.eval.with_lookup and isinstance(proposer, Drafter):
             require(not config.eval.tree_nodes, "with_lookup proposes chains. Leave nodes unset.")
             proposer, shape = with_lookup(inputs.bench, name, proposer, shape.depth), Shape(shape.depth)

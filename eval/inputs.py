@@ -20,7 +20,7 @@ from distill.data.drawings import write_drawings
 from distill.data.prompts import Reading, read_prompts
 from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
 from distill.data.splits import Data, evenly, only_test, split_data
-from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate
+from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate, require_loadable
 from distill.images import Images
 from distill.job import ranks
 from distill.runtime import Runtime
@@ -62,7 +62,10 @@ class Inputs:
         """Load the target's weights. All ranks of a replica must ask at the same time."""
         runtime, images = Runtime.choose(**vars(self.config.runtime)), self.images
         used = images if images and images.used else None
-        return Target(self.source, runtime, ranks.target_mesh(), self.config.target.general_path, used)
+        target = Target(self.source, runtime, ranks.target_mesh(), self.config.target.general_path, used)
+        has_trees = self.config.eval.tree_nodes
+        require(not (target.is_general and has_trees), f"{self.source.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
+        return target
 
     @cached_property
     def training_target(self) -> Target:
@@ -107,11 +110,13 @@ class Inputs:
         """Return the folder of the target's own head, if it has one and drafts are to be held against it."""
         if not (self.config.eval.native and has_native(self.source)):
             return None
+        cache = Path(self.config.cache.dir).expanduser()
         try:
-            return extract_native(self.source, Path(self.config.cache.dir).expanduser())
+            require_loadable(folder := extract_native(self.source, cache), self.source)
         except UserError as error:
             log.warning("Warning: the target's native head is not compared. %s", error)
             return None
+        return folder
 
     def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
         """Return the target's replies to held-out prompts, as long as those of a test."""

@@ -119,16 +119,15 @@ def report_by_replay(
     settings, prompts = inputs.config.eval, [conversation.prompt for conversation in splits.test]
 
     def replayed() -> dict[str, Any]:
-        replays, bench = (
-            replay(inputs.target, draft, inputs.replies_to(prompts), max(depth, *settings.depths)),
-            inputs.bench,
-        )
+        bench, along = inputs.bench, (inputs.replies_to(prompts), max(depth, *settings.depths))
+        replays = replay(bench.target, draft, *along)
+        native = replay(bench.target, inputs.native, *along) if inputs.native else []
         write_replayed_samples(folder, replays, depth)
         found = caveats(
             read_json(folder / "data.json"), bench.sampling, inputs.source, bench.renderer, [draft], prompts
         )
         return with_caveats(
-            replayed_report(bench, draft, replays, settings.depths, depth) | {"warnings": warnings}, found
+            replayed_report(bench, draft, replays, settings.depths, depth, native) | {"warnings": warnings}, found
         )
 
     report = ranks.on_main(replayed)

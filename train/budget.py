@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from conf.schema import Config, SelectConfig, TrainConfig
-from distill import log, read_json, write_json
+from distill import log, read_json, tally, write_json
 from distill.data import Conversation
 from distill.drafters import Corpus
 from distill.job import ranks
@@ -88,12 +88,10 @@ class Budget:
             self.save()
             before = self.left()
             corpus, replies = build(prompts[: sizes.prompts])
-            turns = len(corpus.documents) / sizes.prompts
-            replies_each = sum(len(document.spans) for document in corpus.documents) / len(corpus.documents)
-            written = ranks.gather(replies)[0] / replies_each
-            if written > len(corpus.documents) / 8:  # A few stragglers say little about the speed.
+            written, total = ranks.gather(replies)[0], tally(corpus.documents).turns
+            if written > total / 8:  # A few stragglers say little about the speed.
                 rates = replace(rates, writing=(before - self.left()) / written)
-            wanted = affordable_prompts(config, rates, self._for_learning(), len(corpus.documents)) / turns
+            wanted = affordable_prompts(config, rates, self._for_learning(), total) * sizes.prompts / total
             if (wanted := min(round(wanted), len(prompts), 8 * sizes.prompts)) < 1.05 * sizes.prompts:
                 return corpus
             sizes.prompts = wanted

@@ -93,7 +93,7 @@ class Training(JobStage):
     def compute(self, given: Corpus) -> Finalists:
         job, given = self.job, mapped(self.job.folder, given)
         trainer = job.trainer(given, job.training_settings(), resumes=bool(newest_state(job.folder)))
-        if (size := trainer.config.batch_size) < ranks.replicas():
+        if (size := (job.config.train if trainer.feed.splits else trainer.config).batch_size) < ranks.replicas():
             log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", size)
         if ranks.is_main() and not saved_states(job.folder):
             millions = sum(p.numel() for p in trainer.drafter.parameters() if p.requires_grad) / 1e6

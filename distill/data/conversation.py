@@ -33,6 +33,10 @@ class Chat:
         return [name for message in self.messages[:count] for name in IMAGE_MARK.findall(message["content"])]
 
     @property
+    def has_pending_images(self) -> bool:
+        return any(map(IMAGE_MARK.search, self.pending))
+
+    @property
     def openings(self) -> list[int]:
         """Return where each reply begins, as the number of messages after which a server was, or would be, asked."""
         roles = [*(message["role"] for message in self.messages), "assistant"]

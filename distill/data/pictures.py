@@ -30,7 +30,7 @@ class RowImages:
 
     def __init__(self, images: Images, folder: Path, field_map: Mapping[str, str]) -> None:
         self._images, self._folder = images, folder
-        self._columns = list(map(field_name, [field_map["images"]] if "images" in field_map else FIELDS["images"]))
+        self._columns = [field_map["images"]] if "images" in field_map else FIELDS["images"]
         mapped = (path for name, path in field_map.items() if name in PROMPTS)
         self._routes = prompt_fields({}) | {
             field_name(key) for path in (*ENVELOPES, *mapped) for key in path.split(".")
@@ -48,7 +48,7 @@ class RowImages:
         if not isinstance(value, dict):
             return value
         fields, marks = self._without_columns(value)
-        self._beside, self.has_columns = self._beside + marks, self.has_columns or len(fields) < len(value)
+        self._beside, self.has_columns = self._beside + marks, self.has_columns or fields is not value
         return {
             key: self._along(key, part) if field_name(key) in self._routes else part for key, part in fields.items()
         }
@@ -56,7 +56,10 @@ class RowImages:
     def placed_in(self, content: Chat | tuple[Turn, ...]) -> Chat | tuple[Turn, ...]:
         """Give the images of the columns to a chat: where it asks for one, or else to its first user turn."""
         if isinstance(content, Chat):
-            return replace(content, messages=self._placed(content.messages), raw=content.raw and not self._beside)
+            messages, count = [*content.messages, *({"content": t} for t in content.pending)], len(content.messages)
+            messages = self._placed(messages)
+            pending = tuple(message["content"] for message in messages[count:])
+            return replace(content, messages=messages[:count], pending=pending, raw=content.raw and not self._beside)
         if self._beside:
             raise BadRow("images beside token ids", "Give the prompt as text.")
         return content
@@ -88,11 +91,11 @@ class RowImages:
 
     def _without_columns(self, fields: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Split off the image columns. The first that has any counts, as the others tend to name the same images."""
-        cells = {field_name(key): part for key, part in fields.items()}
-        images = next(filter(None, (_each(cells.get(column)) for column in self._columns)), [])
-        return {k: part for k, part in fields.items() if field_name(k) not in self._columns}, list(
-            map(self._mark, images)
-        )
+        images: list[Any] = []
+        for column in self._columns:
+            fields, cell = _popped(fields, *map(field_name, column.split(".")))
+            images = images or _each(cell)
+        return fields, list(map(self._mark, images))
 
     def _mark(self, value: Any) -> str:
         while isinstance(value := unpacked(value), dict):
@@ -142,6 +145,17 @@ def _is_part(value: dict[str, Any]) -> bool:
     media = pick(value, "inlineData") or pick(value, "fileData")
     is_bedrocks = len(value) == 1 and pick(value, "image.source")
     return value.get("type") in _PARTS or bool(is_bedrocks) or str(pick(media, "mimeType")).startswith("image/")
+
+
+def _popped(fields: dict[str, Any], name: str, *deeper: str) -> tuple[dict[str, Any], Any]:
+    """Return a row without the field at a path, and that field. A row that has none is returned itself."""
+    for key in (key for key in fields if field_name(key) == name):
+        if not deeper:
+            return {other: part for other, part in fields.items() if other != key}, fields[key]
+        if isinstance(inner := unpacked(fields[key]), dict):
+            rest, cell = _popped(inner, *deeper)
+            return fields if rest is inner else fields | {key: rest}, cell
+    return fields, None
 
 
 def _each(value: Any) -> list[Any]:

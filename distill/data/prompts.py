@@ -83,7 +83,8 @@ def read_prompts(
                 reading.conversations.append(conversation)
                 reading.entries.append(Entry(key, _history(conversation, renderer), number, category))
                 reading.shortened += conversation.content != result.row.content
-                reading.with_images += image_key(conversation.prompt) is not None
+                has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
+                reading.with_images += has_later or image_key(conversation.prompt) is not None
                 _examine(place, result, renderer, reading.findings)
         require(read, f"{source.path} holds no rows.")
         fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"

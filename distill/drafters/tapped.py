@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distill import require, tally
 from distill.drafters.base import Corpus, Drafter
-from distill.drafters.checkpoint import SLIDING
+from distill.drafters.checkpoint import FULL, SLIDING
 from distill.drafters.layers import checked_taps, context_of
 from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
@@ -94,13 +94,18 @@ class TappedDrafter(Drafter):
         self.to(self.runtime.device)
 
 
+def _unchanged_window(stored: dict[str, Any]) -> int | None:
+    """Return the value under which a run from before `drafter.window` neither gains a window nor loses one."""
+    return None if stored.get("drafter.init") else 0
+
+
 @dataclass
 class TappedRecipe(Recipe):
     """Holds the settings that all families with taps share, and chooses the taps."""
 
     taps: list[int] | None = None
     init_layer: int | None = None
-    window: int | None = field(default=None, kw_only=True, metadata={"absent": 0})
+    window: int | None = field(default=None, kw_only=True, metadata={"absent": _unchanged_window})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,10 +141,13 @@ class TappedRecipe(Recipe):
         return self if any(lost[rule] and not usual[rule] for rule in lost) else windowed
 
     def windowed(self, config: Any) -> Any:
-        """Give all layers in a draft's config the sliding window of `window`, if that is set."""
+        """Give all layers in a draft's config the sliding window of `window`, or with 0, take a saved draft's away."""
         if self.window:
             config.use_sliding_window, config.sliding_window = True, self.window
             config.layer_types = [SLIDING] * config.num_hidden_layers
+        elif self.window == 0 and self.init:
+            config.use_sliding_window, config.sliding_window = False, None
+            config.layer_types = [FULL] * config.num_hidden_layers
         return config
 
     def warm_traits(self, saved: Traits) -> Traits:

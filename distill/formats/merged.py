@@ -15,10 +15,11 @@ MERGED = "target"  # Its folder in an export.
 def write_merged(folder: Path, adapter: Pretrained) -> None:
     """Save the merged model in its base model's precision, with the adapter's tokenizer and stop tokens."""
     log.info("Merging the adapter %s into its base model.", adapter.name)
-    model = adapter.load()
+    model = adapter.load(whole=True)
     model.generation_config.eos_token_id = sorted(adapter.stop_tokens)
     model.save_pretrained(folder)
     adapter.copy_tokenizer(folder)
+    adapter.copy_processor(folder)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 
 IMPLEMENTATION = "draftsmith"
 CHUNKED = "chunked_attention"
+_LEAST_WIDTH, _PASS_WIDTH, _PASS_SCORES = 64, 1024, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ def window_of(attention: Any) -> int | None:
 def _chunk_of(attention: Any) -> int | None:
     kinds = getattr(attention.config, "layer_types", None)
     return attention.config.attention_chunk_size if kinds and kinds[attention.layer_idx] == CHUNKED else None
+
+
+def pass_width(span: int, device: torch.device) -> int:
+    """Return the most tokens of one pass in a context of `span`. Pieces so small bound the attention's memory."""
+    scores = _PASS_SCORES * (8 if device.type == "cuda" else 1)
+    return min(_PASS_WIDTH, max(_LEAST_WIDTH, scores // span))
 
 
 def causal_mask(query_positions: Tensor, length: int, window: int | None, chunk: int | None = None) -> Tensor:
@@ -107,8 +114,14 @@ class PackedStep:
 
 
 def _causal(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Attend from queries that belong to the last of the keys."""
+    """Attend from queries that belong to the last of the keys, a few at a time, so that the scores stay small."""
     length = keys.shape[2]
+    if queries.shape[2] > (width := pass_width(length, queries.device)):
+        parts, end = [], length - queries.shape[2]
+        for piece in queries.split(width, 2):
+            end += piece.shape[2]
+            parts.append(checkpoint(_causal, layer, piece, keys[:, :, :end], values[:, :, :end], use_reentrant=False))
+        return torch.cat(parts, 2)
     positions = torch.arange(length - queries.shape[2], length, device=queries.device)[None]
     return masked_attention(layer, queries, keys, values, causal_mask(positions, length, layer.window, layer.chunk))
 

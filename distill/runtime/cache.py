@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill.runtime.attention import Layer, causal_mask, masked_attention
+from distill.runtime.attention import Layer, causal_mask, masked_attention, pass_width
 from distill.runtime.device import Runtime
 from distill.runtime.graphs import Graphs
 
 Forward = Callable[..., tuple[Tensor, ...]]
 
-_PASS_WIDTH, _PASS_SCORES = 1024, 1 << 22
 _GRAPH_WIDTH = 32  # Wider passes, other than trees, are prefills, whose shapes seldom repeat.
 _BUCKET = 256
 
@@ -97,12 +96,6 @@ class KVCache:
                 self.layers[index] = F.pad(keys, (0, 0, 0, extra)), F.pad(values, (0, 0, 0, extra))
             if self._graphs is not None:
                 self._graphs = Graphs()  # The old ones point at the old memory.
-
-
-def pass_width(span: int, device: torch.device) -> int:
-    """Return the most tokens of one pass in a context of `span`. Pieces so small bound the attention's memory."""
-    scores = _PASS_SCORES * (8 if device.type == "cuda" else 1)
-    return min(_PASS_WIDTH, max(2 * _GRAPH_WIDTH, scores // span))
 
 
 def _round_up(length: int) -> int:

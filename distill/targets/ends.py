@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers import AutoModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCausalLM
 
 from distill import UserError, digest, file_digest, require
 from distill.targets.head import linear_of
-from distill.targets.pretrained import Pretrained
+from distill.targets.pretrained import Pretrained, decoder_of
+from distill.targets.target import after_head
 
 _PREFIX = r"(?:(?:model|language_model|text_model|backbone|transformer)\.)*"
 _ENDS = re.compile(rf"{_PREFIX}(?!.*\.\d+\.)\w+\.\w+")
@@ -66,3 +67,23 @@ def load_ends(source: Pretrained, dtype: torch.dtype, device: torch.device) -> t
     head = read("lm_head.weight")
     require(head is not None or is_tied, f"{source.name} has no plain weights for its lm_head.")
     return embedding, norm, linear_of(embedding.weight if head is None else head, read("lm_head.bias"))
+
+
+class _States(tuple[torch.Tensor]):
+    """Stands for the output of any decoder: its final states, and None for all else."""
+
+    def __getattr__(self, name: str) -> torch.Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
+
+
+@torch.no_grad()
+def logit_factor(config: Any) -> float:
+    """Return the constant by which a model scales its logits besides `after_head`, from its code with no layers run."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return 1.0
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    one = torch.ones(1, 1, 1)
+    decoder_of(model).forward = lambda *_, **__: _States([one])
+    model.set_output_embeddings(linear_of(one[0], None))
+    return float(model(one[0].long()).logits / after_head(config, one))

@@ -30,7 +30,7 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -165,14 +165,16 @@ class Pretrained:
         """
         with self.reading():
             if self.base:
-                from peft import PeftModel  # Slow to import.
+                from distill.targets.adapter import merge_adapter  # Slow to import.
 
                 path = self.file("adapter_model.safetensors")
                 require(path, f"{self.name} holds no adapter_model.safetensors.")
-                with safe_open(str(path), "pt") as file:  # In another class of model, peft would match no tensor.
-                    whole = whole or ".language_model." in " ".join(file.keys())
-                base = self.base.load(dtype, device, attention, whole)
-                return PeftModel.from_pretrained(base, str(self.folder)).merge_and_unload().eval()
+                with safe_open(str(path), "pt") as file:
+                    is_for_whole = ".language_model." in " ".join(file.keys())
+                model = self.base.load(dtype, device, attention, whole or is_for_whole)
+                is_for_text = not is_for_whole and any(n.endswith("language_model") for n, _ in model.named_modules())
+                merge_adapter(model, self.folder, decoder_of(model) if is_for_text else None)
+                return model.eval()
             options = self._options | {"use_safetensors": True, "output_loading_info": True, "dtype": dtype}
             options |= {"attn_implementation": attention, "device_map": None if str(device) == "cpu" else device}
             if settings := quantisation(self):
@@ -228,6 +230,10 @@ class Pretrained:
         for name in _TOKENIZER_FILES:
             if path := self._tokenizer_source.file(name):
                 shutil.copyfile(path, folder / name)
+
+    def copy_processor(self, folder: Path) -> None:
+        for path in filter(None, map((self.base or self).file, _PROCESSOR_FILES)):
+            shutil.copyfile(path, folder / path.name)
 
     @property
     def _is_wrapper(self) -> bool:

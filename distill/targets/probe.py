@@ -32,7 +32,7 @@ class Probe:
         return factor if abs(factor - 1) > 1e-2 else 1.0
 
     def rollback(self, target: "Target") -> Any:
-        """Prefill, verify a proposal that goes wrong, and go on from where it did. Return the cache."""
+        """Prefill, verify a proposal that goes wrong, go on from where it did, and take a step. Return the cache."""
         tokens, runtime = self.tokens, replace(target.runtime, cuda_graphs=False)
         cache = target.new_cache() if target.is_general else KVCache(runtime)
         first = target.forward(cache, tokens[:, :_PROMPT], [0], (0,))
@@ -41,8 +41,10 @@ class Probe:
         proposal = torch.cat([tokens[:, _PROMPT:_ACCEPTED], tokens[:, :2]], 1)
         verified = target.forward(cache, proposal, [_PROMPT]).final[:, : _ACCEPTED - _PROMPT]
         self._compare(target, torch.cat([first.final, verified], 1)[0], "through the cache")
-        later = target.forward(cache, tokens[:, _ACCEPTED:], [_ACCEPTED]).final
+        later = target.forward(cache, tokens[:, _ACCEPTED:-1], [_ACCEPTED]).final
         self._compare(target, later[0], "after a rollback", _ACCEPTED)
+        step = target.forward(cache, tokens[:, -1:], [_LENGTH - 1]).final
+        self._compare(target, step[0], "in a step of one token", _LENGTH - 1)
         return cache
 
     def packing(self, target: "Target") -> None:

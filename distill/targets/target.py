@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from distill import Document, UserError, first_line, image_key, log, require, unmarked
 from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
-from distill.runtime.cache import pass_width
+from distill.runtime.attention import pass_width
 from distill.runtime.fused import use_fast_kernels, with_bf16_products
 from distill.targets.general import ModelCache, ModelCaches
 from distill.targets.head import FrozenHead

@@ -17,13 +17,21 @@ _KEPT = ("stop_tokens", "sampling", "template", "template_args", "runtime", "ver
 
 
 def replayed_report(
-    bench: Bench, draft: str, replays: Sequence[Replay], depths: Sequence[int], depth: int
+    bench: Bench,
+    draft: str,
+    replays: Sequence[Replay],
+    depths: Sequence[int],
+    depth: int,
+    native: Sequence[Replay] = (),
 ) -> dict[str, Any]:
-    """Build the report on a draft at `depth` from its replay along the server's replies. It has no speedup."""
+    """Build the report on a draft at `depth` from its replay along the server's replies. It has no speedup.
+
+    `native` holds the replay of the target's own head, if it has one.
+    """
 
     def row(depth: int) -> dict[str, Any]:
-        rounds = [count for replay in replays for count in _rounds(replay, depth)]
-        return {"draft": draft, "depth": depth, "accept_length": sum(rounds) / len(rounds) if rounds else 1.0}
+        beside = {"native_accept_length": _accept_length(native, depth)} if native else {}
+        return {"draft": draft, "depth": depth, "accept_length": _accept_length(replays, depth), **beside}
 
     now, (source, config) = setting(bench), open_draft(draft)
     return {
@@ -49,6 +57,11 @@ def write_replayed_samples(folder: Path, replays: Sequence[Replay], depth: int) 
             yield {"prompt_ids": document.prompt, "output_ids": document.reply, "rounds": _rounds(replay, depth)}
 
     write_text(folder / "samples.jsonl", "".join(json.dumps(row) + "\n" for row in rows()))
+
+
+def _accept_length(replays: Sequence[Replay], depth: int) -> float:
+    rounds = [count for replay in replays for count in _rounds(replay, depth)]
+    return sum(rounds) / len(rounds) if rounds else 1.0
 
 
 def _rounds(replay: Replay, depth: int) -> list[int]:

@@ -31,8 +31,10 @@ def shape(row: dict[str, Any]) -> str:
 
 def comparisons(report: dict[str, Any]) -> Iterator[Table]:
     if "replayed" in report:
-        lengths = [[str(row["depth"]), f"{row['accept_length']:.2f}"] for row in report["replayed"]]
-        yield Table("Test prompts, replayed along the server's replies", ["Depth", "Accept length"], lengths)
+        titles = {"accept_length": "Accept length", "native_accept_length": "That of the target's native head"}
+        titles = {key: title for key, title in titles.items() if key in report["replayed"][0]}
+        lengths = [[str(row["depth"]), *(f"{row[key]:.2f}" for key in titles)] for row in report["replayed"]]
+        yield Table("Test prompts, replayed along the server's replies", ["Depth", *titles.values()], lengths)
     else:
         yield from _decoded(report)
     yield from served.tables(report) if "loop" in report else ()

@@ -15,6 +15,7 @@ from distill.drafters.lm import LmRecipe
 from distill.drafters.mtp import MtpRecipe
 from distill.runtime import attention
 from distill.targets import ReplyWriter, Target, stored_form
+from distill.targets.ends import logit_factor
 from distill.targets.general import ModelCache
 from eval.decode import decode
 from tests import architectures, tiny
@@ -182,3 +183,14 @@ def test_a_dry_run_refuses_from_the_config_alone(command, job_on_ids, kind, sett
 
 def test_the_manuals_table_is_the_generated_one():
     assert table() in (Path(__file__).parents[2] / "docs/targets.md").read_text()
+
+
+def test_a_models_own_factor_on_its_logits_is_found_without_its_layers(saved):
+    factors = {kind: logit_factor(AutoConfig.from_pretrained(saved(kind))) for kind in CURRENT | OTHERS}
+    assert factors == pytest.approx(dict.fromkeys(factors, 1) | {"falcon_h1": 0.5})
+
+
+def test_a_tree_is_refused_before_any_reply_if_the_check_at_load_chooses_the_general_path(saved, command, job_on_ids):
+    with pytest.raises(SystemExit, match="no trees"):
+        command("distill", *job_on_ids, f"target.model={saved('bloom')}", "eval.tree_nodes=[4]", "run.dir=run")
+    assert not Path("run/corpus.safetensors").exists()

@@ -10,11 +10,14 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import draftsmith
-from distill import Sampler, UserError
-from distill.drafters import Shape, load_draft
+from distill import Sampler, UserError, write_json
+from distill.drafters import Shape, load_draft, saved_traits
 from distill.drafters.loading import extract_native
 from distill.drafters.mtp import MtpRecipe
+from distill.targets import Pretrained
+from draftsmith.configs import compose_config
 from eval.decode import decode
+from eval.inputs import Inputs
 from tests import architectures, quantised, served, tiny
 from tests.distill import test_drafters as contract
 
@@ -162,3 +165,21 @@ def test_a_head_that_cannot_be_read_whole_is_refused(tmp_path, change, cause):
     save_file(weights, other / "model.safetensors")
     with pytest.raises(UserError, match=cause):
         load_draft(extract_native(type(target.source)(str(other)), tmp_path), target)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("qwen3_5_text", "unknown tensors"), ("deepseek_v4", "known here")])
+def test_a_head_that_cannot_be_read_is_left_out_of_the_rivals_with_a_warning(tmp_path, caplog, kind, cause):
+    folder = architectures.save(tmp_path / "model", kind)
+    save_file(load_file(path := folder / "model.safetensors") | {"mtp.extra.weight": torch.ones(1)}, path)
+    assert Inputs(compose_config([f"target.model={folder}", f"cache.dir={tmp_path}"], {})).native is None
+    assert cause in caplog.text
+
+
+def test_engines_refuse_a_head_that_is_quantised_otherwise_than_its_target(tmp_path):
+    plain = Pretrained(str(architectures.save(tmp_path / "model", "qwen3_5_text")))
+    other = shutil.copytree(plain.name, tmp_path / "other")
+    write_json(
+        other / "config.json", tiny.read(other / "config.json") | {"quantization_config": {"quant_method": "fp8"}}
+    )
+    traits = saved_traits(extract_native(plain, tmp_path), plain)
+    assert [any(traits.refused("vllm", each).values()) for each in (plain, Pretrained(str(other)))] == [False, True]

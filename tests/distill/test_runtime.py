@@ -62,7 +62,7 @@ def test_the_target_runs_on_native_layers(target):
 @pytest.mark.parametrize("head_dim", [16, 80, 24])
 def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head_dim):
     """Across a pass that is cut in pieces, a rollback, and a cache that has to grow."""
-    monkeypatch.setattr(cache, "_PASS_WIDTH", 100)
+    monkeypatch.setattr("distill.runtime.attention._PASS_WIDTH", 100)
     target = tiny.load_target(tiny.save_model(tmp_path, head_dim=head_dim), kernels)
     tokens, kv = torch.randint(3, 64, (1, 270)), KVCache(target.runtime)
     expected = target.source.load(torch.float32)(tokens, output_hidden_states=True)

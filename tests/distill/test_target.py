@@ -137,3 +137,11 @@ def test_packed_documents_keep_the_models_windows_and_soft_caps(tmp_path, name):
     stock, documents = target.source.load(attention="eager"), [list(range(3, 20)), list(range(40, 29, -1))]
     expected = torch.cat([stock(torch.tensor([document])).logits[0] for document in documents])
     assert_close(target.logits(target.forward_packed(documents, ()).final), expected, atol=1e-4, rtol=0)
+
+
+def test_an_adapter_with_tensors_that_have_no_place_is_refused(model, tmp_path):
+    get_peft_model(Pretrained(str(model)).load(), LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    weights = load_file(path := tmp_path / "adapter_model.safetensors")
+    save_file({name.replace("layers.0", "layers.9"): tensor for name, tensor in weights.items()}, path)
+    with pytest.raises(UserError, match="does not fit its base model"):
+        Pretrained(str(tmp_path)).load()

@@ -11,8 +11,11 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 from transformers import AutoModelForImageTextToText as ImageTextToText
 
 import draftsmith
@@ -21,11 +24,13 @@ from distill.data import Source
 from distill.data.drawings import write_drawings
 from distill.data.prompts import read_prompts
 from distill.data.shapes import parse
+from distill.formats.merged import write_merged
 from distill.images import decoded
-from distill.targets import ReplyWriter, stored_form
+from distill.targets import Pretrained, ReplyWriter, stored_form
 from draftsmith.configs import compose_config
 from eval.inputs import Inputs
 from tests import jobs, tiny, vision
+from train.state.corpus import KeptDocuments
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +131,8 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(saved, pictures, tmp_p
     (prompt,) = (each.prompt for each in reading.conversations)
     assert image_key(prompt)
     assert read(inputs, tmp_path, [{"prompt": "w5", "scan": "0.png"}], images="scan").conversations[0].prompt == prompt
+    nested = read(inputs, tmp_path, [{"prompt": "w5", "meta": {"scan": "0.png"}}], images="meta.scan")
+    assert nested.conversations[0].prompt == prompt
     table = pyarrow.Table.from_pylist([{"prompt": "w5", "image": {"bytes": content, "path": "gone.png"}}])
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
     assert read_prompts([Source(str(tmp_path / "rows.parquet"))], inputs.renderer).conversations[0].prompt == prompt
@@ -214,3 +221,25 @@ def test_the_drawings_of_two_splits_differ_and_the_experiment_runs_on_them(saved
     sizes = "data.limit=6 train.max_steps=2 eval.limit=2 eval.max_new_tokens=8 select.limit=1 runtime.device=cpu"
     command("distill", "+experiment=smolvlm_256m", f"target.model={saved('idefics3')}", "run.dir=run", *sizes.split())
     assert tiny.read("run/report.json")["identical_outputs"] == 2
+
+
+def test_an_image_can_belong_to_a_later_turn(saved, pictures, command, small_job):
+    rows = [{"turns": [f"w5 w{10 + n}", "<image> w6"], "image": str(path)} for n, path in enumerate(pictures)]
+    job = f"target.model={saved('idefics3')}", f"data.path={tiny.write_rows('turns.jsonl', rows)}"
+    command("distill", *small_job, *job, "run.dir=run", "select.evaluations=1", "replies.max_new_tokens=8")
+    documents = KeptDocuments(Path("run/corpus.safetensors"))
+    assert {image_key(each.prompt) is None for each in documents} == {True, False}
+    report = tiny.read("run/report.json")
+    assert report["identical_outputs"] == report["prompts"] == 6
+
+
+def test_an_adapter_for_the_text_model_is_merged_into_the_whole_one(saved, tmp_path):
+    base, tokens = Pretrained(str(saved("gemma3"))), torch.tensor([[3, 4, 5, 6]])
+    text, whole = AutoModelForCausalLM.from_config(base.config).eval(), base.load()
+    text.model, text.lm_head, text.name_or_path = whole.get_decoder(), whole.lm_head, base.name
+    adapted = get_peft_model(text, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    write_merged(tmp_path / "merged", Pretrained(str(tmp_path / "adapter")))
+    merged = Pretrained(str(tmp_path / "merged"))
+    assert (merged.whole_config.model_type, merged.sees_images) == ("gemma3", True)
+    assert_close(merged.load(whole=True)(tokens).logits, adapted(tokens).logits, atol=1e-3, rtol=1e-3)

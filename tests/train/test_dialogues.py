@@ -11,16 +11,19 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 from transformers import PreTrainedTokenizerFast
 
+from conf.schema import TrainConfig
 from distill import Batch, Dialogue, Document, Sampling, tally
 from distill.data.pieces import PieceTokenizer
 from distill.drafters import Corpus
 from distill.drafters.block import DflashRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.mtp import MtpRecipe
+from distill.job import ranks
 from distill.runtime import Layer, UnrolledAttention
 from distill.targets import ReplyWriter, Target
 from tests import architectures, chats, jobs, tiny
 from train.data.features import FeatureSource
+from train.data.feed import Feed
 from train.state.corpus import CORPUS, KeptDocuments, keep_corpus
 
 KEEPS = tiny.TEMPLATE.replace("{{ m.c", "{% if m.role == 'assistant' %}w3 {% endif %}{{ m.c")
@@ -216,3 +219,25 @@ def test_staged_writing_takes_more_rows_at_first_and_gives_the_same_replies(mode
     assert_close(list(map(staged.pop, plain)), list(plain.values()), atol=0.05, rtol=0.02)
     assert not staged
     assert max(rows) == 10
+
+
+def plan_of(documents, **settings):
+    config = TrainConfig(batch_size=len(documents), **settings)
+    return Feed(Corpus(documents, None), config, 0, torch.device("cpu"), splits=True).step(0).plan
+
+
+def test_a_dialogue_keeps_to_the_limit_on_anchors_and_is_cut_between_replies(target):
+    documents, settings = [Dialogue.of(turns_of(4, 12))], {"on_policy": 0.5}
+    assert all(len(micro.samples[0].anchors) <= 9 for micro in plan_of(documents, micro_batch_anchors=9))
+    whole = gradients(target, Eagle3Recipe(), documents, **settings)
+    assert_same(gradients(target, Eagle3Recipe(), documents, micro_batch_anchors=9, **settings), whole)
+
+
+def test_the_replies_of_one_dialogue_are_divided_among_the_replicas(monkeypatch):
+    dialogue, shares = Dialogue.of(turns_of(4, 12)), []
+    monkeypatch.setattr(ranks, "replicas", lambda: 4)
+    for replica in range(4):
+        monkeypatch.setattr(ranks, "replica", lambda replica=replica: replica)
+        shares += [micro.samples[0].anchors for micro in plan_of([dialogue]) if micro.counts]
+    assert len(shares) == 4
+    assert sorted(anchor for share in shares for anchor in share) == dialogue.anchors

@@ -13,6 +13,7 @@ from distill import Document, Sampling
 from distill.drafters import Corpus
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.job import ranks
+from distill.runtime import Layer, attention
 from tests import jobs, tiny
 from train import optim
 from train.data.feed import Feed, _order
@@ -67,8 +68,10 @@ def test_muons_matrices_are_divided_evenly(monkeypatch):
     assert optim._owners([torch.empty(8, 8), torch.empty(16, 8), torch.empty(8, 8)]) == [1, 0, 1]
 
 
-def test_top_p_after_top_k_gives_the_distribution_of_transformers():
+@pytest.mark.parametrize("has_ties", [False, True])
+def test_top_p_after_top_k_gives_the_distribution_of_transformers(has_ties):
     logits = 3 * torch.randn(200, 100, generator=torch.Generator().manual_seed(0))
+    logits = (logits / 2).round() if has_ties else logits
     expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(20)(None, logits / 0.7)).softmax(-1)
     assert_close(Sampling(0.7, 0.8, 20).probabilities(logits), expected)
 
@@ -77,7 +80,7 @@ def test_top_p_after_top_k_gives_the_distribution_of_transformers():
 def test_a_long_prompt_goes_through_in_pieces(model, monkeypatch, general):
     target, prompt, widths = tiny.load_target(model, "stock", general=general), [3 + n % 60 for n in range(500)], []
     whole = target.prefill(target.new_cache(), prompt, (1,))
-    monkeypatch.setattr("distill.runtime.cache._PASS_SCORES", 500 * 100)
+    monkeypatch.setattr("distill.runtime.attention._PASS_SCORES", 500 * 100)
     target.embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     assert_close(target.prefill(target.new_cache(), prompt, (1,)), whole, atol=1e-3, rtol=1e-3)
     assert widths == [100] * 5
@@ -95,3 +98,18 @@ def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(ta
         counts.append(len(graphs))
     assert 0 < counts[2] == counts[-1]
     assert compiled.drafter.state_dict().keys() == plain.drafter.state_dict().keys()
+
+
+@pytest.mark.parametrize("settings", [{"window": 70}, {"softcap": 2.0}, {"sinks": torch.ones(2)}])
+def test_packed_attention_with_a_mask_of_its_own_goes_in_pieces(monkeypatch, settings):
+    inputs, widths = [torch.randn(1, 2, 300, 8, requires_grad=True) for _ in range(3)], []
+
+    def attend():
+        output = attention.PackedStep([300], [[(0, 100), (60, 200)]]).attend(Layer(0, None, **settings), *inputs)
+        return output, torch.autograd.grad(output.square().sum(), inputs)
+
+    whole, mask = attend(), attention.causal_mask
+    monkeypatch.setattr(attention, "_PASS_SCORES", 1)
+    monkeypatch.setattr(attention, "causal_mask", lambda at, *rest: widths.append(at.shape[1]) or mask(at, *rest))
+    assert_close(attend(), whole, atol=1e-4, rtol=1e-4)
+    assert max(widths) == 64

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from distill import read_json, write_json
 from distill.targets import Pretrained
-from tests import chats, jobs, stand_in, tiny
+from tests import chats, jobs, served, stand_in, tiny
 from tests.states_server import StatesServer
 
 
@@ -125,3 +125,11 @@ def test_the_verdict_comes_from_the_engine(command, job, start, runs, monkeypatc
     assert report["verdict_for"] == {"engine": "vllm", "concurrency": 1}
     assert report["speedup"]["value"] > 0
     assert report["loop"]["accept_length"] == report["replayed"][-1]["accept_length"]
+
+
+def test_the_native_head_is_replayed_beside_the_draft(command, job, start, tmp_path):
+    folder = served.save_target(tmp_path / "hybrid", "qwen3_5_text")
+    server = f"server.url={start(source=folder).url}"
+    command(*job, f"target.model={folder}", "features.mode=server", server, "select.evaluations=1", "run.dir=run")
+    assert tiny.read("run/report.json")["replayed"][0]["native_accept_length"] >= 1
+    assert "native head" in Path("run/report.html").read_text()

@@ -60,3 +60,13 @@ def test_by_default_an_engine_that_serves_a_window_gets_one_that_leaves_training
     windows = [tiny.read(f"{run}/best/config.json").get("sliding_window") for run in ("run", "plain")]
     assert windows == [longest + (8 if "dflash" in settings else 4) if has_window else None, None]
     assert jobs.losses("run") == jobs.losses("plain")
+
+
+@pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe])
+@pytest.mark.parametrize(("window", "expected"), [(None, 8), (0, None)])
+def test_a_saved_window_stays_unless_it_is_set_to_0(target, tmp_path, family, window, expected):
+    tiny.reloaded(tiny.trainer(target, family(depth=3, window=8)).drafter, tmp_path / "first", target)
+    recipe = family(depth=3, window=window, init=str(tmp_path / "first"))
+    contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / "saved", saved=True)
+    traits = saved_traits(str(tmp_path / "saved"), target.source)
+    assert getattr(traits.config, "sliding_window", None) == expected

@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -29,6 +30,15 @@ class Sample(NamedTuple):
 
     def whole(self) -> "Sample":
         return Sample(self.document.whole(), self.anchors)
+
+    @property
+    def size(self) -> int:
+        return self.document.length + len(self.anchors)
+
+    def replies(self) -> list[Sequence[int]]:
+        """Return the anchors of each reply that has any."""
+        starts = [bisect_left(self.anchors, span.start) for span in self.document.spans]
+        return [self.anchors[a:b] for a, b in itertools.pairwise([*starts, len(self.anchors)]) if a < b]
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class Feed:
     ) -> None:
         """Set up the feed. With `lockstep`, all ranks get equally many micro-batches.
 
-        With `splits`, the anchors of a document that is too long for one micro-batch are spread over several.
+        With `splits`, a document's anchors may be spread over several micro-batches, and a dialogue's over replicas.
         """
         self.splits, target = splits, getattr(corpus.features, "target", None)
         self._servers = target.servers if isinstance(target, ServedTarget) else None
@@ -116,7 +126,8 @@ class Feed:
 
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
-        shares = [self._packed(share) for share in _balanced(samples, ranks.replicas())]
+        parts = list(_divided(samples, ranks.replicas())) if self.splits else samples
+        shares = [self._packed(share) for share in _balanced(parts, ranks.replicas())]
         own, needed = shares[ranks.replica()], max(map(len, shares)) if self.lockstep else 1
         shortest = min(samples, key=lambda sample: sample.document.length)
         return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
@@ -158,19 +169,35 @@ class Feed:
         return [micro for group in groups for micro in self._split(group)]
 
     def _split(self, group: list[Sample]) -> list[MicroBatch]:
-        (document, anchors), config = group[0], self.config
-        if not self.splits or document.length <= config.micro_batch_tokens:
+        """Cut a document that exceeds a limit into parts. Only a long one is cut inside a reply."""
+        sample, config = group[0], self.config
+        is_long, limit = sample.document.length > config.micro_batch_tokens, config.micro_batch_anchors
+        size = math.ceil(self._share * (limit or max(_LEAST_ANCHORS, config.micro_batch_tokens / 2)))
+        if not self.splits or not (is_long or (limit and len(sample.anchors) > size)):
             return [MicroBatch(group)]
-        size = math.ceil(
-            self._share * (config.micro_batch_anchors or max(_LEAST_ANCHORS, config.micro_batch_tokens / 2))
-        )
-        starts = range(0, len(anchors), size)
-        return [MicroBatch([Sample(document, anchors[start : start + size])], continues=start > 0) for start in starts]
+        parts: list[list[int]] = []
+        for reply in sample.replies():
+            for piece in (reply[at : at + size] for at in range(0, len(reply), size)) if is_long else [reply]:
+                if not parts or len(parts[-1]) + len(piece) > size:
+                    parts.append([])
+                parts[-1] += piece
+        return [MicroBatch([Sample(sample.document, part)], continues=n > 0) for n, part in enumerate(parts)]
+
+
+def _divided(samples: Sequence[Sample], replicas: int) -> Iterator[Sample]:
+    """Divide the replies of a dialogue that is work for several replicas, since a step may have only a few."""
+    total = sum(sample.size for sample in samples)
+    for sample in samples:
+        replies = sample.replies() if (count := round(replicas * sample.size / total)) > 1 else []
+        if (count := min(count, len(replies))) <= 1:
+            yield sample
+        else:
+            yield from (Sample(sample.document, list(itertools.chain(*replies[n::count]))) for n in range(count))
 
 
 def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
     """Share out the samples, longest first, each to the least loaded replica: a step waits for its slowest rank."""
-    sizes = [sample.document.length + len(sample.anchors) for sample in samples]
+    sizes = [sample.size for sample in samples]
     loads, shares = [0] * count, [list[int]() for _ in range(count)]
     for index in sorted(range(len(samples)), key=lambda index: -sizes[index]):
         lightest = loads.index(min(loads))

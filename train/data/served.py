@@ -13,7 +13,7 @@ from distill import Document, UserError, require
 from distill.runtime import Runtime
 from distill.runtime.fused import use_fast_kernels
 from distill.targets import FINAL, Features, Pretrained, Target
-from distill.targets.ends import load_ends
+from distill.targets.ends import load_ends, logit_factor
 from distill.targets.general import ModelCaches
 from train.data.states import StateServers, folder_name, texts_of
 
@@ -51,7 +51,7 @@ class ServedTarget(Target):
         self.embedding, self._norm, head = load_ends(source, runtime.dtype, runtime.device)
         self.head_weight, self.head_bias, self.vocab_size = head.weight, head.bias, len(head.weight)
         self._head, self._mesh, self.caches = use_fast_kernels(head, runtime.kernels), None, _NoCaches(None)
-        self.layers = served_layers(source, taps)
+        self.layers, self._factor = served_layers(source, taps), logit_factor(source.config)
         start = f"Start it as: {server_command(source, self.layers)}"
         urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
         self.servers = StateServers(

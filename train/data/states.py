@@ -18,6 +18,7 @@ from torch import Tensor
 from conf.schema import ServerConfig
 from distill import Document, Prompt, UserError, require
 from distill.engines.client import Client, Unusable
+from distill.sampling import NO_PENALTIES
 
 _FILE_SECONDS = 10  # How long a network file system may take to show a file.
 _STATES, _IDS = "hidden_states", "token_ids"
@@ -98,6 +99,7 @@ class StateServers:
             "max_tokens": 1,
             "temperature": 0,
             "return_token_ids": True,
+            **NO_PENALTIES,
         }
 
         def read(response: dict[str, Any]) -> States:

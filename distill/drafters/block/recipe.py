@@ -51,18 +51,16 @@ class DflashRecipe(TappedRecipe):
         return replace(super().traits(target), family=layout.family, layout=layout)
 
     def warm_traits(self, saved: Traits) -> Traits:
+        if self.window is None:
+            return saved
         is_causal = all(saved.layout.causal_layers(saved.config))
-        return (
-            super().warm_traits(replace(saved, layout=replace(saved.layout, causal=is_causal)))
-            if self.window
-            else saved
-        )
+        return super().warm_traits(replace(saved, layout=replace(saved.layout, causal=is_causal)))
 
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft: Any = super().warm(source, target, corpus)
         draft.head = target.frozen_head(draft.vocabulary)
         draft.layout = replace(draft.layout, block_size=self.depth + 1 - draft.layout.from_anchor)
-        if self.window and draft.layout.causal is None:  # Or the engines would make the new sliding layers causal.
+        if self.window is not None and draft.layout.causal is None:  # Engines would go by which layers slide.
             draft.causal = [all(draft.causal)] * len(draft.causal)
             draft.layout = replace(draft.layout, causal=draft.causal[0])
         return draft

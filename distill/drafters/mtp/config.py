@@ -1,6 +1,7 @@
 """Says what an MTP head means for each engine, and translates Qwen's to GGUF."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from distill import require
 from distill.drafters import Traits
 from distill.drafters.mtp.files import HeadFiles
+from distill.drafters.traits import Rules
 from distill.targets import Pretrained
 
 _ARCHITECTURES = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
@@ -26,9 +28,17 @@ _BLOCK = {
 _MLP = ("gate", "up", "down")
 
 
+@dataclass(frozen=True)
 class MtpTraits(Traits):
+    is_quantised: bool = False
+
     native = True
     methods: ClassVar = {"vllm": "mtp", "sglang": "NEXTN", "llama.cpp": "draft-mtp"}
+
+    def refused(self, engine: str, target: Pretrained) -> Rules:
+        # Both build the head from the target's config. An adapter is served merged, and so is not quantised.
+        differs = self.config and self.is_quantised != (target.is_quantised and not target.base)
+        return {"a head that is quantised otherwise than its target": engine in ("vllm", "sglang") and differs}
 
     def engine_options(self, engine: str, depth: int) -> dict[str, str]:
         is_converted = engine == "llama.cpp" and self.config.model_type not in _ARCHITECTURES

@@ -25,6 +25,7 @@ MARK = "mtp_head_only"  # In the config.json of a folder that holds the head wit
 # The target's tensors that the engines' loaders and llama.cpp's converter look for beside the head.
 _SHARED = re.compile(r"((model|language_model|backbone)\.)*(embed_tokens|embeddings|norm|norm_f|lm_head)\.weight")
 _ENDS = r"(embed_tokens|embeddings)\.weight$", r"(lm_head|shared_head\.head)\.weight$"
+_COUNTS, _ANY_HEAD = ("num_nextn_predict_layers", "mtp_num_hidden_layers"), re.compile(r"\b(mtp|eh_proj)[._]")
 _SCALES = "_scale_inv"
 _HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -50,6 +51,14 @@ class HeadFiles:
         return next(
             (name.removesuffix(projection) for name in self.source.shards if f".{name}".endswith(f".{ending}")), None
         )
+
+    @property
+    def seem_to_hold_one(self) -> bool:
+        """Return whether the files hold a head, be it of a kind that `require_head` refuses."""
+        config = self.source.config
+        if config.model_type in LAYOUTS:
+            return self.root is not None
+        return any(getattr(config, key, None) for key in _COUNTS) and any(map(_ANY_HEAD.search, self.source.shards))
 
     def require_head(self) -> None:
         name, kind = self.source.name, self.source.config.model_type

@@ -96,7 +96,7 @@ class Mtp(Drafter):
         require(kinds[0] == kinds[1], f"{source.name} is the head of a {kinds[0]}, and {target.name} is a {kinds[1]}.")
         require_fit(source, source.config.to_dict() | {"num_target_layers": source.config.num_hidden_layers}, target)
         HeadFiles(source).require_head()
-        return MtpTraits("mtp", config=source.config)
+        return MtpTraits("mtp", config=source.config, is_quantised=source.is_quantised)
 
     @classmethod
     def load(cls, source: Pretrained, target: Target) -> Self:

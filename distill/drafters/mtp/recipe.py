@@ -43,7 +43,7 @@ class MtpRecipe(Recipe):
 
     @classmethod
     def ships_with(cls, target: Pretrained) -> bool:
-        return HeadFiles(target.base or target).root is not None
+        return HeadFiles(target.base or target).seem_to_hold_one
 
     @classmethod
     def extract(cls, target: Pretrained, root: Path) -> Path:
