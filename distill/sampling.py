@@ -47,7 +47,7 @@ def _nucleus(scores: Tensor, best: Tensor, top_p: float) -> Tensor:
     chances = (best - total).exp()
     cut = best.gather(-1, (chances.cumsum(-1) - chances < top_p).sum(-1, keepdim=True) - 1)
     above, ties = (chances * (best > cut)).sum(-1, keepdim=True), scores == cut
-    later = ties.sum(-1, keepdim=True) - ties.cumsum(-1)  # Of tokens that tie, a stable sort keeps the last.
+    later = ties.sum(-1, keepdim=True) - ties.cumsum(-1)  # Of tokens that tie at the cut, the last stay.
     is_surplus = ties & (later > 0) & (above + later * (cut - total).exp() >= top_p)
     return scores.masked_fill((scores < cut) | is_surplus, -math.inf)
 

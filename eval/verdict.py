@@ -2,10 +2,10 @@
 
 import math
 import shlex
+from bisect import bisect_left
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from scipy.special import stdtrit
 
 from distill.drafters import LOOKUP
@@ -36,10 +36,13 @@ def more_prompts(estimate: Estimate, prompts: int, threshold: float = 1.0) -> in
     if estimate.high is None:
         return None
     spread = math.log(estimate.high / estimate.value) / stdtrit(prompts - 1, 0.975) * math.sqrt(prompts)
-    counts = np.arange(prompts, prompts + _MOST_PROMPTS)
-    margins = (stdtrit(counts - 1, 0.975) + stdtrit(counts - 1, 0.8)) * spread / np.sqrt(counts)
-    enough = margins < abs(math.log(estimate.value / threshold))
-    return int(enough.argmax()) if enough.any() else None
+
+    def settles(count: int) -> bool:
+        margin = (stdtrit(count - 1, 0.975) + stdtrit(count - 1, 0.8)) * spread / math.sqrt(count)
+        return bool(margin < abs(math.log(estimate.value / threshold)))
+
+    more = bisect_left(range(prompts, prompts + _MOST_PROMPTS), True, key=settles)
+    return more if more < _MOST_PROMPTS else None
 
 
 def changes_output(report: dict[str, Any]) -> bool:

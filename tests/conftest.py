@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -7,12 +8,13 @@ from hypothesis import settings
 
 from distill.runtime import native
 from draftsmith import cli
-from tests import served, tiny
+from tests import served, shortcuts, tiny
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+gc.set_threshold(20_000)
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -26,6 +28,15 @@ def pytest_runtest_setup(item):
     is_native = "native" in item.name.lower()
     if is_native and not os.environ.get("CI") and native.library() is None:
         pytest.skip("needs a C++ compiler with OpenMP")
+
+
+@pytest.fixture(autouse=True)
+def hurry(request):
+    shortcuts.freeze_heap()
+    with pytest.MonkeyPatch.context() as patches:
+        if not request.node.get_closest_marker("in_full"):
+            shortcuts.take(patches.setattr)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -65,6 +76,7 @@ def small_job(model, tmp_path):
         f"data.path={data}",
         "runtime.device=cpu",
         "runtime.training_precision=fp32",
+        "select.evaluations=2",
         *sizes.split(),
     ]
 

@@ -1,5 +1,6 @@
 """Commands in processes of their own, forked from one that has imported everything, so that they start at once."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -14,12 +15,16 @@ from unittest import mock
 import pytest
 from safetensors.torch import load_file, save
 
-from tests import tiny
+from tests import shortcuts, tiny
 from train.step import Trainer
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["tests.jobs", "train.distill", "torch.distributed.fsdp", "torch._dynamo", "eval.report.plots", "peft"]
+    [
+        *("tests.jobs", "train.distill", "eval.plan", "eval.report.plots", "draftsmith.cli"),
+        *("distill.drafters.eagle3", "distill.drafters.block", "distill.drafters.lm", "distill.drafters.mtp"),
+        *("torch.distributed.fsdp", "torch._dynamo", "peft"),
+    ]
 )
 
 
@@ -64,6 +69,8 @@ def free_port():
 def _rank(rank, environment, folder, arguments, fault, log):
     from draftsmith import cli
 
+    gc.freeze()
+    shortcuts.take(pytest.MonkeyPatch().setattr)
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.chdir(folder)
     for stream in (1, 2):

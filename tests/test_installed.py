@@ -42,6 +42,7 @@ def test_the_wheel_runs_a_users_experiment_beside_their_own_train_py(small_job, 
 
 def test_a_short_quickstart_on_the_real_model(tmp_path):
     overrides = "data.limit=24 train.max_steps=10 eval.limit=2 eval.max_new_tokens=24 select.limit=2 run.dir=run"
+    overrides += " replies.max_new_tokens=32"
     job = [sys.executable, "-m", "train.distill", "+experiment=quickstart", "runtime.device=cpu", *overrides.split()]
     subprocess.run(job, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
 

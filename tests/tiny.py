@@ -2,6 +2,7 @@
 
 import json
 import random
+import weakref
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ from train.step import Trainer
 
 STOP = 2
 GREEDY = Sampling()
+_WRITTEN = weakref.WeakKeyDictionary()
 TEMPLATE = "<s> {% for m in messages %}{{ m.content }} </s> {% endfor %}{% if add_generation_prompt %}w3{% endif %}"
 
 
@@ -136,9 +138,11 @@ def generate(folder, prompt, length, stop=None, loader=AutoModelForCausalLM):
 
 
 def corpus(target, recipe, count=6, length=14, sampling=GREEDY):
-    writer = ReplyWriter(target, sampling, length)
-    documents = [document for document, _ in writer.write(prompts(count, target.vocab_size))]
-    return Corpus(documents, FeatureSource(target, recipe.feature_layers(target.source)))
+    written, key = _WRITTEN.setdefault(target, {}), (count, length, repr(sampling), target.stop_tokens)
+    if key not in written:
+        writer = ReplyWriter(target, sampling, length)
+        written[key] = [document for document, _ in writer.write(prompts(count, target.vocab_size))]
+    return Corpus(list(written[key]), FeatureSource(target, recipe.feature_layers(target.source)))
 
 
 def trainer(target, recipe, data=None, sampling=GREEDY, objective=None, lr=1e-2, **settings):

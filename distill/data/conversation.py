@@ -30,7 +30,8 @@ class Chat:
 
     def images(self, count: int | None = None) -> list[str]:
         """Return the names of the images in the first `count` messages."""
-        return [name for message in self.messages[:count] for name in IMAGE_MARK.findall(message["content"])]
+        texts = (message["content"] for message in self.messages[:count])
+        return [name for text in texts if "\ue001" in text for name in IMAGE_MARK.findall(text)]  # `in` is far faster.
 
     @property
     def has_pending_images(self) -> bool:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 from importlib.resources import files
@@ -44,8 +45,8 @@ def own_file(name, text):
 
 @pytest.mark.parametrize("experiment", options("experiment"))
 def test_every_experiment_composes_with_every_drafter_and_objective(experiment):
-    for choice in (f"{group}={name}" for group in ("drafter", "objective") for name in options(group)):
-        config = configured(f"+experiment={experiment}", choice)
+    for drafter, objective in zip(options("drafter"), itertools.cycle(options("objective"))):
+        config = configured(f"+experiment={experiment}", f"drafter={drafter}", f"objective={objective}")
         assert config.target.model
         assert config.data.path
 

@@ -8,6 +8,7 @@ from distill import UserError
 from tests import architectures, quantised, tiny
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96}
+BRIEF = "select.evaluations=1", "eval.depths=[3]", "eval.lookup=false"
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_the_draft_learns_the_quantised_model(tmp_path, command, job_on_ids, qua
     assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(ours, before, atol=1e-2)
     for family in ("eagle3", "lm") if kind == "llama" else ("eagle3",):
-        command("distill", *job_on_ids, f"target.model={folder}", f"drafter={family}", f"run.dir={family}")
+        command("distill", *job_on_ids, *BRIEF, f"target.model={folder}", f"drafter={family}", f"run.dir={family}")
         for sample in tiny.read(f"{family}/samples.jsonl"):
             assert sample["output_ids"] == tiny.generate(exact, sample["prompt_ids"], 12, tiny.STOP)
 

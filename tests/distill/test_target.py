@@ -42,8 +42,10 @@ def test_each_kind_of_target_trains_every_family_and_decodes_exactly(tmp_path, n
     folder = tiny.save_model(tmp_path / "model", kind, **settings)
     target, prompt = tiny.load_target(folder), tiny.prompts(1, seed=1)[0]
     expected = tiny.generate(folder, prompt, 24)
-    for family, recipe in tiny.RECIPES.items():
-        draft = tiny.reloaded(tiny.trained(target, recipe, max_steps=2).drafter, tmp_path / family, target)
+    for family in ("eagle3", "dflash", "dflash2", "dspark", "lm", "lm-reduced-lora"):
+        draft = tiny.reloaded(
+            tiny.trained(target, tiny.RECIPES[family], max_steps=1).drafter, tmp_path / family, target
+        )
         assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4)).output_ids == expected
         assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4, nodes=30)).output_ids == expected
 

@@ -53,6 +53,7 @@ def test_the_fastest_wins_and_accept_length_breaks_a_tie_only_at_one_depth(secon
     assert comparison.winner.draft == winner
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize(("row", "depth"), [(0.05, 5), (0.5, 2)])
 def test_selection_goes_by_rounds_times_their_cost_on_a_machine_that_stalls(target, monkeypatch, row, depth):
     rng = np.random.default_rng(0)

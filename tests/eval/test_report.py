@@ -19,6 +19,7 @@ from eval.verdict import explain_verdict, more_prompts, with_verdict
 from tests import chats, tiny
 from tests.tiny import read, write_rows
 
+pytestmark = pytest.mark.in_full
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }}[/b]$\\bad{$'
 
 

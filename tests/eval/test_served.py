@@ -88,6 +88,7 @@ def evaluate(runs, *settings):
     return draftsmith.evaluate(f"draft={runs['eagle3']}", "run.dir=out", "runtime.device=cpu", *settings)
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("name", TITLES)
 def test_the_engine_decides_and_the_card_has_the_measured_command(engine, training, name):
     report = draftsmith.distill(*training, *engine.keys(name), "eval.depths=[2]", "serve.concurrency=[2,1]")

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -175,7 +176,7 @@ def test_more_turns_cost_in_proportion_and_give_the_same_corpus(
     read, forward = [], Target.forward
     monkeypatch.setattr(Target, "forward", lambda t, c, x, *a, **k: read.append(x.numel()) or forward(t, c, x, *a, **k))
     monkeypatch.setattr("train.stages.log_round_costs", lambda *_: None)
-    monkeypatch.setattr("train.inputs.TrainingInputs.trainer", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    monkeypatch.setattr("train.inputs.TrainingInputs.trainer", mock.Mock(side_effect=KeyboardInterrupt))
 
     def prepared(name, turns, *more):
         read.clear()

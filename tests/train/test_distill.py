@@ -19,6 +19,14 @@ DRAFTERS = {path.name.removesuffix(".yaml") for path in (files("conf") / "drafte
 
 
 @pytest.mark.parametrize("drafter", sorted(DRAFTERS))
+def test_each_preset_trains_and_decodes_exactly(command, small_job, drafter):
+    sizes = "train.max_steps=2", "select.evaluations=1", "eval.depths=[3]", "eval.limit=1", "eval.lookup=false"
+    command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}", *sizes, "run.dir=run")
+    assert read("run/report.json")["identical_outputs"] == 1
+
+
+@pytest.mark.in_full
+@pytest.mark.parametrize("drafter", ["eagle3", "dspark_small"])
 def test_the_main_job_writes_the_contracts_files(command, small_job, model, capsys, drafter):
     two_finalists = "select.evaluations=2", "select.finalists=2"
     command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}", *two_finalists)

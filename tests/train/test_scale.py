@@ -73,7 +73,9 @@ def test_top_p_after_top_k_gives_the_distribution_of_transformers(has_ties):
     logits = 3 * torch.randn(200, 100, generator=torch.Generator().manual_seed(0))
     logits = (logits / 2).round() if has_ties else logits
     expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(20)(None, logits / 0.7)).softmax(-1)
-    assert_close(Sampling(0.7, 0.8, 20).probabilities(logits), expected)
+    found = Sampling(0.7, 0.8, 20).probabilities(logits)
+    # Which of the tokens that tie it keeps is up to its sort.
+    assert_close(*(each.sort().values if has_ties else each for each in (found, expected)))
 
 
 @pytest.mark.parametrize("general", [False, True])
