@@ -106,7 +106,7 @@ def describe_speculation(row: dict[str, Any]) -> str:
         f"depth {row['depth']}": True,
         f"cut at {settings['min_confidence']:g}": settings["min_confidence"],
         f"lookup from {settings['lookup']} tokens": settings["lookup"],
-        str(settings["dtype"]): settings["dtype"],
+        f"draft in {settings['dtype']}": settings["dtype"],
         "sampled drafts": settings["samples"],
         "block verification": settings["verifies_blocks"],
     }
