@@ -48,7 +48,7 @@ def _claim(folder: Path, held: ExitStack) -> None:
 
 
 def _require_ours(folder: Path) -> None:
-    """Refuse to overwrite a user's own files. Every command writes data.json first, so that marks a run folder."""
+    """Refuse to overwrite a user's own files. A job writes data.json first, so that marks a run folder."""
     with suppress(UserError):
         if {"format_version", "rejected"} <= read_json(folder / "data.json").keys():
             return
@@ -59,7 +59,9 @@ def _require_ours(folder: Path) -> None:
     with suppress(UserError):
         if read_settings(folder):
             return
-    taken = ", ".join(name for name in _WRITTEN if (folder / name).exists())
+    was_claimed = (folder / ".lock").exists()  # A plan writes no data.json, but leaves the files of its engine.
+    others = (name for name in _WRITTEN if not (was_claimed and name.startswith("engine/")))
+    taken = ", ".join(name for name in others if (folder / name).exists())
     require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
 
 

@@ -285,6 +285,11 @@ def test_the_plan_ends_with_the_engines_answer(engine, training, capsys, monkeyp
     assert plan["served"]["concurrency"][0]["can_pay"] == (row == 0)
 
 
+def test_a_plan_with_an_engine_can_be_repeated_in_its_folder(engine, training):
+    job = *training, *engine.keys(), "eval.depths=[1]", "plan.max_batch=1", "run.dir=plan"
+    assert all(draftsmith.plan(*job)["served"] for _ in range(2))
+
+
 def test_a_replay_takes_the_rounds_that_decoding_does(runs):
     samples = tiny.read(runs["eagle3"] / "samples.jsonl")
     documents = [Document(tuple(each["prompt_ids"]), tuple(each["output_ids"])) for each in samples]
