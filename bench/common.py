@@ -20,7 +20,7 @@ from distill.drafters.proposal import Shape
 from distill.progress import progress
 from distill.runtime.device import Runtime
 from distill.runtime.fused import use_fast_kernels
-from distill.runtime.matmul import bf16_is_faster, products
+from distill.runtime.matmul import fastest_products, products
 from distill.sampling import Sampler, Sampling
 from distill.targets import Target
 from distill.targets.head import linear_of
@@ -60,9 +60,9 @@ class Limits:
             square = torch.randn(size, size, **place)
             self.products: dict[str, Callable[[], object]] = {"matmul": lambda: square @ square}
         else:  # Without the instructions for it, one such product in bf16 would take many seconds.
-            self.products = {
-                name: call for name, call in products(size, size).items() if name != "bf16" or bf16_is_faster()
-            }
+            has_int16 = runtime.training_precision == "int16"
+            calls, has_bf16 = products(size, size, has_int16), fastest_products(has_int16) == "bf16"
+            self.products = {name: call for name, call in calls.items() if name != "bf16" or has_bf16}
         self.bytes, self.flops = 1 << 30, 2 * size**3
         memory = torch.ones(self.bytes // runtime.dtype.itemsize // 2048, 2048, **place)
         layer = use_fast_kernels(linear_of(memory), runtime.kernels)

@@ -50,7 +50,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     prompts, target = [c.prompt for c in inputs.read_data().splits.training], inputs.target
     runtime, taps, stops = target.runtime, config.drafter.feature_layers(source), sorted(target.stop_tokens)
     limits, fast = Limits(runtime), inputs.training_target
-    dtypes = dict.fromkeys([runtime.dtype, *[torch.bfloat16] * fast.bf16_products])
+    dtypes = dict.fromkeys([runtime.dtype, *[torch.bfloat16] * (fast.products == "bf16")])
     model, *rounded = (source.load(dtype, runtime.device) for dtype in dtypes)
     settings = GenerationConfig(
         max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
@@ -65,8 +65,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         "static batch": lambda group: static_batch(model, group, settings, taps),
         "generate_batch": lambda group: generate_batch(model, group, settings),
     }
-    if rounded:
+    if fast.products:
         paths["ours, fp32"] = lambda group: ours(target, group)
+    if rounded:
         paths["static batch, bf16"] = lambda group: static_batch(rounded[0], group, settings, taps)
     tokens, seconds = (defaultdict[str, float](float) for _ in range(2))
     rates, prefilled = [], 0

@@ -85,7 +85,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for optimizer in ("adamw", "muon"):
         settings = replace(config, train=replace(config.train, optimizer=optimizer))
         trainers[optimizer] = trainer_on(target, settings, whole)
-    if is_rounded := target.runtime.training_dtype != target.runtime.dtype:
+    if is_rounded := target.runtime.training_precision in ("bf16", "int16") and target.runtime.dtype == torch.float32:
         exact = TrainingInputs(replace(settings, runtime=replace(config.runtime, training_precision=None)))
         trainers["muon, fp32"] = exact.trainer(whole)
     require(not (is_rounded and options.peer_python), "The peer runs in fp32. Set runtime.training_precision=fp32.")

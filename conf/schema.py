@@ -85,7 +85,7 @@ class RuntimeConfig(_Section):
     kernels: str = _key("auto", _one_of("auto", *KERNELS))
     cuda_graphs: bool = True
     attention: str = _key("sdpa", _one_of("sdpa", "flex"))
-    training_precision: str | None = _key("auto", _one_of("auto", *PRECISIONS), absent=None)
+    training_precision: str | None = _key("auto", _one_of("auto", *PRECISIONS, "int16"), absent=None)
 
 
 @dataclass
@@ -244,6 +244,7 @@ class TrainConfig(_Section):
     on_policy: float = _key(0.0, _SHARE, absent=0.0)
     state_weight: float = _key(0.0, _range(0), absent=0.0)
     momentum: float = _key(0.9, _range(0, 0.999), absent=0.9)
+    muon_block: int | None = _key(None, _COUNT, absent=None)
     share_prefixes: bool = _key(True, absent=False)
     compile: bool = False
 

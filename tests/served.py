@@ -28,6 +28,7 @@ _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CP
 _SETTINGS = {
     "mtp": "train.lr=0.003 eval.native=false",
     "eagle3": "drafter.taps=[1,3,5] drafter.vocab_size=200",
+    "eagle3_slim": "drafter.taps=[1,3,5] drafter.vocab_size=200 drafter.heads=2 drafter.mlp_size=96",
     "dflash": "drafter.taps=[2,4] drafter.layers=2",
     "dflash_small": "drafter.taps=[2,4] drafter.vocab_size=null",
     # llama.cpp takes at most 10 candidates at this hidden size.

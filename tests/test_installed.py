@@ -35,6 +35,7 @@ def test_the_wheel_runs_a_users_experiment_beside_their_own_train_py(small_job, 
         "conf/prompts/python_tasks.jsonl",
         "conf/experiment/quickstart.yaml",
         "distill/runtime/kernels.cpp",
+        "distill/runtime/int16.cpp",
         "draftsmith/py.typed",
     ):
         assert (site / shipped).exists()

@@ -17,6 +17,7 @@ from distill.drafters import Drafter
 from distill.job import ranks
 from distill.objectives.loss import Loss
 from distill.runtime.bucketed import bucketed_linears
+from distill.runtime.int16 import Int16Linear
 from distill.targets import Features
 from train.optim import whole
 
@@ -73,6 +74,9 @@ class Parallel:
                 stack.enter_context(self._pass.no_sync())
             if batch.tokens.is_cpu and self.drafter.runtime.training_dtype == torch.bfloat16 and not self._compiled:
                 stack.enter_context(bucketed_linears(self.drafter))
+            if self.drafter.runtime.training_precision == "int16" and not self._compiled:
+                for layer in (layer for layer in self.drafter.modules() if type(layer) is nn.Linear):
+                    stack.enter_context(_running(layer, Int16Linear(layer)))
             for module, compiled in self._compiled.items():
                 stack.enter_context(_running(module, compiled))
             for block in self.drafter.blocks() if self._recompute else ():

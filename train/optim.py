@@ -1,5 +1,6 @@
 """Builds the optimisers, Muon and AdamW, and defines the learning-rate schedule."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from distill.drafters import Drafter
 from distill.job import ranks
+from distill.runtime import int16
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -16,10 +18,18 @@ class Muon(torch.optim.Optimizer):
     """Implements `torch.optim.Muon` with `match_rms_adamw`, but orthogonalises in a `dtype` of the caller's choice."""
 
     def __init__(
-        self, parameters: Iterable[Tensor], lr: float, weight_decay: float, dtype: torch.dtype, momentum: float = 0.9
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        weight_decay: float,
+        dtype: torch.dtype,
+        momentum: float = 0.9,
+        in_int16: bool = False,
+        block: int | None = None,
     ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype  # torch's Muon always uses bf16, which most CPUs run a hundred times slower than fp32.
+        self._library, self._block = int16 if in_int16 else torch, block
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -35,7 +45,7 @@ class Muon(torch.optim.Optimizer):
                 direction = whole(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
                 updates |= {index: direction} if owners[index] == ranks.rank() else {}
             for index, direction in updates.items():
-                updates[index] = _orthogonalise(direction).contiguous()
+                updates[index] = _orthogonalise_blocks(direction, self._block, self._library)
             for index, parameter in enumerate(parameters):
                 if (update := updates.pop(index, None)) is None:
                     update = torch.empty(parameter.shape, dtype=self.dtype, device=parameter.device)
@@ -75,25 +85,35 @@ def placed_like(value: Tensor, like: Any) -> Tensor:
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def _orthogonalise(matrix: Tensor) -> Tensor:
+def _orthogonalise_blocks(matrix: Tensor, block: int | None, library: Any) -> Tensor:
+    """Cut the shorter side into parts of at most `block`, and orthogonalise each. The cost is in proportion to that."""
+    side = int(matrix.shape[0] > matrix.shape[1])
+    parts = matrix.tensor_split(math.ceil(matrix.shape[side] / block) if block else 1, side)
+    updates = [_orthogonalise(part, library) for part in parts]
+    return torch.cat(updates, side) if len(updates) > 1 else updates[0].contiguous()
+
+
+def _orthogonalise(matrix: Tensor, library: Any) -> Tensor:
+    """Run Newton-Schulz with the `matmul` and `addmm` of `library`."""
     a, b, c = _NEWTON_SCHULZ
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
     for _ in range(5):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = library.matmul(x, x.T)
+        x = library.addmm(x, library.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.T if tall else x
 
 
 def build_optimizers(
-    drafter: Drafter, name: str, lr: float, weight_decay: float, momentum: float = 0.9
+    drafter: Drafter, name: str, lr: float, weight_decay: float, momentum: float = 0.9, block: int | None = None
 ) -> list[torch.optim.Optimizer]:
     """Build Muon for the hidden layers' matrices and AdamW for the rest, or AdamW for all if `name` is not muon."""
     hidden = {layer.weight for layer in drafter.hidden_linears().values() if name == "muon"}
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := [parameter for parameter in trainable if parameter in hidden]:
-        optimizers.append(Muon(matrices, lr, weight_decay, drafter.runtime.training_dtype, momentum))
+        dtype, in_int16 = drafter.runtime.training_dtype, drafter.runtime.training_precision == "int16"
+        optimizers.append(Muon(matrices, lr, weight_decay, dtype, momentum, in_int16, block))
     if rest := [parameter for parameter in trainable if parameter not in hidden]:
         groups = [{"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay}]
         groups.append({"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0})

@@ -48,7 +48,8 @@ class Trainer:
         self.feed = Feed(
             corpus, config, seed, drafter.runtime.device, self.parallel.sharded, bool(drafter.feature_layers)
         )
-        self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay, config.momentum)
+        muon = config.momentum, config.muon_block
+        self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay, *muon)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
         self._first_depth, (self._final_depth, self._deep_share) = loss.depth, deepening or (loss.depth, 0.0)
 

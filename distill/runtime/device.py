@@ -14,7 +14,7 @@ import torch
 
 from distill import UserError, require
 from distill.runtime import native
-from distill.runtime.matmul import bf16_is_faster, processor
+from distill.runtime.matmul import fastest_products, processor
 from distill.runtime.packed import has_onednn
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -51,8 +51,7 @@ class Runtime:
             torch.backends.cuda.enable_cudnn_sdp(False)
         else:
             _keep_freed_memory()
-        if training_precision == "auto":  # A precision that the user chose holds for training too.
-            training_precision = "bf16" if precision == "auto" and not on_gpu and bf16_is_faster() else None
+        probes = precision == "auto" and not on_gpu  # A precision that the user chose holds for training too.
         if precision == "auto":
             precision = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
         tunable = not on_gpu and precision == "fp32"
@@ -64,17 +63,29 @@ class Runtime:
         if kernels == "auto":
             kernels = next(name for name in KERNELS if works[name]())
         require(works[kernels](), f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
+        has_int16 = kernels == "native" and native.loaded().has_int16()
+        if training_precision == "auto":
+            training_precision = fastest_products(has_int16) if probes else None
+        needs = "needs the native kernels and a CPU with AVX2"
+        require(training_precision != "int16" or has_int16, f"runtime.training_precision=int16 {needs}. Use auto.")
         require(on_gpu or attention == "sdpa", "FlexAttention has no backward on a CPU. Use runtime.attention=sdpa.")
         return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu, attention, training_precision)
 
     @property
     def training_dtype(self) -> torch.dtype:
-        return PRECISIONS[self.training_precision] if self.training_precision else self.dtype
+        """Return the dtype of a training pass. With int16, only the operands of matrix products leave fp32."""
+        return PRECISIONS.get(self.training_precision or "", self.dtype)
 
     @property
     def has_bf16_kernels(self) -> bool:
         """Return whether a target that is evaluated in fp32 can multiply in bf16 for training."""
         return self.kernels == "native" and native.loaded().has_bf16()
+
+    @property
+    def rounded_products(self) -> str | None:
+        """Return what the target's native layers multiply in for training, if that is not fp32."""
+        name = self.training_precision
+        return name if name == "int16" or (name == "bf16" and self.has_bf16_kernels) else None
 
     def autocast(self, training: bool = True) -> AbstractContextManager[object]:
         """Return a context in which an fp32 module computes in the precision of training, or else of evaluation."""

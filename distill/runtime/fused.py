@@ -32,10 +32,10 @@ def use_fast_kernels(module: nn.Module, kernels: str, fuses: bool = True) -> nn.
     return module
 
 
-def with_bf16_products(module: nn.Module) -> nn.Module:
-    """Return a copy of `module` whose native layers multiply in bf16. It shares all other weights."""
+def with_rounded_products(module: nn.Module, products: str) -> nn.Module:
+    """Return a copy of `module` whose native layers multiply in bf16 or int16. It shares all other weights."""
     replaced: dict[int, Any] = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
-    replaced |= {id(part): part.in_bf16() for part in module.modules() if isinstance(part, NativeLinear | FusedLayer)}
+    replaced |= {id(x): x.rounded(products) for x in module.modules() if isinstance(x, NativeLinear | FusedLayer)}
     return copy.deepcopy(module, replaced)
 
 
@@ -78,11 +78,14 @@ class FusedLayer(nn.Module):
             *(attention.scaling, layer.input_layernorm.variance_epsilon),
         )
 
-    def in_bf16(self) -> Self:
-        """Return a copy whose linear layers multiply in bf16, and which caches keys and values in bf16."""
+    def rounded(self, products: str) -> Self:
+        """Return a copy whose linear layers multiply in bf16 or int16. In bf16, it also caches keys and values so."""
         twin = copy.copy(self)
         nn.Module.__init__(twin)  # Or the two would share their hooks.
-        twin.linears, twin.layer = [x.in_bf16() for x in self.linears], native.Layer.from_buffer_copy(self.layer)
+        twin.linears, twin.layer = (
+            [x.rounded(products) for x in self.linears],
+            native.Layer.from_buffer_copy(self.layer),
+        )
         twin.layer.qkv, twin.layer.out, twin.layer.gate_up, twin.layer.down = (x.matrix for x in twin.linears)
         return twin
 

@@ -49,6 +49,7 @@ struct Matrix {
   const float *panels, *bias;  // [panels, inputs, PANEL]; [panels, PANEL] or null
   i64 inputs, outputs, gated;  // A gated panel holds LANES gate and LANES up columns, and yields silu(gate) * up.
   i64 bf16;                    // Each float of a panel then holds the weights of two neighbouring inputs.
+  const float *scales;         // [panels, PANEL] if the panels hold int16, paired in the same way; or null
 };
 struct Layer {
   Matrix qkv, out, gate_up, down;
@@ -223,8 +224,11 @@ static void linear_on_tiles(const Matrix &matrix, const float *x, const float *r
 extern "C" bool has_amx() { return false; }
 #endif
 
+#include "int16.cpp"
+
 // y [rows, outputs] = x [rows, inputs] times the matrix, plus `residual` if given, which may be y itself.
 extern "C" void linear(const Matrix &matrix, const float *x, const float *residual, float *y, i64 rows, i64 threads) {
+  if (matrix.scales) return linear_in_int16(matrix, x, residual, y, rows, threads);
 #ifdef WITH_AMX
   if (matrix.bf16 && matrix.inputs % (2 * SIDE) == 0 && has_amx()) return linear_on_tiles(matrix, x, residual, y, rows, threads);
 #endif

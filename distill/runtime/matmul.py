@@ -1,6 +1,7 @@
-"""Measures how fast this processor multiplies matrices by each of torch's paths."""
+"""Measures how fast this processor multiplies matrices by each path."""
 
 import functools
+import math
 import platform
 import timeit
 from collections.abc import Callable
@@ -13,10 +14,11 @@ from torch import nn
 
 from distill import UserError, digest, read_json, write_json
 from distill.files import user_cache
+from distill.runtime.int16 import Rounded
 from distill.runtime.packed import OneDnnLinear, has_onednn
 
 _FORMAT_VERSION = 1
-_CLEAR_LEAD = 1.5  # Casting to bf16 and back uses up a smaller lead.
+_LEADS = {"bf16": 1.5, "int16": 1.15}  # Rounding the operands uses up a smaller lead over fp32.
 
 
 def processor() -> str:
@@ -25,7 +27,7 @@ def processor() -> str:
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
-def products(rows: int, size: int) -> dict[str, Callable[[], object]]:
+def products(rows: int, size: int, has_int16: bool = False) -> dict[str, Callable[[], object]]:
     """Return a function for each path, which multiplies [rows, size] by [size, size] on the CPU."""
     x, layer = torch.ones(rows, size), nn.Linear(size, size, bias=False, device="meta")
     layer.weight = nn.Parameter(torch.ones(size, size), requires_grad=False)
@@ -33,22 +35,28 @@ def products(rows: int, size: int) -> dict[str, Callable[[], object]]:
         "fp32": functools.partial(F.linear, x, layer.weight),
         "bf16": functools.partial(F.linear, x.bfloat16(), layer.weight.bfloat16()),
     }
+    if has_int16:
+        paths["int16"] = functools.partial(Rounded(x).times, Rounded(layer.weight))
     return paths | ({"fp32, oneDNN": functools.partial(OneDnnLinear(layer), x)} if has_onednn() else {})
 
 
 @functools.cache
-def bf16_is_faster() -> bool:
-    """Return whether this CPU trains faster in bf16. The answer is stored, so that ranks and restarts agree."""
-    machine = [processor(), dict(torch.cpu.get_capabilities()), torch.__version__]
+def fastest_products(has_int16: bool) -> str | None:
+    """Return bf16 or int16 if this CPU trains faster in it. The answer is stored, so that ranks and restarts agree."""
+    machine = [processor(), dict(torch.cpu.get_capabilities()), torch.__version__, has_int16]
     path = user_cache() / "matmul" / f"{digest(machine)}.json"
     with suppress(UserError):
         if path.exists():
-            return read_json(path, _FORMAT_VERSION)["bf16_is_faster"]
+            return read_json(path, _FORMAT_VERSION)["fastest"]
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # On a busy machine, waiting for a second thread would outweigh the product.
-    seconds = {name: min(timeit.repeat(call, number=1, repeat=10)) for name, call in products(256, 512).items()}
+    calls = products(256, 512, has_int16)
+    turns = [{name: timeit.timeit(call, number=1) for name, call in calls.items()} for _ in range(10)]
     torch.set_num_threads(threads)
-    is_faster = seconds["fp32"] > _CLEAR_LEAD * seconds["bf16"]
+    seconds = {name: min(turn[name] for turn in turns) for name in calls}
+    fastest = next(
+        (name for name, lead in _LEADS.items() if seconds["fp32"] > lead * seconds.get(name, math.inf)), None
+    )
     with suppress(OSError, UserError):
-        write_json(path, {"format_version": _FORMAT_VERSION, "seconds": seconds, "bf16_is_faster": is_faster})
-    return is_faster
+        write_json(path, {"format_version": _FORMAT_VERSION, "seconds": seconds, "fastest": fastest})
+    return fastest

@@ -20,6 +20,7 @@ class Matrix(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("panels", "bias")),
         *((name, c_int64) for name in ("inputs", "outputs", "gated", "bf16")),
+        ("scales", c_void_p),
     )
 
 
@@ -40,7 +41,8 @@ def library() -> ctypes.CDLL | None:
     try:
         # The predefined macros name the instruction set, so different CPUs that share a home get their own builds.
         macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
-        path = user_cache() / "kernels" / f"{digest([source.read_text(), compiler, sorted(macros.splitlines())])}.so"
+        texts = [file.read_text() for file in sorted(source.parent.glob("*.cpp"))]
+        path = user_cache() / "kernels" / f"{digest([texts, compiler, sorted(macros.splitlines())])}.so"
         if not path.exists():
             with atomic(path) as scratch:
                 _run([*compiler, "-shared", str(source), "-o", str(scratch)])
@@ -50,7 +52,10 @@ def library() -> ctypes.CDLL | None:
         return None
     kernels.linear.argtypes = [ctypes.POINTER(Matrix), *[c_void_p] * 3, *[c_int64] * 2]
     kernels.decoder_layer.argtypes = [ctypes.POINTER(Layer), *[c_void_p] * 9, *[c_int64] * 5]
-    kernels.has_bf16.restype = ctypes.c_bool
+    kernels.has_bf16.restype = kernels.has_int16.restype = ctypes.c_bool
+    if kernels.has_int16():
+        kernels.pack_int16.argtypes = [c_void_p, *[c_int64] * 3, ctypes.c_bool, c_void_p, c_void_p, c_int64]
+        kernels.multiply_int16.argtypes = [ctypes.POINTER(Matrix), *[c_void_p] * 4, *[c_int64] * 2]
     return kernels
 
 

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distill.runtime import native
+from distill.runtime.int16 import Rounded
 from distill.runtime.native import LANES, PANEL
 
 _HUGE_PAGE = 2 << 20
@@ -64,12 +65,18 @@ class NativeLinear(nn.Module):
             panels = _groups(torch.cat(weights) if len(weights) > 1 else weights[0], PANEL)
         return _on_huge_pages(panels.transpose(1, 2))
 
-    def in_bf16(self) -> Self:
-        """Return a copy that multiplies in bf16. Its panels are [panels, pairs of inputs, PANEL, 2]."""
-        layer, panels = copy.copy(self), F.pad(self.panels.bfloat16(), (0, 0, 0, self.inputs % 2))
-        layer.panels = _on_huge_pages(panels.unflatten(1, (-1, 2)).transpose(2, 3))
+    def rounded(self, products: str) -> Self:
+        """Return a copy that multiplies in bf16 or int16. Its panels are [panels, pairs of inputs, PANEL, 2]."""
+        layer = copy.copy(self)
         layer.matrix = native.Matrix.from_buffer_copy(self.matrix)
-        layer.matrix.panels, layer.matrix.bf16 = address(layer.panels), True
+        if products == "int16":
+            whole = Rounded(self.panels.transpose(1, 2).flatten(0, 1))
+            panels, layer.scales, layer.matrix.scales = whole.panels, whole.scales, address(whole.scales)
+        else:
+            panels = F.pad(self.panels.bfloat16(), (0, 0, 0, self.inputs % 2)).unflatten(1, (-1, 2)).transpose(2, 3)
+            layer.matrix.bf16 = True
+        layer.panels = _on_huge_pages(panels)
+        layer.matrix.panels = address(layer.panels)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:

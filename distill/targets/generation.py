@@ -66,7 +66,7 @@ class ReplyWriter:
             "stop_tokens": sorted(self.target.stop_tokens | self.stops),
             "max_new_tokens": self.max_new_tokens,
             "sampling": None if self.sampling.greedy else asdict(self.sampling) | {"seed": self.seed},
-        } | ({"products": "bf16"} if self.target.bf16_products else {})
+        } | ({"products": self.target.products} if self.target.products else {})
 
     def write(
         self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None
@@ -91,7 +91,7 @@ class ReplyWriter:
 
     def rows_for(self, capacity: int) -> int:
         """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
-        busy = 256 if self.target.runtime.device.type == "cuda" else 128 if self.target.bf16_products else 36
+        busy = 256 if self.target.runtime.device.type == "cuda" else 128 if self.target.products == "bf16" else 36
         return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
 
     def _write_batch(

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -16,9 +15,10 @@ from distill import Document, UserError, first_line, image_key, log, require, un
 from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
 from distill.runtime.attention import pass_width
-from distill.runtime.fused import use_fast_kernels, with_bf16_products
+from distill.runtime.fused import use_fast_kernels, with_rounded_products
+from distill.runtime.int16 import Int16Linear
 from distill.targets.general import ModelCache, ModelCaches
-from distill.targets.head import FrozenHead
+from distill.targets.head import FrozenHead, linear_of
 from distill.targets.pretrained import Pretrained, decoder_of
 from distill.targets.probe import Probe
 from distill.targets.sharding import shard
@@ -38,7 +38,7 @@ class Features(NamedTuple):
 class Target:
     """Runs a plain transformers model, with a cache that rolls back and taps on its residual stream."""
 
-    bf16_products = False  # Whether this is the copy that `for_training` makes.
+    products: str | None = None  # bf16 or int16 in the copy that `for_training` makes.
     is_general = False  # Whether it runs on transformers' own cache, and not on our static one.
     pads = True  # Whether prompts of different lengths can share a batch.
     has_layers = True  # False if a server holds them, so that nothing can be decoded here.
@@ -133,15 +133,14 @@ class Target:
         return target
 
     def for_training(self) -> Self:
-        """Return the target that writes replies, features and teacher logits: this one, or a copy in bf16."""
-        runtime = self.runtime
-        if self.bf16_products or runtime.training_dtype != torch.bfloat16 or not runtime.has_bf16_kernels:
+        """Return the target that writes replies, features and teacher logits: this one, or a faster, rounded copy."""
+        if self.products or not (products := self.runtime.rounded_products):
             return self
         self._tap(())
         parts = torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head, "wrapper": self._wrapper})
-        twin, copied = copy.copy(self), with_bf16_products(parts)
+        twin, copied = copy.copy(self), with_rounded_products(parts, products)
         twin._use(copied.decoder, copied.head)
-        twin._wrapper, twin.bf16_products = copied.wrapper, True
+        twin._wrapper, twin.products = copied.wrapper, products
         return twin
 
     def new_cache(self, rows: int = 1, capacity: int = 256) -> Any:
@@ -231,7 +230,9 @@ class Target:
         if len(vocabulary) == self.vocab_size:
             return self.logits
         weight, bias = self.head_weight[vocabulary], None if self.head_bias is None else self.head_bias[vocabulary]
-        return lambda final: self._scaled(F.linear(final.to(weight.dtype), weight, bias))
+        head = linear_of(weight, bias)
+        apply = Int16Linear(head) if self.products == "int16" else head
+        return lambda final: self._scaled(apply(final.to(weight.dtype)))
 
     def frozen_head(self, vocabulary: Tensor) -> FrozenHead:
         """Return the head's bare weights for some tokens, as a draft uses them."""

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from distill.errors import UserError
-from distill.runtime import cache, device, matmul, native, packed
+from distill.runtime import cache, device, int16, matmul, native, packed
 from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
 from distill.runtime.fused import FusedLayer
@@ -111,15 +111,15 @@ needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reas
 def test_native_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, outputs):
     layer, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
     expected = F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
-    assert_close(NativeLinear(layer).in_bf16()(x), expected, atol=2e-5, rtol=1e-5)
+    assert_close(NativeLinear(layer).rounded("bf16")(x), expected, atol=2e-5, rtol=1e-5)
 
 
-@needs_bf16
+@pytest.mark.parametrize("precision", tiny.ROUNDED)
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(4, 2, 16), (4, 4, 64), (8, 1, 32)])
-def test_the_native_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, heads, kv_heads, head_dim):
+def test_the_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, heads, kv_heads, head_dim, precision):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
     target = tiny.load_target(
-        tiny.save_model(tmp_path, "mistral", sliding_window=21, **sizes), training_precision="bf16"
+        tiny.save_model(tmp_path, "mistral", sliding_window=21, **sizes), training_precision=precision
     )
     tokens = torch.randint(3, 64, (1, 45))
 
@@ -128,7 +128,7 @@ def test_the_native_target_for_training_is_close_and_leaves_evaluation_exact(tmp
         return torch.cat([taps, each.logits(final)], -1)
 
     exact, rounded = read(target), read(target.for_training())
-    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.03
+    assert 1e-5 < (rounded - exact).norm() / exact.norm() < (0.03 if precision == "bf16" else 0.003)
     assert torch.equal(read(target), exact)
 
 
@@ -140,17 +140,28 @@ def test_a_native_cache_of_one_precision_is_refused_in_the_other(model):
         target.forward(rounded, tokens, [5])
 
 
-@pytest.mark.parametrize(("bf16_cost", "expected"), [(0.25, torch.bfloat16), (100, torch.float32)])
-def test_auto_trains_in_bf16_where_one_stored_probe_found_it_faster(monkeypatch, tmp_path, bf16_cost, expected):
+@pytest.mark.parametrize(
+    ("costs", "expected"),
+    [
+        ({"bf16": 0.25, "int16": 0.6}, "bf16"),
+        ({"bf16": 100, "int16": 0.6}, "int16"),
+        ({"bf16": 0.9, "int16": 0.9}, None),
+        ({"bf16": 100}, None),
+    ],
+)
+def test_auto_trains_in_what_one_stored_probe_found_clearly_faster(monkeypatch, tmp_path, costs, expected):
+    if expected == "int16" and not tiny.HAS_INT16:
+        pytest.skip("needs AVX2")
     monkeypatch.setattr(matmul, "user_cache", lambda: tmp_path)
-    monkeypatch.setattr(device, "bf16_is_faster", matmul.bf16_is_faster.__wrapped__)
-    monkeypatch.setattr(matmul, "products", lambda *sizes: {"fp32": 1, "bf16": bf16_cost})
-    monkeypatch.setattr(matmul.timeit, "repeat", lambda cost, **options: [cost])
+    monkeypatch.setattr(device, "fastest_products", matmul.fastest_products.__wrapped__)
+    monkeypatch.setattr(matmul, "products", lambda *sizes: {"fp32": 1} | costs)
+    monkeypatch.setattr(matmul.timeit, "timeit", lambda cost, **options: cost)
     for _ in range(2):
         runtime = Runtime.choose("cpu", training_precision="auto")
-        assert (runtime.training_dtype, runtime.dtype) == (expected, torch.float32)
+        assert (runtime.training_precision, runtime.dtype) == (expected, torch.float32)
+        assert runtime.training_dtype == (torch.bfloat16 if expected == "bf16" else torch.float32)
         monkeypatch.setattr(matmul, "products", None)
-    assert Runtime.choose("cpu", "fp32", training_precision="auto").training_dtype == torch.float32
+    assert Runtime.choose("cpu", "fp32", training_precision="auto").training_precision is None
 
 
 @pytest.mark.slow
@@ -170,3 +181,6 @@ def run_on_own_kernels(environment, model):
     tiny.load_target(model, "native")  # It checks its logits against those of transformers.
     layer, x = nn.Linear(33, 37), torch.randn(5, 33)
     assert_close(NativeLinear(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
+    if tiny.HAS_INT16:
+        assert_close(NativeLinear(layer).rounded("int16")(x), layer(x), atol=1e-3, rtol=0)
+        assert_close(int16.matmul(x.T, x), x.T @ x, atol=3e-3, rtol=0)

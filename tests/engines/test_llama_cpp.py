@@ -28,6 +28,7 @@ def exported(draft, folder, *settings):
         ("LLAMA_SERVER", "lm", False),
         ("LLAMA_SERVER_HEADS", "lm", False),
         ("LLAMA_SERVER_HEADS", "dflash2_small", False),
+        ("LLAMA_SERVER_HEADS", "eagle3_slim", False),
         *(("LLAMA_SERVER_HEADS", name, wrong) for name in TAPPED for wrong in (False, True)),
     ],
 )

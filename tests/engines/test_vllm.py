@@ -14,6 +14,7 @@ SMALL = "--enforce-eager --max-model-len 256 --max-num-seqs 2 --max-num-batched-
     ("family", "form"),
     [
         ("lm", "best"),
+        ("eagle3_slim", "best"),
         *((name, form) for name in ("eagle3", "dflash_small") for form in ("best", "speculators", "wrong", "window")),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import signal
@@ -86,6 +87,14 @@ def training(runs):
 
 def evaluate(runs, *settings):
     return draftsmith.evaluate(f"draft={runs['eagle3']}", "run.dir=out", "runtime.device=cpu", *settings)
+
+
+def test_the_benchmark_of_formats_has_a_row_for_each_concurrency(engine, runs, monkeypatch, capsys):
+    settings = [f"draft={runs['eagle3']}", f"data.path={runs.data}", "eval.depths=[2]", "eval.max_new_tokens=8"]
+    monkeypatch.setattr(sys, "argv", ["formats", *settings, *engine.keys("vllm"), "serve.concurrency=[1,2]"])
+    runpy.run_module("bench.formats", run_name="__main__", alter_sys=True)
+    assert re.findall(r"\| (\d) +\|.*\| depth 2.*\| That +\| Yes, ", capsys.readouterr().out) == ["1", "2"]
+    assert engine.has_stopped()
 
 
 @pytest.mark.in_full

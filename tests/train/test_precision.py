@@ -1,4 +1,4 @@
-"""Training in bf16 beside an exact evaluation."""
+"""Training in bf16 or int16 beside an exact evaluation."""
 
 import subprocess
 import sys
@@ -10,11 +10,9 @@ import torch
 from torch.testing import assert_close
 
 from distill.objectives.cross_entropy import SoftCrossEntropy
-from distill.runtime import Runtime
 from distill.runtime.bucketed import bucketed_linears
 from tests import tiny
 
-needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reason="needs AVX-512 BF16")
 COUNT_THREADS = """
 import os, sys, torch
 from concurrent.futures import ThreadPoolExecutor
@@ -66,8 +64,20 @@ def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, rec
         assert fast[key] != exact[key]
 
 
-@needs_bf16
-def test_rounded_replies_never_serve_an_exact_run_but_exact_ones_serve_both(command, small_job):
+@pytest.mark.skipif(not tiny.HAS_INT16, reason="needs AVX2")
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_steps_in_int16_follow_those_in_fp32(model, target, recipe, recomputes):
+    rounded, data = tiny.load_target(model, training_precision="int16"), tiny.corpus(target, recipe)
+    trainers = [tiny.trainer(each, recipe, data, checkpoint_activations=recomputes) for each in (target, rounded)]
+    for step in range(2):
+        exact, fast = (trainer.step(step) for trainer in trainers)
+        for key in ("train/loss", "train/grad_norm"):
+            assert fast[key] == pytest.approx(exact[key], rel=0.05 if step else 0.002)
+        assert fast["train/grad_norm"] != exact["train/grad_norm"]
+
+
+@pytest.mark.parametrize("rounded", tiny.ROUNDED)
+def test_rounded_replies_never_serve_an_exact_run_but_exact_ones_serve_both(command, small_job, rounded):
     def shards_after(precision, cache):
         settings = f"runtime.training_precision={precision} cache.dir={cache} run.dir={cache}-{precision}"
         command("distill", *small_job, *settings.split())
@@ -75,8 +85,8 @@ def test_rounded_replies_never_serve_an_exact_run_but_exact_ones_serve_both(comm
         assert (report["identical_outputs"], report["runtime"]["precision"]) == (3, "fp32")
         return len(list(Path(cache).rglob("*.safetensors")))
 
-    assert shards_after("fp32", "first") == shards_after("bf16", "first") == 2
-    assert (shards_after("bf16", "second"), shards_after("fp32", "second")) == (2, 4)
+    assert shards_after("fp32", "first") == shards_after(rounded, "first") == 2
+    assert (shards_after(rounded, "second"), shards_after("fp32", "second")) == (2, 4)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")

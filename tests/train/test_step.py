@@ -104,6 +104,22 @@ def test_muon_follows_torchs(shape):
     assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()
 
 
+@pytest.mark.parametrize("in_int16", [False, True][: 1 + tiny.HAS_INT16])
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_muon_in_blocks_updates_each_as_if_it_were_a_matrix(is_tall, in_int16):
+    def updated(gradient, **settings):
+        weight = torch.nn.Parameter(torch.zeros_like(gradient))
+        weight.grad = gradient
+        Muon([weight], 0.1, 0, torch.float32, **settings).step()
+        return weight.detach()
+
+    gradient = torch.randn(21, 40, generator=torch.Generator().manual_seed(0))
+    expected = torch.cat([updated(part) for part in gradient.split(7)])
+    found = updated(gradient.T if is_tall else gradient, block=8, in_int16=in_int16)
+    assert_close(found.T if is_tall else found, expected, atol=1e-4, rtol=0)
+    assert (updated(gradient) - expected).norm() > 0.1 * expected.norm()
+
+
 def test_the_schedule_warms_up_holds_and_decays():
     assert [lr_factor(step, 10, 0.2, 0.4) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
 

@@ -34,7 +34,7 @@ class FeatureSource:
         if mode in ("online", "server"):
             return
         exact = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
-        setting = [*exact, "bf16 products"] if self.target.bf16_products else exact
+        setting = [*exact, f"{self.target.products} products"] if self.target.products else exact
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting), also=digest(exact))
         store.sync()
         size = (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9

@@ -34,6 +34,8 @@ class Eagle3Recipe(TappedRecipe):
     final_depth: int | None = field(default=None, metadata={"absent": None})
     deep_share: float = field(default=0.3, metadata={"absent": 0.0})
     late_taps: bool = field(default=False, metadata={"absent": False})
+    heads: int | None = field(default=None, metadata={"absent": None})
+    mlp_size: int | None = field(default=None, metadata={"absent": None})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -42,6 +44,12 @@ class Eagle3Recipe(TappedRecipe):
         require(0 <= self.deep_share <= 1, f"drafter.deep_share is {self.deep_share}; use a value from 0 to 1.")
         deeper = self.final_depth is None or self.final_depth >= self.depth
         require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
+        for name, size in (("heads", self.heads), ("mlp_size", self.mlp_size)):
+            require(size is None or size >= 1, f"drafter.{name} is {size}; use 1 or more, or null for the target's.")
+            is_copied = self.init or self.init_layer is not None
+            require(
+                not (size and is_copied), f"drafter.init and init_layer bring their own sizes. Unset drafter.{name}."
+            )
 
     def for_resuming(self) -> Self:
         recipe = copy.copy(self)
@@ -56,6 +64,8 @@ class Eagle3Recipe(TappedRecipe):
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         require_copyable(target, self.init_layer, 1)
+        width, heads = target.config.hidden_size, self.heads or 1
+        require(width % heads == 0, f"drafter.heads is {heads}; in a Llama layer it must divide the width, {width}.")
         return super().feature_layers(target)
 
     def traits(self, target: Pretrained) -> Traits:
@@ -64,7 +74,15 @@ class Eagle3Recipe(TappedRecipe):
 
     def _config(self, target: Pretrained) -> LlamaConfig:
         sizes = {"num_hidden_layers": 1, "vocab_size": target.config.vocab_size}
-        return self.windowed(LlamaConfig(**_llama_settings(target.config), **sizes))
+        return self.windowed(LlamaConfig(**self._layer_settings(target.config), **sizes))
+
+    def _layer_settings(self, target: Any) -> dict[str, Any]:
+        """Return the layer's sizes. By default they are the target's, with as many of its heads as divide the width."""
+        settings = decoder_settings(target)
+        fitting = (n for n in range(settings["num_attention_heads"], 0, -1) if settings["hidden_size"] % n == 0)
+        heads, mlp_size = self.heads or next(fitting), self.mlp_size or settings["intermediate_size"]
+        kv_heads = math.gcd(heads, settings["num_key_value_heads"])
+        return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": mlp_size}
 
     def new(self, target: Target, corpus: Corpus) -> Eagle3:
         config = self._config(target.source)
@@ -82,11 +100,3 @@ class Eagle3Recipe(TappedRecipe):
 
     def freeze(self, draft: Drafter) -> None:
         draft.get_submodule("lm_head").requires_grad_(self.train_head)
-
-
-def _llama_settings(target: Any) -> dict[str, Any]:
-    """Return the target's sizes, with as many of its heads as a Llama can have: their number must divide the width."""
-    settings = decoder_settings(target)
-    heads = next(n for n in range(settings["num_attention_heads"], 0, -1) if settings["hidden_size"] % n == 0)
-    kv_heads = math.gcd(heads, settings["num_key_value_heads"])
-    return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}

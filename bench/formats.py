@@ -1,0 +1,57 @@
+"""Plans, tunes and tests a draft in the engine of `serve.launch`, for each of several files of one target.
+
+It does what `eval.plan` and `eval.run` do in the engine, and leaves out their measurements in our own loop.
+"""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from bench.common import run_benchmark, show
+from conf.runs import run_folder
+from conf.schema import Config
+from distill import require, write_json
+from eval.inputs import Inputs, open_drafts
+from eval.served.plan import engine_plan
+from eval.served.session import Session
+from eval.stats import Estimate
+from eval.verdict import describe_speculation
+
+_COLUMNS = (
+    "Concurrency",
+    "Plain tokens/s",
+    "The draft's best setting",
+    "Accept length",
+    "Its speedup",
+    "Chosen",
+    "The plan",
+)
+
+
+def measure(config: Config, options: argparse.Namespace) -> None:
+    require(config.serve.launch, "This benchmark runs in an engine. Set serve.launch=true and serve.engine.")
+    config, drafts = open_drafts(config)
+    folder, splits = run_folder(config, "eval"), Inputs(config).read_tuning_data().splits
+    tuning, test = ([each.prompt for each in part] for part in (splits.selection, splits.test))
+    for model in options.models.split() or [config.serve.model]:
+        name = Path(model or "target").stem
+        session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), folder / name)
+        tokens = round(fmean(len(document.reply) for document in session.inputs.replies_to(tuning)))
+        plan = engine_plan(str(config.serve.engine), session.plan(tuning), config.plan.acceptance, tokens)
+        found = session.test(session.tune(drafts, tuning), {}, tuning, test)
+        write_json(folder / name / "result.json", found | {"plan": plan})
+        rows = [
+            [
+                *(row["concurrency"], row["baseline"]["tokens_per_second"], describe_speculation(best)),
+                *(best["accept_length"], Estimate(**best["speedup"]), "That" if row["draft"] else "No draft"),
+                f"{'Yes' if forecast['can_pay'] else 'No'}, {forecast['best']['speedup']:.2f}x",
+            ]
+            for row, forecast in zip(found["concurrency"], plan["concurrency"], strict=True)
+            for best in [row["best_draft"]]
+        ]
+        show(name, _COLUMNS, rows)
+
+
+if __name__ == "__main__":
+    run_benchmark(measure, models="")

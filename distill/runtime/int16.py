@@ -1,0 +1,73 @@
+"""Multiplies matrices in int16, for training on a CPU with AVX2 and no fast bf16. int16.cpp explains the rounding."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.runtime import native
+from distill.runtime.native import PANEL
+
+
+class Rounded:
+    """Holds an fp32 matrix [rows, inputs] in int16, packed for the kernel, with a scale for each row."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        if matrix.dtype != torch.float32 or not matrix.is_cpu:  # The kernel reads raw memory.
+            raise TypeError(f"expected an fp32 matrix on the CPU, got {matrix.dtype} on {matrix.device}")
+        self.rows, self.inputs = matrix.shape
+        matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
+        transposed, count = matrix.stride(1) != 1, -(-self.rows // PANEL)
+        self.panels = torch.empty(count, (self.inputs + 1) // 2, PANEL, 2, dtype=torch.int16)
+        self.scales = torch.empty(count, PANEL)
+        source = matrix.data_ptr(), self.rows, self.inputs, matrix.stride(int(transposed)), transposed
+        native.loaded().pack_int16(*source, self.panels.data_ptr(), self.scales.data_ptr(), torch.get_num_threads())
+
+    def times(self, other: "Rounded") -> Tensor:
+        """Return this matrix times the transpose of `other`, in fp32."""
+        if self.inputs != other.inputs:
+            raise TypeError(f"expected rows of {other.inputs}, got {self.inputs}")
+        y = torch.empty(self.rows, other.rows)
+        matrix = native.Matrix(other.panels.data_ptr(), None, other.inputs, other.rows, scales=other.scales.data_ptr())
+        x = self.panels.data_ptr(), self.scales.data_ptr()
+        native.loaded().multiply_int16(matrix, *x, None, y.data_ptr(), self.rows, torch.get_num_threads())
+        return y
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return Rounded(a).times(Rounded(b.T))
+
+
+def addmm(base: Tensor, a: Tensor, b: Tensor, beta: float = 1.0, alpha: float = 1.0) -> Tensor:
+    product = Rounded(a)
+    product.scales *= alpha
+    return product.times(Rounded(b.T)).add_(base, alpha=beta)
+
+
+class Int16Linear:
+    """Applies a linear layer, and computes its gradients, in int16. The weight must not change while this is in use."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+        self._rounded = functools.cache(lambda transposed: Rounded(layer.weight.T if transposed else layer.weight))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        layer = self._layer
+        y = _Product.apply(x.reshape(-1, x.shape[-1]), layer.weight, self._rounded).unflatten(0, x.shape[:-1])
+        return y if layer.bias is None else y + layer.bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, rounded: Callable[[bool], Rounded]) -> Tensor:
+        context.save_for_backward(x if weight.requires_grad else None)
+        context.rounded = rounded
+        return Rounded(x).times(rounded(False))
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x,), (needs_x, needs_weight, _) = context.saved_tensors, context.needs_input_grad
+        of_x = Rounded(gradient).times(context.rounded(True)) if needs_x else None
+        return of_x, matmul(gradient.T, x) if needs_weight else None, None
