@@ -5,13 +5,11 @@ It does what `eval.plan` and `eval.run` do in the engine, and leaves out their m
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
-from statistics import fmean
 
 from bench.common import run_benchmark, show
 from conf.runs import run_folder
 from conf.schema import Config
-from distill import require, write_json
+from distill import digest, require, write_json
 from eval.inputs import Inputs, open_drafts
 from eval.served.plan import engine_plan
 from eval.served.session import Session
@@ -35,12 +33,12 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     folder, splits = run_folder(config, "eval"), Inputs(config).read_tuning_data().splits
     tuning, test = ([each.prompt for each in part] for part in (splits.selection, splits.test))
     for model in options.models.split() or [config.serve.model]:
-        name = Path(model or "target").stem
-        session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), folder / name)
-        tokens = round(fmean(len(document.reply) for document in session.inputs.replies_to(tuning)))
+        own = folder / digest(model)[:10]
+        session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), own)
+        tokens = config.eval.max_new_tokens
         plan = engine_plan(str(config.serve.engine), session.plan(tuning), config.plan.acceptance, tokens)
         found = session.test(session.tune(drafts, tuning), {}, tuning, test)
-        write_json(folder / name / "result.json", found | {"plan": plan})
+        write_json(own / "result.json", found | {"plan": plan})
         rows = [
             [
                 *(row["concurrency"], row["baseline"]["tokens_per_second"], describe_speculation(best)),
@@ -50,7 +48,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
             for row, forecast in zip(found["concurrency"], plan["concurrency"], strict=True)
             for best in [row["best_draft"]]
         ]
-        show(name, _COLUMNS, rows)
+        show(model or session.inputs.source.name, _COLUMNS, rows)
 
 
 if __name__ == "__main__":

@@ -8,4 +8,4 @@ drafter:
   mlp_size: 1536
 train:
   lr: 0.003
-  muon_block: 512
+  muon_block: 256

@@ -84,8 +84,8 @@ class Runtime:
     @property
     def rounded_products(self) -> str | None:
         """Return what the target's native layers multiply in for training, if that is not fp32."""
-        name = self.training_precision
-        return name if name == "int16" or (name == "bf16" and self.has_bf16_kernels) else None
+        offered = {"int16": self.kernels == "native", "bf16": self.has_bf16_kernels}
+        return self.training_precision if offered.get(self.training_precision or "") else None
 
     def autocast(self, training: bool = True) -> AbstractContextManager[object]:
         """Return a context in which an fp32 module computes in the precision of training, or else of evaluation."""

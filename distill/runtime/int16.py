@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distill.runtime import native
@@ -20,8 +21,8 @@ class Rounded:
         self.rows, self.inputs = matrix.shape
         matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
         transposed, count = matrix.stride(1) != 1, -(-self.rows // PANEL)
-        self.panels = torch.empty(count, (self.inputs + 1) // 2, PANEL, 2, dtype=torch.int16)
-        self.scales = torch.empty(count, PANEL)
+        self.panels = matrix.new_empty(count, (self.inputs + 1) // 2, PANEL, 2, dtype=torch.int16)
+        self.scales = matrix.new_empty(count, PANEL)
         source = matrix.data_ptr(), self.rows, self.inputs, matrix.stride(int(transposed)), transposed
         native.loaded().pack_int16(*source, self.panels.data_ptr(), self.scales.data_ptr(), torch.get_num_threads())
 
@@ -29,7 +30,7 @@ class Rounded:
         """Return this matrix times the transpose of `other`, in fp32."""
         if self.inputs != other.inputs:
             raise TypeError(f"expected rows of {other.inputs}, got {self.inputs}")
-        y = torch.empty(self.rows, other.rows)
+        y = self.scales.new_empty(self.rows, other.rows)
         matrix = native.Matrix(other.panels.data_ptr(), None, other.inputs, other.rows, scales=other.scales.data_ptr())
         x = self.panels.data_ptr(), self.scales.data_ptr()
         native.loaded().multiply_int16(matrix, *x, None, y.data_ptr(), self.rows, torch.get_num_threads())
@@ -55,6 +56,8 @@ class Int16Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         layer = self._layer
+        if torch.compiler.is_compiling():  # It cannot trace the kernel.
+            return F.linear(x, layer.weight, layer.bias)
         y = _Product.apply(x.reshape(-1, x.shape[-1]), layer.weight, self._rounded).unflatten(0, x.shape[:-1])
         return y if layer.bias is None else y + layer.bias
 

@@ -8,7 +8,6 @@ import torch
 from distill import Batch, Document, UserError
 from distill.drafters import Corpus
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.targets import Pretrained
 from tests import tiny
 from train.data.features import FeatureSource
 
@@ -48,13 +47,14 @@ def test_an_untrained_draft_copies_whatever_the_width_head_size_and_rope(tmp_pat
     assert copied_share(target, copy_heads=False) < 0.05
 
 
-def test_a_slimmer_layer_copies_too_and_is_saved_with_its_sizes(tmp_path):
+def test_a_slimmer_layer_copies_too_and_a_warm_start_keeps_its_sizes(tmp_path):
     target = tiny.load_target(tiny.save_model(tmp_path / "target", tokens=TOKENS, **SHAPES["yarn"]))
     assert copied_share(target, heads=3, mlp_size=24) > 0.7
     recipe = Eagle3Recipe(heads=3, mlp_size=24)
     (tmp_path / "draft").mkdir()
     recipe.build(target, tiny.corpus(target, recipe)).save(tmp_path / "draft")
-    layer = recipe.family.load(Pretrained(str(tmp_path / "draft")), target).midlayer
+    warm = Eagle3Recipe(heads=7, mlp_size=8, init=str(tmp_path / "draft"))
+    layer = warm.build(target, tiny.corpus(target, warm)).midlayer
     assert (layer.self_attn.o_proj.weight.shape, layer.mlp.up_proj.weight.shape) == ((192, 3 * 64), (24, 192))
 
 
@@ -64,7 +64,6 @@ def test_a_slimmer_layer_copies_too_and_is_saved_with_its_sizes(tmp_path):
         ({"heads": 7}, "must divide the width"),
         ({"mlp_size": 0}, "drafter.mlp_size is 0"),
         ({"heads": 2, "init_layer": 0}, "Unset drafter.heads"),
-        ({"mlp_size": 8, "init": "elsewhere"}, "Unset drafter.mlp_size"),
     ],
 )
 def test_sizes_that_cannot_be_are_refused_before_weights_load(target, settings, cause):

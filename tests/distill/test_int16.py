@@ -1,5 +1,7 @@
 """Matrix products in int16 against those in fp64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -73,6 +75,27 @@ def test_a_layers_outputs_and_gradients_follow_autograds(is_frozen):
 def test_a_gated_layer_with_biases_follows_stock():
     gate, up, x = nn.Linear(33, 43), nn.Linear(33, 43), torch.randn(9, 33)
     assert_close(NativeLinear(gate, up, gated=True).rounded("int16")(x), F.silu(gate(x)) * up(x), atol=1e-3, rtol=0)
+
+
+def test_a_compiled_caller_is_one_graph():
+    layer, x = nn.Linear(8, 4), torch.randn(3, 8)
+    apply = int16.Int16Linear(layer)
+    assert torch.equal(torch.compile(lambda x: apply(x) + 1, backend="eager", fullgraph=True)(x), layer(x) + 1)
+
+
+def test_the_default_dtype_does_not_size_the_kernels_buffers():
+    x = torch.randn(5, 20)
+    expected = int16.matmul(x, x.T)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert torch.equal(int16.matmul(x, x.T), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_target_that_fell_back_to_stock_kernels_is_not_called_rounded():
+    runtime = Runtime.choose("cpu", training_precision="int16")
+    assert (runtime.rounded_products, replace(runtime, kernels="stock").rounded_products) == ("int16", None)
 
 
 def test_what_the_kernel_cannot_read_is_refused():

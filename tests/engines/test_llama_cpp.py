@@ -122,6 +122,7 @@ def test_replies_fetched_from_it_are_the_targets_own(tmp_path, command, api):
         f"data.path={data}",
         "data.limit=6",
         "replies.max_new_tokens=30",
+        "runtime.training_precision=fp32",
         "features.mode=online",
     ]
     command("prepare", *job, "cache.dir=local")

@@ -46,10 +46,7 @@ class Eagle3Recipe(TappedRecipe):
         require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
         for name, size in (("heads", self.heads), ("mlp_size", self.mlp_size)):
             require(size is None or size >= 1, f"drafter.{name} is {size}; use 1 or more, or null for the target's.")
-            is_copied = self.init or self.init_layer is not None
-            require(
-                not (size and is_copied), f"drafter.init and init_layer bring their own sizes. Unset drafter.{name}."
-            )
+            require(not size or self.init_layer is None, f"drafter.init_layer has its own sizes. Unset drafter.{name}.")
 
     def for_resuming(self) -> Self:
         recipe = copy.copy(self)
@@ -65,7 +62,7 @@ class Eagle3Recipe(TappedRecipe):
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         require_copyable(target, self.init_layer, 1)
         width, heads = target.config.hidden_size, self.heads or 1
-        require(width % heads == 0, f"drafter.heads is {heads}; in a Llama layer it must divide the width, {width}.")
+        require(self.init or width % heads == 0, f"drafter.heads is {heads}; it must divide the width, {width}.")
         return super().feature_layers(target)
 
     def traits(self, target: Pretrained) -> Traits:
