@@ -109,7 +109,8 @@ class Tuner:
     def _listed(self, predicted: Mapping[Setting, float], known: Container[int]) -> list[Setting]:
         """List the settings worth timing: the best of all with each option, and the best simpler and unlike ones.
 
-        One is a whole chain of a depth whose cost is `known`, since kernels can be slower between those widths.
+        Two are whole chains of depths whose cost is `known`, since kernels can be slower between those widths. The
+        second is timed however far behind it seems, since its cost may come from a single wave.
         """
         ranked = sorted(predicted, key=lambda setting: -predicted[setting])  # In a tie, the simpler comes first.
         chains = [each for each in ranked if not (each.speculation.min_confidence or each.speculation.lookup)]
@@ -117,10 +118,10 @@ class Tuner:
         best = ranked[0]
         if predicted[best] < _HOPELESS:
             return list(dict.fromkeys([best, chains[0]]))  # An engine can refuse to cut some drafts' chains.
-        others = [next(each for each in ranked if not each.speculation.lookup), *chains[1:2]]
-        close = [each for each in others if predicted[each] > 0.85 * predicted[best]]
+        alone = next(each for each in ranked if not each.speculation.lookup)
+        close = [alone] if predicted[alone] > 0.85 * predicted[best] else []
         options = [_changed(best, change) for group in self._options(str(best.draft)) for change in group]
-        return list(dict.fromkeys([best, chains[0], *close, *options]))
+        return list(dict.fromkeys([best, *chains[:2], *close, *options]))
 
     def _options(self, draft: str) -> list[list[dict[str, Any]]]:
         """Return groups of changes to a setting. Those of one group exclude each other."""

@@ -22,9 +22,11 @@ from distill.engines.server import Counters, Server
 from distill.targets import Target
 from eval.report.served import ranking
 from eval.served import bench
+from eval.served.commands import Setting
 from eval.served.costs import EngineCosts
 from eval.served.measure import waves_of
 from eval.served.replay import Replay, Round, replay
+from eval.served.tune import Tuner
 from tests import jobs, served, stand_in, tiny
 
 SMALL = "select.limit=2 eval.limit=2 eval.lookup=false serve.concurrency=[1]"
@@ -87,6 +89,12 @@ def training(runs):
 
 def evaluate(runs, *settings):
     return draftsmith.evaluate(f"draft={runs['eagle3']}", "run.dir=out", "runtime.device=cpu", *settings)
+
+
+def test_one_slow_timing_does_not_keep_every_other_depth_from_the_tuning(monkeypatch):
+    monkeypatch.setattr(Tuner, "_options", lambda self, draft: [])
+    predicted = {Setting("draft", Speculation(depth)): speedup for depth, speedup in ((1, 1.45), (3, 1.15), (7, 0.9))}
+    assert [each.speculation.depth for each in Tuner(None, [], [1, 3, 7], 8)._listed(predicted, {1, 3, 7})] == [1, 3]
 
 
 def test_the_benchmark_of_formats_has_a_row_for_each_concurrency(engine, runs, monkeypatch, capsys):
