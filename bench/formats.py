@@ -1,6 +1,7 @@
 """Plans, tunes and tests a draft in the engine of `serve.launch`, for each of several files of one target.
 
-It does what `eval.plan` and `eval.run` do in the engine, and leaves out their measurements in our own loop.
+It does what `eval.plan` and `eval.run` do in the engine, and leaves out their measurements in our own loop. The plan
+and the tuning share one timing of the draft's rounds. `--fill 1` halves the test's waves above concurrency 1.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from conf.runs import run_folder
 from conf.schema import Config
 from distill import digest, require, write_json
 from eval.inputs import Inputs, open_drafts
+from eval.served.measure import FILL
 from eval.served.plan import engine_plan
 from eval.served.session import Session
 from eval.stats import Estimate
@@ -36,8 +38,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         own = folder / digest(model)[:10]
         session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), own)
         tokens = config.eval.max_new_tokens
-        plan = engine_plan(str(config.serve.engine), session.plan(tuning), config.plan.acceptance, tokens)
-        found = session.test(session.tune(drafts, tuning), {}, tuning, test)
+        costs = session.plan(tuning[: config.select.timed_limit], drafts[0])
+        plan = engine_plan(str(config.serve.engine), costs, config.plan.acceptance, tokens)
+        found = session.test(session.tune(drafts, tuning), {}, tuning, test, options.fill)
         write_json(own / "result.json", found | {"plan": plan})
         rows = [
             [
@@ -52,4 +55,4 @@ def measure(config: Config, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, models="")
+    run_benchmark(measure, models="", fill=FILL)

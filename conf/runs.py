@@ -97,7 +97,7 @@ def run_folder(config: Config, job: str | None = None) -> Path:
     identity |= {"draft": config.draft, "limit": config.eval.limit} | flatten(config.runtime) | decoding_of(config)
     optional = "min_confidence", "with_lookup", "incumbent", "sibling"
     identity |= {f"eval.{key}": value for key in optional if (value := vars(config.eval)[key])}
-    identity |= flatten(config.serve, "serve") if config.serve.launch else {}
+    identity |= flatten(config.serve, "serve") | {"export.dtype": config.export.dtype} if config.serve.launch else {}
     identity |= {"target.general_path": True} if config.target.general_path else {}
     del identity["training_precision"]
     return Path(f"runs/{name}-{job}-{digest(identity)[:10]}")

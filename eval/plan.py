@@ -1,7 +1,7 @@
 """`python -m eval.plan` forecasts, before training, a draft's speedup on this target and device, and the run's cost."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +27,7 @@ from eval.select import Comparison
 from eval.served.plan import engine_plan
 from eval.served.session import Session
 from eval.verdict import exit_code
-from train.forecast import run_budget, step_cost
+from train.forecast import no_engine, run_budget, step_cost
 from train.inputs import TrainingInputs
 
 FORMAT_VERSION = 1
@@ -35,7 +35,12 @@ REPEATS = 15  # Of each timed round.
 _FREE_PROMPTS = 4
 
 
-def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], count: int) -> dict[str, Any]:
+def measure_plan(
+    inputs: TrainingInputs,
+    conversations: Sequence[Conversation],
+    count: int,
+    engine: Callable[[Config], float] = no_engine,
+) -> dict[str, Any]:
     """Time each part of decoding and training on some conversations, and forecast a run on `count` prompts."""
     config, bench, target = inputs.config, inputs.bench, inputs.target
     log.info("Writing a few replies, to see how long they are.")
@@ -70,7 +75,7 @@ def measure_plan(inputs: TrainingInputs, conversations: Sequence[Conversation], 
         "drafts": [row(name, cost) for name, own in costs.items() for cost in own],
         "refused": refused,
         **({"free": _free_drafts(bench, inputs.native, config.eval.depths, conversations)} if inputs.native else {}),
-        "run": run_budget(config, target, trained, count, step, costs[chosen]),
+        "run": run_budget(config, target, trained, count, step, costs[chosen], engine),
     }
 
 
@@ -130,9 +135,12 @@ def run_plan(config: Config) -> dict[str, Any]:
     if config.dry_run:
         return {}
     with locked(run_folder(config, "plan")) as folder:
-        result = measure_plan(inputs, conversations, count)
+        prompts = [conversation.prompt for conversation in conversations]
         if session:
-            costs = session.plan([conversation.prompt for conversation in conversations])
+            session.check(prompts)
+        result = measure_plan(inputs, conversations, count, session.forecast if session else no_engine)
+        if session:
+            costs = session.plan(prompts)
             result["served"] = engine_plan(
                 str(config.serve.engine), costs, config.plan.acceptance, result["reply_tokens"]
             )

@@ -28,7 +28,7 @@ from eval.select import Candidate, Comparison, candidates_of
 from eval.served.replay import replay
 from eval.served.session import Session, confirming
 from eval.served.tune import Tuned
-from eval.stored import selection_prompts, tested_runs, with_settings_of
+from eval.stored import selection_prompts, tested_runs, with_settings_in, with_settings_of
 from eval.sweep import run_reporting
 from eval.verdict import OUR_LOOP, with_verdict
 from eval.with_lookup import with_lookup
@@ -193,7 +193,8 @@ def _prompts(config: Config, draft: str) -> tuple[Inputs, Data]:
         raise UserError(f"No prompts are set, and {draft} is no finished run. Pass eval.path=<file or hub data set>.")
     test = [Conversation(tuple(run.prompt_ids)) for run in tested_runs(folder, config)]
     summary = {"format_version": FORMAT_VERSION, "read": len(test), "kept": len(test), "rejected": {}}
-    return Inputs(with_settings_of(report, config)), Data(Splits(selection=kept, test=test), summary)
+    config = with_settings_in(folder, with_settings_of(report, config))
+    return Inputs(config), Data(Splits(selection=kept, test=test), summary)
 
 
 def _evaluate_in_engine(session: Session, drafts: Sequence[str], splits: Splits, folder: Path) -> dict[str, Any]:
@@ -208,7 +209,7 @@ def _evaluate_in_engine(session: Session, drafts: Sequence[str], splits: Splits,
 
 
 def main() -> None:
-    run_reporting(run_evaluation)
+    run_reporting(run_evaluation, "eval")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from conf.schema import Config, EvalConfig
 from distill import Prompt, Sampling, UserError, image_key, read_json, require
+from distill.job import read_settings
 from eval.decode import Decoded
 
 NO_IMAGES_SENT = "A server is sent token ids alone, so serve.launch and server.url take text prompts."
@@ -41,6 +44,18 @@ def with_settings_of(report: dict[str, Any], config: Config) -> Config:
     if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not _is_given("eval.max_new_tokens", config):
         config = replace(config, eval=replace(config.eval, max_new_tokens=report["max_new_tokens"]))
     return config
+
+
+def with_settings_in(folder: Path, config: Config) -> Config:
+    """Return the config with the depths and the chat template of the run in `folder`, unless the user has set them."""
+    stored, prefix = read_settings(folder).get("config", {}), "data.template_args."
+    arguments = OmegaConf.create()
+    for key in (key for key in stored if key.startswith(prefix)):
+        OmegaConf.update(arguments, key.removeprefix(prefix), stored[key])
+    template = {"template": stored.get("data.template"), "template_args": OmegaConf.to_container(arguments)}
+    kept = {key: value for key, value in template.items() if value and not _is_given(f"data.{key}", config)}
+    depths = config.eval.depths if _is_given("eval.depths", config) else stored.get("eval.depths", config.eval.depths)
+    return replace(config, data=replace(config.data, **kept), eval=replace(config.eval, depths=depths))
 
 
 def _is_given(key: str, config: Config) -> bool:

@@ -1,23 +1,31 @@
 """Runs a command that reports on a draft, and ends a multirun with one table of all its jobs."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from conf.entry import run_command
+from conf.runs import run_folder
 from conf.schema import Config
-from distill import UserError, first_line
+from distill import UserError, first_line, require
 from distill.job import ranks
 from eval.report.display import print_tables
 from eval.report.tables import Table, ratio
 from eval.verdict import OUR_LOOP, exit_code
 
+_OWN_FOLDERS = "To compare the engine's settings, train once, and sweep them with `draftsmith eval` and no run.dir."
 
-def run_reporting(job: Callable[[Config], dict[str, Any]]) -> None:
-    """Run a job that returns its report as a command, and exit with the verdict's code."""
+
+def run_reporting(job: Callable[[Config], dict[str, Any]], command: str | None = None) -> None:
+    """Run a job that returns its report, and exit with the verdict's code. `command` is None for training."""
     results: list[tuple[str, dict[str, Any]]] = []
+    owners: dict[Path, str] = {}
 
     def recorded(config: Config) -> int:
         try:
+            if config.serve.launch:
+                owner = owners.setdefault(run_folder(config, command), config.label)
+                require(owner == config.label, f"This job would overwrite the report of {owner}. {_OWN_FOLDERS}")
             result = job(config)
         except UserError as error:
             results.append((config.label, {"error": first_line(error)}))

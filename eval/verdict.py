@@ -79,11 +79,17 @@ def _best_draft(report: dict[str, Any]) -> Estimate:
 def _replace(report: dict[str, Any]) -> str:
     """Return whether the draft should replace the incumbent: `yes`, `no`, or for a tie `inconclusive`."""
     gain = Estimate(**report[INCUMBENT]["against_winner"]).inverse
-    if changes_output(report):
+    if changes_output(report) or _neither_pays(report):
         return "no"
     if report[INCUMBENT].get("is_same") or abs(gain.value - 1) < _TIE:
         return "inconclusive"
     return "yes" if gain.above_one else "no" if gain.below_one else "inconclusive"
+
+
+def _neither_pays(report: dict[str, Any]) -> bool:
+    """Return whether the draft at its best and the incumbent were both no faster than plain decoding."""
+    ours = _best_draft(report).value if "loop" in report else report["speedup"]["value"]
+    return bool(max(ours, report[INCUMBENT]["speedup"]["value"]) <= 1)
 
 
 def exit_code(report: dict[str, Any]) -> int:
@@ -133,7 +139,8 @@ def _judgement(report: dict[str, Any]) -> str:
         best = _best_draft(report)
         found = f"The tuning{where} found no setting that pays. On the test prompts, its best gave {best}"
         if report["verdict"] == "inconclusive":
-            return f"Inconclusive. {found}. Raise select.limit and select.timed_limit, to tune on more prompts."
+            fix = "run `draftsmith eval` on this draft with eval.path and a higher select.limit and select.timed_limit"
+            return f"Inconclusive. {found}. To tune on more prompts, {fix}."
         return f"Do not ship. {found}."
     if report["verdict"] == "do_not_ship":
         return f"Do not ship. On this device, the whole interval{where} lies below {threshold}."
@@ -157,7 +164,10 @@ def _alternatives(report: dict[str, Any]) -> Iterator[str]:
         yield f"This draft {rank} the target's native head, which needs no training: it ran at {lead} of its speed."
     if word := report.get("replace"):
         gain = f"this draft ran at {Estimate(**report[INCUMBENT]['against_winner']).inverse} of its speed."
-        choices = {"yes": "Replace the incumbent", "no": "Keep the incumbent"}
+        kept = (
+            "Serve no draft, since the incumbent does not pay either" if _neither_pays(report) else "Keep the incumbent"
+        )
+        choices = {"yes": "Replace the incumbent", "no": kept}
         yield f"{choices.get(word, 'It is a tie with the incumbent')}: {gain}"
 
 

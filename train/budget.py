@@ -61,13 +61,16 @@ class Budget:
         return self.left() - self.sizes.selection_seconds - self.sizes.test_seconds
 
     def size_evaluation(self, rates: Rates, held_out: tuple[int, int], engine: Callable[[Config], float]) -> None:
-        """Size the evaluation, of at most the `held_out` selection and test prompts. `engine` forecasts its seconds."""
-        if not self.is_sized:
+        """Size the evaluation, of at most the `held_out` selection and test prompts. `engine` forecasts its seconds.
+
+        Until training begins, each job sizes it anew, since one such as `train.prepare` knows nothing of the engine.
+        """
+        if not self.is_sized or self.sizes.training_minutes is None:
             select, test = replace(self.config.select, limit=held_out[0]), replace(self.config.eval, limit=held_out[1])
             config = fit_evaluation(replace(self.config, select=select, eval=test), rates, engine)
             seconds = evaluation_seconds(config, rates)
-            others = seconds["selection"] + engine(config)
-            self.sizes = Sizes(config.select, config.eval.limit or 0, seconds["test"], others)
+            others, prompts = seconds["selection"] + engine(config), self.sizes.prompts if self.is_sized else 0
+            self.sizes = Sizes(config.select, config.eval.limit or 0, seconds["test"], others, prompts)
             self.is_sized = True
 
     def corpus(

@@ -11,6 +11,8 @@ from distill import UserError, atomic, first_line, log, read_json, require, writ
 from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
 from distill.engines import engines
+from distill.engines.launcher import Speculation
+from distill.engines.llama_cpp import LlamaCpp
 from distill.formats.layouts import write_native, write_speculators
 from distill.formats.merged import MERGED, write_merged
 from distill.job import locked, ranks
@@ -19,6 +21,7 @@ from eval.inputs import Inputs, open_drafts
 from eval.report.card import CARD, write_card
 from eval.report.leaks import HASHES_FILE
 from eval.report.provenance import ORIGIN_FILE, is_on, origin_of, run_report
+from eval.report.served import tuned_for
 
 _MARKER, _FORMAT_VERSION = "export.json", 1
 
@@ -38,6 +41,8 @@ def export(config: Config) -> None:
         fix = "Run `draftsmith eval` and set export.report, or choose with eval.depths=[N]."
         fault = "no report is about this draft on this target's present weights and stop tokens"
         log.warning("Warning: %s, so the card has depth %d and no figures. %s", fault, depth, fix)
+    if form == "native" and "checkpoint" in report:  # The card's command names the export, which holds no prompts.
+        report["confirm_with"] = ["eval.path=YOUR_PROMPTS", *report.get("confirm_with", ["serve.engine=vllm"])]
     # An engine that loads only this format must be the one that the export is for, so its limits are checked.
     meant = [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
     for engine in dict.fromkeys([*meant, *filter(None, [engines().get(str(config.serve.engine))])]):
@@ -53,7 +58,7 @@ def export(config: Config) -> None:
         _require_replaceable(folder, source)
         with atomic(folder) as scratch:
             scratch.mkdir()
-            _write(scratch, form, settings, source, draft, target, depth)
+            _write(scratch, form, settings, source, draft, target, depth, tuned_for(report, LlamaCpp.name, depth))
             write_card(scratch, draft, target, report, depth, str(folder), form)
             record = {"from": source.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
             write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION} | record)
@@ -83,12 +88,20 @@ def _require_replaceable(folder: Path, source: Pretrained) -> None:
 
 
 def _write(
-    folder: Path, form: str, settings: ExportConfig, source: Pretrained, draft: Traits, target: Pretrained, depth: int
+    folder: Path,
+    form: str,
+    settings: ExportConfig,
+    source: Pretrained,
+    draft: Traits,
+    target: Pretrained,
+    depth: int,
+    tuned: Speculation | None,
 ) -> None:
     if form == "gguf":
         from distill.formats.gguf_file import export_gguf  # Only this format needs the gguf package.
 
-        export_gguf(folder, source, draft, target, settings.dtype, settings.target)
+        draft_dtype = tuned.dtype if tuned and settings.dtype == "auto" else None
+        export_gguf(folder, source, draft, target, settings.dtype, settings.target, draft_dtype)
     elif form == "speculators":
         write_speculators(folder, source, draft, target, depth)
     else:

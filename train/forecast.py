@@ -27,7 +27,7 @@ from eval.report.words import CANNOT_PAY
 from train.inputs import TrainingInputs
 
 _ACCEPT_LENGTH = 2.0  # Assumed for the decoding that selection and the test do.
-_EVALUATION_SHARE = 0.2
+_EVALUATION_SHARE, _MOST_SHARE = 0.2, 0.5  # Of run.minutes; the second includes all that an engine takes.
 
 
 def log_round_costs(
@@ -150,6 +150,11 @@ def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
     return {"selection": decoding + timing + calibration, "test": test * config.run.test}
 
 
+def no_engine(config: Config) -> float:
+    """Stand in for the forecast of an engine's seconds, in a job that starts none."""
+    return 0.0
+
+
 def fit_evaluation(config: Config, rates: Rates, engine: Callable[[Config], float]) -> Config:
     """Shrink the sizes that the user has not set, until evaluation takes at most its share of `run.minutes`."""
 
@@ -159,13 +164,18 @@ def fit_evaluation(config: Config, rates: Rates, engine: Callable[[Config], floa
             getattr(config, section), **{key: min(n, max(least[key], round(n * share))) for key, n in sizes.items()}
         )
 
-    allowed = _EVALUATION_SHARE * 60 * (config.run.minutes or 0)
-    for share in (0.9**power for power in range(60)):
+    def at(share: float) -> Config:
         select = scaled("select", share, limit=2, timed_limit=2, evaluations=1)
-        sized = replace(config, select=select, eval=scaled("eval", share**0.5, limit=4))
-        if sum(evaluation_seconds(sized, rates).values()) + engine(sized) <= allowed:
-            break
-    return sized
+        return replace(config, select=select, eval=scaled("eval", share**0.5, limit=4))
+
+    budget, least = 60 * (config.run.minutes or 0), engine(at(0))
+    if least > _EVALUATION_SHARE * budget:
+        fix = "To leave more for training, raise run.minutes or name fewer and lower levels in serve.concurrency."
+        log.warning("Warning: the engine needs at least %.0f of the %g minutes. %s", least / 60, budget / 60, fix)
+    # Fewer prompts save nothing of the engine's least time, so that comes on top of the share.
+    allowed = min(_EVALUATION_SHARE * budget + least, _MOST_SHARE * budget)
+    sizes = (at(0.9**power) for power in range(60))
+    return next((x for x in sizes if sum(evaluation_seconds(x, rates).values()) + engine(x) <= allowed), at(0))
 
 
 def affordable_prompts(config: Config, rates: Rates, seconds: float, written: int) -> int:
@@ -183,14 +193,20 @@ def unused_share(steps: int | None, batch_size: int, prompts: int) -> float:
 
 
 def run_budget(
-    config: Config, target: Target, typical: Document, count: int, step: dict[str, float], costs: Sequence[RoundCost]
+    config: Config,
+    target: Target,
+    typical: Document,
+    count: int,
+    step: dict[str, float],
+    costs: Sequence[RoundCost],
+    engine: Callable[[Config], float] = no_engine,
 ) -> dict[str, Any]:
     """Forecast the time, memory and disk of every stage, for up to `count` training prompts and an empty cache."""
     rates, train = _rates(config, target, typical, count, step["step_seconds"], costs[-1]), config.train
     config, minutes = replace(config, eval=replace(config.eval, limit=config.eval.limit or count // 18)), train.minutes
     if budget := config.run.minutes:
-        config = fit_evaluation(config, rates, lambda _: 0.0)
-        learning = 60 * budget - sum(evaluation_seconds(config, rates).values())
+        config = fit_evaluation(config, rates, engine)
+        learning = 60 * budget - sum(evaluation_seconds(config, rates).values()) - engine(config)
         count = min(count, affordable_prompts(config, rates, learning, 0))
         minutes = max(rates.step, learning - count * rates.writing) / 60
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
@@ -206,7 +222,8 @@ def run_budget(
         "steps": steps,
         "unused_share": unused_share(steps, train.batch_size, count),
         "seconds": {"replies": count * rates.writing, "training": steps * rates.step}
-        | evaluation_seconds(config, rates),
+        | evaluation_seconds(config, rates)
+        | ({"engine": engine(config)} if config.serve.launch else {}),
         "disk_bytes": disk,
         "free_disk_bytes": free,
         "memory_bytes": step["peak_bytes"] + caches,

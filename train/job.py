@@ -23,7 +23,7 @@ from eval.rivals import named_rivals
 from eval.served.session import Session
 from train.budget import Budget
 from train.data.server import ServerWriter
-from train.forecast import job_rates, unused_share
+from train.forecast import job_rates, no_engine, unused_share
 from train.inputs import TrainingInputs
 from train.state.best import restore_if_damaged
 from train.state.snapshot import keep_data
@@ -89,7 +89,7 @@ class Job(TrainingInputs):
 
         log.info("Timing each stage, to fit the job into %g minutes.", config.run.minutes)
         rates = job_rates(self, splits.training)
-        engine = self.session.forecast if config.serve.launch else lambda _: 0.0
+        engine = self.session.forecast if config.serve.launch else no_engine
         self.budget.size_evaluation(rates, (len(splits.selection), len(splits.test)), engine)
         return self.budget.corpus(build, splits.training, rates)
 

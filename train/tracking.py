@@ -17,6 +17,7 @@ from distill.job import CollectiveExit, ranks
 from distill.job.folder import read_metrics
 from eval.report import write_report
 from eval.report.leaks import HASHES_FILE
+from eval.verdict import describe_speculation
 
 _FORMAT_VERSION = 1
 _START_SECONDS, _FINISH_SECONDS = 30, 120
@@ -128,11 +129,8 @@ class WandbRun:
                 for key in ("accept_length", "depth", "verdict", "verdict_for", "replace")
                 if key in report
             }
-            self._run.summary.update(headline | {"speedup": report["speedup"]["value"]})
-            columns = ["checkpoint", "depth", "nodes", "accept_length", "speedup", "low", "high"]
-            keys = "draft", "depth", "nodes", "accept_length"
-            rows = [[*(row[key] for key in keys), *row["speedup"].values()] for row in report["selection"]]
-            self._run.log({"select/table": wandb.Table(columns, rows)})
+            self._run.summary.update(headline | {"speedup": (report["speedup"] or {}).get("value")})
+            self._run.log({"select/table": wandb.Table(*_selection_table(report))})
         for kind in self.config.wandb.artifacts:
             with self._tolerated(f"log the {kind}"):
                 artifact = wandb.Artifact(f"{kind}-{self._run.id}", type="model" if kind == "draft" else kind)
@@ -166,6 +164,20 @@ class WandbRun:
             if action not in self._failed:
                 log.warning("W&B could not %s: %s", action, first_line(error))
             self._failed.add(action)
+
+
+def _selection_table(report: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """Return the columns and rows of all that was timed to choose the winner, in the engine or in our own loop."""
+    if "tuning" in report:
+        columns = ["concurrency", "checkpoint", "setting", "predicted", "speedup"]
+        return columns, [
+            [level["concurrency"], Path(row["draft"]).name, describe_speculation(row), row["predicted"], row["speedup"]]
+            for level in report["tuning"]
+            for row in level["timed"]
+        ]
+    columns = ["checkpoint", "depth", "nodes", "accept_length", "speedup", "low", "high"]
+    keys = "draft", "depth", "nodes", "accept_length"
+    return columns, [[*(row[key] for key in keys), *row["speedup"].values()] for row in report["selection"]]
 
 
 def wandb_mode(mode: str) -> str:

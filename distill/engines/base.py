@@ -43,6 +43,7 @@ class Deployment:
     folder: Path = Path()  # Where the draft's files are now.
     samples: bool = False  # The draft was measured with sampling.
     verifies_blocks: bool = False
+    tuned: Speculation | None = None  # What the engine's tuning chose at this depth.
 
     @property
     def short_context(self) -> int | None:
@@ -52,7 +53,7 @@ class Deployment:
 
     @property
     def speculation(self) -> Speculation:
-        return Speculation(self.depth, samples=self.samples, verifies_blocks=self.verifies_blocks)
+        return self.tuned or Speculation(self.depth, samples=self.samples, verifies_blocks=self.verifies_blocks)
 
     def export_command(self, form: str) -> list[str]:
         """Return the command that exports this draft and its target to export/<form>."""

@@ -119,10 +119,13 @@ class LlamaCpp(Engine):
             files, has_target = Path(files.name), False
             commands.append(["hf", "download", place, "--local-dir", str(files)])
         target = str(files / "target.gguf") if has_target else "YOUR_TARGET.gguf"
-        commands.append(self.command(deployment.draft, target, str(files / "draft.gguf"), deployment.depth))
+        draft = str(files / "draft.gguf")
+        commands.append(self.command(deployment.draft, target, draft, deployment.depth, deployment.tuned))
         return "bash", "\n".join(map(shlex.join, commands))
 
-    def command(self, draft: Traits, target_file: str, draft_file: str, depth: int) -> list[str]:
+    def command(
+        self, draft: Traits, target_file: str, draft_file: str, depth: int, tuned: Speculation | None = None
+    ) -> list[str]:
         """Return the server's command. It names the port, since the default differs between builds."""
-        chain = self.launcher.draft_flags(draft, draft_file, Speculation(depth), Path())
+        chain = self.launcher.draft_flags(draft, draft_file, tuned or Speculation(depth), Path())
         return ["llama-server", "-m", target_file, *chain, "--metrics", "--port", "8080"]

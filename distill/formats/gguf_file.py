@@ -20,9 +20,17 @@ _STORED = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3, "Q4_0": 0.13}  # Of a tensor's largest value.
 
 
-def export_gguf(folder: Path, source: Pretrained, draft: Traits, target: Pretrained, dtype: str, both: bool) -> None:
+def export_gguf(
+    folder: Path,
+    source: Pretrained,
+    draft: Traits,
+    target: Pretrained,
+    dtype: str,
+    both: bool,
+    draft_dtype: str | None = None,
+) -> None:
     """Write draft.gguf. With `both`, also write target.gguf if the target's architecture allows it."""
-    write_gguf(folder / "draft.gguf", Model.of_draft(source, draft, target), dtype)
+    write_gguf(folder / "draft.gguf", Model.of_draft(source, draft, target), draft_dtype or dtype)
     if both:
         try:
             require_writable(target)

@@ -18,6 +18,8 @@ from eval.verdict import explain_verdict
 CARD = "README.md"
 _TAGS = "tags: [speculative-decoding, draftsmith, "
 _UNMEASURED = "Nothing yet. Run `draftsmith eval`, and name its folder in `export.report` when you export."
+_NOT_MEASURED = "This command has not been measured."
+_LIKE_MEASURED = "This command has the tuned flags of speculation. Take your model and other flags from the one above."
 
 
 def require_no_other_readme(folder: Path) -> None:
@@ -66,8 +68,9 @@ def write_card(
             lines += _measured_commands(report)
             continue
         refusal = f"It cannot serve {'; nor '.join(found.refused)}."
-        lines.append(refusal if found.refused else _block(*engine.instructions(deployment)))
-        lines += ["\nThis command has not been measured."] * (is_measured and not found.refused)
+        own = replace(deployment, tuned=served.tuned_for(report, engine.name, depth))
+        lines.append(refusal if found.refused else _block(*engine.instructions(own)))
+        lines += [f"\n{_LIKE_MEASURED if own.tuned else _NOT_MEASURED}"] * ("loop" in report and not found.refused)
         lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
         lines += [f"\n{note}" for note in engine.notes(deployment) if not found.refused]
     write_text(folder / CARD, "\n".join(lines) + "\n")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from distill.engines.launcher import Speculation
 from eval.report.tables import Table, ratio
 from eval.verdict import describe_speculation
 
@@ -35,6 +36,14 @@ def _warnings(loop: dict[str, Any], rows: list[dict[str, Any]]) -> Iterator[str]
     if is_comparable and best["accept_length"] < (1 - _TOLERATED_GAP) * ours:
         fix = "Check that serve.model is a copy of the target."
         yield f"The engine's accept length is {best['accept_length']:.2f}, and that of our loop {ours:.2f}. {fix}"
+
+
+def tuned_for(report: dict[str, Any], engine: str, depth: int) -> Speculation | None:
+    """Return the draft's best setting at the highest concurrency, if the report has one for this engine and depth."""
+    best = report["concurrency"][-1]["best_draft"] if "loop" in report and report["engine"] == engine else None
+    if best is None or best["depth"] != depth:
+        return None
+    return Speculation(**best["speculation"] | {"depth": depth, "schedule": ()})
 
 
 def ranking(report: dict[str, Any]) -> list[dict[str, Any]]:

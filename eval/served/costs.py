@@ -1,7 +1,7 @@
 """Times an engine's rounds by depth and concurrency, and predicts a setting's speedup from them."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -16,6 +16,7 @@ from eval.served.commands import PLAIN, Setting
 from eval.served.replay import Round
 
 _TOKENS = 24  # Of each timed reply.
+_DIGITS = 3  # Of a timed prompt's number.
 _STEADY_SECONDS = 1.5  # A shorter wave is timed three times, if the engine starts quickly.
 
 
@@ -55,6 +56,14 @@ def repeated(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
     return list(itertools.islice(itertools.cycle(prompts), count))
 
 
+def numbered(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
+    """Repeat prompts endlessly, each with a number written over its start, so that none can use another's prefill."""
+    digits = sorted({token for prompt in prompts for token in prompt})
+    for number, prompt in enumerate(itertools.cycle(prompts)):
+        mark = [digits[number // len(digits) ** place % len(digits)] for place in range(min(_DIGITS, len(prompt) - 1))]
+        yield (prompt[0], *mark, *prompt[1 + len(mark) :])  # Many models write nonsense without their first token.
+
+
 def require_drafting(bench: EngineBench, setting: Setting, waves: Iterable[Wave]) -> None:
     """Refuse a server that was given a draft and ignores it, as some old builds do."""
     waves = list(waves)
@@ -70,21 +79,22 @@ def time_rounds(
     dtype = bench.commands.dtypes[0]
     depths = depths if len(depths) <= 3 else [depths[0], depths[2], depths[-1]]  # By default: 2, 4 and 8 rows.
     chains = {draft: [Setting(draft, Speculation(depth, dtype=dtype)) for depth in depths] for draft in drafts}
-    settings = [PLAIN, *itertools.chain(*chains.values())]
+    settings, unseen = [PLAIN, *itertools.chain(*chains.values())], numbered(prompts)
 
     def turn(level: int) -> list[Load]:
         """Time the prefill, which fills the engine's cache, and then the same requests without and with rounds."""
-        prefill = Load(repeated(prompts, level), level, 1, cached=True)
+        prefill = Load(list(itertools.islice(unseen, level)), level, 1, cached=True)
         return [prefill, prefill, prefill._replace(tokens=_TOKENS)]
 
     timed = dict(zip(levels, bench.run("Timing rounds", [Trial(settings, [turn(n)]) for n in levels]), strict=True))
     brief = [n for n in levels if bench.starts_quickly and timed[n][PLAIN][0][-1].seconds < _STEADY_SECONDS]
-    again = bench.run("Timing short rounds again", [Trial(settings, [turn(n)] * 2) for n in brief]) if brief else []
+    repeats = [Trial(settings, [turn(n), turn(n)]) for n in brief]
+    again = bench.run("Timing short rounds again", repeats) if brief else []
     for level, more in zip(brief, again, strict=True):
         timed[level] = {setting: turns + more[setting] for setting, turns in timed[level].items()}
     costs = {}
     for level, results in timed.items():
-        plain = median(map(_round_seconds, results[PLAIN]))
+        plain = median(map(round_seconds, results[PLAIN]))
         plain_prefill = median(waves[0].seconds / level for waves in results[PLAIN])
         for draft, own in chains.items():
             rounds = {0: plain}
@@ -93,12 +103,13 @@ def time_rounds(
                 depth, last = setting.speculation.depth, results[setting][0][-1]
                 # llama.cpp drafts less near a reply's end.
                 share = min(1, last.counters.proposed / max(1, last.rounds * depth)) or 1
-                rounds[depth] = max(plain / 2, plain + (median(map(_round_seconds, results[setting])) - plain) / share)
+                rounds[depth] = max(plain / 2, plain + (median(map(round_seconds, results[setting])) - plain) / share)
             prefill = median(waves[0].seconds / level for setting in own for waves in results[setting])
             costs[draft, level] = EngineCosts(rounds, max(prefill, plain_prefill), plain_prefill)
     return costs
 
 
-def _round_seconds(waves: Sequence[Wave]) -> float:
+def round_seconds(waves: Sequence[Wave]) -> float:
+    """Return the seconds of a round, from the last two waves: the same requests without rounds and with them."""
     *_, without, whole = waves
     return max(whole.seconds - without.seconds, whole.seconds / 10) / max(1, whole.rounds)

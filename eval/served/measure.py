@@ -17,13 +17,15 @@ from eval.served.costs import repeated
 from eval.served.tune import Tuned
 from eval.stats import Estimate, paired_ratio
 
+FILL = 2  # A wave's requests for each of the server's slots, so that it runs mostly at full load.
 
-def waves_of(prompts: Sequence[Prompt], concurrency: int, least: int = 4) -> list[list[Prompt]]:
-    """Split prompts into waves of twice the concurrency, to run mostly at full load.
+
+def waves_of(prompts: Sequence[Prompt], concurrency: int, least: int = 4, fill: int = FILL) -> list[list[Prompt]]:
+    """Split prompts into waves of `fill` times the concurrency.
 
     Prompts repeat to fill a wave, but no two waves share one, so that an interval over waves covers their choice.
     """
-    size = 1 if concurrency == 1 else 2 * concurrency
+    size = 1 if concurrency == 1 else fill * concurrency
     count = min(len(prompts), max(least, math.ceil(len(prompts) / size)))
     return [repeated(prompts[first::count], size) for first in range(count)]
 
@@ -35,6 +37,7 @@ def measure_tuned(
     rivals: Mapping[str, Setting],
     prompts: Sequence[Prompt],
     tokens: int,
+    fill: int = FILL,
 ) -> dict[str, Any]:
     """Return a row for each `concurrency`, and one for each of the `rivals` at the highest, under its name.
 
@@ -47,8 +50,8 @@ def measure_tuned(
     if any(setting.speculation.schedule for setting in chosen.values()):  # Where it drafts, it stands for the best.
         compared = {n: [s for s in own if s != tuned[n].setting or not tuned[n].pays] for n, own in compared.items()}
     trials = [
-        Trial(list(dict.fromkeys(settings)), [[Load(wave, level, tokens)] for wave in waves_of(prompts, level)])
-        for level, settings in compared.items()
+        Trial(list(dict.fromkeys(own)), [[Load(wave, level, tokens)] for wave in waves_of(prompts, level, fill=fill)])
+        for level, own in compared.items()
     ]
     rows, found = [], {}
     for level, results in zip(compared, bench.run("Testing", trials), strict=True):

@@ -22,8 +22,8 @@ from eval.costs import typical, untrained
 from eval.inputs import Inputs
 from eval.served.bench import QUICK_START, EngineBench, Load
 from eval.served.commands import PLAIN, Commands, Setting
-from eval.served.costs import EngineCosts, require_drafting, time_rounds
-from eval.served.measure import measure_tuned
+from eval.served.costs import EngineCosts, require_drafting, round_seconds, time_rounds
+from eval.served.measure import FILL, measure_tuned
 from eval.served.replay import Replay, replay
 from eval.served.tune import Tuned, Tuner
 from eval.verdict import INCUMBENT
@@ -40,7 +40,7 @@ class Session:
     def __init__(self, inputs: Inputs, folder: Path) -> None:
         self.inputs, config = inputs, inputs.config
         self.commands = Commands(config.serve, inputs.source, folder / "engine", config.export.dtype)
-        self._start = self._token = 0.0
+        self._start = self._prefill = self._token = 0.0
         self.levels = sorted(set(config.serve.concurrency))
         # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
         is_chosen = "eval.depths" in config.given
@@ -53,39 +53,37 @@ class Session:
             self.commands.require_servable(draft, self.depths[-1])
 
     def check(self, prompts: Sequence[Prompt]) -> None:
-        """Serve an untrained draft, and note the seconds that the engine takes to start, and for a plain token."""
+        """Serve an untrained draft, and note the engine's seconds for a start, a prefill and a plain token."""
         draft = self._untrained(prompts)
 
-        def work(bench: EngineBench) -> tuple[float, float]:
+        def work(bench: EngineBench) -> tuple[float, float, float]:
             log.info("Checking that %s serves this kind of draft.", self.commands.engine.title)
             loads, start = [Load(prompts[:2], 1, _CHECK_TOKENS)], bench.start_seconds
-            (plain,) = bench.serve(PLAIN, loads, "check")
+            first, whole = bench.serve(PLAIN, [loads[0]._replace(tokens=1), *loads], "check")
             setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
             require_drafting(bench, setting, bench.serve(setting, loads, "check"))
-            return start, plain.seconds / plain.tokens
+            return start, first.seconds / len(first.outputs), round_seconds([first, whole])
 
-        self._start, self._token = self._in_engine([draft], prompts, work)
+        self._start, self._prefill, self._token = self._in_engine([draft], prompts, work)
 
     def forecast(self, config: Config) -> float:
         """Estimate roughly, after `check`, the seconds that the tuning and the test will take with these sizes."""
-        settings, tokens = config.eval, 0.0
+        settings, seconds = config.eval, 0.0
         rivals = settings.lookup + sum(map(bool, (settings.incumbent, settings.sibling or config.drafter.sibling)))
         for level in self.levels:
             others = rivals * (level == self.levels[-1])
             requests = (settings.limit or 0) if level == 1 else max(settings.limit or 0, 8 * level)
-            tuning = (
-                (_TUNED_SETTINGS + 3 * others)
-                * max(config.select.timed_limit, 2 * level)
-                * min(96, settings.max_new_tokens)
-            )
-            # A batch of requests takes far less than one request each.
-            tokens += (tuning + (2 + others) * requests * settings.max_new_tokens) / level**0.5
+            tuning = (_TUNED_SETTINGS + 3 * others) * max(config.select.timed_limit, 2 * level)
+            tests = (2 + others) * requests
+            tokens = tuning * min(96, settings.max_new_tokens) + tests * settings.max_new_tokens
+            # A batch shares its steps, but hardly its prefills.
+            seconds += (tuning + tests) * self._prefill + tokens * self._token / level**0.5
         starts = (40 * len(self.levels) + 2 * (settings.limit or 0)) if self._start < QUICK_START else 15 + 5 * rivals
-        return starts * self._start + tokens * self._token
+        return starts * self._start + seconds
 
-    def plan(self, prompts: Sequence[Prompt]) -> dict[int, EngineCosts]:
-        """Time the rounds of an untrained draft at each concurrency."""
-        draft = self._untrained(prompts)
+    def plan(self, prompts: Sequence[Prompt], trained: str | None = None) -> dict[int, EngineCosts]:
+        """Time the rounds of an untrained draft at each concurrency, or those of a `trained` one."""
+        draft = trained or self._untrained(prompts)
 
         def work(bench: EngineBench) -> dict[int, EngineCosts]:
             costs = time_rounds(bench, [draft], self.depths, self.levels, prompts)
@@ -100,7 +98,12 @@ class Session:
         return self._in_engine(drafts, prompts, lambda bench: self._tuner(bench, prompts).tune(replays, self.levels))
 
     def test(
-        self, tuned: Mapping[int, Tuned], rivals: Mapping[str, str], tuning: Sequence[Prompt], test: Sequence[Prompt]
+        self,
+        tuned: Mapping[int, Tuned],
+        rivals: Mapping[str, str],
+        tuning: Sequence[Prompt],
+        test: Sequence[Prompt],
+        fill: int = FILL,
     ) -> dict[str, Any]:
         """Tune the rivals at the highest concurrency, and measure them and the tuned draft on the `test` prompts."""
         top, replays = self.levels[-1], ranks.on_first_replica(lambda: self._replays(rivals.values(), tuning))
@@ -116,7 +119,7 @@ class Session:
                         raise
                     log.warning("Warning: %s is not compared. %s", name, error)
             chosen = self._tuner(bench, tuning).to_serve(tuned)
-            found = measure_tuned(bench, tuned, chosen, settings, test, self.inputs.config.eval.max_new_tokens)
+            found = measure_tuned(bench, tuned, chosen, settings, test, self.inputs.config.eval.max_new_tokens, fill)
             rows = [*found["concurrency"], *(row["best_draft"] for row in found["concurrency"])]
             self.commands.remove_unused(row["command"] for row in (*rows, *map(found.__getitem__, settings)))
             return found | {"engine": self.commands.engine.name, "tuning": records(tuned)}
@@ -176,7 +179,8 @@ def confirming(config: Config, with_overrides: bool = False) -> list[str]:
     usual = "vllm" if torch.cuda.is_available() else "llama.cpp"
     engine = serve.engine if serve.engine and engines()[serve.engine].launcher else usual
     load = f"serve.concurrency=[{','.join(map(str, serve.concurrency))}]"
-    return [f"serve.engine={engine}", load, *(each for each in kept if with_overrides or each.startswith("serve."))]
+    needed = "serve.", "target.trust_remote_code=", "target.shards="  # No stored run may decide these.
+    return [f"serve.engine={engine}", load, *(each for each in kept if with_overrides or each.startswith(needed))]
 
 
 def records(tuned: Mapping[int, Tuned]) -> list[dict[str, Any]]:

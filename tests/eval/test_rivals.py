@@ -32,6 +32,15 @@ def test_the_incumbent_is_replaced_only_on_a_clear_gain(against, word, sentence)
     assert (report["replace"], sentence in explain_verdict(report)) == (word, True)
 
 
+@pytest.mark.parametrize(("ours", "theirs"), [(0.9, 0.75), (0.75, 0.9)])
+def test_no_draft_is_advised_if_neither_pays(ours, theirs):
+    report = judged(incumbent=(theirs / ours, 1.01))
+    for row, value in ((report, ours), (report["incumbent"], theirs)):
+        row["speedup"] = {"value": value, "low": 0.99 * value, "high": 1.01 * value}
+    report = with_verdict(report, None)
+    assert (report["replace"], "Serve no draft" in explain_verdict(report)) == ("no", True)
+
+
 @pytest.mark.parametrize(("against", "rank"), [((0.8, 1.1), None), ((0.95, 1.1), "as good"), ((1.3, 1.1), "better")])
 def test_the_verdict_names_a_free_alternative_that_is_as_good(against, rank):
     text = explain_verdict(judged(lookup=(0.5, 1.1), sibling=against))

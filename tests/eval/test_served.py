@@ -14,12 +14,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from gguf import GGUFReader
 
 import draftsmith
 from distill import Document
 from distill.engines.launcher import Speculation
 from distill.engines.server import Counters, Server
 from distill.targets import Target
+from draftsmith.configs import compose_config
 from eval.report.served import ranking
 from eval.served import bench
 from eval.served.commands import Setting
@@ -27,6 +29,7 @@ from eval.served.costs import EngineCosts
 from eval.served.measure import waves_of
 from eval.served.replay import Replay, Round, replay
 from eval.served.tune import Tuner
+from eval.stored import with_settings_in
 from tests import jobs, served, stand_in, tiny
 
 SMALL = "select.limit=2 eval.limit=2 eval.lookup=false serve.concurrency=[1]"
@@ -181,6 +184,11 @@ def test_waves_are_full_and_share_no_prompt(count, level, waves):
     assert sorted(prompt for wave in found for prompt in set(wave)) == [(n,) for n in range(count)]
 
 
+def test_a_lower_fill_shortens_the_waves_and_keeps_their_prompts():
+    prompts = [(n,) for n in range(12)]
+    assert waves_of(prompts, 8, fill=1) == [wave[:8] for wave in waves_of(prompts, 8)]
+
+
 def test_every_named_draft_is_ranked_and_a_users_readme_is_kept(engine, runs, capsys):
     other = served.with_a_wrong_part(runs["eagle3"], Path("other"), "fc.weight")
     keys = *engine.keys("vllm"), "eval.depths=[3]", "run.dir=out", "runtime.device=cpu"
@@ -286,8 +294,58 @@ def test_settings_take_turns_and_the_test_prompts_are_never_tuned_on(engine, run
     monkeypatch.setattr(bench.EngineBench, "serve", recording)
     evaluate(runs, *engine.keys("vllm"), "eval.depths=[2]", f"eval.path={runs.data}", "eval.limit=3")
     assert [is_plain for name, is_plain, _ in sent if name == "Testing"] == [True, False, False, True, True, False]
-    tested, tuned = (set().union(*(p for name, _, p in sent if (name == "Testing") == side)) for side in (True, False))
+    tested, tuned = (set().union(*(p for name, _, p in sent if name == step)) for step in ("Testing", "Tuning"))
     assert (len(tested), len(tuned), tested & tuned) == (3, 2, set())
+
+
+def test_no_timed_prefill_can_come_from_the_engines_cache(engine, runs, monkeypatch):
+    monkeypatch.setattr(bench, "QUICK_START", 100.0)
+    monkeypatch.setattr("eval.served.costs._STEADY_SECONDS", 1e9)
+    starts, serve = [], bench.EngineBench.serve
+
+    def recording(self, setting, loads, name):
+        starts.extend(prompt[:4] for prompt in loads[0].prompts if loads[0].cached and not setting.draft)
+        return serve(self, setting, loads, name)
+
+    monkeypatch.setattr(bench.EngineBench, "serve", recording)
+    evaluate(runs, *engine.keys(), "eval.depths=[2]", "serve.concurrency=[1,4]")
+    assert len(set(starts)) == len(starts) == 3 * (1 + 4)
+
+
+def test_a_finished_run_lends_its_depths_and_its_template(engine, training):
+    draftsmith.distill(*training, *SMALL.split(), "eval.depths=[9]", "data.template_args.style.is_brief=true")
+    report = draftsmith.evaluate("draft=run", "run.dir=out", "runtime.device=cpu", *engine.keys("vllm"))
+    assert any(re.search(r'speculative_tokens": ?9', " ".join(start["words"])) for start in engine.starts)
+    assert "another chat template" not in json.dumps(report)
+    config = with_settings_in(Path("run"), compose_config([]))
+    assert (config.eval.depths, config.data.template_args) == ([9], {"style": {"is_brief": True}})
+    assert with_settings_in(Path("run"), compose_config(["eval.depths=[2]"])).eval.depths == [2]
+
+
+def test_an_export_has_the_tuned_format_and_flags(engine, runs, command):
+    report = evaluate(runs, *engine.keys(), "eval.depths=[2]")
+    report["concurrency"][-1]["best_draft"]["speculation"] |= {"min_confidence": 0.5, "dtype": "q8_0"}
+    Path("out/report.json").write_text(json.dumps(report))
+    command("export", f"draft={runs['eagle3']}", "format=gguf", "export.report=out", "run.dir=export")
+    words = served.from_card("export/gguf", "llama.cpp")
+    assert words[words.index("--spec-draft-p-min") + 1] == "0.5"
+    names = "draft", "target"
+    kinds = [{each.tensor_type.name for each in GGUFReader(f"export/gguf/{name}.gguf").tensors} for name in names]
+    assert ["Q8_0" in each for each in kinds] == [True, False]
+
+
+def test_a_native_exports_confirming_command_asks_for_prompts(command, runs):
+    command("export", f"draft={runs['eagle3']}", "format=native", "run.dir=export")
+    assert "serve.launch=true eval.path=YOUR_PROMPTS" in Path("export/native/README.md").read_text()
+
+
+def test_a_sweep_overwrites_no_report(engine, runs, training, command, capsys):
+    keys = [*engine.keys(), "eval.depths=[2]", "dry_run=true"]
+    command("eval", "--multirun", f"draft={runs['eagle3']}", *keys, "export.dtype=bf16,q8_0")
+    assert len(list(Path("runs").glob("default-eval-*"))) == 2
+    with pytest.raises(SystemExit):
+        command("distill", "--multirun", *training, *keys, "export.dtype=bf16,q8_0")
+    assert "would overwrite the report of export.dtype=bf16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -300,6 +358,7 @@ def test_the_plan_ends_with_the_engines_answer(engine, training, capsys, monkeyp
     plan = draftsmith.plan(*training, *engine.keys(), "eval.depths=[1,3]", "plan.max_batch=1", "serve.concurrency=[32]")
     assert re.match(f"In llama.cpp at concurrency 32, this draft {answer}", capsys.readouterr().out.splitlines()[-1])
     assert plan["served"]["concurrency"][0]["can_pay"] == (row == 0)
+    assert plan["run"]["seconds"]["engine"] > 0
 
 
 def test_a_plan_with_an_engine_can_be_repeated_in_its_folder(engine, training):

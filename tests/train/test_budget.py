@@ -10,7 +10,7 @@ from draftsmith.configs import compose_config
 from eval.measure import Bench
 from tests import jobs, tiny
 from train import budget, job
-from train.forecast import Rates
+from train.forecast import Rates, fit_evaluation, no_engine
 from train.step import Trainer
 
 FORECAST = Rates(writing=1.0, reading=0.0, step=4.0, plain=4.0, drafted=2.0)
@@ -65,6 +65,24 @@ def test_a_resumed_job_keeps_its_sizes_and_its_clock(timed_job, clock, command):
     after = tiny.read("run/budget.json")["sizes"]
     assert (after | {"spent": 0}, report["prompts"]) == (before | {"spent": 0}, 5)
     assert after["spent"] == clock.now == pytest.approx(8 * 60, rel=0.1)
+
+
+def test_an_engines_fixed_time_does_not_shrink_the_evaluation(caplog):
+    config = compose_config(["run.minutes=60"])
+    alone, beside = (fit_evaluation(config, FORECAST, lambda _, seconds=seconds: seconds) for seconds in (0, 1000))
+    assert (beside, beside.eval.limit > 4) == (alone, True)
+    assert "the engine needs at least 17 of the 60 minutes" in caplog.text
+
+
+def test_a_job_after_prepare_allows_for_the_engine(tmp_path):
+    first, second = (budget.Budget(compose_config(["run.minutes=60"]), tmp_path) for _ in range(2))
+    first.size_evaluation(FORECAST, (32, 100), no_engine)
+    first.sizes.prompts = 50
+    first.save()
+    second.load()
+    second.size_evaluation(FORECAST, (32, 100), lambda _: 600)
+    assert second.sizes.prompts == 50
+    assert first.training().minutes - second.training().minutes == pytest.approx(10, abs=0.1)
 
 
 def test_the_budget_identifies_a_run():

@@ -11,6 +11,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from launch.dashboard import workspace
 from tests import jobs
+from tests.eval.test_served import Engine
 from tests.tiny import read
 from train import tracking
 
@@ -79,6 +80,20 @@ def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, mo
         assert own, panel
         named |= own
     assert named <= {key.split(".")[0] for row in history for key in row}
+
+
+def test_an_engines_tuning_fills_the_selection_table(command, job, monkeypatch):
+    command(*job, *Engine(monkeypatch).keys("vllm"), "eval.depths=[2]", "run.dir=run")
+    (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/select/*.json")
+    timed = read("run/report.json")["tuning"][0]["timed"]
+    assert [row[-1] for row in read(table)["data"]] == [row["speedup"] for row in timed] != []
+
+
+def test_a_report_with_no_speedup_still_gives_its_verdict(command, job, monkeypatch):
+    conclude = tracking.WandbRun.conclude
+    monkeypatch.setattr(tracking.WandbRun, "conclude", lambda self, report: conclude(self, report | {"speedup": None}))
+    command(*job, "run.dir=run")
+    assert "verdict" in {key for part in logged("run", "summary") for key in values(part.update)}
 
 
 @pytest.mark.parametrize("asked", [False, True])
