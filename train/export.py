@@ -12,7 +12,6 @@ from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
 from distill.engines import engines
 from distill.engines.launcher import Speculation
-from distill.engines.llama_cpp import LlamaCpp
 from distill.formats.layouts import write_native, write_speculators
 from distill.formats.merged import MERGED, write_merged
 from distill.job import locked, ranks
@@ -53,12 +52,13 @@ def export(config: Config) -> None:
     if config.dry_run:
         return
     require_loadable(drafts[0], target)
+    tuned = next(filter(None, (tuned_for(report, engine.name, depth) for engine in meant)), None)
     with locked(run_folder(config, "export")) as run:
         folder = run.absolute() / form
         _require_replaceable(folder, source)
         with atomic(folder) as scratch:
             scratch.mkdir()
-            _write(scratch, form, settings, source, draft, target, depth, tuned_for(report, LlamaCpp.name, depth))
+            _write(scratch, form, settings, source, draft, target, depth, tuned)
             write_card(scratch, draft, target, report, depth, str(folder), form)
             record = {"from": source.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
             write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION} | record)
