@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from distill.runtime import native
 from draftsmith import cli
-from tests import served, shortcuts, tiny
+from tests import clock, served, shortcuts, tiny
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -37,6 +37,13 @@ def hurry(request):
         if not request.node.get_closest_marker("in_full"):
             shortcuts.take(patches.setattr)
         yield
+
+
+@pytest.fixture(autouse=True)
+def prices(request):
+    with pytest.MonkeyPatch.context() as patches:
+        is_real = any(map(request.node.get_closest_marker, ("gpu", "engines")))
+        yield None if is_real else clock.install(patches.setattr)
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,6 @@ import pytest
 
 from distill.batch import Document
 from distill.drafters.loading import load_draft
-from distill.runtime.cache import KVCache
-from distill.runtime.device import Runtime
 from eval.costs import RoundCost, round_costs, stops_paying
 from eval.measure import Bench
 from eval.stats import accept_length, speedup
@@ -17,20 +15,6 @@ from tests.tiny import read
 from train.step import Trainer
 
 COST = RoundCost(depth=3, round=15.0, draft=3.0, start=20.0, plain=10.0, prefill=100.0, reply_tokens=101)
-
-
-@pytest.fixture
-def prices(monkeypatch):
-    """A pass costs its model's price, and a twentieth more for each token."""
-    run, now, table = KVCache.run, [0.0], {"Target": 1.0, "Eagle3": 0.1, "Block": 0.2, "Dflash2": 0.2, "Lm": 0.3}
-
-    def priced(cache, forward, *inputs, **options):
-        now[0] += table[type(forward.__self__).__name__] * (1 + inputs[0].shape[:2].numel() / 20) / 100
-        return run(cache, forward, *inputs, **options)
-
-    monkeypatch.setattr(KVCache, "run", priced)
-    monkeypatch.setattr(Runtime, "clock", lambda _: now.__setitem__(0, now[0] + 1e-8) or now[0])
-    return table
 
 
 def test_the_speedup_is_one_at_the_break_even():
