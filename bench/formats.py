@@ -1,7 +1,7 @@
 """Plans, tunes and tests a draft in the engine of `serve.launch`, for each of several files of one target.
 
 It does what `eval.plan` and `eval.run` do in the engine, and leaves out their measurements in our own loop. The plan
-and the tuning share one timing of the draft's rounds. `--fill 1` halves the test's waves above concurrency 1.
+and the tuning share the first timing of the draft's rounds. `--fill 1` halves the test's waves above concurrency 1.
 """
 
 import argparse
@@ -13,7 +13,6 @@ from conf.schema import Config
 from distill import digest, require, write_json
 from eval.inputs import Inputs, open_drafts
 from eval.served.measure import FILL
-from eval.served.plan import engine_plan
 from eval.served.session import Session
 from eval.stats import Estimate
 from eval.verdict import describe_speculation
@@ -37,9 +36,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for model in options.models.split() or [config.serve.model]:
         own = folder / digest(model)[:10]
         session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), own)
-        tokens = config.eval.max_new_tokens
-        costs = session.plan(tuning[: config.select.timed_limit], drafts[0])
-        plan = engine_plan(str(config.serve.engine), costs, config.plan.acceptance, tokens)
+        plan = session.plan(tuning[: config.select.timed_limit], config.eval.max_new_tokens, drafts[0])
         found = session.test(session.tune(drafts, tuning), {}, tuning, test, options.fill)
         write_json(own / "result.json", found | {"plan": plan})
         rows = [

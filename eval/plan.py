@@ -24,7 +24,6 @@ from eval.report.display import print_tables
 from eval.report.provenance import setting
 from eval.report.words import plan_lines, plan_tables
 from eval.select import Comparison
-from eval.served.plan import engine_plan
 from eval.served.session import Session
 from eval.verdict import exit_code
 from train.forecast import no_engine, run_budget, step_cost
@@ -140,10 +139,7 @@ def run_plan(config: Config) -> dict[str, Any]:
             session.check(prompts)
         result = measure_plan(inputs, conversations, count, session.forecast if session else no_engine)
         if session:
-            costs = session.plan(prompts)
-            result["served"] = engine_plan(
-                str(config.serve.engine), costs, config.plan.acceptance, result["reply_tokens"]
-            )
+            result["served"] = session.plan(prompts, result["reply_tokens"])
         if ranks.is_main():
             write_json(folder / "plan.json", result)
             print_tables(plan_tables(result), plan_lines(result, folder))

@@ -1,7 +1,7 @@
 """Times an engine's rounds by depth and concurrency, and predicts a setting's speedup from them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -11,7 +11,7 @@ from distill import Prompt
 from distill.engines.launcher import Speculation
 from distill.engines.process import EngineFailed
 from distill.engines.server import Wave
-from eval.served.bench import EngineBench, Load, Trial
+from eval.served.bench import EngineBench, Load, Results, Trial
 from eval.served.commands import PLAIN, Setting
 from eval.served.replay import Round
 
@@ -73,9 +73,17 @@ def require_drafting(bench: EngineBench, setting: Setting, waves: Iterable[Wave]
 
 
 def time_rounds(
-    bench: EngineBench, drafts: Sequence[str], depths: Sequence[int], levels: Sequence[int], prompts: Sequence[Prompt]
+    bench: EngineBench,
+    drafts: Sequence[str],
+    depths: Sequence[int],
+    levels: Sequence[int],
+    prompts: Sequence[Prompt],
+    is_close: Callable[[EngineCosts], bool] = lambda _: False,
 ) -> dict[tuple[str, int], EngineCosts]:
-    """Time whole chains of each draft at up to three of the depths, and return the costs by draft and concurrency."""
+    """Time whole chains of each draft at up to three of the depths, and return the costs by draft and concurrency.
+
+    A level is timed twice more if that is cheap, or if the decision that rests on its costs `is_close`.
+    """
     dtype = bench.commands.dtypes[0]
     depths = depths if len(depths) <= 3 else [depths[0], depths[2], depths[-1]]  # By default: 2, 4 and 8 rows.
     chains = {draft: [Setting(draft, Speculation(depth, dtype=dtype)) for depth in depths] for draft in drafts}
@@ -86,27 +94,30 @@ def time_rounds(
         prefill = Load(list(itertools.islice(unseen, level)), level, 1, cached=True)
         return [prefill, prefill, prefill._replace(tokens=_TOKENS)]
 
+    def is_repeated(level: int) -> bool:
+        is_cheap = bench.starts_quickly and timed[level][PLAIN][0][-1].seconds < _STEADY_SECONDS
+        return is_cheap or any(is_close(_costs_of(bench, own, level, timed[level])) for own in chains.values())
+
     timed = dict(zip(levels, bench.run("Timing rounds", [Trial(settings, [turn(n)]) for n in levels]), strict=True))
-    brief = [n for n in levels if bench.starts_quickly and timed[n][PLAIN][0][-1].seconds < _STEADY_SECONDS]
-    repeats = [Trial(settings, [turn(n), turn(n)]) for n in brief]
-    again = bench.run("Timing short rounds again", repeats) if brief else []
-    for level, more in zip(brief, again, strict=True):
+    repeats = {level: Trial(settings, [turn(level), turn(level)]) for level in filter(is_repeated, levels)}
+    again = bench.run("Timing rounds again", list(repeats.values())) if repeats else []
+    for level, more in zip(repeats, again, strict=True):
         timed[level] = {setting: turns + more[setting] for setting, turns in timed[level].items()}
-    costs = {}
-    for level, results in timed.items():
-        plain = median(map(round_seconds, results[PLAIN]))
-        plain_prefill = median(waves[0].seconds / level for waves in results[PLAIN])
-        for draft, own in chains.items():
-            rounds = {0: plain}
-            for setting in own:
-                require_drafting(bench, setting, (waves[-1] for waves in results[setting]))
-                depth, last = setting.speculation.depth, results[setting][0][-1]
-                # llama.cpp drafts less near a reply's end.
-                share = min(1, last.counters.proposed / max(1, last.rounds * depth)) or 1
-                rounds[depth] = max(plain / 2, plain + (median(map(round_seconds, results[setting])) - plain) / share)
-            prefill = median(waves[0].seconds / level for setting in own for waves in results[setting])
-            costs[draft, level] = EngineCosts(rounds, max(prefill, plain_prefill), plain_prefill)
-    return costs
+    return {(draft, n): _costs_of(bench, own, n, timed[n]) for n in levels for draft, own in chains.items()}
+
+
+def _costs_of(bench: EngineBench, chains: Sequence[Setting], level: int, results: Results) -> EngineCosts:
+    plain = median(map(round_seconds, results[PLAIN]))
+    rounds = {0: plain}
+    for setting in chains:
+        require_drafting(bench, setting, (waves[-1] for waves in results[setting]))
+        depth, last = setting.speculation.depth, results[setting][0][-1]
+        # llama.cpp drafts less near a reply's end.
+        share = min(1, last.counters.proposed / max(1, last.rounds * depth)) or 1
+        rounds[depth] = max(plain / 2, plain + (median(map(round_seconds, results[setting])) - plain) / share)
+    plain_prefill = median(waves[0].seconds / level for waves in results[PLAIN])
+    prefill = median(waves[0].seconds / level for setting in chains for waves in results[setting])
+    return EngineCosts(rounds, max(prefill, plain_prefill), plain_prefill)
 
 
 def round_seconds(waves: Sequence[Wave]) -> float:

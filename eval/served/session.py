@@ -5,6 +5,7 @@ needs their devices, and rank 0 drives the engine.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +23,9 @@ from eval.costs import typical, untrained
 from eval.inputs import Inputs
 from eval.served.bench import QUICK_START, EngineBench, Load
 from eval.served.commands import PLAIN, Commands, Setting
-from eval.served.costs import EngineCosts, require_drafting, round_seconds, time_rounds
+from eval.served.costs import require_drafting, round_seconds, time_rounds
 from eval.served.measure import FILL, measure_tuned
+from eval.served.plan import is_close_call, level_plan
 from eval.served.replay import Replay, replay
 from eval.served.tune import Tuned, Tuner
 from eval.verdict import INCUMBENT
@@ -31,7 +33,7 @@ from eval.verdict import INCUMBENT
 T = TypeVar("T")
 
 _CHECK_TOKENS = 12
-_TUNED_SETTINGS = 7  # About as many as are timed at each concurrency, their rounds included.
+_TUNED_SETTINGS = 8  # About as many as are timed at each concurrency, their rounds and repeats included.
 
 
 class Session:
@@ -81,21 +83,28 @@ class Session:
         starts = (40 * len(self.levels) + 2 * (settings.limit or 0)) if self._start < QUICK_START else 15 + 5 * rivals
         return starts * self._start + seconds
 
-    def plan(self, prompts: Sequence[Prompt], trained: str | None = None) -> dict[int, EngineCosts]:
-        """Time the rounds of an untrained draft at each concurrency, or those of a `trained` one."""
-        draft = trained or self._untrained(prompts)
+    def plan(self, prompts: Sequence[Prompt], tokens: int, trained: str | None = None) -> dict[str, Any]:
+        """Forecast the speedup of replies of so many `tokens`, from the rounds of an untrained or a `trained` draft."""
+        draft, acceptance = trained or self._untrained(prompts), self.inputs.config.plan.acceptance
 
-        def work(bench: EngineBench) -> dict[int, EngineCosts]:
-            costs = time_rounds(bench, [draft], self.depths, self.levels, prompts)
+        def work(bench: EngineBench) -> dict[str, Any]:
+            is_close = partial(is_close_call, acceptance=acceptance, tokens=tokens)
+            costs = time_rounds(bench, [draft], self.depths, self.levels, prompts, is_close)
             self.commands.remove_unused([])
-            return {level: costs[draft, level] for level in self.levels}
+            rows = [level_plan(level, costs[draft, level], acceptance, tokens) for level in self.levels]
+            return {"engine": self.commands.engine.name, "acceptance": acceptance, "concurrency": rows}
 
         return self._in_engine([draft], prompts, work)
 
     def tune(self, drafts: Sequence[str], prompts: Sequence[Prompt]) -> dict[int, Tuned]:
         """Choose the fastest of the drafts, and return its best setting at each concurrency."""
         replays = ranks.on_first_replica(lambda: self._replays(drafts, prompts))
-        return self._in_engine(drafts, prompts, lambda bench: self._tuner(bench, prompts).tune(replays, self.levels))
+
+        def work(bench: EngineBench) -> dict[int, Tuned]:
+            tuned = self._tuner(bench, prompts).tune(replays, self.levels)
+            return self._tuner(bench, prompts[::-1]).confirmed(tuned)  # The last prompts have not been timed.
+
+        return self._in_engine(drafts, prompts, work)
 
     def test(
         self,

@@ -20,6 +20,7 @@ from eval.served.costs import EngineCosts, repeated, time_rounds
 from eval.served.replay import Replay
 
 MARGIN = 1.03  # A smaller gain on a few prompts may well be none.
+_CLEAR = 1.2  # A smaller gain is timed again.
 _CUTS, _MATCHES = (0.3, 0.5, 0.7), (3, 5)
 _HOPELESS = 0.85  # Below this predicted speedup, no other option is tried.
 _TOKENS = 96  # A timed reply is cut to this, or to a prompt's length, so that the prefill does not outweigh it.
@@ -79,6 +80,20 @@ class Tuner:
         winner = str(max(rates, key=rates.__getitem__).draft)
         by_level = {level: {s: x for draft in shapes for s, x in predicted[draft, level].items()} for level in levels}
         return {level: self._best(winner, results[level], by_level[level]) for level in levels}
+
+    def confirmed(self, tuned: Mapping[int, Tuned]) -> dict[int, Tuned]:
+        """Time each narrow win again beside the server with no draft, and go by the new figure alone.
+
+        The best of several noisy timings tends to be too high, and so would be any mean that includes it.
+        """
+        narrow = {level: each.setting for level, each in tuned.items() if each.pays and each.speedup < _CLEAR}
+        trials = [Trial([PLAIN, setting], self._turns(level)) for level, setting in narrow.items()]
+        results = zip(narrow, self.bench.run("Confirming", trials) if narrow else [], strict=True)
+        speedups = {level: _rate(each[narrow[level]]) / _rate(each[PLAIN]) for level, each in results}
+        for level, speedup in speedups.items():
+            words = "At concurrency %d, the best setting gave %.2fx in the tuning, and %.2fx when timed again."
+            log.info(words, level, tuned[level].speedup, speedup)
+        return {level: replace(each, speedup=speedups.get(level, each.speedup)) for level, each in tuned.items()}
 
     def to_serve(self, tuned: Mapping[int, Tuned]) -> dict[int, Setting]:
         """Return the setting for each concurrency: one with a depth per batch size, if that is as fast at each."""

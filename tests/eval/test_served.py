@@ -59,6 +59,16 @@ class Engine:
         named = [f"serve.engine={name}", f"serve.command={program}", f"serve.args=--record {self.record} {flags}"]
         return ["serve.launch=true", *named, *SMALL.split()]
 
+    def changes_at(self, step, row, monkeypatch):
+        """Rows have another cost from this step of the job on."""
+        run = bench.EngineBench.run
+
+        def changing(own, label, *given, **options):
+            self.row = row if label == step else self.row
+            return run(own, label, *given, **options)
+
+        monkeypatch.setattr(bench.EngineBench, "run", changing)
+
     @property
     def starts(self):
         return tiny.read(self.record) if self.record.exists() else []
@@ -170,6 +180,16 @@ def test_the_test_can_put_the_tunings_no_in_doubt(engine, runs, monkeypatch):
     assert (report["depth"], report["verdict"]) == (0, "inconclusive")
 
 
+@pytest.mark.parametrize(("clear", "row", "depth"), [(100, 50, 0), (100, 0.1, 3), (1.2, 50, 3)])
+def test_only_a_narrow_win_is_timed_again_and_then_the_repeat_decides(engine, runs, monkeypatch, clear, row, depth):
+    monkeypatch.setattr("eval.served.tune._CLEAR", clear)
+    engine.changes_at("Confirming", row, monkeypatch)
+    report = evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]")
+    (tuning,) = report["tuning"]
+    assert report["depth"] == depth
+    assert (tuning["speedup"] < max(each["speedup"] for each in tuning["timed"])) == (clear == 100)
+
+
 def test_a_stored_wave_is_not_paired_with_a_fresh_one(engine, runs):
     evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]")
     engine.row = 0.2  # The machine has changed.
@@ -265,7 +285,7 @@ def test_a_killed_job_leaves_no_engine_and_resumes(engine, runs, number):
     assert engine.has_stopped()
     kept = {path: path.stat().st_mtime_ns for path in Path("out/engine/measurements").glob("*.json")}
     assert jobs.run(1, *job).codes == [0]
-    assert len(kept) == 4
+    assert len(kept) >= 4
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
 
 
@@ -285,6 +305,7 @@ def test_no_target_is_in_memory_while_the_engine_runs(engine, training, monkeypa
 
 def test_settings_take_turns_and_the_test_prompts_are_never_tuned_on(engine, runs, monkeypatch):
     monkeypatch.setattr(bench, "QUICK_START", 100.0)
+    monkeypatch.setattr("eval.served.tune._CLEAR", 100)
     sent, serve = [], bench.EngineBench.serve
 
     def recording(self, setting, loads, name):
@@ -292,10 +313,11 @@ def test_settings_take_turns_and_the_test_prompts_are_never_tuned_on(engine, run
         return serve(self, setting, loads, name)
 
     monkeypatch.setattr(bench.EngineBench, "serve", recording)
-    evaluate(runs, *engine.keys("vllm"), "eval.depths=[2]", f"eval.path={runs.data}", "eval.limit=3")
+    sizes = "eval.depths=[2]", "eval.limit=3", "select.limit=4", "select.timed_limit=2"
+    evaluate(runs, *engine.keys("vllm"), f"eval.path={runs.data}", *sizes)
     assert [is_plain for name, is_plain, _ in sent if name == "Testing"] == [True, False, False, True, True, False]
-    tested, tuned = (set().union(*(p for name, _, p in sent if name == step)) for step in ("Testing", "Tuning"))
-    assert (len(tested), len(tuned), tested & tuned) == (3, 2, set())
+    used = [set().union(*(p for name, _, p in sent if name == step)) for step in ("Testing", "Tuning", "Confirming")]
+    assert (list(map(len, used)), len(set().union(*used))) == ([3, 2, 2], 7)
 
 
 def test_no_timed_prefill_can_come_from_the_engines_cache(engine, runs, monkeypatch):
@@ -359,6 +381,14 @@ def test_the_plan_ends_with_the_engines_answer(engine, training, capsys, monkeyp
     assert re.match(f"In llama.cpp at concurrency 32, this draft {answer}", capsys.readouterr().out.splitlines()[-1])
     assert plan["served"]["concurrency"][0]["can_pay"] == (row == 0)
     assert plan["run"]["seconds"]["engine"] > 0
+
+
+@pytest.mark.parametrize(("first", "can_pay"), [(1, False), (0, True)])
+def test_the_plan_times_only_a_close_call_again(engine, training, monkeypatch, first, can_pay):
+    engine.row, sizes = first, ("eval.depths=[1]", "plan.max_batch=1", "plan.acceptance=0.75")
+    engine.changes_at("Timing rounds again", 50, monkeypatch)
+    plan = draftsmith.plan(*training, *engine.keys("vllm"), *sizes)
+    assert plan["served"]["concurrency"][0]["can_pay"] == can_pay
 
 
 def test_a_plan_with_an_engine_can_be_repeated_in_its_folder(engine, training):
