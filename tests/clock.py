@@ -1,5 +1,7 @@
 """A clock that only the models' work moves, so that no job in a test decides by how busy the machine is."""
 
+from functools import wraps
+
 from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
 from distill.targets import Target
@@ -18,6 +20,7 @@ def install(patch):
     def charge(owner, name, work):
         real = getattr(owner, name)
 
+        @wraps(real)
         def priced(*given, **options):
             model, tokens = work(*given)
             spend(prices.get(type(model).__name__, 0.2) * (1 + tokens / 20) / 100)
@@ -28,5 +31,5 @@ def install(patch):
     charge(KVCache, "run", lambda _, forward, first, *__: (forward.__self__, first.shape[:2].numel()))
     charge(Target, "_append", lambda target, _, tokens, *__: (target, tokens.numel()))  # The general path's pass.
     charge(Trainer, "accumulate", lambda trainer, *_: (trainer, 0))
-    patch(Runtime, "clock", lambda _: spend(1e-8))
+    patch(Runtime, "clock", lambda self: spend(1e-8))
     return prices
