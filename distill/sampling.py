@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
 
 from distill.errors import require
 
@@ -37,8 +37,19 @@ class Sampling:
             scores = scores.masked_fill(scores < best[:, -1:], -math.inf)
             scores = scores if self.top_p == 1 else _nucleus(scores, best, self.top_p)
         elif self.top_p < 1:
-            scores = TopPLogitsWarper(self.top_p)(None, scores)
+            scores = _top_p(scores, self.top_p)
         return scores.softmax(-1)
+
+
+def _top_p(scores: Tensor, top_p: float) -> Tensor:
+    """Apply top-p as transformers does, but sort only the values, which NumPy does many times faster on a CPU."""
+    values = scores.detach()
+    ascending = torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
+    dropped = (ascending.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
+    cut = ascending.gather(-1, dropped)
+    below, ties = scores < cut, scores == cut
+    is_surplus = ties & (ties.cumsum(-1) <= dropped - below.sum(-1, keepdim=True))  # Of ties at the cut, the last stay.
+    return scores.masked_fill(below | is_surplus, -math.inf)
 
 
 def _nucleus(scores: Tensor, best: Tensor, top_p: float) -> Tensor:

@@ -68,12 +68,13 @@ def test_muons_matrices_are_divided_evenly(monkeypatch):
     assert optim._owners([torch.empty(8, 8), torch.empty(16, 8), torch.empty(8, 8)]) == [1, 0, 1]
 
 
+@pytest.mark.parametrize("top_k", [0, 20])
 @pytest.mark.parametrize("has_ties", [False, True])
-def test_top_p_after_top_k_gives_the_distribution_of_transformers(has_ties):
+def test_top_p_gives_the_distribution_of_transformers(has_ties, top_k):
     logits = 3 * torch.randn(200, 100, generator=torch.Generator().manual_seed(0))
     logits = (logits / 2).round() if has_ties else logits
-    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(20)(None, logits / 0.7)).softmax(-1)
-    found = Sampling(0.7, 0.8, 20).probabilities(logits)
+    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(top_k or 100)(None, logits / 0.7)).softmax(-1)
+    found = Sampling(0.7, 0.8, top_k).probabilities(logits)
     # Which of the tokens that tie it keeps is up to its sort.
     assert_close(*(each.sort().values if has_ties else each for each in (found, expected)))
 
