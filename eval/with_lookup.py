@@ -5,12 +5,13 @@ from dataclasses import replace
 from distill import Document
 from distill.drafters import Drafter
 from distill.drafters.with_lookup import Costs, WithLookup
-from eval.costs import round_costs
+from eval.costs import pass_costs, round_costs
 from eval.measure import Bench
 from eval.report.provenance import origin_of
 
 _REPEATS = 9
 _CONTEXT = 128  # The tokens before the timed rounds. What they say does not affect the cost.
+_LONG_CONTEXT = 2048  # The target's pass is timed again after this many.
 
 
 def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLookup:
@@ -22,4 +23,9 @@ def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLook
     width = (long.round - long.draft - long.plain) / depth
     # Noise can make a small difference negative, and a free place would never end a chain.
     measured = Costs(*(max(0.002, round(seconds / long.plain, 3)) for seconds in (short.draft, later, width)))
+    length = min(_LONG_CONTEXT, bench.target.source.context_length)
+    if length > _CONTEXT:
+        passes = pass_costs(bench.target, [1, depth + 1], [1], length)[1]
+        grown = max(measured.width, round((passes[depth + 1] / passes[1] - 1) / depth, 3))
+        measured = replace(measured, widths=((_CONTEXT, measured.width), (length, grown)))
     return WithLookup(draft, bench.target.broadcast(measured), (origin_of(name) or {}).get("lookup_weights", {}))

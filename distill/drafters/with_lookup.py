@@ -5,8 +5,9 @@ that a token is drawn from, depend only on earlier tokens, so the output stays e
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,15 @@ class Costs:
     first: float  # The draft's first token.
     later: float  # Each later token of the draft.
     width: float  # Each proposed token's share of the verification.
+    # Pairs of a context's length and `width` there, which grows because each verified token attends to the context.
+    widths: tuple[tuple[int, float], ...] = ()
+
+    def at(self, context: int) -> "Costs":
+        """Return the costs after so many tokens. Beyond the lengths in `widths`, the nearest one holds."""
+        if not self.widths:
+            return self
+        lengths, widths = zip(*self.widths, strict=True)
+        return replace(self, width=float(np.interp(context, lengths, widths)))
 
 
 class WithLookup:
@@ -96,6 +106,7 @@ class _State:
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
         self.chain = chain = _Chain(shape.depth, sampler)
+        self.costs = self.pair.costs.at(len(self.matches.tokens))
         self._look_ahead(chain)
         if self._draft_pays(chain):
             self.draft.propose(Shape(shape.depth, grower=self._grow), sampler)
@@ -121,7 +132,7 @@ class _State:
 
     def _grow(self, level: Level, logits_at: Reader) -> Proposal:
         """Extend the chain with the draft's help for as long as that pays, and return that part of it."""
-        chain, costs = self.chain, self.pair.costs
+        chain, costs = self.chain, self.costs
         assert chain is not None, "only `propose` hands this method to the draft"
         while True:
             chain.cost += costs.later if level.depth else costs.first
@@ -142,7 +153,7 @@ class _State:
 
     def _draft_pays(self, chain: _Chain) -> bool:
         """Return whether the rest of the chain gains more with the draft than with lookup alone, after their costs."""
-        costs, alone, left = self.pair.costs, self.lookup_chance, chain.depth - len(chain.tokens)
+        costs, alone, left = self.costs, self.lookup_chance, chain.depth - len(chain.tokens)
         first, later = (alone + (1 - alone) * min(1.0, ratio.value) for ratio in self.recovery)
         chance, cost = (later, costs.later) if chain.tokens else (first, costs.first)
         reached = chain.survival * chance
@@ -156,7 +167,7 @@ class _State:
 
     def _price(self, cost: float) -> float:
         """Return the tokens that could be decoded in the time that drafting at `cost` and verifying one place take."""
-        return max(1.0, self.speed.value) * (cost + self.pair.costs.width)
+        return max(1.0, self.speed.value) * (cost + self.costs.width)
 
     def _extend(self, chain: _Chain, options: Options, q: Tensor | None = None) -> None:
         """Add a token to the chain or end it. `q` is the draft's distribution, if the draft has run."""
@@ -183,7 +194,7 @@ class _State:
                 token = int(draw(distribution[None], chain.sampler.uniforms(1).cpu()))
             chain.distributions.append(distribution)
         chain.tokens.append(token)
-        chain.survival, chain.cost = chain.survival * chance, chain.cost + self.pair.costs.width
+        chain.survival, chain.cost = chain.survival * chance, chain.cost + self.costs.width
         chain.ended = len(chain.tokens) == chain.depth
         if not chain.ended:
             self.matches.append(token)

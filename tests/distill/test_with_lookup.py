@@ -17,6 +17,8 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.matches import Match, Matches
 from distill.drafters.with_lookup import Costs, WithLookup
 from eval.decode import decode
+from eval.measure import Bench
+from eval.with_lookup import with_lookup
 from tests import tiny
 
 FREE = Costs(1e-4, 1e-4, 1e-4)
@@ -91,6 +93,28 @@ def test_a_lost_draft_is_seldom_run_unless_it_is_free(target, lost):
     assert passes[1] < 1 < 2 < passes[0]
 
 
+def test_a_chain_is_shorter_where_a_long_context_makes_verifying_dear(target, lost, tmp_path, monkeypatch):
+    attended, forward, clock = [0.0], target.forward, type(target.runtime).clock
+
+    def attending(cache, tokens, start, *others, **options):
+        attended[0] += tokens.numel() * max(0, start[0] - 200) * 1e-4
+        return forward(cache, tokens, start, *others, **options)
+
+    monkeypatch.setattr(target, "forward", attending)
+    monkeypatch.setattr(type(target.runtime), "clock", lambda runtime: clock(runtime) + attended[0])
+    pair = with_lookup(Bench(target, tiny.GREEDY, 8), str(tmp_path), lost, 5)
+    pair.weights = {"odds": 0, "unknown": 0}
+    text = [token for token in range(10, 30) if token not in lost.vocabulary]
+
+    def proposed(padding):
+        tokens = [*[5] * padding, *text, *text[:3]]
+        state = pair.start(tokens, lost.embedding.new_ones(len(tokens) - 1, 96))
+        return len(state.propose(Shape(5), Sampler(tiny.GREEDY)).tokens)
+
+    assert proposed(0) == 5
+    assert proposed(target.source.context_length - 40) < 3
+
+
 def test_the_weights_adapt_to_a_reply_on_which_the_draft_is_wrong():
     chances, options = Chances({}), joint_options({}, {5: 0.9}, 0)
     before = chances.of(options)[0]
@@ -112,7 +136,7 @@ def test_the_job_calibrates_the_draft_and_reports_it_alone_too(command, small_jo
     assert report["alone"]["accept_length"] == alone["accept_length"]
     assert report["identical_outputs"] == report["prompts"]
     assert report["with_lookup"]["calibrated"]
-    assert all(0 < cost < math.inf for cost in report["with_lookup"]["costs"].values())
+    assert all(0 < report["with_lookup"]["costs"][part] < math.inf for part in ("first", "later", "width"))
     assert "Without lookup" in capsys.readouterr().out
     assert "with lookup |" in (Path("run/best/README.md")).read_text()
 
