@@ -1,6 +1,5 @@
 # @package _global_
-# A draft of SmolLM2-135M for any topic, from no data. It is sized for an hour on two CPU cores with bf16, and has not
-# been run at full size.
+# A draft of SmolLM2-135M for any topic, from no data. It is sized for an hour on two CPU cores with bf16.
 defaults:
   - override /target: smollm2_135m
   - override /data: self
