@@ -22,10 +22,10 @@ def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLook
     later = (long.draft - short.draft) / max(1, depth - 1)
     width = (long.round - long.draft - long.plain) / depth
     # Noise can make a small difference negative, and a free place would never end a chain.
-    measured = Costs(*(max(0.002, round(seconds / long.plain, 3)) for seconds in (short.draft, later, width)))
-    length = min(_LONG_CONTEXT, bench.target.source.context_length)
-    if length > _CONTEXT:
+    first, later, width = (max(0.002, round(seconds / long.plain, 3)) for seconds in (short.draft, later, width))
+    widths = [(_CONTEXT, width)]
+    if (length := min(_LONG_CONTEXT, bench.target.source.context_length)) > _CONTEXT:
         passes = pass_costs(bench.target, [1, depth + 1], [1], length)[1]
-        grown = max(measured.width, round((passes[depth + 1] / passes[1] - 1) / depth, 3))
-        measured = replace(measured, widths=((_CONTEXT, measured.width), (length, grown)))
+        widths.append((length, max(width, round((passes[depth + 1] / passes[1] - 1) / depth, 3))))
+    measured = Costs(first, later, width, tuple(widths))
     return WithLookup(draft, bench.target.broadcast(measured), (origin_of(name) or {}).get("lookup_weights", {}))
