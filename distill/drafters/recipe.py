@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -112,3 +112,20 @@ class Recipe(ABC):
         if not source.base:
             weight_files(source)  # A draft with no safetensors is refused before the replies are written.
         return source
+
+
+@dataclass(kw_only=True)
+class FeedbackRecipe(Recipe):
+    """Holds the settings of a family that feeds its own state back, and so has to train as deep as it decodes."""
+
+    final_depth: int | None = field(default=None, metadata={"absent": None})
+    deep_share: float = field(default=0.3, metadata={"absent": 0.0})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.deep_share <= 1, f"drafter.deep_share is {self.deep_share}; use a value from 0 to 1.")
+        deeper = self.final_depth is None or self.final_depth >= self.depth
+        require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
+
+    def deepening(self, decoded_depth: int) -> tuple[int, float]:
+        return self.final_depth or max(self.depth, decoded_depth), self.deep_share

@@ -126,8 +126,11 @@ def test_the_head_of_an_fp8_target_is_saved_as_fp8(tmp_path):
 def test_every_command_takes_or_shows_the_native_head(tmp_path, command, small_job, monkeypatch):
     folder = served.save_target(tmp_path / "model", "qwen3_5_text")
     job = [*small_job, f"target.model={folder}", "select.evaluations=1"]
+    deepening = "drafter.depth=2", "eval.depths=[3]", "train.max_steps=4", "train.log_every=1"
     command("eval", *job, "draft=native", "run.dir=alone")
-    command("distill", *job, "drafter=mtp", "run.dir=tuned", "eval.incumbent=native")
+    command("distill", *job, "drafter=mtp", "run.dir=tuned", "eval.incumbent=native", *deepening)
+    steps = [row for row in tiny.read("tuned/metrics.jsonl") if "train/loss" in row]
+    assert [sum(key.startswith("train/acceptance_") for key in row) for row in steps] == [2, 2, 2, 3]
     alone, tuned = tiny.read("alone/report.json"), tiny.read("tuned/report.json")
     assert alone["identical_outputs"] == 3
     assert "native" not in alone

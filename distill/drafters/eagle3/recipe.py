@@ -13,13 +13,14 @@ from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, usual_tap
 from distill.drafters.eagle3.heads import write_heads
 from distill.drafters.eagle3.model import Eagle3
 from distill.drafters.layers import copy_layers, decoder_settings, require_copyable
+from distill.drafters.recipe import FeedbackRecipe
 from distill.drafters.tapped import TappedRecipe
 from distill.drafters.vocab import choose_vocabulary
 from distill.targets import Pretrained, Target
 
 
 @dataclass
-class Eagle3Recipe(TappedRecipe):
+class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
     """Builds an EAGLE-3 draft, whose head starts as the target's and stays frozen unless `train_head` is set."""
 
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
@@ -31,8 +32,6 @@ class Eagle3Recipe(TappedRecipe):
     vocab_size: int | None = 32000
     train_head: bool = False
     copy_heads: bool = field(default=True, metadata={"absent": False})
-    final_depth: int | None = field(default=None, metadata={"absent": None})
-    deep_share: float = field(default=0.3, metadata={"absent": 0.0})
     late_taps: bool = field(default=False, metadata={"absent": False})
     heads: int | None = field(default=None, metadata={"absent": None})
     mlp_size: int | None = field(default=None, metadata={"absent": None})
@@ -41,9 +40,6 @@ class Eagle3Recipe(TappedRecipe):
         super().__post_init__()
         three = self.taps is None or len(self.taps) == 3
         require(three, f"drafter.taps is {self.taps}; the layout that all engines load takes three.")
-        require(0 <= self.deep_share <= 1, f"drafter.deep_share is {self.deep_share}; use a value from 0 to 1.")
-        deeper = self.final_depth is None or self.final_depth >= self.depth
-        require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
         for name, size in (("heads", self.heads), ("mlp_size", self.mlp_size)):
             require(size is None or size >= 1, f"drafter.{name} is {size}; use 1 or more, or null for the target's.")
             require(not size or self.init_layer is None, f"drafter.init_layer has its own sizes. Unset drafter.{name}.")
@@ -52,9 +48,6 @@ class Eagle3Recipe(TappedRecipe):
         recipe = copy.copy(self)
         recipe._resumes = True
         return recipe
-
-    def deepening(self, decoded_depth: int) -> tuple[int, float]:
-        return self.final_depth or max(self.depth, decoded_depth), self.deep_share
 
     def usual_taps(self, layers: int) -> list[int]:
         return [2, 3 * layers // 4, layers - 1] if self.late_taps and layers >= 7 else usual_taps(layers)

@@ -6,15 +6,16 @@ from pathlib import Path
 from filelock import FileLock
 
 from distill import atomic, require
-from distill.drafters import Corpus, Recipe, Traits
+from distill.drafters import Corpus, Traits
 from distill.drafters.mtp.config import MtpTraits
 from distill.drafters.mtp.files import HeadFiles
 from distill.drafters.mtp.model import Mtp
+from distill.drafters.recipe import FeedbackRecipe
 from distill.targets import FINAL, Pretrained, Target
 
 
 @dataclass
-class MtpRecipe(Recipe):
+class MtpRecipe(FeedbackRecipe):
     """Starts from the target's own head, or from `init`. The embedding and the output head stay the target's."""
 
     stable_name = "distill.drafters.mtp.MtpRecipe"
