@@ -136,7 +136,9 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         shape = replace(shape, nodes=0) if inputs.target.is_general else shape  # The run may have selected a tree.
         if config.eval.with_lookup and isinstance(proposer, Drafter):
             require(not config.eval.tree_nodes, "with_lookup proposes chains. Leave nodes unset.")
-            proposer, shape = with_lookup(inputs.bench, name, proposer, shape.depth), Shape(shape.depth)
+            deepest = max(shape.depth, saved_traits(name, inputs.source).max_depth or max(config.eval.depths))
+            shape = Shape(shape.depth if "eval.depths" in values else deepest)  # The pair ends its chains by itself.
+            proposer = with_lookup(inputs.bench, name, proposer, shape.depth)
         return Speculator(inputs, proposer, shape)
 
 

@@ -24,7 +24,7 @@ from eval.report.provenance import names_of, origin_of, run_report
 from eval.report.replayed import replayed_report, write_replayed_samples
 from eval.report.served import with_engine
 from eval.rivals import named_rivals, rivals_of, with_identity
-from eval.select import Candidate, Comparison, candidates_of
+from eval.select import Candidate, Comparison, candidates_of, paired_chains
 from eval.served.replay import replay
 from eval.served.session import Session, confirming
 from eval.served.tune import Tuned
@@ -48,15 +48,19 @@ def measure_drafts(
 
     def paired(name: str, draft: Proposer) -> Proposer:
         if settings.with_lookup and isinstance(draft, Drafter):
-            return with_lookup(bench, name, draft, max(depths))
+            return with_lookup(bench, name, draft, max(*depths, *settings.depths))
         return draft
 
     def shapes(name: str) -> dict[Candidate, Proposer]:
         """Give a rival the depths of the drafts and its own, or if it has none, all that a draft could have had."""
         own = (origin_of(name) or {}).get("selected", {}).get("depth")
         tried = sorted({*depths, *([own] if own else settings.depths)})
-        draft = paired(name, load_draft(name, bench.target))
-        return dict.fromkeys(candidates_of(name, tried, [0] if settings.with_lookup else nodes), draft)
+        draft = load_draft(name, bench.target)
+        alone = dict.fromkeys(candidates_of(name, tried, nodes), draft)
+        if (pair := paired(name, draft)) is draft:
+            return alone
+        trees = {shape: draft for shape in alone if shape.nodes}
+        return dict.fromkeys(paired_chains(name, tried, max(settings.depths)), pair) | trees
 
     loaded = {name: load_draft(name, bench.target) for name in drafts}
     pairs: dict[str, Any] = {name: both for name, draft in loaded.items() if (both := paired(name, draft)) is not draft}
@@ -65,7 +69,7 @@ def measure_drafts(
     comparison = Comparison.run(bench, loaded, depths, prompts, "Testing", nodes, *beside)
     report = build_report(bench, comparison)
     report["verdict_for"] = OUR_LOOP
-    if pair := pairs.get(comparison.winner.draft):
+    if pair := next((pairs[row["draft"]] for row in report["ranking"] if row["draft"] in pairs), None):
         report["with_lookup"] = {"costs": asdict(pair.costs), "calibrated": bool(pair.weights)}
     summary = read_json(folder / "data.json") if (folder / "data.json").exists() else {}
     ranked, tested = dict.fromkeys([report["draft"], *drafts]), [tuple(run.prompt_ids) for run in comparison.baseline]

@@ -24,6 +24,12 @@ def candidates_of(draft: str, depths: Sequence[int], nodes: Sequence[int]) -> li
     return [Candidate(draft, depth, size) for size in ((0,) if draft == LOOKUP else nodes) for depth in depths]
 
 
+def paired_chains(draft: str, depths: Sequence[int], lookup_depth: int) -> list[Candidate]:
+    """Return a draft's chains with lookup. The pair ends them by their cost, so its deepest is as deep as lookup's."""
+    *shallower, deepest = sorted(depths)
+    return candidates_of(draft, [*shallower, max(deepest, lookup_depth)], [0])
+
+
 @dataclass(frozen=True)
 class Comparison:
     """Holds the timed runs of the baseline and of each draft in each shape, all on the same prompts."""
@@ -31,7 +37,7 @@ class Comparison:
     baseline: list[Decoded]
     runs: dict[Candidate, list[Decoded]]
     lookup: tuple[Candidate, list[Decoded]] | None = None  # Prompt lookup, timed for reference. It cannot win.
-    alone: "Comparison | None" = None  # If `runs` are with lookup: the same drafts without it.
+    alone: "Comparison | None" = None  # If the chains in `runs` are with lookup: the same drafts without it.
     rivals: dict[str, dict[Candidate, list[Decoded]]] = field(default_factory=dict)  # By role. They cannot win either.
     steady: dict[Candidate, float] = field(default_factory=dict)  # Speedups that count in place of the timed ones.
 
@@ -51,14 +57,14 @@ class Comparison:
     ) -> "Comparison":
         """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them.
 
-        `pairs` holds drafts together with lookup. They compete in chains, in place of the drafts of the same names.
+        `pairs` holds drafts together with lookup. They take the place of those drafts' chains, but not of their trees.
         """
         candidates, pairs = [each for name in drafts for each in candidates_of(name, depths, nodes)], pairs or {}
         decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
         for candidate in candidates:
             decoders[candidate] = bench.decoder(drafts[candidate.draft], candidate.depth, candidate.nodes)
-            if candidate.draft in pairs:
-                decoders[candidate.draft, candidate.depth] = bench.decoder(pairs[candidate.draft], candidate.depth)
+        chains = [each for name in pairs for each in paired_chains(name, depths, lookup_depth)]
+        decoders |= {(LOOKUP, each): bench.decoder(pairs[each.draft], each.depth) for each in chains}
         free = Candidate(LOOKUP, max(lookup_depth, *depths)) if lookup and LOOKUP not in drafts else None
         if free:
             decoders[free] = bench.decoder(Lookup(), free.depth)
@@ -69,10 +75,8 @@ class Comparison:
         alone.rivals.update({role: {shape: runs[role, shape] for shape in own} for role, own in (rivals or {}).items()})
         if not pairs:
             return alone
-        chains = {
-            Candidate(name, depth): runs.get((name, depth)) or runs[name, depth, 0] for name, depth, _ in candidates
-        }
-        return replace(alone, runs=chains, alone=alone)
+        unpaired = {each: runs[each] for each in candidates if each.nodes or each.draft not in pairs}
+        return replace(alone, runs={each: runs[LOOKUP, each] for each in chains} | unpaired, alone=alone)
 
     def by_round_costs(self, bench: Bench, drafts: Mapping[str, Proposer]) -> "Comparison":
         """Rank one run's checkpoints by their exact rounds times a round's cost, which is steadier than wall time."""
@@ -111,7 +115,7 @@ class Comparison:
 
     def alone_row(self) -> dict[str, Any] | None:
         """Return the row of the winning draft without lookup, in its best shape, if the winner is with lookup."""
-        if self.alone is None or self.winner.draft == LOOKUP:
+        if self.alone is None or self.winner.draft == LOOKUP or self.winner.nodes:
             return None
         best = self.alone._best([candidate for candidate in self.alone.runs if candidate.draft == self.winner.draft])
         runs = self.alone.runs[best]

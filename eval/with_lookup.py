@@ -19,13 +19,16 @@ def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLook
     context = tuple(place % bench.target.vocab_size for place in range(_CONTEXT))
     costs = round_costs(replace(bench, min_confidence=0.0), draft, sorted({1, depth}), Document(context, ()), _REPEATS)
     short, long = costs[0], costs[-1]
-    later = (long.draft - short.draft) / max(1, depth - 1)
-    width = (long.round - long.draft - long.plain) / depth
+    # A block is drafted whole before its first token is read.
+    drafting = (long.draft, 0.0) if long.parallel else (short.draft, (long.draft - short.draft) / max(1, depth - 1))
+    widening = long.round - long.draft - long.plain
     # Noise can make a small difference negative, and a free place would never end a chain.
-    first, later, width = (max(0.002, round(seconds / long.plain, 3)) for seconds in (short.draft, later, width))
+    first, later, width = (max(0.002, round(seconds / long.plain, 3)) for seconds in (*drafting, widening / depth))
     widths = [(_CONTEXT, width)]
     if (length := min(_LONG_CONTEXT, bench.target.source.context_length)) > _CONTEXT:
-        passes = pass_costs(bench.target, [1, depth + 1], [1], length)[1]
-        widths.append((length, max(width, round((passes[depth + 1] / passes[1] - 1) / depth, 3))))
+        near, far = (pass_costs(bench.target, [1, depth + 1], [1], each)[1] for each in (_CONTEXT, length))
+        # Only the target's pass grows with the context. The rest of a round, such as sampling, costs what it did.
+        step, wide = (far[tokens] - near[tokens] for tokens in (1, depth + 1))
+        widths.append((length, max(width, round((widening + wide - step) / depth / (long.plain + max(0, step)), 3))))
     measured = Costs(first, later, width, tuple(widths))
     return WithLookup(draft, bench.target.broadcast(measured), (origin_of(name) or {}).get("lookup_weights", {}))

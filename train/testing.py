@@ -71,7 +71,8 @@ class Test(JobStage):
             self.job.tracker.conclude(self._steps, result)
 
     def _write_card(self, report: dict[str, Any]) -> None:
-        best, target, depth = self.job.folder.absolute() / "best", self.job.source, report.get("loop", report)["depth"]
+        best, target = self.job.folder.absolute() / "best", self.job.source
+        depth = (report.get("alone") or report.get("loop", report))["depth"]
         write_card(
             best, saved_traits(str(best), target), target, report, depth, str(best), is_measured="loop" in report
         )

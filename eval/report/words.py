@@ -52,7 +52,7 @@ def _decoded(report: dict[str, Any]) -> Iterator[Table]:
     rows = [cells(row, "decode_only_speedup") for row in report["test"]]
     for role in ("lookup", "native", "sibling", "incumbent") if "loop" not in report else ():
         rows += [[role, *cells(report[role], "decode_only_speedup")[1:]]] if report.get(role) else []
-    paired = ", each draft together with lookup" * bool(report.get("alone"))
+    paired = ", each chain together with lookup" * ("with_lookup" in report)
     yield Table(f"Test prompts, {ours}{paired}", [*columns, "Decode only"], rows)
     if alone := report.get("alone"):
         yield Table(

@@ -16,6 +16,7 @@ from distill.drafters.chances import PRIOR, Chances, fit, joint_options
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.matches import Match, Matches
 from distill.drafters.with_lookup import Costs, WithLookup
+from eval.costs import RoundCost
 from eval.decode import decode
 from eval.measure import Bench
 from eval.with_lookup import with_lookup
@@ -143,3 +144,32 @@ def test_the_job_calibrates_the_draft_and_reports_it_alone_too(command, small_jo
     pair = draftsmith.load("run", with_lookup=True)
     assert pair.draft.weights == weights
     assert pair.generate("w4 w5", 9).output_ids == draftsmith.load("run").generate("w4 w5", 9).output_ids
+
+
+def test_the_pair_may_go_deeper_than_the_chain_that_was_selected(command, small_job, monkeypatch):
+    monkeypatch.setattr("eval.select.steady_speedups", lambda bench, draft, runs: [1 / depth for depth, *_ in runs])
+    command("distill", *small_job, "run.dir=run", "eval.with_lookup=true", "eval.depths=[2,5]")
+    report = tiny.read("run/report.json")
+    assert (report["depth"], report["alone"]["depth"]) == (5, 2)
+    assert "Serving at depth 2" in Path("run/best/README.md").read_text()
+    assert [draftsmith.load("run", with_lookup=True, **given).depth for given in ({}, {"depth": 2})] == [7, 2]
+
+
+def test_trees_compete_with_the_pairs_chains(command, small_job):
+    command("distill", *small_job, "run.dir=run", "run.test=false")
+    shapes = "eval.with_lookup=true", "eval.depths=[2,3]", "eval.tree_nodes=[6]"
+    command("eval", *small_job, "draft=run/best", "run.dir=again", *shapes)
+    report = tiny.read("again/report.json")
+    assert [(row["depth"], row["nodes"]) for row in report["test"]] == [(2, 0), (3, 0), (2, 6), (3, 6)]
+    assert ("alone" in report) == (report["nodes"] == 0)
+
+
+@pytest.mark.parametrize(("parallel", "drafting"), [(False, (0.2, 0.1)), (True, (0.6, 0.002))])
+def test_a_block_costs_all_at_once_and_only_the_pass_grows(target, lost, tmp_path, monkeypatch, parallel, drafting):
+    rounds = [RoundCost(n, 1.1 + 0.3 * n, 0.1 + 0.1 * n, 0, 1, 0, 0, parallel) for n in (1, 5)]
+    monkeypatch.setattr("eval.with_lookup.round_costs", lambda *_: rounds)
+    # Of the 0.2 that a place costs, the pass has 0.05, which a long context doubles.
+    monkeypatch.setattr("eval.with_lookup.pass_costs", lambda *args: {1: {1: 1, 6: 1.25 if args[-1] == 128 else 1.5}})
+    costs = with_lookup(Bench(target, tiny.GREEDY, 8), str(tmp_path), lost, 5).costs
+    assert (costs.first, costs.later) == drafting
+    assert (costs.at(100).width, costs.at(5000).width) == (0.2, 0.25)
