@@ -37,6 +37,8 @@ _MOST_ODDS = 6.0  # Log-odds are clipped here: a draft that is off its domain is
 _TINY = 1e-9
 _PRIOR_STRENGTH = 3.0
 _LEARNING_RATE = 0.06
+_CALIBRATED_SHARE = 0.9  # At the start of a reply.
+_LEAST_SHARE = 0.0005  # So that a model can return when the reply changes its subject.
 
 
 class Options(NamedTuple):
@@ -73,26 +75,39 @@ def _match_features(match: Match | None) -> list[float]:
 
 
 class Chances:
-    """Holds the model's weights for one reply, and adapts them to that reply as its tokens are verified."""
+    """Mixes the calibrated model with the uncalibrated one for one reply, and adapts both as its tokens are verified.
+
+    A calibration holds on the draft's own domain, and is far too sure off it. So each model counts by how well it has
+    predicted this reply.
+    """
 
     def __init__(self, weights: Mapping[str, float]) -> None:
-        self.weights = np.array([weights.get(name, default) for name, default in PRIOR.items()])
+        self.weights = np.array([[given.get(name, PRIOR[name]) for name in PRIOR] for given in (weights, PRIOR)])
+        self.shares = np.array([_CALIBRATED_SHARE, 1 - _CALIBRATED_SHARE])
 
     def of(self, options: Options) -> Array:
         """Return each token's chance of coming next. They sum to less than 1."""
-        odds = np.exp(options.features @ self.weights)
-        return odds / (1 + odds.sum())
+        return self.shares @ self._by_model(options)[:, :-1]
 
     def learn(self, options: Options, token: int) -> None:
-        """Take a gradient step on the token that really came."""
-        self.weights += _LEARNING_RATE * (np.equal(options.tokens, token) - self.of(options)) @ options.features
+        """Update the shares by Bayes' rule, and the weights by a gradient step, on the token that really came."""
+        chances, came = self._by_model(options), np.equal(options.tokens, token)
+        shares = self.shares * chances[:, came.argmax() if came.any() else -1]
+        self.shares = _LEAST_SHARE + (1 - 2 * _LEAST_SHARE) * shares / shares.sum()
+        self.weights += _LEARNING_RATE * (came - chances[:, :-1]) @ options.features
+
+    def _by_model(self, options: Options) -> Array:
+        """Return each model's chances [2, tokens + 1], with that of "none of them" last."""
+        odds = np.ones((2, len(options.tokens) + 1))
+        odds[:, :-1] = np.exp(self.weights @ options.features.T)
+        return odds / odds.sum(1, keepdims=True)
 
 
 def fit(examples: Sequence[tuple[Options, int]]) -> dict[str, float]:
     """Return the weights that best predict the token of each example. With few examples they stay near PRIOR."""
     from scipy.optimize import minimize  # Slow to import.
 
-    prior = Chances({}).weights
+    prior = np.array(list(PRIOR.values()))
     features = np.concatenate([np.zeros((0, len(PRIOR))), *(options.features for options, _ in examples)])
     owners = np.array([index for index, (options, _) in enumerate(examples) for _ in options.tokens], dtype=int)
     came = np.array([each == token for options, token in examples for each in options.tokens], dtype=float)

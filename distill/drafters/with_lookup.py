@@ -18,7 +18,7 @@ from distill.drafters.matches import Match, Matches
 from distill.drafters.proposal import Level, Proposal, Reader, Shape
 from distill.sampling import draw
 
-_MEMORY = 0.9  # What is left of a round's evidence after the next round.
+_MEMORY = 0.95  # What is left of a round's evidence after the next round.
 
 
 @dataclass(frozen=True)

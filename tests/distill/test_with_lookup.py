@@ -124,6 +124,17 @@ def test_the_weights_adapt_to_a_reply_on_which_the_draft_is_wrong():
     assert chances.of(options)[0] < before / 1.5
 
 
+def test_a_calibration_is_set_aside_off_its_domain_and_returns_on_it():
+    chances, options = Chances({"bias": 2, "favourite": 2}), joint_options({}, {5: 0.5}, 0)
+    assert chances.of(options)[0] > 0.9
+    for token in [6, 6, 5, 6]:
+        chances.learn(options, token)
+    assert chances.of(options)[0] < 0.5
+    for _ in range(20):
+        chances.learn(options, 5)
+    assert chances.of(options)[0] > 0.9
+
+
 def test_the_job_calibrates_the_draft_and_reports_it_alone_too(command, small_job, capsys):
     command("distill", *small_job, "run.dir=run")
     alone = tiny.read("run/report.json")
