@@ -13,6 +13,7 @@ from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.targets import Target
 
 TINY = 1e-12
+_WARPED_ROWS = 8  # On a CPU, so that the copies of the target's whole logits stay in its caches.
 
 
 def cached_property(compute: Callable[[Any], Any]) -> Any:
@@ -60,7 +61,11 @@ class Teacher:
         """
         if self.sampling.greedy:
             return (self._head(final) / self.temperature).softmax(-1)
-        probabilities = self.sampling.probabilities(self.target.logits(final))
+        logits = self.target.logits(final)
+        return torch.cat([*map(self._sampled, logits.split(_WARPED_ROWS))]) if logits.is_cpu else self._sampled(logits)
+
+    def _sampled(self, logits: Tensor) -> Tensor:
+        probabilities = self.sampling.probabilities(logits)
         return probabilities if len(self.vocabulary) == self.target.vocab_size else probabilities[:, self.vocabulary]
 
 
