@@ -13,15 +13,15 @@ from distill.drafters.proposal import Level, Proposal, Shape
 class FeedbackState:
     """Drafts for one sequence. Rows from the target's features stay cached; the next round overwrites guessed ones.
 
-    The draft's `from_taps` and `from_hidden` each take a step, tokens [1, width] and the features or states before
-    them, and give a tuple of the new states.
+    The draft has one layer. Its `from_taps` and `from_hidden` each take a step, tokens [1, width] and the features or
+    states before them, and give a tuple of the new states.
     """
 
     def __init__(self, draft: Any, tokens: Sequence[int], features: Tensor) -> None:
         self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
         self.tokens, self.taps = list(tokens[1:]), features  # Rows that the cache does not hold yet.
         if len(self.tokens) > 1:
-            self._read(len(self.tokens) - 1)
+            self._read(len(self.tokens) - 1, only_stores=True)
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
         anchor = self.tokens[-1]
@@ -39,8 +39,9 @@ class FeedbackState:
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])
 
-    def _read(self, count: int) -> Tensor:
+    def _read(self, count: int, only_stores: bool = False) -> Tensor:
         tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
-        (hidden,) = self.cache.run(self.draft.from_taps, tokens, self.taps[None, :count], start=[self.length])
+        inputs = tokens, self.taps[None, :count]
+        (hidden,) = self.cache.run(self.draft.from_taps, *inputs, start=[self.length], only_stores=only_stores)
         self.tokens, self.taps, self.length = self.tokens[count:], self.taps[count:], self.length + count
         return hidden

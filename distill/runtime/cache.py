@@ -1,5 +1,6 @@
 """Provides a static KV cache, the passes that write to it, and a pool of caches to reuse."""
 
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -35,11 +36,13 @@ class KVCache:
         row: int = 0,
         options: tuple[Hashable, ...] = (),
         visible: Tensor | None = None,
+        only_stores: bool = False,
     ) -> tuple[Tensor, ...]:
         """Call `forward(step, *inputs, *options)`, writing the cache from position `start[i]` of row `row + i`.
 
         Inputs and outputs are [rows, width, ...]. A cache serves one model. For a tree, visible [width, n] says
         which of the n slots that end with this pass each token sees. It sees all earlier ones.
+        `only_stores` lets a model of one layer stop once it has stored its keys and values. Its outputs are then void.
         """
         rows, width = inputs[0].shape[:2]
         if len(start) != rows or row + rows > self.rows or min(start) < 0:
@@ -47,8 +50,9 @@ class KVCache:
         span = max(start) + width
         self._reserve(span)
         if width > (most := pass_width(span, self.runtime.device)) and visible is None:
+            run = functools.partial(self.run, forward, row=row, options=options, only_stores=only_stores)
             pieces = [
-                self.run(forward, *piece, start=[s + i * most for s in start], row=row, options=options)
+                run(*piece, start=[s + i * most for s in start])
                 for i, piece in enumerate(zip(*(x.split(most, 1) for x in inputs), strict=True))
             ]
             return tuple(torch.cat(outputs, 1) for outputs in zip(*pieces, strict=True))
@@ -62,6 +66,7 @@ class KVCache:
 
         def call(first: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
             step = CachedStep(self, row, first, width, span, *tensors[len(inputs) :])
+            step.only_stores = only_stores
             return forward(step, *tensors[: len(inputs)], *options)
 
         if self._graphs is None or (width > _GRAPH_WIDTH and not tree) or row > 0:
@@ -105,6 +110,8 @@ def _round_up(length: int) -> int:
 
 class CachedStep:
     """Attends for one pass over some rows of a cache. Its shapes are fixed, and a tensor says where it writes."""
+
+    only_stores = False  # See `KVCache.run`.
 
     def __init__(
         self, cache: KVCache, row: int, start: Tensor, width: int, span: int, visible: Tensor | None = None

@@ -98,8 +98,8 @@ class FusedLayer(nn.Module):
         keys, values = step.storage(
             self.index, self.kv_heads, self.dim, torch.bfloat16 if self.layer.qkv.bf16 else x.dtype
         )
-        y = torch.empty_like(x)
+        y = None if step.only_stores else torch.empty_like(x)
         pointers = map(address, (x, side, y, cos, sin, keys, values, step.start, step.visible))
         sizes = (*x.shape[:2], keys.shape[2], 0 if step.visible is None else step.visible.shape[1])
         native.loaded().decoder_layer(self.layer, *pointers, *sizes, torch.get_num_threads())
-        return y
+        return x if y is None else y

@@ -355,7 +355,7 @@ static inline float exponentiate(float *scores, i64 count) {
 }
 
 // Rotate queries and keys, append keys and values to the cache, and attend causally over each row's own length.
-// qkv [rows, width, heads + 2 kv_heads, dim], changed in place; out [rows, width, heads, dim].
+// qkv [rows, width, heads + 2 kv_heads, dim], changed in place; out [rows, width, heads, dim], or null to only append.
 // visible [width, tree] says which of the last `tree` slots each token sees; with tree 0 it is not read.
 static void attend(const Layer &layer, float *qkv, const float *cos, const float *sin, float *keys, float *values,
                    const i64 *start, const bool *visible, float *out, i64 rows, i64 width, i64 capacity, i64 tree,
@@ -397,7 +397,7 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
     std::vector<float> buffer(together * pitch);
     float *scores = buffer.data(), scales[4];
 #pragma omp for schedule(static)
-    for (i64 job = 0; job < rows * parts * width; job++) {
+    for (i64 job = 0; job < (out ? rows * parts * width : 0); job++) {
       const i64 row = job / (parts * width), h = job / width % parts * together, token = row * width + job % width;
       const i64 end = start[row] + job % width + 1, base = start[row] + width - tree;
       const auto sees = [&](i64 t) { return t < base || visible[job % width * tree + t - base]; };
@@ -422,6 +422,7 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
 // One pre-norm decoder layer. With `side` (EAGLE-3's token embedding), attention reads [norm(side), norm(x)].
 // x, side, y [rows, width, hidden]; cos, sin [rows, width, dim]; keys, values [rows, kv_heads, capacity, dim], in
 // bf16 if the matrices are; start [rows]. hidden is a multiple of LANES, and dim of PANEL.
+// With a null y, it only stores the keys and values.
 extern "C" void decoder_layer(const Layer &layer, const float *x, const float *side, float *y, const float *cos,
                               const float *sin, float *keys, float *values, const i64 *start, const bool *visible,
                               i64 rows, i64 width, i64 capacity, i64 tree, i64 threads) {
@@ -437,7 +438,8 @@ extern "C" void decoder_layer(const Layer &layer, const float *x, const float *s
     normalise(x + t * hidden, layer.attention_norm, a + (t + 1) * inputs - hidden, hidden, layer.eps);
   }
   linear(layer.qkv, a, nullptr, b, tokens, threads);
-  attend(layer, b, cos, sin, keys, values, start, visible, a, rows, width, capacity, tree, threads);
+  attend(layer, b, cos, sin, keys, values, start, visible, y ? a : nullptr, rows, width, capacity, tree, threads);
+  if (!y) return;
   linear(layer.out, a, x, y, tokens, threads);
 #pragma omp parallel for num_threads(threads) if (tokens > 16)
   for (i64 t = 0; t < tokens; t++) normalise(y + t * hidden, layer.mlp_norm, a + t * hidden, hidden, layer.eps);

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from distill.drafters.eagle3 import Eagle3Recipe
 from distill.errors import UserError
 from distill.runtime import cache, device, int16, matmul, native, packed
 from distill.runtime.cache import KVCache
@@ -74,6 +75,16 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
     taps, final = (torch.cat(parts, 1) for parts in zip(first, second, strict=True))
     assert_close(target.logits(final), expected.logits, atol=2e-4, rtol=1e-4)
     assert_close(taps, torch.cat([expected.hidden_states[0], expected.hidden_states[2]], -1), atol=2e-4, rtol=1e-4)
+
+
+def test_a_pass_that_only_stores_fills_the_cache_alike_and_skips_the_rest(target, tmp_path):
+    draft = tiny.reloaded(tiny.trainer(target, Eagle3Recipe()).drafter, tmp_path, target)
+    inputs = torch.arange(20)[None], torch.randn(1, 20, 96)
+    whole, short = KVCache(target.runtime), KVCache(target.runtime)
+    (hidden,) = whole.run(draft.from_taps, *inputs, start=[0])
+    (void,) = short.run(draft.from_taps, *inputs, start=[0], only_stores=True)
+    assert_close(short.layers, whole.layers, rtol=0, atol=0)
+    assert not torch.allclose(void, hidden)
 
 
 def test_a_pass_outside_the_cache_is_refused(target):
