@@ -87,10 +87,12 @@ class Chances:
 
     def of(self, options: Options) -> Array:
         """Return each token's chance of coming next. They sum to less than 1."""
-        return self.shares @ self._by_model(options)[:, :-1]
+        return self.shares @ self._by_model(options)[:, :-1] if options.tokens else np.zeros(0)
 
     def learn(self, options: Options, token: int) -> None:
         """Update the shares by Bayes' rule, and the weights by a gradient step, on the token that really came."""
+        if not options.tokens:
+            return
         chances, came = self._by_model(options), np.equal(options.tokens, token)
         shares = self.shares * chances[:, came.argmax() if came.any() else -1]
         self.shares = _LEAST_SHARE + (1 - 2 * _LEAST_SHARE) * shares / shares.sum()

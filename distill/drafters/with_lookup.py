@@ -148,7 +148,8 @@ class _State:
         """Find lookup's candidates for the chain's next place."""
         self.candidates = self.matches.candidates()
         self.alone = lookup_options(self.candidates)
-        self.lookup_chance = float(self.chances.of(self.alone).max(initial=0))
+        self.lookup_chances = self.chances.of(self.alone)
+        self.lookup_chance = max(self.lookup_chances.tolist(), default=0.0)
         chain.options.append([self.alone])
 
     def _draft_pays(self, chain: _Chain) -> bool:
@@ -171,8 +172,8 @@ class _State:
 
     def _extend(self, chain: _Chain, options: Options, q: Tensor | None = None) -> None:
         """Add a token to the chain or end it. `q` is the draft's distribution, if the draft has run."""
-        chances, is_sampled = self.chances.of(options), not chain.sampler.sampling.greedy
-        chance = float(chances.max(initial=0))
+        chances = self.lookup_chances if q is None else self.chances.of(options)
+        chance, is_sampled = max(chances.tolist(), default=0.0), not chain.sampler.sampling.greedy
         if q is not None:
             chain.confidences.append(chance)
             chance += is_sampled * (1 - chance) * min(1.0, self.luck.value)
