@@ -62,7 +62,9 @@ class Teacher:
         if self.sampling.greedy:
             return (self._head(final) / self.temperature).softmax(-1)
         logits = self.target.logits(final)
-        return torch.cat([*map(self._sampled, logits.split(_WARPED_ROWS))]) if logits.is_cpu else self._sampled(logits)
+        if not logits.is_cpu or torch.compiler.is_compiling():  # Each number of pieces would compile anew.
+            return self._sampled(logits)
+        return torch.cat([*map(self._sampled, logits.split(_WARPED_ROWS))])
 
     def _sampled(self, logits: Tensor) -> Tensor:
         probabilities = self.sampling.probabilities(logits)

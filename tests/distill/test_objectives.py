@@ -67,6 +67,13 @@ def test_the_default_follows_the_sampling(logits, sampling, winner, loser):
     assert Auto()(view) == winner()(view) != loser()(view)
 
 
+@pytest.mark.parametrize("rows", [0, 8, 21])
+def test_the_teacher_gives_every_row_its_sampled_probabilities(rows):
+    sampling, logits = Sampling(0.7, top_p=0.9), torch.randn(rows, V, generator=torch.Generator().manual_seed(0))
+    teacher = Teacher(SimpleNamespace(vocab_size=V, logits=lambda final: final), SOME, sampling)
+    assert_close(teacher.mass(logits), sampling.probabilities(logits)[:, SOME])
+
+
 def test_a_reduced_vocabulary_cannot_win_the_mass_outside_it(logits):
     target = logits[1]
     perfect = chunk(target[:, SOME], target, [0], Sampling(1.0), SOME)

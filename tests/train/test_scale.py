@@ -89,12 +89,17 @@ def test_a_long_prompt_goes_through_in_pieces(model, monkeypatch, general):
     assert widths == [100] * 5
 
 
-def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(target, monkeypatch):
+@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.7)])
+def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(target, monkeypatch, sampling):
+    torch.compiler.reset()
     graphs, real = [], torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: real(f, backend=lambda g, _: graphs.append(g) or g, **options)
     )
-    plain, compiled = (tiny.trainer(target, Eagle3Recipe(deep_share=0), compile=flag) for flag in (False, True))
+    recipe = Eagle3Recipe(deep_share=0)
+    whole = tiny.corpus(target, recipe, count=12, length=40, sampling=sampling)
+    data = Corpus([Document(d.prompt, d.reply[: 4 + 3 * n]) for n, d in enumerate(whole.documents)], whole.features)
+    plain, compiled = (tiny.trainer(target, recipe, data, sampling, compile=flag) for flag in (False, True))
     counts = []
     for step in range(8):
         assert compiled.step(step)["train/loss"] == pytest.approx(plain.step(step)["train/loss"], rel=1e-4)
