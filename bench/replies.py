@@ -69,6 +69,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         paths["ours, fp32"] = lambda group: ours(target, group)
     if rounded:
         paths["static batch, bf16"] = lambda group: static_batch(rounded[0], group, settings, taps)
+    if not options.stock:  # They would take most of the time of a large batch.
+        paths = {name: path for name, path in paths.items() if name.startswith("ours")}
     tokens, seconds = (defaultdict[str, float](float) for _ in range(2))
     rates, prefilled = [], 0
     for first in range(0, options.batches * options.batch, options.batch):
@@ -85,12 +87,11 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     body = sum(m.weight.numel() for m in model.get_decoder().modules() if isinstance(m, torch.nn.Linear))
     flops = 2 * (body * (prefilled + tokens["ours"]) + target.head_weight.numel() * tokens["ours"])
     speeds = {name: tokens[name] / seconds[name] for name in paths} | {"limit": tokens["ours"] * max(rates) / flops}
-    rows = [
-        [name, speed, speed / speeds["static batch"], 100 * speed / speeds["limit"]] for name, speed in speeds.items()
-    ]
+    base = "static batch" if options.stock else list(paths)[-1]
+    rows = [[name, speed, speed / speeds[base], 100 * speed / speeds["limit"]] for name, speed in speeds.items()]
     title = f"{source.name}, {runtime.describe()}: {max(rates) / 1e9:.0f} GFLOP/s; reply tokens {dict(tokens)}"
-    show(title, ["Path", "Reply tokens/s", "Over the static batch", "Of the limit, %"], rows)
+    show(title, ["Path", "Reply tokens/s", f"Over {base}", "Of the limit, %"], rows)
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, batch=64, batches=2)
+    run_benchmark(measure, batch=64, batches=2, stock=1)
