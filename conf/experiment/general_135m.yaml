@@ -1,12 +1,12 @@
 # @package _global_
-# A draft of SmolLM2-135M for any topic, from no data. It is sized for an hour on two CPU cores with bf16.
+# A draft of SmolLM2-135M for any topic, from no data. It takes under an hour on two CPU cores with bf16.
 defaults:
   - override /target: smollm2_135m
   - override /data: self
   - override /drafter: eagle3_general
 
 data:
-  limit: 4096
+  limit: 6144
 replies:
   max_new_tokens: 160
 train:
