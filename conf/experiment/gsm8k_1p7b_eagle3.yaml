@@ -6,7 +6,7 @@ defaults:
   - override /drafter: eagle3_slim
 
 data:
-  limit: 640
+  limit: 1280
 train:
   epochs: 4
   weight_decay: 0.2
