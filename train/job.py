@@ -10,7 +10,7 @@ from conf.runs import as_begun, decoding_of, flatten, public, require_unchanged,
 from conf.schema import Config, SelectConfig, TrainConfig
 from distill import Document, digest, log, printable, read_json, require, write_json
 from distill.data import Conversation, Data
-from distill.data.findings import spread
+from distill.data.survey import spread
 from distill.drafters import Corpus
 from distill.drafters.checkpoint import require_whole
 from distill.job import locked, ranks, read_settings, require_same_weights, write_settings

@@ -57,3 +57,6 @@ class Conversation:
     content: Chat | tuple[Turn, ...] = ()  # Turns, if the row held token ids.
     category: str | None = None
     source: str | None = None
+    # The rest is set for held-out prompts. It is no part of the repr, whose hash names a stored run's test.
+    group: int | None = field(default=None, repr=False, compare=False)  # Rows of one real conversation share it.
+    weight: float = field(default=1.0, repr=False, compare=False)  # The traffic that it stands for; 1 on average.

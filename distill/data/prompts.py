@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from distill import digest, image_key, log, printable, require
 from distill.data.conversation import Chat, Conversation
-from distill.data.findings import Findings, loss_warnings
 from distill.data.pictures import RowImages
 from distill.data.readers import Source, read_rows
 from distill.data.render import NO_REPLY, Renderer
 from distill.data.rows import MAX_CHARACTERS, BadRow, batches, require_shallow, size_of, too_large
 from distill.data.shapes import Row, parse_row
 from distill.data.spool import Spool
+from distill.data.survey import Survey, loss_warnings
 from distill.data.turns import MAX_TEXT
 from distill.progress import progress
 
@@ -43,14 +43,14 @@ class Reading:
     rejected: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)  # The first bad rows, each with its place and reason.
     shortened: int = 0  # Conversations whose last turns were too long.
-    findings: Findings = field(default_factory=Findings)
+    survey: Survey = field(default_factory=Survey)
     with_images: int = 0  # Conversations that have any.
 
     def counts(self, excluded: Counter[str] | None = None) -> dict[str, Any]:
         rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
         counts |= {"with_images": self.with_images} if self.with_images else {}
-        return counts | {"shortened": self.shortened, "skipped": self.skipped} | self.findings.summary()
+        return counts | {"shortened": self.shortened, "skipped": self.skipped} | self.survey.summary()
 
 
 class _Kept(NamedTuple):
@@ -85,7 +85,7 @@ def read_prompts(
                 reading.shortened += conversation.content != result.row.content
                 has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
                 reading.with_images += has_later or image_key(conversation.prompt) is not None
-                _examine(place, result, renderer, reading.findings)
+                _examine(place, result, renderer, reading.survey)
         require(read, f"{source.path} holds no rows.")
         fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
         require(bad < read and bad <= max_bad_share * read, fault)
@@ -95,19 +95,19 @@ def read_prompts(
         log.warning("Skipped %d more rows; data.json lists them.", more)
     if reading.shortened:
         log.warning("%d conversations lose their last turns, which are too long.", reading.shortened)
-    for warning in filter(None, (*loss_warnings(reading.findings.summary()), renderer.stop_warning)):
+    for warning in filter(None, (*loss_warnings(reading.survey.summary()), renderer.stop_warning)):
         log.warning("Warning: %s", printable(warning))
     return reading
 
 
-def _examine(place: str, kept: _Kept, renderer: Renderer, findings: Findings) -> None:
-    lost = findings.add_prompt(kept.conversation, renderer, kept.row.sampling)
+def _examine(place: str, kept: _Kept, renderer: Renderer, survey: Survey) -> None:
+    lost = survey.add_prompt(kept.conversation, renderer, kept.row.sampling)
     if kept.reply:
-        findings.replies.append(len(kept.reply[0]))
-        lost |= {*kept.reply[1], *findings.earlier_losses(kept.conversation, renderer)}
+        survey.replies.append(len(kept.reply[0]))
+        lost |= {*kept.reply[1], *survey.earlier_losses(kept.conversation, renderer)}
     else:
-        findings.add_unused_reply(kept.conversation, renderer)
-    findings.add_losses(place, lost)
+        survey.add_unused_reply(kept.conversation, renderer)
+    survey.add_losses(place, lost)
 
 
 def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, _Kept | BadRow]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from distill import Prompt, Sampling
 from distill.data import Renderer
-from distill.data.findings import loss_warnings
+from distill.data.survey import loss_warnings
 from distill.sampling import NO_PENALTIES
 from distill.targets import Pretrained
 from eval.report.leaks import count_leaks

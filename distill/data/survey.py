@@ -19,7 +19,7 @@ _COMMON_VALUES = 8
 
 
 @dataclass
-class Findings:
+class Survey:
     lost: dict[str, dict[str, Any]] = field(default_factory=dict)  # By kind: a count of rows, and the first's place.
     prompts: "array[int]" = field(default_factory=lambda: array("i"))
     replies: "array[int]" = field(default_factory=lambda: array("i"))
