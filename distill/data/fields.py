@@ -23,6 +23,7 @@ FIELDS = {
     "tools": ("tools", "functions"),
     "category": ("category",),
     "images": ("images", "image", "image_path", "image_paths", "image_url", "image_urls"),
+    "conversation_id": (),  # Its many names and places are known to threads.py.
 }
 PROMPTS = ("prompt_ids", "messages", "turns", "prompt")
 ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)

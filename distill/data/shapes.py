@@ -13,6 +13,7 @@ from distill.data.fields import Found, find_fields, holds_messages
 from distill.data.messages import messages_of, text_of, tools_of
 from distill.data.responses import completed, is_completion, is_response, logged_reply, read_reply
 from distill.data.rows import BadRow, as_json, field_name, listed, pick, require_shallow, unpacked
+from distill.data.threads import as_id, thread_of
 from distill.data.vendors.base import MEDIA, SAMPLING
 
 _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt"}
@@ -26,6 +27,8 @@ class Row(NamedTuple):
     category: str | None
     sampling: dict[str, float]  # The settings that it was logged with.
     reply_fault: BadRow | None = None  # Why its logged response gives no reply.
+    conversation: str | None = None  # The id of the conversation, session or thread that the row names.
+    lost: frozenset[str] = frozenset()  # Phrases for what shaped the request, and does not reach the model.
 
 
 def parse(row: Any, field_map: Mapping[str, str]) -> tuple[Content, str | None]:
@@ -40,7 +43,8 @@ def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
     require_shallow(row)
     if not isinstance(row, dict | list | str):
         raise BadRow("not an object, a list of messages or a string")
-    found = find_fields(row if isinstance(row, dict) else {"prompt": row}, field_map)
+    fields = row if isinstance(row, dict) else {"prompt": row}
+    found = find_fields(fields, field_map)
     category, content, fault = text_of(found.ours.get("category")).strip() or None, _request(found), None
     if isinstance(content, Chat):
         try:
@@ -49,7 +53,8 @@ def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
             fault = reason
         if not content.openings or not any(m["role"] == "user" and m["content"].strip() for m in content.messages):
             raise BadRow("empty prompt")
-    return Row(content, category, _sampling(found.all), fault)
+    thread = as_id(found.ours.get("conversation_id")) if "conversation_id" in field_map else thread_of(fields)
+    return Row(content, category, _sampling(found.all), reply_fault=fault, conversation=thread)
 
 
 def _request(found: Found) -> Content:

@@ -38,7 +38,9 @@ class OpenAiResponses(Vendor):
     def request(self, fields: Fields) -> Fields:
         if "input" not in fields:
             return {}
-        has_history = "previous_response_id" in fields or pick(fields, "conversation.id")
+        stored = fields.get("conversation")
+        is_stored = pick(stored, "id") or (isinstance(stored, str) and stored.startswith("conv_"))
+        has_history = "previous_response_id" in fields or is_stored
         found = fields_of(fields.get("reasoning"), reasoning_effort="effort")
         found |= {"finish_reason": "incomplete"} if fields.get("status") == "incomplete" else {}
         return found | ({MISSING: EARLIER_TURNS, "conversation": None} if has_history else {})
