@@ -1,15 +1,17 @@
 """Opens a transformers checkpoint, or a peft adapter on one, from a folder or the hub."""
 
+import copy
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import list_repo_files
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 from transformers import (
@@ -22,9 +24,11 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from distill import UserError, digest, file_digest, first_line, read_json, require
+from distill import UserError, digest, file_digest, first_line, log, read_json, require
 from distill.sampling import NO_PENALTIES
+from distill.targets.adapter import ADAPTER_WEIGHTS, adapted_vocab_size, merge_adapter
 from distill.targets.quantised import for_loading, is_unpacked_here, quantisation, require_scales_used, unpacked_awq
+from distill.targets.tables import resize_tables
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
@@ -70,10 +74,13 @@ class Pretrained:
     @cached_property
     def whole_config(self) -> Any:
         """Return the checkpoint's config, which in a vision-language model wraps the text model's."""
-        if self.base:
-            return self.base.whole_config
         with self.reading():
-            return AutoConfig.from_pretrained(self._location, **self._options)
+            if not self.base:
+                return AutoConfig.from_pretrained(self._location, **self._options)
+            config = copy.deepcopy(self.base.whole_config)
+            if (weights := self.file(ADAPTER_WEIGHTS)) and (size := adapted_vocab_size(weights)):
+                config.get_text_config().vocab_size = size
+            return config
 
     @cached_property
     def config(self) -> Any:
@@ -165,13 +172,12 @@ class Pretrained:
         """
         with self.reading():
             if self.base:
-                from distill.targets.adapter import merge_adapter  # Slow to import.
-
-                path = self.file("adapter_model.safetensors")
-                require(path, f"{self.name} holds no adapter_model.safetensors.")
+                path = self.file(ADAPTER_WEIGHTS)
+                require(path, f"{self.name} holds no {ADAPTER_WEIGHTS}.")
                 with safe_open(str(path), "pt") as file:
                     is_for_whole = ".language_model." in " ".join(file.keys())
                 model = self.base.load(dtype, device, attention, whole or is_for_whole)
+                resize_tables(model, self.config.vocab_size)
                 is_for_text = not is_for_whole and any(n.endswith("language_model") for n, _ in model.named_modules())
                 merge_adapter(model, self.folder, decoder_of(model) if is_for_text else None)
                 return model.eval()
@@ -195,7 +201,7 @@ class Pretrained:
     @cached_property
     def fingerprint(self) -> str:
         """Return a hash of the weights and configs, which does not depend on where they are stored."""
-        names = ("adapter_config.json", "adapter_model.safetensors") if self.base else ("config.json",)
+        names = ("adapter_config.json", ADAPTER_WEIGHTS) if self.base else ("config.json",)
         files = [*filter(None, map(self.file, names)), *([] if self.base else self.weight_files())]
         return digest([sorted(map(file_digest, files)), self.base and self.base.fingerprint])
 
@@ -208,6 +214,27 @@ class Pretrained:
             return {}
         with self.reading(), safe_open(path, "pt") as file:
             return dict.fromkeys(file.keys(), path.name)
+
+    @cached_property
+    def side_shards(self) -> dict[str, str]:
+        """Map the tensors of any further safetensors files beside the model's, which transformers ignores, to those."""
+        found: dict[str, str] = {}
+        for name in sorted(self._file_names() - set(self.shards.values())):
+            if name.endswith(".safetensors") and Path(name).name == name and (path := self.file(name)):
+                try:
+                    with safe_open(path, "pt") as file:
+                        found |= dict.fromkeys(file.keys(), name)
+                except SafetensorError as error:  # The model itself is whole without it.
+                    log.warning("Warning: %s is damaged (%s), and is left out.", path, first_line(error))
+        return found
+
+    def _file_names(self) -> set[str]:
+        """List the checkpoint's files. For a hub id, that is those downloaded and those that the hub names."""
+        names = {path.name for path in self.folder.iterdir()}
+        if not Path(self._location).is_dir():
+            with suppress(Exception):  # Offline. The client's errors share no base with those of its transport.
+                names.update(list_repo_files(self.name, revision=self.revision))
+        return names
 
     def weight_files(self) -> list[Path]:
         """Return the files of the weights, or none. A pytorch_model.bin counts only if there are no safetensors."""
