@@ -4,7 +4,7 @@ Engines build the head from the target's config, so its names, its experts and i
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -44,13 +44,22 @@ class HeadFiles:
     @cached_property
     def root(self) -> str | None:
         """Return what the names of the head's tensors begin with, or None if there is no head that we can read."""
-        if self.source.config.model_type not in LAYOUTS:
-            return None
+        return self._root_in(self.shards) if self.source.config.model_type in LAYOUTS else None
+
+    @cached_property
+    def shards(self) -> dict[str, str]:
+        """Map the model's tensors to their files. If the head is not among them, add one from the files beside."""
+        shards = self.source.shards
+        if self.source.config.model_type not in LAYOUTS or self._root_in(shards):
+            return shards
+        beside = self.source.side_shards
+        root = self._root_in(beside)
+        return shards | {name: file for name, file in beside.items() if root and name.startswith(root)}
+
+    def _root_in(self, names: Iterable[str]) -> str | None:
         projection = self.layout.names["fc."] + "weight"
         ending = self.layout.root.format(self.source.config.num_hidden_layers) + projection
-        return next(
-            (name.removesuffix(projection) for name in self.source.shards if f".{name}".endswith(f".{ending}")), None
-        )
+        return next((name.removesuffix(projection) for name in names if f".{name}".endswith(f".{ending}")), None)
 
     @property
     def seem_to_hold_one(self) -> bool:
@@ -58,7 +67,9 @@ class HeadFiles:
         config = self.source.config
         if config.model_type in LAYOUTS:
             return self.root is not None
-        return any(getattr(config, key, None) for key in _COUNTS) and any(map(_ANY_HEAD.search, self.source.shards))
+        if not any(getattr(config, key, None) for key in _COUNTS):
+            return False
+        return any(map(_ANY_HEAD.search, self.shards)) or any(map(_ANY_HEAD.search, self.source.side_shards))
 
     def require_head(self) -> None:
         name, kind = self.source.name, self.source.config.model_type
@@ -67,16 +78,14 @@ class HeadFiles:
         lost = "Saving a model with transformers drops it, so a fine-tune can start from its base's, as drafter.init."
         require(self.root, f"The files of {name} hold no native MTP head. {lost}")
         second = self.layout.second.format(self.source.config.num_hidden_layers + 1)
-        require(
-            not any(second in each for each in self.source.shards), f"{name} has several MTP layers; only one is read."
-        )
+        require(not any(second in each for each in self.shards), f"{name} has several MTP layers; only one is read.")
         packed = [each for each in self._own if re.search(r"\.(qweight|weight_packed|weight_scale)$|_blocks$", each)]
         require(not packed, f"The MTP head of {name} is quantised otherwise than as FP8 blocks, as in {packed[:1]}.")
 
     @property
     def key(self) -> str:
         """Hash the config and those files that the head is taken from."""
-        files = sorted({"config.json", *(self.source.shards[name] for name in self._kept)})
+        files = sorted({"config.json", *(self.shards[name] for name in self._kept)})
         return digest([file_digest(self._path(name)) for name in files])
 
     def read(self, name: str) -> Tensor:
@@ -85,9 +94,7 @@ class HeadFiles:
         return parts[0] if self._is_whole(name) else torch.stack(parts)
 
     def shared(self, ending: str) -> Tensor | None:
-        names = (
-            name for name in self.source.shards if _SHARED.fullmatch(name) and f".{name}".endswith(f".{ending}.weight")
-        )
+        names = (name for name in self.shards if _SHARED.fullmatch(name) and f".{name}".endswith(f".{ending}.weight"))
         return next(map(self._weight, names), None)
 
     def unread(self, names: list[str]) -> list[str]:
@@ -114,11 +121,11 @@ class HeadFiles:
 
     @cached_property
     def _own(self) -> list[str]:
-        return [name for name in self.source.shards if name.startswith(str(self.root))]
+        return [name for name in self.shards if name.startswith(str(self.root))]
 
     @property
     def _kept(self) -> list[str]:
-        return [*self._own, *(name for name in self.source.shards if _SHARED.fullmatch(name.removesuffix(_SCALES)))]
+        return [*self._own, *(name for name in self.shards if _SHARED.fullmatch(name.removesuffix(_SCALES)))]
 
     def _path(self, name: str) -> Path:
         path = self.source.file(name) if Path(name).name == name else None
@@ -126,8 +133,8 @@ class HeadFiles:
         return Path(str(path))
 
     def _raw(self, name: str) -> Tensor:
-        require(name in self.source.shards, f"The MTP head of {self.source.name} lacks {name}.")
-        with self.source.reading(), safe_open(self._path(self.source.shards[name]), "pt") as file:
+        require(name in self.shards, f"The MTP head of {self.source.name} lacks {name}.")
+        with self.source.reading(), safe_open(self._path(self.shards[name]), "pt") as file:
             return file.get_tensor(name)
 
     def _renamed(self, name: str) -> str:
@@ -135,7 +142,7 @@ class HeadFiles:
         return f"{self.root}{self.layout.names[ours]}{name.removeprefix(ours)}"
 
     def _is_whole(self, name: str) -> bool:
-        return ".experts." not in name or self._renamed(name) in self.source.shards
+        return ".experts." not in name or self._renamed(name) in self.shards
 
     def _stored_as(self, name: str) -> Iterator[list[str]]:
         """Yield the stored names of a tensor: just one, or for each expert those of its one or two matrices."""
@@ -149,13 +156,13 @@ class HeadFiles:
 
     def _weight(self, name: str) -> Tensor:
         weight = self._raw(name)
-        if name + _SCALES not in self.source.shards:
+        if name + _SCALES not in self.shards:
             return weight
         return weight.float() * self._spread(self._raw(name + _SCALES).float(), weight)
 
     def _stored_form(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         """Return a weight as the checkpoint would hold it: where that is FP8, with a new scale for each block."""
-        if name + _SCALES not in self.source.shards:
+        if name + _SCALES not in self.shards:
             return {name: weight}
         kind, old = self._raw(name).dtype, self._raw(name + _SCALES)
         largest = F.max_pool2d(weight.float().abs()[None], self._block(weight), ceil_mode=True)[0]
