@@ -108,6 +108,10 @@ class Drafter(nn.Module, ABC):
         """Return what the head reads, if `train.state_weight` should pull that towards the target's final state."""
         return None
 
+    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+        """Score other tokens from now on, and keep what was learnt about those that stay. A family may lack this."""
+        raise NotImplementedError
+
     def prepare_for_inference(self) -> Self:
         """Put this module on the target's precision and kernels. After that it can only decode."""
         merge_lora(self)

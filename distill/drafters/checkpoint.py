@@ -1,6 +1,6 @@
 """Reads and writes a draft's files: config.json beside safetensors. An option that is not implemented is refused."""
 
-import pickle
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,13 @@ from transformers import LlamaConfig, Qwen3Config
 
 from distill import UserError, read_json, require, write_json
 from distill.checksums import FORMAT_VERSION, find_damage, has_checksum, save_weights
+from distill.drafters.pickles import unpickled
+from distill.drafters.tables import MASK, MASK_FILE, OWN_TABLES, mark_own_tables
 from distill.targets import Pretrained
 
 DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
 NESTED = "transformer_layer_config"
+OWN_HEAD = "has_own_lm_head"  # Without it, SGLang gives a block drafter the target's head.
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 # Other spellings of the decoder's settings, and notes on how a draft was trained or packed.
@@ -36,7 +39,15 @@ _NEUTRAL = {
     "parallel_draft_step": 1,
     "attention_mode": "gqa",
     "logit_scale": 1,
+    "is_neox_style": True,
+    "rope_is_neox_style": True,
 }
+# The words of which the engines' keys for a draft are made. An unknown key with none of them is some tool's note.
+_OPTION_WORDS = re.compile(
+    r"norm|att(n|ention)|rope|rotary|layer|head|hidden|emb|logit|mlp|expert|quant|window|mask|residual|markov|selector"
+    r"|causal|parallel|project|vocab|shift|correct|draft|dspark|dflash|eagle|scal(e|ing)|multiplier|centered|bias"
+    r"|(\b|_)(use|enable|option|mode|aux|conv|gate|gating|clip|block|dim|rank|kv|moe|mtp|hc)s?(\b|_)"
+)
 
 
 def save_flat(
@@ -100,11 +111,7 @@ def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:
-    """Read a file of torch.save with `weights_only`, which runs none of the code that such a file can hold."""
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
-        tensors = None
+    tensors = unpickled(path)
     is_plain = isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())
     require(is_plain, f"{path} is damaged, or holds more than tensors. Copy or download it again.")
     return {name: tensor.clone() for name, tensor in tensors.items()}  # Safetensors cannot save shared memory.
@@ -146,14 +153,14 @@ def is_reduced(source: Pretrained, target: Pretrained) -> bool:
 
 
 def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
-    """Build the decoder's config. `own` lists the keys that the family reads; unknown ones that are on are refused."""
-    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL}
+    """Build the decoder's config. `own` lists the keys that the family reads; other options that are on are refused."""
+    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL, OWN_HEAD}
     rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
     window = fields.get("sliding_window")
     usual_kind = SLIDING if window and fields.get("use_sliding_window", True) else FULL
     kinds = fields.get("layer_types") or [usual_kind] * fields.get("num_hidden_layers", 1)
     options = {
-        **{key: value for key, value in fields.items() if key not in known and not key.startswith("_")},
+        **{key: value for key, value in fields.items() if key not in known and _is_option(key)},
         **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
         "sliding layers with no sliding_window": SLIDING in kinds and not window,
         **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
@@ -164,16 +171,28 @@ def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: C
         "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
     }
     refuse_options(source, options)
-    usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling"}
+    usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling", OWN_HEAD}
     usual -= {"model_type", "sliding_window", "use_sliding_window"}
     settings = {key: value for key, value in fields.items() if key in usual and value is not None}
     settings.setdefault("num_key_value_heads", fields.get("num_attention_heads"))
     if SLIDING in kinds:
         settings |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds}
     try:
-        return DECODERS[kind].from_dict(settings)
+        config = DECODERS[kind].from_dict(settings)
     except (StrictDataclassError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"The config.json of {source.name} is invalid: {' '.join(str(error).split())}") from error
+    tables = set(fields.get(OWN_TABLES) or ())
+    if "mask_token_id" in own and source.file(MASK_FILE):
+        tables.add(MASK)
+    else:
+        require(MASK not in tables, f"{source.name} lacks its {MASK_FILE}. Copy or download it again.")
+    mark_own_tables(config, tables)
+    return config
+
+
+def _is_option(key: str) -> bool:
+    """Return whether a config key's name says that it changes what a draft computes."""
+    return key.isidentifier() and not key.startswith("_") and bool(_OPTION_WORDS.search(key))
 
 
 def refuse_options(source: Pretrained, options: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,10 @@ def saved_traits(name: str, target: Pretrained) -> Traits:
 
 def planned_traits(recipe: Recipe, target: Pretrained) -> Traits:
     """Describe the draft that a recipe starts from."""
-    return recipe.warm_traits(saved_traits(recipe.init, target)) if recipe.init else recipe.traits(target)
+    if not recipe.init:
+        return recipe.traits(target)
+    traits = recipe.warm_traits(saved_traits(recipe.init, target))
+    return replace(traits, reduced=recipe.reduces(target)) if recipe.new_vocabulary else traits
 
 
 def require_fitting(name: str, target: Pretrained) -> None:

@@ -4,14 +4,22 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
+
+import torch
 
 from distill import require
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.checkpoint import open_draft, weight_files
 from distill.drafters.layers import add_lora
 from distill.drafters.traits import Traits
+from distill.drafters.vocab import choose_vocabulary, refreshed_vocabulary
 from distill.targets import Pretrained, Target
+
+
+def _kept_vocabulary(stored: dict[str, Any]) -> bool | None:
+    """Return the value under which a run from before `drafter.new_vocabulary` has the vocabulary that it began with."""
+    return False if stored.get("drafter.init") else None
 
 
 @dataclass
@@ -25,6 +33,8 @@ class Recipe(ABC):
     vocab_size: int | None = None
     init: str | None = None
     lora_rank: int = 0
+    # With `init`: true chooses `vocab_size` tokens anew, false keeps the saved ones, and None goes by their coverage.
+    new_vocabulary: bool | None = field(default=None, kw_only=True, metadata={"absent": _kept_vocabulary})
 
     def __post_init__(self) -> None:
         require(self.depth >= 1, f"drafter.depth is {self.depth}; use 1 or more.")
@@ -50,8 +60,11 @@ class Recipe(ABC):
 
     def traits(self, target: Pretrained) -> Traits:
         """Describe the new draft that these settings would give."""
-        reduced = (self.vocab_size or math.inf) < target.config.vocab_size
-        return replace(self.family_traits or Traits(self.family.__name__), reduced=reduced)
+        return replace(self.family_traits or Traits(self.family.__name__), reduced=self.reduces(target))
+
+    def reduces(self, target: Pretrained) -> bool:
+        """Return whether `vocab_size` leaves out some of the target's tokens."""
+        return (self.vocab_size or math.inf) < target.config.vocab_size
 
     def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
         """Return these settings with the defaults that depend on the serving engine filled in."""
@@ -79,10 +92,29 @@ class Recipe(ABC):
     def build(self, target: Target, corpus: Corpus) -> Drafter:
         source = self.saved()
         draft = self.warm(source, target, corpus) if source else self.new(target, corpus)
+        if source:
+            self._fit_vocabulary(draft, target, corpus)
         if self.lora_rank:
             add_lora(draft, self.lora_rank, list(draft.hidden_linears()))
         self.freeze(draft)
         return draft
+
+    def _fit_vocabulary(self, draft: Drafter, target: Target, corpus: Corpus) -> None:
+        """Give a saved draft the vocabulary that `new_vocabulary` asks for."""
+        learnt = draft.vocabulary.cpu()
+        if self.new_vocabulary:
+            vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size, learnt=learnt)
+        elif self.new_vocabulary is None and len(learnt) < target.vocab_size:
+            vocabulary = refreshed_vocabulary(corpus.documents, learnt, target.vocab_size)
+        else:
+            return
+        if torch.equal(vocabulary, learnt):
+            return
+        try:
+            draft.change_vocabulary(vocabulary.to(draft.vocabulary.device), target)
+        except NotImplementedError:
+            fault = f"A saved {type(draft).__name__} cannot take another vocabulary."
+            require(not self.new_vocabulary, f"{fault} Unset drafter.vocab_size, or train a new draft.")
 
     def origin(self, target: Pretrained) -> Pretrained | None:
         """Return the checkpoint whose weights the draft starts from, if any."""

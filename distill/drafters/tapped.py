@@ -1,7 +1,7 @@
 """Holds what all drafts that read the target's features have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -13,8 +13,11 @@ from distill.drafters.base import Corpus, Drafter
 from distill.drafters.checkpoint import FULL, SLIDING
 from distill.drafters.layers import checked_taps, context_of
 from distill.drafters.recipe import Recipe
+from distill.drafters.tables import EMBEDDING, TABLES, is_copy, mark_own_tables, own_tables, trained_for_other_weights
 from distill.drafters.traits import Traits
+from distill.drafters.vocab import carry_head
 from distill.targets import Pretrained, Target
+from distill.targets.head import linear_of
 
 _CALIBRATION_DOCUMENTS, _CALIBRATION_ROWS = 16, 1024
 # Relative to the target's final state. At full size, random states give confident errors that take long to unlearn.
@@ -40,14 +43,15 @@ class TapProjection(nn.Module):
 
 
 class TappedDrafter(Drafter):
-    """A draft that reads the target's taps through the projection `fc`, and shares the target's embedding."""
+    """A draft that reads the target's taps through the projection `fc`. A new one shares the target's embedding."""
 
     config: Any
     norm: Any  # The last one, before the head.
+    lm_head: Any  # A family that has none overrides `change_vocabulary`.
 
     def __init__(self, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__(target, taps, vocabulary)
-        self.embedding = target.embedding.weight.detach()  # Shared and frozen: engines swap in the target's anyway.
+        self.embedding = target.embedding.weight.detach()  # Frozen, since SGLang swaps in the target's.
         self.fc = TapProjection(len(taps) * target.config.hidden_size, target.config.hidden_size)
 
     @classmethod
@@ -74,6 +78,21 @@ class TappedDrafter(Drafter):
         else:
             self.fc.linear.weight.div_(self.fc.scale)
 
+    def differing_tables(self, target: Target) -> set[str]:
+        """Name the frozen tables in which this draft differs from the target."""
+        return set() if is_copy(self.embedding, target.embedding.weight) else {EMBEDDING}
+
+    def keep_tables(self, kept: Collection[str], target: Target) -> None:
+        """Keep these frozen tables as the draft's own, and take the target's for the others."""
+        mark_own_tables(self.config, kept)
+        if EMBEDDING not in kept:
+            self.embedding = target.embedding.weight.detach()
+
+    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+        rows = carry_head(self.lm_head.weight, self.vocabulary, vocabulary, target_head=target.head_weight)
+        self.lm_head = linear_of(rows).requires_grad_()
+        self.vocabulary = vocabulary
+
     def saved_tensors(self) -> dict[str, Tensor]:
         """Return the weights under the engines' names, with LoRA and the taps' scales folded in."""
         tensors = self.merged().state_dict()
@@ -85,6 +104,7 @@ class TappedDrafter(Drafter):
         tensors = {name.replace("fc.", "fc.linear."): tensor for name, tensor in tensors.items()}
         tensors["fc.scale"] = self.fc.scale
         embedding = tensors.pop("embed_tokens.weight", self.embedding).to(self.embedding)
+        require(embedding.shape == self.embedding.shape, f"In {source.name}, embed_tokens.weight is misshapen.")
         if not torch.equal(embedding, self.embedding):
             self.embedding = embedding
         shapes = [{(name, tensor.shape) for name, tensor in side.items()} for side in (self.state_dict(), tensors)]
@@ -99,6 +119,11 @@ def _unchanged_window(stored: dict[str, Any]) -> int | None:
     return None if stored.get("drafter.init") else 0
 
 
+def _all_shared(stored: dict[str, Any]) -> list[str] | None:
+    """Return the value under which a run from before `drafter.shared_tables` has the tables that it began with."""
+    return list(TABLES) if stored.get("drafter.init") else None
+
+
 @dataclass
 class TappedRecipe(Recipe):
     """Holds the settings that all families with taps share, and chooses the taps."""
@@ -106,6 +131,8 @@ class TappedRecipe(Recipe):
     taps: list[int] | None = None
     init_layer: int | None = None
     window: int | None = field(default=None, kw_only=True, metadata={"absent": _unchanged_window})
+    # With `init`: the tables that are taken from the target, even where the saved draft has its own.
+    shared_tables: list[str] | None = field(default=None, kw_only=True, metadata={"absent": _all_shared})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,6 +141,8 @@ class TappedRecipe(Recipe):
         require(self.init or not self.lora_rank, "LoRA adapts a trained draft. Set drafter.init, or lora_rank=0.")
         require(not (self.init and self.taps), "drafter.init brings its own taps. Leave drafter.taps at null.")
         require(not self.init or self.init_layer is None, "Set only one of drafter.init and drafter.init_layer.")
+        are_known = set(self.shared_tables or ()) <= set(TABLES)
+        require(are_known, f"drafter.shared_tables is {self.shared_tables}; choose from {', '.join(TABLES)}.")
 
     @property
     @abstractmethod
@@ -133,12 +162,21 @@ class TappedRecipe(Recipe):
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
 
     def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
-        """Give a new draft a window that holds the longest document and a proposal, so training is unchanged."""
-        if self.window is not None or self.init:
+        """Train a saved draft with the tables that the engine will give it.
+
+        Give a new draft a window that holds the longest document and a proposal, so that training is unchanged.
+        """
+        if self.init:
+            return replace(self, shared_tables=sorted({*(self.shared_tables or ()), *self.ignored_tables(engine)}))
+        if self.window is not None:
             return self
         windowed = replace(self, window=tally(corpus.documents).longest + self.depth + 1)
         lost, usual = (each.traits(target).ignored(engine, target, self.depth) for each in (windowed, self))
         return self if any(lost[rule] and not usual[rule] for rule in lost) else windowed
+
+    def ignored_tables(self, engine: str) -> tuple[str, ...]:
+        """Name the tables that an engine takes from the target, whatever the draft holds."""
+        return (EMBEDDING,) if engine == "sglang" else ()
 
     def windowed(self, config: Any) -> Any:
         """Give all layers in a draft's config the sliding window of `window`, or with 0, take a saved draft's away."""
@@ -155,7 +193,10 @@ class TappedRecipe(Recipe):
 
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft = self.family.load(source, target)
-        draft.embedding = target.embedding.weight.detach()  # A fine-tuned target may have changed it.
+        own = draft.differing_tables(target)
+        if own and trained_for_other_weights(source, target.source):  # What it does not list is that target's.
+            own &= set(own_tables(draft.config))
+        draft.keep_tables(own - set(self.shared_tables or ()), target)
         draft.config.max_position_embeddings = context_of(target.config)  # Or engines stop at its own.
         self.windowed(draft.config)
         draft.calibrate(corpus, new=False)

@@ -6,17 +6,56 @@ import torch
 from torch import Tensor
 
 from distill import Document, UserError, tally
+from distill.drafters.tables import is_copy
 from distill.targets import Pretrained
 
+_WORTH_CHANGING = 0.1  # The share of the reply tokens that a new vocabulary must add to replace a learnt one.
+_RIDGE = 1e-3  # A head may have fewer rows than channels.
 
-def choose_vocabulary(documents: Sequence[Document], size: int | None, target_size: int) -> Tensor:
-    """Return the ids of the `size` tokens that are most frequent in the replies, in ascending order."""
+
+def choose_vocabulary(
+    documents: Sequence[Document], size: int | None, target_size: int, *, learnt: Tensor | None = None
+) -> Tensor:
+    """Return the ids of the `size` tokens that are most frequent in the replies, in ascending order.
+
+    Of tokens that are equally frequent, those that a draft has already `learnt` go first.
+    """
     if size is None or size >= target_size:
         return torch.arange(target_size)
     prompts, replies, *_ = tally(documents)
-    # Ties go by counts in prompts, which replies quote, then to the lower id: BPE numbers its merges by frequency.
-    ranked = sorted(range(target_size), key=lambda token: (-replies[token], -prompts[token], token))
+    known = set() if learnt is None else set(learnt.tolist())
+    # Other ties go by counts in prompts, which replies quote, then to the lower id: BPE numbers merges by frequency.
+    ranked = sorted(range(target_size), key=lambda token: (-replies[token], token not in known, -prompts[token], token))
     return torch.tensor(sorted(ranked[:size]))
+
+
+def refreshed_vocabulary(documents: Sequence[Document], learnt: Tensor, target_size: int) -> Tensor:
+    """Return the `learnt` vocabulary, or a new one of its size if that covers the replies far better."""
+    fresh = choose_vocabulary(documents, len(learnt), target_size, learnt=learnt)
+    gain = coverage(documents, fresh) - coverage(documents, learnt)
+    return fresh if gain > _WORTH_CHANGING else learnt
+
+
+def carry_rows(rows: Tensor, old: Tensor, new: Tensor, start: Tensor) -> Tensor:
+    """Move `rows` from the `old` vocabulary to the `new` one. A token that is added gets its row of `start`."""
+    carried = start.detach().to(rows, copy=True)
+    carried[torch.isin(new, old)] = rows.detach()[torch.isin(old, new)]  # Both vocabularies ascend.
+    return carried
+
+
+def carry_head(head: Tensor, old: Tensor, new: Tensor, target_head: Tensor) -> Tensor:
+    """Move a draft's head from the `old` vocabulary to the `new` one.
+
+    A head that was trained reads states of its own kind. So an added token gets the target's row through the linear
+    map that best leads from the target's rows to the learnt ones, which for an untrained head is the identity.
+    """
+    start = target_head[new].float()
+    theirs = target_head[old].float()
+    if not is_copy(head, theirs):
+        gram = theirs.T @ theirs
+        gram.diagonal().add_(_RIDGE * gram.diagonal().mean())
+        start = start + start @ torch.linalg.solve(gram, theirs.T @ (head.detach().float() - theirs))
+    return carry_rows(head, old, new, start=start)
 
 
 def coverage(documents: Sequence[Document], vocabulary: Tensor) -> float:

@@ -5,8 +5,10 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+from distill import write_json
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
+from distill.drafters.tables import ORIGIN_FILE
 from distill.errors import UserError
 from tests import tiny
 
@@ -21,7 +23,8 @@ def saved(drafter, folder):
 def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, recipe, tmp_path, lora_rank):
     first = tiny.trained(target, replace(recipe, taps=[1, 2, 3]) if hasattr(recipe, "taps") else recipe).drafter
     before = saved(first, tmp_path / "first")
-    again = replace(recipe, init=str(tmp_path / "first"), vocab_size=10, lora_rank=lora_rank)
+    write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.source.fingerprint})
+    again = replace(recipe, init=str(tmp_path / "first"), vocab_size=10, new_vocabulary=False, lora_rank=lora_rank)
 
     drafter = tiny.trainer(target, again).drafter
     assert_close(saved(drafter, tmp_path / "same"), before)

@@ -8,7 +8,7 @@ A layer may see only a window of the context and, in drafts from elsewhere, only
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -19,14 +19,15 @@ from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding
 
-from distill import Batch, Sampler
+from distill import Batch, Sampler, require
 from distill.drafters import Proposal, Shape, Unroll
 from distill.drafters.block.config import BlockLayout, BlockTraits, read_layout
-from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
+from distill.drafters.checkpoint import OWN_HEAD, is_reduced, read_tensors, save_flat
 from distill.drafters.layers import heads
 from distill.drafters.proposal import Level, Reader
+from distill.drafters.tables import EMBEDDING, HEAD, MASK, is_copy, own_tables, read_mask, write_mask
 from distill.drafters.tapped import TappedDrafter
-from distill.drafters.vocab import vocabulary_maps
+from distill.drafters.vocab import carry_head, carry_rows, vocabulary_maps
 from distill.runtime import (
     IMPLEMENTATION,
     CachedStep,
@@ -38,6 +39,7 @@ from distill.runtime import (
     window_of,
 )
 from distill.targets import Pretrained, Target
+from distill.targets.head import linear_of
 
 
 class BlockLayer(Qwen3DecoderLayer):
@@ -56,6 +58,7 @@ class Block(TappedDrafter):
         self.config, self.layout, self.target_layers = config, layout, target.config.num_hidden_layers
         size, rank = config.hidden_size, layout.markov_rank
         self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
+        self.mask_vector: Tensor | None = None  # In a draft from elsewhere, it may replace the mask token's embedding.
         self.hidden_norm, self.norm = (Qwen3RMSNorm(size, config.rms_norm_eps) for _ in range(2))
         self.layers = nn.ModuleList(self.new_layer(index) for index in range(config.num_hidden_layers))
         self.causal = layout.causal_layers(config)
@@ -130,20 +133,59 @@ class Block(TappedDrafter):
     def _states(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
         """Run blocks of tokens [blocks, slots] end to end in one row, and return its states [1, length, hidden]."""
         hidden = F.embedding(tokens.view(1, -1), self.embedding).to(self.norm.weight.dtype)
+        if self.mask_vector is not None:
+            hidden = torch.where(tokens.view(1, -1, 1) == self.layout.mask_token, self.mask_vector.to(hidden), hidden)
         rope = self.rope(hidden, positions)
         for layer in self.layers:
             hidden = layer(hidden, position_embeddings=rope, step=step, slots=tokens.shape[1])
         return self.norm(hidden)
+
+    def differing_tables(self, target: Target) -> set[str]:
+        tables = super().differing_tables(target)
+        if not is_copy(self.head.weight, target.frozen_head(self.vocabulary).weight):
+            tables.add(HEAD)
+        if self.mask_vector is not None:
+            tables.add(MASK)
+        return tables
+
+    def keep_tables(self, kept: Collection[str], target: Target) -> None:
+        super().keep_tables(kept, target)
+        if HEAD not in kept:
+            self.head = target.frozen_head(self.vocabulary)
+        if MASK not in kept:
+            self.mask_vector = None
+
+    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+        head = target.frozen_head(vocabulary)
+        if HEAD in own_tables(self.config):
+            rows = carry_head(self.head.weight, self.vocabulary, vocabulary, target_head=target.head_weight)
+            head = head.replaced(rows)
+        if self.markov_head:
+            unbiased = torch.zeros(len(vocabulary), self.layout.markov_rank)
+            rows = carry_rows(self.markov_head["markov_w2"].weight, self.vocabulary, vocabulary, start=unbiased)
+            self.markov_head["markov_w2"] = linear_of(rows).requires_grad_()
+        self.head = head
+        self.vocabulary = vocabulary
 
     def prepare_for_inference(self) -> Self:
         self.head = self.head.prepare_for_inference()
         return super().prepare_for_inference()
 
     def save(self, folder: Path) -> None:
-        tensors, fields = self.saved_tensors(), self.layout.fields(self.target_layers)
+        tensors = self.saved_tensors()
+        fields = self.layout.fields(self.target_layers)
+        own = own_tables(self.config)
         if len(self.vocabulary) < self.target_vocab_size:
             tensors |= {"lm_head.weight": self.head.weight} | vocabulary_maps(self.vocabulary, self.target_vocab_size)
             fields["draft_vocab_size"] = len(self.vocabulary)
+        elif HEAD in own:
+            tensors["lm_head.weight"] = self.head.weight
+            if self.layout.family == "dflash":  # SGLang refuses the key beside a selector.
+                fields[OWN_HEAD] = True
+        if EMBEDDING in own:
+            tensors["embed_tokens.weight"] = self.embedding
+        if self.mask_vector is not None:
+            write_mask(folder, self.layout.mask_token, self.mask_vector.to(self.runtime.dtype))
         save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
 
     @classmethod
@@ -159,8 +201,12 @@ class Block(TappedDrafter):
     def load(cls, source: Pretrained, target: Target) -> Self:
         config, layout = cls.read_layout(source, target.source)
         tensors, vocabulary = read_tensors(source, target.vocab_size)
+        vars(config).pop(OWN_HEAD, None)  # Saving sets it anew, for the head and vocabulary that the draft has then.
         draft = cls(config, target, layout, vocabulary)
+        if (mask := read_mask(source, layout.mask_token, config.hidden_size)) is not None:
+            draft.mask_vector = mask.to(target.runtime.device)
         if (head := tensors.pop("lm_head.weight", None)) is not None:
+            require(head.shape == draft.head.weight.shape, f"In {source.name}, lm_head.weight is misshapen.")
             draft.head = draft.head.replaced(head)
         draft.load_saved(tensors, source)
         return draft

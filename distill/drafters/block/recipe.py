@@ -1,6 +1,6 @@
 """Holds the settings of DFlash and DSpark, and initialises new drafts of both."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import torch
@@ -10,6 +10,7 @@ from distill import require, tally
 from distill.drafters import Corpus, Drafter, Traits
 from distill.drafters.block.config import BlockLayout, BlockTraits
 from distill.drafters.block.model import Block
+from distill.drafters.block.tables import ignored_tables
 from distill.drafters.layers import copy_layers, decoder_settings, require_copyable
 from distill.drafters.tapped import TappedRecipe
 from distill.drafters.vocab import choose_vocabulary
@@ -28,10 +29,14 @@ class DflashRecipe(TappedRecipe):
     depth: int = 7
     layers: int = 5
     mask_token_id: int | None = None
+    # The least length of the mask token's embedding, relative to the mean length. RoPE cannot turn a zero query, so
+    # with an empty row, all masks of a block would propose the same token.
+    min_mask_norm: float = field(default=0.1, kw_only=True, metadata={"absent": 0.0})
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.layers >= 1, f"drafter.layers is {self.layers}; use 1 or more.")
+        require(0 <= self.min_mask_norm < 1, f"drafter.min_mask_norm is {self.min_mask_norm}; use 0 or more, below 1.")
 
     def usual_taps(self, layers: int) -> list[int]:
         first, last = (2, layers - 2) if layers >= 8 else (min(1, layers - 1), layers - 1)
@@ -50,6 +55,9 @@ class DflashRecipe(TappedRecipe):
         layout = self.layout(self.feature_layers(target), 0)
         return replace(super().traits(target), family=layout.family, layout=layout)
 
+    def ignored_tables(self, engine: str) -> tuple[str, ...]:
+        return ignored_tables(engine, self.layout((), 0).family)
+
     def warm_traits(self, saved: Traits) -> Traits:
         if self.window is None:
             return saved
@@ -58,7 +66,6 @@ class DflashRecipe(TappedRecipe):
 
     def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         draft: Any = super().warm(source, target, corpus)
-        draft.head = target.frozen_head(draft.vocabulary)
         draft.layout = replace(draft.layout, block_size=self.depth + 1 - draft.layout.from_anchor)
         if self.window is not None and draft.layout.causal is None:  # Engines would go by which layers slide.
             draft.causal = [all(draft.causal)] * len(draft.causal)
@@ -69,7 +76,7 @@ class DflashRecipe(TappedRecipe):
     def new(self, target: Target, corpus: Corpus) -> Block:
         sizes = {"num_hidden_layers": self.layers, "vocab_size": target.vocab_size}
         config = self.windowed(Qwen3Config(**decoder_settings(target.config), **sizes))
-        mask = _unused_token(target, corpus) if self.mask_token_id is None else self.mask_token_id
+        mask = self._mask_token(target, corpus)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = self.layout(self.feature_layers(target.source), mask)
         draft = self.block_class(config, target, replace(layout, causal=False) if self.window else layout, vocabulary)
@@ -78,6 +85,16 @@ class DflashRecipe(TappedRecipe):
         if draft.layout.markov_rank:
             draft.markov_head["markov_w2"].weight.zero_()  # The head starts by changing nothing.
         return draft
+
+    def _mask_token(self, target: Target, corpus: Corpus) -> int:
+        """Return the given mask token or choose one. Its embedding must not be empty, as an untrained one may be."""
+        norms = target.embedding.weight.norm(dim=-1).float()
+        is_usable = (norms >= self.min_mask_norm * norms.nanmean()).tolist()
+        if self.mask_token_id is None:
+            return _unused_token(target, corpus, is_usable)
+        fault = f"drafter.mask_token_id is {self.mask_token_id}, whose embedding in {target.source.name} is near zero"
+        require(is_usable[self.mask_token_id], f"{fault}, so the draft could not tell its masks apart. Unset it.")
+        return self.mask_token_id
 
 
 @dataclass
@@ -98,10 +115,11 @@ class DsparkRecipe(DflashRecipe):
         return BlockLayout(taps, mask, self.depth, True, self.markov_rank, self.confidence)
 
 
-def _unused_token(target: Target, corpus: Corpus) -> int:
+def _unused_token(target: Target, corpus: Corpus, is_usable: list[bool]) -> int:
     """Choose the mask token, a row of the target's embedding. Prefer a special token that the data never uses."""
     counts = tally(corpus.documents)
     used = {*counts.prompts, *counts.replies, *target.stop_tokens}
     special = [token for token in target.source.tokenizer.added_tokens_decoder if token < target.vocab_size]
-    candidates = (*sorted(special, reverse=True), *reversed(range(target.vocab_size)))
-    return next((token for token in candidates if token not in used), target.vocab_size - 1)
+    ranked = (*sorted(special, reverse=True), *reversed(range(target.vocab_size)))
+    candidates = [token for token in ranked if is_usable[token]]
+    return next((token for token in candidates if token not in used), max(candidates))

@@ -17,11 +17,12 @@ from distill.drafters.lm.config import VOCABULARY_FILE, LmTraits
 from distill.drafters.loading import drafter_classes
 from distill.drafters.proposal import Level
 from distill.drafters.vocab import require_same_tokens
-from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep
+from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep, Step
 from distill.targets import Pretrained
 from distill.targets.head import linear_of
 from distill.targets.pretrained import decoder_of
 from distill.targets.support import require_supported, why_general
+from distill.targets.tables import resize_tables
 from distill.targets.target import Target, after_head, decoder_layers
 
 _FORMAT_VERSION = 1
@@ -54,10 +55,7 @@ def load_model(source: Pretrained, target: Target, layers: int | None = None) ->
         fix = "Name a small sibling in drafter.model, or choose another drafter=."
         require(_is_described(model), f"The config of {source.name} cannot describe {layers} of its layers. {fix}")
     cast_parameters(model, torch.float32)
-    if (size := config.vocab_size) != target.vocab_size:  # Only padding differs, and vLLM wants equal sizes.
-        model.resize_token_embeddings(target.vocab_size, mean_resizing=False)
-        for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
-            embedding.weight.data[size:] = embedding.weight.data[:size].mean(0)
+    resize_tables(model, target.vocab_size)  # Only padding differs, and vLLM wants equal sizes.
     return model
 
 
@@ -79,17 +77,28 @@ class Lm(Drafter):
         super().__init__(target, (), vocabulary)
         self.model, self.source, self.config = model, source, model.config.get_text_config()
         self.reduced = len(vocabulary) < target.vocab_size
+        has_rope = bool(getattr(self.config, "rope_parameters", None))
+        self.last_position = None if has_rope else source.context_length - 1
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll all depths in one causal pass, since the model's state depends on tokens alone."""
         chain, valid = batch.chain(depth)
-        step, positions = PackedStep(batch.lengths, batch.segments), batch.positions[None]
-        output = decoder_of(self.model)(batch.tokens[None], position_ids=positions, use_cache=False, step=step)
-        return Unroll(output.last_hidden_state[0][chain], valid)
+        states = self._states(PackedStep(batch.lengths, batch.segments), batch.tokens[None], batch.positions[None])
+        return Unroll(states[0][chain], valid)
+
+    def _states(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Run tokens [rows, width]. In a model with a table of positions, those past its end take its last row."""
+        if self.last_position is not None:
+            positions = positions.clamp(max=self.last_position)
+        return decoder_of(self.model)(tokens, position_ids=positions, use_cache=False, step=step).last_hidden_state
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
         return after_head(self.config, F.linear(states, *self._head_rows()) if self.reduced else head(states))
+
+    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+        self.vocabulary = vocabulary  # The head is whole, so it has a row for any token.
+        self.reduced = len(vocabulary) < target.vocab_size
 
     def blocks(self) -> list[torch.nn.Module]:
         return list(decoder_layers(decoder_of(self.model)))
@@ -102,8 +111,7 @@ class Lm(Drafter):
         return _State(self, tokens)
 
     def forward_cached(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
-        decoder = decoder_of(self.model)
-        return (decoder(tokens, position_ids=step.positions, use_cache=False, step=step).last_hidden_state,)
+        return (self._states(step, tokens, step.positions),)
 
     def prepare_for_inference(self) -> Self:
         if self.reduced:

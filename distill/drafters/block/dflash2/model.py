@@ -53,6 +53,10 @@ class Dflash2(Block):
         slots = [Candidates(*parts) for parts in zip(*selector.candidates(states, self.head(states)), strict=True)]
         return lambda level: selector.logits(slots[level.depth], level.tokens)
 
+    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+        self.candidate_selector.change_vocabulary(self.vocabulary, vocabulary)
+        super().change_vocabulary(vocabulary, target)
+
     def saved_tensors(self) -> dict[str, Tensor]:
         tensors = super().saved_tensors()
         # The engines index both codebooks by the target's ids, whatever the draft's vocabulary.

@@ -41,13 +41,16 @@ class Dflash2Recipe(DflashRecipe):
         return Block if self.init and Block.recognises(open_draft(self.init)[1]) else Dflash2
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        source, tokens = self.saved(), self.vocab_size
+        source = self.saved()
+        tokens = read_fields(source).get("draft_vocab_size") if source and not self.new_vocabulary else self.vocab_size
+        sizes = self.sizes
         if source:
-            family, tokens = self.family.traits(source, target).family, read_fields(source).get("draft_vocab_size")
-            require(family != "dspark", "drafter.init is a dspark, which dflash2 cannot extend. Set drafter=dspark.")
-        if not source or self.family is Block:
-            size = target.config.vocab_size
-            self.sizes.require_fit("drafter.", target.config.hidden_size, min(tokens or size, size))
+            saved = self.family.traits(source, target)
+            is_dspark = saved.family == "dspark"
+            require(not is_dspark, "drafter.init is a dspark, which dflash2 cannot extend. Set drafter=dspark.")
+            sizes = self.warm_traits(saved).layout.sizes
+        size = target.config.vocab_size
+        sizes.require_fit("drafter.", target.config.hidden_size, min(tokens or size, size))
         return super().feature_layers(target)
 
     def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
@@ -64,6 +67,9 @@ class Dflash2Recipe(DflashRecipe):
             return saved
         draft = Dflash2(saved.config, target, self._extended(saved.layout), saved.vocabulary)
         draft.load_state_dict(draft.state_dict() | saved.state_dict())
+        draft.embedding = saved.embedding
+        draft.head = saved.head
+        draft.mask_vector = saved.mask_vector
         return draft.to(target.runtime.device)
 
     def freeze(self, draft: Drafter) -> None:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distill.drafters.vocab import carry_rows
+
 
 class Candidates(NamedTuple):
     """Holds all of the candidates' scores that does not depend on the previous token."""
@@ -30,6 +32,12 @@ class Selector(nn.Module):
         self.predecessor_codebook = nn.Parameter(0.3 * torch.randn(target_tokens, rank))
         self.successor_codebook = nn.Parameter(torch.zeros(draft_tokens, rank))
         self.hidden_projection = nn.Linear(size, rank, bias=False)
+
+    def change_vocabulary(self, old: Tensor, new: Tensor) -> None:
+        """Move B to the `new` vocabulary. An added token starts with its logit unchanged."""
+        neutral = torch.zeros(len(new), self.successor_codebook.shape[1])
+        self.successor_codebook = nn.Parameter(carry_rows(self.successor_codebook, old, new, start=neutral))
+        self.draft_tokens = len(new)
 
     def candidates(self, states: Tensor, logits: Tensor, labels: Tensor | None = None) -> Candidates:
         """Take the top tokens of logits [..., draft vocabulary]. A label [...] that is missing replaces the last."""
