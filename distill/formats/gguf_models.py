@@ -1,30 +1,29 @@
 """Translates drafts and Llama-style models to llama.cpp's metadata and tensor names."""
 
-import copy
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from distill import require
+from distill import UserError, require
 from distill.drafters import Traits, read_tensors, shipped_families, stored_tensors
+from distill.drafters.tables import EMBEDDING, MASK, own_tables, read_mask
+from distill.formats.gguf_rope import gguf_rope
 from distill.formats.gguf_tokenizer import tokenizer_metadata
 from distill.targets import Pretrained
+from distill.targets.ends import load_ends
 
 GGUF_MODELS = ("llama", "mistral", "qwen2", "qwen3")
-_ROPE_SETTINGS = {"linear": {"factor"}, "yarn": {"factor", "original_max_position_embeddings"}}
 _OTHERWISE = "Use llama.cpp's own converter."
 
 
 def has_gguf_rope(config: Any) -> bool:
-    """Return whether a model's RoPE settings can be written as GGUF metadata."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    kind, settings = rope.get("rope_type"), rope.keys() - {"rope_type", "type", "rope_theta"}
-    return kind in ("default", "llama3") or settings == _ROPE_SETTINGS.get(str(kind))
+    """Return whether a model's RoPE settings can be written to a GGUF file."""
+    return gguf_rope(config) is not None
 
 
 @dataclass(frozen=True)
@@ -61,9 +60,11 @@ class Model:
         return getattr(self.config, "head_dim", None) or self.config.hidden_size // self.config.num_attention_heads
 
     def metadata(self) -> dict[str, Any]:
-        config, rope = self.config, self.config.rope_parameters
-        known = has_gguf_rope(config) and config.hidden_act == "silu"
-        require(known, f"{self.source.name} has {rope['rope_type']} RoPE and {config.hidden_act}. {_OTHERWISE}")
+        config = self.config
+        rope = gguf_rope(config)
+        if rope is None or config.hidden_act != "silu":
+            kind = config.rope_parameters["rope_type"]
+            raise UserError(f"{self.source.name} has {kind} RoPE and {config.hidden_act}. {_OTHERWISE}")
         decoder = {
             "block_count": config.num_hidden_layers,
             "context_length": config.max_position_embeddings,
@@ -74,12 +75,8 @@ class Model:
             "attention.head_count_kv": config.num_key_value_heads,
             **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), self.head_dim),
             "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
-            "rope.freq_base": float(rope["rope_theta"]),
+            **rope.metadata,
         }
-        if rope["rope_type"] in ("linear", "yarn"):
-            decoder |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
-        if rope["rope_type"] == "yarn":
-            decoder["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
         named = {f"{self.architecture}.{key}": value for key, value in decoder.items()}
         return named | self.own | tokenizer_metadata(self.target, config.vocab_size)
 
@@ -92,6 +89,8 @@ class Model:
         stored = stored_tensors(self.source)
         if self.own:
             weights, vocabulary = read_tensors(self.source, self.config.vocab_size)
+            if MASK in own_tables(self.config):
+                weights[f"{EMBEDDING}.weight"] = self._with_mask(weights.get(f"{EMBEDDING}.weight"))
             stored = iter(weights.items())
             if len(vocabulary) < self.config.vocab_size:
                 yield "d2t", vocabulary  # Here it holds the target's ids themselves.
@@ -100,8 +99,23 @@ class Model:
                 renamed = self._name(name, usual)
                 rotated = self.config.model_type in ("llama", "mistral") and re.search(r"attn_[qk]\.", renamed)
                 yield renamed, self._interleaved(tensor) if rotated else tensor
-        if self.config.rope_parameters["rope_type"] == "llama3":
-            yield "rope_freqs.weight", self._rope_factors()
+        if (rope := gguf_rope(self.config)) and rope.factors is not None:
+            yield "rope_freqs.weight", rope.factors
+
+    def _with_mask(self, embedding: Tensor | None) -> Tensor:
+        """Write the draft's mask vector into its embedding, or else the target's: llama.cpp reads it only there."""
+        token = self.own["tokenizer.ggml.mask_token_id"]
+        vector = read_mask(self.source, token, self.config.hidden_size)
+        assert vector is not None, "a draft that lists a mask vector and lacks it is refused with its config"
+        table = (self._target_embedding if embedding is None else embedding).to(vector.dtype, copy=True)
+        table[token] = vector
+        return table
+
+    @cached_property
+    def _target_embedding(self) -> Tensor:
+        if self.target.base:
+            return self.target.load().get_input_embeddings().weight.detach()
+        return load_ends(self.target, torch.float32, torch.device("cpu"))[0].weight.detach()
 
     def _name(self, stored: str, usual: Any) -> str:
         draft = self.draft or (shipped_families()[self.architecture][1] if self.own else Traits(self.architecture))
@@ -116,11 +130,6 @@ class Model:
     def _interleaved(self, tensor: Tensor) -> Tensor:
         """Reorder rows for RoPE: transformers pairs a head's two halves, and llama.cpp's Llama pairs neighbours."""
         return tensor.unflatten(0, (-1, 2, self.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-
-    def _rope_factors(self) -> Tensor:
-        plain = copy.deepcopy(self.config)
-        plain.rope_parameters = {"rope_type": "default", "rope_theta": self.config.rope_parameters["rope_theta"]}
-        return torch.div(*(LlamaRotaryEmbedding(config).inv_freq for config in (plain, self.config)))
 
 
 class _Native(Model):
