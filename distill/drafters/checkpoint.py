@@ -45,8 +45,8 @@ _NEUTRAL = {
 # The words of which the engines' keys for a draft are made. An unknown key with none of them is some tool's note.
 _OPTION_WORDS = re.compile(
     r"norm|att(n|ention)|rope|rotary|layer|head|hidden|emb|logit|mlp|expert|quant|window|mask|residual|markov|selector"
-    r"|causal|parallel|project|vocab|shift|correct|draft|dspark|dflash|eagle|scal(e|ing)|multiplier|centered|bias"
-    r"|(\b|_)(use|enable|option|mode|aux|conv|gate|gating|clip|block|dim|rank|kv|moe|mtp|hc)s?(\b|_)"
+    r"|causal|parallel|project|vocab|shift|correct|draft|noise|scal(e|ing)|multiplier|centered|bias"
+    r"|(\b|_)(use|enable|option|mode|aux|conv|gate|gating|clip|block|dim|rank|kv|moe|hc)s?(\b|_)"
 )
 
 
@@ -160,7 +160,7 @@ def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: C
     usual_kind = SLIDING if window and fields.get("use_sliding_window", True) else FULL
     kinds = fields.get("layer_types") or [usual_kind] * fields.get("num_hidden_layers", 1)
     options = {
-        **{key: value for key, value in fields.items() if key not in known and _is_option(key)},
+        **{key: value for key, value in fields.items() if key not in known and _is_option(key, value)},
         **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
         "sliding layers with no sliding_window": SLIDING in kinds and not window,
         **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
@@ -190,9 +190,12 @@ def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: C
     return config
 
 
-def _is_option(key: str) -> bool:
-    """Return whether a config key's name says that it changes what a draft computes."""
-    return key.isidentifier() and not key.startswith("_") and bool(_OPTION_WORDS.search(key))
+def _is_option(key: str, value: Any) -> bool:
+    """Return whether a key's name, or a name in the config nested under it, says that it changes what is computed."""
+    if not key.isidentifier() or key.startswith("_"):
+        return False
+    nested = value if key.endswith("_config") and isinstance(value, dict) else {}
+    return bool(_OPTION_WORDS.search(key)) or any(_is_option(*entry) for entry in nested.items())
 
 
 def refuse_options(source: Pretrained, options: dict[str, Any]) -> None:

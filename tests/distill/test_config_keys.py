@@ -22,6 +22,7 @@ OPTIONS = {
     "clip_mlp_output": 4.0,
     "final_logit_softcapping": 30.0,
     "is_neox_style": False,
+    "mtp_config": {"mtp_t1_residual": True},
     "quantization_config": {"quant_method": "fp8"},
     "rope_interleaved": True,
     "shift_label": True,
