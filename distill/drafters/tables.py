@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distill import read_json, require
 from distill.drafters.pickles import unpickled
+from distill.drafters.traits import Rules, Traits
 from distill.targets import Pretrained
 
 EMBEDDING = "embed_tokens"
@@ -34,6 +35,16 @@ def mark_own_tables(config: Any, tables: Iterable[str]) -> None:
     vars(config).pop(OWN_TABLES, None)
     if listed := sorted(set(tables)):
         setattr(config, OWN_TABLES, listed)
+
+
+def ignored_by(engine: str) -> tuple[str, ...]:
+    """Name the tables that an engine takes from the target for a draft of any family that reads the target's layers."""
+    return (EMBEDDING,) if engine == "sglang" else ()
+
+
+def replaced_tables(config: Any, ignored: Iterable[str]) -> Rules:
+    """List which of the tables that an engine ignores are the draft's own, as phrases for `Traits.ignored`."""
+    return {f"the draft's own {table}": table in own_tables(config) for table in ignored}
 
 
 def is_copy(table: Tensor, original: Tensor) -> bool:
@@ -67,7 +78,10 @@ def write_mask(folder: Path, token: int, vector: Tensor) -> None:
     torch.save({"mask_token_id": token, "embedding": vector.to("cpu", copy=True)}, folder / MASK_FILE)
 
 
-def copy_mask(source: Pretrained, folder: Path, config: Any, layout: Any) -> None:
+def copy_mask(source: Pretrained, folder: Path, draft: Traits) -> None:
     """Give an export in `folder` the mask vector of the draft that it is made from, if that has one."""
-    if MASK in own_tables(config) and (vector := read_mask(source, layout.mask_token, config.hidden_size)) is not None:
-        write_mask(folder, layout.mask_token, vector)
+    if MASK not in own_tables(draft.config):
+        return
+    token = draft.layout.mask_token
+    if (vector := read_mask(source, token, draft.config.hidden_size)) is not None:
+        write_mask(folder, token, vector)

@@ -13,7 +13,15 @@ from distill.drafters.base import Corpus, Drafter
 from distill.drafters.checkpoint import FULL, SLIDING
 from distill.drafters.layers import checked_taps, context_of
 from distill.drafters.recipe import Recipe
-from distill.drafters.tables import EMBEDDING, TABLES, is_copy, mark_own_tables, own_tables, trained_for_other_weights
+from distill.drafters.tables import (
+    EMBEDDING,
+    TABLES,
+    ignored_by,
+    is_copy,
+    mark_own_tables,
+    own_tables,
+    trained_for_other_weights,
+)
 from distill.drafters.traits import Traits
 from distill.drafters.vocab import carry_head
 from distill.targets import Pretrained, Target
@@ -176,7 +184,7 @@ class TappedRecipe(Recipe):
 
     def ignored_tables(self, engine: str) -> tuple[str, ...]:
         """Name the tables that an engine takes from the target, whatever the draft holds."""
-        return (EMBEDDING,) if engine == "sglang" else ()
+        return ignored_by(engine)
 
     def windowed(self, config: Any) -> Any:
         """Give all layers in a draft's config the sliding window of `window`, or with 0, take a saved draft's away."""
