@@ -194,7 +194,8 @@ def test_an_unusable_row_says_why(row, reason):
         turns(row)
 
 
-NAMES = [*(aliases[0] for aliases in FIELDS.values()), "body", "choices", "history", "role", "content", "tool_calls"]
+NAMES = [aliases[0] if aliases else name for name, aliases in FIELDS.items()]
+NAMES += ["body", "choices", "history", "role", "content", "tool_calls"]
 LEAVES = st.sampled_from([None, 0, 5, -100, 1.5, True, "", "x", "user", "assistant", "[1]", "{", *said("Q", "A")])
 VALUES = st.recursive(
     LEAVES, lambda v: st.lists(v, max_size=3) | st.dictionaries(st.sampled_from(NAMES), v, max_size=3)
