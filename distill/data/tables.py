@@ -80,34 +80,53 @@ def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collectio
             yield number, {field: cell for field, cell in zip(names, cells, strict=False) if cell.strip()}
 
 
+class _Parser:
+    """Parses one record at a time, and can take its lines back. It scans each line a bounded number of times."""
+
+    def __init__(self, lines: Lines, delimiter: str) -> None:
+        self._lines = lines
+        self._delimiter = delimiter
+        self._again: deque[tuple[int, str | BadRow]] = deque()
+        # For each way of reading spaces, the last line of the latest record that was tried.
+        self._reached = {False: 0, True: 0}
+        self.taken: list[tuple[int, str | BadRow]] = []  # The lines of the current record.
+
+    def read(self, skips_spaces: bool) -> list[str] | None:
+        """Parse the current record from its first line, or raise `csv.Error`. Return None at the end of the file."""
+        self.keep(0)
+        try:
+            feed = self._feed(self._reached[skips_spaces])
+            return next(csv.reader(feed, delimiter=self._delimiter, strict=True, skipinitialspace=skips_spaces), None)
+        finally:
+            if self.taken:
+                self._reached[skips_spaces] = max(self._reached[skips_spaces], self.taken[-1][0])
+
+    def keep(self, count: int) -> None:
+        """Make the current record `count` lines long, by giving lines back or taking them again."""
+        while len(self.taken) > count:
+            self._again.appendleft(self.taken.pop())
+        while len(self.taken) < count:
+            self.taken.append(self._again.popleft())
+
+    def _feed(self, reached: int) -> Iterator[str]:
+        while item := (self._again.popleft() if self._again else next(self._lines, None)):
+            self.taken.append(item)
+            number, line = item
+            # A discarded record has been through this line inside a quote, so this one would end as that one did.
+            if isinstance(line, BadRow) or (len(self.taken) > 1 and number <= reached):
+                raise csv.Error
+            yield line
+
+
 def _records(
     lines: Lines, header: Header, is_spaced: bool, name: str
 ) -> Iterator[tuple[int, list[str] | BadRow, bool]]:
     """Yield each record's line number, its cells, and whether its line ends. A stray quote costs only that line."""
-    again: deque[tuple[int, str | BadRow]] = deque()
-    taken: list[tuple[int, str | BadRow]] = []
-
-    def feed() -> Iterator[str]:
-        while item := (again.popleft() if again else next(lines, None)):
-            taken.append(item)
-            if isinstance(item[1], BadRow):
-                raise csv.Error
-            yield item[1]
-
-    def read(skips_spaces: bool) -> list[str] | None:
-        again.extendleft(reversed(taken))
-        taken.clear()
-        return next(csv.reader(feed(), delimiter=header.delimiter, strict=True, skipinitialspace=skips_spaces), None)
-
+    parser = _Parser(lines, header.delimiter)
+    taken = parser.taken
     while True:
         try:
-            cells = read(is_spaced)
-            if cells and header.delimiter not in ("\t", _ONE_COLUMN) and any(re.match(' +"', cell) for cell in cells):
-                try:
-                    cells = read(skips_spaces=True)  # A space before a quote hides the quote.
-                except csv.Error:
-                    cells = read(is_spaced)
-            if cells is None:
+            if (cells := _cells(parser, header, is_spaced)) is None:
                 return
             split = [str(line).split(header.delimiter) for _, line in taken if str(line).strip()]
             if len(split) > 1 and _are_numbered_rows(split, header):
@@ -118,13 +137,27 @@ def _records(
                 log.warning("Warning: %s:%d: this line and the next %d %s.", name, taken[0][0], len(taken) - 1, doubt)
             yield taken[0][0], cells, str(taken[-1][1]).endswith("\n")
         except csv.Error:
-            (number, line), *later = taken
-            again.extendleft(reversed(later))
+            parser.keep(1)
+            number, line = taken[0]
             if isinstance(line, str) and header.delimiter == "\t":  # Many tools write TSV with no quoting at all.
                 yield number, line.removesuffix("\n").split("\t"), line.endswith("\n")
             else:
                 yield number, line if isinstance(line, BadRow) else BadRow("a quote is not closed"), True
         taken.clear()
+
+
+def _cells(parser: _Parser, header: Header, is_spaced: bool) -> list[str] | None:
+    """Parse the next record, and once more if a space before a quote has hidden that quote."""
+    cells = parser.read(skips_spaces=is_spaced)
+    may_hide = not is_spaced and header.delimiter not in ("\t", _ONE_COLUMN)
+    if not (cells and may_hide and any(re.match(' +"', cell) for cell in cells)):
+        return cells
+    count = len(parser.taken)
+    try:
+        return parser.read(skips_spaces=True)
+    except csv.Error:
+        parser.keep(count)
+        return cells
 
 
 def _are_numbered_rows(lines: list[list[str]], header: Header) -> bool:

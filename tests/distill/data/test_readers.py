@@ -289,3 +289,17 @@ def test_windows_1252_keeps_its_accents_and_another_alphabet_is_not_guessed(read
 def test_a_nul_costs_its_row(read, name):
     reading = read(FILES.get(name, "\n".join)(["a", "b?", "c"]).replace("?", "\0" * 9), name)
     assert (texts_of(reading), reading.rejected) == (["a", "c"], {"it holds a NUL character": 1})
+
+
+@pytest.mark.parametrize("line", ['{},a","b\n', 'x{}, "a","b\n'])
+def test_stray_quotes_are_read_in_linear_time(read, monkeypatch, line):
+    parsed, reader = [], csv.reader
+
+    def counting(lines, **options):
+        return reader((parsed.append(each) or each for each in lines), **options)
+
+    monkeypatch.setattr(csv, "reader", counting)
+    content = "id,prompt\n0,first\n" + "".join(map(line.format, range(500))) + '7,"Two\nlines"\n'
+    with pytest.raises(UserError, match="500 of 502 rows are unusable"):
+        read(content, "a.csv")
+    assert len(parsed) < 5 * 500
