@@ -1,7 +1,6 @@
 """Reads rows from a source, which is a file of any kind, a folder, a glob or a hub data set."""
 
 import bz2
-import glob
 import gzip
 import io
 import lzma
@@ -20,16 +19,11 @@ from distill import UserError, first_line, log, require
 from distill.data.fields import prompt_fields
 from distill.data.json_rows import read_json_rows
 from distill.data.lines import MARK_BAD_BYTES, text_lines
+from distill.data.listing import ARROW, JSON, SUFFIXES, TABLES, Listing, list_files, suffix_of
 from distill.data.rows import MAX_CHARACTERS, BadRow, Rows, without_nulls
 from distill.data.tables import HEADER_LINES, find_header, is_tab_table, read_table
 
-_JSON, _TABLES, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
-_SUFFIXES = (*_JSON, *_TABLES, *_ARROW, ".txt")
 _KINDS = "JSONL, JSON, CSV, TSV, Parquet or plain text (.txt)"
-_NOT_DATA = re.compile(
-    r"(?i)[._].*|(readme|licen[sc]e|notice)(\b.*\.(txt|md)|\..*|-[^.]*)?|dataset_(infos?|dict)\.json|state\.json"
-)
-_SPLITS = {"train", "validation", "valid", "val", "dev", "eval", "test"}
 _HEAD = 1 << 18
 _OPENERS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _PARQUET_BATCH_BYTES = 1 << 26
@@ -48,69 +42,42 @@ class Source:
 
 def read_rows(source: Source) -> Iterator[tuple[str, Any]]:
     """Iterate over a source's rows, each with its place for error messages. One that does not parse is a `BadRow`."""
-    if (paths := files_of(source)) is None:
+    if (listing := _listing(source)) is None:
         return ((f"{source.path} row {number}", row) for number, row in _hub(source))
-    _announce(Path(source.path).expanduser(), paths)
+    _announce(listing)
     fields = prompt_fields(source.fields)
-    return ((f"{path}:{number}", row) for path in paths for number, row in _file(path, fields))
+    return ((f"{path}:{number}", row) for path in listing.files for number, row in _file(path, fields))
 
 
 def files_of(source: Source) -> list[Path] | None:
     """List the data files of a source, or return None if it is a hub data set."""
+    listing = _listing(source)
+    return None if listing is None else listing.files
+
+
+def _listing(source: Source) -> Listing | None:
     path = Path(source.path).expanduser()
     if path.is_file():
-        return [path]
-    if path.is_dir():
-        paths = _of_split(_data_files(path), path, source.split)
-    elif re.search(r"[*?[]", source.path):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207  The pattern may be absolute.
-        paths = list(dict.fromkeys(file for match in matches for file in _data_files(match)))
-    else:
-        is_hub_id = _suffix(path) not in _SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
+        return Listing([path], [])
+    if not path.is_dir() and not re.search(r"[*?[]", source.path):
+        is_hub_id = suffix_of(path) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
         require(is_hub_id, f"There is no file {path.absolute()}. Name a file, a folder, a glob or a hub data set.")
         return None
-    require(paths, f"{path.absolute()} holds no data files. They can be {_KINDS}, also in gzip.")
-    return paths
+    listing = list_files(path, source.split)
+    require(listing.files, f"{path.absolute()} holds no data files. They can be {_KINDS}, also in gzip.")
+    return listing
 
 
-def _announce(root: Path, paths: list[Path]) -> None:
-    if len(paths) > 1:
-        log.info("Reading %d files: %s", len(paths), _some(paths))
-    if left := sorted(set(_files_in(root)) - set(paths)):
-        fix = "Name them in a glob or a list to read them."
-        log.warning("Passed over, as of another split or kind: %s. %s", _some(left), fix)
+def _announce(listing: Listing) -> None:
+    if len(listing.files) > 1:
+        log.info("Reading %d files: %s", len(listing.files), _some(listing.files))
+    if listing.passed_over:
+        fix = "Name them in a list to read them."
+        log.warning("Passed over, as of another split or kind: %s. %s", _some(listing.passed_over), fix)
 
 
 def _some(paths: list[Path]) -> str:
     return ", ".join(map(str, paths[:8])) + ", ..." * (len(paths) > 8)
-
-
-def _of_split(paths: list[Path], root: Path, split: str) -> list[Path]:
-    """Keep only the files of `split` if a folder holds several splits, as a copy of a hub data set does."""
-    words = {path: set(re.split(r"[^a-z]+", str(path.relative_to(root)).lower())) for path in paths}
-    splits = sorted(_SPLITS & set().union(*words.values()))
-    if len(splits) < 2:
-        return paths
-    unmarked = {path for path in paths if split.lower() == "train" and words[path].isdisjoint(splits)}
-    chosen = [path for path in paths if split.lower() in words[path] or path in unmarked]
-    require(chosen, f"{root} holds the splits {', '.join(splits)}. Choose one with data.split or eval.split.")
-    return chosen
-
-
-def _data_files(root: Path) -> list[Path]:
-    if root.is_file():
-        return [] if _NOT_DATA.fullmatch(root.name) else [root]
-    return [path for path in _files_in(root) if _suffix(path) in _SUFFIXES]
-
-
-def _files_in(root: Path) -> list[Path]:
-    found = (path for path in sorted(root.rglob("*")) if path.is_file())
-    return [path for path in found if not any(map(_NOT_DATA.fullmatch, path.relative_to(root).parts))]
-
-
-def _suffix(path: Path) -> str:
-    """Return a file's suffix, ignoring any that log rotation and gzip have added."""
-    return Path(re.sub(r"([.-][0-9][0-9_-]*)?(\.gz)?$", "", path.name.lower())).suffix
 
 
 def _file(path: Path, fields: Collection[str]) -> Rows:
@@ -132,11 +99,11 @@ def _decompressed(path: Path) -> Any:
 
 
 def _by_kind(path: Path, fields: Collection[str]) -> Rows:
-    start, suffix = b"", _suffix(path)
+    start, suffix = b"", suffix_of(path)
     with _decompressed(path) as binary, suppress(EOFError):  # A cut comes again below, after the rows that are whole.
         while len(start) < _HEAD and (more := binary.read1(_HEAD)):
             start += more
-    if start.startswith(b"PAR1") or suffix in _ARROW:
+    if start.startswith(b"PAR1") or suffix in ARROW:
         yield from _arrow(path)
         return
     head, encoding = webencodings.decode(start, "utf-8", MARK_BAD_BYTES)
@@ -147,9 +114,9 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
     if not head.strip() and len(start) < _HEAD:
         return
     looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', head)
-    header = None if suffix in _JSON or looks_like_json else find_header(head, fields)
+    header = None if suffix in JSON or looks_like_json else find_header(head, fields)
     with _decompressed(path) as binary, io.TextIOWrapper(binary, encoding.name, MARK_BAD_BYTES) as file:
-        if suffix in _JSON or looks_like_json:
+        if suffix in JSON or looks_like_json:
             yield from read_json_rows(file, head, str(path), fields)
         elif header and (suffix != ".txt" or is_tab_table(head, header)):
             yield from read_table(file, header, str(path), fields)
@@ -157,7 +124,7 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
             lines = ((n, line if isinstance(line, BadRow) else line.strip()) for n, line in text_lines(file, str(path)))
             yield from ((number, line) for number, line in lines if line)
         else:
-            require(suffix in _TABLES, f"{path} is not {_KINDS}. If it holds a prompt a line, name it .txt.")
+            require(suffix in TABLES, f"{path} is not {_KINDS}. If it holds a prompt a line, name it .txt.")
             fault = f"None of the first {HEADER_LINES} lines of {path} is a header with a column of prompts"
             fix = "Call that column prompt, or set data.fields.prompt=<its name> (eval.fields.prompt for eval.path)."
             raise UserError(f"{fault}; it begins {head.lstrip().splitlines()[0][:80]!r}. {fix}")
@@ -168,7 +135,7 @@ def _arrow(path: Path) -> Rows:
 
     try:
         with _decompressed(path) as file:
-            streamed = _suffix(path) == ".arrow"
+            streamed = suffix_of(path) == ".arrow"
             batches = pyarrow.ipc.open_stream(file) if streamed else _batches(pyarrow.parquet.ParquetFile(file))
             yield from _numbered(row for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
