@@ -14,7 +14,7 @@ from typing import Any
 from distill.data.chat import Template
 from distill.data.conversation import CUT_OFF, IMAGE_MARK, REASONING, Chat, Message
 from distill.data.forms import mark, marked_call, marked_tool
-from distill.data.rows import BadRow, as_json
+from distill.data.rows import BadRow, as_json, listed
 from distill.data.thinking import Thinking
 
 Piece = tuple[str, str]  # Its kind, and its text.
@@ -22,6 +22,7 @@ _Shape = tuple[tuple[str, bool, int, bool], ...]  # For each message: its role, 
 
 _KINDS = {"system": "system text", "developer": "system text", "user": "user text", "tool": "tool results"}
 _TOOLS, _CALLS, _REASONING = "tools", "tool calls", "reasoning"
+_DOCUMENTS = "documents"
 NO_REASONING = f"{_REASONING} not rendered"
 THINKING_OFF = "reasoning left out, as the template has thinking off"
 _NO_TEMPLATE = "roles not rendered, as the target has no chat template"
@@ -38,9 +39,12 @@ class Audit:
         history = chat.messages[:count]
         found = [piece for message in history for piece in _pieces(message, self._answer(message), "earlier replies")]
         functions = (tool["function"] for tool in chat.tools or () if isinstance(tool.get("function"), dict))
+        found += [
+            (_DOCUMENTS, max(_leaves(each), key=len, default="")) for each in listed(chat.options.get(_DOCUMENTS))
+        ]
         lost = _missing([*found, *((_TOOLS, str(function.get("name", ""))) for function in functions)], text)
         if self.template.applies(chat):
-            return lost | self._of_shape(_shape(history, False), bool(chat.tools), as_json(chat.options))
+            return lost | self._of_shape(_shape(history, False), bool(chat.tools), _settings(chat))
         return lost | ({_NO_TEMPLATE} if count > 1 and not self.template.source else set())
 
     def of_reply(self, chat: Chat, count: int, prompt: str, text: str) -> set[str]:
@@ -52,7 +56,7 @@ class Audit:
         if self.template.applies(chat):
             reply = message | {"content": answer, "reasoning": reasoning.strip()}
             shape = _shape([{"role": "user", "content": "a"}, reply], True)
-            lost |= self._of_shape(shape, bool(chat.tools), as_json(chat.options))
+            lost |= self._of_shape(shape, bool(chat.tools), _settings(chat))
         if thinking and thinking.is_off and reasoning.strip():
             return lost - {NO_REASONING} | {THINKING_OFF}
         return lost
@@ -87,6 +91,11 @@ class Audit:
             return set()
         counts = ((kinds[number], text.count(mark(number))) for number in range(first * is_reply, len(kinds)))
         return {f"{kind} {'rendered twice' if times else 'not rendered'}" for kind, times in counts if times != 1}
+
+
+def _settings(chat: Chat) -> str:
+    """Return the template's arguments as JSON, without the documents, which differ from row to row."""
+    return as_json({name: value for name, value in chat.options.items() if name != _DOCUMENTS})
 
 
 def _shape(messages: list[Message], with_reasoning: bool) -> _Shape:

@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 
 from distill import UserError, first_line, shared_length
-from distill.data.conversation import CUT_OFF, REASONING, Chat, Message
+from distill.data.conversation import CUT_OFF, PREFILL, REASONING, Chat, Message
 from distill.data.forms import (
     FALLBACKS,
     Form,
@@ -26,7 +26,7 @@ from distill.data.forms import (
 )
 from distill.data.pictures import with_image_parts
 from distill.data.rows import BadRow
-from distill.data.thinking import Tags, Thinking, common_start, find_tags
+from distill.data.thinking import Tags, Thinking, common_start, find_tags, has_reasoning, rest_of_reasoning
 
 _DATE = datetime(2025, 1, 1)  # Templates can read the clock, which would change the ids overnight.
 _MARK = "\ue000draftsmith\ue000"
@@ -70,16 +70,19 @@ class Template:
         return [match.end() for match in re.finditer("|".join(map(re.escape, endings)), text)]
 
     def prompt(self, chat: Chat, count: int) -> str:
-        """Render the first `count` messages as the text that the model reads before it replies."""
-        if self.applies(chat):
-            return self._render(chat, chat.messages[:count], True)
-        return "\n\n".join(message["content"] for message in chat.messages[:count])
+        """Render the first `count` messages, and any prefill, as the text that the model reads before it writes."""
+        history, start = chat.messages[:count], chat.prefill(count)
+        if not self.applies(chat):
+            return "\n\n".join(message["content"] for message in ([*history, start] if start else history))
+        return self._prefilled(chat, history, start) if start else self._render(chat, history, True)
 
     def reply(self, chat: Chat, count: int) -> str:
         """Render message `count` as the model wrote it, including the text that the template closes it with."""
         message = chat.messages[count]
         if not self.applies(chat):
             return message["content"]
+        if start := chat.prefill(count):
+            return self._after_prefill(chat, count, start)
         if _is_cut_in_text(message):  # All that the template writes after this mark would be invented.
             last = ("content",) if message["content"] or "reasoning" not in message else REASONING
             message = message | dict.fromkeys(last, message[last[0]] + _MARK)
@@ -109,6 +112,26 @@ class Template:
             _, asked, answered, live = self._render(Chat([]), turns, True).split(_MARK)
             return answered, asked[: shared_length(asked, live)]
         return "", ""
+
+    def _prefilled(self, chat: Chat, history: list[Message], start: Message) -> str:
+        """Render a prompt that ends inside the reply, with its first words or its first reasoning."""
+        if not self.tags or not has_reasoning(start, self.tags):
+            with suppress(BadRow):  # transformers refuses a template that rewrites the words.
+                continued = replace(chat, options=chat.options | {"continue_final_message": True})
+                return self._render(continued, [*history, start], False)
+        # A template would close or strip the reasoning of a finished turn.
+        prompt = self._render(chat, history, True)
+        return prompt + (Thinking(self.tags, prompt).begun(start) if self.tags else start["content"])
+
+    def _after_prefill(self, chat: Chat, count: int, start: Message) -> str:
+        """Render what the model wrote after a prefill: its words as logged, and then the template's end of a reply."""
+        message = chat.messages[count]
+        words = rest_of_reasoning(start, message, self.tags) if self.tags else message["content"]
+        if _is_cut_in_text(message):
+            return words
+        calls = {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
+        _, has_words, ending = self._render(chat, [*chat.messages[:count], _ANSWER | calls], False).partition(_MARK)
+        return words + ending if has_words else words
 
     def _is_templated(self, chat: Chat) -> bool:
         openings, ending = self._frame if self.source and not chat.raw else ((), "")
@@ -201,5 +224,6 @@ def _undated(template: str) -> str:
 
 def as_request(chat: Chat) -> Chat:
     """Return the chat with its messages in the form that an OpenAI server takes."""
-    plain = [{k: v for k, v in m.items() if not k.startswith("_") and k not in REASONING[1:]} for m in chat.messages]
+    sent = [message.get(PREFILL, message) for message in chat.messages]
+    plain = [{k: v for k, v in m.items() if not k.startswith("_") and k not in REASONING[1:]} for m in sent]
     return replace(chat, messages=with_text_arguments(plain))

@@ -1,7 +1,7 @@
 """Defines the one form in which training and evaluation see a row of data, whatever shape it came in."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from distill import Prompt
@@ -12,6 +12,8 @@ Message = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 # Our own marks on a message, which no template sees. MISSING names what the log refers to but does not hold.
 CUT_OFF, UNSUPERVISED, MISSING = "_cut_off", "_unsupervised", "_missing"
+# On a last reply: the message that the request began it with. The reply then holds only what the model added.
+PREFILL = "_prefill"
 # An image stands in a message's text as its name between two private characters. Lines join it to other parts.
 IMAGE_MARK = re.compile("\n?\ue001([0-9a-f]{64})\ue001\n?")
 
@@ -32,6 +34,16 @@ class Chat:
         """Return the names of the images in the first `count` messages."""
         texts = (message["content"] for message in self.messages[:count])
         return [name for text in texts if "\ue001" in text for name in IMAGE_MARK.findall(text)]  # `in` is far faster.
+
+    def prefill(self, count: int) -> Message | None:
+        """Return the start that the request gave to the reply after `count` messages, if it gave one."""
+        return self.messages[count].get(PREFILL) if 0 <= count < len(self.messages) else None
+
+    def request(self, count: int) -> "Chat":
+        """Return the chat as it was when the reply after `count` messages was asked for."""
+        start = self.prefill(count)
+        begun = [{"role": "assistant", "content": "", PREFILL: start}] if start else []
+        return replace(self, messages=[*self.messages[:count], *begun], pending=())
 
     @property
     def has_pending_images(self) -> bool:

@@ -1,5 +1,6 @@
 """Finds a row's fields under our names: inside envelopes, by their aliases, or by the user's field map."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ ENVELOPES = tuple(path for vendor in VENDORS for path in vendor.envelopes)
 _HOLDERS = {"input", "contents", *(alias for name in PROMPTS for alias in FIELDS[name])}
 _COLUMNS = {*_HOLDERS, *(field_name(path.partition(".")[0]) for path in ENVELOPES)}
 _PLAIN = {"id", "messages", "answer", "category", *FIELDS["prompt"]}  # A row of only these needs no adapter.
-_REQUEST_KEYS = {
+REQUEST_KEYS = {
     *("input", "prompt", "model", "tools", "tool_choice", "parallel_tool_calls", "instructions", "system", "options"),
     *("max_tokens", "max_output_tokens", "stream", "stop", "seed", "n", "store", "metadata", "reasoning", "text"),
     *SAMPLING,
@@ -41,6 +42,7 @@ class Found(NamedTuple):
     ours: Fields  # By the names in FIELDS.
     all: Fields  # The row's own fields, with those of its request over them.
     is_request: bool  # Whether it logs a request to a server.
+    has_usual_prompt: bool = True  # False if the field map names a prompt of the user's own making.
 
     @property
     def kind(self) -> str | None:
@@ -57,10 +59,11 @@ def find_fields(row: Fields, field_map: Mapping[str, str]) -> Found:
     outer = named(row)
     fields = _opened(outer)
     is_request = fields is not outer
-    for name in PROMPTS:  # Tools and template arguments lie beside a mapped prompt.
-        fields = fields | _above(outer, field_map.get(name, ""))
-    beside_reply = _above(outer, field_map.get("reply", ""))
-    fields = fields | {key: value for key in ENDINGS if (value := pick(beside_reply, key))}
+    for name in filter(field_map.get, PROMPTS):  # Tools and template arguments lie beside a mapped prompt.
+        fields = fields | _above(outer, field_map[name])
+    if "reply" in field_map:
+        beside_reply = _above(outer, field_map["reply"])
+        fields = fields | {key: value for key in ENDINGS if (value := pick(beside_reply, key))}
     if field_map.keys().isdisjoint(PROMPTS) and (fault := translated(lambda vendor: vendor.fault(fields))):
         raise fault
     found = _recognised(_translated(fields), outer, field_map, is_request)
@@ -100,7 +103,7 @@ def _is_request(fields: Fields) -> bool:
     """Return whether an object in the place of a prompt is a whole request. A prompt may well be other JSON."""
     values = [unpacked(fields[key]) for key in _HOLDERS & fields.keys()]
     has_prompt, has_settings = fields.keys() & {"input", "prompt"}, fields.keys() & {"model", "tools", "instructions"}
-    return any(map(holds_messages, values)) or bool(has_prompt and has_settings and fields.keys() <= _REQUEST_KEYS)
+    return any(map(holds_messages, values)) or bool(has_prompt and has_settings and fields.keys() <= REQUEST_KEYS)
 
 
 def _translated(fields: Fields) -> Fields:
@@ -115,12 +118,10 @@ def _recognised(fields: Fields, outer: Fields, field_map: Mapping[str, str], is_
     found, mapped = {}, any(name in field_map for name in PROMPTS)
     # A prompt under one of its usual names keeps its input.
     displaced = PROMPTS if field_name(field_map.get("prompt", "")) in FIELDS["prompt"] else (*PROMPTS, "input")
-    for name, aliases in FIELDS.items():
-        present = [alias for alias in aliases if alias in fields]
-        if name in field_map:
-            found[name] = _at(outer, field_map[name])
-        elif present and not (mapped and name in displaced):
-            found[name] = fields[present[0]]
+    for name, alias in _aliases_among(tuple(fields)).items():
+        if not (mapped and name in displaced):
+            found[name] = fields[alias]
+    found |= {name: _at(outer, path) for name, path in field_map.items()}
     found = {name: value for name, value in found.items() if value is not None}
     if mapped and "input" not in field_map and found.keys().isdisjoint(PROMPTS):
         found.pop("input", None)
@@ -130,7 +131,16 @@ def _recognised(fields: Fields, outer: Fields, field_map: Mapping[str, str], is_
             raise BadRow(f"both {first} and {other} could be the prompt", "Name one in data.fields.prompt.")
     if not mapped and "messages" in found and found.keys().isdisjoint(("mask", "reply_ids")):
         found.pop("prompt_ids", None)  # They would be those of the whole conversation.
-    return Found(found, fields, is_request)
+    if "input" in found and "input" not in field_map and fields.keys() >= {"input", "context"}:
+        found["context"] = fields["context"]
+    return Found(found, fields, is_request, has_usual_prompt=not (mapped and "input" in displaced))
+
+
+@functools.lru_cache(maxsize=256)
+def _aliases_among(keys: tuple[str, ...]) -> dict[str, str]:
+    """Return the first alias that a row has for each of our names. Most rows of a source have the same keys."""
+    present = {name: [alias for alias in aliases if alias in keys] for name, aliases in FIELDS.items()}
+    return {name: aliases[0] for name, aliases in present.items() if aliases}
 
 
 def _tool_lists(fields: Fields, taken: Fields) -> Iterator[list[Any]]:

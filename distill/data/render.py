@@ -88,7 +88,7 @@ class Renderer(TurnRenderer):
                     log.warning("An earlier turn of a conversation is left out: %s.", reason)
                 self._warned.add(str(reason))
             else:
-                yield Turn(prompt, reply, replace(chat, messages=chat.messages[:count], pending=()))
+                yield Turn(prompt, reply, chat.request(count))
 
     def require_reply(self, conversation: Conversation) -> tuple[tuple[int, ...], set[str]]:
         """Return the last logged reply's ids and what it loses. Raise `BadRow` if there is none to train on."""

@@ -61,25 +61,31 @@ def named(row: Any) -> dict[str, Any]:
 
 def pick(value: Any, path: str) -> Any:
     """Follow a dotted path, or return None. `stopReason` also finds `stop_reason`, as vendors use both spellings."""
-    for key in map(_spelling, path.split(".")):
+    for key in map(spelling, path.split(".")):
         if not isinstance(parent := unpacked(value), dict) or key not in _spellings(tuple(parent)):
             return None
-        value = next((part for name, part in parent.items() if _spelling(name) == key and not is_null(part)), None)
+        value = next((part for name, part in parent.items() if spelling(name) == key and not is_null(part)), None)
     return value
 
 
 @functools.lru_cache(maxsize=256)
 def _spellings(names: tuple[object, ...]) -> frozenset[str]:
-    return frozenset(map(_spelling, names))
+    return frozenset(map(spelling, names))
 
 
 @functools.lru_cache(maxsize=1024)
-def _spelling(name: object) -> str:
+def spelling(name: object) -> str:
+    """Normalise a key so that `stopReason` and `stop_reason` are equal."""
     return field_name(name).replace("_", "")
 
 
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_flag(value: Any) -> Any:
+    """Convert text such as a spreadsheet's FALSE to a bool, since any text would count as true."""
+    return {"true": True, "1": True, "false": False, "0": False}.get(field_name(value), value)
 
 
 def listed(value: Any) -> list[Any]:

@@ -8,15 +8,19 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from distill.data.constraints import constraints_in, phrase
 from distill.data.conversation import MISSING, Chat, Message, Turn
 from distill.data.fields import Found, find_fields, holds_messages
+from distill.data.material import documents_of, material_left_out, with_material
 from distill.data.messages import messages_of, text_of, tools_of
+from distill.data.prefill import FLAG, continues_another_turn, prefilled
 from distill.data.responses import completed, is_completion, is_response, logged_reply, read_reply
-from distill.data.rows import BadRow, as_json, field_name, listed, pick, require_shallow, unpacked
+from distill.data.rows import BadRow, as_flag, as_json, listed, pick, require_shallow, unpacked
 from distill.data.threads import as_id, thread_of
 from distill.data.vendors.base import MEDIA, SAMPLING
 
 _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt"}
+_SWITCHES = ["reasoning_effort", "enable_thinking"]
 _BEGINS_AS_MESSAGES = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content|from)["']\s*:""")
 
 Content = Chat | tuple[Turn, ...]
@@ -46,7 +50,9 @@ def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
     fields = row if isinstance(row, dict) else {"prompt": row}
     found = find_fields(fields, field_map)
     category, content, fault = text_of(found.ours.get("category")).strip() or None, _request(found), None
+    lost = constraints_in(found)
     if isinstance(content, Chat):
+        lost |= _left_out(content, found)
         try:
             content = _answered(content, found)
         except BadRow as reason:
@@ -54,7 +60,13 @@ def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
         if not content.openings or not any(m["role"] == "user" and m["content"].strip() for m in content.messages):
             raise BadRow("empty prompt")
     thread = as_id(found.ours.get("conversation_id")) if "conversation_id" in field_map else thread_of(fields)
-    return Row(content, category, _sampling(found.all), reply_fault=fault, conversation=thread)
+    phrases = frozenset(map(phrase, lost))
+    return Row(content, category, _sampling(found.all), reply_fault=fault, conversation=thread, lost=phrases)
+
+
+def _left_out(chat: Chat, found: Found) -> set[str]:
+    """Return the names of the fields that belong in a row's prompt, and are not in its chat."""
+    return material_left_out(chat, found) | ({FLAG} if continues_another_turn(chat, found) else set())
 
 
 def _request(found: Found) -> Content:
@@ -74,7 +86,7 @@ def _request(found: Found) -> Content:
     if kind == "prompt_ids" or (isinstance(value, list) and value and isinstance(value[0], int)):
         return _token_turns(value, ours)
     raw = kind == "prompt" and "prompt" in fields and (found.is_request or is_completion(ours.get("reply")))
-    chat = _chat(kind, value, ours, fields)
+    chat = _chat(kind, value, found)
     raw = fields.get("_raw", raw) and not holds_messages(value)
     if raw and chat.pending:
         raise BadRow("a completion request with several prompts", "Give each a row of its own.")
@@ -90,10 +102,12 @@ def _answered(chat: Chat, found: Found) -> Chat:
     if not messages or messages[-1]["role"] != "assistant":
         added = [] if reply is None or chat.pending else read_reply(reply, found.all, found.is_request)
         return replace(chat, messages=[*messages, *added])
+    if begun := prefilled(chat, found):
+        return begun
     if reply is not None and (found.is_request or is_response(reply)):
         said = logged_reply(reply, found.all, found.is_request)
         is_copy = [message["content"] for message in said] == [messages[-1]["content"]]
-        return replace(chat, messages=[*messages[:-1], *said * is_copy])  # After a prefill, neither is a whole reply.
+        return replace(chat, messages=[*messages[:-1], *said] if is_copy else messages[:-1])
     return replace(chat, messages=completed(messages, found.all))
 
 
@@ -111,25 +125,28 @@ def _system(value: Any, messages: list[Message]) -> list[Message]:
 
 def _template_arguments(fields: dict[str, Any]) -> dict[str, Any]:
     options = unpacked(fields.get("chat_template_kwargs") or {})
+    if isinstance(options, dict) and FLAG in options:  # It describes the last message, and no other turn.
+        options = {key: value for key, value in options.items() if key not in (FLAG, "add_generation_prompt")}
     if not isinstance(options, dict) or _RENDERER_OPTIONS & options.keys():
         raise BadRow("chat_template_kwargs is not an object of template arguments")
-    return {key: _flag(fields[key]) for key in ("reasoning_effort", "enable_thinking") if key in fields} | options
+    beside = {key: as_flag(fields[key]) for key in _SWITCHES if key in fields}
+    if "documents" in fields and (documents := documents_of(fields["documents"])):
+        beside["documents"] = documents
+    return beside | options
 
 
 def _sampling(fields: dict[str, Any]) -> dict[str, float]:
     found = {}
+    if "repeat_penalty" in fields:  # llama.cpp's name.
+        fields = {"repetition_penalty": fields["repeat_penalty"]} | fields
     for name in fields.keys() & SAMPLING:
         with suppress(TypeError, ValueError, OverflowError):  # A table holds numbers as text.
             found[name] = float(fields[name])
     return {name: value for name, value in found.items() if math.isfinite(value)}
 
 
-def _flag(value: Any) -> Any:
-    """Convert text such as a spreadsheet's FALSE to a bool, since a template would take any text for true."""
-    return {"true": True, "1": True, "false": False, "0": False}.get(field_name(value), value)
-
-
-def _chat(kind: str, value: Any, found: dict[str, Any], fields: dict[str, Any]) -> Chat:
+def _chat(kind: str, value: Any, found: Found) -> Chat:
+    fields = found.all
     if isinstance(value, list):
         if value and kind != "messages" and all(isinstance(turn, str) for turn in value):
             return Chat([_said("user", value[0])], tuple(value[1:]))
@@ -143,12 +160,12 @@ def _chat(kind: str, value: Any, found: dict[str, Any], fields: dict[str, Any]) 
         raise BadRow(f"{kind} has the wrong type", 'From pandas, save it with orient="records".')
     if kind in ("messages", "turns"):
         raise BadRow(f"{kind} is not a list", "If it holds the prompt's text, name it in data.fields.prompt.")
-    context = found.get("input", []) if kind == "prompt" else []
+    context = found.ours.get("input", []) if kind == "prompt" else []
     parts = [value, *(context if isinstance(context, list) else [context])]
     if isinstance(context, list) and all(isinstance(part, int) for part in context) and "input" not in fields:
         parts = [value]  # Ollama's context is token ids.
     text = "\n\n".join(as_json(part) if isinstance(part, dict) else text_of(part) for part in parts)
-    return Chat([*_history(fields), _said("user", text)])
+    return Chat([*_history(fields), _said("user", with_material(text, found) if text.strip() else text)])
 
 
 def _said(role: str, content: Any) -> Message:

@@ -57,6 +57,23 @@ def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | Non
     return None
 
 
+def has_reasoning(start: Message, tags: Tags) -> bool:
+    """Return whether a prefill holds reasoning or its tags."""
+    return "reasoning" in start or any(tag.strip() in start["content"] for tag in tags)
+
+
+def rest_of_reasoning(start: Message, reply: Message, tags: Tags) -> str:
+    """Return the text of a reply that continues a prefill, which may have left the reasoning open."""
+    opening, close = map(str.strip, tags)
+    reasoning, content = reply.get("reasoning", ""), reply["content"]
+    is_open = (opening in start["content"] or not start["content"]) and close not in start["content"]
+    if not is_open:  # A server that sees no closing tag may take the whole answer for reasoning.
+        return content or reasoning
+    if close in content or (reply.get(CUT_OFF) and not (reasoning and content)):
+        return reasoning + content
+    return reasoning.rstrip("\n") + tags.close + content.lstrip("\n")
+
+
 @dataclass(frozen=True)
 class Thinking:
     """Describes the reasoning of the reply that follows `prompt`."""
@@ -83,10 +100,18 @@ class Thinking:
         for opening, close in sorted(pairs, key=lambda tags: (tags.close not in content, tags.open not in content)):
             before, closed, after = content.partition(close)
             began = before.lstrip().startswith(opening) or (not field and (self.is_open or (self.is_off and closed)))
+            began = began or (bool(closed) and _lacks_opening(before, opening, field))
             if began and (closed or message.get(CUT_OFF)):
                 inline = before.lstrip().removeprefix(opening).lstrip("\n")
                 return "\n".join(filter(None, (field * (field.strip() not in inline), inline))), after.lstrip("\n")
         return field, content
+
+    def begun(self, start: Message) -> str:
+        """Return the text that a prefill adds to the prompt."""
+        if "reasoning" not in start:
+            return self.continued(start["content"])
+        reasoning = ("" if self.is_open else self.tags.open) + start["reasoning"]
+        return reasoning.rstrip("\n") + self.tags.close + start["content"] if start["content"] else reasoning
 
     def continued(self, written: str) -> str:
         """Remove from a finished turn's text the tags that the prompt has already written."""
@@ -113,3 +138,10 @@ class Thinking:
     def _without_empty_block(self, written: str) -> str:
         opening, close = (re.escape(tag.strip()) for tag in self.tags)
         return re.sub(rf"^\s*({opening})?\s*{close}\n*", "", written)
+
+
+def _lacks_opening(before: str, opening: str, field: str) -> bool:
+    """Return whether the text before a closing tag is reasoning, which the logging server's prompt had opened."""
+    if field:
+        return before.strip() in ("", field.strip())
+    return opening not in before and not before.endswith(("`", " '", ' "'))  # An answer may talk about the tags.

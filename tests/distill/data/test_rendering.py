@@ -147,9 +147,8 @@ def test_reasoning_that_was_cut_off_is_not_closed(template, message, reply):
 
 
 @pytest.mark.parametrize("response", ['{"error": {"message": "busy"}}', {"error": 1}, 'data: {"choices": []}'])
-def test_a_failed_or_streamed_response_and_a_prefill_are_no_reply(response):
+def test_a_failed_or_streamed_response_is_no_reply(response):
     assert turns({"body": {"messages": said("Q")}, "response": response}) == []
-    assert turns({"body": {"messages": said("Q", "Here:")}, "response": RESPONSE}) == []
 
 
 def test_a_template_that_reads_the_clock_sees_a_fixed_date():

@@ -1,0 +1,105 @@
+"""Recognises a request that ends with the start of the assistant's reply, which the model then continues."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from distill.data.conversation import PREFILL, REASONING, Chat, Message
+from distill.data.fields import REQUEST_KEYS, Found
+from distill.data.messages import ENDINGS, messages_of
+from distill.data.responses import is_response, logged_reply
+from distill.data.rows import as_flag, from_json, listed, pick, unpacked
+
+FLAG = "continue_final_message"
+_ANTHROPIC_KEYS = {*REQUEST_KEYS, "messages", "stop_sequences", "thinking", "anthropic_version"}
+_SETTINGS = ("model", "modelid", "max_tokens", "inferenceconfig", "generationconfig", "custom_id", "recordid")
+_FINISHED = re.compile(r"""([.!?。}\]]["')*]*|\n```)\s*$""")
+
+
+def prefilled(chat: Chat, found: Found) -> Chat | None:
+    """Turn a chat's last message, the assistant's, into a prefill. Return None if it is a whole reply.
+
+    The reply that continues it is added too, if the row holds one.
+    """
+    *history, last = chat.messages
+    entries = listed(found.ours.get(found.kind or ""))
+    if len(entries) > 1 and _is_marked(entries[-2]) and len(messages_of(entries[-2:])) == 1:
+        (start,) = messages_of(entries[-2:-1])  # The log has put the response after the prefill.
+        return with_reply(_opened(chat, history, start), *messages_of(entries[-1:]))
+    flag = _flag_of(found)
+    is_declared = bool(flag) or any(map(_is_marked, entries[-1:])) or _is_open_item(entries, found)
+    if last.get("tool_calls") or not (is_declared or (flag is None and _was_sent(last, found))):
+        return None
+    reply = found.ours.get("reply")
+    said = [] if reply is None else logged_reply(reply, found.all, found.is_request)
+    if said and not is_declared and _is_copy(last, said[0]):
+        return None
+    opened = _opened(chat, history, last)
+    return with_reply(opened, said[0]) if len(said) == 1 else opened
+
+
+def with_reply(chat: Chat, reply: Message) -> Chat:
+    """Add a reply to a chat. After a prefill, keep only what the model wrote, since some servers repeat the prefill."""
+    if not (start := chat.prefill(len(chat.messages) - 1)):
+        return replace(chat, messages=[*chat.messages, reply])
+    whole = start["content"] + reply["content"]
+    if not isinstance(from_json(whole), dict | list):  # In JSON, a bracket may well follow the same bracket.
+        reply = reply | {"content": reply["content"].removeprefix(start["content"])}
+    if "reasoning" in reply:
+        reply = reply | dict.fromkeys(REASONING, reply["reasoning"].removeprefix(start.get("reasoning", "")))
+    return replace(chat, messages=[*chat.messages[:-1], reply | {PREFILL: start}])
+
+
+def request_flags(chat: Chat) -> dict[str, bool]:
+    """Return the fields that make a chat server continue the chat's last message, if that is a prefill."""
+    return {FLAG: True, "add_generation_prompt": False} if chat.prefill(len(chat.messages) - 1) else {}
+
+
+def continues_another_turn(chat: Chat, found: Found) -> bool:
+    """Return whether a request has the model go on with a message that is not the assistant's."""
+    return bool(_flag_of(found)) and any(message["role"] != "assistant" for message in chat.messages[-1:])
+
+
+def _flag_of(found: Found) -> Any:
+    flag = found.all.get(FLAG)
+    if flag is None and "chat_template_kwargs" in found.all:
+        flag = pick(found.all["chat_template_kwargs"], FLAG)
+    return flag if flag is None else as_flag(flag)
+
+
+def _opened(chat: Chat, history: list[Message], last: Message) -> Chat:
+    start = {key: value for key, value in last.items() if key in ("role", "content", *REASONING)}
+    if not start["content"] and "reasoning" not in start:
+        return replace(chat, messages=history)
+    return replace(chat, messages=[*history, {PREFILL: start}]).request(len(history))
+
+
+def _is_marked(entry: Any) -> bool:
+    """Return whether a message calls itself a prefill, as in the APIs of Mistral, DeepSeek and Moonshot."""
+    if not isinstance(entry := unpacked(entry), dict) or entry.get("role") != "assistant":
+        return False
+    return as_flag(entry.get("prefix") or entry.get("partial")) is True
+
+
+def _is_open_item(entries: list[Any], found: Found) -> bool:
+    """Return whether the input of a Responses request ends with an unfinished item, which vLLM continues."""
+    return found.kind == "input" and any(pick(e, "status") in ("in_progress", "incomplete") for e in entries[-1:])
+
+
+def _was_sent(last: Message, found: Found) -> bool:
+    """Return whether a server was sent the last message. A data set has its reply in the same place."""
+    fields, reply = found.all, found.ours.get("reply")
+    has_limit = fields.keys() >= {"model", "max_tokens"}  # Anthropic's API requires both.
+    if reply is not None:
+        return found.is_request or has_limit or is_response(reply)
+    if not fields.keys().isdisjoint((*ENDINGS, "usage")):
+        return False
+    if found.is_request:
+        return not fields.keys().isdisjoint(_SETTINGS)
+    return has_limit and fields.keys() <= _ANTHROPIC_KEYS and not _FINISHED.search(last["content"][-16:])
+
+
+def _is_copy(last: Message, reply: Message) -> bool:
+    """Return whether a log has put the response among the messages too, perhaps without its reasoning."""
+    first, second = (message["content"].rpartition("</think>")[2].strip() for message in (last, reply))
+    return first == second and (bool(first) or last["content"] == reply["content"])
