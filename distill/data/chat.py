@@ -189,7 +189,16 @@ class Template:
             except Exception as error:  # A template can raise anything.
                 tried.append(changed)
                 refusal = refusal or error
+        if chat.options.get("documents"):
+            return self._render(_with_easier_documents(chat), messages, live, forms=forms)
         raise BadRow(f"the chat template refused it ({first_line(refusal or Exception())[:80]})")
+
+
+def _with_easier_documents(chat: Chat) -> Chat:
+    """Return the chat to try next if a template refuses one with documents. In the end they are left out."""
+    if chat.tools is None:  # Some templates offer the documents as one more tool.
+        return replace(chat, tools=[])
+    return replace(chat, tools=chat.tools or None, options=chat.options | {"documents": None})
 
 
 def _is_cut_in_text(message: Message) -> bool:

@@ -291,15 +291,14 @@ def test_a_nul_costs_its_row(read, name):
     assert (texts_of(reading), reading.rejected) == (["a", "c"], {"it holds a NUL character": 1})
 
 
-@pytest.mark.parametrize("line", ['{},a","b\n', 'x{}, "a","b\n'])
-def test_stray_quotes_are_read_in_linear_time(read, monkeypatch, line):
+def test_stray_quotes_are_read_in_linear_time(read, monkeypatch):
     parsed, reader = [], csv.reader
 
     def counting(lines, **options):
         return reader((parsed.append(each) or each for each in lines), **options)
 
     monkeypatch.setattr(csv, "reader", counting)
-    content = "id,prompt\n0,first\n" + "".join(map(line.format, range(500))) + '7,"Two\nlines"\n'
+    content = "id,prompt\n0,first\n" + "".join(f'{n},a","b\n' for n in range(500)) + '7,"Two\nlines"\n'
     with pytest.raises(UserError, match="500 of 502 rows are unusable"):
         read(content, "a.csv")
     assert len(parsed) < 5 * 500

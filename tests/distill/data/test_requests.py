@@ -104,11 +104,13 @@ def test_a_prompt_of_the_users_own_making_gets_no_choices():
 def test_documents_reach_a_template_that_takes_them_and_are_otherwise_lost(documents):
     chat = parse(REQUEST | {"documents": documents}, {})[0]
     reading = "{% for d in documents or [] %}[{{ d.text }}]{% endfor %}" + chats.PLAIN
-    for template, text, lost in ((reading, "[A page.]", set()), (chats.PLAIN, "", {"documents not rendered"})):
+    needing_tools = "{% if documents %}{{ tools | length }}{% endif %}" + reading
+    refusing = "{% if documents %}{{ raise_exception('No') }}{% endif %}" + chats.PLAIN
+    for template, text in {reading: "[A page.]", needing_tools: "0[A page.]", chats.PLAIN: "", refusing: ""}.items():
         renderer = chats.renderer(template)
         (conversation,) = renderer.conversations([chat])
         assert renderer.tokenizer.decode(conversation.prompt) == text + ASKED
-        assert renderer.prompt_losses(conversation) == lost
+        assert renderer.prompt_losses(conversation) == (set() if text else {"documents not rendered"})
 
 
 def begun(text="Well,", **fields):
