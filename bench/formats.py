@@ -12,7 +12,8 @@ from conf.runs import run_folder
 from conf.schema import Config
 from distill import digest, require, write_json
 from eval.inputs import Inputs, open_drafts
-from eval.served.measure import FILL
+from eval.report.record import engine_fields
+from eval.served.levels import FILL
 from eval.served.session import Session
 from eval.stats import Estimate
 from eval.verdict import describe_speculation
@@ -31,13 +32,13 @@ _COLUMNS = (
 def measure(config: Config, options: argparse.Namespace) -> None:
     require(config.serve.launch, "This benchmark runs in an engine. Set serve.launch=true and serve.engine.")
     config, drafts = open_drafts(config)
-    folder, splits = run_folder(config, "eval"), Inputs(config).read_tuning_data().splits
-    tuning, test = ([each.prompt for each in part] for part in (splits.selection, splits.test))
+    folder, splits = run_folder(config, "eval"), Inputs(config).read_test_data().splits
+    tuning = [each.prompt for each in splits.selection]
     for model in options.models.split() or [config.serve.model]:
         own = folder / digest(model)[:10]
         session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), own)
         plan = session.plan(tuning[: config.select.timed_limit], config.eval.max_new_tokens, drafts[0])
-        found = session.test(session.tune(drafts, tuning), {}, tuning, test, options.fill)
+        found = engine_fields(session.test(session.tune(drafts, tuning), {}, tuning, splits.test, options.fill))
         write_json(own / "result.json", found | {"plan": plan})
         rows = [
             [

@@ -22,10 +22,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from conf.runs import public
+from conf.runs import chosen_by, public
 from conf.schema import Config
-from conf.validate import PACKAGE_HEADER, check_user_files, explain, to_config
-from distill import UserError, digest, first_line, log, printable
+from conf.served import for_engine_load, for_own_data
+from conf.validate import PACKAGE_HEADER, explain, read_user_files, to_config
+from distill import UserError, digest, first_line, log, printable, redacted
 from distill.job import exit_on_signals, ranks
 
 _TEXT_KEYS = (
@@ -54,6 +55,8 @@ def run_command(job: Callable[[Config], int | None], conclude: Callable[[], None
     @ranks.lost_ranks()
     def composed(values: DictConfig) -> None:
         sweeping = HydraConfig.get().mode == RunMode.MULTIRUN
+        if sweeping:  # Hydra has copied the command line into this file, with any secret. Nothing reads it.
+            Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)
         config = checked_config(values, HydraConfig.get())
         config.wandb.group = config.wandb.group or (group if sweeping else None)
         ranks.connect(config.target.shards, config.runtime.device, config.distributed.timeout_minutes)
@@ -66,7 +69,7 @@ def run_command(job: Callable[[Config], int | None], conclude: Callable[[], None
         except UserError as error:
             if not sweeping or ranks.count() > 1:  # The other ranks may not have failed.
                 raise
-            print(traceback.format_exc() if full_errors else f"Error: {error}", file=sys.stderr)
+            print(traceback.format_exc() if full_errors else f"Error: {error_message(error)}", file=sys.stderr)
             codes.append(1)
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may know only ASCII.
@@ -98,18 +101,17 @@ def checked_config(values: DictConfig, hydra_settings: Any) -> Config:
     """Turn what Hydra composed into a checked config, with the experiment's name and the keys that the user set."""
     runtime = hydra_settings.runtime
     folders = [Path(source.path) for source in runtime.config_sources if source.schema == "file"]
-    given = check_user_files(runtime.choices, folders)
+    own = read_user_files(runtime.choices, folders)
     config = to_config(values)
-    config.given = frozenset(given | {each.partition("=")[0].lstrip("+") for each in hydra_settings.overrides.task})
     config.overrides = tuple(re.sub(r"='([^\s',]*)'$", r"=\1", each) for each in hydra_settings.overrides.task)
+    keys, presets = chosen_by(config.overrides)
+    config.given = frozenset(own.keys | keys)
+    config.presets = tuple(sorted([*own.presets, *presets]))
+    if config.drafter.init and config.drafter.new_vocabulary is None and config.is_given("drafter.vocab_size"):
+        config.drafter.new_vocabulary = True  # A preset's size, unlike the user's, is no reason to change a saved one.
     config.run.name = config.run.name or runtime.choices.get("experiment")
     config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or None
-    return config
-
-
-def overridden(key: str) -> bool:
-    """Return whether the command line sets this key or one below it, even if only to its default."""
-    return any(re.match(rf"\+*{re.escape(key)}[.=]", override) for override in HydraConfig.get().overrides.task)
+    return for_engine_load(for_own_data(config))
 
 
 @contextmanager
@@ -128,6 +130,10 @@ def _short_errors(full_errors: bool) -> Iterator[None]:
 
 def error_message(error: BaseException) -> str:
     """Return a message for a user's mistake that names its cause and its fix."""
+    return str(redacted(_explained(error)))
+
+
+def _explained(error: BaseException) -> str:
     cause = error.__cause__ or error.__context__
     if isinstance(error, torch.OutOfMemoryError):
         return _OUT_OF_MEMORY

@@ -1,6 +1,5 @@
 """Finds the settings that identify a run, names its folder by them, and compares them with a stored run's."""
 
-import copy
 import dataclasses
 import glob
 from collections.abc import Iterable, Iterator
@@ -8,13 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from conf.schema import Config
-from distill import UserError, digest, require, without_prose
+from conf.restore import rebuilt, with_values
+from conf.schema import Config, overlaps
+from distill import UserError, digest, log, redacted, require, without_prose
 from distill.job import read_settings
 
 Changes = dict[str, tuple[Any, Any]]  # By key: the stored value, and the present one.
 
 FREE_TEXT = ("data.template_args", "server.extra")
+_GROUPS = ("experiment", "target", "data", "drafter", "objective")
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
 _FREE = (
@@ -30,14 +31,14 @@ _FREE = (
     *("train.chunk.", "train.log_every.", "train.save_minutes."),
 )
 
-# What the shipped experiments have changed since the first release, as key, old value and new value. A run from that
-# release counts these as changed defaults.
+# The first release did not store what its user had set. So its runs need a list of what the shipped experiments have
+# changed since, as key, old value and new value.
 _RETUNED: list[tuple[str, Any, Any]] = [
     *(("data.limit", 512, 700), ("train.lr", None, 0.006), ("select.evaluations", 3, 1), ("select.finalists", 2, 1)),
     *(("eval.depths", [3, 5], [7]), ("drafter.depth", 3, 2), ("drafter.deep_share", 0.0, 0.4)),
     *(("data.limit", 3072, 6720), ("train.epochs", 3.5, 4.0), ("drafter.late_taps", False, True)),
     *(("select.evaluations", 3, 2), ("eval.limit", 100, 48), ("eval.lookup", False, True)),
-    *(("eval.with_lookup", False, True), ("train.momentum", 0.9, 0.8), ("train.state_weight", 0.0, 2.5)),
+    *(("train.momentum", 0.9, 0.8), ("train.state_weight", 0.0, 2.5)),
     *(("train.epochs", 3.0, 3.5), ("train.weight_decay", 0.1, 0.2), ("drafter.vocab_size", 4096, 6144)),
 ]
 
@@ -70,12 +71,29 @@ def first_settings_of(config: Config) -> dict[str, Any]:
 
 
 def public(overrides: Iterable[str]) -> list[str]:
-    """Return overrides that may be published: where one can quote a prompt, a hash stands for its text."""
-    parts = (each.partition("=") for each in overrides)
+    """Return overrides that may be published: with no secret, and with a hash for any text that can quote a prompt."""
+    parts = (each.partition("=") for each in redacted(list(overrides)))
     return [
         key + sign + (without_prose(value) if key.lstrip("+").startswith(FREE_TEXT) else value)
         for key, sign, value in parts
     ]
+
+
+def chosen_by(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
+    """Return the keys that overrides set, and the presets that they choose, such as `drafter=dflash`."""
+    keys, presets = set[str](), list[str]()
+    for override in overrides:
+        key, _, value = override.lstrip("+~").partition("=")
+        if key in _GROUPS and not value.startswith("{"):
+            presets.append(f"{key}={value}")
+        else:
+            keys.add(key)
+    return keys, sorted(presets)
+
+
+def choices_of(config: Config) -> dict[str, Any]:
+    """Return what a run stores of the user's own choices. Any other value came with the release, which may change."""
+    return {"overrides": public(config.overrides), "given": sorted(config.given), "presets": list(config.presets)}
 
 
 def decoding_of(config: Config) -> dict[str, Any]:
@@ -122,12 +140,16 @@ def as_begun(config: Config, folder: Path) -> Config:
     if not (record := read_settings(folder)):
         return config
     defaults, conflicts = _changes(record, config)
+    conflicts.pop("run.minutes", None)  # Another budget names another folder, but in this one it sizes what is left.
     require_unchanged(folder, conflicts)
-    config = copy.deepcopy(config)
-    for key, owner, field in _fields(config):
-        if key in defaults:
-            setattr(owner, field.name, defaults[key][0])
-    return config
+    if retuned := sorted(key for key in defaults.keys() & record["config"].keys() if not overlaps(key, "sampling")):
+        kept = ", ".join(f"{key}={defaults[key][0]}" for key in retuned)
+        log.info("The run keeps what it began with: %s. To change one, set it on the command line.", kept)
+    for section in ("drafter", "objective"):
+        if any(overlaps(key, section) and key.endswith("_target_") for key in defaults):
+            config = with_values(config, {section: rebuilt(record["config"], section)})
+            defaults = _changes(record, config)[0]
+    return with_values(config, {key: old for key, (old, _) in defaults.items()} | {"keeps_sampling": True})
 
 
 def require_unchanged(folder: Path, changes: Changes) -> None:
@@ -138,20 +160,43 @@ def require_unchanged(folder: Path, changes: Changes) -> None:
 
 def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
     """Compare a stored run with a config. Return the keys whose default has changed, and those that conflict."""
-    then, now, fields = record["config"], flatten(config), {key: field for key, _, field in _fields(config)}
-    defaults, conflicts, is_first = Changes(), Changes(), "runtime.training_precision" not in then
+    then = redacted(record["config"])
+    now = redacted(flatten(config))
+    fields = {key: field for key, _, field in _fields(config)}
+    given_then = _given_then(record, config)
+    is_first = "runtime.training_precision" not in then
+    defaults, conflicts = Changes(), Changes()
     for key in now.keys() | (then.keys() & record["settings"].keys()):
         field, new = fields.get(key), now.get(key)
         default = field and (field.default_factory() if callable(field.default_factory) else field.default)
         # A run from before a key existed behaves as the key's `absent` value says, or else as its default.
         absent = field and field.metadata.get("absent", default)
         old = then.get(key, absent(then) if callable(absent) else absent)
-        if is_first and key not in config.given and (key, old, new) in _RETUNED:
+        if old == new:
+            continue
+        was_unset = given_then is not None and not any(overlaps(key, given) for given in given_then)
+        is_retuned = was_unset or (is_first and (key, old, new) in _RETUNED)
+        if f"{key}.".startswith(_FREE):
+            if is_retuned and key.startswith("eval.") and not config.is_given(key):  # The test stays what it was.
+                defaults[key] = old, new
+        elif key == "drafter.new_vocabulary" and not config.is_given(key):  # It follows from the user's other keys.
+            (conflicts if key in then else defaults)[key] = old, new
+        elif not config.is_given(key) and (is_retuned or (field and new == default and key not in record["settings"])):
             defaults[key] = old, new
-        elif old != new and not f"{key}.".startswith(_FREE):
-            is_unset = field and new == default and key not in config.given and key not in record["settings"]
-            (defaults if is_unset else conflicts)[key] = old, new
+        else:
+            conflicts[key] = old, new
     return defaults, conflicts
+
+
+def _given_then(record: dict[str, Any], config: Config) -> set[str] | None:
+    """Return the keys that the run's user set. Return None if they are unknown, or the user now picks other presets."""
+    if "given" in record:
+        return set(record["given"]) if record["presets"] == list(config.presets) else None
+    # Such a run has stored its command line at most, and not what the user's own files set.
+    if "overrides" not in record or (config.given, list(config.presets)) != chosen_by(config.overrides):
+        return None
+    keys, presets = chosen_by(record["overrides"])
+    return keys if presets == list(config.presets) else None
 
 
 def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:

@@ -47,6 +47,11 @@ def _key(default: Any, *rules: Rule, **metadata: Any) -> Any:
     return field(default=default, metadata=metadata | {"rules": rules})
 
 
+def overlaps(key: str, other: str) -> bool:
+    """Return whether two dotted keys are equal, or one lies below the other."""
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
+
+
 class _Section:
     """Checks a section's keys against their rules. The section's name comes from its class."""
 
@@ -184,7 +189,7 @@ class ServerConfig(_Section):
     url: str | None = None
     model: str | None = None
     api: str = _key("completions", _one_of("completions", "chat"))
-    key_variable: str = "OPENAI_API_KEY"
+    key_variable: str | None = None
     concurrency: int = _key(16, _COUNT)
     timeout: float = _key(600.0, _POSITIVE)
     retries: int = _key(6, _range(0))
@@ -194,7 +199,7 @@ class ServerConfig(_Section):
         super().__post_init__()
         # These messages do not quote the value, which may hold a key.
         _require_plain_url("server.url", self.url)
-        named = re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
+        named = self.key_variable is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
         require(named, "server.key_variable must be the name of an environment variable, in capitals, not the key.")
         secret = any(re.search("api.?key|authorization|secret|password", name.lower()) for name in self.extra)
         require(not secret, "server.extra is stored with the run. Put the key in the variable server.key_variable.")
@@ -304,7 +309,12 @@ class Config(_Section):
     wandb: WandbConfig = field(default_factory=WandbConfig)
     # The rest are no keys. `given` holds those that the user's command line and own files set, even to their defaults.
     given: frozenset[str] = field(default=frozenset(), compare=False, metadata=_NO_KEY)
+    presets: tuple[str, ...] = field(
+        default=(), compare=False, metadata=_NO_KEY
+    )  # The user's choices among the groups.
     overrides: tuple[str, ...] = field(default=(), compare=False, metadata=_NO_KEY)  # Those of the command line.
+    # Whether `sampling` is that of a stored run or draft, which the logs then do not change.
+    keeps_sampling: bool = field(default=False, compare=False, metadata=_NO_KEY)
     label: str = field(default="", compare=False, metadata=_NO_KEY)  # In a sweep, the overrides that it varies.
 
     def __post_init__(self) -> None:
@@ -317,6 +327,10 @@ class Config(_Section):
                 self.replies = replace(self.replies, source="server")
         require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
         require(not (self.run.minutes and self.train.minutes), "run.minutes sizes training too. Unset train.minutes.")
+
+    def is_given(self, key: str) -> bool:
+        """Return whether the user has set this key, one below it, or a mapping that holds it."""
+        return any(overlaps(key, given) for given in self.given)
 
     @property
     def reply_tokens(self) -> int:

@@ -7,9 +7,9 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from conf.schema import Prompts
+from conf.schema import Config, Prompts
 from distill import require
-from distill.data import Source
+from distill.data import Source, files_of
 from distill.data.fields import FIELDS
 
 SELF, DRAWINGS = "self:", "drawings:"  # Sources whose rows are made when they are first needed.
@@ -27,6 +27,13 @@ def sources_of(prompts: Prompts, section: str) -> list[Source]:
     whole = [" ".join([source.path, source.name or "", source.split]) for source in sources]
     short = [Path(s.path).name if names[Path(s.path).name] == 1 else w for s, w in zip(sources, whole, strict=True)]
     return [replace(s, label=s.label or " ".join(name.split())) for s, name in zip(sources, short, strict=True)]
+
+
+def local_files(config: Config) -> list[Path]:
+    """List the files that `data.path` and `eval.path` name."""
+    sections = {"data": config.data, "eval": config.eval}
+    sources = (source for name, section in sections.items() if section.path for source in sources_of(section, name))
+    return [path for source in sources if source.path not in (SELF, DRAWINGS) for path in files_of(source) or ()]
 
 
 def rows_needed(limit: int) -> int:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf
@@ -76,16 +76,30 @@ def explain(error: OmegaConfBaseException, section: str = "") -> str:
     return f"There is no config key {key}. {hint or 'Add --cfg job to the command to list the keys.'}"
 
 
-def check_user_files(choices: Mapping[str, str | None], folders: Sequence[Path]) -> set[str]:
-    """Return the keys that the user's chosen files set. Refuse one that Hydra would skip, or that sets nothing."""
-    given = set()
-    for group, name in choices.items():
-        shipped = Path(str(files("conf"))) / group / f"{name}.yaml"
-        for path in (folder / group / f"{name}.yaml" for folder in folders):
-            if path.is_file() and path.resolve() != shipped.resolve():
-                require(not shipped.is_file(), f"{path} would be ignored: a shipped {group} has that name. Rename it.")
-                content = flatten(OmegaConf.to_container(OmegaConf.load(path))).items()
-                keys = {key for key, value in content if key != "defaults" or value not in ([], ["_self_"])}
-                require(keys, f"{path} sets nothing.")
-                given |= keys | {f"{group}.{key}" for key in keys}  # Its keys lie at the root, or in its group.
-    return given
+class UserFiles(NamedTuple):
+    keys: set[str]  # Those that the files set.
+    presets: list[str]  # The entries of their defaults lists.
+
+
+def read_user_files(choices: Mapping[str, str | None], folders: Sequence[Path]) -> UserFiles:
+    """Return what the user's own chosen files set. Refuse one that Hydra would skip, or that sets nothing."""
+    package = Path(str(files("conf")))
+    shipped = (package / "shipped.txt").read_text().split()  # In a clone, users put their files beside ours.
+    found = UserFiles(set(), [])
+    waiting = list(choices.items())
+    for group, name in waiting:
+        is_shipped = f"{group}/{name}" in shipped
+        for path in (folder / group / f"{name}.yaml" for folder in (*folders, package)):
+            if not path.is_file() or (is_shipped and path.samefile(package / group / path.name)):
+                continue
+            require(not is_shipped, f"{path} would be ignored: a shipped {group} has that name. Rename it.")
+            content = flatten(OmegaConf.to_container(OmegaConf.load(path)))
+            defaults = [entry for entry in content.pop("defaults", ()) if entry != "_self_"]
+            require(content or defaults, f"{path} sets nothing.")
+            found.keys.update(content, (f"{group}.{key}" for key in content))  # They lie at the root, or in the group.
+            for entry in defaults:
+                if isinstance(entry, str):
+                    waiting.append((group, entry.partition("@")[0]))
+                pairs = {group: entry} if isinstance(entry, str) else entry
+                found.presets.extend(f"{key.split()[-1].lstrip('/')}={value}" for key, value in pairs.items())
+    return found

@@ -2,11 +2,25 @@
 
 import logging
 
+from distill.secrets import redacted
+
 log = logging.getLogger("draftsmith")
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg = redacted(record.getMessage())
+    record.args = None
+    return True
+
+
+log.addFilter(_hide_secrets)
 
 
 class UserError(Exception):
     """Reports a mistake that the user can mend. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return str(redacted(super().__str__()))
 
 
 def require(condition: object, message: str) -> None:

@@ -1,22 +1,27 @@
-"""Writes files so that a crash cannot leave them half done, and hashes content."""
+"""Writes files whole, with no secret in them and no wider readership than their sources, and hashes content."""
 
 import hashlib
 import json
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
 from distill.errors import UserError
+from distill.secrets import redacted
 
 _FREE_SPACE = "Earlier saves are whole: free some space, and repeat the command."
+# The groups that may read new files besides their owner; None if everyone may.
+_readers: ContextVar[frozenset[int] | None] = ContextVar("readers", default=None)
 
 
 def digest(value: Any) -> str:
@@ -44,14 +49,51 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, which becomes `path` once it is whole."""
+def as_private_as(sources: Iterable[Path]) -> Iterator[None]:
+    """Inside the block, keep new files from the group and from others, where those cannot read all the `sources`."""
+    groups = _readers.get()
+    for source in sources:
+        status = source.stat()
+        modes = [folder.stat().st_mode for folder in source.resolve().parents]
+        if not (status.st_mode & stat.S_IROTH and all(mode & stat.S_IXOTH for mode in modes)):
+            is_shared = status.st_mode & stat.S_IRGRP and all(mode & (stat.S_IXGRP | stat.S_IXOTH) for mode in modes)
+            own = frozenset([status.st_gid] if is_shared else [])
+            groups = own if groups is None else groups & own
+    with _readable_by(groups):
+        yield
+
+
+@contextmanager
+def _readable_by(groups: frozenset[int] | None) -> Iterator[None]:
+    token = _readers.set(groups)
+    try:
+        yield
+    finally:
+        _readers.reset(token)
+
+
+def keep_private(path: Path) -> None:
+    """Take from a file or folder the permissions that `as_private_as` withholds."""
+    if (groups := _readers.get()) is not None:
+        status = path.stat()
+        withheld = stat.S_IRWXO if status.st_gid in groups else stat.S_IRWXO | stat.S_IRWXG
+        path.chmod(status.st_mode & ~withheld)
+
+
+@contextmanager
+def atomic(path: Path, is_model: bool = False) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `path` once it is whole.
+
+    It is kept as private as the prompts, unless it `is_model`: an engine may run as another user.
+    """
     scratch = path.with_name(f".{uuid.uuid4().hex}.partial")
     replaced = scratch.with_suffix(".replaced")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            yield scratch
+            with _readable_by(None if is_model else _readers.get()):  # This holds for the files inside it too.
+                yield scratch
+                keep_private(scratch)
             for file in (scratch, *scratch.rglob("*")):  # Sync, or a crash could leave the name without the content.
                 if file.is_file():
                     with file.open("rb") as written:
@@ -84,14 +126,15 @@ def remove_leftovers(folder: Path, older_than: float = 0) -> None:
                     remove(path)
 
 
-def write_text(path: Path, text: str) -> None:
-    """Write a UTF-8 file atomically."""
-    with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8", errors="replace")
+def write_text(path: Path, text: str, verbatim: bool = False, is_model: bool = False) -> None:
+    """Write a UTF-8 file atomically, without its secrets. Only a copy of prompts has to be `verbatim`."""
+    with atomic(path, is_model) as scratch:
+        scratch.write_text(text if verbatim else redacted(text), encoding="utf-8", errors="replace")
 
 
-def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+def write_json(path: Path, value: Any, verbatim: bool = False, is_model: bool = False) -> None:
+    text = json.dumps(value if verbatim else redacted(value), indent=2, allow_nan=False)
+    write_text(path, text + "\n", verbatim=True, is_model=is_model)
 
 
 def read_json(path: Path, newest_format: int | None = None) -> dict[str, Any]:

@@ -99,7 +99,9 @@ class Sampler:
 
     def choice(self, weights: Tensor) -> int:
         """Draw one index, in proportion to weights [vocabulary]."""
-        return int(draw(weights[None], self.uniforms(1)))
+        index = int(draw(weights[None], self.uniforms(1)))
+        require(index < len(weights), "The target's logits are not numbers. Check its weights and runtime.precision.")
+        return index
 
     def distinct(self, probabilities: Tensor, count: int) -> Tensor:
         """Draw tokens [rows, count] in turn, without replacement. Tokens of probability 0 come last."""

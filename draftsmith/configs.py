@@ -33,7 +33,9 @@ def compose_config(overrides: Sequence[str], values: Mapping[str, Any] | None = 
         hydra_settings = composed.pop("hydra")
     for key, value in (values or {}).items():
         OmegaConf.update(composed, key, str(value) if isinstance(value, Path) else value, force_add=True)
-    return checked_config(composed, hydra_settings)
+    config = checked_config(composed, hydra_settings)
+    config.given |= set(values or ())
+    return config
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Loads a draft with its target, and generates text by speculative decoding."""
 
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from eval.decode import decode
 from eval.inputs import Inputs, find_drafts, target_for
 from eval.report.provenance import mismatches, origin_of, setting
 from eval.stats import accept_length
+from eval.stored import with_settings_of
 from eval.with_lookup import with_lookup
 
 # The config keys that decoding depends on, by their short names.
@@ -35,6 +37,7 @@ _KEYS = {
     "nodes": "eval.tree_nodes",
     "seed": "seed",
 }
+_DECODING = threading.Lock()  # Caches, kernels' scratch space and CUDA graphs serve one reply at a time.
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class Generation:
 
 
 class Speculator:
-    """A draft with its target, ready to decode one prompt at a time. `draftsmith.load` builds it."""
+    """A draft with its target, ready to decode. Threads take turns. `draftsmith.load` builds it."""
 
     def __init__(self, inputs: Inputs, draft: Proposer, shape: Shape) -> None:
         self.target, self.draft, self.shape, self._bench = inputs.target, draft, shape, inputs.bench
@@ -71,7 +74,7 @@ class Speculator:
         """Reply to a user's text, or to chat messages. The prompt goes through the target's chat template."""
         length = self._bench.max_new_tokens if max_new_tokens is None else max_new_tokens
         require(isinstance(length, int) and length >= 1, f"max_new_tokens is {length!r}; use 1 or more.")
-        with user_errors():
+        with _DECODING, user_errors():
             ids = self._prompt_ids(prompt, tools, length)
             if image_key(ids) is not None and not self.target.images:
                 log.info("Loading the target again, with its vision model.")
@@ -118,6 +121,8 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         inputs = Inputs(replace(config, target=target_for([name], config.target)))
         require(inputs.config.target.model, f"{draft} names no target. Pass target=<model>.")
         name = inputs.resolved(name)
+        inputs.config = with_settings_of(name, inputs.config)
+        inputs.follow_traffic({})
         asked: dict[str, dict[str, Any]] = {
             "eval.depths": {"depth": config.eval.depths[-1]},
             "eval.tree_nodes": {"nodes": max(config.eval.tree_nodes, default=0)},

@@ -30,10 +30,11 @@ class Decoded:
     prefill_seconds: float = 0.0  # The target's and the draft's.
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0  # The target's passes.
-    conversation: int | None = None  # The conversation's index among the prompts, which all its turns share.
+    conversation: int | None = None  # The number that all turns and rows of one conversation share.
     turn: int = 0
     category: str | None = None
     source: str | None = None
+    weight: float = 1.0  # The traffic that its prompt stands for.
 
 
 class Decoding:

@@ -4,6 +4,7 @@ import gc
 import glob
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,14 +13,16 @@ from typing import Any
 import torch
 
 from conf.schema import Config, TargetConfig
+from conf.served import for_traffic
 from conf.sources import DRAWINGS, SELF, rows_needed, sources_of
-from distill import Document, Prompt, UserError, log, require
+from distill import Document, Finding, Prompt, UserError, log, require
 from distill.data import Renderer, Source
 from distill.data.chat import Template
 from distill.data.drawings import write_drawings
+from distill.data.linking import Linker
 from distill.data.prompts import Reading, read_prompts
 from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
-from distill.data.splits import Data, evenly, only_test, split_data
+from distill.data.splits import Data, IsSeen, Limits, only_test, split_data
 from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate, require_loadable
 from distill.images import Images
 from distill.job import ranks
@@ -28,9 +31,11 @@ from distill.targets import Pretrained, ReplyWriter, Target, require_supported
 from distill.targets.pretrained import template_in
 from distill.targets.sharding import sharding_plan
 from distill.targets.support import CHAINS_ONLY, why_general
+from eval.findings import data_findings, target_findings
 from eval.measure import Bench
 from eval.report.provenance import origin_of
-from eval.stored import NO_IMAGES_SENT
+
+NO_IMAGES_SENT = "A server is sent token ids alone, so serve.launch and server.url take text prompts."
 
 
 @dataclass
@@ -144,38 +149,47 @@ class Inputs:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def read_data(self) -> Data:
-        """Read the training, selection and test prompts."""
+    def follow_traffic(self, summary: dict[str, Any]) -> None:
+        """Set the sampling that the user has left unset, given the content of data.json. Call it before decoding."""
+        self.config = for_traffic(self.config, summary, self.source.generation_defaults)
+
+    def findings(self, summary: dict[str, Any]) -> list[Finding]:
+        """Return what is known before anything runs, given the content of data.json."""
+        found = list(data_findings(summary, self.config.sampling, self.config.is_given("sampling.temperature")))
+        with suppress(UserError):  # A host that only talks to a server may have no copy of the target.
+            found += target_findings(self.source, self.renderer)
+        return found
+
+    def read_data(self, is_seen: IsSeen | None = None, by_opening: bool = False) -> Data:
+        """Read the training, selection and test prompts. `split_data` explains the arguments."""
         config = self.config
         require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
         sources = [source for source in map(self._on_disk, sources_of(config.data, "data")) if source.path != SELF]
-        test = self.read_section("eval") if config.eval.path else None
+        linker = Linker()
+        test = self.read_section("eval", linker) if config.eval.path else None
         if not sources:
-            return only_test(Reading(), None)
-        reading = read_prompts(sources, self.renderer, config.replies.source == "logged", config.data.max_bad_share)
-        return split_data(reading, sources, test, (config.data.limit, config.select.limit, config.eval.limit))
+            return only_test(Reading(), Limits())
+        logged = config.replies.source == "logged"
+        reading = read_prompts(sources, self.renderer, logged, max_bad_share=config.data.max_bad_share, linker=linker)
+        limits = Limits(config.data.limit, config.select.limit, config.eval.limit)
+        return split_data(reading, test, limits, is_seen=is_seen, by_opening=by_opening)
 
-    def read_test_data(self) -> Data:
-        """Read the same test prompts as `read_data`, and the training data only if they come from it."""
-        test = self.config.eval
-        require(test.path or self.config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
-        return only_test(self.read_section("eval"), test.limit) if test.path else self.read_data()
+    def read_test_data(self, is_seen: IsSeen | None = None) -> Data:
+        """Read the same test prompts as `read_data`, and for `serve.launch` selection prompts to tune on.
 
-    def read_tuning_data(self) -> Data:
-        """Read the test prompts, and selection prompts: those of the training data, or else the rest of `eval.path`."""
+        The training data is read only if it supplies either.
+        """
         config = self.config
-        if config.data.path not in (None, SELF) or not config.eval.path:
-            return self.read_data()
-        data = only_test(reading := self.read_section("eval"), config.eval.limit)
-        tested = {conversation.prompt for conversation in data.splits.test}
-        rest = [index for index, conversation in enumerate(reading.conversations) if conversation.prompt not in tested]
-        selection = [reading.conversations[index] for index in evenly(rest, reading.entries, config.select.limit)]
-        return replace(data, splits=replace(data.splits, selection=selection))
+        require(config.eval.path or config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
+        if not config.eval.path or (config.serve.launch and config.data.path not in (None, SELF)):
+            return self.read_data(is_seen)
+        limits = Limits(selection=config.select.limit if config.serve.launch else None, test=config.eval.limit)
+        return only_test(self.read_section("eval"), limits, is_seen)
 
-    def read_section(self, section: str) -> Reading:
+    def read_section(self, section: str, linker: Linker | None = None) -> Reading:
         """Read all that `data.path` or `eval.path` holds, without splitting it."""
         sources = list(map(self._on_disk, sources_of(getattr(self.config, section), section)))
-        return read_prompts(sources, self.renderer, False, self.config.data.max_bad_share)
+        return read_prompts(sources, self.renderer, max_bad_share=self.config.data.max_bad_share, linker=linker)
 
     def _on_disk(self, source: Source) -> Source:
         """Replace `data=self` or `data=drawings` by the file of its rows, which is written if it is missing."""

@@ -73,7 +73,8 @@ class Bench:
         """Yield each turn's prompt and labels. The caller must append its reply to `runs` before taking the next."""
         for number, given in enumerate(progress(label, prompts, **bar)):
             conversation, turn = given if isinstance(given, Conversation) else Conversation(given), 0
-            place = {"conversation": number, "category": conversation.category, "source": conversation.source}
+            place = {"category": conversation.category, "source": conversation.source, "weight": conversation.weight}
+            place["conversation"] = number if conversation.group is None else conversation.group
             while True:
                 yield conversation.prompt, place | {"turn": turn}
                 if not (following := self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)):

@@ -10,12 +10,14 @@ import torch
 from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config
-from conf.sources import SELF
+from conf.sources import SELF, local_files
 from distill import Document, UserError, first_line, log, require, write_json
 from distill.data import Conversation
-from distill.data.splits import only_test
+from distill.data.splits import Limits, only_test
 from distill.drafters import Recipe, shipped_families
 from distill.drafters.loading import NATIVE, load_draft
+from distill.files import as_private_as
+from distill.findings import announce
 from distill.job import locked, ranks
 from eval.costs import RoundCost, pass_costs, round_costs, stops_paying, typical_documents, untrained
 from eval.inputs import Inputs
@@ -116,7 +118,11 @@ def _sample(inputs: TrainingInputs) -> tuple[list[Conversation], int]:
     if data.path == SELF:  # Bundled short requests stand in for the prompts that the target would write.
         data = replace(data, path="bundled:python_tasks")
     reader = inputs if data is config.data else Inputs(replace(config, data=data))
-    inputs.expect(only_test(reading := reader.read_section("data" if data.path else "eval"), 1))
+    reading = reader.read_section("data" if data.path else "eval")
+    sample = only_test(reading, Limits(test=1))
+    inputs.expect(sample)
+    inputs.follow_traffic(sample.summary)
+    announce(inputs.findings(sample.summary))
     everything = reading.conversations
     available = len(everything) - min(2000, len(everything) // 10)
     count = data.limit if config.data.path == SELF else min(available, data.limit or available)
@@ -127,7 +133,12 @@ def run_plan(config: Config) -> dict[str, Any]:
     """Make the plan, write and print it, and return it. A dry run only checks the inputs, and returns no figures."""
     require(ranks.replicas() == 1, "The plan times one copy of the target. Start as many ranks as target.shards.")
     require(config.features.mode != "server", "The plan times the target here. Unset features.mode=server.")
-    inputs = TrainingInputs(config)
+    with as_private_as(local_files(config)):
+        return _plan(TrainingInputs(config))
+
+
+def _plan(inputs: TrainingInputs) -> dict[str, Any]:
+    config = inputs.config
     inputs.check()
     session = Session(inputs, run_folder(config, "plan")) if config.serve.launch else None
     conversations, count = _sample(inputs)

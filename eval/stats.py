@@ -38,9 +38,9 @@ class Estimate:
 
 
 def accept_length(runs: Sequence[Decoded]) -> float:
-    """Return the tokens emitted per round, pooled over all rounds."""
-    rounds = [count for run in runs for count in run.rounds]
-    return sum(rounds) / len(rounds) if rounds else 1.0
+    """Return the tokens emitted per round, pooled over all rounds, each with its prompt's weight."""
+    rounds = sum(run.weight * len(run.rounds) for run in runs)
+    return sum(run.weight * sum(run.rounds) for run in runs) / rounds if rounds else 1.0
 
 
 def totals(runs: Sequence[Decoded]) -> dict[str, Any]:
@@ -57,13 +57,15 @@ def totals(runs: Sequence[Decoded]) -> dict[str, Any]:
 
 def speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate:
     """Return the baseline's wall time per token divided by that of `runs`, prefill included."""
-    return paired_ratio(*(_sums(side, lambda run: (run.seconds, len(run.output_ids))) for side in (baseline, runs)))
+    sides = [_sums(side, lambda run: (run.seconds, len(run.output_ids))) for side in (baseline, runs)]
+    return paired_ratio(sides[0], sides[1], _weights(runs))
 
 
 def decode_only_speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate | None:
     """Return the speedup without the prefill and its token, or None if on either side no reply has a second token."""
     sides = [_sums(side, lambda run: (run.seconds - run.prefill_seconds, sum(run.rounds))) for side in (baseline, runs)]
-    return paired_ratio(*sides) if all(any(tokens for _, tokens in side) for side in sides) else None
+    has_tokens = all(any(tokens for _, tokens in side) for side in sides)
+    return paired_ratio(sides[0], sides[1], _weights(runs)) if has_tokens else None
 
 
 def conversations(runs: Sequence[Decoded]) -> list[list[Decoded]]:
@@ -75,14 +77,18 @@ def conversations(runs: Sequence[Decoded]) -> list[list[Decoded]]:
 
 
 def _sums(runs: Sequence[Decoded], counts: Callable[[Decoded], tuple[float, float]]) -> np.ndarray:
-    return np.array([np.sum(list(map(counts, turns)), 0) for turns in conversations(runs)])
+    return np.array([np.dot([run.weight for run in turns], list(map(counts, turns))) for turns in conversations(runs)])
 
 
-def paired_ratio(first: ArrayLike, second: ArrayLike) -> Estimate:
-    """Estimate the ratio of two pooled rates, each given as (numerator, denominator) per prompt.
+def _weights(runs: Sequence[Decoded]) -> list[float]:
+    return [sum(run.weight for run in turns) for turns in conversations(runs)]
 
-    The interval is a jackknife over prompts on the log of the ratio, with Student's t. Unlike a bootstrap it
-    keeps its coverage with a handful of prompts.
+
+def paired_ratio(first: ArrayLike, second: ArrayLike, weights: ArrayLike | None = None) -> Estimate:
+    """Estimate the ratio of two pooled rates, each given as a weighted (numerator, denominator) per conversation.
+
+    The interval is a jackknife over conversations on the log of the ratio, with Student's t. Unlike a bootstrap it
+    keeps its coverage with a handful of them. Unequal `weights` count as fewer conversations, by Kish's formula.
     """
     table = np.hstack([np.asarray(first, float), np.asarray(second, float)])
     signs, count, totals = np.array([1, -1, -1, 1]), len(table), table.sum(0)
@@ -90,7 +96,9 @@ def paired_ratio(first: ArrayLike, second: ArrayLike) -> Estimate:
     without_each = totals - table
     if count < 2 or (without_each <= 0).any():
         return Estimate(float(np.exp(centre)))
-    margin = stdtrit(count - 1, 0.975) * np.sqrt((count - 1) * (np.log(without_each) @ signs).var())
+    shares = np.ones(count) if weights is None else np.asarray(weights, float)
+    freedom = max(1, shares.sum() ** 2 / np.square(shares).sum() - 1)
+    margin = stdtrit(freedom, 0.975) * np.sqrt((count - 1) * (np.log(without_each) @ signs).var())
     return Estimate(*(float(np.exp(centre + offset)) for offset in (0, -margin, margin)))
 
 

@@ -1,62 +1,133 @@
-"""Takes the held-out prompts and the settings from a draft's own run, for a measurement that names no prompts."""
+"""Takes from a stored draft the settings that it was trained for, and from its run the held-out prompts."""
 
 import json
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from conf.schema import Config, EvalConfig
-from distill import Prompt, Sampling, UserError, image_key, read_json, require
+from conf.restore import rebuilt
+from conf.schema import Config
+from conf.served import with_stored_sampling
+from conf.sources import local_files
+from distill import UserError, image_key, read_json, require, write_json
+from distill.data import Conversation, Data, Renderer, Splits, Turn
+from distill.data.linking import with_groups
+from distill.data.splits import FORMAT_VERSION
+from distill.drafters import LOOKUP, open_draft
 from distill.job import read_settings
 from eval.decode import Decoded
+from eval.inputs import NO_IMAGES_SENT, Inputs
+from eval.report.provenance import origin_of, run_report
 
-NO_IMAGES_SENT = "A server is sent token ids alone, so serve.launch and server.url take text prompts."
+TEMPLATE_FILE = "training_template.json"
+_TEMPLATE_VERSION = 1
+
+
+def write_template(folder: Path, config: Config, renderer: Renderer) -> None:
+    """Store with a draft any chat template and template arguments that the user gave."""
+    record: dict[str, Any] = {"template_args": config.data.template_args} if config.data.template_args else {}
+    if config.data.template:
+        record["chat_template"] = renderer.template.source
+    if record:
+        write_json(folder / TEMPLATE_FILE, {"format_version": _TEMPLATE_VERSION} | record, verbatim=True)
+
+
+def with_settings_of(draft: str, config: Config) -> Config:
+    """Return the config with the draft's own sampling and chat template, where the user has set none."""
+    if not (origin := origin_of(draft)):
+        return config
+    config = with_stored_sampling(config, origin.get("sampling", {}))
+    template = {key: value for key, value in _template_of(draft, origin).items() if not config.is_given(f"data.{key}")}
+    return replace(config, data=replace(config.data, **template))
+
+
+def for_measuring(draft: str, config: Config) -> Config:
+    """Do as `with_settings_of`. If the draft's run supplies the prompts, also take its reply length and depths."""
+    config = with_settings_of(draft, config)
+    folder, report = run_report(draft)
+    if config.data.path or config.eval.path or folder is None:
+        return config
+    stored = read_settings(folder).get("config", {})
+    own = {"max_new_tokens": report["max_new_tokens"], "depths": stored.get("eval.depths", config.eval.depths)}
+    unset = {key: value for key, value in own.items() if not config.is_given(f"eval.{key}")}
+    return replace(config, eval=replace(config.eval, **unset))
+
+
+def _template_of(draft: str, origin: dict[str, Any]) -> dict[str, Any]:
+    """Return the `data` keys that give a draft's template: from its own file, or its run's settings, or its record."""
+    source = open_draft(draft)[0]
+    if (path := source.file(TEMPLATE_FILE)) and os.access(path, os.R_OK):
+        record = read_json(path, _TEMPLATE_VERSION)
+        found = {"template": "chat_template" in record and str(path), "template_args": record.get("template_args")}
+    elif stored := read_settings(Path(source.name).expanduser().parent).get("config"):
+        file = stored.get("data.template")
+        found = {"template": file and Path(file).expanduser().is_file() and file}
+        if any(key.startswith("data.template_args.") for key in stored):
+            found["template_args"] = rebuilt(stored, "data.template_args")
+    else:  # This record may be published, so it has a hash in place of any text.
+        arguments = origin.get("template_args") or {}
+        found = {"template_args": {key: value for key, value in arguments.items() if "<text " not in str(value)}}
+    return {key: value for key, value in found.items() if value}
+
+
+def prompt_files(config: Config, draft: str | None) -> list[Path]:
+    """List the files that a measurement's prompts come from."""
+    folder = run_report(draft)[0] if draft and draft != LOOKUP else None
+    own = [path for name in ("prompts.json", "samples.jsonl") if folder and (path := folder / name).exists()]
+    return [*local_files(config), *own]
+
+
+def stored_data(draft: str, inputs: Inputs) -> Data:
+    """Return the held-out prompts of a draft's run, with what the run found in its data."""
+    folder = run_report(draft)[0]
+    if folder is None:
+        raise UserError(f"No prompts are set, and {draft} is no finished run. Pass eval.path=<file or hub data set>.")
+    test = [
+        Conversation(
+            prompt=tuple(run.prompt_ids),
+            content=(Turn(tuple(run.prompt_ids)),),
+            category=run.category,
+            source=run.source,
+            group=run.conversation,
+            weight=run.weight,
+        )
+        for run in tested_runs(folder, inputs.config)
+    ]
+    if any(each.group is None for each in test):
+        with suppress(UserError):  # A serving host may have no copy of the target's tokenizer.
+            test = with_groups(test, inputs.renderer)
+    summary = {"format_version": FORMAT_VERSION, "read": len(test), "kept": len(test), "rejected": {}}
+    with suppress(UserError):
+        summary = read_json(folder / "data.json", FORMAT_VERSION)
+    summary["used"] = {"training": 0, "selection": 0, "test": len(test)}
+    return Data(Splits(selection=stored_selection(draft), test=test), summary)
 
 
 def tested_runs(folder: Path, config: Config) -> list[Decoded]:
     """Return the replies to a run's test prompts: all, or as many as the user's `eval.limit`."""
     try:
         rows = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
-        runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"]) for row in rows]
+        runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"], **_labels(row)) for row in rows]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / 'samples.jsonl'} is damaged. Pass the prompts as eval.path.") from None
     require(
         not any("images" in row for row in rows), f"The run's prompts have images. {NO_IMAGES_SENT} Pass eval.path."
     )
-    return runs[: config.eval.limit] if _is_given("eval.limit", config) else runs
+    return runs[: config.eval.limit] if config.is_given("eval.limit") else runs
 
 
-def selection_prompts(folder: Path) -> list[Prompt]:
-    """Return a run's selection prompts, or none if it has not kept them."""
+def _labels(row: dict[str, Any]) -> dict[str, Any]:
+    labels = {key: row.get(key) for key in ("category", "source")}
+    # In a file with no weights, `conversation` only numbers the rows of the data.
+    return labels | ({key: row[key] for key in ("conversation", "weight")} if "weight" in row else {})
+
+
+def stored_selection(draft: str) -> list[Conversation]:
+    """Return the selection prompts of a draft's run, or none if it has not kept them."""
     with suppress(UserError, KeyError, TypeError):
-        kept = read_json(folder / "prompts.json")["kept"]["selection"]
-        return [tuple(each["prompt"]) for each in kept if image_key(each["prompt"]) is None]
+        if folder := run_report(draft)[0]:
+            kept = read_json(folder / "prompts.json")["kept"]["selection"]
+            return [Conversation(tuple(each["prompt"])) for each in kept if image_key(each["prompt"]) is None]
     return []
-
-
-def with_settings_of(report: dict[str, Any], config: Config) -> Config:
-    """Return the config with the report's sampling and reply length, where the user has set neither."""
-    if config.sampling == Sampling() and not _is_given("sampling", config):
-        config = replace(config, sampling=Sampling(**report["sampling"]))
-    if config.eval.max_new_tokens == EvalConfig.max_new_tokens and not _is_given("eval.max_new_tokens", config):
-        config = replace(config, eval=replace(config.eval, max_new_tokens=report["max_new_tokens"]))
-    return config
-
-
-def with_settings_in(folder: Path, config: Config) -> Config:
-    """Return the config with the depths and the chat template of the run in `folder`, unless the user has set them."""
-    stored, prefix = read_settings(folder).get("config", {}), "data.template_args."
-    arguments = OmegaConf.create()
-    for key in (key for key in stored if key.startswith(prefix)):
-        OmegaConf.update(arguments, key.removeprefix(prefix), stored[key])
-    template = {"template": stored.get("data.template"), "template_args": OmegaConf.to_container(arguments)}
-    kept = {key: value for key, value in template.items() if value and not _is_given(f"data.{key}", config)}
-    depths = config.eval.depths if _is_given("eval.depths", config) else stored.get("eval.depths", config.eval.depths)
-    return replace(config, data=replace(config.data, **kept), eval=replace(config.eval, depths=depths))
-
-
-def _is_given(key: str, config: Config) -> bool:
-    return any(f"{given}.".startswith(f"{key}.") for given in config.given)

@@ -1,4 +1,4 @@
-"""Decides whether to ship a draft, by comparing the speedup's interval with a threshold."""
+"""Decides whether to ship a draft, by the report's findings and by its speedup's interval against a threshold."""
 
 import math
 import shlex
@@ -11,10 +11,11 @@ from scipy.special import stdtrit
 from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE
 from distill.engines.base import hydra_text
+from eval.outputs import NOT_NUMBERS, OUTPUT_CHANGED
+from eval.report.upgrade import with_findings
 from eval.stats import Estimate
 
 EXIT_CODES = {"ship": 0, "inconclusive": 3, "do_not_ship": 4}  # 1 is an error, and 2 a fault of usage.
-_ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that rounding can reverse.
 _MOST_PROMPTS = 100_000
 _TIE = 0.02  # A smaller difference in speed does not repay a change of draft, whatever its interval.
 SIBLING, INCUMBENT = "sibling", "incumbent"  # Their rows in a report.
@@ -45,31 +46,49 @@ def more_prompts(estimate: Estimate, prompts: int, threshold: float = 1.0) -> in
     return more if more < _MOST_PROMPTS else None
 
 
+def blocking(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the findings that make the report's figures untrue."""
+    return [finding for finding in with_findings(report)["findings"] if finding["blocks"]]
+
+
 def changes_output(report: dict[str, Any]) -> bool:
-    """Return whether any greedy output differs from plain decoding's by more than rounding explains."""
-    gaps = [difference["logit_gap"] for difference in (report.get("losslessness") or {}).get("differences", ())]
-    return any(gap > _ROUNDING[report["runtime"]["precision"]] for gap in gaps)
+    """Return whether the output with the draft was found to be wrong."""
+    return any(finding["name"] in (OUTPUT_CHANGED, NOT_NUMBERS) for finding in blocking(report))
 
 
 def with_verdict(report: dict[str, Any], min_speedup: float | None) -> dict[str, Any]:
     """Return the report with its verdict added. A changed threshold needs only this, and no new measurement."""
-    if report["speedup"] is None:
-        return report | {"verdict": "inconclusive", "min_speedup": min_speedup, "more_prompts": None}
-    estimate, threshold = Estimate(**report["speedup"]), min_speedup or 1.0
-    word, more = verdict(estimate, threshold), None
+    report = with_findings(report)
+    threshold = min_speedup or 1.0
+    word = _by_speed(report, threshold)
+    more = _more_prompts(report, threshold) if word == "inconclusive" and not blocking(report) else None
     if changes_output(report):
         word = "do_not_ship"
-    elif not report["depth"]:  # The tuning chose no draft, which the test can only put in doubt.
-        word = "inconclusive" if verdict(_best_draft(report), max(1, threshold)) == "ship" else "do_not_ship"
-    elif word == "inconclusive" and "loop" in report:  # An engine's interval is over waves of requests.
-        level = report["concurrency"][-1]
-        waves = more_prompts(estimate, level["waves"], threshold)
-        more = waves and (level["waves"] + waves) * level["requests"] // level["waves"] - report["conversations"]
-    elif word == "inconclusive":
-        more = more_prompts(estimate, report.get("conversations", report["prompts"]), threshold)
+    elif blocking(report) and word == "ship":
+        word = "inconclusive"
     judged = {"verdict": word, "min_speedup": min_speedup, "more_prompts": more}
     replace = {"replace": _replace(report)} if report.get(INCUMBENT) else {}
     return report | judged | replace
+
+
+def _by_speed(report: dict[str, Any], threshold: float) -> str:
+    if report["speedup"] is None:
+        return "inconclusive"
+    if not report["depth"]:  # The tuning chose no draft, which the test can only put in doubt.
+        return "inconclusive" if verdict(_best_draft(report), max(1, threshold)) == "ship" else "do_not_ship"
+    return verdict(Estimate(**report["speedup"]), threshold)
+
+
+def _more_prompts(report: dict[str, Any], threshold: float) -> int | None:
+    if report["speedup"] is None or not report["depth"]:
+        return None
+    estimate, conversations = Estimate(**report["speedup"]), report.get("conversations", report["prompts"])
+    if "loop" not in report:
+        return more_prompts(estimate, conversations, threshold)
+    level = report["concurrency"][-1]  # An engine's interval is over waves of requests.
+    count = level.get("independent_waves", level["waves"])
+    waves = more_prompts(estimate, count, threshold)
+    return waves and int((count + waves) * level["requests"] // count - report["prompts"])
 
 
 def _best_draft(report: dict[str, Any]) -> Estimate:
@@ -83,7 +102,9 @@ def _replace(report: dict[str, Any]) -> str:
         return "no"
     if report[INCUMBENT].get("is_same") or abs(gain.value - 1) < _TIE:
         return "inconclusive"
-    return "yes" if gain.above_one else "no" if gain.below_one else "inconclusive"
+    if gain.below_one:
+        return "no"
+    return "yes" if gain.above_one and not blocking(report) else "inconclusive"
 
 
 def _neither_pays(report: dict[str, Any]) -> bool:
@@ -99,9 +120,15 @@ def exit_code(report: dict[str, Any]) -> int:
 
 def explain_verdict(report: dict[str, Any], place: str | None = None) -> str:
     """Explain the verdict, how the alternatives compare, and what it holds for. A command names the draft `place`."""
-    if report["speedup"] is None:
+    if report["speedup"] is None and not blocking(report):
+        if "per_prompt" in report:
+            return "Inconclusive. A speedup needs a second server with no draft: serve.baseline_url."
         fix = "Repeat the command with serve.launch=true, or measure two servers of yours with `draftsmith engine`."
         return f"Inconclusive. Nothing was timed and no depth was chosen, since only your engine has the target. {fix}"
+    if blocking(report) and (changes_output(report) or report["verdict"] == "inconclusive"):
+        word = "Do not ship." if changes_output(report) else "Inconclusive, since the figures cannot be trusted."
+        kept = ["Keep the incumbent."] if report.get(INCUMBENT) else []
+        return " ".join([word, blocking(report)[0]["text"], *kept])
     return " ".join([_judgement(report), *_alternatives(report), *_scope(report, place)])
 
 
@@ -131,10 +158,7 @@ def _judgement(report: dict[str, Any]) -> str:
         }
         shape = f"depth {report['depth']}" + "".join(f", with {words}" for words, used in settings.items() if used)
         shape = describe_speculation(report) if "loop" in report else shape
-        doubt = " But it has trained on test prompts: confirm it on others." * bool(report.get("prompts_trained_on"))
-        return f"Ship at {shape}. The whole interval{where} lies above {threshold}.{doubt}"
-    if changes_output(report):
-        return "Do not ship. An output differs from plain decoding's by more than rounding explains."
+        return f"Ship at {shape}. The whole interval{where} lies above {threshold}."
     if not report["depth"]:
         best = _best_draft(report)
         found = f"The tuning{where} found no setting that pays. On the test prompts, its best gave {best}"
@@ -145,7 +169,7 @@ def _judgement(report: dict[str, Any]) -> str:
     if report["verdict"] == "do_not_ship":
         return f"Do not ship. On this device, the whole interval{where} lies below {threshold}."
     if report["speedup"]["low"] is None:
-        return "Inconclusive. An interval takes at least two test prompts (eval.limit)."
+        return "Inconclusive. An interval takes at least two test prompts (eval.limit), from different conversations."
     if more is None:
         return f"Inconclusive. The speedup{where} is too close to {threshold} for more prompts to settle it."
     fix = f"about {more} more test prompts would settle it. Raise eval.limit, or bring more in eval.path."

@@ -31,7 +31,7 @@ def test_no_code_outside_a_familys_folder_names_it():
     }
     found = []
     for path in (path for package in ("conf", "distill", "eval", "train") for path in (ROOT / package).rglob("*.py")):
-        if path.parent not in homes.values() and path.name != "forwarding.py":
+        if path.parent not in homes.values():
             for node in ast.walk(ast.parse(path.read_text())):
                 words = str(getattr(node, "value", "") if isinstance(node, ast.Constant) else getattr(node, "id", ""))
                 found += [

@@ -32,6 +32,7 @@ class Sizes:
     prompts: int = 0
     training_minutes: float | None = None
     spent: float = 0.0  # Seconds, by all jobs of the run.
+    minutes: float | None = None  # The budget that these sizes are for.
 
 
 class Budget:
@@ -43,15 +44,23 @@ class Budget:
         self.config, self.path, self.seconds = config, folder / FILE, 60 * (config.run.minutes or 0)
         self._began, self.is_sized = time.monotonic(), False
 
-    def load(self) -> None:
+    def load(self, begun_minutes: float | None) -> None:
+        """Take up the stored sizes. If the budget has changed since, training gets the difference."""
         record = ranks.on_main(lambda: read_json(self.path, FORMAT_VERSION) if self.path.exists() else {})
-        if sizes := record.get("sizes"):
-            self.sizes, self.is_sized = Sizes(**sizes | {"select": SelectConfig(**sizes["select"])}), True
-            self._began -= self.sizes.spent
+        if stored := record.get("sizes"):
+            self.sizes = sizes = Sizes(**stored | {"select": SelectConfig(**stored["select"])})
+            self.is_sized = True
+            self._began -= sizes.spent
+            before = 60 * (sizes.minutes or begun_minutes or 0) or self.seconds
+            self.seconds = self.seconds or before
+            if sizes.training_minutes is not None and self.seconds != before:
+                seconds = 60 * sizes.training_minutes + self.seconds - before
+                sizes.training_minutes = max(seconds, _LEAST_TRAINING * self.seconds) / 60
 
     def save(self) -> None:
         if self.is_sized and ranks.is_main():
             self.sizes.spent = time.monotonic() - self._began
+            self.sizes.minutes = self.seconds / 60
             write_json(self.path, {"format_version": FORMAT_VERSION, "sizes": asdict(self.sizes)})
 
     def left(self) -> float:

@@ -17,7 +17,7 @@ def run_job(config: Config) -> dict[str, Any]:
         prompts = run_stages(Prompts(job))
         job.open_folder(prompts)
         if config.dry_run:
-            return prompts.summary
+            return job.summary
         job.load_target()
         report = run_stages(
             Replies(job),  # The target answers the training prompts.

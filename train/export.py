@@ -1,5 +1,6 @@
 """`python -m train.export draft=D format=gguf` writes a draft in another format, with its model card."""
 
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config, ExportConfig
-from distill import UserError, atomic, first_line, log, read_json, require, write_json
+from distill import UserError, atomic, file_digest, first_line, log, read_json, require, write_json
 from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
 from distill.engines import engines
@@ -17,12 +18,15 @@ from distill.formats.merged import MERGED, write_merged
 from distill.job import locked, ranks
 from distill.targets import Pretrained
 from eval.inputs import Inputs, open_drafts
-from eval.report.card import CARD, write_card
-from eval.report.leaks import HASHES_FILE
+from eval.leaks import HASHES_FILE
+from eval.report.card import CARD, copy_cards, write_card
 from eval.report.provenance import ORIGIN_FILE, is_on, origin_of, run_report
 from eval.report.served import tuned_for
+from eval.stored import TEMPLATE_FILE
 
 _MARKER, _FORMAT_VERSION = "export.json", 1
+_SMALL = 1 << 26  # Bytes.
+_UNPUBLISHED = HASHES_FILE, TEMPLATE_FILE  # They tell of the prompts.
 
 
 def export(config: Config) -> None:
@@ -56,12 +60,14 @@ def export(config: Config) -> None:
     with locked(run_folder(config, "export")) as run:
         folder = run.absolute() / form
         _require_replaceable(folder, source)
-        with atomic(folder) as scratch:
+        with atomic(folder, is_model=True) as scratch:
             scratch.mkdir()
             _write(scratch, form, settings, source, draft, target, depth, tuned)
+            stamps = _stamps(scratch)
+            copy_cards(folder, scratch)
             write_card(scratch, draft, target, report, depth, str(folder), form)
             record = {"from": source.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
-            write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION} | record)
+            write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION, **record, "stamps": stamps})
         log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)
         if settings.push:
             write_card(folder, draft, target, report, depth, settings.push, form)
@@ -80,11 +86,25 @@ def _report(named: str | None, draft: str, target: Pretrained) -> dict[str, Any]
 
 
 def _require_replaceable(folder: Path, source: Pretrained) -> None:
-    """Refuse to overwrite `folder` if it holds anything but an earlier export of the same draft."""
+    """Refuse to overwrite `folder` if it holds anything but an earlier export of the same draft, as it was written."""
     record = read_json(folder / _MARKER, _FORMAT_VERSION) if (folder / _MARKER).exists() else {}
     ours = {_MARKER, *record.get("files", ())} if record.get("from") == source.fingerprint else set()
     others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours)
     require(not others, f"{folder} holds {', '.join(others[:3])}, which would be overwritten. Choose another run.dir.")
+    if "stamps" in record:
+        edited = sorted(name for name, stamp in _stamps(folder).items() if record["stamps"].get(name) != stamp)
+        fault = f"{folder} holds changes to {', '.join(edited[:3])}, which would be overwritten."
+        require(not edited, f"{fault} Choose another run.dir.")
+
+
+def _stamps(folder: Path) -> dict[str, str]:
+    """Describe each exported file, so that an edit shows: by its hash, or if it is large by its size."""
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.match("README*.md"))
+    return {
+        str(path.relative_to(folder)): file_digest(path) if path.stat().st_size < _SMALL else str(path.stat().st_size)
+        for path in files
+        if path.name != _MARKER
+    }
 
 
 def _write(
@@ -109,8 +129,9 @@ def _write(
     if form != "gguf" and target.base and settings.target:
         write_merged(folder / MERGED, target)
     (source if draft.standalone else target).copy_tokenizer(folder)
-    for path in filter(None, map(source.file, (ORIGIN_FILE, HASHES_FILE))):
-        shutil.copyfile(path, folder / path.name)
+    for path in filter(None, map(source.file, (ORIGIN_FILE, *_UNPUBLISHED))):
+        if os.access(path, os.R_OK):
+            shutil.copy(path, folder / path.name)
 
 
 def _push(folder: Path, name: str, private: bool) -> None:
@@ -120,7 +141,8 @@ def _push(folder: Path, name: str, private: bool) -> None:
         api = HfApi()
         api.create_repo(name, private=private, exist_ok=True)
         require(not private or api.repo_info(name).private, "it is public. Set export.private=false to push anyway.")
-        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=["target.gguf", f"{MERGED}/*", HASHES_FILE])
+        kept = ["target.gguf", f"{MERGED}/*", *_UNPUBLISHED]
+        api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=kept)
     except Exception as error:  # The client's errors share no base with those of its transport.
         raise UserError(
             f"The export is in {folder}, but pushing it to {name} failed: {first_line(error)}\n"

@@ -4,14 +4,15 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from conf.runs import first_settings_of
 from conf.schema import TrainConfig
-from conf.sources import DRAWINGS, SELF, sources_of
-from distill import Document, Prompt, digest, file_digest, log, read_json, require, write_json
-from distill.data import Conversation, Spool, Turn, files_of
+from conf.sources import SELF, local_files
+from distill import Document, Finding, Prompt, digest, file_digest, log, read_json, require, write_json
+from distill.data import Conversation, Spool, Turn
 from distill.drafters import Corpus, checked_taps, planned_traits
 from distill.engines import engines
 from distill.objectives.base import Teacher
@@ -21,6 +22,7 @@ from distill.runtime import Runtime, needing_memory
 from distill.targets import Pretrained, ReplyWriter, Target
 from distill.targets.ends import Ends
 from eval.inputs import Inputs
+from eval.rivals import fingerprint_of, named_rivals
 from train.data.corpus import CorpusBuilder, Writer, documents_from_logs, logged_groups
 from train.data.features import FeatureSource
 from train.data.served import ServedTarget, served_layers, server_command
@@ -72,11 +74,7 @@ class TrainingInputs(Inputs):
     def check(self) -> None:
         """Refuse a target, a recipe or an engine that cannot work together, before any weights load."""
         config, settings, _ = self.config, self.config.eval, self.taps
-        if config.serve.engine:
-            ours = {"eval.tree_nodes": settings.tree_nodes, "eval.min_confidence": settings.min_confidence}
-            ours["eval.block_verification"] = settings.block_verification and not config.sampling.greedy
-            draft = planned_traits(config.drafter, self.source)
-            engines()[config.serve.engine].check(draft, self.source, max(settings.depths), config.sampling, ours)
+        self.engine_findings()
         if config.features.taps:
             checked_taps(config.features.taps, self.source)
         if self.is_served:
@@ -90,15 +88,39 @@ class TrainingInputs(Inputs):
             layers = served_layers(self.source, (*self.taps, *config.features.taps))
             log.info("The features come from a server that was started as: %s", server_command(self.source, layers))
 
+    def engine_findings(self) -> list[Finding]:
+        """Refuse a draft that `serve.engine` cannot serve, and return where its figures would differ from ours."""
+        config, settings = self.config, self.config.eval
+        if not config.serve.engine:
+            return []
+        ours = {"eval.tree_nodes": settings.tree_nodes, "eval.min_confidence": settings.min_confidence}
+        ours["eval.block_verification"] = settings.block_verification and not config.sampling.greedy
+        draft = planned_traits(config.drafter, self.source)
+        texts = engines()[config.serve.engine].check(draft, self.source, max(settings.depths), config.sampling, ours)
+        return [Finding("engine_differs", text) for text in texts or ()]
+
+    def findings(self, summary: dict[str, Any]) -> list[Finding]:
+        return [*super().findings(summary), *self.engine_findings()]
+
+    @property
+    def shaped_for(self) -> str | None:
+        """Return the engine whose abilities shape the draft."""
+        return self.config.serve.engine
+
     @cached_property
     def prompts_key(self) -> str:
         """Hash all that reading the prompts depends on. Files count by their bytes, and hub data sets by name."""
-        config, sections = self.config, {"data": self.config.data, "eval": self.config.eval}
-        sources = [source for name, section in sections.items() if section.path for source in sources_of(section, name)]
-        stored = (source for source in sources if source.path not in (SELF, DRAWINGS))
-        files = [(str(path), file_digest(path)) for source in stored for path in files_of(source) or ()]
+        config = self.config
+        files = [(str(path), file_digest(path)) for path in local_files(config)]
         limits = config.eval.limit, config.data.max_bad_share, self.renderer.max_tokens
-        return digest([first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key, files])
+        inputs = [first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key, files]
+        return digest([*inputs, *map(fingerprint_of, self.earlier_drafts)])
+
+    @property
+    def earlier_drafts(self) -> list[str]:
+        """Return the drafts whose training prompts the test must avoid: the one that it starts from, and the rivals."""
+        start = self.config.drafter.init and self.resolved(self.config.drafter.init)
+        return list(filter(None, [start, *named_rivals(self.config.eval, self.source).values()]))
 
     def corpus_builder(self) -> CorpusBuilder:
         features = FeatureSource(self.training_target, self.taps, self.config.features.taps)
@@ -139,8 +161,8 @@ class TrainingInputs(Inputs):
         With `resumes`, the caller must load a saved state into the trainer.
         """
         config, recipe, train = self.config, self.config.drafter, train or self.config.train
-        if config.serve.engine and engines()[config.serve.engine].server:
-            recipe = recipe.for_engine(config.serve.engine, self.source, corpus)
+        if self.shaped_for and engines()[self.shaped_for].server:
+            recipe = recipe.for_engine(self.shaped_for, self.source, corpus)
         torch.manual_seed(config.seed)
         drafter = (recipe.for_resuming() if resumes else recipe).build(self.target, corpus)
         teacher = Teacher(self.training_target, drafter.vocabulary, config.sampling, train.greedy_temperature)

@@ -1,31 +1,36 @@
 """Holds what the stages of a training job share: its inputs, its folder and its tracker."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from conf.runs import as_begun, decoding_of, flatten, public, require_unchanged, run_folder, settings_of
+from conf.runs import as_begun, choices_of, decoding_of, flatten, require_unchanged, run_folder, settings_of
 from conf.schema import Config, SelectConfig, TrainConfig
-from distill import Document, digest, log, printable, read_json, require, write_json
+from conf.sources import local_files
+from distill import Document, Finding, digest, log, printable, read_json, require, write_json
 from distill.data import Conversation, Data
 from distill.data.survey import spread
 from distill.drafters import Corpus
 from distill.drafters.checkpoint import require_whole
+from distill.files import as_private_as
+from distill.findings import announce
 from distill.job import locked, ranks, read_settings, require_same_weights, write_settings
 from distill.runtime import Runtime
 from eval.inputs import with_incumbent
-from eval.report import FORMAT_VERSION
+from eval.leaks import Seen
 from eval.report.display import print_report
+from eval.report.record import FORMAT_VERSION
 from eval.report.words import unused_replies
 from eval.rivals import named_rivals
 from eval.served.session import Session
 from train.budget import Budget
 from train.data.server import ServerWriter
-from train.forecast import job_rates, no_engine, unused_share
+from train.forecast import Rates, job_rates, no_engine, unused_share
 from train.inputs import TrainingInputs
 from train.state.best import restore_if_damaged
+from train.state.findings import keep_findings, stored_findings
 from train.state.snapshot import keep_data
 from train.tracking import ReplyProgress, Tracker
 
@@ -41,6 +46,7 @@ class Job(TrainingInputs):
         self.folder, self._held = folder or run_folder(config), ExitStack()
         super().__init__(with_incumbent(as_begun(config, self.folder)))
         self.budget, self._replies = Budget(self.config, self.folder), ReplyProgress()
+        self._settings = settings_of(self.config)  # Without what the logs decide, which the same command finds again.
 
     @cached_property
     def session(self) -> Session:
@@ -48,12 +54,43 @@ class Job(TrainingInputs):
 
     def open_folder(self, data: Data) -> None:
         """Create and lock the run's folder, write data.json, and check any draft that the run has selected."""
-        self._held.enter_context(locked(self.folder))
+        self._held.enter_context(locked(self.folder, "distill"))
+        self.follow_traffic(data.summary)
+        vars(self).pop("prompts_key", None)  # A resumed job computes it with this sampling.
         self.record_data(data)
+        announce(self.findings(data.summary))
         if not self.config.dry_run:
             ranks.on_main(lambda: restore_if_damaged(self.folder))
-            self.budget.load()
+            self.budget.load(read_settings(self.folder).get("config", {}).get("run.minutes"))
             self._held.callback(self.budget.save)
+
+    def read_prompts(self) -> Data:
+        """Read and split the prompts, in the way that the run began with."""
+        begun = read_settings(self.folder)
+        return self.read_data(Seen(self.earlier_drafts, self.renderer), by_opening=bool(begun) and "given" not in begun)
+
+    @property
+    def shaped_for(self) -> str | None:
+        """Return the engine that the run began with, since naming another must not change the draft in mid-run."""
+        begun: dict[str, Any] = read_settings(self.folder).get("config", {})
+        return begun.get("serve.engine") if begun else self.config.serve.engine
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Return the content of data.json."""
+        return self.data.summary_with(self.findings(self.data.summary))
+
+    def note(self, stage: str, findings: Iterable[Finding]) -> None:
+        """Say what a stage has found, and keep it for the report."""
+        findings = list(findings)
+        announce(findings)
+        ranks.on_main(lambda: keep_findings(self.folder, stage, findings))
+        if hasattr(self, "tracker"):
+            self.tracker.show_findings(self.known_findings())
+
+    def known_findings(self) -> list[Finding]:
+        """Return the findings of all stages before the test."""
+        return [*self.findings(self.data.summary), *stored_findings(self.folder)]
 
     @property
     def select(self) -> SelectConfig:
@@ -67,12 +104,14 @@ class Job(TrainingInputs):
     def test_prompts(self) -> Sequence[Conversation]:
         """Return the test prompts, or as many as `run.minutes` has time for, spread evenly over them."""
         prompts = self.data.splits.test
-        if not self.budget.is_sized or "eval.limit" in self.config.given:
+        if not self.budget.is_sized or self.config.is_given("eval.limit"):
             return prompts
         count = min(len(prompts), self.budget.test_prompts())
         return [prompts[index * len(prompts) // count] for index in range(count)]
 
     def training_settings(self) -> TrainConfig:
+        if self.config.run.minutes and not self.budget.is_sized:  # The run began with no budget.
+            self._size_evaluation(self.data.splits.selection)
         return self.budget.training() if self.budget.is_sized else self.config.train
 
     def training_corpus(self) -> Corpus:
@@ -87,11 +126,14 @@ class Job(TrainingInputs):
             before, self.data.summary["used"]["training"] = self._replies.written, len(prompts)
             return self.corpus(prompts, splits.held_out), self._replies.written - before
 
-        log.info("Timing each stage, to fit the job into %g minutes.", config.run.minutes)
-        rates = job_rates(self, splits.training)
-        engine = self.session.forecast if config.serve.launch else no_engine
-        self.budget.size_evaluation(rates, (len(splits.selection), len(splits.test)), engine)
-        return self.budget.corpus(build, splits.training, rates)
+        return self.budget.corpus(build, splits.training, self._size_evaluation(splits.training))
+
+    def _size_evaluation(self, prompts: Sequence[Conversation]) -> Rates:
+        log.info("Timing each stage, to fit the job into %g minutes.", self.config.run.minutes)
+        rates = job_rates(self, prompts)
+        engine = self.session.forecast if self.config.serve.launch else no_engine
+        self.budget.size_evaluation(rates, (len(self.data.splits.selection), len(self.data.splits.test)), engine)
+        return rates
 
     def on_reply(self, document: Document, is_last: bool) -> None:
         copies = 1 if self.config.replies.source == "server" else ranks.replicas()  # The others write as many.
@@ -106,7 +148,7 @@ class Job(TrainingInputs):
         require(same, "The ranks have different settings or prompts. Give every node the same command and files.")
         begun = read_settings(self.folder).get("settings", {}).get(_PROMPTS, data.key)
         require_unchanged(self.folder, {} if begun == data.key else {_PROMPTS: (begun, data.key)})
-        ranks.on_main(lambda: write_json(self.folder / "data.json", summary))
+        ranks.on_main(lambda: write_json(self.folder / "data.json", self.summary))
         used = ", ".join(f"{count} {name}" for name, count in summary["used"].items())
         log.info("Run folder: %s", self.folder)
         log.info("Prompts: %d read, %d kept; using %s.", summary["read"], summary["kept"], used)
@@ -115,7 +157,7 @@ class Job(TrainingInputs):
 
     @property
     def settings(self) -> dict[str, Any]:
-        return settings_of(self.config) | {_PROMPTS: self.data.key}
+        return self._settings | {_PROMPTS: self.data.key}
 
     def load_target(self) -> None:
         """Load the target on every rank, refuse weights other than those that the run began with, and record both."""
@@ -130,9 +172,10 @@ class Job(TrainingInputs):
 
         def record() -> None:
             if not read_settings(self.folder):
-                more = {"stop_tokens": stops, "overrides": public(self.config.overrides)}
+                more = {"stop_tokens": stops} | choices_of(self.config)
                 write_settings(self.folder, self.settings, weights, flatten(self.config), **more)
-            keep_data(self.folder, self.data, self.prompts_key)
+            if self.data.splits.training:  # Otherwise the prompts came from that file.
+                keep_data(self.folder, self.data, self.prompts_key)
 
         ranks.on_main(record)
 
@@ -149,7 +192,7 @@ class Job(TrainingInputs):
             if isinstance(writer := vars(self).get("writer"), ServerWriter):
                 summary["server"] = writer.faults()
             if ranks.is_main():
-                write_json(self.folder / "data.json", summary)
+                write_json(self.folder / "data.json", self.summary)
         return corpus
 
     @property
@@ -159,6 +202,7 @@ class Job(TrainingInputs):
 
     def start_tracking(self) -> None:
         self.tracker = self._held.enter_context(Tracker(self.config, self.folder))
+        self.tracker.show_findings(self.known_findings())
 
     @cached_property
     def timed_on(self) -> dict[str, Any]:
@@ -184,6 +228,7 @@ class Job(TrainingInputs):
         named_rivals(self.config.eval, self.source)
         if self.config.serve.launch:
             self.session.require_servable(filter(None, [self.config.eval.incumbent]))
+        self._held.enter_context(as_private_as(local_files(self.config)))
         return self
 
     def __exit__(self, *error: Any) -> None:

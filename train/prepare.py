@@ -38,7 +38,7 @@ def prepare(config: Config) -> None:
     """Read the prompts, fill the caches unless this is a dry run, and show a few training documents."""
     serve = ServeConfig(engine=config.serve.engine)  # Preparing needs no engine on this node.
     with Job(replace(config, serve=serve)) as job:
-        job.open_folder(job.read_data())
+        job.open_folder(job.read_prompts())
         training = job.data.splits.training
         if not config.dry_run:
             shown: Iterable[Document] = (turn for each in job.training_corpus().documents for turn in each.turns())

@@ -9,8 +9,8 @@ from distill import atomic, write_json
 from distill.drafters import load_draft
 from distill.job import ranks, read_settings
 from distill.runtime import needing_memory
-from eval.report import FORMAT_VERSION
 from eval.report.provenance import record_selection
+from eval.report.record import FORMAT_VERSION
 from eval.select import Comparison
 from eval.served.session import records
 from train.calibrate import calibrate
@@ -64,7 +64,7 @@ class Selection(JobStage):
     def save(self, result: dict[str, Any]) -> None:
         folder, winner = self.job.folder, self._finalists[result["checkpoint"]]
         if is_new := winner != folder / "best":
-            with atomic(folder / "best") as scratch:
+            with atomic(folder / "best", is_model=True) as scratch:
                 shutil.copytree(winner, scratch)
         record_selection(folder / "best", result)
         write_json(folder / "selection.json", result)

@@ -1,24 +1,28 @@
 """Defines the stages from prompts to finalists. `distill.job.stage` says when and where each method runs."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from distill import Document, atomic, log, require, tally
+from distill import Document, Finding, UserError, atomic, log, require, tally
 from distill.checksums import add_checksums
 from distill.data import Data
 from distill.drafters import Corpus, Drafter, coverage, load_draft
 from distill.drafters.loading import locate
+from distill.files import keep_private
 from distill.job import Stage, ranks
 from distill.runtime import needing_memory
-from eval.report.leaks import Hashes, hashes_of, trained_on, write_hashes
+from eval.leaks import HASHES_FILE, Hashes, hashes_of, trained_on, write_hashes
 from eval.report.provenance import write_origin
 from eval.stats import accept_length
+from eval.stored import write_template
 from eval.verdict import SIBLING
+from train.data.check import check_replies
+from train.data.replies import ReplyCache
 from train.data.served import ServedTarget
 from train.forecast import log_round_costs
 from train.job import Job
@@ -29,6 +33,7 @@ from train.state.resume import could_continue, newest_state, saved_states
 from train.state.snapshot import keep_data, load_data
 from train.step import Trainer
 
+_LEAST_COVERAGE = 0.9
 FREE_MEMORY = (
     "Raise target.shards, or set distributed.fsdp=true or runtime.cuda_graphs=false. The run resumes with any of these."
 )
@@ -48,10 +53,10 @@ class Prompts(JobStage):
     """Reads and splits the prompts. A restart gets the selection and test prompts from prompts.json."""
 
     def load(self) -> Data | None:
-        return load_data(self.job.folder, self.job.prompts_key)
+        return load_data(self.job.folder, self.job.prompts_key, self.job.renderer)
 
     def compute(self, given: None) -> Data:
-        return self.job.read_data()
+        return self.job.read_prompts()
 
 
 class Replies(JobStage):
@@ -67,7 +72,7 @@ class Replies(JobStage):
     def compute(self, given: None) -> Corpus:
         job, config = self.job, self.job.config
         if not job.data.splits.training:  # prompts.json lacks them, and a hub data set may have changed meanwhile.
-            job.record_data(job.read_data())
+            job.record_data(job.read_prompts())
         splits = job.data.splits
         if job.target.has_layers and not ranks.on_main(lambda: saved_states(job.folder)):
             forecast = config.drafter, job.bench, splits.training, config.eval.depths, config.plan.accept_lengths
@@ -75,7 +80,23 @@ class Replies(JobStage):
         corpus = job.training_corpus()
         same = len(set(ranks.gather(corpus.key))) == 1
         require(same, "The ranks read different replies. Check that cache.dir is shared.")
+        if config.replies.source != "target":
+            self._check(corpus)
         return corpus
+
+    def _check(self, corpus: Corpus) -> None:
+        """Note how the replies differ from the target's own, and stop if they are nonsense."""
+        job, source = self.job, self.job.config.replies.source
+        checked = ranks.on_first_replica(lambda: check_replies(job.target, corpus, job.config.sampling, source))
+        if checked.is_hopeless:
+            if source == "server":  # A mended server must be asked again.
+                ReplyCache(Path(job.config.cache.dir).expanduser(), job.writer).store.set_aside()
+            raise UserError(checked.findings[0].text)
+        findings = checked.findings
+        if missing := sum(job.data.summary.get("server", {}).get("left_out", {}).values()):
+            text = f"The server gave no usable reply to {missing} training prompts; data.json says why."
+            findings.append(Finding("missing_replies", text))
+        job.note("replies", findings)
 
     def save(self, result: Corpus) -> None:
         if could_continue(self.job.folder, result.key):  # If not, the saved states' own replies may yet turn up.
@@ -95,15 +116,12 @@ class Training(JobStage):
         trainer = job.trainer(given, job.training_settings(), resumes=bool(newest_state(job.folder)))
         if (size := (job.config.train if trainer.feed.splits else trainer.config).batch_size) < ranks.replicas():
             log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", size)
-        if ranks.is_main() and not saved_states(job.folder):
-            millions = sum(p.numel() for p in trainer.drafter.parameters() if p.requires_grad) / 1e6
-            covered = 100 * coverage(given.documents, trainer.drafter.vocabulary)
-            log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", millions, covered)
+        if not ranks.on_main(lambda: saved_states(job.folder)):
+            job.note("training", ranks.on_main(lambda: list(_draft_findings(trainer, given))))
         longest = tally(given.documents).longest
         if isinstance(job.target, ServedTarget):
             job.target.servers.require_room(longest)
-            for warning in job.target.warnings:
-                log.warning("Warning: %s", warning)
+            job.note("features", (Finding("layers_unknown", text) for text in job.target.warnings))
         evaluate = functools.partial(self._evaluate, trainer, longest, functools.cache(lambda: self._hashes(given)))
         checkpoints = train(trainer, evaluate, job.select, job.tracker, job.folder)
         return Finalists(trainer.steps, checkpoints)
@@ -112,7 +130,8 @@ class Training(JobStage):
         """Hash the prompts that the draft has been trained on, in this run or before it."""
         renderer, init = self.job.renderer, self.job.config.drafter.init
         own = hashes_of((turn.prompt for document in corpus.documents for turn in document.turns()), renderer)
-        return np.concatenate([own, trained_on(init, renderer)]) if init else own
+        earlier = trained_on(self.job.resolved(init), renderer) if init else None
+        return own if earlier is None else np.concatenate([own, earlier])
 
     @needing_memory("in an evaluation", FREE_MEMORY)
     def _evaluate(
@@ -124,15 +143,17 @@ class Training(JobStage):
         prompts, depth = ranks.share(self.job.selection), max(self.job.config.eval.depths)
 
         def save(drafter: Drafter) -> None:
-            with atomic(path) as scratch:
+            with atomic(path, is_model=True) as scratch:
                 scratch.mkdir()
                 drafter.save(scratch)
                 add_checksums(scratch)
                 write_hashes(scratch, trained_prompts())
+                write_template(scratch, self.job.config, self.job.renderer)
                 if not (scratch / "tokenizer_config.json").exists():
                     bench.target.source.copy_tokenizer(scratch)
                 sibling = {SIBLING: name} if (name := self.job.config.drafter.sibling) else {}
                 write_origin(scratch, bench, longest_document, stop_tokens=self.job.trained_stop_tokens, **sibling)
+            keep_private(path / HASHES_FILE)
 
         with trainer.parallel.gathered() as drafter:
             ranks.on_main(lambda: save(drafter))
@@ -147,3 +168,13 @@ class Training(JobStage):
             replies = Corpus(documents, trainer.corpus.features)
             counts = Replay(bench.target, bench.sampling).counts(drafter, replies, depth)
         return Evaluation(accept_length(ranks.joined(runs)), pooled(ranks.joined(counts)))
+
+
+def _draft_findings(trainer: Trainer, corpus: Corpus) -> Iterator[Finding]:
+    """Log the draft's size, and say if its vocabulary holds too little of the replies."""
+    millions = sum(p.numel() for p in trainer.drafter.parameters() if p.requires_grad) / 1e6
+    covered = coverage(corpus.documents, trainer.drafter.vocabulary)
+    log.info("Draft: %.1fM trainable parameters; it can propose %.1f%% of the reply tokens.", millions, 100 * covered)
+    if covered < _LEAST_COVERAGE:
+        fault = f"The draft's vocabulary holds only {covered:.0%} of the reply tokens, and each other one ends a round."
+        yield Finding("low_coverage", f"{fault} Raise drafter.vocab_size.")

@@ -3,19 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
-from distill import digest, log
+from distill import digest, log, redacted
 from distill.drafters import saved_traits
 from distill.drafters.loading import NATIVE, has_native
 from distill.job import ranks
-from eval.report import write_report
+from distill.job.folder import read_metrics
+from eval.judge import Contenders, judge, judge_in_engine
 from eval.report.card import write_card
+from eval.report.files import write_report, write_result
 from eval.report.provenance import has_same_stops, run_report
+from eval.result import Result, Selected
 from eval.rivals import fingerprint_of, named_rivals
-from eval.run import report_by_replay, report_in_engine, report_on_drafts
 from eval.served.session import confirming
 from eval.served.tune import Tuned
 from eval.verdict import with_verdict
-from train.data.served import ServedTarget
 from train.stages import JobStage
 
 
@@ -39,31 +40,41 @@ class Test(JobStage):
             log.warning("Warning: the draft or the stop tokens have changed since the report, so it is measured again.")
             return None
         log.info("This run is finished.")
-        write_report(self.job.folder, report := with_verdict(report, settings.min_speedup))
+        report = redacted(with_verdict(report, settings.min_speedup))
+        write_report(self.job.folder, report)
+        if "loop" in report:
+            self.job.session.restore_files(report, str(self.job.folder / "best"))
         self._write_card(report)
-        return report
+        return dict(report)
+
+    def restore(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Log the test's metrics, if the job that wrote the report was killed before it could."""
+        job, metrics = self.job, self.job.folder / "metrics.jsonl"
+        if ranks.on_main(lambda: metrics.exists() and not any("test/depth" in row for row in read_metrics(metrics))):
+            job.start_tracking()
+            ranks.on_main(lambda: job.tracker.conclude(job.stored("selection.json").get("steps", 0), stored))
+        return stored
 
     def begin(self) -> None:
         self.job.start_tracking()  # Here, so that repeating a finished run does not open it again in W&B.
 
     def compute(self, given: dict[str, Any]) -> dict[str, Any]:
-        job, best = self.job, str(self.job.folder / "best")
+        job = self.job
         if not job.config.run.test:
             return given  # With run.test=false, the selection is handed on in place of a report.
-        self._steps, prompts = given["steps"], job.test_prompts()
-        extra = {"selection": given["table"], "checkpoint": given["checkpoint"], "tested_on": self.key}
-        tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in given.get("tuning", ())}
-        splits = replace(job.data.splits, selection=job.selection, test=prompts)
-        if job.is_served and isinstance(job.target, ServedTarget):
-            session = job.session if job.config.serve.launch else None
-            return report_by_replay(
-                job, best, given["depth"], splits, job.folder, session, tuned, job.target.warnings, **extra
-            )
+        self._steps = given["steps"]
+        selected = Selected(given["checkpoint"], given["table"], self.key)
+        result = replace(self._judge(given), selected=selected).noting(*job.known_findings())
+        return ranks.on_main(lambda: write_result(job.folder, result, job.config.eval.min_speedup))
+
+    def _judge(self, selection: dict[str, Any]) -> Result:
+        job, best = self.job, str(self.job.folder / "best")
         if job.config.serve.launch:
-            return report_in_engine(job.session, tuned, splits, job.folder, **extra)
-        winner = [best], [given["depth"]], [given.get("nodes", 0)], prompts, job.folder, job.native
-        extra["confirm_with"] = confirming(job.config)
-        return ranks.on_first_replica(lambda: report_on_drafts(job.config.eval, job.bench, *winner, **extra))
+            tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in selection["tuning"]}
+            splits = replace(job.data.splits, selection=job.selection, test=job.test_prompts())
+            return judge_in_engine(job.session, tuned, splits)
+        result = judge(job, Contenders([best], [selection["depth"]], [selection.get("nodes", 0)]), job.test_prompts())
+        return replace(result, confirm_with=confirming(job.config))
 
     def save(self, result: dict[str, Any]) -> None:
         if self.job.config.run.test:

@@ -4,19 +4,21 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from conf.runs import FREE_TEXT, flatten
 from conf.schema import Config
-from distill import Document, first_line, log, read_json, without_prose, write_json, write_text
-from distill.files import writing
+from distill import Document, Finding, first_line, log, read_json, redacted, without_prose, write_json, write_text
+from distill.files import keep_private, writing
+from distill.findings import distinct
 from distill.job import CollectiveExit, ranks
 from distill.job.folder import read_metrics
-from eval.report import write_report
-from eval.report.leaks import HASHES_FILE
+from eval.leaks import HASHES_FILE
+from eval.report.files import write_report
+from eval.stored import TEMPLATE_FILE
 from eval.verdict import describe_speculation
 
 _FORMAT_VERSION = 1
@@ -62,6 +64,10 @@ class Tracker:
         """Send metrics to W&B alone, since the record begins with the first step."""
         if ranks.is_main():
             self._wandb.log(metrics)
+
+    def show_findings(self, findings: Iterable[Finding]) -> None:
+        if ranks.is_main():
+            self._wandb.show_findings(findings)
 
     def conclude(self, step: int, report: dict[str, Any]) -> None:
         speedup = report["speedup"]
@@ -118,11 +124,20 @@ class WandbRun:
             with self._tolerated("log"):
                 self._run.log(metrics)
 
+    def show_findings(self, findings: Iterable[Finding]) -> None:
+        """Put the findings so far into the run's summary."""
+        if self._run is not None:
+            found = distinct(findings)
+            blocked_by = [finding.name for finding in found if finding.blocks]
+            with self._tolerated("log the findings"):
+                self._run.summary.update({"findings": redacted(list(map(str, found))), "blocked_by": blocked_by})
+
     def conclude(self, report: dict[str, Any]) -> None:
         if self._run is None:
             return
         import wandb
 
+        self.show_findings(Finding(**each) for each in report["findings"])
         with self._tolerated("log the result"):
             headline = {
                 key: report[key]
@@ -140,7 +155,9 @@ class WandbRun:
 
     def _draft_files(self) -> list[Path]:
         paths = sorted((self.folder / "best").iterdir())
-        return [path for path in paths if path.name != HASHES_FILE or self.config.wandb.prompt_text]
+        return [
+            path for path in paths if path.name not in (HASHES_FILE, TEMPLATE_FILE) or self.config.wandb.prompt_text
+        ]
 
     def _report_files(self, report: dict[str, Any]) -> list[Path]:
         if self.config.wandb.prompt_text:
@@ -227,7 +244,9 @@ def _start(config: Config, folder: Path, mode: Any) -> Any:
     settings = wandb.Settings(mode=mode, silent=mode == "offline", **timeouts, **private)
     place: Any = {key: getattr(config.wandb, key) for key in ("project", "entity", "group")} | {"dir": folder}
     name = config.label or folder.name
-    run = wandb.init(id=_run_id(folder), resume="allow", name=name, config=values, settings=settings, **place)
+    (folder / "wandb").mkdir(exist_ok=True)
+    keep_private(folder / "wandb")
+    run = wandb.init(id=_run_id(folder), resume="allow", name=name, config=redacted(values), settings=settings, **place)
     run.define_metric("*", step_metric="step")  # W&B's own counter runs on where a resumed job repeats steps.
     run.define_metric("replies/*", step_metric="replies/seconds")
     return run

@@ -5,4 +5,5 @@ vocab_size: null         # tokens that the draft can propose; null for all
 lora_rank: 0             # 0 trains in full
 train_embeddings: false  # also train the embedding and the head
 depth: 1                 # steps that the loss looks ahead
-init: null               # a saved draft to start from; its layers and vocabulary are kept
+init: null               # a saved draft to start from; its layers are kept
+new_vocabulary: null     # with init: true chooses anew, as a given vocab_size does; null only if the saved one covers badly

@@ -23,4 +23,3 @@ eval:
   limit: 24
   max_new_tokens: 128
   depths: [7]
-  with_lookup: true

@@ -22,4 +22,3 @@ eval:
   limit: 48
   max_new_tokens: 128
   depths: [7]
-  with_lookup: true

@@ -21,6 +21,5 @@ eval:
   limit: 12
   max_new_tokens: 128
   depths: [7]
-  with_lookup: true
   lookup: false
   sibling: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -2,26 +2,30 @@
 
 import hashlib
 import itertools
+import sys
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distill import digest, image_key, log, printable, require
+from distill import digest, image_key, log, require
 from distill.data.conversation import Chat, Conversation
+from distill.data.linking import Linker
 from distill.data.pictures import RowImages
 from distill.data.readers import Source, read_rows
 from distill.data.render import NO_REPLY, Renderer
 from distill.data.rows import MAX_CHARACTERS, BadRow, batches, require_shallow, size_of, too_large
 from distill.data.shapes import Row, parse_row
 from distill.data.spool import Spool
-from distill.data.survey import Survey, loss_warnings
-from distill.data.turns import MAX_TEXT
+from distill.data.survey import Survey
+from distill.data.turns import MAX_TEXT, TooLong
 from distill.progress import progress
 
 _BATCH = 256
 _WARNINGS, _RECORDED = 10, 1000
+_UNIQUE_ID = 12  # Characters. A shorter id, such as a row's number, may recur in another source.
 _HOPELESS = 2000  # A source whose first so many rows are all bad is not read to its end.
 
 
@@ -38,19 +42,28 @@ class Entry(NamedTuple):
 class Reading:
     """Holds the distinct conversations of some sources, in their order, and counts the rows that were rejected."""
 
+    sources: Sequence[Source] = ()
+    linker: Linker = field(default_factory=Linker)
     conversations: Spool[Conversation] = field(default_factory=Spool)
     entries: list[Entry] = field(default_factory=list)
+    requests: "array[int]" = field(default_factory=lambda: array("i"))  # The rows that each entry stands for.
     rejected: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)  # The first bad rows, each with its place and reason.
     shortened: int = 0  # Conversations whose last turns were too long.
+    too_long: int = 0  # Rows that were rejected or shortened for their length.
     survey: Survey = field(default_factory=Survey)
     with_images: int = 0  # Conversations that have any.
+
+    @property
+    def weights(self) -> list[float | None]:
+        return [source.weight for source in self.sources]
 
     def counts(self, excluded: Counter[str] | None = None) -> dict[str, Any]:
         rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
         counts |= {"with_images": self.with_images} if self.with_images else {}
-        return counts | {"shortened": self.shortened, "skipped": self.skipped} | self.survey.summary()
+        counts |= {"shortened": self.shortened, "too_long": self.too_long, "skipped": self.skipped}
+        return counts | self.survey.summary()
 
 
 class _Kept(NamedTuple):
@@ -60,31 +73,40 @@ class _Kept(NamedTuple):
 
 
 def read_prompts(
-    sources: Sequence[Source], renderer: Renderer, logged: bool = False, max_bad_share: float = 0.5
+    sources: Sequence[Source],
+    renderer: Renderer,
+    logged: bool = False,
+    max_bad_share: float = 0.5,
+    linker: Linker | None = None,
 ) -> Reading:
-    """Read the sources' distinct conversations. With `logged`, a row needs a reply, which also tells rows apart."""
-    reading, seen, categories = Reading(), set(), dict[str | None, str | None]()
+    """Read the sources' distinct conversations. With `logged`, a row needs a reply, which also tells rows apart.
+
+    Readings that share a `linker` can have conversations in common.
+    """
+    reading = Reading(sources, Linker() if linker is None else linker)
+    known: dict[str, int] = {}
     for number, source in enumerate(sources):
         read, bad, first = 0, 0, ""
         for place, result in _rendered(source, renderer, logged):
             read += 1
             if isinstance(result, BadRow):
-                bad, first = bad + 1, first or f"{place}: {result}. {result.fix}".strip()
-                reading.rejected[str(result)] += 1
-                if len(reading.skipped) < _RECORDED:
-                    reading.skipped.append(f"{place}: {result}")
+                bad += 1
+                first = first or f"{place}: {result}. {result.fix}".strip()
+                _reject(reading, place, result)
                 if bad == read == _HOPELESS:
                     break
-            elif (key := _key(conversation := result.conversation, logged)) in seen:
+                continue
+            key = _key(result.conversation, logged)
+            is_shortened = result.conversation.content != result.row.content
+            reading.too_long += is_shortened
+            reading.survey.add_request(result.row.sampling)
+            if key in known:
                 reading.rejected["duplicate"] += 1
+                reading.requests[known[key]] += not is_shortened  # Shortened, it only looks like an earlier request.
             else:
-                seen.add(key)
-                category = categories.setdefault(conversation.category, conversation.category)  # Rows share one string.
-                reading.conversations.append(conversation)
-                reading.entries.append(Entry(key, _history(conversation, renderer), number, category))
-                reading.shortened += conversation.content != result.row.content
-                has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
-                reading.with_images += has_later or image_key(conversation.prompt) is not None
+                known[key] = len(reading.entries)
+                reading.shortened += is_shortened
+                _keep(reading, result, key=key, source=number, renderer=renderer)
                 _examine(place, result, renderer, reading.survey)
         require(read, f"{source.path} holds no rows.")
         fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
@@ -93,15 +115,33 @@ def read_prompts(
         log.warning("Skipped %s", fault)
     if (more := reading.rejected.total() - reading.rejected["duplicate"] - _WARNINGS) > 0:
         log.warning("Skipped %d more rows; data.json lists them.", more)
-    if reading.shortened:
-        log.warning("%d conversations lose their last turns, which are too long.", reading.shortened)
-    for warning in filter(None, (*loss_warnings(reading.survey.summary()), renderer.stop_warning)):
-        log.warning("Warning: %s", printable(warning))
     return reading
 
 
+def _reject(reading: Reading, place: str, reason: BadRow) -> None:
+    reading.rejected[str(reason)] += 1
+    reading.too_long += isinstance(reason, TooLong)
+    if len(reading.skipped) < _RECORDED:
+        reading.skipped.append(f"{place}: {reason}")
+
+
+def _keep(reading: Reading, kept: _Kept, *, key: str, source: int, renderer: Renderer) -> None:
+    conversation = kept.conversation
+    category = conversation.category and sys.intern(conversation.category)
+    reading.conversations.append(conversation)
+    said = renderer.said(conversation)
+    reading.entries.append(Entry(key, _history(conversation, *said), source, category))
+    reading.requests.append(1)
+    name = kept.row.conversation
+    if name and len(name) < _UNIQUE_ID:
+        name = f"{reading.sources[source].path} {reading.sources[source].split} {name}"
+    reading.linker.add(conversation, said, name)
+    has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
+    reading.with_images += has_later or image_key(conversation.prompt) is not None
+
+
 def _examine(place: str, kept: _Kept, renderer: Renderer, survey: Survey) -> None:
-    lost = survey.add_prompt(kept.conversation, renderer, kept.row.sampling)
+    lost = survey.add_prompt(kept.conversation, renderer) | kept.row.lost
     if kept.reply:
         survey.replies.append(len(kept.reply[0]))
         lost |= {*kept.reply[1], *survey.earlier_losses(kept.conversation, renderer)}
@@ -155,10 +195,9 @@ def _key(conversation: Conversation, logged: bool) -> str:
     return digest([conversation.prompt, pending] if pending else conversation.prompt)
 
 
-def _history(conversation: Conversation, renderer: Renderer) -> tuple[int, ...]:
+def _history(conversation: Conversation, said: Sequence[str], system: str) -> tuple[int, ...]:
     """Hash the user's turns cumulatively, then the system prompt, which logs date. Skip replies, which logs strip."""
     content, running, hashes = conversation.content, hashlib.blake2b(digest_size=8), []
-    said, system = renderer.said(conversation)
     # The later steps of an agent's trace differ in their system prompts, yet belong to the same conversation.
     is_continued = isinstance(content, Chat) and len(content.openings) > 1
     for text in (*(" ".join(turn.split()) for turn in said), "[]" if is_continued else system):

@@ -4,20 +4,23 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from distill import digest, require
+from distill import Finding, digest, require
 from distill.data.conversation import Conversation
+from distill.data.first_split import evenly, families_by_opening
+from distill.data.held_out import Request, Slice, sample
+from distill.data.linking import Linker
 from distill.data.prompts import Entry, Reading
-from distill.data.readers import Source
 from distill.data.spool import View
+from distill.findings import distinct
 
 FORMAT_VERSION = 1
-_BOILERPLATE = 20
+_LOG_LIKE = 1.1  # Requests per conversation.
+
+IsSeen = Callable[[Conversation], bool]  # Says whether a draft under test has trained on a prompt.
 
 
 @dataclass(frozen=True)
@@ -34,44 +37,15 @@ class Data:
     summary: dict[str, Any]  # The content of data.json.
     key: str = ""  # A hash of the training and selection prompts.
 
-
-def split_data(
-    reading: Reading, sources: Sequence[Source], test: Reading | None, limits: tuple[int | None, int, int | None]
-) -> Data:
-    """Make three disjoint splits, cut to their `limits`. With `test`, the test prompts come from there."""
-    entries, parts = reading.entries, split(reading.entries, test.entries if test else ())
-    training = mix(parts.training, entries, [source.weight for source in sources], limits[0])
-    selection = evenly(parts.selection, entries, limits[1])
-    held_out = View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()
-    splits = Splits(
-        View(reading.conversations, training),
-        list(View(reading.conversations, selection)),
-        only_test(test, limits[2]).splits.test if test else _sample(reading, parts.test, limits[2]),
-        frozenset(hash(conversation.prompt) for conversation in itertools.chain(*held_out)),
-    )
-    counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
-    if len(sources) > 1:
-        used, distinct = (Counter(entries[index].source for index in each) for each in (training, set(training)))
-        labels = enumerate(source.label for source in sources)
-        counts["sources"] = [{"label": label, "training": used[n], "distinct": distinct[n]} for n, label in labels]
-    key = digest([[entries[index].key for index in part] for part in (training, selection)])
-    return Data(splits, _summary(counts, splits), key)
+    def summary_with(self, findings: Iterable[Finding]) -> dict[str, Any]:
+        """Return the content of data.json, with what is known before anything runs."""
+        return self.summary | {"findings": list(map(asdict, distinct(findings)))}
 
 
-def only_test(reading: Reading, limit: int | None) -> Data:
-    """Take up to `limit` of the prompts as test prompts, and none for training."""
-    splits = Splits(test=_sample(reading, range(len(reading.entries)), limit))
-    return Data(splits, _summary(reading.counts(), splits))
-
-
-def _sample(reading: Reading, indices: Sequence[int], limit: int | None) -> list[Conversation]:
-    chosen = set(evenly(indices, reading.entries, limit))
-    return [reading.conversations[index] for index in indices if index in chosen]
-
-
-def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
-    used = {name: len(getattr(splits, name)) for name in ("training", "selection", "test")}
-    return {"format_version": FORMAT_VERSION, **counts, "used": used}
+class Limits(NamedTuple):
+    training: int | None = None
+    selection: int | None = None
+    test: int | None = None
 
 
 class Parts(NamedTuple):
@@ -81,63 +55,174 @@ class Parts(NamedTuple):
     leaked: int  # Rows of a conversation that the separate test prompts also hold.
 
 
-def split(entries: Sequence[Entry], test: Sequence[Entry] = ()) -> Parts:
-    """Split rows by conversation, per source. A test part is held out even with `test`, for a later evaluation.
+def split_data(
+    reading: Reading,
+    test: Reading | None,
+    limits: Limits,
+    *,
+    is_seen: IsSeen | None = None,
+    by_opening: bool = False,
+) -> Data:
+    """Make three disjoint splits, cut to their `limits`. With `test`, the test prompts come from there.
 
-    The order comes from what the users said alone. So no seed, limit, template or shuffled file moves a training
+    `test` must have been read before `reading`, into the same linker. `by_opening` is for a run that began so.
+    """
+    entries = reading.entries
+    tested_rows = test.entries if test else []
+    both = [*tested_rows, *entries]
+    groups = conversation_ids(both, reading.linker)
+    families = families_by_opening(both) if by_opening else groups
+    parts = split(entries, families[len(tested_rows) :], taken=families[: len(tested_rows)])
+    training = mix(parts.training, entries, reading.weights, limits.training)
+    own = _Pool(reading, groups[len(tested_rows) :])
+    selection = own.sample(parts.selection, limits.selection)
+    if by_opening:
+        selection = dict.fromkeys(evenly(parts.selection, entries, limits.selection), 1.0)
+    pool = _Pool(test, groups[: len(tested_rows)]) if test else own
+    tested, seen = pool.test(pool.all_rows() if test else parts.test, limits.test, is_seen)
+    held_out = View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()
+    splits = Splits(
+        training=View(reading.conversations, training),
+        selection=own.conversations(selection),
+        test=pool.conversations(tested),
+        held_out=frozenset(hash(conversation.prompt) for conversation in itertools.chain(*held_out)),
+    )
+    counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
+    counts |= {"conversations": len(set(own.groups)), "trained_on": seen}
+    if len(reading.sources) > 1:
+        used, different = (Counter(entries[index].source for index in each) for each in (training, set(training)))
+        labels = enumerate(source.label for source in reading.sources)
+        counts["sources"] = [{"label": label, "training": used[n], "distinct": different[n]} for n, label in labels]
+    key = digest([[entries[index].key for index in part] for part in (training, selection)])
+    return Data(splits, _summary(counts, splits), key)
+
+
+def only_test(reading: Reading, limits: Limits, is_seen: IsSeen | None = None) -> Data:
+    """Take test prompts, and none for training. With a limit for selection, take those from other conversations."""
+    pool = _Pool(reading, conversation_ids(reading.entries, reading.linker))
+    rows = pool.all_rows()
+    tested, seen = pool.test(rows, limits.test, is_seen)
+    taken = {pool.groups[index] for index in tested}
+    rest = [index for index in rows if pool.groups[index] not in taken] if limits.selection else []
+    splits = Splits(selection=pool.conversations(pool.sample(rest, limits.selection)), test=pool.conversations(tested))
+    counts = reading.counts() | {"conversations": len(set(pool.groups)), "trained_on": seen}
+    return Data(splits, _summary(counts, splits))
+
+
+def unseen(groups: Sequence[int], are_seen: Iterable[bool]) -> list[int]:
+    """Return the places of the rows whose conversation has no seen row. If too few for an interval, return all."""
+    seen = set(itertools.compress(groups, are_seen))
+    if len(set(groups) - seen) < 2:
+        return list(range(len(groups)))
+    return [place for place, group in enumerate(groups) if group not in seen]
+
+
+def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    used = {name: len(getattr(splits, name)) for name in ("training", "selection", "test")}
+    return {"format_version": FORMAT_VERSION, **counts, "used": used}
+
+
+class _Pool:
+    """Holds the rows that held-out prompts are drawn from, with each one's conversation and traffic."""
+
+    def __init__(self, reading: Reading, groups: Sequence[int]) -> None:
+        self.reading = reading
+        self.groups = groups
+        by_source = Counter[int]()
+        for entry, requests in zip(reading.entries, reading.requests, strict=True):
+            by_source[entry.source] += requests
+        self._scales = dict.fromkeys(by_source, 1.0)
+        if any(reading.weights):
+            self._scales = {source: (reading.weights[source] or 1) / total for source, total in by_source.items()}
+        self._totals = defaultdict[Slice, float](float)
+        for index, entry in enumerate(reading.entries):
+            self._totals[entry.source, entry.category] += self._traffic(index)
+
+    def _traffic(self, index: int) -> float:
+        return self.reading.requests[index] * self._scales[self.reading.entries[index].source]
+
+    def all_rows(self) -> Sequence[int]:
+        """Order the rows for sampling. A benchmark is cut after its first rows, but a log's are just its first hour."""
+        rows = range(len(self.groups))
+        is_log = sum(self.reading.requests) > _LOG_LIKE * len(set(self.groups))
+        return sorted(rows, key=self.groups.__getitem__) if is_log else rows
+
+    def sample(self, rows: Sequence[int], limit: int | None) -> dict[int, float]:
+        def request(index: int) -> Request:
+            entry = self.reading.entries[index]
+            luck = (int(entry.key[:8], 16) + 1) / 16**8
+            return Request(index, self.groups[index], (entry.source, entry.category), self._traffic(index), luck)
+
+        return sample(list(map(request, rows)), self._totals, limit)
+
+    def test(self, rows: Sequence[int], limit: int | None, is_seen: IsSeen | None) -> tuple[dict[int, float], int]:
+        """Sample the rows that no draft has seen. Return their weights in the rows' order, and how many were seen."""
+        fresh = rows
+        if is_seen:
+            are_seen = map(is_seen, View(self.reading.conversations, rows))
+            fresh = [rows[place] for place in unseen([self.groups[index] for index in rows], are_seen)]
+        weights = self.sample(fresh, limit)
+        return {index: weights[index] for index in fresh if index in weights}, len(rows) - len(fresh)
+
+    def conversations(self, weights: dict[int, float]) -> list[Conversation]:
+        numbers: dict[int, int] = {}
+        return [
+            replace(
+                self.reading.conversations[index],
+                group=numbers.setdefault(self.groups[index], len(numbers)),
+                weight=weight,
+            )
+            for index, weight in weights.items()
+        ]
+
+
+def conversation_ids(entries: Sequence[Entry], linker: Linker) -> list[int]:
+    """Number the rows' conversations, in the order of a hash of their first distinctive words.
+
+    That order comes from what the users said alone. So no seed, limit, template or shuffled file moves a training
     prompt into the test, and runs that differ in those share their replies.
     """
-    families = _conversation_ids([*entries, *test])
-    taken = set(families[len(entries) :])
-    order = sorted(range(len(entries)), key=lambda index: (families[index], entries[index].source, entries[index].key))
-    # A family counts towards the source of its first row.
-    sizes, places = Counter[int](), dict[int, tuple[int, int]]()
+    linked = linker.link()
+    groups = linked.groups.tolist()
+    places: dict[int, tuple[int, str]] = {}
+    for entry, group, generic in zip(entries, groups, linked.generic_openings.tolist(), strict=True):
+        place = entry.history[min(generic, len(entry.history) - 1)], entry.key
+        places[group] = min(place, places.get(group, place))
+    numbers = {group: number for number, group in enumerate(sorted(places, key=places.__getitem__))}
+    return [numbers[group] for group in groups]
+
+
+def split(entries: Sequence[Entry], groups: Sequence[int], taken: Iterable[int] = ()) -> Parts:
+    """Split rows per source, in the order of their conversations' numbers in `groups`.
+
+    The conversations that a separate test has `taken` are left out. A test part is held out even then, for later.
+    """
+    order = sorted(range(len(entries)), key=lambda index: (groups[index], entries[index].source, entries[index].key))
+    # A conversation counts towards the source of its first row.
+    sizes = Counter[int]()
+    places: dict[int, tuple[int, int]] = {}
     for index in order:
-        if families[index] not in places:
+        if groups[index] not in places:
             source = entries[index].source
-            places[families[index]] = source, sizes[source]
+            places[groups[index]] = source, sizes[source]
             sizes[source] += 1
     fault = f"The data holds {len(places)} distinct conversations, and splitting a source takes at least 3."
     require(max(sizes.values(), default=0) >= 3, f"{fault} Add prompts.")
     held = {source: min(1000, max(1, n // 20, min(8, n // 5))) if n >= 3 else 0 for source, n in sizes.items()}
-    # Rows that `test` holds are dropped last, so that they move no other conversation across a boundary.
-    kept = [index for index in order if families[index] not in taken]
+    # The rows that are taken are dropped last, so that they move no other conversation across a boundary.
+    dropped = set(taken)
+    kept = [index for index in order if groups[index] not in dropped]
     parts = Parts([], [], [], len(order) - len(kept))
     for index in kept:
-        source, place = places[families[index]]
+        source, place = places[groups[index]]
         part = parts.selection if place < held[source] else parts.test if place < 2 * held[source] else parts.training
         part.append(index)
-    if parts.training and not parts.selection:  # `test` took them all.
-        first = families[parts.training[0]]
-        parts.selection.extend(index for index in parts.training if families[index] == first)
+    if parts.training and not parts.selection:  # The separate test took them all.
+        first = groups[parts.training[0]]
+        parts.selection.extend(index for index in parts.training if groups[index] == first)
         del parts.training[: len(parts.selection)]
     require(parts.training, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
     return parts
-
-
-def _conversation_ids(entries: Sequence[Entry]) -> list[int]:
-    """Return an id for each row, which it shares with all rows that repeat its history.
-
-    An opening that very many rows continue differently (few-shot examples) is no history, and may be in any split.
-    """
-    steps = itertools.chain.from_iterable(step for entry in entries for step in itertools.pairwise(entry.history))
-    parents, children = np.fromiter(steps, np.uint64).reshape(-1, 2).T
-    openings, branches = np.unique(parents[np.unique(children, return_index=True)[1]], return_counts=True)
-    common = set(openings[branches > max(_BOILERPLATE, len(entries) // 20)].tolist())
-    histories = (entry.history for entry in entries)
-    return [each[max((i + 1 for i, part in enumerate(each) if part in common), default=0)] for each in histories]
-
-
-def evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
-    """Choose up to `limit` rows, taking turns among the sources, and within each source among its categories."""
-    slices: defaultdict[int, defaultdict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index in indices:
-        slices[entries[index].source][entries[index].category].append(index)
-    return list(itertools.islice(_in_turn(_in_turn(source.values()) for source in slices.values()), limit))
-
-
-def _in_turn(groups: Iterable[Iterable[int]]) -> Iterator[int]:
-    return (index for turn in itertools.zip_longest(*groups) for index in turn if index is not None)
 
 
 def mix(

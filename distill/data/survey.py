@@ -1,5 +1,6 @@
 """Records what reading finds out about the rows that it keeps: their losses, lengths and sampling settings."""
 
+import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,8 @@ from distill.data.turns import MAX_TEXT
 
 _SAMPLED_REPLIES = 1000  # Logged replies that are not trained on are tokenised only for their lengths.
 _COMMON_VALUES = 8
+_COMMON_SETTINGS = 32
+_RANGES = {"temperature": (0, 2), "top_p": (1e-3, 1), "top_k": (-1, 1 << 20)}  # What servers accept.
 
 
 @dataclass
@@ -24,13 +27,19 @@ class Survey:
     prompts: "array[int]" = field(default_factory=lambda: array("i"))
     replies: "array[int]" = field(default_factory=lambda: array("i"))
     sampling: dict[str, Counter[float]] = field(default_factory=lambda: defaultdict(Counter))
+    settings: Counter[tuple[tuple[str, float], ...]] = field(default_factory=Counter)  # Those that we apply, jointly.
     _turns: dict[str, frozenset[str]] = field(default_factory=dict)  # Request logs repeat a turn in every later row.
 
-    def add_prompt(self, conversation: Conversation, renderer: Renderer, sampling: dict[str, float]) -> set[str]:
+    def add_request(self, sampling: dict[str, float]) -> None:
+        """Record the sampling settings that a row states, even if it repeats an earlier row's prompt."""
+        rounded = {name: round(value, 3) for name, value in sampling.items()}
+        for name, value in rounded.items():
+            self.sampling[name][value] += 1
+        self.settings[tuple((name, rounded[name]) for name in _RANGES if name in rounded)] += 1
+
+    def add_prompt(self, conversation: Conversation, renderer: Renderer) -> set[str]:
         """Record a conversation's prompt, and return what it loses."""
         self.prompts.append(len(conversation.prompt))
-        for name, value in sampling.items():
-            self.sampling[name][round(value, 3)] += 1
         messages = conversation.content.messages if isinstance(conversation.content, Chat) else []
         return renderer.prompt_losses(conversation) | {f"{m[MISSING]} not in the log" for m in messages if MISSING in m}
 
@@ -67,6 +76,7 @@ class Survey:
             "lost": self.lost,
             "lengths": {"prompts": spread(self.prompts), "replies": spread(self.replies)},
             "sampling": {name: {f"{value:g}": rows for value, rows in values} for name, values in common.items()},
+            "sampling_settings": [dict(each, rows=rows) for each, rows in self.settings.most_common(_COMMON_SETTINGS)],
         }
 
 
@@ -78,8 +88,20 @@ def spread(lengths: Sequence[int]) -> dict[str, int] | None:
     return {"count": len(lengths)} | dict(zip(("min", "median", "p95", "max"), values, strict=True))
 
 
-def loss_warnings(summary: dict[str, Any]) -> Iterator[str]:
-    """Yield a sentence for each kind of loss in the content of a data.json."""
-    for kind, found in summary.get("lost", {}).items():
-        rows = "1 row" if found["count"] == 1 else f"{found['count']} rows"
-        yield f"Not all of the data reaches the model: {kind}, in {rows}. The first is {found['row']}."
+def logged_sampling(summary: dict[str, Any], default_temperature: float) -> dict[str, Any]:
+    """Return the sampling keys that a typical request states, given the content of a data.json.
+
+    That is the commonest request at the median temperature. One that states no temperature has the default.
+    """
+    candidates = [(part or {}).get("sampling_settings", ()) for part in (summary.get("eval"), summary)]
+    stating = next((rows for rows in candidates if any(row.keys() - {"rows"} for row in rows)), ())
+    requests = [
+        {name: row[name] for name, (low, high) in _RANGES.items() if low <= row.get(name, math.nan) <= high}
+        for row in stating
+    ]
+    if not requests:
+        return {}
+    temperatures = [request.get("temperature", default_temperature) for request in requests]
+    median = np.quantile(temperatures, 0.5, weights=[row["rows"] for row in stating], method="inverted_cdf")
+    typical = requests[temperatures.index(median)]
+    return typical | ({"top_k": max(0, int(typical["top_k"]))} if "top_k" in typical else {})

@@ -27,13 +27,14 @@ _BACKOFF = 1.0  # Seconds, doubled with each retry.
 _LONGEST_PAUSE = 60.0  # Seconds between two tries, whatever Retry-After says.
 _QUIET_SECONDS = 30.0  # A wait that is longer is shown, and each cause of a retry at most this often.
 _MAX_BYTES = 1 << 26
+_NAME_THE_KEY = " Put its key in an environment variable, and name that variable in server.key_variable."
 
 
 class ServerSettings(Protocol):
     """Lists the keys of the `server` section that a client uses."""
 
     model: str | None
-    key_variable: str
+    key_variable: str | None
     timeout: float
     retries: int
 
@@ -63,9 +64,10 @@ class Client:
 
     def __init__(self, url: str, config: ServerSettings) -> None:
         self.root, self.config = url.rstrip("/").removesuffix("/v1"), config
-        self._key = os.environ.get(config.key_variable, "").strip()
-        is_plain = self._key.isascii() and self._key.isprintable()
-        require(is_plain, f"${config.key_variable} holds characters that no key has.")
+        variable = config.key_variable or _default_key_variable(url)
+        self._key = os.environ.get(variable, "").strip() if variable else ""
+        require(self._key.isascii() and self._key.isprintable(), f"${variable} holds characters that no key has.")
+        self._key_fix = f" Put its key in ${variable}." if variable else _NAME_THE_KEY
         timeout = urllib3.Timeout(connect=min(10, config.timeout), read=config.timeout)
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._pool = urllib3.PoolManager(headers=headers, maxsize=1024, retries=False, timeout=timeout)
@@ -146,7 +148,7 @@ class Client:
         text, status = data.decode(errors="replace"), response.status
         if status == 200:
             return text
-        fix = f" Put its key in ${self.config.key_variable}." if status in (401, 403) else ""
+        fix = self._key_fix if status in (401, 403) else ""
         message = f"{url} answered {status}: {self.quoted(text)}.{fix}"
         if status in _PASSING:
             raise _Passing(f"status {status}", message, _seconds(response.headers.get("Retry-After", "")))
@@ -176,6 +178,13 @@ class Client:
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "<key>") if self._key else text
+
+
+def _default_key_variable(url: str) -> str | None:
+    """Return OPENAI_API_KEY only for the server that OpenAI's own client would send that key to."""
+    theirs = urllib3.util.parse_url(os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1")
+    ours = urllib3.util.parse_url(url)
+    return "OPENAI_API_KEY" if (ours.scheme, ours.netloc) == (theirs.scheme, theirs.netloc) else None
 
 
 def _seconds(retry_after: str) -> float:

@@ -18,21 +18,37 @@ _DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
     *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
     *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
-    *("budget.json", "engine/server.log"),
+    *("budget.json", "findings.json", "plan.json", "engine/server.log"),
 )
+_OWNERS = {"distill": "a training run", "eval": "a run of `draftsmith eval`", "engine": "a run of `draftsmith engine`"}
 
 
 @contextmanager
-def locked(folder: Path, data_summary: dict[str, Any] | None = None) -> Iterator[Path]:
-    """Create a run folder and lock out other jobs. A command with its own report gives `data_summary` for data.json."""
+def locked(folder: Path, command: str | None = None, data_summary: dict[str, Any] | None = None) -> Iterator[Path]:
+    """Create a run folder and lock out other jobs.
+
+    A `command` that writes a report names itself, and is refused where it would overwrite another's. It may give the
+    `data_summary` for data.json.
+    """
     with ExitStack() as held:
         ranks.on_main(lambda: _claim(folder, held))
         require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")
+        if command and (owner := ranks.on_main(lambda: _owner(folder))) not in (None, command):
+            raise UserError(
+                f"{folder} belongs to {_OWNERS[str(owner)]}, whose report would be lost. Choose another run.dir."
+            )
         if data_summary is not None:
-            is_free = not (folder / SETTINGS_FILE).exists()
-            require(is_free, f"{folder} belongs to a training run, whose report would be lost. Choose another run.dir.")
             ranks.on_main(lambda: write_json(folder / "data.json", data_summary))
         yield folder
+
+
+def _owner(folder: Path) -> str | None:
+    if (folder / SETTINGS_FILE).exists():
+        return "distill"
+    with suppress(UserError):
+        report = read_json(folder / "report.json")
+        return "engine" if "per_prompt" in report else "distill" if "checkpoint" in report else "eval"
+    return None
 
 
 def _claim(folder: Path, held: ExitStack) -> None:
@@ -60,7 +76,7 @@ def _require_ours(folder: Path) -> None:
         if read_settings(folder):
             return
     was_claimed = (folder / ".lock").exists()  # A plan writes no data.json, but leaves the files of its engine.
-    others = (name for name in _WRITTEN if not (was_claimed and name.startswith("engine/")))
+    others = (name for name in _WRITTEN if not (was_claimed and name.startswith(("engine/", "plan.json"))))
     taken = ", ".join(name for name in others if (folder / name).exists())
     require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
 
@@ -74,7 +90,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
 def write_settings(folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any], **more: Any) -> None:
     """Record what a run begins with: the settings that identify it, a hash of the weights, and every key."""
     record = {"format_version": _FORMAT_VERSION, "settings": settings, "weights": weights, "config": config}
-    write_json(folder / SETTINGS_FILE, record | more)
+    write_json(folder / SETTINGS_FILE, record | more, is_model=True)  # Whoever uses the draft reads it.
 
 
 def require_same_weights(folder: Path, fingerprint: str) -> None:

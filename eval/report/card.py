@@ -1,19 +1,21 @@
 """Writes a draft's model card, README.md, which says what was measured and how to serve it. It quotes no prompt."""
 
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from distill import printable, require, write_text
+from distill import printable, require
 from distill.drafters import Traits
 from distill.engines import engines
 from distill.engines.base import Deployment
 from distill.targets import Pretrained
+from eval.findings import target_findings
 from eval.report import served, words
-from eval.report.caveats import target_warnings
-from eval.verdict import explain_verdict
+from eval.report.edits import write_keeping_edits
+from eval.verdict import blocking, explain_verdict
 
 CARD = "README.md"
 _TAGS = "tags: [speculative-decoding, draftsmith, "
@@ -26,6 +28,12 @@ def require_no_other_readme(folder: Path) -> None:
     path = folder / CARD
     is_free = not path.exists() or _TAGS in path.read_text(errors="replace")
     require(is_free, f"{path} is not a model card of ours, and would be overwritten. Choose another run.dir.")
+
+
+def copy_cards(old: Path, new: Path) -> None:
+    """Carry a card, with the user's edits, into the folder that replaces its own."""
+    for path in old.glob("README*.md"):
+        shutil.copy(path, new)
 
 
 def write_card(
@@ -44,23 +52,25 @@ def write_card(
     """
     local = Path(target.name).expanduser()
     target = replace(target, name=str(local.absolute())) if local.is_dir() else target
+    promise = "" if report and blocking(report) else " The output stays that of the model."
     lines = [
         "---",
         *([] if local.is_dir() else [f"base_model: {target.name}"]),
         f"{_TAGS}{draft.family}]",
         "---",
         f"# A draft for {_code(target.name)}",
-        f"\nThis {draft.family} draft proposes tokens for speculative decoding. The output stays that of the model.",
+        f"\nThis {draft.family} draft proposes tokens for speculative decoding.{promise}",
         "\n## Measured\n",
         *(_figures(report, place if form == "native" else None) if report else [_UNMEASURED]),
     ]
     lines += [] if is_measured or "loop" not in report else _measured_commands(report)
+    if findings := dict.fromkeys([*(words.findings(report) if report else ()), *target_findings(target, None)]):
+        lines += ["\n## Findings\n", *(f"- {_plain(str(finding))}" for finding in findings)]
     lines.append("\n## Serving" if is_measured else f"\n## Serving at depth {depth}")
     dtype = "float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16"
     samples = bool(report.get("sampling", {}).get("temperature"))
     verifying = samples, samples and bool(report.get("block_verification"))
     deployment = Deployment(draft, target, place, depth, dtype, form, folder, *verifying)
-    lines += [f"\n{warning}" for warning in target_warnings(target, None)]
     for engine in (engine for engine in engines().values() if form in ("native", *engine.formats)):
         found = engine.limits(draft, target, depth)
         lines.append(f"\n### {engine.title}\n")
@@ -73,7 +83,7 @@ def write_card(
         lines += [f"\n{_LIKE_MEASURED if own.tuned else _NOT_MEASURED}"] * ("loop" in report and not found.refused)
         lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
         lines += [f"\n{note}" for note in engine.notes(deployment) if not found.refused]
-    write_text(folder / CARD, "\n".join(lines) + "\n")
+    write_keeping_edits(folder / CARD, "\n".join(lines) + "\n")
 
 
 def _measured_commands(report: dict[str, Any]) -> list[str]:
@@ -89,7 +99,7 @@ def _figures(report: dict[str, Any], place: str | None) -> Iterator[str]:
             yield f"{title}:\n"
             yield from (f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))
             yield ""
-        yield f"{next(words.notes(report))} {' '.join(served.notes(report))} {explain_verdict(report)}\n"
+        yield f"{next(words.notes(report))} {' '.join(served.notes(report))} {_plain(explain_verdict(report))}\n"
         return
     yield "| Depth | Accept length | Speedup (95% interval) |\n|---|---|---|"
     for row, note in ((report["alone"], ""), (report, ", with lookup")) if report.get("alone") else ((report, ""),):
@@ -99,9 +109,7 @@ def _figures(report: dict[str, Any], place: str | None) -> Iterator[str]:
     yield ""
     verdict, _, command = explain_verdict(report, place).partition(": draftsmith eval ")
     confirming = f":\n\n{_block('bash', f'draftsmith eval {command}')}" if command else ""
-    yield f"{next(words.notes(report))} {verdict}{confirming}"
-    if count := report.get("prompts_trained_on"):
-        yield f"\nThe draft was trained on {count} of the test prompts, so these figures are too high."
+    yield f"{next(words.notes(report))} {_plain(verdict)}{confirming}"
     if report.get("nodes") or report["min_confidence"]:
         yield "\nThe commands below draft whole chains, so their figures will differ."
     if report.get("alone"):
@@ -110,6 +118,11 @@ def _figures(report: dict[str, Any], place: str | None) -> Iterator[str]:
 
 def _fence(text: str, least: int) -> str:
     return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _plain(text: str) -> str:
+    """Escape what Markdown would read as a link, an image, code or HTML. A finding can name a user's file."""
+    return re.sub(r"[\\`*<\[]", r"\\\g<0>", " ".join(printable(text).split()))
 
 
 def _code(text: str) -> str:

@@ -11,14 +11,19 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from distill import printable
-from eval.report import served, words
+from distill import printable, redacted
+from eval.report import engine, served, words
 from eval.verdict import explain_verdict
 
 
 def render_page(report: dict[str, Any]) -> str:
     from eval.report.plots import plots  # Slow to import.
 
+    if "per_prompt" in report:
+        notes = list(engine.notes(report))
+        return render(
+            "engine.html", r=report, tables=engine.tables(report), notes=notes, verdict=explain_verdict(report)
+        )
     if "replayed" in report:
         lines = [*words.notes(report), *(f"{levels}: {line}" for levels, line in _commands(report))]
         return render(
@@ -49,12 +54,16 @@ def print_tables(tables: Iterable[words.Table], lines: Iterable[str]) -> None:
         for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
         console.print(table)
-    console.print(printable("\n".join(lines)), soft_wrap=True)
+    console.print(printable(redacted("\n".join(lines))), soft_wrap=True)
 
 
 def print_report(report: dict[str, Any], folder: Path) -> None:
-    tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
-    lines = [*words.notes(report), *(f"Warning: {warning}" for warning in words.warnings(report))]
+    if "per_prompt" in report:
+        tables, lines = engine.tables(report), list(engine.notes(report))
+    else:
+        tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
+        lines = list(words.notes(report))
+    lines += map(str, words.findings(report))
     if len(served.ranking(report) if "loop" in report else report.get("ranking", ())) > 1:
         name = report.get("names", {}).get(report["draft"])
         lines.append(f"Winner: {name}, in {report['draft']}" if name else f"Winner: {report['draft']}")

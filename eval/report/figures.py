@@ -7,8 +7,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from distill import loops, pieces, shared_length, unmarked
-from distill.targets import Target
+from distill import loops, pieces, unmarked
 from eval.decode import Decoded
 from eval.select import Comparison
 from eval.stats import accept_length, acceptance, decode_only_speedup, speedup, totals
@@ -67,6 +66,7 @@ def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:
     lookup = comparison.lookup and [comparison.lookup[1][index] for index in part]
     return {
         "prompts": len(part),
+        "share": sum(run.weight for run in runs) / sum(run.weight for run in sides[1]),
         "accept_length": accept_length(runs),
         "speedup": asdict(estimate),
         "decode_only_speedup": decode_only and asdict(decode_only),
@@ -77,20 +77,6 @@ def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:
         "speculative": totals(runs),
         "baseline": totals(baseline),
     }
-
-
-def losslessness(target: Target, baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> dict[str, Any]:
-    """Find where greedy outputs first differ. A small gap between the tokens' logits is rounding, a large one a bug."""
-    differences: list[dict[str, Any]] = []
-    for index, (plain, run) in enumerate(zip(baseline, runs, strict=True)):
-        if plain.output_ids != run.output_ids:
-            position = shared_length(plain.output_ids, run.output_ids)
-            context = run.prompt_ids + run.output_ids[:position]
-            logits = target.logits(target.prefill(target.new_cache(), context).final[0, -1:])[0]
-            tokens = {"baseline_token": plain.output_ids[position], "token": run.output_ids[position]}
-            gap = abs(float(logits[tokens["baseline_token"]] - logits[tokens["token"]]))
-            differences.append({"prompt": index, "position": position, **tokens, "logit_gap": gap})
-    return {"compared": len(runs), "identical": len(runs) - len(differences), "differences": differences}
 
 
 def examples(tokenizer: Any, runs: Sequence[Decoded]) -> list[dict[str, Any]]:

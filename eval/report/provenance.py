@@ -1,21 +1,23 @@
 """Records what a draft was trained for and what it is measured on, and warns where the two differ."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from distill import read_json, without_prose, write_json
+from distill import Finding, read_json, without_prose, write_json
 from distill.drafters import LOOKUP, open_draft
+from distill.drafters.tables import ORIGIN_FILE
 from distill.job.folder import read_metrics, read_settings
 from distill.targets import Pretrained
 from distill.targets.ends import PARTIAL, Ends
 from distill.targets.support import FAST, GENERAL
 from eval.measure import Bench
-from eval.select import Comparison
+from eval.report.upgrade import with_findings
+from eval.result import Conditions
 
-ORIGIN_FILE = "draftsmith.json"
 _FORMAT_VERSION = 1
 _CURVE_POINTS = 300
 
@@ -45,7 +47,7 @@ def record_selection(folder: Path, selection: dict[str, Any]) -> None:
     """Store the selected shape and the calibration with the draft, so that they travel with the draft's folder."""
     shape = {key: selection[key] for key in ("depth", "nodes", "min_confidence")}
     record = {"selected": shape, "lookup_weights": selection.get("lookup_weights", {})}
-    write_json(folder / ORIGIN_FILE, (origin_of(str(folder)) or {}) | record)
+    write_json(folder / ORIGIN_FILE, (origin_of(str(folder)) or {}) | record, is_model=True)
 
 
 def origin_of(draft: str) -> dict[str, Any] | None:
@@ -60,9 +62,10 @@ def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, d
         return None, {}
     source = open_draft(draft)[0]
     folder = Path(elsewhere).expanduser() if elsewhere else Path(source.name).expanduser().absolute().parent
-    report = read_json(folder / "report.json", _FORMAT_VERSION) if (folder / "report.json").exists() else {}
+    path = folder / "report.json"
+    report = read_json(path, _FORMAT_VERSION) if os.access(path, os.R_OK) else {}  # It is as private as the prompts.
     about = (report.get("draft_identity") or {}).get("fingerprint")
-    return (folder, report) if about and about == source.fingerprint else (None, {})
+    return (folder, with_findings(report)) if about and about == source.fingerprint else (None, {})
 
 
 def is_on(report: dict[str, Any], target: Pretrained) -> bool:
@@ -86,29 +89,34 @@ def _full_name(source: Pretrained) -> str:
     return str(local.absolute()) if local.is_dir() else source.name
 
 
-def describe(bench: Bench, comparison: Comparison) -> dict[str, Any]:
-    """Return the report's fields on what was measured, with warnings where that differs from the draft's training."""
-    now, draft = setting(bench), comparison.winner.draft
-    longest = max(len(run.prompt_ids) + len(run.output_ids) for run in comparison.baseline)
-    drafts = list(dict.fromkeys(candidate.draft for candidate in comparison.runs))
+def conditions_of(bench: Bench, draft: str) -> Conditions:
+    """Describe a draft, and what it is measured on."""
+    now = setting(bench)
     source, config = (None, {}) if draft == LOOKUP else open_draft(draft)
     folder = Path(source.name if source else "").expanduser()
-    return {
-        "target": {"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
-        "target_path": GENERAL if bench.target.is_general else FAST,
-        **({"with_images": True} if bench.target.images else {}),
-        "draft_identity": source and {"architectures": config.get("architectures"), "fingerprint": source.fingerprint},
-        **{key: now[key] for key in ("stop_tokens", "sampling", "template", "template_args", "runtime", "versions")},
-        **{key: getattr(bench, key) for key in ("max_new_tokens", "min_confidence", "block_verification")},
-        "trained_for": origin_of(draft),
-        **({"names": names} if (names := names_of(drafts)) else {}),
-        "warnings": [
-            (f"{name}: " if len(drafts) > 1 else "") + warning
-            for name in drafts
-            for warning in mismatches(_with_stops(origin_of(name), bench.target.source), now, longest)
-        ],
-        "training_curve": _curve(folder.parent) if folder.name == "best" else [],
-    }
+    identity = {"architectures": config.get("architectures"), "fingerprint": source.fingerprint} if source else None
+    path = GENERAL if bench.target.is_general else FAST
+    return Conditions(
+        draft=draft,
+        target={"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
+        sampling=bench.sampling,
+        max_new_tokens=bench.max_new_tokens,
+        min_confidence=bench.min_confidence,
+        block_verification=bench.block_verification,
+        draft_identity=identity,
+        trained_for=origin_of(draft),
+        target_path=path if bench.target.has_layers else None,
+        with_images=bool(bench.target.images),
+        training_curve=_curve(folder.parent) if folder.name == "best" else [],
+        **{key: now[key] for key in ("stop_tokens", "template", "template_args", "runtime", "versions")},
+    )
+
+
+def draft_findings(bench: Bench, drafts: Sequence[str], longest: int) -> Iterator[Finding]:
+    """Say where the drafts are measured otherwise than they were trained. `longest` is the longest text's length."""
+    for name in drafts:
+        for text in mismatches(_with_stops(origin_of(name), bench.target.source), setting(bench), longest):
+            yield Finding("trained_otherwise", f"{name}: {text}" if len(drafts) > 1 else text)
 
 
 def names_of(drafts: Sequence[str]) -> dict[str, str]:

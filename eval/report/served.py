@@ -1,41 +1,11 @@
-"""Adds what `serve.launch` measured in an engine to a report, and words it."""
+"""Words what `serve.launch` measured in an engine."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from distill.engines.launcher import Speculation
 from eval.report.tables import Table, ratio
-from eval.verdict import describe_speculation
-
-_TOLERATED_GAP = 0.1
-_LOOP = ("accept_length", "depth", "speedup", "decode_only_speedup")
-_DEFINITIONS = {
-    "speedup": "The engine's tokens per second with the chosen setting over those without a draft, prefill and HTTP "
-    "included, at the highest concurrency, with a paired 95% interval over waves of requests. `loop` has the figure "
-    "for Draftsmith's own loop at batch size 1.",
-    "seconds_per_token": "Per-user latency: the mean over requests of their wall time, prefill included, per token.",
-}
-
-
-def with_engine(report: dict[str, Any], measured: dict[str, Any]) -> dict[str, Any]:
-    """Head a report of our own loop with the engine's figures at the highest concurrency. Ours move to `loop`."""
-    rows = measured["concurrency"]
-    headline = {key: rows[-1][key] for key in ("accept_length", "depth", "speedup", "speculation", "command")}
-    slower = [row["concurrency"] for row in rows if not row["depth"] or row["speedup"]["value"] < 1]
-    added = {"loop": {key: report[key] for key in _LOOP}, "decode_only_speedup": None}
-    added["verdict_for"] = {"engine": measured["engine"], "concurrency": rows[-1]["concurrency"]}
-    others = {"stops_paying": min(slower, default=None), "definitions": report["definitions"] | _DEFINITIONS}
-    return report | measured | headline | added | others | {"warnings": [*report["warnings"], *_warnings(report, rows)]}
-
-
-def _warnings(loop: dict[str, Any], rows: list[dict[str, Any]]) -> Iterator[str]:
-    """Warn if whole greedy chains are accepted less often in the engine than in our loop, at the same depth."""
-    best, ours = rows[-1]["best_draft"], loop["accept_length"]
-    cuts = best["speculation"]["min_confidence"], best["speculation"]["lookup"], loop["min_confidence"]
-    is_comparable = not (any(cuts) or loop["sampling"]["temperature"] or best["draft"] == "lookup")
-    if is_comparable and best["accept_length"] < (1 - _TOLERATED_GAP) * ours:
-        fix = "Check that serve.model is a copy of the target."
-        yield f"The engine's accept length is {best['accept_length']:.2f}, and that of our loop {ours:.2f}. {fix}"
+from eval.verdict import blocking, describe_speculation
 
 
 def tuned_for(report: dict[str, Any], engine: str, depth: int) -> Speculation | None:
@@ -95,17 +65,18 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
 def notes(report: dict[str, Any]) -> Iterator[str]:
     rows, stop = report["concurrency"], report["stops_paying"]
     yield f"The engine served {rows[-1]['requests']} requests at the highest concurrency, prefill and HTTP included."
-    if rows[-1]["requests"] > report["conversations"]:
-        yield f"Prompts repeated within a wave. With {rows[-1]['requests']} test prompts, the load is more realistic."
     if not report["sampling"]["temperature"] and rows[-1]["depth"]:
         same = f"{rows[-1]['same_outputs']} of those outputs equal the plain server's."
-        yield same + " An engine's rounding depends on its batch." * (rows[-1]["same_outputs"] < rows[-1]["requests"])
+        is_cleared = rows[-1]["same_outputs"] < rows[-1]["requests"] and "independent_waves" in rows[-1]
+        yield (
+            f"{same} Rounding explains the rest, by the target's logits."
+            if is_cleared and not blocking(report)
+            else same
+        )
     if stop and len(rows) > 1:
         paying = [str(row["concurrency"]) for row in rows if row["depth"] and row["speedup"]["value"] >= 1]
         but = f" It pays at {', '.join(paying)}." if paying else ""
         yield f"The lowest concurrency at which speculation does not pay is {stop}.{but}"
-    if report.get("tuned_on_test"):
-        yield "The settings were tuned on the test prompts, as there were no others, which flatters them a little."
 
 
 def commands(report: dict[str, Any]) -> list[tuple[str, str]]:

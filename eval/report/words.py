@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from distill import Finding
 from eval.report import served
 from eval.report.tables import Table, ratio
+from eval.report.upgrade import with_findings
 
 CANNOT_PAY = (
     "No accept length could pay: even with every token accepted, a round of this draft costs more than it saves. "
@@ -66,11 +68,12 @@ def _decoded(report: dict[str, Any]) -> Iterator[Table]:
 def slices(report: dict[str, Any]) -> Iterator[Table]:
     for kind, rows in report.get("slices", {}).items():
         free = all(row.get("lookup") for row in rows)
-        columns = [kind.capitalize(), "Prompts", "Accept length", "Speedup", *["Lookup's"] * free, ""]
+        columns = [kind.capitalize(), "Prompts", "Traffic", "Accept length", "Speedup", *["Lookup's"] * free, ""]
         table = Table(f"By {kind}{_ours(report)}", columns, [])
         for row in rows:
             lookup = [f"{row['lookup']['speedup']['value']:.2f}x"] if free else []
-            figures = str(row["prompts"]), f"{row['accept_length']:.2f}", ratio(row["speedup"])
+            share = f"{row['share']:.0%}" if "share" in row else ""
+            figures = str(row["prompts"]), share, f"{row['accept_length']:.2f}", ratio(row["speedup"])
             table.rows.append([row["name"], *figures, *lookup, _slower(row)])
         yield table
     if rows := report.get("rounds_by_context"):
@@ -90,7 +93,7 @@ def _slower(row: dict[str, Any]) -> str:
 
 def notes(report: dict[str, Any]) -> Iterator[str]:
     runtime, prompts, rows = report["runtime"], report["prompts"], report.get("conversations", report["prompts"])
-    tested = f"{prompts} test prompts" if rows == prompts else f"{prompts} turns of {rows} test prompts"
+    tested = f"{prompts} test prompts" if rows == prompts else f"{prompts} test prompts from {rows} conversations"
     sampling = ", ".join(f"{key} {value:g}" for key, value in report["sampling"].items())
     sampling = sampling if report["sampling"]["temperature"] else "greedy"
     precision = "" if "loop" in report else f" in {runtime['precision']}"  # An engine has its own.
@@ -116,8 +119,13 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     yield from served.notes(report) if "loop" in report else ()
 
 
-def warnings(report: dict[str, Any]) -> Iterator[str]:
-    yield from report.get("warnings", ())
+def findings(report: dict[str, Any]) -> list[Finding]:
+    """Return the report's findings, and after them the parts of the traffic or the alternatives that do better."""
+    stored = [Finding(**each) for each in with_findings(report)["findings"]]
+    return stored + [Finding("slower", text) for text in _slower_parts(report)]
+
+
+def _slower_parts(report: dict[str, Any]) -> Iterator[str]:
     for kind, rows in report.get("slices", {}).items():
         for word in ("slower", "maybe slower") if len(rows) > 1 else ():
             if names := [f"{row['name']} ({row['speedup']['value']:.2f}x)" for row in rows if _slower(row) == word]:

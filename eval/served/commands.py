@@ -1,6 +1,5 @@
 """Builds the command of each server that a job starts, and exports the files that it loads."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,7 +28,6 @@ class Setting(NamedTuple):
 
 
 PLAIN = Setting()
-_EXPORTED = re.compile(r"draft-(untrained|[0-9a-f]{10}(-\w+\.gguf)?)")
 
 
 @dataclass
@@ -46,6 +44,7 @@ class Commands:
         self.engine: Engine = engines()[str(self.serve.engine)]
         launcher: Any = self.engine.launcher
         self.launcher: Launcher = launcher
+        self._exported: list[Path] = []
         self.flags = launcher.users_flags(self.serve.args)
         self.folder, self.needs_gguf = self.folder.absolute(), "native" not in self.engine.formats
         self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.launcher.dtypes
@@ -111,11 +110,15 @@ class Commands:
         return str(local.absolute()) if (local := Path(name).expanduser()).is_dir() else name
 
     def remove_unused(self, commands: Iterable[str]) -> None:
-        """Delete the exported drafts that none of these commands names."""
+        """Delete the drafts that this job has exported and none of these commands names. A card may name any other."""
         named = " ".join(commands)
-        for path in self.folder.glob("draft-*"):
-            if _EXPORTED.fullmatch(path.name) and path.name not in named:
+        for path in (self.folder / "draft-untrained", *self._exported):
+            if path.name not in named:
                 remove(path)
+
+    def export(self, draft: str, dtypes: Iterable[str | None]) -> list[str]:
+        """Return the paths of the model and of the draft in each of these types, and write those that are missing."""
+        return [self._model, *(self._draft(draft, dtype) for dtype in dtypes)]
 
     @cached_property
     def _model(self) -> str:
@@ -125,7 +128,7 @@ class Commands:
         path = self.folder / f"target-{self.target.fingerprint[:10]}{f'-{self.dtype}.gguf' * self.needs_gguf}"
         if not path.exists():
             log.info("Writing the target for %s to %s.", self.engine.name, path)
-            with atomic(path) as scratch:
+            with atomic(path, is_model=True) as scratch:
                 if self.needs_gguf:
                     from distill.formats.gguf_file import write_target_gguf
 
@@ -141,7 +144,8 @@ class Commands:
             return self.place_of(name)
         path = self.folder / f"draft-{source.fingerprint[:10]}{f'-{dtype}.gguf' * self.needs_gguf}"
         if not path.exists():
-            with atomic(path) as scratch:
+            self._exported.append(path)
+            with atomic(path, is_model=True) as scratch:
                 if self.needs_gguf:
                     from distill.formats.gguf_file import write_gguf
 

@@ -4,7 +4,8 @@ Every rank calls each method. The work that needs the target comes first. Then a
 needs their devices, and rank 0 drives the engine.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,7 +14,8 @@ import torch
 
 from conf.runs import public
 from conf.schema import Config
-from distill import Document, Prompt, UserError, atomic, log
+from distill import Document, Prompt, UserError, atomic, log, write_text
+from distill.data import Conversation
 from distill.drafters import LOOKUP
 from distill.engines import engines
 from distill.engines.launcher import Speculation
@@ -21,10 +23,12 @@ from distill.job import ranks
 from distill.runtime import Runtime
 from eval.costs import typical, untrained
 from eval.inputs import Inputs
+from eval.result import InEngine
 from eval.served.bench import QUICK_START, EngineBench, Load
 from eval.served.commands import PLAIN, Commands, Setting
 from eval.served.costs import require_drafting, round_seconds, time_rounds
-from eval.served.measure import FILL, measure_tuned
+from eval.served.levels import FILL
+from eval.served.measure import measure_tuned
 from eval.served.plan import is_close_call, level_plan
 from eval.served.replay import Replay, replay
 from eval.served.tune import Tuned, Tuner
@@ -45,7 +49,7 @@ class Session:
         self._start = self._prefill = self._token = 0.0
         self.levels = sorted(set(config.serve.concurrency))
         # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
-        is_chosen = "eval.depths" in config.given
+        is_chosen = config.is_given("eval.depths")
         self.depths = config.eval.depths if is_chosen else list(range(1, max(config.eval.depths) + 1))
         # What the tuning depends on, besides the drafts and the prompts. Only rank 0's node needs the engine.
         self.key = ranks.on_main(lambda: f"{self.commands.key} {self.depths}")
@@ -111,13 +115,13 @@ class Session:
         tuned: Mapping[int, Tuned],
         rivals: Mapping[str, str],
         tuning: Sequence[Prompt],
-        test: Sequence[Prompt],
+        test: Sequence[Conversation],
         fill: int = FILL,
-    ) -> dict[str, Any]:
+    ) -> InEngine:
         """Tune the rivals at the highest concurrency, and measure them and the tuned draft on the `test` prompts."""
         top, replays = self.levels[-1], ranks.on_first_replica(lambda: self._replays(rivals.values(), tuning))
 
-        def work(bench: EngineBench) -> dict[str, Any]:
+        def work(bench: EngineBench) -> InEngine:
             settings = {}
             for role, name in rivals.items():
                 try:
@@ -128,12 +132,18 @@ class Session:
                         raise
                     log.warning("Warning: %s is not compared. %s", name, error)
             chosen = self._tuner(bench, tuning).to_serve(tuned)
-            found = measure_tuned(bench, tuned, chosen, settings, test, self.inputs.config.eval.max_new_tokens, fill)
-            rows = [*found["concurrency"], *(row["best_draft"] for row in found["concurrency"])]
-            self.commands.remove_unused(row["command"] for row in (*rows, *map(found.__getitem__, settings)))
-            return found | {"engine": self.commands.engine.name, "tuning": records(tuned)}
+            tokens = self.inputs.config.eval.max_new_tokens
+            levels = measure_tuned(bench, tuned, chosen, rivals=settings, prompts=test, tokens=tokens, fill=fill)
+            served = (each for level in levels for each in (level.chosen, level.best, *level.rivals.values()))
+            self.commands.remove_unused(str(each.command) for each in served)
+            return InEngine(self.commands.engine.name, levels, records(tuned))
 
-        return self._in_engine([str(tuned[top].setting.draft)], [*tuning, *test], work)
+        return self._in_engine([str(tuned[top].setting.draft)], [*tuning, *(each.prompt for each in test)], work)
+
+    def restore_files(self, report: dict[str, Any], draft: str) -> None:
+        """Export again any file that is gone, and that the commands in a report on `draft` name."""
+        rows = [row["best_draft"] for row in report["concurrency"]]
+        self.commands.export(draft, {row["speculation"]["dtype"] for row in rows})
 
     def _tuner(self, bench: EngineBench, prompts: Sequence[Prompt]) -> Tuner:
         config = self.inputs.config
@@ -155,7 +165,7 @@ class Session:
             document = typical([Document(prompt, prompt) for prompt in prompts], _CHECK_TOKENS)
             draft = untrained(inputs.config.drafter, inputs.target, document)
             if ranks.is_main():
-                with atomic(path) as scratch:
+                with atomic(path, is_model=True) as scratch:
                     scratch.mkdir()
                     draft.save(scratch)
                     inputs.source.copy_tokenizer(scratch)
@@ -172,10 +182,25 @@ class Session:
             traits = [self.commands.traits(draft) for draft in drafts if draft != LOOKUP]
             self.commands.prepare_for(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
             hardware = str(Runtime.choose(**vars(config.runtime)).describe()["device"])
-            with EngineBench(self.commands, config.sampling, config.seed, config.server, hardware) as bench:
+            with (
+                _guarded(self.commands.folder / "server.log"),
+                EngineBench(self.commands, config.sampling, config.seed, config.server, hardware) as bench,
+            ):
                 return work(bench)
 
         return ranks.on_main(drive)
+
+
+@contextmanager
+def _guarded(log_file: Path) -> Iterator[None]:
+    """Keep an engine's log to its owner while it is written, and then free it of secrets. Engines log their flags."""
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    log_file.touch()
+    log_file.chmod(0o600)
+    try:
+        yield
+    finally:
+        write_text(log_file, log_file.read_text(errors="replace"))
 
 
 def confirming(config: Config, with_overrides: bool = False) -> list[str]:

@@ -9,8 +9,8 @@ import pytest
 from distill import Sampling
 from distill.data.shapes import parse
 from distill.targets import Pretrained
+from eval.leaks import HASHES_FILE, count_leaks, hashes_of, read_hashes, write_hashes
 from eval.report.caveats import caveats
-from eval.report.leaks import HASHES_FILE, count_leaks, hashes_of, read_hashes, write_hashes
 from eval.verdict import explain_verdict
 from tests import chats, tiny
 

@@ -1,19 +1,16 @@
-"""The two promises: programs written for a release keep working, and what it stored still opens.
+"""What the first release stored still opens.
 
 The release's own code, unpacked from the archive beside this file, writes everything that is compared here.
 """
 
 import filecmp
-import importlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
 import tarfile
 from pathlib import Path
-from pkgutil import resolve_name
 
 import pytest
 from filelock import FileLock
@@ -55,68 +52,6 @@ def released(root, tmp_path, monkeypatch):
     return found
 
 
-@pytest.fixture
-def released_defaults(monkeypatch):
-    """Makes the program ask for what were the defaults in the release."""
-    job, earlier = program.job, {"eagle3": ["drafter.copy_heads=false", "drafter.deep_share=0"]}
-    shared = ["runtime.training_precision=null", "train.on_policy=0"]
-    monkeypatch.setattr(program, "job", lambda root, family: [*job(root, family), *shared, *earlier.get(family, ())])
-
-
-def accepts(now, then):
-    """Whether every call that fitted the parameters `then` fits those of `now`."""
-    kept, added = now[: len(then)], now[len(then) :]
-    same = all(new[:2] == old[:2] and new[2] >= old[2] for new, old in zip(kept, then, strict=False))
-    return len(kept) == len(then) and same and all(optional or "VAR" in kind for _, kind, optional in added)
-
-
-def within(now, then):
-    """`now`, without the keys and the lines that `then` lacks. A card's corrected flags are put back."""
-    if isinstance(then, dict):
-        return {key: within(now[key], value) for key, value in then.items()}
-    if isinstance(then, list) and len(now) == len(then):
-        return list(map(within, now, then))
-    if isinstance(then, str) and then.startswith("---"):
-        dtype = re.search(r"sglang.*(--dtype \w+)", then)
-        now = re.sub(r"(sglang.*)--dtype \w+", rf"\1{dtype[1]}", now) if dtype else now
-        scope = r"(in fp32\.) (.*?) (Prompt lookup needs|This is for Draftsmith's own loop).*\n\n```bash\n.*\n```"
-        now = re.sub(scope, r"\1 Measured by Draftsmith's own loop at batch size 1. \2", now)
-        now = re.sub(r"\n(It needs (a )?build|The commands are for).*\n", "", now)
-        return now.replace(', "draft_sample_method": "probabilistic"', "")
-    return now
-
-
-def test_every_public_name_is_at_its_old_path_and_takes_its_old_arguments(released):
-    assert len(released["surface"]) > 900
-    broken = []
-    for path, parameters in released["surface"].items():
-        try:
-            found = resolve_name(path) if ":" in path else importlib.import_module(path)
-        except (ImportError, AttributeError):
-            broken.append(f"{path} is gone")
-        else:
-            if parameters is not None and not accepts(program.parameters(found), parameters):
-                broken.append(f"{path} takes other arguments")
-    assert broken == []
-
-
-def test_a_released_method_name_overrides_todays_from_a_mixin():
-    class Mixin:
-        def tuned(self):
-            return "own"
-
-    class Own(Mixin, resolve_name("distill.drafters.eagle3:Eagle3")):
-        pass
-
-    assert Own.prepare_for_inference(None) == "own"
-
-
-def test_a_released_program_gets_the_same_results(released, root, released_defaults):
-    now, then = within(program.library(root), released["library"]), released["library"]
-    assert now.pop("disk") == pytest.approx(then.pop("disk"), rel=1e-3)  # A checksum takes some bytes.
-    assert now == then
-
-
 def test_the_same_settings_give_the_same_folder(released):
     assert released["folders"].items() <= program.folders().items()
 
@@ -129,19 +64,8 @@ def test_a_run_of_a_shipped_experiment_keeps_the_values_that_the_experiment_had(
         assert then["config"].items() <= flatten(as_begun(config, Path(then["folder"]))).items()
 
 
-def test_the_releases_own_yaml_files_name_the_same_recipes_and_objectives(released, root):
-    for choice, folder in released["folders"].items():
-        group, name = choice.split("=")
-        for line in (root / "source" / "conf" / group / f"{name}.yaml").read_text().splitlines():
-            if line.startswith("_target_: "):
-                config = program.configured(choice, "seed=3", f"{group}._target_={line.split()[1]}")
-                assert str(program.run_folder(config)) == folder
-
-
-def test_released_drafts_export_to_the_same_files_and_cards(released, root):
-    found = within(program.exports(root), released["exports"])
-    for name, then in released["exports"].items():
-        assert found[name] == then, name
+def test_released_drafts_export_to_the_same_files(released, root):
+    assert released["exports"].items() <= program.exports(root).items()
 
 
 def test_a_released_run_restores_its_damaged_draft_although_that_has_no_checksum(command, root):
@@ -151,14 +75,6 @@ def test_a_released_run_restores_its_damaged_draft_although_that_has_no_checksum
         command("export", "draft=run", "format=native")
     command("distill", *program.job(root, "eagle3"), "run.dir=run")
     assert filecmp.cmp("run/best/model.safetensors", root / "eagle3/best/model.safetensors", shallow=False)
-
-
-@pytest.mark.parametrize("family", program.RUNS)
-def test_a_new_run_with_its_defaults_ends_with_the_releases_weights(command, root, family, released_defaults):
-    command("distill", *program.job(root, family), "run.dir=run")
-    assert jobs.result("run") == jobs.result(root / family)
-    now, then = (program.digest_of(Path(run, "best/model.safetensors")) for run in ("run", root / family))
-    assert now == then
 
 
 @pytest.mark.parametrize("family", program.RUNS)

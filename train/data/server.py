@@ -76,12 +76,14 @@ class ServerWriter:
                 continue
             failures.append(result)
             self._left_out[result.kind if isinstance(result, Unusable) else "refused"] += 1
-            unusable = self._left_out.total() - self._left_out["refused"]
             if not self.has_served and len(failures) >= min(_HOPELESS, len(prompts)):
-                fix = "Check server.url and its log." if unusable else "server.extra.<field>=null drops a field."
-                raise UserError(f"Every request is {'answered badly' if unusable else 'refused'}. {result} {fix}")
-            fault = f"{unusable} of {total} prompts got no usable reply; data.max_bad_share is {self.max_bad_share}."
-            require(unusable <= self.max_bad_share * total, f"{fault} {result} The good replies are cached.")
+                is_refused = self._left_out.keys() == {"refused"}
+                fix = "server.extra.<field>=null drops a field." if is_refused else "Check server.url and its log."
+                raise UserError(f"Every request is {'refused' if is_refused else 'answered badly'}. {result} {fix}")
+            missing = self._left_out.total()
+            fault = f"{missing} of {total} prompts got no usable reply; data.max_bad_share is {self.max_bad_share}."
+            fix = "The good replies are cached, and the same command asks for the others again."
+            require(missing <= self.max_bad_share * total, f"{fault} {result} {fix}")
         if failures:
             log.warning("%d prompts got no reply, and are left out. The first: %s", len(failures), failures[0])
         if self._other_template:

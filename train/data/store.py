@@ -100,6 +100,12 @@ class Store:
             self._known.add(path)
         self._pending, self._pending_bytes, self._flushed = {}, 0, time.monotonic()
 
+    def set_aside(self) -> None:
+        """Rename all shards, so that no later job takes up what they hold."""
+        for path in self._known if ranks.is_main() else ():
+            with suppress(OSError):
+                path.replace(path.with_suffix(".damaged"))
+
     def __enter__(self) -> Self:
         return self
 
@@ -117,7 +123,7 @@ def _name(path: Path) -> str:
 
 def _is_whole(path: Path) -> bool:
     """Check a shard. A damaged one is renamed, so that it is reported only once."""
-    if not path.exists():  # Another job has set it aside.
+    if not os.access(path, os.R_OK):  # Another job has set it aside, or another user keeps it private.
         return False
     reason = find_damage(path, FORMAT_VERSION, needs_checksum=False)
     if not reason and not has_checksum(path):

@@ -1,15 +1,16 @@
 """Checks a run's best/ before it is trusted, and restores it from the checkpoint that it was copied from."""
 
 import filecmp
+import itertools
 import shutil
 from pathlib import Path
 
 from distill import UserError, atomic, log, read_json
 from distill.checksums import has_checksum
 from distill.drafters.checkpoint import weights_damage
-from distill.files import remove
 from distill.targets import Pretrained
-from eval.report.leaks import HASHES_FILE, read_hashes
+from eval.leaks import HASHES_FILE, read_hashes
+from eval.report.card import copy_cards
 from eval.report.provenance import ORIGIN_FILE, record_selection
 from train.state.resume import CHECKPOINTS
 
@@ -26,10 +27,12 @@ def restore_if_damaged(folder: Path) -> None:
     if not checkpoint.is_dir() or _damage(checkpoint, checkpoint):
         fix = f"Restore it from a copy, or delete {best} and repeat the command to train from the last saved state."
         raise UserError(f"{best} is damaged ({reason}), and its checkpoint is damaged or gone. {fix}")
-    remove(aside := folder / "best.damaged")
+    names = itertools.chain(["best.damaged"], (f"best.damaged-{number}" for number in itertools.count(2)))
+    aside = next(folder / name for name in names if not (folder / name).exists())
     shutil.copytree(best, aside)
-    with atomic(best) as scratch:
+    with atomic(best, is_model=True) as scratch:
         shutil.copytree(checkpoint, scratch)
+        copy_cards(best, scratch)
         if "lookup_weights" in selection:  # The first release stored no selection with the draft.
             record_selection(scratch, selection)
     log.warning("Warning: %s was damaged (%s). It is restored, and the damaged one is in %s.", best, reason, aside)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from distill import UserError, digest, read_json, write_json
-from distill.data import Chat, Conversation, Data, Splits, Turn
+from distill.data import Chat, Conversation, Data, Renderer, Splits, Turn
+from distill.data.linking import with_groups
 
 FORMAT_VERSION = 1
 PROMPTS = "prompts.json"
@@ -17,16 +18,19 @@ def keep_data(folder: Path, data: Data, inputs: str) -> None:
     held = {name: list(map(asdict, getattr(data.splits, name))) for name in ("selection", "test")}
     kept = {"inputs": inputs, "key": data.key, "summary": data.summary} | held
     with suppress(TypeError, ValueError):  # A row may hold what JSON cannot, such as a date. It is then read again.
-        write_json(folder / PROMPTS, {"format_version": FORMAT_VERSION, "checksum": digest(kept), "kept": kept})
+        record = {"format_version": FORMAT_VERSION, "checksum": digest(kept), "kept": kept}
+        write_json(folder / PROMPTS, record, verbatim=True)
 
 
-def load_data(folder: Path, inputs: str) -> Data | None:
+def load_data(folder: Path, inputs: str, renderer: Renderer) -> Data | None:
     """Return the stored selection and test prompts, if they are whole and were read from these same inputs."""
     with suppress(UserError):
         record = read_json(folder / PROMPTS, FORMAT_VERSION)
         kept = record.get("kept", {})
         if record.get("checksum") == digest(kept) and kept["inputs"] == inputs:
             selection, test = (list(map(_conversation, kept[name])) for name in ("selection", "test"))
+            if any(each.group is None for each in test):
+                selection, test = with_groups(selection, renderer), with_groups(test, renderer)
             return Data(Splits((), selection, test), kept["summary"], kept["key"])
     return None
 

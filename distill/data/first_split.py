@@ -1,0 +1,33 @@
+"""Groups and samples rows as runs did that stored no `given` in settings.json, since they resume on those prompts."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from distill.data.prompts import Entry
+
+_BOILERPLATE = 20
+
+
+def families_by_opening(entries: Sequence[Entry]) -> list[int]:
+    """Return an id for each row, which it shares with all rows that open alike, unless very many do."""
+    steps = itertools.chain.from_iterable(step for entry in entries for step in itertools.pairwise(entry.history))
+    parents, children = np.fromiter(steps, np.uint64).reshape(-1, 2).T
+    openings, branches = np.unique(parents[np.unique(children, return_index=True)[1]], return_counts=True)
+    common = set(openings[branches > max(_BOILERPLATE, len(entries) // 20)].tolist())
+    histories = (entry.history for entry in entries)
+    return [each[max((i + 1 for i, part in enumerate(each) if part in common), default=0)] for each in histories]
+
+
+def evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
+    """Choose up to `limit` rows, taking turns among the sources, and within each source among its categories."""
+    slices: defaultdict[int, defaultdict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index in indices:
+        slices[entries[index].source][entries[index].category].append(index)
+    return list(itertools.islice(_in_turn(_in_turn(source.values()) for source in slices.values()), limit))
+
+
+def _in_turn(groups: Iterable[Iterable[int]]) -> Iterator[int]:
+    return (index for turn in itertools.zip_longest(*groups) for index in turn if index is not None)

@@ -1,0 +1,179 @@
+"""Finds the rows that belong to one conversation: they share its id, or a distinctive turn or a near duplicate of it.
+
+Within a conversation, a turn always stands between the same others. A generic one, such as "yes" or a bot's greeting,
+stands between different turns in different rows, and so joins none of them.
+"""
+
+import hashlib
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distill import image_key
+from distill.data.conversation import Chat, Conversation, Message
+from distill.data.render import Renderer
+from distill.data.similar import COMMON, Labels, components, near_duplicates, sketch_of, words_of
+
+Flags = NDArray[np.bool_]
+
+_LONG = 12  # Words. Two people rarely write the same text of this length.
+_TELLING = 4  # Words. A shorter turn does not show that a draft has seen a conversation.
+_NEAR = 2 / 3  # Of the shorter text's rare runs of words.
+_USER, _OTHER, _OWN_REPLY = range(3)  # The kinds of a turn in a row. The row's own reply is no part of its prompt.
+
+
+class Linked(NamedTuple):
+    groups: Labels  # For each row, the number of its conversation.
+    generic_openings: Labels  # For each row, how many of the user's turns come before the first distinctive one.
+
+
+class Linker:
+    """Collects the turns of rows, each distinct turn once, and then joins the rows."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[int, int] = {}  # Of the turns, by a hash of their words.
+        self._by_text: dict[int, int] = {}  # The same by their exact text, which a log repeats in many rows.
+        self._sketches: list[bytes] = []
+        self._lengths = array("i")
+        self._turns = array("i")  # Those of all rows, one after another.
+        self._kinds = array("b")
+        self._counts = array("i")
+        self._systems = array("i")  # For a row of one user turn, its system text; otherwise -1.
+        self._ids = array("i")
+        self._id_numbers: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+    def add(self, conversation: Conversation, said: tuple[list[str], str], conversation_id: str | None = None) -> None:
+        """Add a row. `said` is what `Renderer.said` returns for it."""
+        users, system = said
+        chat = conversation.content
+        turns = list(_turns_of(chat.messages)) if isinstance(chat, Chat) and len(chat.messages) > 1 else []
+        turns = turns or [(_USER, text) for text in users]
+        is_text = image_key(conversation.prompt) is None  # The same words about another image are another prompt.
+        self._turns.extend(self._number(text, kind == _USER, is_text) for kind, text in turns)
+        self._kinds.extend(kind for kind, _ in turns)
+        self._counts.append(len(turns))
+        is_opening = sum(kind != _OWN_REPLY for kind, _ in turns) == 1
+        self._systems.append(self._number(system, False, is_text) if is_opening else -1)
+        self._ids.append(self._id_numbers.setdefault(conversation_id, len(self._id_numbers)) if conversation_id else -1)
+
+    def _number(self, text: str, is_users: bool, is_text: bool) -> int:
+        exact = hash((text, is_users))
+        if exact not in self._by_text:
+            words = words_of(text)
+            number = self._numbers.setdefault(hash_of(words, is_users), len(self._numbers))
+            if number == len(self._sketches):
+                self._sketches.append(sketch_of(words) if is_users and is_text else b"")
+                self._lengths.append(len(words))
+            self._by_text[exact] = number
+        return self._by_text[exact]
+
+    def link(self) -> Linked:
+        """Join the rows into conversations."""
+        count = len(self)
+        if not count:
+            return Linked(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        rows = np.repeat(np.arange(count), self._counts)
+        turns = np.array(self._turns)
+        contained, near = near_duplicates(self._sketches, (1.0, _NEAR))
+        is_distinctive = self._distinctive(contained, most_before=2)
+        # A looser likeness can make a turn look generic, such as where questions come with one retrieved text.
+        is_nearly = is_distinctive if np.array_equal(near, contained) else self._distinctive(near, most_before=1)
+        links = [
+            (rows[is_distinctive], contained[turns[is_distinctive]]),
+            (rows[is_nearly], near[turns[is_nearly]]),
+        ]
+        if len(self._id_numbers) >= 3:  # Fewer name a deployment or a user, not conversations.
+            ids = np.array(self._ids)
+            links.append((np.flatnonzero(ids >= 0), ids[ids >= 0]))
+        first, second = np.hstack([_pairs_of(*link) for link in links])
+        is_users = np.array(self._kinds) == _USER
+        places = np.full(count, len(turns))
+        np.minimum.at(places, rows[is_users & is_distinctive], np.flatnonzero(is_users & is_distinctive))
+        is_before = is_users & (np.arange(len(turns)) < places[rows])
+        return Linked(components(count, first, second), np.bincount(rows[is_before], minlength=count))
+
+    def telling_hashes(self) -> NDArray[np.uint64]:
+        """Return `hash_of` each user turn that identifies its conversation."""
+        if not len(self):
+            return np.zeros(0, np.uint64)
+        turns = np.array(self._turns, np.int64)
+        is_telling = self._distinctive(np.arange(len(self._numbers)), most_before=2) & (np.array(self._kinds) == _USER)
+        is_telling &= np.array(self._lengths)[turns] >= _TELLING
+        return np.fromiter(self._numbers, np.uint64)[np.unique(turns[is_telling])]
+
+    def _distinctive(self, labels: Labels, most_before: int) -> Flags:
+        """Return for each turn of each row whether it is distinctive. Turns with one label count as the same.
+
+        A short turn may follow one turn and lead to two, as when a reply is asked for again. A long one may follow
+        `most_before`, and lead to a few more.
+        """
+        size = 2 * len(labels)
+        turns = labels[np.array(self._turns, np.int64)]
+        rows = np.repeat(np.arange(len(self)), self._counts)
+        is_prompt = np.array(self._kinds) != _OWN_REPLY
+        is_long = np.zeros(size, bool)
+        is_long[labels[np.array(self._lengths) >= _LONG]] = True
+        systems = np.array(self._systems, np.int64)
+        starts = np.cumsum(self._counts, dtype=np.int64) - self._counts
+        # "Summarise it" is generic if it comes under many system texts.
+        openings = np.unique(turns[starts[systems >= 0]] * size + labels[systems[systems >= 0]])
+        under_systems = np.bincount(openings // size, minlength=size)
+        endings = np.setdiff1d(turns, turns[:-1][rows[1:] == rows[:-1]])  # About one for each conversation.
+        most_after = np.where(is_long, np.clip(len(endings) // 4, 2, COMMON), 2)
+        is_generic = np.zeros(size, bool)
+        while True:  # Each pass looks past the generic turns, and so finds the next line of a script.
+            kept = np.flatnonzero(~is_generic[turns])
+            earlier, later = kept[:-1], kept[1:]
+            are_next = (rows[earlier] == rows[later]) & (turns[earlier] != turns[later])
+            pairs = turns[earlier] * size + turns[later]
+            before = np.bincount(_unique(pairs[are_next]) % size, minlength=size)
+            after = np.bincount(_unique(pairs[are_next & is_prompt[later]]) // size, minlength=size)
+            is_found = (before > np.where(is_long, most_before, 1)) | (np.maximum(after, under_systems) > most_after)
+            if not (is_found & ~is_generic).any():
+                return ~is_generic[turns]
+            is_generic |= is_found
+
+
+def hash_of(words: Sequence[str], is_users: bool = True) -> int:
+    """Hash a turn's words. Drafts store these hashes, so the function must not change."""
+    text = " ".join(words).encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8, person=b"user" if is_users else b"other").digest())
+
+
+def with_groups(prompts: Sequence[Conversation], renderer: Renderer) -> list[Conversation]:
+    """Give each prompt the number of its conversation, for prompts that were stored without it."""
+    linker = Linker()
+    for prompt in prompts:
+        linker.add(prompt, renderer.said(prompt))
+    return [replace(each, group=group) for each, group in zip(prompts, linker.link().groups.tolist(), strict=True)]
+
+
+def _turns_of(messages: Sequence[Message]) -> Iterator[tuple[int, str]]:
+    """Yield the kind and the text of each turn. System text belongs to the application, so it is none."""
+    for message, following in itertools.zip_longest(messages, messages[1:]):
+        if message["role"] == "user":
+            yield _USER, message["content"]
+        elif message["role"] not in ("system", "developer"):
+            is_own = following is None and message["role"] == "assistant"
+            yield _OWN_REPLY if is_own else _OTHER, f"{message['content']} {message.get('tool_calls') or ''}"
+
+
+def _pairs_of(rows: Labels, marks: Labels) -> Labels:
+    """Return [2, pairs]: each of the rows, with one row that stands for all that have the same mark."""
+    standing = np.zeros(marks.max(initial=0) + 1, np.int64)
+    standing[marks] = rows
+    return np.stack([rows, standing[marks]])
+
+
+def _unique(values: Labels) -> Labels:
+    """Do as `np.unique`, whose hash table is many times slower than a sort on millions of distinct values."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=-1) != 0]

@@ -1,0 +1,71 @@
+"""Hides keys, tokens and passwords. Whatever stores, prints or sends settings passes them through `redacted`."""
+
+import os
+import re
+from typing import Any
+
+HIDDEN = "REDACTED"
+
+_WORDS = (
+    r"(?:key|apikey|token|secret|secrets|password|passwd|passphrase|pwd|pat|auth|authorization|credentials?|cookie)"
+)
+# A name of a flag or a variable that ends in such a word. `--tokenizer` and `--api-key-file` do not.
+_NAME = rf"(?:[a-z0-9]+[-_.])*{_WORDS}"
+_FLAG = re.compile(rf"--{_NAME}|-hft", re.IGNORECASE)
+# In a mapping, `eos_token` and a plain `key` are no secrets, so only these names count.
+_FIELD = (
+    r"[\w.-]*(?:(?:api|access|secret|private|admin|account|subscription)[-_]?key|secret|password|passwd|authorization"
+    r"|credentials?|(?:hf|hub|api|auth|access|bearer|session|security|sas)[-_]?token)"
+)
+_IS_FIELD = re.compile(_FIELD, re.IGNORECASE).fullmatch
+_VALUE = r"""(?:'[^'\n]*'|\\?"[^"\n]*"|[^\s'"`,\]]+)"""
+_NEXT_WORD = r"""(?:=|[ \t]+|['"]?, ?)(?!['"]?-)"""  # As in a shell's command, or in a list.
+# In each pattern, the group is what leads up to the secret.
+_PATTERNS = [
+    re.compile(rf"((?<![\w-])(?:{_FLAG.pattern}){_NEXT_WORD}){_VALUE}(?:[ \t]+(?!-)(?=\S*\d)[\w-]{{8,}}(?!\S))*", re.I),
+    re.compile(rf"(\b(?=[A-Z0-9_]+=)(?i:{_NAME})=){_VALUE}"),
+    re.compile(rf"""((?<![\w.-]){_FIELD}\\?['"]?(?:: ?|=)\[?\\?['"]?(?:Bearer |Basic )?)[^\s'"\\,}}\]&]+""", re.I),
+    re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
+    re.compile(r"(://)[^\s/@'\"]+(?=@)"),
+    re.compile(r"([?&](?:[\w-]*(?:key|token|signature)|sig)=)[^\s&'\"]+", re.IGNORECASE),
+    re.compile(r"()(?<![\w/.-])(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|A[KS]IA[0-9A-Z]{16})"),
+]
+_SHORTEST_VARIABLE = 12  # A shorter value, such as `true` or `EMPTY`, would also hide harmless text.
+
+
+def redacted(value: Any) -> Any:
+    """Return a text, or lists and mappings of texts, with every secret in them replaced.
+
+    A secret is known by the name of its flag, variable or field, by its shape, or by being the value of such a
+    variable in the environment.
+    """
+    return _redacted(value, _from_environment())
+
+
+def _from_environment() -> list[str]:
+    named = (value for name, value in os.environ.items() if re.fullmatch(_NAME, name, re.IGNORECASE))
+    return [value for value in named if len(value) >= _SHORTEST_VARIABLE and not value.startswith("/")]
+
+
+def _redacted(value: Any, known: list[str]) -> Any:
+    if isinstance(value, str):
+        return _in_text(value, known)
+    if isinstance(value, dict):
+        return {
+            key: HIDDEN if isinstance(part, str) and _IS_FIELD(str(key)) else _redacted(part, known)
+            for key, part in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [
+            HIDDEN if isinstance(before, str) and _FLAG.fullmatch(before) else _redacted(part, known)
+            for before, part in zip([None, *value], value, strict=False)
+        ]
+    return value
+
+
+def _in_text(text: str, known: list[str]) -> str:
+    for secret in known:
+        text = text.replace(secret, HIDDEN)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\g<1>{HIDDEN}", text)
+    return text

@@ -1,0 +1,139 @@
+"""Remembers a draft's training prompts as short hashes, and keeps the test to conversations that it has not seen."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from distill import Finding, Prompt, atomic
+from distill.checksums import FORMAT_VERSION, find_damage
+from distill.data import Conversation, Renderer, Turn
+from distill.data.linking import Linker, hash_of
+from distill.data.similar import words_of
+from distill.data.splits import unseen
+from distill.drafters import LOOKUP, open_draft
+from eval.findings import seen_prompts
+
+HASHES_FILE = "training_prompts.npy"  # Not safetensors, which an engine would load as weights.
+Hashes = NDArray[np.uint64]
+
+
+class Seen:
+    """Says whether any of some drafts has trained on a prompt, or on a distinctive turn in it."""
+
+    def __init__(self, drafts: Iterable[str], renderer: Renderer) -> None:
+        self._renderer = renderer
+        records = {draft: trained_on(draft, renderer) for draft in drafts}
+        self.unreadable = [draft for draft, hashes in records.items() if hashes is None]
+        self._records = {draft: hashes for draft, hashes in records.items() if hashes is not None and len(hashes)}
+
+    def __call__(self, conversation: Conversation) -> bool:
+        return bool(self.by(conversation))
+
+    def by(self, conversation: Conversation) -> list[str]:
+        """Return the drafts that have seen the prompt."""
+        if not self._records:
+            return []
+        turns, system = self._renderer.said(_bare(conversation.prompt))
+        own = np.array([*_whole_hashes(turns, system), *(hash_of(words_of(turn)) for turn in turns)], np.uint64)
+        return [
+            draft
+            for draft, hashes in self._records.items()
+            if (hashes.take(hashes.searchsorted(own), mode="clip") == own).any()
+        ]
+
+
+class Unseen(NamedTuple):
+    prompts: list[Conversation]
+    trained_on: dict[str, int]  # For each draft, how many of those it has seen after all.
+    findings: list[Finding]
+
+
+def without_seen(prompts: Sequence[Conversation], drafts: Sequence[str], renderer: Renderer) -> Unseen:
+    """Leave out the conversations that any of the drafts has trained on. If too few remain, a finding blocks."""
+    seen = Seen(drafts, renderer)
+    seers = list(map(seen.by, prompts))
+    groups = [place if each.group is None else each.group for place, each in enumerate(prompts)]
+    kept = unseen(groups, map(bool, seers))
+    counts = {draft: sum(draft in seers[place] for place in kept) for draft in drafts}
+    findings = [seen_prompts(len(prompts) - len(kept))] if len(kept) < len(prompts) else []
+    for draft, count in counts.items():
+        name = "the draft" if draft == drafts[0] else draft
+        if count:
+            fault = f"{count} of the {len(kept)} test prompts were in the training data of {name}"
+            text = f"{fault}, so its figures are too high. Test it on other prompts."
+            findings.append(Finding("trained_on_test", text, blocks=True))
+        if draft in seen.unreadable:
+            fault = f"The {HASHES_FILE} of {name} is damaged or private, so it may have trained on the test prompts."
+            findings.append(Finding("training_unknown", f"{fault} Restore that file, or delete it.", blocks=True))
+    return Unseen([prompts[place] for place in kept], counts, findings)
+
+
+def hashes_of(prompts: Iterable[Prompt], renderer: Renderer) -> Hashes:
+    """Hash each prompt with its system text and without, and each distinctive turn of a user by its words alone.
+
+    Words that the users say under several system texts, such as "Summarise it", do not identify a prompt alone.
+    """
+    linker, whole = Linker(), set[tuple[int, int]]()
+    for conversation in map(_bare, prompts):
+        said = renderer.said(conversation)
+        linker.add(conversation, said)
+        whole.add(_whole_hashes(*said))
+    pairs = np.array(list(whole), np.uint64).reshape(-1, 2)
+    alone, counts = np.unique(pairs[:, 0], return_counts=True)
+    return np.unique(np.concatenate([alone[counts == 1], pairs[:, 1], linker.telling_hashes()]))
+
+
+def _bare(prompt: Prompt) -> Conversation:
+    return Conversation(prompt, (Turn(prompt),))
+
+
+def _whole_hashes(turns: Sequence[str], system: str) -> tuple[int, int]:
+    """Return a hash of what the user said, and one of that with the system text."""
+    said = "\0".join(" ".join(turn.split()) for turn in turns)
+    alone, with_system = (
+        hashlib.blake2b(text.encode(), digest_size=8).digest() for text in (said, f"{system}\1{said}")
+    )
+    return int.from_bytes(alone, "little"), int.from_bytes(with_system, "little")
+
+
+def read_hashes(path: Path) -> Hashes | None:
+    """Read a file of hashes, or return None if it is damaged. They are stored in ascending order."""
+    try:
+        hashes = np.load(path)
+    except (ValueError, EOFError, SyntaxError, PermissionError):
+        return None
+    return hashes if hashes.dtype == np.uint64 and hashes.ndim == 1 and (hashes[1:] > hashes[:-1]).all() else None
+
+
+def write_hashes(folder: Path, hashes: Hashes) -> None:
+    with atomic(folder / HASHES_FILE) as scratch, scratch.open("wb") as file:
+        np.save(file, np.unique(hashes))
+
+
+def trained_on(draft: str, renderer: Renderer) -> Hashes | None:
+    """Return the hashes of a draft's training prompts: its own record, or else those of its run's corpus, or none.
+
+    Return None if it has a record that cannot be read, and no corpus.
+    """
+    source = None if draft == LOOKUP else open_draft(draft)[0]
+    path = source and source.file(HASHES_FILE)
+    if path and (hashes := read_hashes(path)) is not None:
+        return hashes
+    hashes = hashes_of(_corpus_prompts(source.folder) if source else (), renderer)
+    return None if path and not len(hashes) else hashes
+
+
+def _corpus_prompts(draft: Path) -> Iterator[Prompt]:
+    path = draft.parent / "corpus.safetensors"
+    if draft.name == "best" and os.access(path, os.R_OK) and not find_damage(path, FORMAT_VERSION):
+        with safe_open(path, "np") as file:
+            tokens, bounds = file.get_tensor("tokens"), file.get_tensor("bounds")
+        for start, end in itertools.islice(itertools.pairwise(bounds), 0, None, 2):
+            yield tuple(tokens[start:end].tolist())

@@ -1,0 +1,71 @@
+"""Scores a reply's tokens by the target's own logits, to tell whether the target could have written them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from distill import Document, Sampling
+from distill.targets import Target
+
+Values = NDArray[np.float32]
+
+OPENING = 4  # Tokens. A model soon expects a constant reply to go on, so only its opening shows it.
+CONFIDENT = 3.0  # Nats per token. No other model's text, and no person's, is this much less likely than the target's.
+_ROWS = 128  # Tokens whose logits exist at one time.
+_LOWEST = -1e4  # Some heads mask tokens with minus infinity.
+
+
+class Scores(NamedTuple):
+    """Holds one value for each token. `Expected` is over the distribution that the target draws its own tokens from."""
+
+    shortfall: Values  # The expected logit less the token's. When greedy, that is the gap to the best token.
+    variance: Values  # Of the shortfall, for a token of the target's own.
+    chance: Values  # The expected shortfall of a token drawn blindly from the vocabulary.
+    rank: Values  # The probability of the likelier tokens, and half of its own: 1/2 on average.
+
+    @classmethod
+    def joined(cls, parts: Iterable["Scores"]) -> "Scores":
+        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def first(self, count: int) -> "Scores":
+        return Scores(*(values[:count] for values in self))
+
+    def exceeds(self, nats: float) -> bool:
+        """Return whether the mean shortfall is above `nats`, and too far above 0 to be bad luck."""
+        return bool(self.shortfall.mean() > nats and self.shortfall.sum() > 4 * np.sqrt(self.variance.sum()))
+
+    def is_near_chance(self, share: float) -> bool:
+        """Return whether the tokens lie more than this share of the way from the target's own to blind ones."""
+        return self.exceeds(share * float(self.chance.mean()))
+
+
+@torch.no_grad()
+def reply_states(target: Target, document: Document) -> Tensor:
+    """Return [reply tokens, hidden]: the final states from which the target predicts each token of the reply."""
+    return target.features_of(target.new_cache(), document, ()).final[len(document.prompt) - 1 :]
+
+
+@torch.no_grad()
+def score(target: Target, states: Tensor, reply: tuple[int, ...], sampling: Sampling) -> Scores:
+    """Score a reply, given its `reply_states`. Where the target's logits are not numbers, neither are the scores."""
+    tokens = torch.tensor(reply, device=states.device)[:, None]
+    parts = []
+    for rows, chosen in zip(states.split(_ROWS), tokens.split(_ROWS), strict=True):
+        logits = target.logits(rows).clamp(min=_LOWEST)
+        logits = logits - logits.amax(-1, keepdim=True)
+        own = logits.gather(1, chosen)
+        if sampling.greedy:
+            expected = variance = torch.zeros_like(own[:, 0])
+            rank = torch.where(own[:, 0] < 0, 1.0, 0.5)
+        else:
+            chances = sampling.probabilities(logits)
+            expected = (chances * logits).sum(-1)
+            variance = (chances * (logits - expected[:, None]).square()).sum(-1)
+            rank = (chances * (1 + (logits - own).sign()) / 2).sum(-1)
+        columns = expected - own[:, 0], variance, expected - logits.median(-1).values, rank
+        parts.append(Scores(*(column.cpu().numpy() for column in columns)))
+    return Scores.joined(parts)

@@ -1,0 +1,110 @@
+"""Checks that speculation leaves the output the target's own, in our loop and in an engine alike.
+
+An engine's rounding depends on its batch, so equal outputs cannot be the test. The target's logits are. The outputs
+without speculation show how far this engine strays from them anyway, as it does on a quantised copy of the target.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from distill import Document, Finding, Prompt, Sampling, shared_length
+from distill.targets import Target
+from eval.likelihood import CONFIDENT, OPENING, Scores, Values, reply_states, score
+
+OUTPUT_CHANGED, NOT_NUMBERS = "output_changed", "logits_not_numbers"
+ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that our loop's rounding can reverse.
+ENGINE_ROUNDING = 0.5  # The same for any engine. It is raised where the plain server's own outputs show more noise.
+_MOST_NOISE = 8.0
+_SIGMAS = 5.0
+_LEAST_SHIFT = {"shortfall": 0.03, "rank": 0.015}  # With very many tokens, rounding alone would reach the sigmas.
+_OTHER_MODEL = 0.15  # Of the way from the target's tokens to blind ones. Weights of 4 bits stay far below it.
+
+
+class Pair(NamedTuple):
+    prompt: Prompt
+    plain: tuple[int, ...]
+    speculative: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Describes where two greedy outputs first differ."""
+
+    prompt: int
+    position: int
+    baseline_token: int
+    token: int
+    logit_gap: float
+
+
+@dataclass(frozen=True)
+class Checked:
+    differences: list[Difference]
+    findings: list[Finding]
+
+
+def check_outputs(target: Target, sampling: Sampling, pairs: Sequence[Pair], rounding: float, where: str) -> Checked:
+    """Hold each output with speculation against the one without. `where` names the decoder in the findings."""
+
+    def changed(evidence: str) -> Finding:
+        return Finding(OUTPUT_CHANGED, f"Speculation changes the output in {where}: {evidence}.", blocks=True)
+
+    if not all(0 <= token < target.vocab_size for pair in pairs for token in pair.plain + pair.speculative):
+        return Checked([], [changed("a reply holds ids that are not in the target's vocabulary")])
+
+    @functools.cache
+    def scored(document: Document) -> Scores:
+        return score(target, reply_states(target, document), document.reply, sampling)
+
+    # A repeated prompt has the same seed, so its output would count twice.
+    plain = list(map(scored, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
+    speculative = list(map(scored, dict.fromkeys(Document(pair.prompt, pair.speculative) for pair in pairs)))
+    if not all(np.isfinite(each.shortfall).all() for each in (*plain, *speculative)):
+        text = "The target's logits are not numbers on some test prompts. Check its weights and runtime.precision."
+        return Checked([], [Finding(NOT_NUMBERS, text, blocks=True)])
+
+    without, with_draft = Scores.joined(plain), Scores.joined(speculative)
+    findings = list(_other_model(plain, pairs, where))
+    differences = list(_differences(target, pairs)) if sampling.greedy else []
+    noise = 0.0 if findings else min(_MOST_NOISE, 3 * float(without.shortfall.max()))
+    if beyond := [each.logit_gap for each in differences if each.logit_gap > max(rounding, noise)]:
+        gaps = f"logits up to {max(beyond):.3g} apart, where rounding explains {max(rounding, noise):.2g}"
+        findings.append(changed(f"{len(beyond)} of {len(pairs)} greedy replies turn off between tokens with {gaps}"))
+    elif any(_shifts(getattr(without, name), getattr(with_draft, name), least) for name, least in _LEAST_SHIFT.items()):
+        shift = float(with_draft.shortfall.mean() - without.shortfall.mean())
+        likely = f"{abs(shift):.2f} nats {'less' if shift > 0 else 'more'} likely"
+        findings.append(changed(f"by the target's logits, its tokens are {likely} than those of plain decoding"))
+    return Checked(differences, findings)
+
+
+def _other_model(plain: Sequence[Scores], pairs: Sequence[Pair], where: str) -> Iterator[Finding]:
+    """Say if even the output without speculation is not the target's, so that its logits cannot judge the other."""
+    parts = Scores.joined(plain), Scores.joined(each.first(OPENING) for each in plain)
+    differs = any(pair.plain != pair.speculative for pair in pairs)
+    if any(part.is_near_chance(_OTHER_MODEL) and (differs or part.exceeds(CONFIDENT)) for part in parts):
+        fault = f"Even without a draft, {where} writes tokens that the target would not."
+        yield Finding("other_model", f"{fault} Check that it serves target.model, and that it works.", blocks=True)
+
+
+@torch.no_grad()
+def _differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Difference]:
+    for index, (prompt, plain, speculative) in enumerate(pairs):
+        if plain != speculative:
+            position = shared_length(plain, speculative)
+            logits = target.logits(reply_states(target, Document(prompt, (*plain[:position], 0)))[-1:])[0]
+            # An engine may leave out the stop token with which it ended a reply.
+            stop = max(target.stop_tokens or [0], key=lambda token: float(logits[token]))
+            first, second = ((*output, stop)[position] for output in (plain, speculative))
+            yield Difference(index, position, first, second, abs(float(logits[first] - logits[second])))
+
+
+def _shifts(first: Values, second: Values, least: float) -> bool:
+    """Return whether two samples' means differ by more than `least`, and by more than chance explains."""
+    error = math.sqrt(first.var() / len(first) + second.var() / len(second))
+    return len(first) + len(second) >= 32 and abs(float(first.mean() - second.mean())) > max(least, _SIGMAS * error)

@@ -1,0 +1,210 @@
+"""Lays a result out as report.json and samples.jsonl. No other code decides their fields."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from distill import redacted, unmarked
+from distill.findings import distinct
+from eval.decode import Decoded
+from eval.report import figures
+from eval.result import ByReplay, InEngine, InLoop, Result
+from eval.rivals import with_identity
+from eval.served.levels import Level, Served
+from eval.stats import accept_length, acceptance, totals
+from eval.verdict import OUR_LOOP, with_verdict
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+
+_ACCEPT_LENGTH = {
+    "accept_length": "Tokens emitted per verification by the target, its own token included, pooled over all rounds, "
+    "with each prompt weighted by the traffic that it stands for. The prefill's token is in no round."
+}
+_LOOP_DEFINITIONS = {
+    "accept_lengths.mean_of_prompts": "The mean of each reply's own accept length.",
+    "accept_lengths.with_prefill_token": "All reply tokens over the rounds, as SGLang counts.",
+    "acceptance_rate": "Accepted tokens over drafted tokens, as llama.cpp counts.",
+    "positions.conditional": "Of the rounds that accepted all before this position and had a token for it, the share "
+    "that accepted it too.",
+    "positions.cumulative": "The share of all rounds that accepted this position, as vLLM counts.",
+    "speedup": "Plain decoding's wall time per token over the draft's, prefill included, at batch size 1, weighted "
+    "like the accept length, with a paired 95% interval over conversations.",
+    "decode_only_speedup": "The same without the prefill and its token.",
+    "seconds": "prefill: the target's and the draft's reading of the prompt. draft: proposing. verify: the target's "
+    "passes and head. rest: the acceptance rule, the cache's upkeep and the loop.",
+    "loops": "Replies in which a span stands at least three times in a row, over at least 32 tokens.",
+}
+_TUNED_DEFINITIONS = {
+    "speedup": "The engine's tokens per second with the chosen setting over those without a draft, prefill and HTTP "
+    "included, at the highest concurrency, weighted like the accept length, with a paired 95% interval over waves of "
+    "requests. `loop` has the figure for Draftsmith's own loop at batch size 1.",
+    "seconds_per_token": "Per-user latency: the mean over requests of their wall time, prefill included, per token.",
+}
+_HEADLINE = ("accept_length", "depth", "speedup", "decode_only_speedup")
+
+
+def report_of(result: Result, min_speedup: float | None) -> Record:
+    """Return the content of report.json, with its verdict."""
+    findings = distinct(result.findings)
+    report: Record = {"format_version": FORMAT_VERSION, **dict.fromkeys((*_HEADLINE, "identical_outputs"))}
+    report["prompts"] = len(result.prompts)
+    report["conversations"] = len({each.group for each in result.prompts})
+    report["findings"] = list(map(asdict, findings))
+    report["warnings"] = [finding.text for finding in findings]
+    report["prompts_trained_on"] = result.prompts_trained_on
+    report |= asdict(result.conditions)
+    definitions = dict(_ACCEPT_LENGTH)
+    if result.loop:
+        report |= _loop_fields(result.loop)
+        definitions |= _LOOP_DEFINITIONS
+    if result.replay:
+        report |= _replay_fields(result.replay, report["draft"])
+    if result.engine and result.engine.tuning is not None:
+        report["loop"] = {key: report[key] for key in _HEADLINE}
+        report["tuned_on_test"] = result.tuned_on_test
+        definitions |= _TUNED_DEFINITIONS
+    if result.engine:
+        report |= engine_fields(result.engine)
+    if result.selected:
+        report["selection"] = result.selected.table
+        report["checkpoint"] = result.selected.checkpoint
+        report["tested_on"] = result.selected.tested_on
+    if result.names:
+        report["names"] = result.names
+    if result.confirm_with:
+        report["confirm_with"] = result.confirm_with
+    report["definitions"] = definitions
+    return dict(redacted(with_verdict(with_identity(report), min_speedup)))
+
+
+def _loop_fields(measured: InLoop) -> Record:
+    comparison = measured.comparison
+    ranking = comparison.ranking()
+    runs = comparison.runs[comparison.winner]
+    fields = {key: value for key, value in ranking[0].items() if key != "against_winner"}
+    fields |= {"prompts": len(runs), "verdict_for": OUR_LOOP, "losslessness": None}
+    if measured.differences is not None:
+        pairs = zip(comparison.baseline, runs, strict=True)
+        identical = sum(plain.output_ids == run.output_ids for plain, run in pairs)
+        differences = list(map(asdict, measured.differences))
+        fields["identical_outputs"] = identical
+        fields["losslessness"] = {"compared": len(runs), "identical": identical, "differences": differences}
+    if alone := comparison.alone_row():
+        fields["alone"] = alone
+    if measured.with_lookup:
+        fields["with_lookup"] = measured.with_lookup
+    return fields | {
+        **acceptance(runs, comparison.winner.depth),
+        "baseline": totals(comparison.baseline),
+        "test": comparison.table(),
+        "ranking": ranking,
+        "lookup": comparison.lookup_row(),
+        **comparison.rival_rows(),
+        "slices": figures.slices(comparison),
+        "rounds_by_context": figures.by_context(runs),
+        "loops": figures.looping(comparison),
+        "examples": measured.examples,
+    }
+
+
+def _replay_fields(measured: ByReplay, draft: str) -> Record:
+    rows = {
+        depth: {"draft": draft, "depth": depth, "accept_length": accept_length(runs)}
+        for depth, runs in measured.runs.items()
+    }
+    for depth, runs in measured.native_runs.items():
+        rows[depth]["native_accept_length"] = accept_length(runs)
+    return rows[measured.depth] | {"replayed": list(rows.values()), "prompts": len(measured.runs[measured.depth])}
+
+
+def engine_fields(measured: InEngine) -> Record:
+    rows = {level.concurrency: _level_row(level, measured.predicted) for level in measured.levels}
+    level = measured.headline
+    top = rows[level.concurrency]
+    fields: Record = {"engine": measured.engine, "concurrency": list(rows.values()), "decode_only_speedup": None}
+    fields["verdict_for"] = {"engine": measured.engine, "concurrency": level.concurrency}
+    fields |= {key: top[key] for key in ("accept_length", "depth", "speedup")}
+    if measured.tuning is None:
+        rates = (
+            "requests",
+            "predicted_accept_length",
+            "tokens_per_second",
+            "baseline_tokens_per_second",
+            "speculative",
+        )
+        return fields | {key: top[key] for key in rates} | {"per_prompt": _per_prompt(level, measured.predicted)}
+    slower = (count for count, row in rows.items() if not row["depth"] or row["speedup"]["value"] < 1)
+    fields |= {key: top[key] for key in ("speculation", "command")}
+    fields |= {"tuning": measured.tuning, "stops_paying": min(slower, default=None)}
+    for role, served in level.rivals.items():
+        fields[role] = _served_row(level, served) | {"against_winner": asdict(level.ratio(level.best, served))}
+    return fields
+
+
+def _level_row(level: Level, predicted: Sequence[Decoded]) -> Record:
+    ours = {tuple(run.prompt_ids): run for run in predicted}
+    requests = [each for wave in level.requests for each in wave]
+    runs = [replace(ours[each.prompt], weight=each.weight) for each in requests if each.prompt in ours]
+    return _served_row(level, level.chosen) | {
+        "concurrency": level.concurrency,
+        "waves": len(level.requests),
+        "independent_waves": len(set(level.units)),
+        "requests": len(requests),
+        "predicted_accept_length": accept_length(runs) if runs else None,
+        "baseline_tokens_per_second": level.plain and level.plain.tokens_per_second,
+        "best_draft": _served_row(level, level.best),
+        "baseline": level.plain and _served_row(level, level.plain),
+    }
+
+
+def _served_row(level: Level, served: Served) -> Record:
+    waves = served.waves
+    return {
+        "draft": served.draft,
+        "depth": served.depth,
+        "speculation": served.speculation and asdict(served.speculation),
+        "command": served.command,
+        "accept_length": level.accept_length(served),
+        "speedup": level.plain and asdict(level.ratio(level.plain, served)),
+        "tokens_per_second": served.tokens_per_second,
+        "seconds_per_token": served.seconds_per_token,
+        "same_outputs": level.plain and sum(pair.plain == pair.speculative for pair in level.pairs(served)),
+        "speculative": {
+            "tokens": sum(wave.tokens for wave in waves),
+            "rounds": sum(wave.rounds for wave in waves),
+            "proposed": sum(wave.counters.proposed for wave in waves),
+            "accepted": sum(wave.counters.accepted for wave in waves),
+        },
+    }
+
+
+def _per_prompt(level: Level, predicted: Sequence[Decoded]) -> list[Record]:
+    ours = {tuple(run.prompt_ids): run for run in predicted}
+    rows = []
+    for wave in level.chosen.waves:
+        run = ours.get(wave.prompts[0])
+        same = {"predicted_rounds": run and len(run.rounds), "same_output": run and run.output_ids == wave.outputs[0]}
+        rows.append({"tokens": wave.tokens, "rounds": wave.rounds} | same)
+    return rows
+
+
+def samples_of(result: Result) -> Iterator[Record]:
+    """Yield the lines of samples.jsonl: our loop's replies, or else the replayed ones, or else the engine's."""
+    if result.loop:
+        comparison = result.loop.comparison
+        for index, (run, plain) in enumerate(zip(comparison.runs[comparison.winner], comparison.baseline, strict=True)):
+            row = asdict(run)
+            if index in result.loop.images:
+                row |= {"prompt_ids": unmarked(run.prompt_ids), "images": result.loop.images[index]}
+            row |= {"baseline_seconds": plain.seconds, "baseline_prefill_seconds": plain.prefill_seconds}
+            yield row | {"baseline_tokens": len(plain.output_ids)}
+    elif result.replay:
+        for run in result.replay.runs[result.replay.depth]:
+            yield {key: getattr(run, key) for key in ("prompt_ids", "output_ids", "rounds", "conversation", "weight")}
+    elif result.engine:
+        level = result.engine.headline
+        for (request,), wave in zip(level.requests, level.chosen.waves, strict=True):
+            row = {"prompt_ids": request.prompt, "output_ids": wave.outputs[0], "rounds": None}  # Engines give sums.
+            row |= {"verifications": wave.rounds, "engine": wave.counters._asdict(), "seconds": wave.seconds}
+            yield row | {"conversation": request.group, "weight": request.weight}

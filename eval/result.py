@@ -1,0 +1,106 @@
+"""Defines the one result of a test, whether our loop, an engine or a replay measured it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from distill import Finding, Sampling
+from distill.data import Conversation
+from eval.decode import Decoded
+from eval.outputs import Difference
+from eval.select import Comparison
+from eval.served.levels import Level
+from eval.stats import accept_length
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """Says what was measured, and on what. A host that only talks to a server knows the first four."""
+
+    draft: str | None
+    target: dict[str, Any]  # Its model, revision and fingerprint.
+    sampling: Sampling
+    max_new_tokens: int
+    min_confidence: float = 0.0
+    block_verification: bool = False
+    draft_identity: dict[str, Any] | None = None
+    trained_for: dict[str, Any] | None = None
+    target_path: str | None = None
+    with_images: bool = False
+    stop_tokens: list[int] | None = None
+    template: str | None = None
+    template_args: dict[str, Any] | None = None
+    runtime: dict[str, Any] | None = None
+    versions: dict[str, str] | None = None
+    training_curve: list[dict[str, float]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class InLoop:
+    """Holds what our own loop decoded and timed."""
+
+    comparison: Comparison
+    differences: list[Difference] | None  # Of the greedy outputs; None when sampling.
+    examples: list[dict[str, Any]]
+    images: dict[int, list[str]]  # The files of the images, by the index of their prompt.
+    with_lookup: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class ByReplay:
+    """Holds the rounds that a draft would take along a server's replies. Nothing is timed."""
+
+    depth: int
+    runs: Mapping[int, list[Decoded]]  # By depth.
+    native_runs: Mapping[int, list[Decoded]]  # Those of the target's own head, if it has one.
+
+
+@dataclass(frozen=True)
+class InEngine:
+    """Holds what an engine served at each concurrency."""
+
+    engine: str
+    levels: Sequence[Level]  # In ascending order.
+    tuning: list[dict[str, Any]] | None = None  # None for servers that the user has started.
+    predicted: Sequence[Decoded] = ()  # For those, our own loop's replies at their depth.
+
+    @property
+    def headline(self) -> Level:
+        """Return the level that the verdict is for: the highest that was tuned, or else a lone request."""
+        return self.levels[0] if self.tuning is None else self.levels[-1]
+
+
+@dataclass(frozen=True)
+class Selected:
+    """Says how a training run chose the draft."""
+
+    checkpoint: str
+    table: list[dict[str, Any]]
+    tested_on: str  # A hash of the test's prompts and conditions.
+
+
+@dataclass(frozen=True)
+class Result:
+    """Holds a test's measurements and findings. The engine's figures head it if there are any."""
+
+    conditions: Conditions
+    prompts: Sequence[Conversation]
+    findings: Sequence[Finding] = ()
+    loop: InLoop | None = None
+    replay: ByReplay | None = None
+    engine: InEngine | None = None
+    selected: Selected | None = None
+    prompts_trained_on: int = 0
+    tuned_on_test: bool = False
+    names: dict[str, str] = field(default_factory=dict)  # Of several drafts, by the overrides in which they differ.
+    confirm_with: list[str] | None = None  # The overrides that repeat the test in an engine.
+
+    def noting(self, *findings: Finding) -> "Result":
+        return replace(self, findings=[*self.findings, *findings])
+
+    @property
+    def own_accept_length(self) -> float | None:
+        """Return the accept length that a trained draft reached without an engine, if it was measured."""
+        if self.loop and self.conditions.draft_identity:
+            return accept_length(self.loop.comparison.runs[self.loop.comparison.winner])
+        return accept_length(self.replay.runs[self.replay.depth]) if self.replay else None
