@@ -13,7 +13,8 @@ from distill.data.rows import BadRow, Rows, field_name, too_deep, too_large
 
 _CHUNK = 1 << 16
 _WRAPPERS = ("data", "rows", "records", "examples", "prompts")  # Keys under which one object holds all the rows.
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_BETWEEN = re.compile(r"[\s,\ufeff`]*")
+_ASIDES = re.compile(r"(\s*(```|//|#).*\n?)*+\s*")  # Comments, and the fence of a block copied from a chat.
 
 
 def read_json_rows(file: TextIO, head: str, name: str, fields: Collection[str]) -> Rows:
@@ -33,13 +34,16 @@ def _wrapped(value: Any, own: set[str]) -> list[Any]:
 
 
 def _json_values(file: TextIO, head: str, name: str) -> Rows:
-    first, _, rest = head.lstrip().partition("\n")
+    start = next(_ASIDES.finditer(head)).end()
+    above = head.count("\n", 0, start)
+    first, _, rest = head[start:].partition("\n")
     lists_by_line = rest.lstrip().startswith(("[", "{")) and isinstance(_parse(first), list)
     if re.match(r'\[\s*([][{"]|$)', first) and not lists_by_line:
-        return _values(file, name, in_array=True)
+        return _values(file, name, above, in_array=True)
     if first.startswith("{") and first.rstrip().endswith(("{", "[")):
-        return _values(file, name, in_array=False)
-    lines = ((n, line) for n, line in bounded_lines(file, name) if isinstance(line, BadRow) or line.strip())
+        return _values(file, name, above, in_array=False)
+    numbered = bounded_lines(file, name)
+    lines = ((n, line) for n, line in numbered if isinstance(line, BadRow) or not _ASIDES.fullmatch(line))
     return ((number, line if isinstance(line, BadRow) else _parse(line)) for number, line in lines)
 
 
@@ -52,9 +56,11 @@ def _parse(line: str) -> Any:
         return too_deep()
 
 
-def _values(file: TextIO, name: str, in_array: bool) -> Rows:
+def _values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
     """Yield JSON values with their line numbers, decoding one at a time so that the file need not fit in memory."""
-    decoder, text, at, line, ended, opened = json.JSONDecoder(), "", 0, 1, False, False
+    for _ in range(above):
+        file.readline()
+    decoder, text, at, line, ended, opened = json.JSONDecoder(), "", 0, above + 1, False, False
     while True:
         start = next(_BETWEEN.finditer(text, at)).end()
         line, at = line + text.count("\n", at, start), start

@@ -8,9 +8,10 @@ from distill.data.conversation import PREFILL, REASONING, Chat, Message
 from distill.data.fields import REQUEST_KEYS, Found
 from distill.data.messages import ENDINGS, messages_of
 from distill.data.responses import is_response, logged_reply
-from distill.data.rows import as_flag, from_json, listed, pick, unpacked
+from distill.data.rows import as_flag, field_name, from_json, listed, pick, unpacked
 
 FLAG = "continue_final_message"
+_ON = ("true", "1", "1.0", "yes", "content", "reasoning_content")  # llama.cpp also takes the field to continue.
 _ANTHROPIC_KEYS = {*REQUEST_KEYS, "messages", "stop_sequences", "thinking", "anthropic_version"}
 _SETTINGS = ("model", "modelid", "max_tokens", "inferenceconfig", "generationconfig", "custom_id", "recordid")
 _FINISHED = re.compile(r"""([.!?。}\]]["')*]*|\n```)\s*$""")
@@ -60,11 +61,11 @@ def continues_another_turn(chat: Chat, found: Found) -> bool:
     return bool(_flag_of(found)) and any(message["role"] != "assistant" for message in chat.messages[-1:])
 
 
-def _flag_of(found: Found) -> Any:
+def _flag_of(found: Found) -> bool | None:
     flag = found.all.get(FLAG)
     if flag is None and "chat_template_kwargs" in found.all:
         flag = pick(found.all["chat_template_kwargs"], FLAG)
-    return flag if flag is None else as_flag(flag)
+    return flag if flag is None else field_name(flag) in _ON
 
 
 def _opened(chat: Chat, history: list[Message], last: Message) -> Chat:

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -140,8 +141,9 @@ def _sampling(fields: dict[str, Any]) -> dict[str, float]:
     if "repeat_penalty" in fields:  # llama.cpp's name.
         fields = {"repetition_penalty": fields["repeat_penalty"]} | fields
     for name in fields.keys() & SAMPLING:
-        with suppress(TypeError, ValueError, OverflowError):  # A table holds numbers as text.
-            found[name] = float(fields[name])
+        with suppress(ValueError):  # A table holds numbers as text, perhaps with a decimal comma.
+            text = unicodedata.normalize("NFKC", str(fields[name]))
+            found[name] = float(text if name == "top_k" else text.replace(",", "."))  # Only top_k reaches thousands.
     return {name: value for name, value in found.items() if math.isfinite(value)}
 
 

@@ -19,6 +19,7 @@ _AROUND = {"response", "trace", "litellmparams", *(key.lower().replace("_", "") 
 _PLACEHOLDER = re.compile(
     r"(?i)[\W_]*(none|null|nil|nan|n/?a|undefined|unknown|unset|default|anonymous|new|true|false)"
     rf"([\W_]*({'|'.join(_UNITS)})?([\W_]*id)?)[\W_]*|[\W_]*|-1|0[0-]{{7,}}|(chatcmpl|cmpl|req|resp|msg)[-_].*"
+    r"|#[a-z/0]+[!?]|\d[.,]\d+e\+\d+"  # What a spreadsheet leaves of a broken cell, and of a long number.
 )
 _DEPTH = 4
 

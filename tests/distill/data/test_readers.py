@@ -302,3 +302,10 @@ def test_stray_quotes_are_read_in_linear_time(read, monkeypatch):
     with pytest.raises(UserError, match="500 of 502 rows are unusable"):
         read(content, "a.csv")
     assert len(parsed) < 5 * 500
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "indented.JSON", "stream.json"])
+@pytest.mark.parametrize("around", ["```json\n{}\n```\n", "// Exported today\n\n# by me\n{}"])
+def test_json_may_stand_in_a_code_fence_or_below_a_comment(read, name, around):
+    reading = read(around.format(FILES[name](TEXTS)), name)
+    assert (texts_of(reading), reading.skipped) == (TEXTS, [])

@@ -212,3 +212,14 @@ def test_a_reply_with_only_the_closing_tag_has_one_block(beside):
 @pytest.mark.parametrize("text", ["End it with `</think>`.", "Use <think> and </think>."])
 def test_an_answer_about_the_tags_is_no_reasoning(text):
     assert turns(begun(text), chats.THINKING)[0][1] == f"<think></think>{text}</s>"
+
+
+@pytest.mark.parametrize("text", ["0.7", "0,7", "\uff10\uff0e\uff17"])
+def test_a_setting_is_read_as_a_spreadsheet_writes_it(text):
+    row = {"prompt": "Q", "temperature": text, "repeat_penalty": text, "top_k": "1,000"}
+    assert parse_row(row, {}).sampling == {"temperature": 0.7, "repetition_penalty": 0.7}
+
+
+@pytest.mark.parametrize("text", ["no", "0.0", "FALSCH"])
+def test_a_spreadsheets_word_for_false_makes_no_prefill(text):
+    assert turns(begun("A") | {"continue_final_message": text}) == [(ASKED, "A</s>")]

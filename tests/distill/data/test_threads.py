@@ -47,6 +47,7 @@ def test_a_number_is_the_same_id_in_json_and_in_a_table(value):
         *({"session_id": value} for value in ("", "None", "default", "N/A", "-", -1, False, "default_session", [])),
         {"session_id": "00000000-0000-0000-0000-000000000000"},
         {"chat_id": "chatcmpl-7"},
+        *({"chat_id": cell} for cell in ("#REF!", "1.23457E+17")),
         {"id": "7", "request_id": "7", "user": "7", "metadata": {"user_id": "7"}, "traceId": "7"},
         {"conversation": said("Q")},
         {"tools": [{"name": "f", "parameters": {"properties": {"session_id": "7"}}}]},
