@@ -10,15 +10,16 @@ host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show node "$host" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')}
 export MASTER_PORT=${MASTER_PORT:-$((10000 + SLURM_JOB_ID % 20000))}
 export RANKS_PER_NODE=${RANKS_PER_NODE:-${SLURM_GPUS_ON_NODE:-1}}
-export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${SAVE_SECONDS:-240}
+export SAVE_SECONDS=${SAVE_SECONDS:-240}
 export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}  # srun does not inherit it.
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$(((SRUN_CPUS_PER_TASK + RANKS_PER_NODE - 1) / RANKS_PER_NODE))}
 
+torchrun=$(realpath "$(dirname "$0")")/torchrun.py
 # The single quotes leave the node's number to each node. torchrun passes USR1 on only when told to.
-srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 bash -c 'exec torchrun \
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --kill-on-bad-exit=1 bash -c 'exec python "$0" \
     --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" --nproc-per-node="$RANKS_PER_NODE" \
     --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGUSR1 \
-    --no-python draftsmith "$@"' torchrun "$@" &
+    --no-python draftsmith "$@"' "$torchrun" "$@" &
 step=$!
 warned=
 trap 'warned=1; kill -USR1 "$step"' USR1
