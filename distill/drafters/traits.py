@@ -46,6 +46,10 @@ class Traits:
         """List what an engine would silently compute in another way. Each phrase completes "It ignores ..."."""
         return {}
 
+    def is_misread(self, engine: str, source: Pretrained, target: Pretrained) -> bool:
+        """Return whether an engine would misread the draft's files as `source` has them, but not a native export."""
+        return False
+
     def engine_options(self, engine: str, depth: int) -> dict[str, str]:
         """Return the options that replace an engine's usual ones for this family, if any."""
         return {}
@@ -69,7 +73,10 @@ class Traits:
         raise NotImplementedError
 
     def speculators_fields(self) -> dict[str, Any]:
-        """Return the family's fields of config.json in the layout of the speculators library."""
+        """Return the family's fields of config.json in the layout of the speculators library.
+
+        Those under the key of the decoder's nested config are added to that config.
+        """
         raise UserError(f"The speculators layout has no {self.family} family. Engines load that draft as it is.")
 
     def gguf_metadata(self, target: Pretrained) -> tuple[str, dict[str, Any]] | None:

@@ -9,6 +9,7 @@ from distill import require, write_json
 from distill.checksums import save_weights
 from distill.drafters import Traits, saved_traits, vocabulary_maps
 from distill.drafters.checkpoint import NESTED, read_tensors, save_flat, weight_files
+from distill.drafters.tables import OWN_TABLES, copy_mask
 from distill.targets import Pretrained
 
 DIFFERS = "The export does not read back as the draft that it was made from, so it was dropped."
@@ -26,6 +27,7 @@ def write_native(folder: Path, source: Pretrained, draft: Traits, target: Pretra
     stored, vocabulary = read_tensors(source, target.config.vocab_size)
     fields, tensors = draft.flat_checkpoint(stored, vocabulary, target)
     save_flat(folder, draft.config, fields, tensors, stored_dtype(stored))
+    copy_mask(source, folder, draft)
     require_reads_back(folder, draft, target, {k: v for k, v in tensors.items() if k not in ("d2t", "t2d")}, vocabulary)
 
 
@@ -39,7 +41,7 @@ def require_reads_back(
 ) -> None:
     again = saved_traits(str(folder), target)
     reread, tokens = read_tensors(Pretrained(str(folder)), target.config.vocab_size)
-    unread = dict.fromkeys(("architectures", "dtype", "tie_word_embeddings"))
+    unread = dict.fromkeys(("architectures", "dtype", "tie_word_embeddings", OWN_TABLES))
     first, second = ((each.family, each.layout, each.config.to_dict() | unread) for each in (draft, again))
     require(first == second and reread.keys() == tensors.keys() and torch.equal(tokens, vocabulary), DIFFERS)
     require(all(torch.equal(reread[name], tensor.to(reread[name])) for name, tensor in tensors.items()), DIFFERS)
@@ -62,9 +64,10 @@ def write_speculators(folder: Path, source: Pretrained, draft: Traits, target: P
         },
         "draft_vocab_size": len(vocabulary),
         "dtype": str(stored_dtype(tensors)).removeprefix("torch."),
-        NESTED: decoder,
+        NESTED: decoder | own.get(NESTED, {}),
     }
     write_json(folder / "config.json", config)
     maps = vocabulary_maps(vocabulary, size) if draft.reduced else {}
     save_weights(folder / "model.safetensors", tensors | maps)
+    copy_mask(source, folder, draft)
     require_reads_back(folder, draft, target, tensors, vocabulary)

@@ -1,6 +1,7 @@
 """A draft from elsewhere may have its own embedding, head or mask vector. It keeps them wherever it goes."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from distill.drafters import Shape, load_draft, saved_traits
 from distill.drafters.block import Dflash2Recipe, DflashRecipe
 from distill.drafters.tables import EMBEDDING, HEAD, MASK, MASK_FILE, ORIGIN_FILE, TABLES, own_tables
 from distill.formats.gguf_models import Model
+from distill.formats.layouts import write_native, write_speculators
 from distill.targets import Pretrained
 from tests import tiny
 
@@ -140,3 +142,24 @@ def test_a_gguf_holds_the_mask_vector_in_its_embedding(target, tmp_path):
     expected[traits.layout.mask_token] = torch.load(f"{init}/{MASK_FILE}")["embedding"]
     tensors = dict(Model.of_draft(Pretrained(init), traits, target.source).tensors())
     assert torch.equal(tensors["token_embd.weight"], expected)
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_both_exports_decode_as_the_published_draft(target, tmp_path, table):
+    init = publish(tmp_path / "published", target, "dflash", table).init
+    traits = saved_traits(init, target.source)
+    for name, write in {"native": write_native, "speculators": partial(write_speculators, depth=3)}.items():
+        (tmp_path / name).mkdir()
+        write(tmp_path / name, Pretrained(init), traits, target.source)
+        exported = load_draft(str(tmp_path / name), target)
+        assert_close(distributions(exported, target), distributions(load_draft(init, target), target))
+
+
+@pytest.mark.parametrize("family", ["eagle3", "dflash"])
+def test_an_engine_that_replaces_a_table_is_known_to(target, tmp_path, family):
+    started(publish(tmp_path / "published", target, family, EMBEDDING), target, tmp_path / "warm")
+    traits = saved_traits(str(tmp_path / "warm"), target.source)
+    for engine in ("vllm", "sglang", "llama.cpp"):
+        assert traits.ignored(engine, target.source, 3).get("the draft's own embed_tokens", False) == (
+            engine == "sglang"
+        )

@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 from transformers import Qwen3Config
 
-from distill import require
+from distill import read_json, require
 from distill.drafters import FULL_VOCABULARY, Rules, Traits, checked_taps, vocabulary_maps
-from distill.drafters.checkpoint import SLIDING, decoder_config, read_fields, refuse_options, require_fit
+from distill.drafters.block.scaled import for_scaled_embeddings, is_scaled
+from distill.drafters.block.tables import ignored_tables
+from distill.drafters.checkpoint import NESTED, SLIDING, decoder_config, read_fields, refuse_options, require_fit
+from distill.drafters.tables import EMBEDDING, MASK, OWN_TABLES, own_tables, replaced_tables
 from distill.targets import Pretrained
 
 _KEYS = (
@@ -139,23 +142,46 @@ class BlockTraits(Traits):
 
     def refused(self, engine: str, target: Pretrained) -> Rules:
         is_dspark, is_gemma = self.family == "dspark", target.config.model_type.startswith("gemma")
+        has_mask = MASK in own_tables(self.config)
         needs_all_tokens = engine == ("sglang" if is_dspark else "transformers")
         return {
             f"{self.family} with a reduced vocabulary{FULL_VOCABULARY}": needs_all_tokens and self.reduced,
             "a block drafter that taps layer 0; raise drafter.taps": engine == "sglang" and 0 in self.layout.taps,
             "dspark with no Markov head": engine != "vllm" and is_dspark and not self.layout.markov_rank,
+            "dspark with its own mask vector on a Gemma": engine == "sglang" and has_mask and self._is_scaled(target),
             "dflash on a Gemma, whose embedding it would scale; use drafter=lm": engine == "transformers" and is_gemma,
         }
 
     def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
         causal = self.layout.causal_layers(self.config) if self.config else []
+        tables = ignored_tables(engine, self.family)
+        if engine == "sglang" and self._is_scaled(target):  # An export's table is the very one that SGLang gives it.
+            tables = tuple(table for table in tables if table != EMBEDDING)
         has_fixed_block = engine in ("llama.cpp", "transformers")
         return {
+            **replaced_tables(self.config, tables),
             f"the reduced vocabulary{FULL_VOCABULARY}": self.reduced and (engine, self.family) == ("sglang", "dflash"),
             f"depths above the block's {self.max_depth}; lower eval.depths": has_fixed_block and depth > self.max_depth,
             "that layers of the block are causal": any(causal)
             and (engine == "transformers" or (engine == "llama.cpp" and not all(causal))),
         }
+
+    def _is_scaled(self, target: Pretrained) -> bool:
+        """Return whether SGLang gives this draft scaled embeddings. For DFlash, it undoes the scale."""
+        return self.family == "dspark" and is_scaled(target)
+
+    def is_misread(self, engine: str, source: Pretrained, target: Pretrained) -> bool:
+        stored = read_json(source.folder / "config.json")
+        if engine == "sglang":
+            return self._is_scaled(target) and EMBEDDING not in stored.get(OWN_TABLES, ())
+        if engine != "vllm" or NESTED not in stored or "is_causal" in stored[NESTED]:
+            return False
+        # Without that key, vLLM makes DSpark's sliding layers causal, and all or none of DFlash's.
+        if self.family == "dspark":
+            served = [kind == SLIDING for kind in self.config.layer_types]
+        else:
+            served = [not stored.get("sliding_window_non_causal", True)] * self.config.num_hidden_layers
+        return served != self.layout.causal_layers(self.config)
 
     def engine_options(self, engine: str, depth: int) -> dict[str, str]:
         if engine == "transformers":
@@ -167,6 +193,10 @@ class BlockTraits(Traits):
         self, tensors: dict[str, Tensor], vocabulary: Tensor, target: Pretrained
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         fields, size = self.layout.fields(target.config.num_hidden_layers), target.config.vocab_size
+        own = own_tables(self.config)
+        if self._is_scaled(target) and MASK not in own:
+            tensors = for_scaled_embeddings(tensors, target) or tensors
+            fields[OWN_TABLES] = sorted({*own, EMBEDDING})
         if not self.reduced:
             return fields, tensors
         return fields | {"draft_vocab_size": len(vocabulary)}, tensors | vocabulary_maps(vocabulary, size)
@@ -181,6 +211,7 @@ class BlockTraits(Traits):
             "mask_token_id": layout.mask_token,
             "sample_from_anchor": layout.from_anchor,
             "sliding_window_non_causal": not any(causal),  # Without it, vLLM makes even the full layers causal.
+            NESTED: {"is_causal": causal[0]} if len(set(causal)) == 1 else {},  # For DSpark, vLLM reads no other key.
             "architectures": ["DSparkDraftModel" if self.family == "dspark" else "DFlashDraftModel"],
         }
 

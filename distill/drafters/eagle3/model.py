@@ -13,11 +13,10 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from distill import Batch
 from distill.drafters import Unroll
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
-from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, read_layout
+from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, flat_parts, read_layout
 from distill.drafters.feedback import FeedbackState
 from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
-from distill.drafters.vocab import vocabulary_maps
 from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, in_blocks, window_of
 from distill.targets import Pretrained, Target
 
@@ -65,6 +64,7 @@ class Eagle3(TappedDrafter):
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
         self.config, self.layout = config, layout
+        self.target_config = target.config
         size, eps, taps = config.hidden_size, config.rms_norm_eps, len(layout.taps)
         self.midlayer = (NormedResidualLayer if layout.norm_before_residual else Eagle3Layer)(config)
         self.rope = LlamaRotaryEmbedding(config)
@@ -132,9 +132,8 @@ class Eagle3(TappedDrafter):
 
     def save(self, folder: Path) -> None:
         tensors = self.saved_tensors() | {"embed_tokens.weight": self.embedding}
-        tensors |= vocabulary_maps(self.vocabulary, self.target_vocab_size)
-        fields = self.layout.fields(self.config.model_type) | {"draft_vocab_size": len(self.vocabulary)}
-        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
+        fields, maps = flat_parts(self.layout, self.config, self.target_config, self.vocabulary)
+        save_flat(folder, self.config, fields, tensors | maps, self.runtime.dtype)
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:

@@ -18,6 +18,8 @@ from distill.drafters.tapped import TappedRecipe
 from distill.drafters.vocab import choose_vocabulary
 from distill.targets import Pretrained, Target
 
+_MOST_DEVICES = 16  # Of an engine's tensor parallelism.
+
 
 @dataclass
 class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
@@ -34,6 +36,7 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
     copy_heads: bool = field(default=True, metadata={"absent": False})
     late_taps: bool = field(default=False, metadata={"absent": False})
     heads: int | None = field(default=None, metadata={"absent": None})
+    splittable_heads: bool = field(default=True, metadata={"absent": False})
     mlp_size: int | None = field(default=None, metadata={"absent": None})
 
     def __post_init__(self) -> None:
@@ -59,32 +62,42 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
         return super().feature_layers(target)
 
     def traits(self, target: Pretrained) -> Traits:
-        config = self._config(target) if self.window else None
-        return replace(super().traits(target), config=config, layout=Eagle3Layout(self.feature_layers(target)))
+        layout = Eagle3Layout(self.feature_layers(target))
+        return replace(super().traits(target), config=self._config(target), layout=layout)
 
     def _config(self, target: Pretrained) -> LlamaConfig:
         sizes = {"num_hidden_layers": 1, "vocab_size": target.config.vocab_size}
-        return self.windowed(LlamaConfig(**self._layer_settings(target.config), **sizes))
+        config = LlamaConfig(**self._layer_settings(target.config), **sizes)
+        if self._writes_heads:
+            config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
+        return self.windowed(config)
+
+    @property
+    def _writes_heads(self) -> bool:
+        return self.copy_heads and self.init_layer is None
 
     def _layer_settings(self, target: Any) -> dict[str, Any]:
-        """Return the layer's sizes. By default they are the target's, with as many of its heads as divide the width."""
+        """Return the layer's sizes, which by default are the target's."""
         settings = decoder_settings(target)
-        fitting = (n for n in range(settings["num_attention_heads"], 0, -1) if settings["hidden_size"] % n == 0)
-        heads, mlp_size = self.heads or next(fitting), self.mlp_size or settings["intermediate_size"]
+        heads = self.heads or self._fitting_heads(settings["num_attention_heads"], settings["hidden_size"])
+        mlp_size = self.mlp_size or settings["intermediate_size"]
         kv_heads = math.gcd(heads, settings["num_key_value_heads"])
         return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": mlp_size}
 
+    def _fitting_heads(self, most: int, width: int) -> int:
+        """Return as many of the target's heads as divide the width, and split among devices as the target's do."""
+        step = math.gcd(most, width, _MOST_DEVICES) if self.splittable_heads else 1
+        return next(heads for heads in range(most, 0, -step) if width % heads == 0)
+
     def new(self, target: Target, corpus: Corpus) -> Eagle3:
         config = self._config(target.source)
-        if has_heads := self.copy_heads and self.init_layer is None:
-            config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = Eagle3Layout(self.feature_layers(target.source))
         draft = Eagle3(config, target, layout, vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
         copy_layers(target.source, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
-        if has_heads and not self._resumes:
+        if self._writes_heads and not self._resumes:
             write_heads(draft, corpus)
         return draft
 

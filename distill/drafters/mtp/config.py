@@ -1,5 +1,6 @@
 """Says what an MTP head means for each engine, and translates Qwen's to GGUF."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -11,6 +12,7 @@ from distill.drafters import Traits
 from distill.drafters.mtp.files import HeadFiles
 from distill.drafters.traits import Rules
 from distill.targets import Pretrained
+from distill.targets.quantised import quantisation
 
 _ARCHITECTURES = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
 _LAYER = "decoder.layers.0."
@@ -26,6 +28,7 @@ _BLOCK = {
     **{f"{_LAYER}self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
 }
 _MLP = ("gate", "up", "down")
+_PACKED = re.compile(r"qweight|_packed|weight_scale|_blocks")
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,15 @@ class MtpTraits(Traits):
     methods: ClassVar = {"vllm": "mtp", "sglang": "NEXTN", "llama.cpp": "draft-mtp"}
 
     def refused(self, engine: str, target: Pretrained) -> Rules:
-        # Both build the head from the target's config. An adapter is served merged, and so is not quantised.
-        differs = self.config and self.is_quantised != (target.is_quantised and not target.base)
-        return {"a head that is quantised otherwise than its target": engine in ("vllm", "sglang") and differs}
+        # vLLM builds the head with the served model's quantisation. SGLang goes by the head's own config.
+        differs = engine == "vllm" and self.config and not self._is_stored_like(target)
+        fix = "train it with that model as target.model"
+        return {f"a head that is quantised otherwise than the served model's; {fix}": differs}
+
+    def _is_stored_like(self, served: Pretrained) -> bool:
+        if served.base or not served.is_quantised:  # An adapter is served merged, and so is not quantised.
+            return not self.is_quantised
+        return self.is_quantised or _has_plain_head(served)
 
     def engine_options(self, engine: str, depth: int) -> dict[str, str]:
         is_converted = engine == "llama.cpp" and self.config.model_type not in _ARCHITECTURES
@@ -75,6 +84,14 @@ class MtpTraits(Traits):
         }
         name = _ARCHITECTURES[config.model_type]
         return name, {f"{name}.{key}": value for key, value in fields.items() if value}, _tensors(HeadFiles(source))
+
+
+def _has_plain_head(model: Pretrained) -> bool:
+    """Return whether a quantised model's config leaves its head out, as many do, and its files agree."""
+    root = HeadFiles(model).root
+    is_left_out = re.search(rf"mtp|layers\.{model.config.num_hidden_layers}\b", str(quantisation(model)))
+    is_packed = any(name.startswith(str(root)) and _PACKED.search(name) for name in model.shards)
+    return bool(root and is_left_out and not is_packed)
 
 
 def _tensors(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
