@@ -6,22 +6,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Protocol
 
 from distill import Sampling, log, require
 from distill.drafters import Rules, Traits, shipped_families
-from distill.engines.launcher import Launcher, Speculation
+from distill.engines.launcher import Host, Launcher, Speculation
 from distill.engines.server import Server
 from distill.formats.merged import MERGED
 from distill.targets import Pretrained
+from distill.targets.pretrained import attention_sizes, layer_configs
 from distill.targets.support import why_general
 
 # Types of target whose layers every engine lets a draft read, and common ones where none does.
 OPEN_TARGETS = (
     *("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "gemma4_text"),
     *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
+    *("gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
 )
 CLOSED_TARGETS = ("gemma2", "olmo2", "gpt2")
+_EXPORTED = "export/native"
+
+
+class ServeSettings(Protocol):
+    """Lists the keys of the `serve` section that decide which drafts fit the server."""
+
+    model: str | None
+    args: Any
 
 
 @dataclass(frozen=True)
@@ -63,14 +73,24 @@ class Deployment:
         names += ["target.trust_remote_code=true"] * model.trust_remote_code
         return ["draftsmith", "export", *names, f"format={form}", "run.dir=export"]
 
-    def merged(self) -> tuple[str, "Deployment"]:
-        """If the target is an adapter, return any line that merges it, and the deployment of the merged model."""
-        if not self.target.base:
-            return "", self
-        is_there = (self.folder / MERGED).is_dir() and Path(self.place).is_absolute()
-        model = Path(self.place if is_there else "export/native", MERGED)
-        line = "" if is_there else shlex.join(self.export_command("native")) + "\n"
-        return line, replace(self, target=replace(self.target, name=str(model), revision=None))
+    def for_engine(self, engine: str) -> tuple[str, "Deployment"]:
+        """Return any line that must export the files first, and the deployment of the files that are then served.
+
+        An adapter has to be merged, and a draft that the engine would misread has to be written anew.
+        """
+        is_misread = self._is_misread_by(engine)
+        has_merged = (self.folder / MERGED).is_dir() and Path(self.place).is_absolute()
+        needs_export = is_misread or (self.target.base and not has_merged)
+        served = replace(self, place=_EXPORTED) if is_misread else self
+        if self.target.base:
+            model = Path(_EXPORTED if needs_export else self.place, MERGED)
+            served = replace(served, target=replace(self.target, name=str(model), revision=None))
+        return shlex.join(self.export_command("native")) + "\n" if needs_export else "", served
+
+    def _is_misread_by(self, engine: str) -> bool:
+        folders = (folder for folder in (self.folder, Path(self.place)) if (folder / "config.json").is_file())
+        folder = next(folders, None)
+        return folder is not None and self.draft.is_misread(engine, Pretrained(str(folder)), self.target)
 
     def model_flags(self) -> list[str]:
         """Return the flags for the precision and the target's version, which several engines spell alike."""
@@ -128,8 +148,8 @@ class Engine(ABC):
 
     def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
         """Yield what a user should know before training a draft for this engine."""
-        if draft.layout and (known := self.tapped_targets(draft)) and target.config.model_type not in known[0]:
-            kind = target.config.model_type
+        kind = target.whole_config.model_type
+        if draft.layout and (known := self.tapped_targets(draft)) and kind not in known[0]:
             yield f"{self.name} may give a draft no access to the layers of a {kind}. Try it after one step."
 
     def families(self) -> list[Traits]:
@@ -137,35 +157,73 @@ class Engine(ABC):
         served = [traits for _, traits in shipped_families().values() if self.method(traits) and not traits.native]
         return sorted(served, key=lambda traits: not traits.standalone)
 
-    def limits(self, draft: Traits, target: Pretrained, depth: int) -> Limits:
+    def host(self, target: Pretrained, serve: ServeSettings) -> Host:
+        """Describe the server that the `serve` keys start."""
+        is_copy = serve.model and "native" in self.formats
+        model = replace(target, name=str(serve.model), revision=None) if is_copy else target
+        return Host(model, self.launcher.devices(serve.args) if self.launcher else 1)
+
+    def limits(self, draft: Traits, target: Pretrained, depth: int, host: Host | None = None) -> Limits:
         """Work out what stops this engine from serving a draft, and what it would ignore."""
-        kind = target.config.model_type
+        host = host or Host(target)
+        kind = target.whole_config.model_type
         if not self.method(draft):
             return Limits([f"the {draft.family} family; use {' or '.join(t.family for t in self.families())}"], [])
-        if draft.layout and kind in (self.tapped_targets(draft) or ((), ()))[1]:
+        if draft.layout and self._hides_layers(draft, target):
             usable = (t for t in self.families() if not t.standalone and kind in (self.tapped_targets(t) or [()])[0])
             other = next(usable, None if why_general(target.config) else self.families()[0])
             fix = f"use drafter={other.family}" if other else "use the target's native head, if it has one"
             return Limits([f"{draft.family}, which reads the layers of a {kind} target; {fix}"], [])
         ignored = {**draft.ignored(self.name, target, depth), **self.ignored(draft, target)}
-        refused = draft.refused(self.name, target)
+        # A native head is built like the layers of the very model that is served.
+        refused = {**draft.refused(self.name, host.model if draft.native else target), **_unsplit(draft, target, host)}
         return Limits(*([phrase for phrase, holds in rules.items() if holds] for rules in (refused, ignored)))
 
-    def check(self, draft: Traits, target: Pretrained, depth: int, sampling: Sampling, decoding: Rules) -> None:
-        """Refuse a planned draft that this engine cannot serve, and warn where its figures would differ from ours.
+    def _hides_layers(self, draft: Traits, target: Pretrained) -> bool:
+        """Return whether the engine is known to give the draft no taps.
+
+        The engine's class for the whole model decides, so a vision-language model can hide an open text model.
+        """
+        opened, closed = self.tapped_targets(draft) or ((), ())
+        kind = target.whole_config.model_type
+        return kind in closed or (kind not in opened and target.config.model_type in closed)
+
+    def check(
+        self,
+        draft: Traits,
+        target: Pretrained,
+        depth: int,
+        sampling: Sampling,
+        decoding: Rules,
+        serve: ServeSettings | None = None,
+    ) -> list[str]:
+        """Refuse a planned draft that this engine cannot serve. Log and return the warnings about it.
 
         `decoding` holds the config keys that only our own loop honours, with their values.
         """
         draft = draft.after_training(target)
-        found = self.limits(draft, target, depth)
+        found = self.limits(draft, target, depth, host=self.host(target, serve) if serve else None)
         require(not found.refused, f"serve.engine is {self.name}, which cannot serve {'; nor '.join(found.refused)}.")
-        for warning in self.warnings(draft, target):
-            log.warning("Warning: %s", warning)
+        warnings = list(self.warnings(draft, target))
         decoding = {**decoding, "eval.block_verification": False} if self.verifies_blocks(draft) else decoding
-        own_trees = self.grows_trees and not draft.parallel
         for text in (*found.ignored, *(key for key, used in decoding.items() if used)):
-            text += ", and grows trees by its own rule" * (own_trees and text.endswith("tree_nodes"))
-            log.warning("Warning: %s ignores %s. Its accept length will differ from the report's.", self.name, text)
+            if self.grows_trees and not draft.parallel and text.endswith("tree_nodes"):
+                text += ", and grows trees by its own rule"
+            warnings.append(f"{self.name} ignores {text}. Its accept length will differ from the report's.")
         if self.server and not sampling.greedy and not self.samples_drafts(draft):
             effect = "which changes the accept length. Check with eval.engine."
-            log.warning("Warning: %s may draft greedily when it samples, %s", self.name, effect)
+            warnings.append(f"{self.name} may draft greedily when it samples, {effect}")
+        for warning in warnings:
+            log.warning("Warning: %s", warning)
+        return warnings
+
+
+def _unsplit(draft: Traits, target: Pretrained, host: Host) -> Rules:
+    """Refuse a draft whose heads cannot be split among the server's devices. No engine keeps a draft on one of them."""
+    if host.devices == 1:
+        return {}
+    heads, kv_heads, _ = attention_sizes(layer_configs(draft.config or target.config)[0])
+    are_keys_split = kv_heads % host.devices == 0 or host.devices % kv_heads == 0
+    fault = f"a draft with {heads} heads and {kv_heads} key-value heads on {host.devices} devices"
+    fix = "choose a draft whose heads they divide, or a tensor parallel size in serve.args that does"
+    return {f"{fault}; {fix}": heads % host.devices or not are_keys_split}

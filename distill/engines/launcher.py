@@ -1,5 +1,6 @@
 """Defines how an engine is started: its command, and the settings of speculation that it offers."""
 
+import argparse
 import re
 import shlex
 import shutil
@@ -30,6 +31,14 @@ class Speculation:
 
 
 @dataclass(frozen=True)
+class Host:
+    """Describes the server that a draft is to join."""
+
+    model: Pretrained  # The target, or the copy of it that is served.
+    devices: int = 1  # Each layer's heads are split among them.
+
+
+@dataclass(frozen=True)
 class Workload:
     """Describes what every server of a measurement must hold, with a draft or without."""
 
@@ -38,6 +47,7 @@ class Workload:
     longest: int  # The tokens of the longest prompt with its reply.
     short_context: int | None = None  # A draft's context, if it is shorter than the target's.
     serves_target: bool = True  # False if the model is another copy, to which the target's revision does not apply.
+    drafts: tuple[Traits, ...] = ()  # Those that the servers take turns with.
 
     def hub_flags(self) -> Flags:
         flags: Flags = {("--trust-remote-code",): []} if self.target.trust_remote_code else {}
@@ -53,6 +63,7 @@ class Launcher(ABC):
     parts: ClassVar[tuple[str, ...]] = ()  # Globs, from the program's folder, of other files that an upgrade changes.
     model_flag: ClassVar[str]
     own_flags: ClassVar[tuple[str, ...]]  # Flags that the user may not pass, since the measurement depends on them.
+    devices_flags: ClassVar[tuple[str, ...]] = ()  # The names of its flag for tensor parallelism.
     dtypes: ClassVar[tuple[str | None, ...]] = (None,)  # For a draft, the most promising first.
     cuts_chains: ClassVar[bool] = False
     adds_lookup: ClassVar[bool] = False  # It can try prompt lookup before a draft.
@@ -86,14 +97,24 @@ class Launcher(ABC):
         return [str(Path(str(found)).absolute()), *rest]
 
     def users_flags(self, arguments: Any) -> list[str]:
-        """Return the words of `serve.args`. Refuse flags that the measurement sets, and a key."""
+        """Return the words of `serve.args`. Refuse flags that the measurement sets."""
         words = words_of(arguments, "serve.args")
         taken = ", ".join(sorted(_names(words) & {*self.own_flags, "--host", "--port"}))
         fix = "The job chooses the address and the speculation, reads the counters, and serves serve.model."
         require(not taken, f"Remove {taken} from serve.args. {fix}")
-        secret = {"--api-key", "--hf-token", "-hft"} & _names(words)
-        require(not secret, f"serve.args is stored with the run. Remove {', '.join(secret)}, or use the environment.")
         return words
+
+    def devices(self, arguments: Any) -> int:
+        """Return the tensor parallel size that `serve.args` asks for."""
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        if self.devices_flags:
+            underscored = (flag[:2] + flag[2:].replace("-", "_") for flag in self.devices_flags)
+            parser.add_argument(*{*self.devices_flags, *underscored}, dest="devices", type=int)
+        try:
+            known = parser.parse_known_args(words_of(arguments, "serve.args"))[0]
+        except argparse.ArgumentError as error:
+            raise UserError(f"In serve.args, {self.devices_flags[0]} is wrong: {error.message}.") from None
+        return max(1, vars(known).get("devices") or 1)
 
     def command(self, program: list[str], model: str, workload: Workload, users: Sequence[str]) -> list[str]:
         """Return the command of the server with no draft."""

@@ -3,29 +3,38 @@
 import math
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from transformers import Qwen3Config
 
-from distill import Prompt
+from distill import Prompt, Sampling
 from distill.drafters import Traits, decoder_settings
 from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
 from distill.engines.launcher import Flags, Launcher, Speculation, Workload
-from distill.engines.server import Counters, Server, Wave
+from distill.engines.server import Counters, Server, Wave, count_in
 from distill.formats.gguf_models import GGUF_MODELS, has_gguf_rope
 from distill.targets import Pretrained
+
+_LEAST_CONTEXT = 8192  # The measured command goes on the card, where it has to serve longer texts than the test's.
 
 
 class LlamaCppServer(Server):
     owner, slots_flag = "llamacpp", "-np"
 
+    @classmethod
+    def sampling_fields(cls, sampling: Sampling) -> dict[str, Any]:
+        """Name the samplers, since by default the temperature comes after top-p. Those left out do not run."""
+        samplers = {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0, "dynatemp_range": 0}
+        return asdict(sampling) | samplers | {"min_p": 0, "repeat_penalty": 1}
+
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
-        body = {"prompt": prompt, "n_predict": self.max_new_tokens, "seed": seed, **vars(self.sampling)}
-        body |= {"samplers": ["temperature", "top_k", "top_p"], "return_tokens": True}
+        body = {"prompt": prompt, "n_predict": self.max_new_tokens, "seed": seed, "return_tokens": True}
         body["cache_prompt"] = self.cache_name is not None
-        reply = self.client.json("/completion", body)
-        return reply["tokens"], Counters(0, *(reply["timings"].get(key, 0) for key in ("draft_n", "draft_n_accepted")))
+        reply = self.client.json("/completion", body | self.sampling_fields(self.sampling))
+        timings = reply["timings"]
+        return reply["tokens"], Counters(0, count_in(timings, "draft_n"), count_in(timings, "draft_n_accepted"))
 
     def slots(self) -> float:
         return self.client.json("/props").get("total_slots") or math.inf
@@ -65,8 +74,9 @@ class LlamaCppLauncher(Launcher):
         flags: Flags = {("--metrics",): [], ("--parallel", "-np"): [str(workload.concurrency)]}
         # With a cache per slot, it splits a batch whose requests verify different numbers of tokens.
         flags["--kv-unified", "-kvu", "--no-kv-unified", "-no-kvu"] = []
-        if (needed := workload.concurrency * workload.longest) > workload.target.context_length:
-            flags["--ctx-size", "-c"] = [str(needed)]  # All slots share it.
+        # All slots share the context. Left unset, it shrinks to fit a GPU, and the more so beside a draft.
+        least = min(_LEAST_CONTEXT, workload.target.context_length)
+        flags["--ctx-size", "-c"] = [str(max(least, workload.concurrency * workload.longest))]
         return flags
 
     def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:

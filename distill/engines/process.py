@@ -3,31 +3,33 @@
 import os
 import re
 import shlex
-import signal
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import urllib3
 
 from distill import UserError, printable
+from distill.engines import supervisor
 
 _HOST = "127.0.0.1"
-_LOG_LINES, _STOP_SECONDS = 20, 20
+_LOG_LINES = 20
+_EXIT_SECONDS = 1  # A request fails a moment before the server's end can be seen.
 _EXCEPTION = re.compile(r"^(?!.*(WARNING|INFO)).*\w(Error|Exception): ")
-_QUIET = {"VLLM_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}  # vLLM would find its address by way of a public one.
+# vLLM and SGLang would find their own address by way of a public one.
+_QUIET = {"VLLM_HOST_IP": _HOST, "SGLANG_HOST_IP": _HOST, "VLLM_NO_USAGE_STATS": "1"}
 _TORCHRUN = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
-# Its input closes when this process dies, even by SIGKILL, which no handler of ours would see.
-_WATCHDOG = 'read -r _; kill -s TERM -- "-$0"; sleep 3; kill -s KILL -- "-$0"'
 
 
 class EngineFailed(UserError):
     """The engine did not start, or failed a request. The message ends with its log."""
+
+    is_refusal = False  # It exited as it started, as it does on a flag or a file that it does not know.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,11 @@ class Process:
     url: str
     child: subprocess.Popen[bytes]
     log: Path
+
+    def has_ended(self) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            self.child.wait(_EXIT_SECONDS)
+        return self.child.returncode is not None
 
     def failure(self, cause: str) -> EngineFailed:
         """Quote the log's end, and its first exception, since a worker's comes long before the server gives up."""
@@ -52,29 +59,35 @@ def running(command: Sequence[str], log: Path, minutes: float) -> Iterator[Proce
     """Start a server on a free loopback port, and yield it once it is healthy. Its output goes to `log`."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    words = [*command, "--host", _HOST, "--port", str(port)]
-    environment = _QUIET | {name: value for name, value in os.environ.items() if not _TORCHRUN.fullmatch(name)}
+    words = [sys.executable, "-P", supervisor.__file__, *command, "--host", _HOST, "--port", str(port)]
     log.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        output = stack.enter_context(log.open("wb"))
+    with log.open("wb") as output:
         child = subprocess.Popen(
-            words, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+            words,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=_environment(Path(command[0])),
+            start_new_session=True,
         )
-        watchdogs = stack.enter_context(ExitStack())  # It is dismissed only after the server has stopped.
-        stack.callback(_stop, child)
-        watchdogs.enter_context(_watchdog(child.pid))
-        _await_health(process := Process(f"http://{_HOST}:{port}", child, log), shlex.join(command), minutes)
+    try:
+        process = Process(f"http://{_HOST}:{port}", child, log)
+        _await_health(process, shlex.join(command), minutes)
         yield process
+    finally:
+        child.communicate()  # It closes the supervisor's input, and waits until all is stopped.
 
 
-@contextmanager
-def _watchdog(group: int) -> Iterator[None]:
-    words, quiet = ["/bin/sh", "-c", _WATCHDOG, str(group)], subprocess.DEVNULL
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as watchdog:
-        try:
-            yield
-        finally:
-            watchdog.kill()
+def _environment(program: Path) -> dict[str, str]:
+    """Return our environment without torchrun's variables, and with the program's folder on PATH.
+
+    Engines compile kernels with tools that are installed beside them, such as ninja. The program may be a link.
+    """
+    environment = _QUIET | {name: value for name, value in os.environ.items() if not _TORCHRUN.fullmatch(name)}
+    folders = os.get_exec_path()
+    own = dict.fromkeys(map(str, (program.parent, program.resolve().parent))) if program.is_absolute() else {}
+    added = [folder for folder in own if folder not in folders]
+    return environment | {"PATH": os.pathsep.join([*added, *folders])}
 
 
 def _await_health(process: Process, shown: str, minutes: float) -> None:
@@ -86,25 +99,6 @@ def _await_health(process: Process, shown: str, minutes: float) -> None:
         if time.monotonic() > deadline:
             raise process.failure(f"The engine was not ready within serve.start_minutes ({minutes:g}): {shown}")
         time.sleep(0.05)
-    raise process.failure(f"The engine exited with code {code} as it started: {shown}")
-
-
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    """Stop a server and its workers, and wait for them, since the next server needs their memory."""
-    workers = []
-    with suppress(psutil.Error):
-        workers = psutil.Process(child.pid).children(recursive=True)
-    try:
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(child.pid, signal.SIGTERM)
-            child.wait(_STOP_SECONDS)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
-        deadline = time.monotonic() + _STOP_SECONDS
-        for worker in workers:
-            with suppress(psutil.Error):
-                worker.kill()  # It may have left the group.
-                while worker.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-                    time.sleep(0.02)
+    failure = process.failure(f"The engine exited with code {code} as it started: {shown}")
+    failure.is_refusal = True
+    raise failure

@@ -4,19 +4,27 @@ import math
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import multimode
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from distill import Prompt, Sampling, UserError, digest, require
 from distill.engines.client import Client, concurrently
+from distill.sampling import NO_PENALTIES
 
 
 class Counters(NamedTuple):
     steps: int = 0  # Verifications, as the engine counts them; 0 if it does not.
     proposed: int = 0
     accepted: int = 0
+
+
+def count_in(fields: Mapping[str, Any] | None, name: str) -> int:
+    """Read a counter of a reply. Engines leave one out, or send null, if no round moved it."""
+    count = (fields or {}).get(name) or 0
+    require(isinstance(count, int) and count >= 0, f"The engine's reply has a {name} that is not a count.")
+    return count
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,17 @@ class Server(ABC):
     cache_name: str | None = None  # Requests of one name may reuse each other's prefill. None never does.
 
     @abstractmethod
-    def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]: ...
+    def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
+        """Return a reply and its counters. The seed is sent only where it does not change the cost of sampling."""
+
+    @classmethod
+    def sampling_fields(cls, sampling: Sampling) -> dict[str, Any]:
+        """Return the fields of a request that ask for this sampling, and turn the server's own defaults off."""
+        fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
+        return fields | {"min_p": 0} | NO_PENALTIES
+
+    def forget_replies(self) -> None:  # noqa: B027  Most engines draft only from a request's own tokens.
+        """Keep the server from drafting out of earlier replies, since a measurement sends some prompts again."""
 
     def totals(self) -> dict[str, int]:
         return {}
@@ -84,12 +102,15 @@ class Server(ABC):
             sent = time.perf_counter()
             try:
                 output, counters = self.generate(prompts[index], int(digest([self.seed, prompts[index]])[:7], 16))
-            except (LookupError, TypeError) as error:
+            except (LookupError, TypeError, AttributeError) as error:
                 raise UserError(f"The reply of {self.client.root} lacks {error}. Is serve.engine right?") from None
-            require(output, f"{self.client.root} returns no token ids. It needs a newer version of the engine.")
+            are_ids = isinstance(output, list) and output and all(isinstance(token, int) for token in output)
+            require(are_ids, f"{self.client.root} returns no token ids. It needs a newer version of the engine.")
             return index, output, counters, time.perf_counter() - sent
 
-        before, began = self.totals(), time.perf_counter()
+        self.forget_replies()
+        before = self.totals()
+        began = time.perf_counter()
         _, outputs, own, latencies = zip(*sorted(concurrently(request, range(len(prompts)), concurrency)), strict=True)
         seconds, replies = time.perf_counter() - began, Counters(*map(sum, zip(*own, strict=True)))
         return Wave(prompts, list(outputs), seconds, self.counters(before, replies, sum(map(len, outputs))), latencies)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from conf.schema import Config
 from distill import Document, UserError, require
+from distill.engines import engines
 from distill.runtime import Runtime
 from distill.runtime.fused import use_fast_kernels
 from distill.targets import FINAL, Features, Pretrained, Target
@@ -20,15 +21,30 @@ from train.data.states import StateServers, folder_name, texts_of
 _PROBES, _CANDIDATES = 3, 3
 
 
-def server_command(source: Pretrained, layers: Sequence[int]) -> str:
-    """Return the command of a vLLM that hands over the states that enter these layers."""
+def server_command(source: Pretrained, layers: Sequence[int], config: Config | None = None) -> str:
+    """Return the command of a vLLM that hands over the states that enter these layers, sized for a job."""
     ids = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}}
     method = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": ids}
     connector: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
     connector["kv_connector_extra_config"] = {"shared_storage_path": f"/dev/shm/{folder_name(layers)}"}
-    flags = "--no-enable-prefix-caching", "--no-enable-chunked-prefill"
+    flags = ["--no-enable-prefix-caching", "--no-enable-chunked-prefill"]
+    flags += ["--revision", source.revision] if source.revision else []
+    flags += ["--trust-remote-code"] if source.trust_remote_code else []
+    if config:
+        # Without chunks, it reserves the activations and states of one prefill of its whole context.
+        flags += ["--max-model-len", str(_longest_request(source, config))]
+        if (devices := engines()["vllm"].host(source, config.serve).devices) > 1:
+            flags += ["--tensor-parallel-size", str(devices)]
     settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
     return shlex.join(["vllm", "serve", source.name, *flags, *settings])
+
+
+def _longest_request(source: Pretrained, config: Config) -> int:
+    """Return the tokens of the longest prompt with its reply, and of the one that a request for states generates."""
+    if config.replies.source == "logged" and not config.replies.max_new_tokens:
+        return source.context_length  # Only the context cuts a logged reply.
+    reply = max(config.reply_tokens, config.eval.max_new_tokens) + 1  # A server's reply may gain an end token.
+    return min(source.context_length, config.data.max_prompt_tokens + reply + 1)
 
 
 def served_layers(source: Pretrained, taps: Sequence[int]) -> list[int]:
@@ -52,7 +68,7 @@ class ServedTarget(Target):
         self.head_weight, self.head_bias, self.vocab_size = head.weight, head.bias, len(head.weight)
         self._head, self._mesh, self.caches = use_fast_kernels(head, runtime.kernels), None, _NoCaches(None)
         self.layers, self._factor = served_layers(source, taps), logit_factor(source.config)
-        start = f"Start it as: {server_command(source, self.layers)}"
+        start = f"Start it as: {server_command(source, self.layers, config)}"
         urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
         self.servers = StateServers(
             urls, config.server, config.features.dir, self.layers, self.config.hidden_size, start
