@@ -22,8 +22,11 @@ from eval.rivals import fingerprint_of
 from eval.served.commands import PLAIN, Commands, Setting
 
 FORMAT_VERSION = 1
+_METHOD = 2  # It is raised when requests are sent in another way, so that stored waves are not reused.
 QUICK_START = 10.0  # Seconds.
 _WARM_UP_TOKENS, _START = 8, "start"
+_STEADY_SECONDS = 1.0
+_MOST_SENDINGS = 9
 
 
 class Load(NamedTuple):
@@ -33,6 +36,7 @@ class Load(NamedTuple):
     concurrency: int
     tokens: int
     cached: bool = False  # Whether it may reuse the prefill of the cached waves before it in its turn.
+    steady: bool = False  # Whether it is sent several times, and the median counts.
 
 
 class Trial(NamedTuple):
@@ -62,15 +66,12 @@ class EngineBench:
 
     @cached_property
     def start_seconds(self) -> float:
-        """Start the server with no draft, check that it has enough slots, and return how long it took to start."""
+        """Start the server with no draft, and return how long it took to start."""
 
         def start() -> float:
-            began, needed = time.monotonic(), self.commands.workload.concurrency
-            with self._serving(PLAIN) as server:
-                slots = server.slots()
-            fix = f"Raise its {server.slots_flag} in serve.args."
-            require(slots >= needed, f"The engine has {slots} slots, and serve.concurrency asks for {needed}. {fix}")
-            return time.monotonic() - began
+            began = time.monotonic()
+            with self._serving(PLAIN):
+                return time.monotonic() - began
 
         return self._stored(PLAIN, _START, start)
 
@@ -113,10 +114,7 @@ class EngineBench:
             with self._serving(setting) as server:
                 self._warm_up(server, loads[0])
                 salt = digest([name, loads])
-                senders = (
-                    replace(server, max_new_tokens=x.tokens, cache_name=salt if x.cached else None) for x in loads
-                )
-                waves = [sender.serve(x.prompts, x.concurrency) for sender, x in zip(senders, loads, strict=True)]
+                waves = [_send(server, load, salt) for load in loads]
             is_fair = setting.draft or not any(wave.counters.proposed for wave in waves)
             require(is_fair, "The server with no draft speculates. Turn that off in serve.args or its environment.")
             return [asdict(wave) | {"prompts": None} for wave in waves]
@@ -126,15 +124,17 @@ class EngineBench:
 
     def _warm_up(self, server: Server, load: Load) -> None:
         if load.concurrency not in self._warm:
-            short = [prompt[-_WARM_UP_TOKENS:] for prompt in load.prompts[: load.concurrency]]
-            server.serve(short, load.concurrency)
+            # One is long, so that the prefill's kernels are compiled too. Cut at its start, it matches no timed prompt.
+            longest = max(load.prompts, key=len)
+            short = [prompt[-_WARM_UP_TOKENS:] for prompt in load.prompts[1 : load.concurrency]]
+            server.serve([longest[1:] or longest, *short], load.concurrency)
             self._warm.add(load.concurrency)
 
     def _identity(self, setting: Setting) -> tuple[list[str], str | None]:
         return self.commands.of(setting), setting.draft and fingerprint_of(setting.draft)
 
     def _stored(self, setting: Setting, inputs: Any, measure: Callable[[], Any]) -> Any:
-        conditions = self.commands.key, self.hardware, asdict(self.sampling), self.seed
+        conditions = _METHOD, self.commands.key, self.hardware, asdict(self.sampling), self.seed
         key = digest([conditions, self._identity(setting), inputs])
         path = self.commands.folder / "measurements" / f"{key}.json"
         with suppress(UserError, KeyError):  # A damaged one is measured again.
@@ -149,27 +149,42 @@ class EngineBench:
     @contextmanager
     def _serving(self, setting: Setting) -> Iterator[Server]:
         """Yield the server with this setting, started if it is not the running one. A failure quotes its log."""
-        commands = self.commands
+        if not self._current or self._current[0] != setting:
+            self._start(setting)
+        assert self._current
+        _, process, server = self._current
         try:
-            if not self._current or self._current[0] != setting:
-                self._stop()
-                started = running(commands.of(setting), commands.folder / "server.log", commands.serve.start_minutes)
-                process, kind = self._held.enter_context(started), commands.engine.server
-                assert kind
-                listed = Client(process.url, self._client).models()  # Aliases and adapters follow the model.
-                client = Client(process.url, replace(self._client, model=listed[0].get("id") if listed else None))
-                server = kind(client, self.sampling, _WARM_UP_TOKENS, self.seed)
-                self._current = setting, process, server
-            try:
-                yield self._current[2]
-            except UserError as error:
-                raise self._current[1].failure(str(error)) from None
-        except EngineFailed as error:
+            yield server
+        except UserError as error:
+            failure = process.failure(str(error))
+            fix = self._fix_for_requests(setting, has_ended=process.has_ended())
             self._stop()
-            raise EngineFailed(f"{error}\n{self.fix(setting)}") from None
+            raise EngineFailed(f"{failure}\n{fix}") from None
+
+    def _start(self, setting: Setting) -> None:
+        """Start the server with this setting in place of the running one, and check that it has enough slots."""
+        commands = self.commands
+        self._stop()
+        started = running(commands.of(setting), commands.folder / "server.log", commands.serve.start_minutes)
+        try:
+            process = self._held.enter_context(started)
+        except EngineFailed as error:
+            fix = self.fix(setting) if error.is_refusal else "If it is only slow, raise serve.start_minutes."
+            raise EngineFailed(f"{error}\n{fix}") from None
+        kind = commands.engine.server
+        assert kind
+        listed = Client(process.url, self._client).models()  # Aliases and adapters follow the model.
+        client = Client(process.url, replace(self._client, model=listed[0].get("id") if listed else None))
+        server = kind(client, self.sampling, _WARM_UP_TOKENS, self.seed)
+        needed = commands.workload.concurrency
+        if (slots := server.slots()) < needed:  # A draft takes memory, so its server can have fewer.
+            self._stop()
+            fix = f"Raise its {server.slots_flag} or its memory in serve.args."
+            raise EngineFailed(f"The engine has {slots} slots, and serve.concurrency asks for {needed}. {fix}")
+        self._current = setting, process, server
 
     def fix(self, setting: Setting) -> str:
-        """Say what to do about a server with this setting that fails."""
+        """Say what to do about a server that does not take this setting."""
         if setting.draft is None:
             return "Check serve.command, serve.model and serve.args."
         commands = self.commands
@@ -177,7 +192,25 @@ class EngineBench:
         fix = "Name a newer one in serve.command, or choose another drafter."
         return " ".join(filter(None, ("The engine works without speculation, so it may be too old.", needs, fix)))
 
+    @staticmethod
+    def _fix_for_requests(setting: Setting, has_ended: bool) -> str:
+        """Say what to do about a server that started, and then failed a request."""
+        server = "The server that speculates" if setting.draft else "The server with no draft"
+        if has_ended:
+            return f"{server} started, and then crashed. If it ran out of memory, lower serve.concurrency."
+        return f"{server} started and is still running, but it hangs or fails a request."
+
     def _stop(self) -> None:
         self._current = None
         self._warm.clear()
         self._held.close()
+
+
+def _send(server: Server, load: Load, salt: str) -> Wave:
+    """Serve one wave. A steady one is sent at least twice, since a kernel can be compiled during any first use."""
+    server = replace(server, max_new_tokens=load.tokens, cache_name=salt if load.cached else None)
+    waves = [server.serve(load.prompts, load.concurrency)]
+    while load.steady and len(waves) < _MOST_SENDINGS and sum(w.seconds for w in waves[:-1]) < _STEADY_SECONDS:
+        waves.append(server.serve(load.prompts, load.concurrency))
+        waves.sort(key=lambda wave: wave.seconds)  # The slowest comes last, and does not count towards the time.
+    return waves[(len(waves) - 1) // 2]

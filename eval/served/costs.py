@@ -13,11 +13,12 @@ from distill.engines.process import EngineFailed
 from distill.engines.server import Wave
 from eval.served.bench import EngineBench, Load, Results, Trial
 from eval.served.commands import PLAIN, Setting
+from eval.served.distinct import distinct
 from eval.served.replay import Round
 
 _TOKENS = 24  # Of each timed reply.
 _DIGITS = 3  # Of a timed prompt's number.
-_STEADY_SECONDS = 1.5  # A shorter wave is timed three times, if the engine starts quickly.
+_STEADY_SECONDS = 1.5  # A shorter wave is timed in three turns, if the engine starts quickly.
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ def repeated(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
 
 
 def numbered(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
-    """Repeat prompts endlessly, each with a number written over its start, so that none can use another's prefill."""
+    """Yield prompts endlessly, each with a number written over its start, so that none can use another's prefill."""
     digits = sorted({token for prompt in prompts for token in prompt})
-    for number, prompt in enumerate(itertools.cycle(prompts)):
+    for number, prompt in enumerate(distinct(prompts)):
         mark = [digits[number // len(digits) ** place % len(digits)] for place in range(min(_DIGITS, len(prompt) - 1))]
         yield (prompt[0], *mark, *prompt[1 + len(mark) :])  # Many models write nonsense without their first token.
 
@@ -92,7 +93,8 @@ def time_rounds(
     def turn(level: int) -> list[Load]:
         """Time the prefill, which fills the engine's cache, and then the same requests without and with rounds."""
         prefill = Load(list(itertools.islice(unseen, level)), level, 1, cached=True)
-        return [prefill, prefill, prefill._replace(tokens=_TOKENS)]
+        cached = prefill._replace(steady=True)
+        return [prefill, cached, cached._replace(tokens=_TOKENS)]
 
     def is_repeated(level: int) -> bool:
         is_cheap = bench.starts_quickly and timed[level][PLAIN][0][-1].seconds < _STEADY_SECONDS

@@ -5,7 +5,7 @@ from typing import Any
 from eval.served.costs import EngineCosts
 
 _WORTH_TRAINING = 1.05
-_NOISE = 1.2  # A forecast from one wave per depth can be off by this factor.
+_NOISE = 1.2  # A forecast from one turn per depth can be off by this factor.
 
 
 def level_plan(concurrency: int, cost: EngineCosts, acceptance: float, tokens: int) -> dict[str, Any]:

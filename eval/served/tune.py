@@ -16,7 +16,8 @@ from distill.engines.launcher import Speculation
 from distill.engines.server import Wave
 from eval.served.bench import EngineBench, Load, Results, Trial
 from eval.served.commands import PLAIN, Setting
-from eval.served.costs import EngineCosts, repeated, time_rounds
+from eval.served.costs import EngineCosts, time_rounds
+from eval.served.distinct import distinct
 from eval.served.replay import Replay
 
 MARGIN = 1.03  # A smaller gain on a few prompts may well be none.
@@ -55,12 +56,14 @@ class Tuner:
     prompts: Sequence[Prompt]
     depths: Sequence[int]
     max_new_tokens: int
+    spare: Sequence[Prompt] = ()  # They fill the waves of a concurrency for which `prompts` are too few.
 
     def tune(self, replays: Mapping[str, Sequence[Replay]], levels: Sequence[int]) -> dict[int, Tuned]:
         """Choose the draft that is fastest at the highest of `levels`, and return its best setting at each."""
         shapes = {draft: _shape_of(draft) for draft in replays if draft != LOOKUP}
         timed = {shape: draft for draft, shape in shapes.items()}  # Checkpoints of one run cost the same.
-        costs = time_rounds(self.bench, list(timed.values()), self.depths, levels, self.prompts) if timed else {}
+        prompts = [*self.prompts, *self.spare]
+        costs = time_rounds(self.bench, list(timed.values()), self.depths, levels, prompts) if timed else {}
         predicted = {
             (draft, level): self._predicted(draft, replays[draft], costs[timed[shape], level])
             for draft, shape in shapes.items()
@@ -125,7 +128,7 @@ class Tuner:
         """List the settings worth timing: the best of all with each option, and the best simpler and unlike ones.
 
         Two are whole chains of depths whose cost is `known`, since kernels can be slower between those widths. The
-        second is timed however far behind it seems, since its cost may come from a single wave.
+        second is timed however far behind it seems, since its cost may come from a single turn.
         """
         ranked = sorted(predicted, key=lambda setting: -predicted[setting])  # In a tie, the simpler comes first.
         chains = [each for each in ranked if not (each.speculation.min_confidence or each.speculation.lookup)]
@@ -151,7 +154,8 @@ class Tuner:
     def _turns(self, level: int) -> list[list[Load]]:
         size = max(level, len(self.prompts) // 4)
         tokens = min(self.max_new_tokens, max(_TOKENS, round(fmean(map(len, self.prompts)))))
-        prompts = repeated(self.prompts, size * max(2, min(4, len(self.prompts) // size)))
+        count = size * max(2, min(4, len(self.prompts) // size))
+        prompts = list(itertools.islice(distinct([*self.prompts, *self.spare]), count))
         return [[Load(prompts[first : first + size], level, tokens)] for first in range(0, len(prompts), size)]
 
     def _best(self, draft: str, results: Results, predicted: Mapping[Setting, float]) -> Tuned:
