@@ -1,7 +1,8 @@
 """A program that takes the flags of llama.cpp, vLLM or SGLang and answers as that engine does, with no model.
 
 Each round accepts up to two tokens. `--record FILE` appends its process id, its worker's and its arguments to a file,
-and `--refuse WORD` makes it exit if any argument holds that word. `--deaf` ignores the draft.
+and `--refuse WORD` makes it exit if any argument holds that word. `--deaf` ignores the draft. With a draft,
+`--hang` never answers, and `--draft-slots N` has fewer slots. `--apart` starts the worker in a session of its own.
 """
 
 import json
@@ -9,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -27,17 +29,30 @@ def depth():
     return 0 if "--deaf" in WORDS else int(asked or int(flag("--speculative-num-draft-tokens", 1)) - 1)
 
 
+def slots(usual=1):
+    return int((depth() and flag("--draft-slots")) or flag("-np", flag("--parallel", usual)))
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         pages = {
             "/v1/models": {"data": [{"id": "m"}]},
-            "/props": {"total_slots": int(flag("-np", flag("--parallel", 1)))},
+            "/props": {"total_slots": slots()},
+            "/server_info": {
+                "speculative_algorithm": flag("--speculative-algorithm"),
+                "internal_states": [{"effective_max_running_requests_per_dp": slots(48)}],
+            },
             "/metrics": "".join(f"vllm:{name}_total {count}\n" for name, count in TOTALS.items()),
         }
         self.answer(pages.get(self.path, {}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path.startswith("/flush_cache"):
+            self.answer("Cache flushed.")
+            return
+        if depth() and "--hang" in WORDS:
+            time.sleep(600)
         tokens = body.get("n_predict") or body.get("max_tokens") or body["sampling_params"]["max_new_tokens"]
         if flag("--crash-at") == str(tokens):
             print("out of memory", flush=True)
@@ -66,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    worker = subprocess.Popen(["sleep", "600"])
+    worker = subprocess.Popen(["sleep", "600"], start_new_session="--apart" in WORDS)
     with Path(flag("--record")).open("a") as record:
         print(
             json.dumps({"pids": [os.getpid(), worker.pid], "words": WORDS, "rank": os.environ.get("RANK")}), file=record

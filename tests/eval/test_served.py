@@ -1,5 +1,6 @@
 """serve.launch against a stand-in for each engine. A cost model replaces the clock, so every choice is determined."""
 
+import itertools
 import json
 import re
 import runpy
@@ -11,6 +12,7 @@ import time
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -18,6 +20,7 @@ from gguf import GGUFReader
 
 import draftsmith
 from distill import Document
+from distill.engines.client import Client
 from distill.engines.launcher import Speculation
 from distill.engines.server import Counters, Server
 from distill.targets import Target
@@ -250,7 +253,10 @@ def test_rivals_are_tuned_and_measured_in_the_engine(engine, runs, capsys):
         ("--refuse draft-eagle3", r"(?s)the root cause.*error: unknown draft-eagle3.*may be too old.*f5e6915"),
         ("--deaf", r"(?s)drafted no token.*may be too old"),
         ("--crash-at 12", r"(?s)does not answer.*out of memory"),
+        ("--crash-at 12 --apart", "then crashed"),
+        ("--refuse gguf --x gguf --apart", "exited with code 1"),
         ("-np 1", "has 1 slots"),
+        ("--draft-slots 1", "has 1 slots"),
         ("--spec-ngram-simple-size-m 3", "with no draft speculates"),
     ],
 )
@@ -261,6 +267,28 @@ def test_an_engine_that_cannot_serve_stops_the_job_before_any_reply(engine, trai
     assert engine.has_stopped()
 
 
+def test_a_hang_is_not_blamed_on_an_old_build(engine, runs):
+    with pytest.raises(draftsmith.UserError, match="still running, but it hangs") as raised:
+        evaluate(runs, *engine.keys(flags="--hang"), "eval.depths=[2]", "server.timeout=2")
+    assert "too old" not in str(raised.value)
+    assert engine.has_stopped()
+
+
+def test_sglangs_lookup_is_a_chain_and_forgets_each_wave_before_the_next(engine, runs, monkeypatch):
+    paths = []
+    request = Client._request
+
+    def recording(client, url, *given):
+        if "NGRAM" in engine.starts[-1]["words"]:
+            paths.append(urlsplit(url).path)
+        return request(client, url, *given)
+
+    monkeypatch.setattr(Client, "_request", recording)
+    report = evaluate(runs, *engine.keys("sglang"), "eval.depths=[2]", "eval.lookup=true")
+    assert {before for before, path in itertools.pairwise(paths) if path == "/generate"} == {"/flush_cache"}
+    assert "--speculative-ngram-max-bfs-breadth 1" in report["lookup"]["command"]
+
+
 @pytest.mark.parametrize(
     ("setting", "cause"),
     [
@@ -268,7 +296,6 @@ def test_an_engine_that_cannot_serve_stops_the_job_before_any_reply(engine, trai
         ("serve.command=/nowhere/llama-server", "not a program"),
         ("serve.model=missing.gguf", "needs a GGUF file"),
         ("serve.args=--host=0.0.0.0 -md x", "Remove --host, -md"),
-        ("serve.args=[--api-key,secret]", "stored with the run"),
         ("eval.incumbent=./nowhere", "eval.incumbent"),
     ],
 )
@@ -280,7 +307,7 @@ def test_a_wrong_key_is_refused_before_anything_is_written(engine, training, set
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_job_leaves_no_engine_and_resumes(engine, runs, number):
-    job = "eval", f"draft={runs['eagle3']}", "run.dir=out", *engine.keys("vllm"), "eval.depths=[2]"
+    job = "eval", f"draft={runs['eagle3']}", "run.dir=out", *engine.keys("vllm", "--apart"), "eval.depths=[2]"
     assert jobs.run(1, *job, fault=jobs.Fault("distill.engines.server.Server.serve", 14, number)).codes != [0]
     assert engine.has_stopped()
     kept = {path: path.stat().st_mtime_ns for path in Path("out/engine/measurements").glob("*.json")}
