@@ -113,7 +113,8 @@ def test_the_card_has_the_figures_and_commands_that_survive_an_odd_path(command,
 )
 def test_sglang_is_asked_for_a_chain_and_counts_the_anchor(runs, family, flags):
     words = [word.removeprefix("--speculative-") for word in served.from_card(runs[family] / "best", "SGLang")]
-    assert [words[words.index("algorithm") + 1], *words[words.index("draft-model-path") + 2 :]] == flags.split()
+    shape = words[words.index("draft-model-path") + 2 : words.index("draft-model-quantization")]
+    assert [words[words.index("algorithm") + 1], *shape] == flags.split()
 
 
 def test_a_push_is_private_and_its_card_names_the_hub(command, runs, monkeypatch):

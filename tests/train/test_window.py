@@ -37,7 +37,7 @@ def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(t
 def test_each_engine_is_told_of_the_window_or_said_to_ignore_it(command, small_job, caplog):
     command("distill", *small_job, "drafter.window=9", "serve.engine=llama.cpp", "run.dir=run")
     assert "llama.cpp ignores the draft's sliding window" in caplog.text
-    assert " ".join(served.from_card("run/best", "SGLang")).endswith("--speculative-draft-window-size 9")
+    assert "--speculative-draft-window-size 8 " in " ".join(served.from_card("run/best", "SGLang"))
     config = tiny.read("run/best/config.json")
     assert (config["layer_types"], config["sliding_window"]) == (["sliding_attention"], 9)
 
