@@ -15,7 +15,7 @@ from tests import jobs, served, tiny
 
 QUIET = {
     **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_OFFLINE"), "1"),
-    "VLLM_HOST_IP": "127.0.0.1",  # Or it finds its own address by way of a public one.
+    **dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1"),  # Or they find theirs by way of a public one.
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
