@@ -53,10 +53,6 @@ class EngineCosts:
         return plain / (self.prefill + tokens / accept_length * self.round(depth))
 
 
-def repeated(prompts: Sequence[Prompt], count: int) -> list[Prompt]:
-    return list(itertools.islice(itertools.cycle(prompts), count))
-
-
 def numbered(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
     """Yield prompts endlessly, each with a number written over its start, so that none can use another's prefill."""
     digits = sorted({token for prompt in prompts for token in prompt})
