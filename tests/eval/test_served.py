@@ -308,7 +308,7 @@ def test_a_wrong_key_is_refused_before_anything_is_written(engine, training, set
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_killed_job_leaves_no_engine_and_resumes(engine, runs, number):
     job = "eval", f"draft={runs['eagle3']}", "run.dir=out", *engine.keys("vllm", "--apart"), "eval.depths=[2]"
-    assert jobs.run(1, *job, fault=jobs.Fault("distill.engines.server.Server.serve", 14, number)).codes != [0]
+    assert jobs.run(1, *job, fault=jobs.Fault("eval.served.bench._send", 12, number)).codes != [0]
     assert engine.has_stopped()
     kept = {path: path.stat().st_mtime_ns for path in Path("out/engine/measurements").glob("*.json")}
     assert jobs.run(1, *job).codes == [0]
