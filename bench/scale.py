@@ -1,14 +1,17 @@
 """Times reading, tokenising and splitting at two sizes. The time should grow in proportion, and the memory hardly."""
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import random
 import resource
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
@@ -22,7 +25,22 @@ def _read(config: Config) -> tuple[float, float, int, int]:
     began = time.perf_counter()
     data = inputs.read_data()
     seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    return seconds, peak, data.summary["kept"], sum(len(c.prompt) for c in data.splits.test) // len(data.splits.test)
+    return (
+        seconds,
+        peak,
+        data.summary["conversations"],
+        sum(len(c.prompt) for c in data.splits.test) // len(data.splits.test),
+    )
+
+
+def _log(text: Callable[[], str], turns: int) -> Iterator[dict[str, Any]]:
+    """Yield a request for each turn of endless conversations. Each repeats its history, and every fourth says yes."""
+    while True:
+        messages: list[dict[str, str]] = []
+        for turn in range(turns):
+            messages = [*messages, {"role": "user", "content": "Yes." if turn % 4 == 3 else text()}]
+            yield {"messages": messages}
+            messages = [*messages, {"role": "assistant", "content": text()}]
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
@@ -32,15 +50,21 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     rng, rows = random.Random(0), list[list[float]]()
     for count in map(int, options.rows.split()):
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-            for _ in range(count):
-                file.write(json.dumps({"prompt": " ".join(rng.choices(vocabulary, k=options.words))}) + "\n")
+            rows_written = itertools.islice(
+                _log(lambda: " ".join(rng.choices(vocabulary, k=options.words)), options.turns), count
+            )
+            file.writelines(json.dumps(row) + "\n" for row in rows_written)
             file.flush()
             with multiprocessing.get_context("spawn").Pool(1) as pool:  # A process each, for its own peak.
                 data = replace(config.data, path=str(Path(file.name)), limit=None)
                 seconds, peak, kept, tokens = pool.apply(_read, [replace(config, data=data)])
         rows.append([count, kept, tokens, seconds, seconds / (rows[0][3] if rows else seconds), peak])
-    show(str(config.target.model), ["Rows", "Kept", "Tokens a row", "Seconds", "Over the first", "Peak, GB"], rows)
+    show(
+        str(config.target.model),
+        ["Rows", "Conversations", "Tokens a row", "Seconds", "Over the first", "Peak, GB"],
+        rows,
+    )
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, rows="100000 1000000", words=20)
+    run_benchmark(measure, rows="100000 1000000", words=20, turns=1)

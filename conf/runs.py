@@ -80,7 +80,7 @@ def public(overrides: Iterable[str]) -> list[str]:
 
 
 def chosen_by(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
-    """Return the keys that overrides set, and the presets that they choose, such as `drafter=dflash`."""
+    """Return the keys that overrides set, and the presets that they choose, such as `objective=kl`."""
     keys, presets = set[str](), list[str]()
     for override in overrides:
         key, _, value = override.lstrip("+~").partition("=")

@@ -21,7 +21,7 @@ OUTPUT_CHANGED, NOT_NUMBERS = "output_changed", "logits_not_numbers"
 ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that our loop's rounding can reverse.
 ENGINE_ROUNDING = 0.5  # The same for any engine. It is raised where the plain server's own outputs show more noise.
 _MOST_NOISE = 8.0
-_SIGMAS = 5.0
+_SIGMAS = 4.5
 _LEAST_SHIFT = {"shortfall": 0.03, "rank": 0.015}  # With very many tokens, rounding alone would reach the sigmas.
 _OTHER_MODEL = 0.15  # Of the way from the target's tokens to blind ones. Weights of 4 bits stay far below it.
 

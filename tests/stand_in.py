@@ -1,7 +1,8 @@
 """A program that takes the flags of llama.cpp, vLLM or SGLang and answers as that engine does, with no model.
 
 Each round accepts up to two tokens. `--record FILE` appends its process id, its worker's and its arguments to a file,
-and `--refuse WORD` makes it exit if any argument holds that word. `--deaf` ignores the draft. With a draft,
+and `--refuse WORD` makes it exit if any argument holds that word. `--deaf` ignores the draft.
+`--garble` writes other tokens when it speculates. With a draft,
 `--hang` never answers, and `--draft-slots N` has fewer slots. `--apart` starts the worker in a session of its own.
 """
 
@@ -58,7 +59,10 @@ class Handler(BaseHTTPRequestHandler):
             print("out of memory", flush=True)
             os._exit(1)
         has_draft = any(word in " ".join(WORDS) for word in ("-md ", '"model"', "draft-model-path"))
-        output, steps = [5] * tokens, -((1 - tokens) // (min(depth(), 2 * has_draft) + 1)) if depth() else 0
+        output, steps = (
+            [70 if depth() and "--garble" in WORDS else 5] * tokens,
+            -((1 - tokens) // (min(depth(), 2 * has_draft) + 1)) if depth() else 0,
+        )
         counts = steps, steps * depth(), tokens - 1 - steps if steps else 0
         with LOCK:
             names = (f"spec_decode_num_{name}" for name in ("drafts", "draft_tokens", "accepted_tokens"))
@@ -81,6 +85,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    print(*WORDS, flush=True)  # Engines log their flags.
     worker = subprocess.Popen(["sleep", "600"], start_new_session="--apart" in WORDS)
     with Path(flag("--record")).open("a") as record:
         print(

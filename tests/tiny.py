@@ -6,6 +6,7 @@ import weakref
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
@@ -106,6 +107,14 @@ def save_model(folder, kind="llama", tokens=64, seed=0, word="w", template=TEMPL
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special).save_pretrained(folder)
+    return folder
+
+
+def save_sure_model(folder):
+    """A model whose logits spread about as widely as a trained one's."""
+    path = save_model(folder) / "model.safetensors"
+    weights = load_file(path)
+    save_file(weights | {"lm_head.weight": 4 * weights["lm_head.weight"]}, path, {"format": "pt"})
     return folder
 
 

@@ -44,7 +44,7 @@ class Budget:
         self.config, self.path, self.seconds = config, folder / FILE, 60 * (config.run.minutes or 0)
         self._began, self.is_sized = time.monotonic(), False
 
-    def load(self, begun_minutes: float | None) -> None:
+    def load(self, begun_minutes: float | None = None) -> None:
         """Take up the stored sizes. If the budget has changed since, training gets the difference."""
         record = ranks.on_main(lambda: read_json(self.path, FORMAT_VERSION) if self.path.exists() else {})
         if stored := record.get("sizes"):

@@ -36,12 +36,14 @@ def sample(rows: Sequence[Request], totals: Mapping[Slice, float], limit: int | 
     shares = defaultdict[Slice, float](float)
     for name, traffic in totals.items():
         shares[name if name in own else _REST] += traffic
+    # A slice with no held-out row is a small one, so the large ones should not speak for most of it.
+    unsampled = 0.0 if _REST in slices else shares[_REST] / max(1, len(slices))
     least = 2 if 4 * len(slices) <= count else 1  # Two prompts give a slice an interval.
     sizes = _apportion({name: (shares[name], len(part)) for name, part in slices.items()}, count, least)
     chosen = []
     for name, size in sizes.items():
         weights = _of_slice(slices[name], size)
-        scale = shares[name] / sum(weights.values())
+        scale = (shares[name] + unsampled) / sum(weights.values())
         chosen += [(place / size, index, scale * weight) for place, (index, weight) in enumerate(weights.items())]
     total = sum(weight for *_, weight in chosen)
     return {index: round(weight * count / total, 9) for _, index, weight in sorted(chosen, key=lambda each: each[0])}

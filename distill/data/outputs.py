@@ -12,7 +12,7 @@ _STAMP = re.compile(rb'\{\s*"format_version"')  # How each of our JSON files beg
 _RUN_RECORDS = ("data.json", "settings.json", "report.json", "plan.json")
 _RUN_ENTRIES = re.compile(
     r"(samples|metrics)\.jsonl|(data|settings|report)\.json|report\.html|.*\.safetensors"
-    r"|best(\.damaged)?|checkpoints|states|engine|wandb"
+    r"|best(\.damaged(-\d+)?)?|checkpoints|states|engine|wandb"
 )
 _DRAFT_RECORDS = ("draftsmith.json", "export.json")
 _WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")

@@ -208,7 +208,7 @@ def split(entries: Sequence[Entry], groups: Sequence[int], taken: Iterable[int] 
             sizes[source] += 1
     fault = f"The data holds {len(places)} distinct conversations, and splitting a source takes at least 3."
     require(max(sizes.values(), default=0) >= 3, f"{fault} Add prompts.")
-    held = {source: min(1000, max(1, n // 20, min(8, n // 5))) if n >= 3 else 0 for source, n in sizes.items()}
+    held = {source: held_out_count(size) for source, size in sizes.items()}
     # The rows that are taken are dropped last, so that they move no other conversation across a boundary.
     dropped = set(taken)
     kept = [index for index in order if groups[index] not in dropped]
@@ -223,6 +223,11 @@ def split(entries: Sequence[Entry], groups: Sequence[int], taken: Iterable[int] 
         del parts.training[: len(parts.selection)]
     require(parts.training, "Every training prompt is also in eval.path. Unset it to test on a held-out part.")
     return parts
+
+
+def held_out_count(conversations: int) -> int:
+    """Return how many of a source's conversations are held out for selection. As many again are for the test."""
+    return min(1000, max(1, conversations // 20, min(8, conversations // 5))) if conversations >= 3 else 0
 
 
 def mix(

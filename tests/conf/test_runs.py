@@ -1,11 +1,14 @@
 """A stored run keeps its folder and its settings when a later release changes a default or adds a key."""
 
 import json
+import shutil
 from dataclasses import dataclass, field
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import pytest
 
+import conf
 import draftsmith
 from conf.runs import as_begun, run_folder
 from distill.objectives.acceptance import Lk
@@ -77,3 +80,84 @@ def test_another_confidence_cut_selects_and_tests_again_without_training(command
     command("distill", *job, "eval.min_confidence=0.5")
     (folder,) = Path("runs").glob("default-*")
     assert [tiny.read(folder / name)["min_confidence"] for name in ("selection.json", "report.json")] == [0.5, 0.5]
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """A copy of the shipped presets, which a test may retune."""
+    root = tmp_path / "release"
+    shutil.copytree(Path(conf.__file__).parent, root / "conf", ignore=shutil.ignore_patterns("*.pyc"))
+    monkeypatch.setattr(conf.__spec__, "loader", SourceFileLoader("conf", str(root / "conf/__init__.py")))
+    return root / "conf"
+
+
+def as_stored_without_choices(folder):
+    """Make settings.json as it was before it held the user's keys and presets."""
+    record = tiny.read(folder / "settings.json")
+    (folder / "settings.json").write_text(
+        json.dumps({k: v for k, v in record.items() if k not in ("given", "presets")})
+    )
+
+
+@pytest.mark.parametrize("stores_choices", [True, False])
+def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, release, caplog, stores_choices):
+    job = ["+experiment=quickstart", *(each for each in job if not each.startswith(("eval.limit", "eval.lookup")))]
+    command("distill", *job, "run.dir=whole")
+    jobs.interrupt(command, 4, "distill", *job)
+    (folder,) = Path("runs").glob("quickstart-*")
+    if not stores_choices:
+        as_stored_without_choices(folder)
+    path = release / "experiment/quickstart.yaml"
+    text = path.read_text().replace("eagle3_quick", "dflash_small\n  - override /objective: mix")
+    text = text.replace("greedy_temperature: 0.5", "clip: 0.3").replace("  limit: 12", "  limit: 2\n  lookup: false")
+    path.write_text(text.replace("data:\n  limit: 700", "data:\n  template_args: {new: true}"))
+    assert compose_config(job).train.clip == 0.3
+
+    report = draftsmith.distill(*job)
+    assert "Resuming after step 3" in caplog.text
+    assert jobs.result(folder) == jobs.result("whole")
+    assert (report["prompts"], bool(report["lookup"])) == (8, True)
+    for choice in ("train.clip=0.3", "drafter=dflash_small", "seed=1"):
+        assert not run_folder(compose_config([*job, choice])).exists()
+    assert not run_folder(compose_config([each for each in job if not each.startswith("data.limit")])).exists()
+
+
+@pytest.mark.parametrize("place", ["beside ours", "elsewhere"])
+def test_an_edit_to_the_users_own_files_starts_a_new_run(command, job, release, place):
+    root = release if place == "beside ours" else Path("mine").absolute()
+    (root / "experiment").mkdir(parents=True, exist_ok=True)
+    (root / "experiment/own.yaml").write_text("# @package _global_\ndefaults: [base]\nseed: 1")
+    base = root / "experiment/base.yaml"
+    base.write_text("# @package _global_\ntrain: {clip: 0.5}")
+    job = [*job, "+experiment=own", *(["--config-dir", "mine"] if place == "elsewhere" else [])]
+    draftsmith.distill(*job, "run.test=false")
+    assert run_folder(compose_config(job)).exists()
+    for text in (
+        "train: {clip: 0.6}",
+        "train: {log_every: 2}",
+        "defaults:\n- override /objective: ce\ntrain: {clip: 0.5}",
+    ):
+        base.write_text(f"# @package _global_\n{text}")
+        assert not run_folder(compose_config(job)).exists()
+
+
+def test_the_list_of_shipped_presets_is_whole():
+    root = Path(conf.__file__).parent
+    found = (str(path.relative_to(root).with_suffix("")) for path in root.glob("*/*.yaml"))
+    assert sorted((root / "shipped.txt").read_text().split()) == sorted(found)
+
+
+def test_a_run_that_split_by_opening_resumes_on_those_prompts(command, job, monkeypatch, caplog):
+    rows = tiny.read("prompts.jsonl")
+    tiny.write_rows("log.jsonl", rows + [{"prompt": f"{row['prompt']} ?"} for row in rows])
+    job = [*job, "data.path=log.jsonl", "run.dir=run"]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("train.job.Job.read_prompts", lambda job: job.read_data(by_opening=True))
+        jobs.interrupt(command, 4, "distill", *job)
+    for name in ("prompts.json", "corpus.safetensors"):
+        Path("run", name).unlink()
+    with pytest.raises(draftsmith.UserError, match="the prompts' content"):
+        draftsmith.distill(*job)
+    as_stored_without_choices(Path("run"))
+    draftsmith.distill(*job)
+    assert "Resuming after step 3" in caplog.text

@@ -1,21 +1,17 @@
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from distill.sampling import Sampler
 from distill.text import loops
-from eval import run as eval_run
 from eval import stats
-from eval.decode import Decoded, decode
+from eval.decode import Decoded
 from eval.report import figures, words
 from eval.select import Candidate, Comparison
 from eval.stats import Estimate, paired_ratio, speedup
-from eval.verdict import explain_verdict, more_prompts, with_verdict
+from eval.verdict import more_prompts
 from tests import chats, tiny
 from tests.tiny import read, write_rows
 
@@ -56,7 +52,7 @@ def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
     assert [(row["name"], row["slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
     assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
     assert [row["rounds"] for row in figures.by_context([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
-    assert "by category: slow (0.48x)." in next(words.warnings({"slices": tables}))
+    assert "by category: slow (0.48x)." in words.findings({"slices": tables})[0].text
     assert (looping["count"], looping["without"]["prompts"], looping["without"]["accept_length"]) == (1, 5, 2)
 
 
@@ -65,20 +61,6 @@ def test_a_loop_is_three_repeats_over_32_tokens():
     assert [loops(ids) for ids in ([5] * 32, [99, *sentence * 3, 98], [5] * 31, sentence * 2 + sentence[:-1], [])] == [
         *(True, True, False, False, False)
     ]
-
-
-def test_a_differing_output_is_located_with_its_logit_gap(target):
-    plain = decode(target, tiny.prompts(1)[0], 8, Sampler(tiny.GREEDY))
-    top = target.source.load()(torch.tensor([plain.prompt_ids + plain.output_ids[:3]])).logits[0, -1].topk(2)
-    other = replace(plain, output_ids=[*plain.output_ids[:3], int(top.indices[1]), 9])
-    result = figures.losslessness(target, [plain, plain], [plain, other])
-    (difference,) = result["differences"]
-    assert (result["identical"], difference["prompt"], difference["position"]) == (1, 1, 3)
-    assert difference["logit_gap"] == pytest.approx(-top.values.diff().item(), abs=1e-4)
-    fast = {"speedup": {"value": 2, "low": 1.9, "high": 2.1}, "min_confidence": 0, "depth": 3}
-    report = with_verdict(fast | {"losslessness": result, "runtime": {"precision": "fp32"}}, None)
-    assert report["verdict"] == "do_not_ship"
-    assert "more than rounding" in explain_verdict(report)
 
 
 def test_examples_mark_tokens_and_keep_split_characters_whole():
@@ -113,7 +95,7 @@ def test_the_prompts_asked_for_settle_it_four_times_in_five():
     assert more_prompts(Estimate(1.0, 0.9, 1.1), 20) is more_prompts(Estimate(2.0), 1) is None
 
 
-def test_two_turn_files_run_evenly_and_continue_from_the_models_own_reply(command, small_job, capsys):
+def test_two_turn_files_run_in_proportion_and_continue_from_the_models_own_reply(command, small_job, capsys):
     rows = [
         {"category": "ab"[n > 8], "turns": [f"w{n + 5}", "w4"][: 2 - (n > 8)], "reference": [[1]]} for n in range(12)
     ]
@@ -121,9 +103,9 @@ def test_two_turn_files_run_evenly_and_continue_from_the_models_own_reply(comman
         "eval", *small_job, f"eval.path={write_rows('q.jsonl', rows)}", "eval.limit=4", "draft=lookup", "run.dir=run"
     )
     samples, report = read("run/samples.jsonl"), read("run/report.json")
-    assert [(s["category"], s["turn"]) for s in samples] == [("a", 0), ("a", 1)] * 2 + [("b", 0)] * 2
+    assert [(s["category"], s["turn"]) for s in samples] == [("a", 0), ("a", 1)] * 3 + [("b", 0)]
     assert samples[1]["prompt_ids"] == [1, 5, 2, *(t for t in samples[0]["output_ids"] if t != 2), 2, 4, 2, 3]
-    assert (report["prompts"], report["conversations"], report["lookup"]) == (6, 4, None)
+    assert (report["prompts"], report["conversations"], report["lookup"]) == (7, 4, None)
     assert "By category" in capsys.readouterr().out
 
 
@@ -171,7 +153,7 @@ def test_min_speedup_turns_the_verdict_into_an_exit_code_without_timing_again(co
     command("distill", *job, "eval.min_speedup=0.001")
     report = read("run/report.json")
     assert report["verdict"] == "ship"
-    monkeypatch.setattr(eval_run.Comparison, "run", None)
+    monkeypatch.setattr(Comparison, "run", None)
     for threshold, code, verdict in ((1000, 4, "do_not_ship"), (report["speedup"]["value"] * 1.001, 3, "inconclusive")):
         with pytest.raises(SystemExit) as stop:
             command("distill", *job, f"eval.min_speedup={threshold}")

@@ -20,6 +20,7 @@ from gguf import GGUFReader
 
 import draftsmith
 from distill import Document
+from distill.data import Conversation
 from distill.engines.client import Client
 from distill.engines.launcher import Speculation
 from distill.engines.server import Counters, Server
@@ -29,10 +30,10 @@ from eval.report.served import ranking
 from eval.served import bench
 from eval.served.commands import Setting
 from eval.served.costs import EngineCosts
-from eval.served.measure import waves_of
+from eval.served.levels import waves_of
 from eval.served.replay import Replay, Round, replay
 from eval.served.tune import Tuner
-from eval.stored import with_settings_in
+from eval.stored import for_measuring
 from tests import jobs, served, stand_in, tiny
 
 SMALL = "select.limit=2 eval.limit=2 eval.lookup=false serve.concurrency=[1]"
@@ -200,16 +201,55 @@ def test_a_stored_wave_is_not_paired_with_a_fresh_one(engine, runs):
     assert report["incumbent"]["against_winner"]["value"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("count", "level", "waves"), [(1, 4, 1), (12, 8, 4), (20, 2, 5), (3, 1, 3)])
-def test_waves_are_full_and_share_no_prompt(count, level, waves):
-    found = waves_of([(n,) for n in range(count)], level)
-    assert [len(wave) for wave in found] == [2 * level if level > 1 else 1] * waves
-    assert sorted(prompt for wave in found for prompt in set(wave)) == [(n,) for n in range(count)]
+@pytest.mark.parametrize(
+    ("count", "level", "sizes"),
+    [(1, 4, [8]), (12, 8, [16] * 4), (40, 8, [10] * 4), (22, 2, [5, 5, 4, 4, 4]), (3, 1, [1] * 3)],
+)
+def test_waves_fill_the_slots_and_repeat_a_prompt_only_for_that(count, level, sizes):
+    found = waves_of([Conversation((n,)) for n in range(count)], level)
+    assert list(map(len, found)) == sizes
+    assert sorted(each.prompt for wave in found for each in set(wave)) == [(n,) for n in range(count)]
+    assert sum(each.weight for wave in found for each in wave) == pytest.approx(count)
 
 
-def test_a_lower_fill_shortens_the_waves_and_keeps_their_prompts():
-    prompts = [(n,) for n in range(12)]
-    assert waves_of(prompts, 8, fill=1) == [wave[:8] for wave in waves_of(prompts, 8)]
+def test_a_conversation_stays_in_one_wave_and_a_lower_fill_shortens_the_waves():
+    prompts = [Conversation((n,), group=n % 6) for n in range(24)]
+    assert [{each.group for each in wave} for wave in waves_of(prompts, 2)] == [{n} for n in range(6)]
+    assert list(map(len, waves_of(prompts[:4], 8, fill=1))) == [8] * 4
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_an_engine_that_writes_otherwise_when_it_speculates_is_not_shipped(engine, runs, command, temperature):
+    keys = *engine.keys(flags="--garble"), "eval.depths=[3]", f"sampling.temperature={temperature}"
+    with pytest.raises(SystemExit) as stop:
+        command("eval", f"draft={runs['eagle3']}", "run.dir=out", *keys, "eval.min_speedup=1.1")
+    report, card = tiny.read("out/report.json"), Path("out/README.md").read_text()
+    assert (stop.value.code in (3, 4), report["speedup"]["low"] > 1.1) == (True, True)
+    assert "Blocks shipping" in card
+    assert "The output stays" not in card
+
+
+def test_repeated_prompts_block_only_for_a_mixture_of_experts(engine, runs, monkeypatch):
+    def blocks():
+        report = evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]", "serve.concurrency=[4]")
+        return [each["blocks"] for each in report["findings"] if each["name"] == "repeated_prompts"]
+
+    assert blocks() == [False]
+    monkeypatch.setattr("eval.served.findings._EXPERTS", ["num_hidden_layers"])
+    assert blocks() == [True]
+
+
+def test_a_plan_keeps_the_files_that_a_card_serves_and_a_repeat_restores_them(engine, training):
+    job = *training, *engine.keys(flags="--api-key S3CRET"), "eval.depths=[2]", "plan.max_batch=1"
+    draftsmith.distill(*job)
+    files = [Path(word) for word in served.from_card("run/best", "llama.cpp") if word.endswith(".gguf")]
+    draftsmith.plan(*job)
+    assert [path.exists() for path in files] == [True, True]
+    for path in files:
+        path.unlink()
+    draftsmith.distill(*job)
+    assert all(path.exists() for path in files)
+    assert [path for path in Path("run").rglob("*") if path.is_file() and b"S3CRET" in path.read_bytes()] == []
 
 
 def test_every_named_draft_is_ranked_and_a_users_readme_is_kept(engine, runs, capsys):
@@ -366,9 +406,9 @@ def test_a_finished_run_lends_its_depths_and_its_template(engine, training):
     report = draftsmith.evaluate("draft=run", "run.dir=out", "runtime.device=cpu", *engine.keys("vllm"))
     assert any(re.search(r'speculative_tokens": ?9', " ".join(start["words"])) for start in engine.starts)
     assert "another chat template" not in json.dumps(report)
-    config = with_settings_in(Path("run"), compose_config([]))
+    config = for_measuring("run", compose_config([]))
     assert (config.eval.depths, config.data.template_args) == ([9], {"style": {"is_brief": True}})
-    assert with_settings_in(Path("run"), compose_config(["eval.depths=[2]"])).eval.depths == [2]
+    assert for_measuring("run", compose_config(["eval.depths=[2]"])).eval.depths == [2]
 
 
 def test_an_export_has_the_tuned_format_and_flags(engine, runs, command):

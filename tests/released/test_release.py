@@ -61,7 +61,8 @@ def test_a_run_of_a_shipped_experiment_keeps_the_values_that_the_experiment_had(
         write_settings(Path(then["folder"]), then["settings"], "", then["config"])
         config = compose_config([f"+experiment={name}"])
         assert str(program.run_folder(config)) == then["folder"]
-        assert then["config"].items() <= flatten(as_begun(config, Path(then["folder"]))).items()
+        begun = flatten(as_begun(config, Path(then["folder"])))
+        assert {key for key, value in then["config"].items() if begun[key] != value} == {"server.key_variable"}
 
 
 def test_released_drafts_export_to_the_same_files(released, root):
@@ -94,7 +95,7 @@ def test_a_finished_run_stays_finished_and_its_draft_decodes_the_same(command, r
     assert "This run is finished" in caplog.text
     for name in ("prompts.json", "settings.json", "best/draftsmith.json", "best/model.safetensors"):
         assert filecmp.cmp(Path("run", name), root / family / name, shallow=False)
-    assert tiny.read("run/report.json") == tiny.read(root / family / "report.json")
+    assert tiny.read("run/report.json") == tiny.read(root / family / "report.json") | {"findings": []}
     command("eval", *program.job(root, family), "draft=run", "run.dir=again")
     then, now = ([row["rounds"] for row in tiny.read(f"{run}/samples.jsonl")] for run in ("run", "again"))
     assert now == then

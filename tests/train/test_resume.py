@@ -51,7 +51,7 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
         "retention": Fault("train.state.resume.keep_checkpoints"),
         "selection": Fault("train.selection.Selection.compute"),
         "copying the winner": Fault("shutil.copyfile", 2),
-        "test": Fault("eval.run.write_report"),
+        "test": Fault("eval.report.files.write_report"),
     }
     for stage, fault in stages.items():
         assert jobs.run(1, *job, "run.dir=run", fault=fault._replace(signal=SIGKILL)).codes == [-SIGKILL], stage

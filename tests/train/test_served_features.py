@@ -77,7 +77,7 @@ def test_a_server_that_dies_stops_the_run_and_no_step_is_lost(command, job, star
     server = start()
     job = *job, "features.mode=server", f"server.url={server.url}", "train.max_steps=12", "select.evaluations=1"
     command(*job, "run.dir=whole", "train.batch_size=2")
-    server.lives = server.asked.count(1) + 3 + count * 24 + 12
+    server.lives = server.asked.count(1) + 3 + count * 24 + 12 + 12
     ended = jobs.run(count, *job, "run.dir=parts", "train.batch_size=2")
     assert ended.codes == [1] * count
     step = int(re.search(r"answered 503.*The run is saved after step (\d+)", ended.logs[0])[1])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import draftsmith
 from conf.schema import ServerConfig
 from distill import UserError
 from distill.engines import client
@@ -32,7 +33,7 @@ def server(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, {}, {"data": [{"id": "served"}]})
+            self.send(200, {}, {"data": [{"id": "served", "owned_by": vars(mock).get("owner")}]})
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -70,8 +71,9 @@ def server(monkeypatch):
 def fetch(command, small_job, server, monkeypatch):
     def run(*overrides):
         found, url = [], f"server.url=http://127.0.0.1:{server.server_port}/v1"
+        key = "server.key_variable=OPENAI_API_KEY"
         monkeypatch.setattr(prepare, "show_documents", lambda documents, _: found.extend(documents))
-        command("prepare", *small_job, "replies.source=server", url, "server.concurrency=3", *overrides)
+        command("prepare", *small_job, "replies.source=server", url, "server.concurrency=3", key, *overrides)
         return found
 
     return run
@@ -138,10 +140,43 @@ def test_other_settings_get_other_replies(fetch, server, change):
     assert len(server.requests) == 24
 
 
-def test_refused_prompts_are_left_out_with_a_warning_also_on_a_rerun(fetch, server, caplog):
-    server.answer = lambda number, _: completion() if number <= 3 else (400, {}, "too long")
-    assert len(fetch("data.limit=24", "server.concurrency=1")) == len(fetch("data.limit=24")) == 3
-    assert caplog.text.count("21 prompts got no reply") == 2
+def test_too_many_refusals_stop_the_job_and_a_repeat_fetches_what_is_missing(fetch, server):
+    server.answer = lambda number, _: completion() if number <= 3 else (400, {}, "no budget")
+    with pytest.raises(SystemExit, match=r"13 of 24 prompts got no usable reply.*no budget"):
+        fetch("data.limit=24", "server.concurrency=1")
+    time.sleep(0.1)
+    server.requests, server.answer = [], lambda *_: completion()
+    assert (len(fetch("data.limit=24")), len(server.requests)) == (24, 21)
+
+
+def test_the_key_is_not_sent_unless_its_variable_is_named(fetch, server):
+    fetch("server.key_variable=null")
+    assert {request["key"] for request in server.requests} == {None}
+
+
+def test_llama_cpp_is_asked_to_sample_in_our_order(fetch, server):
+    server.owner = "llamacpp"
+    fetch("sampling.temperature=0.7")
+    assert (server.requests[0]["samplers"][0], server.requests[0]["repeat_penalty"]) == ("temperature", 1)
+
+
+def test_missing_replies_are_a_finding_and_nonsense_is_not_kept(command, small_job, server):
+    sure = tiny.save_sure_model(Path("sure"))
+    url = f"server.url=http://127.0.0.1:{server.server_port}/v1"
+    job = [*small_job, f"target.model={sure}", "replies.source=server", url, "server.concurrency=1", "run.dir=run"]
+    server.answer = lambda *_: completion("length", token_ids=[0] * 12)
+    with pytest.raises(draftsmith.UserError, match=r"little better than random\. Check server\.url"):
+        draftsmith.distill(*job)
+
+    def mended(number, body):
+        return (
+            (400, {}, "") if number == 14 else completion("length", token_ids=tiny.generate(sure, body["prompt"], 12))
+        )
+
+    server.answer = mended
+    assert draftsmith.distill(*job)["warnings"] == [
+        "The server gave no usable reply to 1 training prompts; data.json says why."
+    ]
 
 
 def test_ids_that_miss_a_token_are_not_trusted(fetch, server):
@@ -227,6 +262,21 @@ def test_an_answer_that_drips_is_shown_and_then_given_up(monkeypatch, caplog, st
             slow.json("/v1/models")
         done.set()
     assert "that server.timeout allows" in caplog.text
+
+
+@pytest.mark.parametrize("api", ["chat", "completions"])
+def test_a_servers_reply_continues_a_prefill(fetch, server, api):
+    start = {"role": "assistant", "content": "w8 w9"}
+    asked = ([{"role": "user", "content": row["prompt"]}, start] for row in tiny.read("prompts.jsonl"))
+    tiny.write_rows("begun.jsonl", [{"messages": messages, "continue_final_message": True} for messages in asked])
+    server.answer = lambda *_: completion(message={"content": " w5 w6"})
+    document, *_ = fetch(f"server.api={api}", "data.path=begun.jsonl")
+    assert document.prompt[-2:] == (8, 9)
+    assert document.reply == (5, 6, 2)
+    if api == "chat":
+        assert server.requests[0]["messages"][-1] == start
+        assert server.requests[0]["continue_final_message"] is True
+        assert server.requests[0]["add_generation_prompt"] is False
 
 
 def test_requests_switch_penalties_off_and_ask_for_no_parsing_of_calls(fetch, server):

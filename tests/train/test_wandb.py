@@ -82,6 +82,14 @@ def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, mo
     assert named <= {key.split(".")[0] for row in history for key in row}
 
 
+def test_findings_are_in_the_summary_before_training(command, job):
+    job = [*job, "data.max_prompt_tokens=9", "run.dir=run"]
+    jobs.interrupt(command, 0, *job)
+    early = {key: value for part in logged("run", "summary") for key, value in values(part.update).items()}
+    assert early["blocked_by"] == ["too_long"]
+    assert early["findings"][0].startswith("Blocks shipping: ")
+
+
 def test_an_engines_tuning_fills_the_selection_table(command, job, monkeypatch):
     command(*job, *Engine(monkeypatch).keys("vllm"), "eval.depths=[2]", "run.dir=run")
     (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/select/*.json")
@@ -136,7 +144,7 @@ def test_the_sweeps_command_is_accepted(command, small_job):
 def test_an_outage_does_not_stop_the_run(command, job, monkeypatch, caplog, action):
     monkeypatch.setattr(tracking, "_start", lambda *_: 1 / 0 if action == "start" else object())
     command(*job, "run.dir=run")
-    assert caplog.text.count(f"W&B could not {action}") == (1 if action == "start" else 2)
+    assert caplog.text.count(f"W&B could not {action}") == (1 if action == "start" else 3)
     assert "test/speedup" in read("run/metrics.jsonl")[-1]
 
 

@@ -12,9 +12,11 @@ from conf.schema import ServerConfig
 from distill import Document, Prompt, Sampling, UserError, digest, log, require
 from distill.data import Chat, Renderer
 from distill.data.chat import as_request
+from distill.data.prefill import request_flags, with_reply
 from distill.data.render import has_reply
 from distill.data.responses import reply_of
 from distill.data.rows import BadRow
+from distill.engines import engine_of, sampling_fields
 from distill.engines.client import Client, Refused, Unusable, concurrently
 from distill.sampling import NO_PENALTIES
 from distill.targets import Pretrained
@@ -56,7 +58,6 @@ class ServerWriter:
         if config.api == "completions":  # vLLM's way to ask for the reply's ids, and llama.cpp's.
             self._body |= {"return_token_ids": True, "logprobs": 1}
         asked = self._body | config.extra | {"api": config.api, "seed": None if sampling.greedy else seed}
-        self._body |= NO_PENALTIES
         self.setting = {
             "server": NO_PENALTIES | asked,
             "weights": target.fingerprint,
@@ -68,7 +69,7 @@ class ServerWriter:
 
     def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
         failures = list[UserError]()
-        self._prompts = total = self._prompts + max(len(prompts), len(self.chats))  # Cached and earlier ones count.
+        self._prompts += max(len(prompts), len(self.chats))  # Cached and earlier ones count.
         for result in concurrently(self._fetch, prompts, self.config.concurrency * len(self._clients), after_step):
             if isinstance(result, Document):
                 self.has_served = True
@@ -80,14 +81,20 @@ class ServerWriter:
                 is_refused = self._left_out.keys() == {"refused"}
                 fix = "server.extra.<field>=null drops a field." if is_refused else "Check server.url and its log."
                 raise UserError(f"Every request is {'refused' if is_refused else 'answered badly'}. {result} {fix}")
-            missing = self._left_out.total()
-            fault = f"{missing} of {total} prompts got no usable reply; data.max_bad_share is {self.max_bad_share}."
-            fix = "The good replies are cached, and the same command asks for the others again."
-            require(missing <= self.max_bad_share * total, f"{fault} {result} {fix}")
+            if self.has_served:  # Until then, the message above may yet say more.
+                self._require_enough(result)
         if failures:
+            self._require_enough(failures[-1])
             log.warning("%d prompts got no reply, and are left out. The first: %s", len(failures), failures[0])
         if self._other_template:
             log.warning("The server's prompts have other lengths than ours: its template or tokenizer differs.")
+
+    def _require_enough(self, failure: UserError) -> None:
+        """Stop if more than `data.max_bad_share` of the prompts have no reply, whatever the causes."""
+        missing, most = self._left_out.total(), self.max_bad_share
+        fault = f"{missing} of {self._prompts} prompts got no usable reply; data.max_bad_share is {most}."
+        fix = "The good replies are cached, and the same command asks for the others again."
+        require(missing <= most * self._prompts, f"{fault} {failure} {fix}")
 
     def faults(self) -> dict[str, dict[str, int]]:
         """Count, by cause, the requests that were tried again and the prompts that got no reply."""
@@ -102,13 +109,16 @@ class ServerWriter:
         return min(self.length, self.context - len(prompt))
 
     def _fetch(self, prompt: Prompt) -> Document | Refused | Unusable:
-        chat, body = self.chats.get(prompt), self._body | {"seed": int(digest([self.seed, prompt])[:7], 16)}
+        chat, body = (
+            self.chats.get(prompt),
+            self._body | self._sampling | {"seed": int(digest([self.seed, prompt])[:7], 16)},
+        )
         if self.config.api == "chat":
             if chat is None or not self.renderer.template.applies(chat):
                 fix = "Unset server.api."
                 raise UserError(f"The chat API takes messages, and the data holds token ids or raw text. {fix}")
             options = self.renderer.template.options | chat.options
-            body |= {"messages": as_request(chat).messages, "tools": chat.tools}
+            body |= {"messages": as_request(chat).messages, "tools": chat.tools} | request_flags(chat)
             body |= {"chat_template_kwargs": options or None, "tool_choice": chat.tools and self._tool_choice}
         else:
             chat, body["prompt"] = None, prompt
@@ -122,12 +132,19 @@ class ServerWriter:
             return failure
 
     @cached_property
+    def _engine(self) -> str | None:
+        with suppress(UserError):
+            return engine_of(self.client)
+        return None
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        return sampling_fields(self.sampling, self._engine)
+
+    @property
     def _tool_choice(self) -> str | None:
         """Return `none`, with which vLLM shows the tools and needs no parser for calls. SGLang would hide them."""
-        with suppress(UserError):
-            if any(model.get("owned_by") in ("sglang", "llamacpp") for model in self.client.models()):
-                return None
-        return "none"
+        return None if self._engine in ("sglang", "llama.cpp") else "none"
 
     def _document(self, prompt: Prompt, chat: Chat | None, response: dict[str, Any]) -> Document:
         """Check a response and return its reply, or raise `Unusable`."""
@@ -159,9 +176,9 @@ class ServerWriter:
         return document
 
     def _chat_ids(self, prompt: Prompt, chat: Chat, choice: dict[str, Any]) -> tuple[tuple[int, ...], bool]:
-        answered = Chat([*chat.messages, reply_of(choice)], (), chat.tools, chat.options)
+        answered = with_reply(chat, reply_of(choice))
         is_empty = not has_reply(answered.messages[-1])
-        return () if is_empty else self.renderer.reply(answered, len(chat.messages), prompt), False
+        return () if is_empty else self.renderer.reply(answered, len(answered.messages) - 1, prompt), False
 
     def _ids(self, prompt: Prompt, choice: dict[str, Any], count: int) -> tuple[tuple[int, ...], bool]:
         """Return a reply's ids, and whether they are the server's own. Text does not always tokenise back to those."""

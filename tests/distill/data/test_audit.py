@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distill import Sampling
 from distill.data.chat import Template
 from distill.data.prompts import read_prompts
 from distill.data.readers import Source
@@ -14,6 +15,7 @@ from distill.data.render import Renderer
 from distill.data.rows import BadRow
 from distill.data.shapes import parse
 from distill.errors import UserError
+from eval.findings import data_findings
 from tests import chats, tiny
 from tests.chats import said, turns
 
@@ -206,7 +208,7 @@ def read(tmp_path, found, template, logged=True):
     return read_prompts([Source(str(path))], chats.renderer(template), logged).counts(), path
 
 
-def test_losses_are_counted_by_kind_with_a_row_and_warned_of(tmp_path, caplog):
+def test_losses_are_counted_by_kind_with_a_row_and_become_findings(tmp_path):
     call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"q": "x"}}]}
     traces = [[*said(question), call, *said("7", "Seven.", roles=["tool", "assistant"])] for question in "QR"]
     thinker = [*said("S"), {"role": "assistant", "content": "Yes.", "reasoning": "Let me see."}]
@@ -216,7 +218,9 @@ def test_losses_are_counted_by_kind_with_a_row_and_warned_of(tmp_path, caplog):
     twice = ("tools not rendered", "tool calls not rendered", "a turn left out (tool calls not rendered in the reply)")
     expected = dict.fromkeys(twice, {"count": 2, "row": f"{path}:2"})  # noqa: RUF024
     assert counts["lost"] == expected | {"reasoning not rendered": {"count": 1, "row": f"{path}:4"}}
-    assert f"tools not rendered, in 2 rows. The first is {path}:2." in caplog.text
+    assert f"tools not rendered, in 2 rows. The first is {path}:2." in str(
+        list(data_findings(counts, Sampling(), True))
+    )
 
 
 def test_thinking_that_is_off_and_a_missing_template_are_counted(tmp_path):

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from distill.data.fields import FIELDS
 from distill.data.rows import BadRow
-from distill.data.shapes import FIELDS, parse
+from distill.data.shapes import parse
 from tests import chats
 from tests.chats import said, turns
 

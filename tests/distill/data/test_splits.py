@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distill.data import splits
 from distill.data.conversation import Chat
 from distill.data.prompts import Entry, read_prompts
 from distill.data.readers import Source
-from distill.data.splits import evenly, mix, split
+from distill.data.splits import conversation_ids, mix
 from distill.errors import UserError
 from distill.files import digest
 from tests import chats, tiny
@@ -19,11 +20,20 @@ def entries(count, source=0, category=None):
     return [Entry(digest([source, index]), (1000 * source + index,), source, category) for index in range(count)]
 
 
+def split(own, test=()):
+    """Split entries whose first hash names their conversation."""
+    return splits.split(own, [entry.history[0] for entry in own], [entry.history[0] for entry in test])
+
+
+def split_reading(reading):
+    return splits.split(reading.entries, conversation_ids(reading.entries, reading.linker))[:3]
+
+
 def parts_of(rows, tmp_path):
     reading = read_prompts(
         [Source(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))], chats.renderer(max_tokens=2000)
     )
-    return [[reading.conversations[index].content.messages for index in part] for part in split(reading.entries)[:3]]
+    return [[reading.conversations[index].content.messages for index in part] for part in split_reading(reading)]
 
 
 @given(st.integers(3, 400), st.integers(0, 9))
@@ -78,11 +88,6 @@ def test_weights_set_the_shares_and_lose_no_row(limit, counts):
     assert len(set(mixed)) == (7 if limit else 35)
 
 
-def test_a_limit_samples_evenly_across_categories():
-    rows = entries(50, category="a") + entries(2, category="b") + entries(50, category="c")
-    assert Counter(rows[index].category for index in evenly(range(102), rows, 12)) == {"a": 5, "b": 2, "c": 5}
-
-
 @pytest.mark.parametrize("system", ["Be brief.", "This is step {}."])
 def test_the_steps_of_an_agents_trace_stay_together(tmp_path, system):
     steps = chats.said(*"ab" * 25, roles=["assistant", "tool"])
@@ -124,5 +129,5 @@ def test_a_log_of_rendered_prompts_keeps_its_conversations_together(tmp_path, te
         text = renderer.template.prompt(Chat(system + chats.said(*f"q{number} a r b s".split()[:end])), end + 1)
         rows.append({"request": {field: text if field == "prompt" else renderer.tokenizer.encode(text)}})
     reading = read_prompts([Source(str(tiny.write_rows(tmp_path / "rows.jsonl", rows)))], renderer)
-    parts = [Counter(index // 3 for index in part) for part in split(reading.entries)[:3]]
+    parts = [Counter(index // 3 for index in part) for part in split_reading(reading)]
     assert [list(part.values()) for part in parts] == [[3] * 24, [3] * 8, [3] * 8]

@@ -1,0 +1,135 @@
+"""No command loses what the user or another command made, and a resumed run ends as it would have."""
+
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+import draftsmith
+from tests import jobs, tiny
+
+
+@pytest.fixture
+def job(command, small_job):
+    return [*small_job, "eval.depths=[2]", "select.evaluations=1", "eval.lookup=false", "run.dir=run"]
+
+
+def edit(path, change):
+    Path(path).write_text(change(Path(path).read_text()))
+
+
+def test_notes_below_a_card_stay_while_the_card_is_renewed(command, job):
+    command("distill", *job, "eval.min_speedup=0.001")
+    export = "export", "draft=run", "format=native", "run.dir=export"
+    command(*export)
+    cards = Path("run/best/README.md"), Path("export/native/README.md")
+    for card in cards:
+        edit(card, lambda text: f"{text}\nMy notes\n")
+    draftsmith.distill(*job, "eval.min_speedup=1000")
+    command(*export)
+    for card in cards:
+        assert card.read_text().endswith("\nMy notes\n")
+        assert ("Do not ship" in card.read_text(), "Ship at" in card.read_text()) == (True, False)
+
+
+def test_a_card_that_was_edited_inside_is_left_alone_even_when_its_draft_is_restored(command, job):
+    command("distill", *job)
+    edit("run/best/README.md", lambda text: text.replace("# A draft", "# Our draft"))
+    edited = Path("run/best/README.md").read_text()
+    for _ in range(2):
+        Path("run/best/config.json").write_text("{")
+        command("distill", *job)
+    assert Path("run/best/README.md").read_text() == edited
+    assert "# A draft" in Path("run/best/README.new.md").read_text()
+    assert len(list(Path("run").glob("best.damaged*"))) == 2
+
+
+def test_an_export_does_not_overwrite_an_edited_file(command, job):
+    command("distill", *job)
+    export = "export", "draft=run", "format=native", "run.dir=export"
+    command(*export)
+    edit("export/native/config.json", lambda text: text.replace("2048", "4096"))
+    with pytest.raises(SystemExit, match=r"changes to config\.json"):
+        command(*export)
+
+
+def test_training_does_not_overwrite_an_evaluation(command, job):
+    command("eval", *job, "draft=lookup")
+    before = Path("run/data.json").read_text()
+    for name in ("distill", "prepare"):
+        with pytest.raises(SystemExit, match="belongs to a run of `draftsmith eval`"):
+            command(name, *job)
+    assert Path("run/data.json").read_text() == before
+
+
+def test_an_engine_named_in_mid_run_does_not_change_the_draft(command, job):
+    job += ["drafter.taps=[1,2,3]", "train.save_minutes=0"]
+    command("distill", *job, "run.dir=whole")
+    jobs.interrupt(command, 3, "distill", *job)
+    command("distill", *job, "serve.engine=vllm")
+    assert tiny.read("run/best/config.json") == tiny.read("whole/best/config.json")
+
+
+def test_a_budget_can_be_set_and_changed_when_a_run_resumes(command, job, caplog):
+    job = [*(each for each in job if "max_steps" not in each), "train.save_minutes=0", "train.max_steps=12"]
+    jobs.interrupt(command, 3, "distill", *job)
+    jobs.interrupt(command, 6, "distill", *job, "run.minutes=5")
+    first = tiny.read("run/budget.json")["sizes"]["training_minutes"]
+    command("distill", *job, "run.minutes=7")
+    assert tiny.read("run/budget.json")["sizes"]["training_minutes"] == pytest.approx(first + 2)
+    assert all(f"Resuming after step {step}" in caplog.text for step in (3, 6))
+
+
+def test_a_job_killed_after_its_report_still_logs_the_test_once(command, job, monkeypatch):
+    with monkeypatch.context() as dying, pytest.raises(ZeroDivisionError):
+        dying.setattr("train.testing.write_card", lambda *_, **__: 1 / 0)
+        command("distill", *job)
+    for _ in range(2):
+        report = draftsmith.distill(*job)
+    tested = [row for row in tiny.read("run/metrics.jsonl") if "test/speedup" in row]
+    assert [(row["step"], row["test/speedup"]) for row in tested] == [(6, report["speedup"]["value"])]
+    assert Path("run/best/README.md").exists()
+
+
+@pytest.fixture
+def sure(command):
+    return tiny.save_sure_model(Path("sure"))
+
+
+def log_with(reply):
+    return tiny.write_rows("log.jsonl", [{"prompt_ids": ids, "output_ids": reply(ids)} for ids in tiny.prompts(30)])
+
+
+@pytest.mark.parametrize("kind", ["random", "constant", "a third random"])
+def test_logged_nonsense_stops_the_job_before_training(job, sure, kind):
+    def reply(prompt):
+        rng = random.Random(str(prompt))
+        is_own = kind == "a third random" and rng.random() > 1 / 3
+        return (
+            tiny.generate(sure, prompt, 12)
+            if is_own
+            else [0] * 12
+            if kind == "constant"
+            else rng.choices(range(3, 64), k=12)
+        )
+
+    with pytest.raises(draftsmith.UserError, match="little better than random"):
+        draftsmith.distill(*job, f"target.model={sure}", f"data.path={log_with(reply)}", "replies.source=logged")
+    assert not Path("run/states").exists()
+
+
+def test_a_log_of_the_targets_own_replies_has_no_finding_and_anothers_has(job, sure, model):
+    def findings(target, reply):
+        shutil.rmtree("run", ignore_errors=True)
+        logs = f"data.path={log_with(reply)}", "replies.source=logged", "data.limit=null", "eval.min_speedup=0.001"
+        report = draftsmith.distill(*job, f"target.model={target}", *logs)
+        return [each["name"] for each in report["findings"]], report["verdict"]
+
+    def partly_other(prompt):
+        return [*tiny.generate(sure, prompt, 24), *random.Random(str(prompt)).choices(range(3, 64), k=8)]
+
+    assert findings(sure, lambda prompt: tiny.generate(sure, prompt, 12)) == ([], "ship")
+    assert findings(sure, partly_other) == (["foreign_replies"], "ship")
+    blind = findings(model, lambda prompt: random.Random(str(prompt)).choices(range(3, 64), k=12))
+    assert blind == (["nonsense_replies"], "inconclusive")  # A target this unsure cannot call them hopeless.
