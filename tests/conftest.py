@@ -89,6 +89,17 @@ def small_job(model, tmp_path):
 
 
 @pytest.fixture
+def offline_wandb(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("DATA", "CACHE", "CONFIG"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    yield
+    import wandb
+
+    wandb.teardown()
+
+
+@pytest.fixture
 def job_on_ids(small_job, tmp_path):
     return [*small_job, f"data.path={tiny.write_ids(tmp_path / 'ids.jsonl', 40)}"]
 

@@ -54,9 +54,10 @@ def test_other_settings_stay_as_they_are(value):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("offline_wandb")
 def test_no_file_and_no_output_of_a_sweep_or_its_export_holds_a_secret(command, small_job, capsys, caplog):
     secrets = ["serve.args=--api-key S3CRET --hf_token S3CRET", "serve.command=env HF_TOKEN=S3CRET vllm"]
-    job = [*small_job, *secrets, "serve.engine=vllm", "drafter.taps=[1,2,3]", "wandb.mode=offline", "run.dir=run"]
+    job = [*small_job, *secrets, "serve.engine=vllm", "drafter.taps=[1,2,3]", "run.dir=run"]
     command("distill", "--multirun", *job)
     command("distill", *job)
     command("export", "draft=run", "format=native", "run.dir=export")

@@ -43,14 +43,8 @@ def logged(folder, kind):
 
 
 @pytest.fixture
-def job(small_job, monkeypatch, tmp_path):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    for name in ("DATA", "CACHE", "CONFIG"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
-    yield ["distill", *small_job, "train.log_every=1", "select.evaluations=2", "eval.lookup=false"]
-    import wandb
-
-    wandb.teardown()
+def job(small_job, offline_wandb):
+    return ["distill", *small_job, "train.log_every=1", "select.evaluations=2", "eval.lookup=false"]
 
 
 def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, model):
