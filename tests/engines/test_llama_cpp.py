@@ -5,6 +5,8 @@ import shlex
 import pytest
 
 from conf.schema import ServerConfig
+from distill import Sampling
+from distill.engines import engine_of, sampling_fields
 from distill.engines.client import Client
 from distill.engines.llama_cpp import LlamaCppServer
 from tests import served, tiny
@@ -148,3 +150,22 @@ def test_a_job_launches_it_and_the_cards_command_serves(runs, tmp_path, family):
         again, _ = measured(url, runs[family], tmp_path / "again", "eval.depths=[3]")
     assert again["accept_length"] == pytest.approx(best["accept_length"], rel=0.1)
     assert best["accept_length"] > 1.1
+
+
+def test_it_samples_from_our_nucleus_when_given_our_fields(tmp_path):
+    binary = tool("LLAMA_SERVER")
+    model = served.save_target(tmp_path / "target")
+    prompt = [1, 70, 80, 90, 75]
+    sampling = Sampling(0.15, 0.5)
+    target = tiny.load_target(model)
+    logits = target.logits(target.forward_packed([prompt], ()).final[-1:])
+    nucleus = set(sampling.probabilities(logits)[0].nonzero().flatten().tolist())
+    with serving([binary, *exported(model, tmp_path / "out", f"target.model={model}")[:2], *FP32]) as url:
+        client = Client(url, ServerConfig())
+
+        def first_tokens(fields):
+            body = fields | {"prompt": prompt, "n_predict": 1, "return_tokens": True}
+            return {client.json("/completion", body | {"seed": seed})["tokens"][0] for seed in range(100)}
+
+        assert first_tokens(sampling_fields(sampling, engine_of(client))) == nucleus
+        assert first_tokens(sampling_fields(sampling, None)) > nucleus

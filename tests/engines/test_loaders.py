@@ -35,7 +35,7 @@ TAPS = [1, 3, 5]
 # An engine takes these from the target.
 SHARED = ("embed_tokens.weight", "lm_head.weight", "shared_head.head.weight", "mask_embedding")
 SIZES = {"gemma4_text": {"head_dim": 32}, "deepseek_v3": {"num_hidden_layers": 6}}
-SIZES["deepseek_v3"] |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # Its makers write these.
+SIZES["deepseek_v3"] |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}  # As published.
 
 
 class FourTaps(Eagle3Recipe):
