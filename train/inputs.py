@@ -86,7 +86,8 @@ class TrainingInputs(Inputs):
             unusable = ", ".join(key for key, is_set in local.items() if is_set)
             require(not unusable, f"features.mode=server sends ids to a server that has the layers. Change {unusable}.")
             layers = served_layers(self.source, (*self.taps, *config.features.taps))
-            log.info("The features come from a server that was started as: %s", server_command(self.source, layers))
+            command = server_command(self.source, layers, config)
+            log.info("The features come from a server that was started as: %s", command)
 
     def engine_findings(self) -> list[Finding]:
         """Refuse a draft that `serve.engine` cannot serve, and return where its figures would differ from ours."""
@@ -96,8 +97,9 @@ class TrainingInputs(Inputs):
         ours = {"eval.tree_nodes": settings.tree_nodes, "eval.min_confidence": settings.min_confidence}
         ours["eval.block_verification"] = settings.block_verification and not config.sampling.greedy
         draft = planned_traits(config.drafter, self.source)
-        texts = engines()[config.serve.engine].check(draft, self.source, max(settings.depths), config.sampling, ours)
-        return [Finding("engine_differs", text) for text in texts or ()]
+        engine = engines()[config.serve.engine]
+        texts = engine.check(draft, self.source, max(settings.depths), config.sampling, ours, serve=config.serve)
+        return [Finding("engine_differs", text) for text in texts]
 
     def findings(self, summary: dict[str, Any]) -> list[Finding]:
         return [*super().findings(summary), *self.engine_findings()]

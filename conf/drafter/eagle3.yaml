@@ -6,6 +6,7 @@ vocab_size: 32000   # tokens that the draft can propose; null for all
 taps: null          # three target layers whose input is read; null for 2, L/2 and L-3
 late_taps: false    # with taps at null, take 2, 3L/4 and L-1 instead
 heads: null         # attention heads, each of the target's size; null for as many as the target has
+splittable_heads: true  # with heads at null, take a number that splits among devices as the target's does
 mlp_size: null      # the MLP's inner width; null for the target's
 train_head: false   # the head starts as the target's own rows
 init: null          # a saved draft to start from; its taps are kept

@@ -83,15 +83,17 @@ class Commands:
         self.workload = self._workload_with(drafts)
 
     def _workload_with(self, drafts: Iterable[Traits]) -> Workload:
+        drafts = (*self.workload.drafts, *drafts)
         own = (Deployment(draft, self.target, "", 1).short_context for draft in drafts)
-        shortest = min(filter(None, (self.workload.short_context, *own)), default=None)
-        return replace(self.workload, short_context=shortest)
+        shortest = min(filter(None, own), default=None)
+        return replace(self.workload, short_context=shortest, drafts=drafts)
 
     def traits(self, draft: str) -> Traits:
         return saved_traits(draft, self.target)
 
     def require_servable(self, draft: str, depth: int) -> None:
-        refused = draft != LOOKUP and self.engine.limits(self.traits(draft), self.target, depth).refused
+        host = self.engine.host(self.target, self.serve)
+        refused = draft != LOOKUP and self.engine.limits(self.traits(draft), self.target, depth, host=host).refused
         require(not refused, f"{self.engine.name} cannot serve {'; nor '.join(refused or ())} ({draft}).")
 
     def of(self, setting: Setting) -> list[str]:
@@ -138,9 +140,11 @@ class Commands:
         return str(path)
 
     def _draft(self, name: str, dtype: str | None) -> str:
-        """Return the path from which the engine loads a draft. One that we saved needs no export, except to GGUF."""
+        """Return the path from which the engine loads a draft. One that we saved mostly needs no export."""
         source = open_draft(name)[0]
-        if not self.needs_gguf and (origin_of(name) or self.traits(name).standalone):
+        traits = self.traits(name)
+        is_plain = origin_of(name) or traits.standalone
+        if is_plain and not self.needs_gguf and not traits.is_misread(self.engine.name, source, self.target):
             return self.place_of(name)
         path = self.folder / f"draft-{source.fingerprint[:10]}{f'-{dtype}.gguf' * self.needs_gguf}"
         if not path.exists():

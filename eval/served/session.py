@@ -147,7 +147,8 @@ class Session:
 
     def _tuner(self, bench: EngineBench, prompts: Sequence[Prompt]) -> Tuner:
         config = self.inputs.config
-        return Tuner(bench, prompts[: config.select.timed_limit], self.depths, config.eval.max_new_tokens)
+        limit = config.select.timed_limit
+        return Tuner(bench, prompts[:limit], self.depths, config.eval.max_new_tokens, spare=prompts[limit:])
 
     def _replays(self, drafts: Iterable[str], prompts: Sequence[Prompt]) -> dict[str, list[Replay]]:
         replays = {draft: list[Replay]() for draft in drafts}

@@ -80,6 +80,11 @@ def exports(root):
             for path in Path(f"export-{family}", form).iterdir():
                 if path.name not in ("README.md", "export.json"):  # These describe the others.
                     found[f"{family} {form} {path.name}"] = digest_of(path)
+            if form == "speculators":  # Its nested config has gained two keys that vLLM needs.
+                config = json.loads(Path(f"export-{family}", form, "config.json").read_text())
+                for key in ("is_causal", "num_aux_hidden_states"):
+                    config["transformer_layer_config"].pop(key, None)
+                found[f"{family} {form} config.json"] = json.dumps(config, sort_keys=True)
     return found
 
 
