@@ -164,6 +164,7 @@ def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
     now = redacted(flatten(config))
     fields = {key: field for key, _, field in _fields(config)}
     given_then = _given_then(record, config)
+    has_same_load = all(then.get(key) == now[key] for key in ("serve.launch", "serve.concurrency"))
     is_first = "runtime.training_precision" not in then
     defaults, conflicts = Changes(), Changes()
     for key in now.keys() | (then.keys() & record["settings"].keys()):
@@ -172,12 +173,16 @@ def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
         # A run from before a key existed behaves as the key's `absent` value says, or else as its default.
         absent = field and field.metadata.get("absent", default)
         old = then.get(key, absent(then) if callable(absent) else absent)
+        if overlaps(key, "sampling") and key in record.get("given", ()) and not config.is_given(key):
+            conflicts[key] = old, "unset"  # It now follows the traffic, which is not known yet.
+            continue
         if old == new:
             continue
         was_unset = given_then is not None and not any(overlaps(key, given) for given in given_then)
         is_retuned = was_unset or (is_first and (key, old, new) in _RETUNED)
-        if f"{key}.".startswith(_FREE):
-            if is_retuned and key.startswith("eval.") and not config.is_given(key):  # The test stays what it was.
+        if f"{key}.".startswith(_FREE):  # Of these, only the test's stay what they were.
+            follows_load = key == "eval.limit" and config.serve.launch and not has_same_load
+            if is_retuned and key.startswith("eval.") and not (config.is_given(key) or follows_load):
                 defaults[key] = old, new
         elif key == "drafter.new_vocabulary" and not config.is_given(key):  # It follows from the user's other keys.
             (conflicts if key in then else defaults)[key] = old, new

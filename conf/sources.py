@@ -11,6 +11,7 @@ from conf.schema import Config, Prompts
 from distill import require
 from distill.data import Source, files_of
 from distill.data.fields import FIELDS
+from distill.data.listing import EVERY_SPLIT
 
 SELF, DRAWINGS = "self:", "drawings:"  # Sources whose rows are made when they are first needed.
 _BUNDLED = "bundled:"
@@ -29,11 +30,13 @@ def sources_of(prompts: Prompts, section: str) -> list[Source]:
     return [replace(s, label=s.label or " ".join(name.split())) for s, name in zip(sources, short, strict=True)]
 
 
-def local_files(config: Config) -> list[Path]:
+def local_files(config: Config, every_split: bool = False) -> list[Path]:
     """List the files that `data.path` and `eval.path` name."""
     sections = {"data": config.data, "eval": config.eval}
     sources = (source for name, section in sections.items() if section.path for source in sources_of(section, name))
-    return [path for source in sources if source.path not in (SELF, DRAWINGS) for path in files_of(source) or ()]
+    stored = (source for source in sources if source.path not in (SELF, DRAWINGS))
+    chosen = (replace(source, split=EVERY_SPLIT) if every_split else source for source in stored)
+    return [path for source in chosen for path in files_of(source) or ()]
 
 
 def rows_needed(limit: int) -> int:

@@ -6,9 +6,7 @@ from typing import Any
 
 HIDDEN = "REDACTED"
 
-_WORDS = (
-    r"(?:key|apikey|token|secret|secrets|password|passwd|passphrase|pwd|pat|auth|authorization|credentials?|cookie)"
-)
+_WORDS = r"(?:keys?|apikey|token|secrets?|password|passwd|passphrase|pwd|pat|auth|authorization|credentials?|cookie)"
 # A name of a flag or a variable that ends in such a word. `--tokenizer` and `--api-key-file` do not.
 _NAME = rf"(?:[a-z0-9]+[-_.])*{_WORDS}"
 _FLAG = re.compile(rf"--{_NAME}|-hft", re.IGNORECASE)
@@ -18,13 +16,22 @@ _FIELD = (
     r"|credentials?|(?:hf|hub|api|auth|access|bearer|session|security|sas)[-_]?token)"
 )
 _IS_FIELD = re.compile(_FIELD, re.IGNORECASE).fullmatch
-_VALUE = r"""(?:'[^'\n]*'|\\?"[^"\n]*"|[^\s'"`,\]]+)"""
-_NEXT_WORD = r"""(?:=|[ \t]+|['"]?, ?)(?!['"]?-)"""  # As in a shell's command, or in a list.
+_VALUE = r"""(?:'[^'\n]*'|\\?"[^"\n]*"|[^\s'"`,\]]+(?:,(?!-)[^\s'"`,\]]+)*)"""
+# What follows a flag and is no secret: another flag, a model's special token, or a file.
+_HARMLESS = re.compile(r"""['"]?(?:--|-[a-z]{1,4}\b|<|[~.]?/[\w/.-]+\.\w+)""")
+_NEXT_WORD = rf"""(?:=|[ \t]+|['"]?, ?)(?!{_HARMLESS.pattern})"""  # As in a shell's command, or in a list.
+_MORE_KEYS = r"(?:[ \t]+\w[\w-]{7,}(?![^\s'\"]))*"  # vLLM takes several.
+_QUOTE = r"""\\?['"]"""
 # In each pattern, the group is what leads up to the secret.
 _PATTERNS = [
-    re.compile(rf"((?<![\w-])(?:{_FLAG.pattern}){_NEXT_WORD}){_VALUE}(?:[ \t]+(?!-)(?=\S*\d)[\w-]{{8,}}(?!\S))*", re.I),
+    re.compile(rf"((?<![\w-])(?:{_FLAG.pattern}){_NEXT_WORD}){_VALUE}{_MORE_KEYS}", re.IGNORECASE),
     re.compile(rf"(\b(?=[A-Z0-9_]+=)(?i:{_NAME})=){_VALUE}"),
-    re.compile(rf"""((?<![\w.-]){_FIELD}\\?['"]?(?:: ?|=)\[?\\?['"]?(?:Bearer |Basic )?)[^\s'"\\,}}\]&]+""", re.I),
+    re.compile(
+        rf"((?:(?<![\w./-]){_FIELD}(?:{_QUOTE})?(?:: ?|=)|{_QUOTE}token{_QUOTE}: ?)"
+        rf"\[?(?:{_QUOTE})?(?:Bearer |Basic )?)"
+        r"""(?!true|false|null|None|\d{1,7}\b|Bearer |Basic )[^\s'"\\,}\[\]&]+""",
+        re.IGNORECASE,
+    ),
     re.compile(r"(\bBearer )[\w.~+/=-]{8,}"),
     re.compile(r"(://)[^\s/@'\"]+(?=@)"),
     re.compile(r"([?&](?:[\w-]*(?:key|token|signature)|sig)=)[^\s&'\"]+", re.IGNORECASE),
@@ -57,7 +64,9 @@ def _redacted(value: Any, known: list[str]) -> Any:
         }
     if isinstance(value, list | tuple):
         return [
-            HIDDEN if isinstance(before, str) and _FLAG.fullmatch(before) else _redacted(part, known)
+            HIDDEN
+            if isinstance(before, str) and _FLAG.fullmatch(before) and not _HARMLESS.match(str(part))
+            else _redacted(part, known)
             for before, part in zip([None, *value], value, strict=False)
         ]
     return value

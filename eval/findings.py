@@ -30,6 +30,8 @@ def data_findings(summary: dict[str, Any], sampling: Sampling, is_chosen: bool) 
     if logged > sampling.temperature + 0.1 and not is_chosen:
         fault = f"Most requests have temperature {logged:g}, so the draft's own, which is lower, flatters it."
         yield Finding("sampling_too_cold", f"{fault} Set sampling.temperature.", blocks=True)
+    if "eval" in summary and not summary["eval"]:  # The test is held out of the training data.
+        yield from _untested(summary)
     if count := summary.get("trained_on"):
         yield seen_prompts(count)
 
@@ -38,6 +40,15 @@ def seen_prompts(count: int) -> Finding:
     return Finding(
         "seen_prompts", f"{count} prompts are left out of the test, since a draft in it has trained on them."
     )
+
+
+def _untested(summary: dict[str, Any]) -> Iterator[Finding]:
+    if files := summary.get("other_splits"):
+        fault = f"{len(files)} files are not read, since their names mark them as held out. The first is {files[0]}."
+        yield Finding("other_splits", f"{fault} Name them in eval.path to test on them, or in a list to train on them.")
+    if rows := summary.get("in_giant_conversations"):
+        fault = f"{rows} rows belong to conversations too large to hold out, so they are trained on and never tested."
+        yield Finding("giant_conversation", f"{fault} If one id stands for many, set data.fields.conversation_id.")
 
 
 def _left_out(part: dict[str, Any], is_tested: bool) -> Iterator[Finding]:

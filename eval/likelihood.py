@@ -15,6 +15,7 @@ Values = NDArray[np.float32]
 
 OPENING = 4  # Tokens. A model soon expects a constant reply to go on, so only its opening shows it.
 CONFIDENT = 3.0  # Nats per token. No other model's text, and no person's, is this much less likely than the target's.
+BLIND = 0.5  # Of the way from the target's own tokens to blind ones.
 _ROWS = 128  # Tokens whose logits exist at one time.
 _LOWEST = -1e4  # Some heads mask tokens with minus infinity.
 
@@ -41,6 +42,16 @@ class Scores(NamedTuple):
     def is_near_chance(self, share: float) -> bool:
         """Return whether the tokens lie more than this share of the way from the target's own to blind ones."""
         return self.exceeds(share * float(self.chance.mean()))
+
+    @property
+    def is_blind(self) -> bool:
+        """Return whether a reply, or its opening, is little better than random tokens."""
+        return self.is_near_chance(BLIND) or self.first(OPENING).is_near_chance(BLIND)
+
+    @property
+    def is_nonsense(self) -> bool:
+        """Return whether it is so by a margin that only a trained target can show."""
+        return any(part.is_near_chance(BLIND) and part.exceeds(CONFIDENT) for part in (self, self.first(OPENING)))
 
 
 @torch.no_grad()

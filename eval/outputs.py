@@ -17,12 +17,15 @@ from distill import Document, Finding, Prompt, Sampling, shared_length
 from distill.targets import Target
 from eval.likelihood import CONFIDENT, OPENING, Scores, Values, reply_states, score
 
-OUTPUT_CHANGED, NOT_NUMBERS = "output_changed", "logits_not_numbers"
+OUTPUT_CHANGED = "output_changed"
+NOT_NUMBERS = "logits_not_numbers"
+UNCHECKED = "output_unchecked"
 ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that our loop's rounding can reverse.
 ENGINE_ROUNDING = 0.5  # The same for any engine. It is raised where the plain server's own outputs show more noise.
 _MOST_NOISE = 8.0
 _SIGMAS = 4.5
 _LEAST_SHIFT = {"shortfall": 0.03, "rank": 0.015}  # With very many tokens, rounding alone would reach the sigmas.
+_LEAST_LENGTH_SHIFT = 0.2
 _OTHER_MODEL = 0.15  # Of the way from the target's tokens to blind ones. Weights of 4 bits stay far below it.
 
 
@@ -62,25 +65,36 @@ def check_outputs(target: Target, sampling: Sampling, pairs: Sequence[Pair], rou
     def scored(document: Document) -> Scores:
         return score(target, reply_states(target, document), document.reply, sampling)
 
-    # A repeated prompt has the same seed, so its output would count twice.
+    # A repeated prompt can have the same seed, and its output must not count twice.
     plain = list(map(scored, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
     speculative = list(map(scored, dict.fromkeys(Document(pair.prompt, pair.speculative) for pair in pairs)))
     if not all(np.isfinite(each.shortfall).all() for each in (*plain, *speculative)):
         text = "The target's logits are not numbers on some test prompts. Check its weights and runtime.precision."
         return Checked([], [Finding(NOT_NUMBERS, text, blocks=True)])
 
-    without, with_draft = Scores.joined(plain), Scores.joined(speculative)
     findings = list(_other_model(plain, pairs, where))
     differences = list(_differences(target, pairs)) if sampling.greedy else []
-    noise = 0.0 if findings else min(_MOST_NOISE, 3 * float(without.shortfall.max()))
+    noise = 0.0 if findings else min(_MOST_NOISE, 3 * float(Scores.joined(plain).shortfall.max()))
     if beyond := [each.logit_gap for each in differences if each.logit_gap > max(rounding, noise)]:
         gaps = f"logits up to {max(beyond):.3g} apart, where rounding explains {max(rounding, noise):.2g}"
         findings.append(changed(f"{len(beyond)} of {len(pairs)} greedy replies turn off between tokens with {gaps}"))
-    elif any(_shifts(getattr(without, name), getattr(with_draft, name), least) for name, least in _LEAST_SHIFT.items()):
+    elif evidence := next(_other_distribution(plain, speculative), None):
+        findings.append(changed(evidence))
+    return Checked(differences, findings)
+
+
+def _other_distribution(plain: Sequence[Scores], speculative: Sequence[Scores]) -> Iterator[str]:
+    """Yield evidence that the replies with speculation are not drawn as those without are."""
+    without, with_draft = Scores.joined(plain), Scores.joined(speculative)
+    if any(_shifts(getattr(without, name), getattr(with_draft, name), least) for name, least in _LEAST_SHIFT.items()):
         shift = float(with_draft.shortfall.mean() - without.shortfall.mean())
         likely = f"{abs(shift):.2f} nats {'less' if shift > 0 else 'more'} likely"
-        findings.append(changed(f"by the target's logits, its tokens are {likely} than those of plain decoding"))
-    return Checked(differences, findings)
+        yield f"by the target's logits, its tokens are {likely} than those of plain decoding"
+    before, after = (np.array([len(each.rank) for each in side], np.float32) for side in (plain, speculative))
+    if _shifts(before, after, _LEAST_LENGTH_SHIFT * float(before.mean())):
+        yield f"its replies have {after.mean():.0f} tokens on average, and those of plain decoding {before.mean():.0f}"
+    if not any(each.is_nonsense for each in plain) and (count := sum(each.is_nonsense for each in speculative)):
+        yield f"{count} of its replies are nonsense by the target's logits"
 
 
 def _other_model(plain: Sequence[Scores], pairs: Sequence[Pair], where: str) -> Iterator[Finding]:
@@ -107,4 +121,4 @@ def _differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Difference]:
 def _shifts(first: Values, second: Values, least: float) -> bool:
     """Return whether two samples' means differ by more than `least`, and by more than chance explains."""
     error = math.sqrt(first.var() / len(first) + second.var() / len(second))
-    return len(first) + len(second) >= 32 and abs(float(first.mean() - second.mean())) > max(least, _SIGMAS * error)
+    return len(first) + len(second) >= 16 and abs(float(first.mean() - second.mean())) > max(least, _SIGMAS * error)

@@ -1,11 +1,10 @@
 """Finds the drafts that a new one is held against: the untrained sibling, the target's own head, and the incumbent."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from conf.schema import EvalConfig
 from distill import UserError, log
-from distill.drafters import LOOKUP, open_draft
+from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE, require_fitting
 from distill.targets import Pretrained
 from eval.report.provenance import origin_of
@@ -38,14 +37,3 @@ def rivals_of(
         else:
             rivals[SIBLING] = sibling
     return rivals
-
-
-def with_identity(report: dict[str, Any]) -> dict[str, Any]:
-    """Note whether the incumbent has the draft's own weights, in which case any difference in speed is noise."""
-    if row := report.get(INCUMBENT):
-        return report | {INCUMBENT: row | {"is_same": fingerprint_of(row["draft"]) == fingerprint_of(report["draft"])}}
-    return report
-
-
-def fingerprint_of(draft: str) -> str:
-    return draft if draft == LOOKUP else open_draft(draft)[0].fingerprint

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.restore import rebuilt
+from conf.runs import chosen_by
 from conf.schema import Config
 from conf.served import with_stored_sampling
 from conf.sources import local_files
@@ -49,7 +50,11 @@ def for_measuring(draft: str, config: Config) -> Config:
     folder, report = run_report(draft)
     if config.data.path or config.eval.path or folder is None:
         return config
-    stored = read_settings(folder).get("config", {})
+    begun = read_settings(folder)
+    stored = begun.get("config", {})
+    chosen = begun.get("given") or chosen_by(begun.get("overrides", ()))[0]
+    # On the run's own prompts, a temperature that its user chose is still a choice.
+    config = replace(config, given=config.given | ({"sampling.temperature"} & set(chosen)))
     own = {"max_new_tokens": report["max_new_tokens"], "depths": stored.get("eval.depths", config.eval.depths)}
     unset = {key: value for key, value in own.items() if not config.is_given(f"eval.{key}")}
     return replace(config, eval=replace(config.eval, **unset))

@@ -19,6 +19,10 @@ SECRETS = [
     "--api-key S3CRET00001 S3CRET00002 --port 1",
     "--hf_token 'S3CRET two'",
     "-hft S3CRET",
+    "--api-keys S3CRET,S3CRET",
+    "--api-key -XS3CRET",
+    "--api-key k1 longerS3CRET",
+    """--extra '{"token":"S3CRET"}'""",
     "--admin-api-key S3CRET",
     "serve.args=[--api-key,S3CRET]",
     "env HF_TOKEN=S3CRET AWS_SECRET_ACCESS_KEY=S3CRET vllm",
@@ -34,6 +38,7 @@ SECRETS = [
 ]
 HARMLESS = [
     "--max-num-batched-tokens 8192 --tokenizer a/b --ssl-keyfile a.pem --api-key-file keys --revision 0123abcd",
+    """--reasoning-end-token </think> --ssl-key /etc/k.pem /data/secret=1/part.jsonl '{"secret":1}' --use-auth -t 2""",
     "env CUDA_VISIBLE_DEVICES=0 TOKENIZERS_PARALLELISM=false vllm serve runs/task-sk-learn-with-a-very-long-name",
     "eval.max_new_tokens=12 server.key_variable=MY_KEY. Put its key in $MY_KEY. Write key=value.",
     {"eos_token": "</s>", "key": "0a1b", "server.key_variable": "MY_KEY", "stop_tokens": [2]},

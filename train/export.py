@@ -8,7 +8,7 @@ from typing import Any
 from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config, ExportConfig
-from distill import UserError, atomic, file_digest, first_line, log, read_json, require, write_json
+from distill import UserError, atomic, file_digest, first_line, log, read_json, redacted, require, write_json
 from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
 from distill.engines import engines
@@ -23,6 +23,7 @@ from eval.report.card import CARD, copy_cards, write_card
 from eval.report.provenance import ORIGIN_FILE, is_on, origin_of, run_report
 from eval.report.served import tuned_for
 from eval.stored import TEMPLATE_FILE
+from eval.verdict import with_verdict
 
 _MARKER, _FORMAT_VERSION = "export.json", 1
 _SMALL = 1 << 26  # Bytes.
@@ -82,14 +83,15 @@ def _report(named: str | None, draft: str, target: Pretrained) -> dict[str, Any]
     report = run_report(draft, named)[1]
     fits = bool(report) and is_on(report, target)
     require(fits or not named, f"export.report is {named}, which holds no report of this draft on this target.")
-    return report if fits else {}
+    return with_verdict(report, report.get("min_speedup")) if fits else {}
 
 
 def _require_replaceable(folder: Path, source: Pretrained) -> None:
     """Refuse to overwrite `folder` if it holds anything but an earlier export of the same draft, as it was written."""
     record = read_json(folder / _MARKER, _FORMAT_VERSION) if (folder / _MARKER).exists() else {}
     ours = {_MARKER, *record.get("files", ())} if record.get("from") == source.fingerprint else set()
-    others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours)
+    cards = {path.name for path in folder.glob("README*.md")} if ours else set()  # They are carried over.
+    others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours - cards)
     require(not others, f"{folder} holds {', '.join(others[:3])}, which would be overwritten. Choose another run.dir.")
     if "stamps" in record:
         edited = sorted(name for name, stamp in _stamps(folder).items() if record["stamps"].get(name) != stamp)
@@ -137,11 +139,13 @@ def _write(
 def _push(folder: Path, name: str, private: bool) -> None:
     from huggingface_hub import HfApi
 
+    card = (folder / CARD).read_text(errors="replace")
+    require(redacted(card) == card, f"Your text in {folder / CARD} holds a key or a token. Remove it to push.")
     try:
         api = HfApi()
         api.create_repo(name, private=private, exist_ok=True)
         require(not private or api.repo_info(name).private, "it is public. Set export.private=false to push anyway.")
-        kept = ["target.gguf", f"{MERGED}/*", *_UNPUBLISHED]
+        kept = ["target.gguf", f"{MERGED}/*", "README.*.md", *_UNPUBLISHED]
         api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=kept)
     except Exception as error:  # The client's errors share no base with those of its transport.
         raise UserError(

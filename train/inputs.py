@@ -22,7 +22,8 @@ from distill.runtime import Runtime, needing_memory
 from distill.targets import Pretrained, ReplyWriter, Target
 from distill.targets.ends import Ends
 from eval.inputs import Inputs
-from eval.rivals import fingerprint_of, named_rivals
+from eval.report.provenance import fingerprint_of
+from eval.rivals import named_rivals
 from train.data.corpus import CorpusBuilder, Writer, documents_from_logs, logged_groups
 from train.data.features import FeatureSource
 from train.data.served import ServedTarget, served_layers, server_command
@@ -112,11 +113,13 @@ class TrainingInputs(Inputs):
     @cached_property
     def prompts_key(self) -> str:
         """Hash all that reading the prompts depends on. Files count by their bytes, and hub data sets by name."""
+        return self.key_of(local_files(self.config), self.earlier_drafts)
+
+    def key_of(self, files: Iterable[Path], drafts: Iterable[str]) -> str:
         config = self.config
-        files = [(str(path), file_digest(path)) for path in local_files(config)]
         limits = config.eval.limit, config.data.max_bad_share, self.renderer.max_tokens
-        inputs = [first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key, files]
-        return digest([*inputs, *map(fingerprint_of, self.earlier_drafts)])
+        settings = first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key
+        return digest([*settings, [(str(path), file_digest(path)) for path in files], *map(fingerprint_of, drafts)])
 
     @property
     def earlier_drafts(self) -> list[str]:

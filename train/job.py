@@ -9,7 +9,7 @@ from typing import Any, Self
 from conf.runs import as_begun, choices_of, decoding_of, flatten, require_unchanged, run_folder, settings_of
 from conf.schema import Config, SelectConfig, TrainConfig
 from conf.sources import local_files
-from distill import Document, Finding, digest, log, printable, read_json, require, write_json
+from distill import Document, Finding, digest, log, printable, read_json, redacted, require, write_json
 from distill.data import Conversation, Data
 from distill.data.survey import spread
 from distill.drafters import Corpus
@@ -31,7 +31,7 @@ from train.forecast import Rates, job_rates, no_engine, unused_share
 from train.inputs import TrainingInputs
 from train.state.best import restore_if_damaged
 from train.state.findings import keep_findings, stored_findings
-from train.state.snapshot import keep_data
+from train.state.snapshot import keep_data, load_data
 from train.tracking import ReplyProgress, Tracker
 
 _PROMPTS = "the prompts' content"
@@ -66,8 +66,19 @@ class Job(TrainingInputs):
 
     def read_prompts(self) -> Data:
         """Read and split the prompts, in the way that the run began with."""
+        return self.read_data(Seen(self.earlier_drafts, self.renderer), by_opening=self._splits_by_opening)
+
+    def stored_prompts(self) -> Data | None:
+        """Return the run's held-out prompts, unless what they were read from has changed."""
+        keys = [self.prompts_key]
+        if self._splits_by_opening:  # Such a run hashed no drafts, and may have read files of every split.
+            keys += [self.key_of(local_files(self.config, every_split), ()) for every_split in (False, True)]
+        return load_data(self.folder, keys, self.renderer)
+
+    @property
+    def _splits_by_opening(self) -> bool:
         begun = read_settings(self.folder)
-        return self.read_data(Seen(self.earlier_drafts, self.renderer), by_opening=bool(begun) and "given" not in begun)
+        return bool(begun) and "given" not in begun
 
     @property
     def shaped_for(self) -> str | None:
@@ -171,7 +182,9 @@ class Job(TrainingInputs):
         require_unchanged(self.folder, {} if begun == stops else {"the target's stop tokens": (begun, stops)})
 
         def record() -> None:
-            if not read_settings(self.folder):
+            if (stored := read_settings(self.folder)) != redacted(stored):  # It was written with a secret in it.
+                write_settings(self.folder, **stored)
+            if not stored:
                 more = {"stop_tokens": stops} | choices_of(self.config)
                 write_settings(self.folder, self.settings, weights, flatten(self.config), **more)
             if self.data.splits.training:  # Otherwise the prompts came from that file.

@@ -21,7 +21,7 @@ from eval.report.provenance import write_origin
 from eval.stats import accept_length
 from eval.stored import write_template
 from eval.verdict import SIBLING
-from train.data.check import check_replies
+from train.data.check import TOLERATED_SHARE, check_replies
 from train.data.replies import ReplyCache
 from train.data.served import ServedTarget
 from train.forecast import log_round_costs
@@ -30,7 +30,7 @@ from train.loop import Evaluation, train
 from train.predict import Replay, pooled
 from train.state.corpus import KeptDocuments, keep_corpus, mapped, stored_corpus
 from train.state.resume import could_continue, newest_state, saved_states
-from train.state.snapshot import keep_data, load_data
+from train.state.snapshot import keep_data
 from train.step import Trainer
 
 _LEAST_COVERAGE = 0.9
@@ -53,7 +53,7 @@ class Prompts(JobStage):
     """Reads and splits the prompts. A restart gets the selection and test prompts from prompts.json."""
 
     def load(self) -> Data | None:
-        return load_data(self.job.folder, self.job.prompts_key, self.job.renderer)
+        return self.job.stored_prompts()
 
     def compute(self, given: None) -> Data:
         return self.job.read_prompts()
@@ -88,7 +88,7 @@ class Replies(JobStage):
         """Note how the replies differ from the target's own, and stop if they are nonsense."""
         job, source = self.job, self.job.config.replies.source
         checked = ranks.on_first_replica(lambda: check_replies(job.target, corpus, job.config.sampling, source))
-        if checked.is_hopeless:
+        if checked.nonsense > (TOLERATED_SHARE if source == "server" else job.config.data.max_bad_share):
             if source == "server":  # A mended server must be asked again.
                 ReplyCache(Path(job.config.cache.dir).expanduser(), job.writer).store.set_aside()
             raise UserError(checked.findings[0].text)

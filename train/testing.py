@@ -9,11 +9,13 @@ from distill.drafters.loading import NATIVE, has_native
 from distill.job import ranks
 from distill.job.folder import read_metrics
 from eval.judge import Contenders, judge, judge_in_engine
+from eval.outputs import UNCHECKED
 from eval.report.card import write_card
 from eval.report.files import write_report, write_result
-from eval.report.provenance import has_same_stops, run_report
+from eval.report.provenance import fingerprint_of, has_same_stops, run_report
+from eval.report.upgrade import with_findings
 from eval.result import Result, Selected
-from eval.rivals import fingerprint_of, named_rivals
+from eval.rivals import named_rivals
 from eval.served.session import confirming
 from eval.served.tune import Tuned
 from eval.verdict import with_verdict
@@ -39,6 +41,11 @@ class Test(JobStage):
         if not (run_report(str(self.job.folder / "best"))[1] and has_same_stops(report, self.job.source)):
             log.warning("Warning: the draft or the stop tokens have changed since the report, so it is measured again.")
             return None
+        if "findings" not in report:
+            report = with_findings(report, [each for each in self.job.known_findings() if each.blocks])
+            if any(each["name"] == UNCHECKED for each in report["findings"]):
+                log.warning("Warning: the report did not check the engine's output, so it is measured again.")
+                return None
         log.info("This run is finished.")
         report = redacted(with_verdict(report, settings.min_speedup))
         write_report(self.job.folder, report)

@@ -16,7 +16,6 @@ select:
   evaluations: 1
   finalists: 1
 eval:
-  path: "drawings:"
   limit: 16
   max_new_tokens: 160
   depths: [7]

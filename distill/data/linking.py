@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from distill import image_key
 from distill.data.conversation import Chat, Conversation, Message
@@ -22,7 +22,7 @@ from distill.data.similar import COMMON, Labels, components, near_duplicates, sk
 Flags = NDArray[np.bool_]
 
 _LONG = 12  # Words. Two people rarely write the same text of this length.
-_TELLING = 4  # Words. A shorter turn does not show that a draft has seen a conversation.
+_TELLING = 4  # Words. A shorter turn says too little to identify a conversation by itself.
 _NEAR = 2 / 3  # Of the shorter text's rare runs of words.
 _USER, _OTHER, _OWN_REPLY = range(3)  # The kinds of a turn in a row. The row's own reply is no part of its prompt.
 
@@ -86,19 +86,26 @@ class Linker:
         is_distinctive = self._distinctive(contained, most_before=2)
         # A looser likeness can make a turn look generic, such as where questions come with one retrieved text.
         is_nearly = is_distinctive if np.array_equal(near, contained) else self._distinctive(near, most_before=1)
-        links = [
-            (rows[is_distinctive], contained[turns[is_distinctive]]),
-            (rows[is_nearly], near[turns[is_nearly]]),
-        ]
+        is_users = np.array(self._kinds) == _USER
+        places = np.arange(len(turns))
+        firsts = np.full(count, len(turns))
+        lasts = np.zeros(count, np.int64)
+        np.minimum.at(firsts, rows[is_users & is_distinctive], places[is_users & is_distinctive])
+        np.maximum.at(lasts, rows[is_users & is_distinctive], places[is_users & is_distinctive])
+        marks = [(is_distinctive, contained[turns]), (is_nearly, near[turns])]
+        groups = self._join(rows, marks)
+        if oversized(groups).any():  # Examples from a pool chain rows together, but none is ever a row's newest turn.
+            live = [(kept & np.isin(labels, labels[places >= lasts[rows]]), labels) for kept, labels in marks]
+            groups = self._join(rows, [*live, (places == firsts[rows], contained[turns])])
+        return Linked(groups, np.bincount(rows[is_users & (places < firsts[rows])], minlength=count))
+
+    def _join(self, rows: Labels, marks: Sequence[tuple[Flags, Labels]]) -> Labels:
+        """Join the rows that share an id, or a label on turns that count. `rows` has the row of each turn."""
+        pairs = [_pairs_of(rows[counts], labels[counts]) for counts, labels in marks]
         if len(self._id_numbers) >= 3:  # Fewer name a deployment or a user, not conversations.
             ids = np.array(self._ids)
-            links.append((np.flatnonzero(ids >= 0), ids[ids >= 0]))
-        first, second = np.hstack([_pairs_of(*link) for link in links])
-        is_users = np.array(self._kinds) == _USER
-        places = np.full(count, len(turns))
-        np.minimum.at(places, rows[is_users & is_distinctive], np.flatnonzero(is_users & is_distinctive))
-        is_before = is_users & (np.arange(len(turns)) < places[rows])
-        return Linked(components(count, first, second), np.bincount(rows[is_before], minlength=count))
+            pairs.append(_pairs_of(np.flatnonzero(ids >= 0), ids[ids >= 0]))
+        return components(len(self), *np.hstack(pairs))
 
     def telling_hashes(self) -> NDArray[np.uint64]:
         """Return `hash_of` each user turn that identifies its conversation."""
@@ -128,7 +135,10 @@ class Linker:
         under_systems = np.bincount(openings // size, minlength=size)
         endings = np.setdiff1d(turns, turns[:-1][rows[1:] == rows[:-1]])  # About one for each conversation.
         most_after = np.where(is_long, np.clip(len(endings) // 4, 2, COMMON), 2)
-        is_generic = np.zeros(size, bool)
+        is_telling = np.zeros(size, bool)
+        is_telling[labels[np.array(self._lengths) >= _TELLING]] = True
+        most_systems = np.where(is_telling, max(np.clip(len(endings), 2, COMMON), len(self) // 20), 2)
+        is_generic = under_systems > most_systems
         while True:  # Each pass looks past the generic turns, and so finds the next line of a script.
             kept = np.flatnonzero(~is_generic[turns])
             earlier, later = kept[:-1], kept[1:]
@@ -136,10 +146,16 @@ class Linker:
             pairs = turns[earlier] * size + turns[later]
             before = np.bincount(_unique(pairs[are_next]) % size, minlength=size)
             after = np.bincount(_unique(pairs[are_next & is_prompt[later]]) // size, minlength=size)
-            is_found = (before > np.where(is_long, most_before, 1)) | (np.maximum(after, under_systems) > most_after)
+            is_found = (before > np.where(is_long, most_before, 1)) | (after > most_after)
             if not (is_found & ~is_generic).any():
                 return ~is_generic[turns]
             is_generic |= is_found
+
+
+def oversized(groups: ArrayLike) -> Flags:
+    """Return for each row whether its conversation has over a tenth of the rows, and ten times the usual number."""
+    _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    return sizes[numbers] > max(len(numbers) / 10, 10 * np.median(sizes))
 
 
 def hash_of(words: Sequence[str], is_users: bool = True) -> int:

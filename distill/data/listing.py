@@ -14,6 +14,7 @@ JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv")
 ARROW = (".parquet", ".arrow")
 SUFFIXES = (*JSON, *TABLES, *ARROW, ".txt")
+EVERY_SPLIT = "*"
 
 _NOT_DATA = re.compile(
     r"(?i)[._].*|(readme|licen[sc]e|notice)(\b.*\.(txt|md)|\..*|-[^.]*)?|dataset_(infos?|dict)\.json|state\.json"
@@ -61,7 +62,7 @@ def _of_split(paths: list[Path], place: Path, split: str) -> list[Path]:
     """Keep the files of `split`, if their names tell splits apart. A file whose name has none is for training."""
     words = _distinctive_words(paths)
     held_out = _HELD_OUT & set().union(*words.values())
-    if not held_out:
+    if not held_out or split == EVERY_SPLIT:
         return paths
     if split == "train":
         chosen = [path for path in paths if words[path].isdisjoint(held_out)]

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from distill import digest, image_key, log, require
 from distill.data.conversation import Chat, Conversation
 from distill.data.linking import Linker
+from distill.data.listing import EVERY_SPLIT
 from distill.data.pictures import RowImages
-from distill.data.readers import Source, read_rows
+from distill.data.readers import Source, files_of, read_rows
 from distill.data.render import NO_REPLY, Renderer
 from distill.data.rows import MAX_CHARACTERS, BadRow, batches, require_shallow, size_of, too_large
 from distill.data.shapes import Row, parse_row
@@ -50,6 +51,7 @@ class Reading:
     rejected: Counter[str] = field(default_factory=Counter)
     skipped: list[str] = field(default_factory=list)  # The first bad rows, each with its place and reason.
     shortened: int = 0  # Conversations whose last turns were too long.
+    other_splits: list[str] = field(default_factory=list)  # Data files that were passed over for their names.
     too_long: int = 0  # Rows that were rejected or shortened for their length.
     survey: Survey = field(default_factory=Survey)
     with_images: int = 0  # Conversations that have any.
@@ -62,6 +64,7 @@ class Reading:
         rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
         counts |= {"with_images": self.with_images} if self.with_images else {}
+        counts |= {"other_splits": self.other_splits} if self.other_splits else {}
         counts |= {"shortened": self.shortened, "too_long": self.too_long, "skipped": self.skipped}
         return counts | self.survey.summary()
 
@@ -86,6 +89,8 @@ def read_prompts(
     reading = Reading(sources, Linker() if linker is None else linker)
     known: dict[str, int] = {}
     for number, source in enumerate(sources):
+        every = files_of(replace(source, split=EVERY_SPLIT)) or ()
+        reading.other_splits += map(str, sorted(set(every) - set(files_of(source) or ())))
         read, bad, first = 0, 0, ""
         for place, result in _rendered(source, renderer, logged):
             read += 1

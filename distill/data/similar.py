@@ -8,6 +8,7 @@ import re
 import unicodedata
 import zlib
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,12 +25,17 @@ _BLOCK = 8192  # Texts whose overlaps are in memory at once.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese, where each character is a word.
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|[{_UNSPACED}]")
 _STAMP = re.compile(r"\d(?:\d{3}-\d\d-\d\dt?|\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:z|[+-]\d\d:?\d\d| ?[ap]m\b)?)")
+# A request's id: a UUID, or a long word of letters and digits. An image's name is longer still.
+_ID = re.compile(
+    r"\b(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\w*\d\w*\d)(?=\w*[a-z])(?:[0-9a-f]{8,40}|\w{16,48}))\b", re.A
+)
+_ENDING, _WITH_CONTEXT = 8, 24  # Words. Longer texts that end alike ask one question about different passages.
 
 
 def words_of(text: str) -> list[str]:
-    """Return a text's words, without letter case, punctuation, dates and times of day."""
+    """Return a text's words, without letter case, punctuation, ids, dates and times of day."""
     folded = unicodedata.normalize("NFKC", text).casefold()
-    return _WORD.findall(_STAMP.sub(" ", folded)) or folded.split()
+    return _WORD.findall(_STAMP.sub(" ", _ID.sub(" ", folded))) or folded.split()
 
 
 def sketch_of(words: Sequence[str]) -> bytes:
@@ -39,7 +45,10 @@ def sketch_of(words: Sequence[str]) -> bytes:
 
 
 def near_duplicates(sketches: Sequence[bytes], shares: Sequence[float]) -> list[Labels]:
-    """Label the texts once for each of the `shares`. Two get one label if one has that share of the other's runs."""
+    """Label the texts once for each of the `shares`. Two get one label if one has that share of the other's runs.
+
+    At the lowest share, so do long texts with the same rare ending.
+    """
     count = len(sketches)
     runs, sizes = _rare_runs(sketches)
     by_run = runs.T.tocsr()
@@ -50,13 +59,30 @@ def near_duplicates(sketches: Sequence[bytes], shares: Sequence[float]) -> list[
         share = shared.data / np.minimum(sizes[first], sizes[shared.col])
         is_close = (first < shared.col) & (shared.data >= _LEAST_SHARED) & (share >= min(shares))
         found.append(np.stack([first, shared.col, share])[:, is_close])
-    pairs = np.hstack(found)
+    pairs = np.hstack([*found, _alike_endings(sketches, min(shares))])
     labellings = []
     for least in shares:
         labels = components(count, *pairs[:2, pairs[2] >= least].astype(np.int64))
         # A long chain of texts that each resemble the next comes from a template.
         labellings.append(np.where(np.bincount(labels)[labels] > COMMON, count + np.arange(count), labels))
     return labellings
+
+
+def _alike_endings(sketches: Sequence[bytes], share: float) -> NDArray[np.float64]:
+    """Return [3, pairs]: two texts that end in the same words as only a few do, and `share`."""
+    size = array("I").itemsize
+    endings = defaultdict[bytes, list[int]](list)
+    for index, sketch in enumerate(sketches):
+        if len(sketch) >= _WITH_CONTEXT * size:
+            endings[sketch[-_ENDING * size :]].append(index)
+    most = _most_sharing(sketches)
+    pairs = [(own[0], other, share) for own in endings.values() if len(own) <= most for other in own[1:]]
+    return np.array(pairs).reshape(-1, 3).T
+
+
+def _most_sharing(sketches: Sequence[bytes]) -> int:
+    """Return how many texts may share words that are no boilerplate."""
+    return min(COMMON, max(3, sum(map(bool, sketches)) // 4))
 
 
 def components(count: int, first: Labels, second: Labels) -> Labels:
@@ -74,7 +100,7 @@ def _rare_runs(sketches: Sequence[bytes]) -> tuple[sparse.csr_array, Labels]:
     texts = keys.astype(np.uint32)
     keys >>= np.uint64(32)
     spans = np.diff(np.flatnonzero(np.r_[True, keys[1:] != keys[:-1], True])) if len(keys) else np.zeros(0, int)
-    is_rare = spans <= np.clip(sum(map(bool, sketches)) // 4, 3, COMMON)
+    is_rare = spans <= _most_sharing(sketches)
     is_shared = is_rare & (spans > 1)
     sizes = np.bincount(texts[np.repeat(is_rare, spans)], minlength=count)
     rows = texts[np.repeat(is_shared, spans)].astype(np.int64)

@@ -12,7 +12,7 @@ from distill import Finding, digest, require
 from distill.data.conversation import Conversation
 from distill.data.first_split import evenly, families_by_opening
 from distill.data.held_out import Request, Slice, sample
-from distill.data.linking import Linker
+from distill.data.linking import Linker, oversized
 from distill.data.prompts import Entry, Reading
 from distill.data.spool import View
 from distill.findings import distinct
@@ -72,9 +72,10 @@ def split_data(
     both = [*tested_rows, *entries]
     groups = conversation_ids(both, reading.linker)
     families = families_by_opening(both) if by_opening else groups
-    parts = split(entries, families[len(tested_rows) :], taken=families[: len(tested_rows)])
-    training = mix(parts.training, entries, reading.weights, limits.training)
     own = _Pool(reading, groups[len(tested_rows) :])
+    giants = [] if by_opening else list(itertools.compress(own.groups, oversized(own.groups)))
+    parts = split(entries, families[len(tested_rows) :], taken=families[: len(tested_rows)], trained=giants)
+    training = mix(parts.training, entries, reading.weights, limits.training)
     selection = own.sample(parts.selection, limits.selection)
     if by_opening:
         selection = dict.fromkeys(evenly(parts.selection, entries, limits.selection), 1.0)
@@ -88,7 +89,7 @@ def split_data(
         held_out=frozenset(hash(conversation.prompt) for conversation in itertools.chain(*held_out)),
     )
     counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
-    counts |= {"conversations": len(set(own.groups)), "trained_on": seen}
+    counts |= {"conversations": len(set(own.groups)), "trained_on": seen, "in_giant_conversations": len(giants)}
     if len(reading.sources) > 1:
         used, different = (Counter(entries[index].source for index in each) for each in (training, set(training)))
         labels = enumerate(source.label for source in reading.sources)
@@ -184,18 +185,26 @@ def conversation_ids(entries: Sequence[Entry], linker: Linker) -> list[int]:
     """
     linked = linker.link()
     groups = linked.groups.tolist()
-    places: dict[int, tuple[int, str]] = {}
+    least: dict[int, tuple[int, str]] = {}
+    varied = set[int]()
     for entry, group, generic in zip(entries, groups, linked.generic_openings.tolist(), strict=True):
         place = entry.history[min(generic, len(entry.history) - 1)], entry.key
-        places[group] = min(place, places.get(group, place))
-    numbers = {group: number for number, group in enumerate(sorted(places, key=places.__getitem__))}
+        if least.setdefault(group, place)[0] != place[0]:
+            varied.add(group)
+        least[group] = min(place, least[group])
+    for group in varied:  # The least of many hashes is small, which would put the long conversations first.
+        least[group] = int(digest(least[group][0])[:16], 16), least[group][1]
+    numbers = {group: number for number, group in enumerate(sorted(least, key=least.__getitem__))}
     return [numbers[group] for group in groups]
 
 
-def split(entries: Sequence[Entry], groups: Sequence[int], taken: Iterable[int] = ()) -> Parts:
+def split(
+    entries: Sequence[Entry], groups: Sequence[int], taken: Iterable[int] = (), trained: Iterable[int] = ()
+) -> Parts:
     """Split rows per source, in the order of their conversations' numbers in `groups`.
 
     The conversations that a separate test has `taken` are left out. A test part is held out even then, for later.
+    Those in `trained` are never held out.
     """
     order = sorted(range(len(entries)), key=lambda index: (groups[index], entries[index].source, entries[index].key))
     # A conversation counts towards the source of its first row.
@@ -213,6 +222,8 @@ def split(entries: Sequence[Entry], groups: Sequence[int], taken: Iterable[int] 
     dropped = set(taken)
     kept = [index for index in order if groups[index] not in dropped]
     parts = Parts([], [], [], len(order) - len(kept))
+    for group in set(trained):
+        places[group] = places[group][0], len(places)
     for index in kept:
         source, place = places[groups[index]]
         part = parts.selection if place < held[source] else parts.test if place < 2 * held[source] else parts.training

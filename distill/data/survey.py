@@ -93,7 +93,7 @@ def logged_sampling(summary: dict[str, Any], default_temperature: float) -> dict
 
     That is the commonest request at the median temperature. One that states no temperature has the default.
     """
-    candidates = [(part or {}).get("sampling_settings", ()) for part in (summary.get("eval"), summary)]
+    candidates = [_settings_in(part) for part in (summary.get("eval"), summary) if part]
     stating = next((rows for rows in candidates if any(row.keys() - {"rows"} for row in rows)), ())
     requests = [
         {name: row[name] for name, (low, high) in _RANGES.items() if low <= row.get(name, math.nan) <= high}
@@ -105,3 +105,12 @@ def logged_sampling(summary: dict[str, Any], default_temperature: float) -> dict
     median = np.quantile(temperatures, 0.5, weights=[row["rows"] for row in stating], method="inverted_cdf")
     typical = requests[temperatures.index(median)]
     return typical | ({"top_k": max(0, int(typical["top_k"]))} if "top_k" in typical else {})
+
+
+def _settings_in(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the rows by their sampling settings. A data.json that lacks them has at least the temperatures."""
+    if "sampling_settings" in summary:
+        return list(summary["sampling_settings"])
+    counts = summary.get("sampling", {}).get("temperature", {})
+    stated = [{"temperature": float(value), "rows": rows} for value, rows in counts.items()]
+    return [*stated, {"rows": max(0, summary.get("kept", 0) - sum(counts.values()))}]

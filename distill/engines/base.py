@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from distill import Sampling, log, require
+from distill import Sampling, require
 from distill.drafters import Rules, Traits, shipped_families
 from distill.engines.launcher import Host, Launcher, Speculation
 from distill.engines.server import Server
@@ -197,7 +197,7 @@ class Engine(ABC):
         decoding: Rules,
         serve: ServeSettings | None = None,
     ) -> list[str]:
-        """Refuse a planned draft that this engine cannot serve. Log and return the warnings about it.
+        """Refuse a planned draft that this engine cannot serve. Return the warnings about it.
 
         `decoding` holds the config keys that only our own loop honours, with their values.
         """
@@ -213,8 +213,6 @@ class Engine(ABC):
         if self.server and not sampling.greedy and not self.samples_drafts(draft):
             effect = "which changes the accept length. Check with eval.engine."
             warnings.append(f"{self.name} may draft greedily when it samples, {effect}")
-        for warning in warnings:
-            log.warning("Warning: %s", warning)
         return warnings
 
 

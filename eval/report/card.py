@@ -83,7 +83,7 @@ def write_card(
         lines += [f"\n{_LIKE_MEASURED if own.tuned else _NOT_MEASURED}"] * ("loop" in report and not found.refused)
         lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
         lines += [f"\n{note}" for note in engine.notes(deployment) if not found.refused]
-    write_keeping_edits(folder / CARD, "\n".join(lines) + "\n")
+    write_keeping_edits(folder / CARD, "\n".join(lines) + "\n", _TAGS)
 
 
 def _measured_commands(report: dict[str, Any]) -> list[str]:

@@ -56,6 +56,10 @@ def origin_of(draft: str) -> dict[str, Any] | None:
     return read_json(path, _FORMAT_VERSION) if path else None
 
 
+def fingerprint_of(draft: str) -> str:
+    return draft if draft == LOOKUP else open_draft(draft)[0].fingerprint
+
+
 def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, dict[str, Any]]:
     """Return the folder and report of the draft's run, or of `elsewhere`, if the report is about these very weights."""
     if draft == LOOKUP or not (elsewhere or Path(draft).expanduser().is_dir()):

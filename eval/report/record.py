@@ -8,11 +8,11 @@ from distill import redacted, unmarked
 from distill.findings import distinct
 from eval.decode import Decoded
 from eval.report import figures
+from eval.report.provenance import fingerprint_of
 from eval.result import ByReplay, InEngine, InLoop, Result
-from eval.rivals import with_identity
 from eval.served.levels import Level, Served
 from eval.stats import accept_length, acceptance, totals
-from eval.verdict import OUR_LOOP, with_verdict
+from eval.verdict import INCUMBENT, OUR_LOOP, with_verdict
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
@@ -75,7 +75,9 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
     if result.confirm_with:
         report["confirm_with"] = result.confirm_with
     report["definitions"] = definitions
-    return dict(redacted(with_verdict(with_identity(report), min_speedup)))
+    if row := report.get(INCUMBENT):  # With the draft's own weights, any difference in speed is noise.
+        row["is_same"] = fingerprint_of(row["draft"]) == fingerprint_of(report["draft"])
+    return dict(redacted(with_verdict(report, min_speedup)))
 
 
 def _loop_fields(measured: InLoop) -> Record:

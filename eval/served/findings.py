@@ -6,7 +6,7 @@ import torch
 
 from distill import Finding, Sampling, UserError, first_line
 from distill.targets import Pretrained, Target
-from eval.outputs import ENGINE_ROUNDING, check_outputs
+from eval.outputs import ENGINE_ROUNDING, UNCHECKED, check_outputs
 from eval.result import InEngine, Result
 from eval.stats import accept_length
 
@@ -30,7 +30,7 @@ def output_findings(measured: InEngine, sampling: Sampling, load_target: Callabl
         if all(pair.plain == pair.speculative for own in pairs.values() for pair in own):
             return []
         fault = "The outputs differ from the plain server's, and only the target can show whether they are right."
-        return [Finding("output_unchecked", f"{fault} It did not load: {first_line(error)}", blocks=True)]
+        return [Finding(UNCHECKED, f"{fault} It did not load: {first_line(error)}", blocks=True)]
     findings = []
     for where, own in pairs.items():
         sample = sorted(dict.fromkeys(own), key=lambda pair: pair.plain == pair.speculative)[:_CHECKED]

@@ -161,3 +161,24 @@ def test_a_run_that_split_by_opening_resumes_on_those_prompts(command, job, monk
     as_stored_without_choices(Path("run"))
     draftsmith.distill(*job)
     assert "Resuming after step 3" in caplog.text
+
+
+def test_a_run_that_read_a_test_file_for_training_stays_finished(command, job, monkeypatch, caplog):
+    Path("data").mkdir()
+    for seed, name in enumerate(("prompts", "test")):
+        tiny.write_prompts(Path(f"data/{name}.jsonl"), 20, seed)
+    job = [*job, "data.path=data", "eval.incumbent=lookup", "run.dir=run"]
+    with monkeypatch.context() as earlier:
+        earlier.setattr("distill.data.listing._HELD_OUT", set())
+        earlier.setattr("train.job.Job.earlier_drafts", [])
+        report = draftsmith.distill(*job)
+    as_stored_without_choices(Path("run"))
+    assert draftsmith.distill(*job) == report
+    assert "other_splits" in str(draftsmith.distill(*job, "run.dir=new", "dry_run=true")["findings"])
+
+
+def test_an_engine_named_later_gets_enough_test_prompts(command, job):
+    job = [each for each in job if not each.startswith("eval.limit")]
+    draftsmith.distill(*job, "run.test=false", "run.dir=run")
+    config = compose_config([*job, "serve.launch=true", "serve.engine=vllm", "serve.concurrency=[32]"])
+    assert as_begun(config, Path("run")).eval.limit == 256

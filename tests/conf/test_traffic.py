@@ -62,6 +62,10 @@ def test_a_run_samples_as_its_log_does_and_is_found_again(command, job, caplog):
     greedy = draftsmith.distill(*job, "sampling.temperature=0")
     assert greedy["draft"] != report["draft"]
     assert draftsmith.distill(*job) == report
+    assert not any(each["blocks"] for each in draftsmith.evaluate(f"draft={greedy['draft']}")["findings"])
+    draftsmith.distill(*job, "sampling.temperature=0", "run.dir=chosen", "run.test=false")
+    with pytest.raises(draftsmith.UserError, match=r"sampling\.temperature \(0\.0 -> unset\)"):
+        draftsmith.distill(*job, "run.dir=chosen")
 
     cold = draftsmith.evaluate(
         f"draft={greedy['draft']}", "eval.path=log.jsonl", "eval.limit=3", "eval.max_new_tokens=8"
@@ -115,6 +119,7 @@ def test_own_data_drops_an_experiments_test_set_and_limits():
     assert compose_config(["+experiment=qwen3_8b", "data.path=mine.jsonl"]).data.max_prompt_tokens == 4096
     config = compose_config(["+experiment=gsm8k_135m", "data.path=a.jsonl", "eval.path=b.jsonl", "data.limit=9"])
     assert (config.eval.path, config.data.limit) == ("b.jsonl", 9)
+    assert compose_config(["+experiment=smolvlm_256m", "data=self"]).eval.path is None
     assert compose_config(["data=gsm8k", "data.path=copy.jsonl"]).eval.path == "openai/gsm8k"
 
 

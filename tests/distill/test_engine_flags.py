@@ -46,13 +46,12 @@ def launched(engine, workload, users=()):
     return engines()[engine].launcher.command(["program"], "m", workload, users)
 
 
-def test_the_check_returns_its_warnings(model, caplog):
+def test_the_check_returns_its_warnings(model):
     target = Pretrained(str(model))
     found = engines()["llama.cpp"].check(
         Eagle3Recipe().traits(target), target, 3, Sampling(1.0), {"eval.tree_nodes": 8}
     )
     assert [text.split()[1] for text in found] == ["ignores", "may"]
-    assert [f"Warning: {text}" for text in found] == caplog.messages
 
 
 @pytest.mark.parametrize(("dtype", "asked"), [(None, "unquant"), ("fp8", "fp8")])

@@ -83,6 +83,13 @@ def test_an_engine_that_stops_sampling_when_it_speculates_is_caught(sure):
     assert findings(sure, WARM, write(model, WARM, 0), write(model, GREEDY, 1)) == ["output_changed"]
 
 
+def test_sampled_replies_that_are_cut_short_or_a_single_one_of_nonsense_are_caught(sure):
+    model = sure.source.load()
+    plain, right = write(model, NUCLEUS, 0), write(model, NUCLEUS, 1)
+    assert findings(sure, NUCLEUS, plain, [reply[:4] for reply in right]) == ["output_changed"]
+    assert findings(sure, NUCLEUS, plain, [*right[:-1], (0,) * 40]) == ["output_changed"]
+
+
 def test_an_engine_that_is_broken_with_and_without_a_draft_is_caught(sure):
     constant = [(0,) * 40] * len(PROMPTS)
     assert findings(sure, GREEDY, constant, constant) == ["other_model"]

@@ -34,6 +34,7 @@ from eval.served.levels import waves_of
 from eval.served.replay import Replay, Round, replay
 from eval.served.tune import Tuner
 from eval.stored import for_measuring
+from eval.verdict import with_verdict
 from tests import jobs, served, stand_in, tiny
 
 SMALL = "select.limit=2 eval.limit=2 eval.lookup=false serve.concurrency=[1]"
@@ -227,6 +228,16 @@ def test_an_engine_that_writes_otherwise_when_it_speculates_is_not_shipped(engin
     assert (stop.value.code in (3, 4), report["speedup"]["low"] > 1.1) == (True, True)
     assert "Blocks shipping" in card
     assert "The output stays" not in card
+
+
+def test_a_stored_report_that_did_not_check_differing_outputs_is_measured_again(engine, training):
+    job = *training, *engine.keys(flags="--garble"), "eval.depths=[2]"
+    stored = draftsmith.distill(*job) | {"warnings": [], "verdict": "ship"}
+    del stored["findings"]
+    Path("run/report.json").write_text(json.dumps(stored))
+    assert with_verdict(stored, None)["verdict"] == "inconclusive"
+    assert "output_unchecked" not in str(findings := draftsmith.distill(*job)["findings"])
+    assert findings[0]["blocks"]
 
 
 def test_repeated_prompts_block_only_for_a_mixture_of_experts(engine, runs, monkeypatch):

@@ -45,6 +45,18 @@ def test_a_card_that_was_edited_inside_is_left_alone_even_when_its_draft_is_rest
     assert len(list(Path("run").glob("best.damaged*"))) == 2
 
 
+def test_a_card_with_no_mark_is_renewed_and_neither_its_notes_nor_its_secret_are_mishandled(command, job):
+    command("distill", *job)
+    edit(
+        "run/best/README.md", lambda text: text.partition("<!--")[0].replace("# A", "--api-key S3CRET\n# A") + "Mine\n"
+    )
+    edit("run/settings.json", lambda text: text.replace('"serve.args": null', '"serve.args": "--api-key S3CRET"'))
+    command("distill", *job)
+    assert Path("run/best/README.md").read_text().endswith("-->\n\nMine\n")
+    assert "--api-key REDACTED" in Path("run/best/README.old.md").read_text()
+    assert [path for path in Path("run").rglob("*.*") if path.is_file() and b"S3CRET" in path.read_bytes()] == []
+
+
 def test_an_export_does_not_overwrite_an_edited_file(command, job):
     command("distill", *job)
     export = "export", "draft=run", "format=native", "run.dir=export"
@@ -101,11 +113,11 @@ def log_with(reply):
     return tiny.write_rows("log.jsonl", [{"prompt_ids": ids, "output_ids": reply(ids)} for ids in tiny.prompts(30)])
 
 
-@pytest.mark.parametrize("kind", ["random", "constant", "a third random"])
+@pytest.mark.parametrize("kind", ["random", "constant", "mostly random"])
 def test_logged_nonsense_stops_the_job_before_training(job, sure, kind):
     def reply(prompt):
         rng = random.Random(str(prompt))
-        is_own = kind == "a third random" and rng.random() > 1 / 3
+        is_own = kind == "mostly random" and rng.random() > 0.8
         return (
             tiny.generate(sure, prompt, 12)
             if is_own

@@ -1,6 +1,7 @@
 """Checks, before training, that logged or fetched replies are like the target's own, by its logits on a sample."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -8,18 +9,17 @@ import numpy as np
 from distill import Document, Finding, Sampling
 from distill.drafters import Corpus
 from distill.targets import Target
-from eval.likelihood import CONFIDENT, OPENING, Scores, score
+from eval.likelihood import BLIND, Scores, score
 from eval.outputs import NOT_NUMBERS
 
 _REPLIES, _TOKENS = 64, 256
-_BLIND = 0.5  # Of the way from the target's own tokens to blind ones.
-_TOLERATED_SHARE = 0.1
+TOLERATED_SHARE = 0.1
 _OTHER_AUTHOR = 0.3  # Nats per token.
 
 
 class ReplyCheck(NamedTuple):
     findings: list[Finding]
-    is_hopeless: bool = False  # The target is sure that the replies are nonsense, so training would be wasted.
+    nonsense: float = 0.0  # The share of the replies of which the target is sure that they are.
 
 
 def check_replies(target: Target, corpus: Corpus, sampling: Sampling, source: str) -> ReplyCheck:
@@ -28,26 +28,18 @@ def check_replies(target: Target, corpus: Corpus, sampling: Sampling, source: st
     whole = Scores.joined(scores)
     if not np.isfinite(whole.shortfall).all():
         text = "The target's logits are not numbers on some training prompts. Check its weights and runtime.precision."
-        return ReplyCheck([Finding(NOT_NUMBERS, text, blocks=True)], is_hopeless=True)
+        return ReplyCheck([Finding(NOT_NUMBERS, text, blocks=True)], nonsense=1.0)
     fix = "Check server.url and server.model" if source == "server" else "Check the data's field of replies"
     fix += ", or let the target write the replies with replies.source=target."
-    blind = [part for each in scores if (part := _blind_part(each))]
-    if len(blind) > _TOLERATED_SHARE * len(scores) or whole.is_near_chance(_BLIND):
-        fault = (
-            "By the target's own logits, many of the replies that it is to learn from are little better than random."
-        )
-        is_hopeless = sum(part.exceeds(CONFIDENT) for part in blind) > _TOLERATED_SHARE * len(scores)
-        return ReplyCheck([Finding("nonsense_replies", f"{fault} {fix}", blocks=True)], is_hopeless)
+    if fmean(each.is_blind for each in scores) > TOLERATED_SHARE or whole.is_near_chance(BLIND):
+        fault = "By the target's logits, many of the replies that the draft is to learn are little better than random."
+        finding = Finding("nonsense_replies", f"{fault} {fix}", blocks=True)
+        return ReplyCheck([finding], nonsense=fmean(each.is_nonsense for each in scores))
     if whole.exceeds(_OTHER_AUTHOR):
         likely = f"{whole.shortfall.mean():.1f} nats a token less likely than its own"
         fault = f"The target finds the replies {likely}, so it did not write them, and the draft will accept less."
         return ReplyCheck([Finding("foreign_replies", f"{fault} {fix}")])
     return ReplyCheck([])
-
-
-def _blind_part(scores: Scores) -> Scores | None:
-    """Return a reply's scores, or those of its opening, if they are near those of blind tokens."""
-    return next((part for part in (scores, scores.first(OPENING)) if part.is_near_chance(_BLIND)), None)
 
 
 def _scores(target: Target, corpus: Corpus, sampling: Sampling) -> Iterator[Scores]:

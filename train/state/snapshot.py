@@ -1,5 +1,6 @@
 """Keeps a run's held-out prompts in its folder, so that a restart tokenises nothing."""
 
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -22,12 +23,12 @@ def keep_data(folder: Path, data: Data, inputs: str) -> None:
         write_json(folder / PROMPTS, record, verbatim=True)
 
 
-def load_data(folder: Path, inputs: str, renderer: Renderer) -> Data | None:
-    """Return the stored selection and test prompts, if they are whole and were read from these same inputs."""
+def load_data(folder: Path, inputs: Container[str], renderer: Renderer) -> Data | None:
+    """Return the stored selection and test prompts, if they are whole and were read from any of these inputs."""
     with suppress(UserError):
         record = read_json(folder / PROMPTS, FORMAT_VERSION)
         kept = record.get("kept", {})
-        if record.get("checksum") == digest(kept) and kept["inputs"] == inputs:
+        if record.get("checksum") == digest(kept) and kept["inputs"] in inputs:
             selection, test = (list(map(_conversation, kept[name])) for name in ("selection", "test"))
             if any(each.group is None for each in test):
                 selection, test = with_groups(selection, renderer), with_groups(test, renderer)

@@ -78,6 +78,15 @@ LOGS = {
     "a few retrieved texts": lambda rng, case: log(rng, case, turns=3, newest=retrieved(rng, DOCUMENTS[:3])),
     "case, punctuation and stamps": variants,
     "a changed word": edited,
+    "a few system texts": lambda rng, case: [
+        {"system": f"You help {name}.", "prompt": text} for text in [say(rng, case)] for name in "ABCD"
+    ],
+    "many retries with ids": lambda rng, case: prompts(
+        *(f"{rng.getrandbits(128):032x} {text}" for text in [say(rng, case)] * 25)
+    ),
+    "other retrieved texts": lambda rng, case: prompts(
+        *(f"{say(rng, case, 40)} {text}" for text in [say(rng, case)] * 3)
+    ),
     "one template": lambda rng, case: prompts(f"{TEMPLATE} {say(rng, case, 4)} {TEMPLATE[:80]}"),
     "one question about many texts": lambda rng, case: [{"system": say(rng, case), "prompt": "Summarise it."}],
     "no spaces": lambda rng, case: prompts(
@@ -109,6 +118,24 @@ def test_shared_retrieved_texts_split_no_conversation_and_do_not_glue_the_log(re
     groups = cases_by_group(read([r for n in range(300) for r in log(rng, n, 4, newest=retrieved(rng, DOCUMENTS))]))
     assert sorted(case for cases in groups for case in cases) == list(range(300))
     assert max(map(len, groups)) <= 15
+
+
+def test_examples_from_a_pool_do_not_glue_the_log(read):
+    rng = random.Random(0)
+    pool = [[" ".join(rng.choices(WORDS, k=14)) for _ in range(2)] for _ in range(600)]
+    rows = [chats.said(*(text for pair in rng.sample(pool, 3) for text in pair), say(rng, case)) for case in range(400)]
+    assert max(map(len, cases_by_group(read(rows)))) <= 10
+
+
+def test_long_conversations_are_held_out_no_more_often_and_a_giant_one_never(read):
+    rng = random.Random(0)
+    rows = [row for case in range(400) for row in log(rng, case, turns=12 if case % 4 == 0 else 1, window=3)]
+    summary = split_data(read(rows), None, Limits()).summary
+    assert summary["used"]["training"] > 0.85 * len(rows)
+    for seed in range(6):
+        rows = [{"prompt": say(rng, seed), "session_id": f"s{max(row, 60)}"} for row in range(70)]
+        summary = split_data(read(rows), None, Limits()).summary
+        assert (summary["used"]["training"], summary["in_giant_conversations"]) >= (61, 61)
 
 
 def test_an_id_joins_rows_that_share_no_text_unless_it_is_the_same_for_all(read):
