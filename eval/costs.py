@@ -105,8 +105,11 @@ def round_costs(
     bench: Bench, draft: Proposer, depths: Sequence[int], document: Document, repeats: int
 ) -> list[RoundCost]:
     """Time real rounds of the decode loop at each depth, with uncut chains, from the middle of the document's reply."""
-    target, prompt, sampler = bench.target, document.prompt, bench.sampler(document.prompt)
-    room = max(1, target.source.context_length - (repeats + 1) * sum(depth + 1 for depth in depths) - 1)
+    target, sampler = bench.target, bench.sampler(document.prompt)
+    context, each_repeat = target.source.context_length, sum(depth + 1 for depth in depths)
+    prompt = document.prompt[: context - 1]  # A target with learnt positions cannot go past its context.
+    repeats = max(1, min(repeats, (context - 2) // each_repeat - 1))
+    room = max(1, context - (repeats + 1) * each_repeat - 1)
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     plain, drafted = (Decoding(target, middle, sampler, each, bench.verifier) for each in (None, draft))
     seconds, drafting = defaultdict(list), defaultdict(list)

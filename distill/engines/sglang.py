@@ -113,7 +113,7 @@ class SglangLauncher(Launcher):
             switches += ["use-block-verification"] * (speculation.verifies_blocks and engine.verifies_blocks(draft))
         if speculation.schedule:  # With one candidate per batch size, its adaptation has nothing to choose.
             steps = {str(first): {"candidate_steps": [depth]} for first, _, depth in speculation.schedule}
-            write_json(path := folder / f"depths-{digest(steps)[:8]}.json", steps)
+            write_json(path := folder / f"depths-{digest(steps)[:8]}.json", steps, is_model=True)
             flags["adaptive-config"], switches = str(path), [*switches, "adaptive"]
         words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", value)]
         return words + [f"--speculative-{switch}" for switch in switches]

@@ -40,3 +40,11 @@ def test_a_draft_with_rope_counts_on_past_its_context(target, tmp_path):
         state = draft.start(list(range(3, 40)), None)
         distributions.append(state.propose(Shape(1), Sampler(Sampling(1.0))).probabilities)
     assert_close(*distributions)
+
+
+def test_timing_rounds_stays_within_a_targets_learnt_positions(command, small_job, tmp_path):
+    target = tiny.save_model(
+        tmp_path / "short", "gpt2", max_position_embeddings=29, head_dim=..., num_key_value_heads=...
+    )
+    command("distill", *small_job, f"target.model={target}", "eval.with_lookup=true", "eval.depths=[7]", "run.dir=run")
+    assert tiny.read("run/report.json")["identical_outputs"] == 3

@@ -52,7 +52,7 @@ class MtpRecipe(FeedbackRecipe):
         folder = root / files.key / "native"
         with FileLock(folder.parent / "lock"):
             if not folder.exists():
-                with atomic(folder) as scratch:
+                with atomic(folder, is_model=True) as scratch:
                     scratch.mkdir()
                     files.write(scratch, {})
                     target.copy_tokenizer(scratch)
