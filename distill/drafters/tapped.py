@@ -175,14 +175,15 @@ class TappedRecipe(Recipe):
         Give a new draft a window that holds the longest document and a proposal, so that training is unchanged.
         """
         if self.init:
-            return replace(self, shared_tables=sorted({*(self.shared_tables or ()), *self.ignored_tables(engine)}))
+            shared = {*(self.shared_tables or ()), *self.ignored_tables(engine, target)}
+            return replace(self, shared_tables=sorted(shared))
         if self.window is not None:
             return self
         windowed = replace(self, window=tally(corpus.documents).longest + self.depth + 1)
         lost, usual = (each.traits(target).ignored(engine, target, self.depth) for each in (windowed, self))
         return self if any(lost[rule] and not usual[rule] for rule in lost) else windowed
 
-    def ignored_tables(self, engine: str) -> tuple[str, ...]:
+    def ignored_tables(self, engine: str, target: Pretrained) -> tuple[str, ...]:
         """Name the tables that an engine takes from the target, whatever the draft holds."""
         return ignored_by(engine)
 

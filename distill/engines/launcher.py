@@ -48,6 +48,7 @@ class Workload:
     short_context: int | None = None  # A draft's context, if it is shorter than the target's.
     serves_target: bool = True  # False if the model is another copy, to which the target's revision does not apply.
     drafts: tuple[Traits, ...] = ()  # Those that the servers take turns with.
+    devices: int = 1  # Each layer's heads are split among them.
 
     def hub_flags(self) -> Flags:
         flags: Flags = {("--trust-remote-code",): []} if self.target.trust_remote_code else {}
@@ -105,16 +106,8 @@ class Launcher(ABC):
         return words
 
     def devices(self, arguments: Any) -> int:
-        """Return the tensor parallel size that `serve.args` asks for."""
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        if self.devices_flags:
-            underscored = (flag[:2] + flag[2:].replace("-", "_") for flag in self.devices_flags)
-            parser.add_argument(*{*self.devices_flags, *underscored}, dest="devices", type=int)
-        try:
-            known = parser.parse_known_args(words_of(arguments, "serve.args"))[0]
-        except argparse.ArgumentError as error:
-            raise UserError(f"In serve.args, {self.devices_flags[0]} is wrong: {error.message}.") from None
-        return max(1, vars(known).get("devices") or 1)
+        """Return among how many devices `serve.args` splits each layer's heads."""
+        return size_in(arguments, self.devices_flags)
 
     def command(self, program: list[str], model: str, workload: Workload, users: Sequence[str]) -> list[str]:
         """Return the command of the server with no draft."""
@@ -130,6 +123,19 @@ def words_of(value: Any, key: str) -> list[str]:
         return list(map(str, value)) if isinstance(value, list) else shlex.split("" if value is None else str(value))
     except ValueError as error:
         raise UserError(f"{key} cannot be split into words: {error}.") from None
+
+
+def size_in(arguments: Any, flags: Sequence[str]) -> int:
+    """Return the size that `serve.args` gives to a flag with these names, or else 1."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    if flags:
+        underscored = (flag[:2] + flag[2:].replace("-", "_") for flag in flags)
+        parser.add_argument(*{*flags, *underscored}, dest="size", type=int)
+    try:
+        known = parser.parse_known_args(words_of(arguments, "serve.args"))[0]
+    except argparse.ArgumentError as error:
+        raise UserError(f"In serve.args, {flags[0]} is wrong: {error.message}.") from None
+    return max(1, vars(known).get("size") or 1)
 
 
 def is_python(program: Sequence[str]) -> bool:

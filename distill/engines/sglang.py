@@ -13,7 +13,7 @@ from typing import Any
 from distill import Prompt, UserError, digest, write_json
 from distill.drafters import Traits
 from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
-from distill.engines.launcher import Flags, Launcher, Speculation, Workload, is_python
+from distill.engines.launcher import Flags, Launcher, Speculation, Workload, is_python, size_in, words_of
 from distill.engines.server import Counters, Server, count_in
 from distill.targets import Pretrained
 from distill.targets.pretrained import attention_sizes, layer_configs
@@ -54,24 +54,27 @@ class SglangServer(Server):
         return {}
 
 
-def pool_limit(draft: Traits, target: Pretrained) -> int | None:
+def pool_limit(draft: Traits, target: Pretrained, devices: int = 1) -> int | None:
     """Return how many tokens the KV pool may hold beside this draft, or None if SGLang's own size is right.
 
     SGLang fills the memory with its pool, and counts each layer of a draft that is not parallel as one of the target's.
     """
-    if draft.parallel or draft.config is None:
+    if draft.parallel or draft.native or draft.config is None:
         return None
-    counted = max(map(_cached_values, layer_configs(target.config)))
-    uncounted = sum(_cached_values(layer) - counted for layer in layer_configs(draft.config))
-    return _UNCOUNTED_BYTES // (_VALUE_BYTES * uncounted) if uncounted > 0 and not draft.native else None
+    counted = max(_cached_values(layer, devices) for layer in layer_configs(target.config))
+    uncounted = sum(_cached_values(layer, devices) - counted for layer in layer_configs(draft.config))
+    if uncounted <= 0:
+        return None
+    context = Deployment(draft, target, "", 1).short_context or target.context_length
+    return max(_UNCOUNTED_BYTES // (_VALUE_BYTES * uncounted), context)
 
 
-def _cached_values(layer: Any) -> int:
-    """Count the values that one token takes in a layer's cache."""
+def _cached_values(layer: Any, devices: int) -> int:
+    """Count the values that one token takes in a layer's cache on each device."""
     if rank := getattr(layer, "kv_lora_rank", None):
         return int(rank + layer.qk_rope_head_dim)
     _, kv_heads, dim = attention_sizes(layer)
-    return 2 * kv_heads * dim
+    return 2 * max(1, kv_heads // devices) * dim
 
 
 class SglangLauncher(Launcher):
@@ -91,12 +94,19 @@ class SglangLauncher(Launcher):
         )
         return super().serving([*program, *entry], model)
 
+    def devices(self, arguments: Any) -> int:
+        """Return the size of one attention group, of which data parallel attention makes several."""
+        is_grouped = "--enable-dp-attention" in words_of(arguments, "serve.args")
+        groups = size_in(arguments, ("--dp-size", "--data-parallel-size", "--dp")) if is_grouped else 1
+        return max(1, super().devices(arguments) // groups)
+
     def usual_flags(self, workload: Workload) -> Flags:
         flags = workload.hub_flags() | {("--dtype",): ["bfloat16"]}  # Or an fp32 draft would run in fp16.
         if workload.concurrency > _SPECULATIVE_SLOTS:
             flags["--max-running-requests",] = [str(workload.concurrency)]
-        if limits := list(filter(None, (pool_limit(draft, workload.target) for draft in workload.drafts))):
-            flags["--max-total-tokens",] = [str(max(min(limits), workload.concurrency * workload.longest))]
+        limits = (pool_limit(draft, workload.target, workload.devices) for draft in workload.drafts)
+        if limit := min(filter(None, limits), default=None):
+            flags["--max-total-tokens",] = [str(max(limit, workload.concurrency * workload.longest))]
         return flags | ({("--context-length",): [str(workload.short_context)]} if workload.short_context else {})
 
     def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:

@@ -58,3 +58,4 @@ def merge_adapter(model: Any, folder: Path, text_model: Any = None) -> None:
         adapted.merge_and_unload()
         if text_model is not None:
             model.set_output_embeddings(host.lm_head)
+    model.requires_grad_(True)  # As it was loaded. peft freezes it, and a draft that is cut from it has to learn.

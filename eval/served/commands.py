@@ -79,7 +79,9 @@ class Commands:
     def prepare_for(self, drafts: Iterable[Traits], longest: int) -> None:
         """Size the servers for these drafts, and for texts of up to `longest` tokens."""
         serves_target = not (self.serve.model or self.target.base)
-        self.workload = Workload(self.target, max(self.serve.concurrency), longest, None, serves_target)
+        devices = self.launcher.devices(self.serve.args)
+        concurrency = max(self.serve.concurrency)
+        self.workload = Workload(self.target, concurrency, longest, serves_target=serves_target, devices=devices)
         self.workload = self._workload_with(drafts)
 
     def _workload_with(self, drafts: Iterable[Traits]) -> Workload:

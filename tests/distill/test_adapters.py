@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from distill import UserError
+from distill.drafters.lm.model import load_model
 from distill.formats.merged import write_merged
 from distill.targets import Pretrained
 from tests import tiny
@@ -67,3 +68,9 @@ def test_a_tensor_with_no_place_in_the_base_is_still_refused(tmp_path):
     save_file(load_file(path) | {"base_model.model.lm_head.lora_A.weight": torch.ones(4, 32)}, path)
     with pytest.raises(UserError, match="has no place for"):
         Pretrained(str(tmp_path / "adapter")).load()
+
+
+def test_a_draft_that_is_cut_from_an_adapter_can_be_trained(tmp_path):
+    save_adapter(tmp_path)
+    target = tiny.load_target(tmp_path / "adapter")
+    assert all(weight.requires_grad for weight in load_model(target.source, target, layers=1).parameters())

@@ -85,6 +85,8 @@ def test_a_dspark_for_gemma_4_is_exported_to_read_the_scaled_embeddings_that_sgl
     again = exports.export(exported, target.source, "native")
     assert len(exports.card_commands("sglang", exported, target.source)) == 1
     assert not any(saved_traits(str(exported), target.source).ignored("sglang", target.source, 3).values())
+    warm = DsparkRecipe(init=str(exported)).for_engine("sglang", target.source, corpus=None)
+    assert "embed_tokens" not in warm.shared_tables
     expected = distributions(load_draft(str(saved), target), target)
     for folder in (exported, again):
         draft = load_draft(str(folder), target)

@@ -18,6 +18,7 @@ from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
 from distill.engines.base import Deployment
 from distill.engines.launcher import Speculation, Workload
+from distill.engines.sglang import pool_limit
 from distill.targets import Pretrained
 from draftsmith.configs import compose_config
 from tests import architectures, tiny
@@ -94,6 +95,22 @@ def test_sglangs_pool_is_limited_beside_a_draft_whose_cache_it_underrates(tmp_pa
     workload = Workload(target, 4, 1000, drafts=(grouped, copying))
     assert value_of("--max-total-tokens", launched("sglang", workload)) == limit
     assert value_of("--max-total-tokens", launched("sglang", replace(workload, longest=50000))) == "200000"
+
+
+def test_sglangs_pool_limit_grows_with_the_devices_and_holds_the_served_context(tmp_path):
+    target = on_paper(tmp_path, **QWEN3_8B, max_position_embeddings=40960)
+    workload = Workload(target, 4, 1000, drafts=(Eagle3Recipe().traits(target),), devices=4)
+    assert value_of("--max-total-tokens", launched("sglang", workload)) == str((2 << 30) // (2 * 2 * (8 - 2) * 128))
+    long = on_paper(tmp_path / "long", **QWEN3_8B, max_position_embeddings=262144)
+    assert pool_limit(Eagle3Recipe().traits(long), long) == 262144
+
+
+@pytest.mark.parametrize(
+    ("args", "devices"),
+    [("--tp 8", 8), ("--tp 8 --dp-size 4", 8), ("--tp 8 --dp-size 4 --enable-dp-attention", 2)],
+)
+def test_sglang_splits_heads_among_fewer_devices_with_data_parallel_attention(args, devices):
+    assert engines()["sglang"].launcher.devices(args) == devices
 
 
 def test_a_new_drafts_heads_split_wherever_the_targets_do(tmp_path):

@@ -154,12 +154,9 @@ class BlockTraits(Traits):
 
     def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
         causal = self.layout.causal_layers(self.config) if self.config else []
-        tables = ignored_tables(engine, self.family)
-        if engine == "sglang" and self._is_scaled(target):  # An export's table is the very one that SGLang gives it.
-            tables = tuple(table for table in tables if table != EMBEDDING)
         has_fixed_block = engine in ("llama.cpp", "transformers")
         return {
-            **replaced_tables(self.config, tables),
+            **replaced_tables(self.config, ignored_tables(engine, self.family, target)),
             f"the reduced vocabulary{FULL_VOCABULARY}": self.reduced and (engine, self.family) == ("sglang", "dflash"),
             f"depths above the block's {self.max_depth}; lower eval.depths": has_fixed_block and depth > self.max_depth,
             "that layers of the block are causal": any(causal)

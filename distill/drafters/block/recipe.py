@@ -55,8 +55,8 @@ class DflashRecipe(TappedRecipe):
         layout = self.layout(self.feature_layers(target), 0)
         return replace(super().traits(target), family=layout.family, layout=layout)
 
-    def ignored_tables(self, engine: str) -> tuple[str, ...]:
-        return ignored_tables(engine, self.layout((), 0).family)
+    def ignored_tables(self, engine: str, target: Pretrained) -> tuple[str, ...]:
+        return ignored_tables(engine, self.layout((), 0).family, target)
 
     def warm_traits(self, saved: Traits) -> Traits:
         if self.window is None:
