@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra import compose, initialize_config_module
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from conf.runs import run_folder
 from conf.schema import Config
-from conf.validate import to_config
 from distill.drafters.loading import locate
 from distill.files import read_json, write_json
+from draftsmith.configs import compose_config
 from eval.inputs import Inputs
 from eval.stats import paired_ratio
 from train.inputs import TrainingInputs
@@ -67,8 +66,7 @@ def trained(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, 
     variants = (
         BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(sweep)), None)[0] if sweep else [[]]
     )
-    with initialize_config_module("conf", version_base="1.3"):
-        configs = [to_config(compose("config", [*common, *variant])) for variant in variants]
+    configs = [compose_config([*common, *variant]) for variant in variants]
     if not all((run_folder(config) / "report.json").exists() for config in configs):
         subprocess.run([sys.executable, "-m", "train.distill", "--multirun", *common, *sweep], check=True)
     return zip((" ".join(variant) for variant in variants), configs, strict=True)
