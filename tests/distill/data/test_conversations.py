@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from bench import intervals
-from distill.data.linking import Linker
+from distill.data.linking import Linker, hash_of
 from distill.data.prompts import read_prompts
 from distill.data.readers import Source
 from distill.data.splits import Limits, conversation_ids, only_test, split_data
@@ -62,6 +62,12 @@ def edited(rng, case):
     return prompts(" ".join(words), " ".join([*words[:15], "changed", *words[16:]]))
 
 
+def shifted(rng, case):
+    """Return three excerpts of one text, of which none holds another."""
+    words = rng.choices(WORDS, k=48)
+    return prompts(*(f"case{case} {' '.join(words[start : start + 40])}" for start in (0, 4, 8)))
+
+
 def retrieved(rng, documents):
     return lambda question: f"Context: {rng.choice(documents)}\n\nQuestion: {question}"
 
@@ -78,6 +84,10 @@ LOGS = {
     "a few retrieved texts": lambda rng, case: log(rng, case, turns=3, newest=retrieved(rng, DOCUMENTS[:3])),
     "case, punctuation and stamps": variants,
     "a changed word": edited,
+    "shifted excerpts": shifted,
+    "a long turn after two histories": lambda rng, case: [
+        {"messages": chats.said(say(rng, case), say(rng, case), text)} for text in [say(rng, case, 14)] * 2
+    ],
     "a few system texts": lambda rng, case: [
         {"system": f"You help {name}.", "prompt": text} for text in [say(rng, case)] for name in "ABCD"
     ],
@@ -144,6 +154,12 @@ def test_an_id_joins_rows_that_share_no_text_unless_it_is_the_same_for_all(read)
     assert cases_by_group(read(rows)) == [[case] for case in range(10)]
     assert len(cases_by_group(read([row | {"session_id": "production"} for row in rows]))) == 40
     assert len(cases_by_group(read(rows[:20], rows[20:]))) == 20  # Short ids recur by chance in other sources.
+
+
+def test_a_draft_remembers_only_the_turns_that_tell_a_conversation(read):
+    linker = Linker()
+    read(prompts("Hello there", "Where is my blue parcel?"), linker=linker)
+    assert linker.telling_hashes().tolist() == [hash_of(["where", "is", "my", "blue", "parcel"])]
 
 
 def test_a_separate_test_takes_its_whole_conversations_out_of_training(read):
