@@ -61,9 +61,11 @@ class Limits:
             self.products: dict[str, Callable[[], object]] = {"matmul": lambda: square @ square}
         else:  # Without the instructions for it, one such product in bf16 would take many seconds.
             has_int16 = runtime.training_precision == "int16"
-            calls, has_bf16 = products(size, size, has_int16), fastest_products(has_int16) == "bf16"
+            calls = products(size, size, has_int16)
+            has_bf16 = fastest_products(has_int16) == "bf16"
             self.products = {name: call for name, call in calls.items() if name != "bf16" or has_bf16}
-        self.bytes, self.flops = 1 << 30, 2 * size**3
+        self.bytes = 1 << 30
+        self.flops = 2 * size**3
         memory = torch.ones(self.bytes // runtime.dtype.itemsize // 2048, 2048, **place)
         layer = use_fast_kernels(linear_of(memory), runtime.kernels)
         # The bandwidth is that of the faster way to read, so that a slow probe cannot flatter us.
@@ -79,7 +81,8 @@ class Limits:
 
 def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -> Callable[[], None]:
     """Return a function that runs the draft's part of a greedy round, after `tokens`."""
-    state, sampler = draft.start(tokens, taps[: len(tokens) - 1]), Sampler(Sampling())
+    state = draft.start(tokens, taps[: len(tokens) - 1])
+    sampler = Sampler(Sampling())
 
     def one_round() -> None:
         state.propose(Shape(depth), sampler)

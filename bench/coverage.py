@@ -12,7 +12,8 @@ from eval.stats import speedup
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     source = inputs.source
-    prompts, bench = inputs.read_test_data().splits.test, inputs.bench
+    prompts = inputs.read_test_data().splits.test
+    bench = inputs.bench
     chosen = [prompts[index % len(prompts)].prompt for index in range(options.pairs)]
     first, second = bench.time({"first": bench.decoder(), "second": bench.decoder()}, chosen, "Timing").values()
     rows = []

@@ -19,12 +19,15 @@ from eval.plan import REPEATS
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    folder, bench = Path(config.draft), Inputs(config).bench
-    report, lines = read_json(folder / "report.json"), (folder / "samples.jsonl").read_text().splitlines()
+    folder = Path(config.draft)
+    bench = Inputs(config).bench
+    report = read_json(folder / "report.json")
+    lines = (folder / "samples.jsonl").read_text().splitlines()
     samples = [json.loads(line) for line in lines]
     prompts = [Document(tuple(sample["prompt_ids"]), ()) for sample in samples]
     document = typical(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
-    depth, draft = report["depth"], untrained(config.drafter, bench.target, document).prepare_for_inference()
+    depth = report["depth"]
+    draft = untrained(config.drafter, bench.target, document).prepare_for_inference()
     (cost,) = round_costs(bench, draft, [depth], document, REPEATS)
     predicted = cost.speedup(report["accept_length"])
     measured = report["speedup"]["value"]

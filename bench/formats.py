@@ -32,7 +32,8 @@ _COLUMNS = (
 def measure(config: Config, options: argparse.Namespace) -> None:
     require(config.serve.launch, "This benchmark runs in an engine. Set serve.launch=true and serve.engine.")
     config, drafts = open_drafts(config)
-    folder, splits = run_folder(config, "eval"), Inputs(config).read_test_data().splits
+    folder = run_folder(config, "eval")
+    splits = Inputs(config).read_test_data().splits
     tuning = [each.prompt for each in splits.selection]
     for model in options.models.split() or [config.serve.model]:
         own = folder / digest(model)[:10]

@@ -29,13 +29,15 @@ from train.data.features import FeatureSource
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 RECIPES = {"eagle3": Eagle3Recipe(), "dflash": DflashRecipe(), "dspark": DsparkRecipe()}
-CONTEXT, DEPTH = 500, 7
+CONTEXT = 500
+DEPTH = 7
 
 
 @torch.no_grad()
 def passes(target: Target, limits: Limits) -> None:
     runtime = target.runtime
-    model, stock_cache = target.source.load(runtime.dtype, runtime.device), DynamicCache()
+    model = target.source.load(runtime.dtype, runtime.device)
+    stock_cache = DynamicCache()
     tokens = torch.randint(target.vocab_size, (1, CONTEXT), device=runtime.device)
     model(tokens, past_key_values=stock_cache)
 
@@ -79,7 +81,8 @@ def replies(target: Target, config: Config) -> None:
 
 
 def drafts(target: Target, config: Config) -> None:
-    documents, rows = [random_document(target, 512, 513) for _ in range(config.train.batch_size)], []
+    documents = [random_document(target, 512, 513) for _ in range(config.train.batch_size)]
+    rows = []
     for (name, recipe), attention in itertools.product(RECIPES.items(), ("sdpa", "flex")):
         target.runtime = replace(target.runtime, attention=attention)
         compute = FeatureSource(target, recipe.feature_layers(target.source))

@@ -98,8 +98,10 @@ class Products(TorchDispatchMode):
 
 def train_target(folder: Path, scale: Scale) -> list[object]:
     """Train the target, and write prompts. The test prompts come from files that neither model trains on."""
-    texts, target = sources(scale.characters), folder / "target"
-    held, runtime = max(2, len(texts) // 20), Runtime.choose(scale.device)
+    texts = sources(scale.characters)
+    target = folder / "target"
+    held = max(2, len(texts) // 20)
+    runtime = Runtime.choose(scale.device)
     loss = write_target(target, texts[held:], runtime, scale.seconds, scale.batch, **scale.target)
     write_prompts(folder / "train.jsonl", texts[held:], target, scale.prompts)
     write_prompts(folder / "test.jsonl", texts[:held], target, 16)
@@ -113,19 +115,24 @@ def run_family(folder: Path, scale: Scale, family: str) -> list[object]:
     settings += ["drafter.layers=2"] * shipped_families()[family][1].parallel
     report = draftsmith.distill(*settings, *scale.job.split())
     gap = max((each["logit_gap"] for each in report["losslessness"]["differences"]), default=0.0)
-    same, free = f"{report['identical_outputs']} of {report['prompts']}", ratio(report["lookup"]["speedup"])
+    same = f"{report['identical_outputs']} of {report['prompts']}"
+    free = ratio(report["lookup"]["speedup"])
     return [report["accept_length"], ratio(report["speedup"]), free, same, gap, f"{report['loops']['share']:.0%}"]
 
 
 def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[object]:
     """Return the tokens a second of a step whose features are at hand, its share of the peak, and its memory."""
-    runtime, (attention, compiles) = Runtime.choose(scale.device), PATHS[path]
+    runtime = Runtime.choose(scale.device)
+    attention, compiles = PATHS[path]
     source = Pretrained(str(config.target.model))
-    target, recipe = Target.outline(source), shipped_families()[family][0](**TIMED[family])
-    target.runtime, shape = runtime, (target.vocab_size, source.config.hidden_size)
+    target = Target.outline(source)
+    recipe = shipped_families()[family][0](**TIMED[family])
+    target.runtime = runtime
+    shape = (target.vocab_size, source.config.hidden_size)
     target.head_weight = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
     target.embedding = torch.nn.Embedding.from_pretrained(target.head_weight)
-    target._head, target.stop_tokens = linear_of(target.head_weight), frozenset()
+    target._head = linear_of(target.head_weight)
+    target.stop_tokens = frozenset()
     documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
     train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)
     size = 4 * scale.tokens, len(recipe.feature_layers(source)) + 1, shape[1]
@@ -175,7 +182,8 @@ def within(seconds: float, work: Callable[..., list[object]], *arguments: Any) -
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    scale, deadline = TINY if options.tiny else FULL, time.monotonic() + 60 * options.minutes - 20
+    scale = TINY if options.tiny else FULL
+    deadline = time.monotonic() + 60 * options.minutes - 20
     families = [name for name, (_, traits) in shipped_families().items() if not traits.native]
     timed = list(itertools.product(list(PATHS)[: 1 if options.tiny else None], TIMED))  # A CPU trains with SDPA alone.
     with tempfile.TemporaryDirectory() as name:

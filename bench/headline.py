@@ -21,7 +21,8 @@ from eval.stats import accept_length, speedup
 
 def assisted(model: Any, assistant: Any) -> Decoder:
     def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
-        tokens, began = torch.tensor([prompt], device=model.device), time.perf_counter()
+        tokens = torch.tensor([prompt], device=model.device)
+        began = time.perf_counter()
         settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "assistant_model": assistant}
         output = model.generate(tokens, attention_mask=torch.ones_like(tokens), **settings)[0, len(prompt) :].tolist()
         return Decoded(list(prompt), output, seconds=time.perf_counter() - began)
@@ -36,10 +37,13 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     )
     inputs = Inputs(config)
     source = inputs.source
-    prompts, bench = inputs.read_test_data().splits.test, inputs.bench
-    target, runtime = bench.target, bench.target.runtime
+    prompts = inputs.read_test_data().splits.test
+    bench = inputs.bench
+    target = bench.target
+    runtime = bench.target.runtime
     distilled, untrained = (load_draft(str(name), target) for name in (config.draft, sibling))
-    depth, fixed = max(config.eval.depths), replace(bench, min_confidence=0.0)
+    depth = max(config.eval.depths)
+    fixed = replace(bench, min_confidence=0.0)
     decoders = {
         "plain": bench.decoder(),
         "distilled": bench.decoder(distilled, depth),
@@ -57,7 +61,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
 
     rows = []
     for name, own in runs.items():
-        plain, ours = runs["plain"][: len(own)], runs["distilled"][: len(own)]
+        plain = runs["plain"][: len(own)]
+        ours = runs["distilled"][: len(own)]
         same = sum(a.output_ids == b.output_ids for a, b in zip(own, plain, strict=True))
         length = accept_length(own) if own[0].rounds else "-"
         rows.append([name, len(own), same, length, speedup(plain, own), speedup(own, ours)])

@@ -23,11 +23,15 @@ from train.predict import Replay, pooled
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = TrainingInputs(config)
     inputs.check()
-    source, data = inputs.source, inputs.read_data()
-    target, depths = inputs.target, config.eval.depths
+    source = inputs.source
+    data = inputs.read_data()
+    target = inputs.target
+    depths = config.eval.depths
     corpus = inputs.corpus(data.splits.training)
-    seen, unseen = corpus.documents[: -options.replies], corpus.documents[-options.replies :]
-    prompt, cache = seen[0].prompt, KVCache(target.runtime)
+    seen = corpus.documents[: -options.replies]
+    unseen = corpus.documents[-options.replies :]
+    prompt = seen[0].prompt
+    cache = KVCache(target.runtime)
 
     def verify(depth: int) -> None:
         tokens = torch.tensor([prompt[: depth + 1]], device=target.runtime.device)
@@ -48,7 +52,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         calls[shape] = drafting(
             trainer.drafter.prepare_for_inference(), prompt, torch.zeros(len(prompt), 0), depths[-1]
         )
-    seconds, rows = interleave(calls, 9, target.runtime.clock), []
+    seconds = interleave(calls, 9, target.runtime.clock)
+    rows = []
     for (shape, depth), length in lengths.items():
         token = seconds[shape] / depths[-1]
         estimate = length * seconds["verify 0"] / (seconds[f"verify {depth}"] + depth * token)

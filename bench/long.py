@@ -52,7 +52,8 @@ def _measured(config: Config, work: str, tokens: int) -> tuple[float, float]:
         target = random_target(Path(folder), Runtime.choose(**vars(config.runtime)), **SIZES, **HEADS)
         target = Target(target.source, target.runtime, general=True) if work == "general" else target
         call = (_training if work == "training" else _evaluation)(config, target, tokens)
-        before, began = status("VmRSS"), time.perf_counter()
+        before = status("VmRSS")
+        began = time.perf_counter()
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
         call()
         return status("VmHWM") - before, time.perf_counter() - began

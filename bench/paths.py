@@ -17,13 +17,14 @@ from eval.inputs import Inputs
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    fast, sampler = Inputs(config).target, Sampler(Sampling())
+    fast = Inputs(config).target
+    sampler = Sampler(Sampling())
     targets = {"fast": fast, "general": Target(fast.source, fast.runtime, general=True)}
-    stock, prompt = (
-        fast.source.load(fast.runtime.dtype, fast.runtime.device),
-        tuple(3 + n % 60 for n in range(options.context)),
-    )
-    ids, length, depth = torch.tensor([prompt], device=fast.runtime.device), options.tokens, max(config.eval.depths)
+    stock = fast.source.load(fast.runtime.dtype, fast.runtime.device)
+    prompt = tuple(3 + n % 60 for n in range(options.context))
+    ids = torch.tensor([prompt], device=fast.runtime.device)
+    length = options.tokens
+    depth = max(config.eval.depths)
     stock.generation_config.eos_token_id = None
     calls: dict[str, Callable[[], object]] = {
         "stock": lambda: stock.generate(ids, attention_mask=ids > 0, max_new_tokens=length, do_sample=False)

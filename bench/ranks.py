@@ -27,7 +27,8 @@ class Repeated(Lazy[Document]):
 
     def __init__(self, count: int, tokens: int, vocabulary: int) -> None:
         rows = torch.randint(vocabulary, (1000, 2, tokens // 2)).tolist()
-        self._count, self._documents = count, [Document(tuple(prompt), tuple(reply)) for prompt, reply in rows]
+        self._count = count
+        self._documents = [Document(tuple(prompt), tuple(reply)) for prompt, reply in rows]
 
     def __len__(self) -> int:
         return self._count
@@ -46,7 +47,8 @@ def first_step(overrides: list[str], folder: Path, count: int) -> tuple[float, f
     store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     shared = os.environ | meeting | {"WORLD_SIZE": str(count), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command, began = [sys.executable, "-m", "train.distill", *overrides], time.perf_counter()
+    command = [sys.executable, "-m", "train.distill", *overrides]
+    began = time.perf_counter()
     ranks = [subprocess.Popen(command, env=shared | {"RANK": str(n), "LOCAL_RANK": str(n)}) for n in range(count)]
     try:
         while metrics.stat().st_size <= logged:

@@ -73,7 +73,9 @@ def trained(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, 
 
 
 def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str:
-    base, rows, reference = section.get("base", "").split(), [], None
+    base = section.get("base", "").split()
+    rows = []
+    reference = None
     for sweep in section["sweeps"]:
         for label, config in trained([*common, *base], sweep.split()):
             score = scorer.score(config)
@@ -108,7 +110,8 @@ def main() -> None:
     parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs" / "recipes.md")
     options, overrides = parser.parse_known_args()
     plan = yaml.safe_load(options.plan.read_text())
-    common, scorer = [*plan["common"].split(), *overrides], Scorer(plan["prompts"], plan["depth"])
+    common = [*plan["common"].split(), *overrides]
+    scorer = Scorer(plan["prompts"], plan["depth"])
     tables = "\n\n".join(table(section, common, scorer) for section in plan["sections"])
     before, start, _, end, after = re.split("(<!-- /?tables -->)", options.page.read_text())
     options.page.write_text(f"{before}{start}\n{tables}\n{end}{after}")

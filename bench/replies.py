@@ -19,7 +19,8 @@ from eval.inputs import Inputs
 
 def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
     """Write replies with features as one padded batch in stock `generate`, and return the number of reply tokens."""
-    width, kept = max(map(len, prompts)), []
+    width = max(map(len, prompts))
+    kept = []
     tokens = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
     tapped = [*(model.get_decoder().layers[tap] for tap in taps), model.get_output_embeddings()]
@@ -47,9 +48,13 @@ def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     source = inputs.source
-    prompts, target = [c.prompt for c in inputs.read_data().splits.training], inputs.target
-    runtime, taps, stops = target.runtime, config.drafter.feature_layers(source), sorted(target.stop_tokens)
-    limits, fast = Limits(runtime), inputs.training_target
+    prompts = [c.prompt for c in inputs.read_data().splits.training]
+    target = inputs.target
+    runtime = target.runtime
+    taps = config.drafter.feature_layers(source)
+    stops = sorted(target.stop_tokens)
+    limits = Limits(runtime)
+    fast = inputs.training_target
     dtypes = dict.fromkeys([runtime.dtype, *[torch.bfloat16] * (fast.products == "bf16")])
     model, *rounded = (source.load(dtype, runtime.device) for dtype in dtypes)
     settings = GenerationConfig(
@@ -72,7 +77,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     if not options.stock:  # They would take most of the time of a large batch.
         paths = {name: path for name, path in paths.items() if name.startswith("ours")}
     tokens, seconds = (defaultdict[str, float](float) for _ in range(2))
-    rates, prefilled = [], 0
+    rates = []
+    prefilled = 0
     for first in range(0, options.batches * options.batch, options.batch):
         group = prompts[first : first + options.batch]
         prefilled += sum(map(len, group)) - (len(group) - 1) * shared_length(*group)

@@ -18,8 +18,10 @@ from eval.inputs import Inputs
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     source = inputs.source
-    prompts, bench = inputs.read_test_data().splits.test[: options.prompts], inputs.bench
-    target, draft = bench.target, load_draft(config.draft or LOOKUP, bench.target)
+    prompts = inputs.read_test_data().splits.test[: options.prompts]
+    bench = inputs.bench
+    target = bench.target
+    draft = load_draft(config.draft or LOOKUP, bench.target)
     clock = target.runtime.clock
     passes: list[tuple[float, float]] = []
 

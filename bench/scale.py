@@ -24,7 +24,8 @@ def _read(config: Config) -> tuple[float, float, int, int]:
     source.tokenizer  # noqa: B018  Loading it is no part of the time.
     began = time.perf_counter()
     data = inputs.read_data()
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    seconds = time.perf_counter() - began
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return (
         seconds,
         peak,
@@ -47,7 +48,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     vocabulary = sorted(
         word for word in Inputs(config).source.tokenizer.get_vocab() if word.isascii() and word.isalnum()
     )
-    rng, rows = random.Random(0), list[list[float]]()
+    rng = random.Random(0)
+    rows = list[list[float]]()
     for count in map(int, options.rows.split()):
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
             rows_written = itertools.islice(

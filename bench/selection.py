@@ -13,7 +13,9 @@ from eval.stats import speedup
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
-    prompts, bench, size = inputs.read_test_data().splits.test, inputs.bench, config.select.timed_limit
+    prompts = inputs.read_test_data().splits.test
+    bench = inputs.bench
+    size = config.select.timed_limit
     drafts = {"draft": load_draft(config.draft, bench.target)}
     chosen = Counter[Candidate]()
     for first in range(0, options.selections * size, size):

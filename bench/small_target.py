@@ -21,7 +21,8 @@ def sources(characters: int) -> list[str]:
     root = Path(sysconfig.get_path("stdlib"))
     paths = sorted(path for path in root.rglob("*.py") if "site-packages" not in path.relative_to(root).parts)
     random.Random(0).shuffle(paths)
-    texts, total = [], 0
+    texts = []
+    total = 0
     while paths and total < characters:
         texts.append(paths.pop().read_text("utf-8", "replace")[:50_000])
         total += len(texts[-1])
@@ -32,8 +33,10 @@ def write_target(
     folder: Path, texts: list[str], runtime: Runtime, seconds: float, batch: tuple[int, int], **sizes: int
 ) -> float:
     """Train for `seconds` on batches of [rows, tokens], save the model with its tokenizer, and return the last loss."""
-    backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend = Tokenizer(models.BPE())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     special = [_END, "<|mask|>"]
     trainer = trainers.BpeTrainer(
         vocab_size=sizes["vocab_size"], special_tokens=special, initial_alphabet=alphabet, show_progress=False
@@ -44,10 +47,8 @@ def write_target(
     )
     torch.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(**sizes, bos_token_id=None, eos_token_id=0)).to(runtime.device)
-    optimizer, began = (
-        torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True),
-        time.monotonic(),
-    )
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+    began = time.monotonic()
     done = 0.0
     while done < 1:
         optimizer.param_groups[0]["lr"] = 1e-3 * min(0.01 + done / 0.1, 1, (1 - done) / 0.5)
@@ -59,7 +60,8 @@ def write_target(
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        last, done = float(loss.detach()), (time.monotonic() - began) / seconds
+        last = float(loss.detach())
+        done = (time.monotonic() - began) / seconds
     model.to(runtime.dtype).save_pretrained(folder)
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END).save_pretrained(folder)
     return last
@@ -67,7 +69,8 @@ def write_target(
 
 def write_prompts(path: Path, texts: list[str], target: Path, count: int) -> Path:
     """Write prompts that are cut from `texts` at random places."""
-    backend, rng = Tokenizer.from_file(str(target / "tokenizer.json")), random.Random(0)
+    backend = Tokenizer.from_file(str(target / "tokenizer.json"))
+    rng = random.Random(0)
     ids = [each.ids for each in backend.encode_batch(texts) if len(each.ids) > _PROMPT_TOKENS]
     cuts = ((own, rng.randrange(len(own) - _PROMPT_TOKENS)) for own in rng.choices(ids, list(map(len, ids)), k=count))
     path.write_text("".join(json.dumps({"prompt_ids": own[at : at + _PROMPT_TOKENS]}) + "\n" for own, at in cuts))

@@ -13,8 +13,10 @@ from transformers import AutoConfig
 
 
 def serve(tensor_file: str, job: dict) -> None:
-    tensors, config = load_file(tensor_file), AutoConfig.from_pretrained(job["target"])
-    config.num_hidden_layers, config.tie_word_embeddings = 1, False
+    tensors = load_file(tensor_file)
+    config = AutoConfig.from_pretrained(job["target"])
+    config.num_hidden_layers = 1
+    config.tie_word_embeddings = False
     settings = {
         "ttt_steps": job["depth"],
         "ttt_step_loss_decay": 0.8,

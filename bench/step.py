@@ -19,10 +19,13 @@ WIDTHS = (1, 6, 8, 16)
 @torch.no_grad()
 def measure(config: Config, options: argparse.Namespace) -> None:
     target = Inputs(config).target
-    runtime, context = target.runtime, options.context
-    model, limits = target.source.load(runtime.dtype, runtime.device), Limits(runtime)
+    runtime = target.runtime
+    context = options.context
+    model = target.source.load(runtime.dtype, runtime.device)
+    limits = Limits(runtime)
     tokens = torch.randint(target.vocab_size, (1, context + max(WIDTHS)), device=runtime.device)
-    cache, stock_cache = KVCache(runtime), DynamicCache()
+    cache = KVCache(runtime)
+    stock_cache = DynamicCache()
     target.forward(cache, tokens[:, :context], [0])
     model(tokens[:, :context], past_key_values=stock_cache)
 

@@ -27,8 +27,11 @@ from train.step import Trainer
 
 def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
     """Count the linear layers' FLOPs that the loss depends on. Attention and the optimiser count as overhead."""
-    rows, anchors, predictions = len(batch.tokens), len(batch.anchors), int(batch.chain(depth)[1].sum())
-    attention, head = draft.midlayer.self_attn, draft.lm_head.weight
+    rows = len(batch.tokens)
+    anchors = len(batch.anchors)
+    predictions = int(batch.chain(depth)[1].sum())
+    attention = draft.midlayer.self_attn
+    head = draft.lm_head.weight
     keys_and_values = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
     layer = sum(parameter.numel() for parameter in draft.midlayer.parameters() if parameter.ndim == 2)
     return (
@@ -42,7 +45,8 @@ def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
 @contextmanager
 def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> Iterator[Callable[[int], None]]:
     """Start speculators, and yield a function that takes one step on the same documents, a given number per pass."""
-    features, drafter = trainer.corpus.features(trainer.corpus.documents), trainer.drafter
+    features = trainer.corpus.features(trainer.corpus.documents)
+    drafter = trainer.drafter
     supervised = torch.zeros(len(batch.tokens), dtype=torch.bool).index_fill_(0, batch.anchors - 1, True)
     tensors = {
         "hidden_states": features.taps.contiguous(),
@@ -78,8 +82,10 @@ def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> It
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = TrainingInputs(config)
     inputs.check()
-    source, data = inputs.source, inputs.read_data()
-    target, size = inputs.target, config.train.batch_size
+    source = inputs.source
+    data = inputs.read_data()
+    target = inputs.target
+    size = config.train.batch_size
     whole = inputs.corpus(data.splits.training[:size])
     trainers = {}
     for optimizer in ("adamw", "muon"):
@@ -89,7 +95,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         exact = TrainingInputs(replace(settings, runtime=replace(config.runtime, training_precision=None)))
         trainers["muon, fp32"] = exact.trainer(whole)
     require(not (is_rounded and options.peer_python), "The peer runs in fp32. Set runtime.training_precision=fp32.")
-    draft, limits = trainers["adamw"].drafter, Limits(target.runtime)
+    draft = trainers["adamw"].drafter
+    limits = Limits(target.runtime)
     if not isinstance(draft, Eagle3):
         raise SystemExit("This benchmark is for drafter=eagle3.")
     batch = Batch.pack(whole.documents, target.runtime.device)
@@ -107,7 +114,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
             }
         seconds = interleave(calls | limits.products, options.repeats, target.runtime.clock)
 
-    rate, flops = limits.matmul_rate(seconds), useful_flops(draft, batch, config.drafter.depth)
+    rate = limits.matmul_rate(seconds)
+    flops = useful_flops(draft, batch, config.drafter.depth)
     rows = [[name, round(len(batch.tokens) / seconds[name]), 100 * flops / seconds[name] / rate] for name in calls]
     title = f"{source.name}: {len(batch.tokens)} tokens, {len(batch.anchors)} supervised; {rate / 1e9:.0f} GFLOP/s"
     show(title, ["Path", "Tokens/s", "Of the matmul rate, %"], rows)

@@ -19,7 +19,8 @@ from train.inputs import TrainingInputs
 
 
 def chat(seed: int, turns: int) -> list[dict[str, str]]:
-    rng, messages = random.Random(seed), []
+    rng = random.Random(seed)
+    messages = []
     for a, b in ((rng.randrange(100), rng.randrange(100)) for _ in range(turns)):
         messages += [{"role": "user", "content": f"What is {a} plus {b}?"}]
         messages += [{"role": "assistant", "content": f"The sum is {a + b}."}]
@@ -27,7 +28,8 @@ def chat(seed: int, turns: int) -> list[dict[str, str]]:
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    target, rows = TrainingInputs(config).target, list[list[object]]()
+    target = TrainingInputs(config).target
+    rows = list[list[object]]()
     sizes = [int(size) for size in options.turns.split()]
     for form, source in itertools.product(("chats", "log"), ("logged", "target")):
         first = None
@@ -38,15 +40,14 @@ def measure(config: Config, options: argparse.Namespace) -> None:
                 Path(folder, "rows.jsonl").write_text("\n".join(lines))
                 own = replace(config, data=replace(config.data, path=f"{folder}/rows.jsonl", limit=None))
                 own.replies = replace(config.replies, source=source, max_new_tokens=12)
-                own.features, own.cache = (
-                    replace(config.features, mode="cache"),
-                    replace(config.cache, dir=f"{folder}/cache"),
-                )
+                own.features = replace(config.features, mode="cache")
+                own.cache = replace(config.cache, dir=f"{folder}/cache")
                 own.train = replace(config.train, epochs=1, max_steps=None)
                 (inputs := TrainingInputs(own)).target = target
                 began = time.perf_counter()
                 conversations = inputs.read_section("data").conversations
-                reading, corpus = time.perf_counter() - began, inputs.corpus(conversations)
+                reading = time.perf_counter() - began
+                corpus = inputs.corpus(conversations)
                 trainer = inputs.trainer(corpus)
                 trainer.config.batch_size = len(corpus.documents)
                 trainer.step(0)

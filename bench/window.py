@@ -42,7 +42,8 @@ def by_context(draft: Drafter, corpus: Corpus, replay: Replay, depth: int) -> di
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    inputs, room = TrainingInputs(config), config.reply_tokens
+    inputs = TrainingInputs(config)
+    room = config.reply_tokens
     renderer = replace(inputs.renderer, max_tokens=inputs.source.context_length)
 
     def corpus(section: str, tokens: int, count: int) -> Corpus:
@@ -50,8 +51,10 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         fitting = (chat for chat in chats(pairs, renderer, tokens - room) if len(chat.prompt) <= tokens - room)
         return inputs.corpus(list(itertools.islice(fitting, count)))
 
-    short, long = corpus("data", options.trained, options.chats), corpus("eval", options.tested, options.tests)
-    replay, results = Replay(inputs.target, config.sampling), {}
+    short = corpus("data", options.trained, options.chats)
+    long = corpus("eval", options.tested, options.tests)
+    replay = Replay(inputs.target, config.sampling)
+    results = {}
     for window in map(int, options.windows.split()):
         config.drafter = replace(config.drafter, window=window)
         trainer = inputs.trainer(short)

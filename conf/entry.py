@@ -47,7 +47,9 @@ def run_command(job: Callable[[Config], int | None], conclude: Callable[[], None
 
     A sweep concludes once, and exits with its jobs' highest code.
     """
-    codes, group = [0], f"sweep-{digest(sys.argv[1:])[:10]}"  # A sweep that is repeated keeps its group.
+    codes = [0]
+    # A sweep that is repeated keeps its group.
+    group = f"sweep-{digest(sys.argv[1:])[:10]}"
     full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
     @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")

@@ -81,7 +81,8 @@ def public(overrides: Iterable[str]) -> list[str]:
 
 def chosen_by(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
     """Return the keys that overrides set, and the presets that they choose, such as `objective=kl`."""
-    keys, presets = set[str](), list[str]()
+    keys = set[str]()
+    presets = list[str]()
     for override in overrides:
         key, _, value = override.lstrip("+~").partition("=")
         if key in _GROUPS and not value.startswith("{"):
@@ -107,7 +108,8 @@ def _defaults(choice: Any) -> dict[str, Any]:
 
 def run_folder(config: Config, job: str | None = None) -> Path:
     """Return `run.dir`, or a folder named by the settings. `job` names a command other than training."""
-    name, identity = (config.run.name or "default").replace("/", "-"), settings_of(config)
+    name = (config.run.name or "default").replace("/", "-")
+    identity = settings_of(config)
     if config.run.dir:
         return Path(config.run.dir).expanduser()
     if job is None:
@@ -123,7 +125,8 @@ def run_folder(config: Config, job: str | None = None) -> Path:
 
 def _training_folder(config: Config, name: str, identity: dict[str, Any]) -> Path:
     """Return a training run's folder. A stored run with these settings is preferred, as new defaults alter the hash."""
-    usual, matches = Path(f"runs/{name}-{digest(identity)[:10]}"), []
+    usual = Path(f"runs/{name}-{digest(identity)[:10]}")
+    matches = []
     for folder in usual.parent.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 10}"):
         with suppress(UserError):
             if (record := read_settings(folder)) and not _changes(record, config)[1]:
@@ -166,9 +169,11 @@ def _changes(record: dict[str, Any], config: Config) -> tuple[Changes, Changes]:
     given_then = _given_then(record, config)
     has_same_load = all(then.get(key) == now[key] for key in ("serve.launch", "serve.concurrency"))
     is_first = "runtime.training_precision" not in then
-    defaults, conflicts = Changes(), Changes()
+    defaults = Changes()
+    conflicts = Changes()
     for key in now.keys() | (then.keys() & record["settings"].keys()):
-        field, new = fields.get(key), now.get(key)
+        field = fields.get(key)
+        new = now.get(key)
         default = field and (field.default_factory() if callable(field.default_factory) else field.default)
         # A run from before a key existed behaves as the key's `absent` value says, or else as its default.
         absent = field and field.metadata.get("absent", default)

@@ -36,7 +36,8 @@ def _one_of(*choices: str) -> Rule:
 
 
 _NO_KEY = {"omegaconf_ignore": True}
-_COUNT, _SHARE = _range(1), _range(0, 1)
+_COUNT = _range(1)
+_SHARE = _range(0, 1)
 _POSITIVE: Rule = (lambda value: 0 < value < math.inf, "a value above 0")
 
 
@@ -58,7 +59,8 @@ class _Section:
     def __post_init__(self: Any) -> None:
         section = type(self).__name__.removesuffix("Config").lower()
         for key in fields(self):
-            name, value = f"{section}.{key.name}".lstrip("."), getattr(self, key.name)
+            name = f"{section}.{key.name}".lstrip(".")
+            value = getattr(self, key.name)
             for passes, wanted in key.metadata.get("rules", ()):
                 require(value is None or passes(value), f"{name} is {value}; use {wanted}.")
 
@@ -131,7 +133,8 @@ class EvalConfig(Prompts):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.depths, self.tree_nodes = sorted(set(self.depths)), sorted(set(self.tree_nodes))
+        self.depths = sorted(set(self.depths))
+        self.tree_nodes = sorted(set(self.tree_nodes))
 
 
 @dataclass

@@ -13,7 +13,9 @@ from distill.data import Source, files_of
 from distill.data.fields import FIELDS
 from distill.data.listing import EVERY_SPLIT
 
-SELF, DRAWINGS = "self:", "drawings:"  # Sources whose rows are made when they are first needed.
+# Sources whose rows are made when they are first needed.
+SELF = "self:"
+DRAWINGS = "drawings:"
 _BUNDLED = "bundled:"
 _KEYS = ("path", "name", "split", "fields", "weight", "label")
 
@@ -49,7 +51,9 @@ def _source(item: dict[str, Any], prompts: Prompts, section: str) -> Source:
         item.keys() <= set(_KEYS) and isinstance(item.get("path"), str | int) and item["path"] != "",
         f"{section}.path holds {item}. A source is a path, or has the keys {', '.join(_KEYS)}.",
     )
-    fields, weight, path = item.get("fields", prompts.fields), item.get("weight"), str(item["path"])
+    fields = item.get("fields", prompts.fields)
+    weight = item.get("weight")
+    path = str(item["path"])
     known = isinstance(fields, dict) and fields.keys() <= FIELDS.keys()
     require(known, f"{section}.fields is {fields}. It maps any of {', '.join(FIELDS)} to the data's own names.")
     positive = weight is None or (isinstance(weight, int | float) and 0 < weight < math.inf)
@@ -60,7 +64,8 @@ def _source(item: dict[str, Any], prompts: Prompts, section: str) -> Source:
     )
     if path.startswith(_BUNDLED):
         path = str(files("conf") / "prompts" / f"{path.removeprefix(_BUNDLED)}.jsonl")
-    name, split = item.get("name", prompts.name), str(item.get("split", prompts.split))
+    name = item.get("name", prompts.name)
+    split = str(item.get("split", prompts.split))
     max_rows = rows_needed(prompts.limit or 0) if prompts.streaming else None
     label = str(item["label"]) if "label" in item else "self" if path == SELF else None
     return Source(path, name, split, {ours: str(theirs) for ours, theirs in fields.items()}, max_rows, weight, label)

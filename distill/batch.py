@@ -35,7 +35,8 @@ class Batch:
     ) -> "Batch":
         """Pack documents into one row. `anchors` picks ascending positions in each; the default is all anchors."""
         chosen = list(anchors or [document.anchors for document in documents])
-        lengths, segments = [document.length for document in documents], [document.segments for document in documents]
+        lengths = [document.length for document in documents]
+        segments = [document.segments for document in documents]
         ends = [_ends(document.spans, picked) for document, picked in zip(documents, chosen, strict=True)]
         offsets = list(itertools.accumulate(lengths, initial=0))
 
@@ -75,7 +76,8 @@ class Batch:
 
     def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
         """Slice the anchors by `size`, across documents, and count the distinct positions in the chains of each."""
-        spans, row = [], 0
+        spans = []
+        row = 0
         for index, (length, positions) in enumerate(zip(self.lengths, self.anchor_positions, strict=True)):
             ends = self.anchor_ends[index] if self.anchor_ends else [length] * len(positions)
             spans += [(row + a, row + min(a + depth, end)) for a, end in zip(positions, ends, strict=True)]
@@ -84,7 +86,8 @@ class Batch:
         for first in range(0, len(spans), size):
             count = reached = 0
             for start, end in spans[first : first + size]:
-                count, reached = count + end - max(start, reached), end
+                count = count + end - max(start, reached)
+                reached = end
             chunks.append((slice(first, first + size), count))
         return chunks
 

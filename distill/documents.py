@@ -109,9 +109,13 @@ class Dialogue(Document):
     @classmethod
     def of(cls, turns: Sequence[Document]) -> Document:
         *others, last = sorted(turns, key=lambda turn: len(turn.prompt))
-        trunk, inside, branches, free = last.prompt + last.reply, [], [], 0
+        trunk = last.prompt + last.reply
+        inside = []
+        branches = []
+        free = 0
         for turn in others:
-            text, start = turn.prompt + turn.reply, len(turn.prompt)
+            text = turn.prompt + turn.reply
+            start = len(turn.prompt)
             if free <= start and len(text) <= len(last.prompt) and trunk[: len(text)] == text:
                 inside.append(EarlierTurn(free := len(text), (), start))
             else:  # A draft pairs each row with the token after it, so the last shared row is repeated too.
@@ -168,7 +172,11 @@ class Tally(NamedTuple):
 def tally(documents: Sequence[Document]) -> Tally:
     if known := getattr(documents, "tally", None):
         return known
-    prompts, replies, tokens, longest, turns = Counter[int](), Counter[int](), 0, 0, 0
+    prompts = Counter[int]()
+    replies = Counter[int]()
+    tokens = 0
+    longest = 0
+    turns = 0
     for document in documents:
         prompts.update(unmarked(document.prompt))
         replies.update(document.reply)
@@ -176,6 +184,7 @@ def tally(documents: Sequence[Document]) -> Tally:
             start = turn.prompt_length - turn.shared
             prompts.update(turn.tail[: max(0, start)])
             replies.update(turn.tail[start:] if turn.tail else document.prompt[turn.prompt_length : turn.shared])
-        tokens, longest = tokens + document.length, max(longest, *map(sum, document.segments))
+        tokens = tokens + document.length
+        longest = max(longest, *map(sum, document.segments))
         turns += len(document.spans)
     return Tally(prompts, replies, tokens, longest, turns)

@@ -52,7 +52,8 @@ class Images:
 
     def prompt(self, text: str, names: Sequence[str]) -> Prompt:
         """Process a rendered prompt with the named images, and return its ids with their mark."""
-        self.used, record = True, {"text": text, "images": list(names)}
+        self.used = True
+        record = {"text": text, "images": list(names)}
         ids = self._processed([record])["input_ids"][0].tolist()
         if (token := self.target.image_token) not in ids:
             raise ValueError("the chat template leaves its images out")

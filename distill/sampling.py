@@ -47,7 +47,8 @@ def _top_p(scores: Tensor, top_p: float) -> Tensor:
     ascending = torch.from_numpy(np.sort(values.numpy())) if values.is_cpu else values.sort().values
     dropped = (ascending.softmax(-1).cumsum(-1)[:, :-1] <= 1 - top_p).sum(-1, keepdim=True)
     cut = ascending.gather(-1, dropped)
-    below, ties = scores < cut, scores == cut
+    below = scores < cut
+    ties = scores == cut
     is_surplus = ties & (ties.cumsum(-1) <= dropped - below.sum(-1, keepdim=True))  # Of ties at the cut, the last stay.
     return scores.masked_fill(below | is_surplus, -math.inf)
 
@@ -57,7 +58,8 @@ def _nucleus(scores: Tensor, best: Tensor, top_p: float) -> Tensor:
     total = scores.logsumexp(-1, keepdim=True)
     chances = (best - total).exp()
     cut = best.gather(-1, (chances.cumsum(-1) - chances < top_p).sum(-1, keepdim=True) - 1)
-    above, ties = (chances * (best > cut)).sum(-1, keepdim=True), scores == cut
+    above = (chances * (best > cut)).sum(-1, keepdim=True)
+    ties = scores == cut
     later = ties.sum(-1, keepdim=True) - ties.cumsum(-1)  # Of tokens that tie at the cut, the last stay.
     is_surplus = ties & (later > 0) & (above + later * (cut - total).exp() >= top_p)
     return scores.masked_fill((scores < cut) | is_surplus, -math.inf)

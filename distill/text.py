@@ -10,13 +10,15 @@ import numpy as np
 from distill.documents import shared_length, unmarked
 from distill.files import digest
 
-_REPEATS, _TOKENS = 3, 32
+_REPEATS = 3
+_TOKENS = 32
 
 
 def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]:
     """Decode ids into pieces that end after each of `ends` tokens. A character across a cut goes to the later one."""
     ids = unmarked(ids)
-    whole, cuts = tokenizer.decode(ids), [0]
+    whole = tokenizer.decode(ids)
+    cuts = [0]
     for end in ends:
         cuts.append(max(cuts[-1], shared_length(whole, tokenizer.decode(ids[:end]))))
     return [whole[start:end] for start, end in itertools.pairwise(cuts)]

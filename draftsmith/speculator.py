@@ -56,8 +56,12 @@ class Speculator:
     """A draft with its target, ready to decode. Threads take turns. `draftsmith.load` builds it."""
 
     def __init__(self, inputs: Inputs, draft: Proposer, shape: Shape) -> None:
-        self.target, self.draft, self.shape, self._bench = inputs.target, draft, shape, inputs.bench
-        self._inputs, self._renderer = inputs, inputs.renderer
+        self.target = inputs.target
+        self.draft = draft
+        self.shape = shape
+        self._bench = inputs.bench
+        self._inputs = inputs
+        self._renderer = inputs.renderer
         self._sampler = Sampler(inputs.config.sampling, inputs.config.seed, self.target.runtime.device)
 
     @property
@@ -80,11 +84,9 @@ class Speculator:
                 log.info("Loading the target again, with its vision model.")
                 del self.target, self._bench
                 self._inputs.unload()
-                self.target, self._bench, self.shape = (
-                    self._inputs.target,
-                    self._inputs.bench,
-                    replace(self.shape, nodes=0),
-                )
+                self.target = self._inputs.target
+                self._bench = self._inputs.bench
+                self.shape = replace(self.shape, nodes=0)
             result = decode(self.target, ids, length, self._sampler, self.draft, self.shape, self._bench.verifier)
         spoken = [token for token in result.output_ids if token not in self.target.stop_tokens]
         text = self._renderer.tokenizer.decode(spoken, skip_special_tokens=True)
@@ -116,7 +118,8 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
     """
     values = dict(map(_setting, flatten(settings).items())) | ({"target.model": os.fspath(target)} if target else {})
     with user_errors():
-        config, (name, *others) = compose_config([], values), find_drafts(os.fspath(draft))
+        config = compose_config([], values)
+        name, *others = find_drafts(os.fspath(draft))
         require(not others, f"{draft} matches several drafts. Name one.")
         inputs = Inputs(replace(config, target=target_for([name], config.target)))
         require(inputs.config.target.model, f"{draft} names no target. Pass target=<model>.")
@@ -149,7 +152,8 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
 
 def _setting(item: tuple[str, Any]) -> tuple[str, Any]:
     """Translate a setting of `load` to a config key and its value."""
-    (first, dot, rest), value = item[0].partition("."), item[1]
+    first, dot, rest = item[0].partition(".")
+    value = item[1]
     key = _KEYS.get(first, first) + dot + rest
     known = any(f"{key}.".startswith(f"{each}.") for each in _KEYS.values())
     require(known, f"There is no setting {item[0]} for decoding. The settings are: {', '.join(_KEYS)}.")
@@ -165,7 +169,8 @@ def _selected_shape(draft: str, target: Pretrained) -> Shape:
     if draft == LOOKUP:
         return Shape(DEFAULT_DEPTH)
     require_fitting(draft, target)
-    selected, folder = (origin_of(draft) or {}).get("selected"), Path(open_draft(draft)[0].name).expanduser()
+    selected = (origin_of(draft) or {}).get("selected")
+    folder = Path(open_draft(draft)[0].name).expanduser()
     if not selected and folder.name == "best" and (folder.parent / "selection.json").exists():
         selected = read_json(folder.parent / "selection.json")  # Where a run of format version 1 may have it alone.
     if not selected:

@@ -18,7 +18,8 @@ from distill.targets import Features, ReplyWriter, Target
 from eval.decode import Decoded, Decoding
 from eval.measure import Bench
 
-_STEADY_STARTS, _STEADY_REPEATS = 3, 6
+_STEADY_STARTS = 3
+_STEADY_REPEATS = 6
 _REPLIES = 8  # Written to see how long replies are.
 _LONGEST_PASS = 1.0  # Seconds. Larger batches are not tried once a pass takes this long.
 
@@ -76,7 +77,8 @@ def typical_documents(
     bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
 ) -> list[Document]:
     """Return a typical test document and a typical training document, whose replies have separate length limits."""
-    prompts, limits = [c.prompt for c in conversations], (bench.max_new_tokens, reply_tokens)
+    prompts = [c.prompt for c in conversations]
+    limits = (bench.max_new_tokens, reply_tokens)
     writer = ReplyWriter(bench.target, bench.sampling, max(limits), bench.seed, batch_size)
     lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
     bare = [Document(prompt, ()) for prompt in prompts]
@@ -105,14 +107,17 @@ def round_costs(
     bench: Bench, draft: Proposer, depths: Sequence[int], document: Document, repeats: int
 ) -> list[RoundCost]:
     """Time real rounds of the decode loop at each depth, with uncut chains, from the middle of the document's reply."""
-    target, sampler = bench.target, bench.sampler(document.prompt)
-    context, each_repeat = target.source.context_length, sum(depth + 1 for depth in depths)
+    target = bench.target
+    sampler = bench.sampler(document.prompt)
+    context = target.source.context_length
+    each_repeat = sum(depth + 1 for depth in depths)
     prompt = document.prompt[: context - 1]  # A target with learnt positions cannot go past its context.
     repeats = max(1, min(repeats, (context - 2) // each_repeat - 1))
     room = max(1, context - (repeats + 1) * each_repeat - 1)
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     plain, drafted = (Decoding(target, middle, sampler, each, bench.verifier) for each in (None, draft))
-    seconds, drafting = defaultdict(list), defaultdict(list)
+    seconds = defaultdict(list)
+    drafting = defaultdict(list)
     for _, depth in itertools.product(range(repeats + 1), depths):  # The first repeat is a warm-up.
         seconds[0].append(timed(target, functools.partial(plain.round, Shape(0))))
         before = drafted.result.draft_seconds
@@ -121,7 +126,8 @@ def round_costs(
     prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
     taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
     start = min(timed(target, functools.partial(draft.start, [*unmarked(prompt), prompt[-1]], taps)) for _ in range(2))
-    plain_step, parallel = median(seconds[0][1:]), isinstance(draft, Drafter) and draft.parallel
+    plain_step = median(seconds[0][1:])
+    parallel = isinstance(draft, Drafter) and draft.parallel
     shared = start, plain_step, prefill, len(document.reply), parallel, bench.min_confidence
     return [RoundCost(depth, median(seconds[depth][1:]), median(drafting[depth][1:]), *shared) for depth in depths]
 
@@ -132,13 +138,16 @@ def steady_speedups(bench: Bench, draft: Proposer, runs: Sequence[tuple[int, int
     The shapes take turns round by round, and the median of each over the plain step beside it is not moved by a
     machine's changing speed.
     """
-    target, replies = bench.target, runs[0][2]
+    target = bench.target
+    replies = runs[0][2]
     document = typical(
         [Document(tuple(each.prompt_ids), tuple(each.output_ids)) for each in replies], bench.max_new_tokens
     )
     shapes = sorted({(1, 0), *((depth, 0) for depth, _, _ in runs), *((depth, nodes) for depth, nodes, _ in runs)})
     room = max(1, target.source.context_length - _STEADY_REPEATS * sum(max(shape) + 1 for shape in shapes) - 1)
-    middle, ratios, steps = (document.prompt + document.reply[: len(document.reply) // 2])[:room], defaultdict(list), []
+    middle = (document.prompt + document.reply[: len(document.reply) // 2])[:room]
+    ratios = defaultdict(list)
+    steps = []
     for _ in range(_STEADY_STARTS):  # Starting anew keeps the context near its mean length.
         plain, drafted = (Decoding(target, middle, bench.sampler(middle), d, bench.verifier) for d in (None, draft))
         for depth, nodes in shapes * _STEADY_REPEATS:
@@ -171,7 +180,8 @@ def pass_costs(
     for batch in batches:
         if costs and (batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS):
             break
-        cache, seconds = target.new_cache(batch, capacity), defaultdict(list)
+        cache = target.new_cache(batch, capacity)
+        seconds = defaultdict(list)
         if target.is_general:  # This cache has to hold the context, and to roll back even a pass of one token.
             target.prefill(cache, [0] * context)
             cache.select(torch.zeros(batch, dtype=torch.long, device=target.runtime.device))
@@ -193,7 +203,8 @@ def stops_paying(cost: RoundCost, accept_length: float, passes: dict[int, dict[i
 
     Drafts decode one row, so their cost is taken to grow as the target's does at the same width.
     """
-    width, (draft, rest) = cost.depth + 1, cost.parts(accept_length)
+    width = cost.depth + 1
+    draft, rest = cost.parts(accept_length)
     own = width if cost.parallel else 1
     for batch, seconds in passes.items():
         drafting = draft * seconds[own] / passes[1][own]

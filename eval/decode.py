@@ -49,8 +49,12 @@ class Decoding:
         draft: Proposer | None = None,
         verifier: Verifier = verify,
     ) -> None:
-        self.target, self.sampler, self.verifier, self.result = target, sampler, verifier, Decoded(list(prompt))
-        self.taps, self.cache = draft.feature_layers if draft else (), target.caches.lend(self)
+        self.target = target
+        self.sampler = sampler
+        self.verifier = verifier
+        self.result = Decoded(list(prompt))
+        self.taps = draft.feature_layers if draft else ()
+        self.cache = target.caches.lend(self)
         self.nothing = Proposal(torch.zeros(0, dtype=torch.long, device=target.runtime.device))
         self.began = target.runtime.clock()
         features = target.prefill(self.cache, prompt, self.taps)
@@ -61,7 +65,9 @@ class Decoding:
     @torch.no_grad()
     def round(self, shape: Shape) -> None:
         """Run one round: the draft proposes, the target verifies, and the emitted tokens are added to the result."""
-        target, result, clock = self.target, self.result, self.target.runtime.clock
+        target = self.target
+        result = self.result
+        clock = self.target.runtime.clock
         drafting = clock()
         proposal = self.state.propose(shape, self.sampler) if self.state and shape.depth else self.nothing
         verifying = clock()

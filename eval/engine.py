@@ -127,7 +127,8 @@ def _require_roles(servers: Sequence[Server], prompts: Sequence[Prompt]) -> None
 
 def _levels(concurrency: Sequence[int], servers: Sequence[Server]) -> list[int]:
     """Return the concurrencies that the servers have slots for, and always 1: only a lone request has own counters."""
-    slots, asked = min(server.slots() for server in servers), sorted({1, *concurrency})
+    slots = min(server.slots() for server in servers)
+    asked = sorted({1, *concurrency})
     if asked[-1] > slots:
         effect = f"so higher levels of concurrency are left out. Raise its {servers[0].slots_flag}."
         log.warning("Warning: a server has %d slots, %s", slots, effect)

@@ -65,7 +65,8 @@ class Inputs:
     @cached_property
     def target(self) -> Target:
         """Load the target's weights. All ranks of a replica must ask at the same time."""
-        runtime, images = Runtime.choose(**vars(self.config.runtime)), self.images
+        runtime = Runtime.choose(**vars(self.config.runtime))
+        images = self.images
         used = images if images and images.used else None
         target = Target(self.source, runtime, ranks.target_mesh(), self.config.target.general_path, used)
         has_trees = self.config.eval.tree_nodes
@@ -80,16 +81,19 @@ class Inputs:
     @cached_property
     def bench(self) -> Bench:
         """Set up decoding with the target, as the `sampling` and `eval` keys say."""
-        config, settings = self.config, self.config.eval
+        config = self.config
+        settings = self.config.eval
         verifying = settings.min_confidence, settings.block_verification
         return Bench(self.target, config.sampling, settings.max_new_tokens, config.seed, *verifying, self.renderer)
 
     @cached_property
     def renderer(self) -> Renderer:
         """Set up the chat template, with a limit on prompts that leaves room for the longest reply."""
-        data, source = self.config.data, self.source
+        data = self.config.data
+        source = self.source
         text: Any = None
-        reply, context = max(self.config.eval.max_new_tokens, self.config.reply_tokens), source.context_length
+        reply = max(self.config.eval.max_new_tokens, self.config.reply_tokens)
+        context = source.context_length
         require(reply < context, f"{source.name} has a context of {context} tokens. Lower max_new_tokens from {reply}.")
         if data.template is not None:
             path = Path(data.template).expanduser()
@@ -204,7 +208,8 @@ class Inputs:
             require(self.renderer.template.source, NEEDS_TEMPLATE)
             log.info("The target will write its own prompts, which a dry run leaves out.")
             return source
-        root, count = Path(config.cache.dir).expanduser(), rows_needed(config.data.limit or config.eval.limit or 0)
+        root = Path(config.cache.dir).expanduser()
+        count = rows_needed(config.data.limit or config.eval.limit or 0)
         prompts = SelfPrompts(root, self.renderer, self.source.fingerprint, count, config.reply_seed)
         if not ranks.on_main(prompts.path.exists):
             ranks.on_first_replica(lambda: prompts.write(lambda: self.training_target))

@@ -47,8 +47,10 @@ def judge(inputs: Inputs, contenders: Contenders, prompts: Sequence[Conversation
 
 def judge_in_engine(session: Session, tuned: Mapping[int, Tuned], splits: Splits) -> Result:
     """Test a tuned draft here and then in the engine, whose figures head the result. Call it on all ranks."""
-    inputs, best = session.inputs, tuned[max(tuned)].setting
-    settings, draft = inputs.config.eval, str(best.draft)
+    inputs = session.inputs
+    best = tuned[max(tuned)].setting
+    settings = inputs.config.eval
+    draft = str(best.draft)
     rivals = {LOOKUP: LOOKUP} if settings.lookup and draft != LOOKUP else {}
     rivals |= ranks.on_main(lambda: rivals_of([draft], settings, inputs.source, inputs.native))
     alone = replace(settings, lookup=False, with_lookup=False)
@@ -84,7 +86,9 @@ def _here(
 
 
 def _in_loop(bench: Bench, settings: EvalConfig, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
-    depths, nodes, target = contenders.depths, contenders.nodes, bench.target
+    depths = contenders.depths
+    nodes = contenders.nodes
+    target = bench.target
 
     def paired(name: str, draft: Proposer) -> Proposer:
         if settings.with_lookup and isinstance(draft, Drafter):

@@ -80,7 +80,8 @@ def hashes_of(prompts: Iterable[Prompt], renderer: Renderer) -> Hashes:
 
     Words that the users say under several system texts, such as "Summarise it", do not identify a prompt alone.
     """
-    linker, whole = Linker(), set[tuple[int, int]]()
+    linker = Linker()
+    whole = set[tuple[int, int]]()
     for conversation in map(_bare, prompts):
         said = renderer.said(conversation)
         linker.add(conversation, said)
@@ -134,6 +135,7 @@ def _corpus_prompts(draft: Path) -> Iterator[Prompt]:
     path = draft.parent / "corpus.safetensors"
     if draft.name == "best" and os.access(path, os.R_OK) and not find_damage(path, FORMAT_VERSION):
         with safe_open(path, "np") as file:
-            tokens, bounds = file.get_tensor("tokens"), file.get_tensor("bounds")
+            tokens = file.get_tensor("tokens")
+            bounds = file.get_tensor("bounds")
         for start, end in itertools.islice(itertools.pairwise(bounds), 0, None, 2):
             yield tuple(tokens[start:end].tolist())

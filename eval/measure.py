@@ -72,14 +72,16 @@ class Bench:
     ) -> Iterator[tuple[Prompt, dict[str, Any]]]:
         """Yield each turn's prompt and labels. The caller must append its reply to `runs` before taking the next."""
         for number, given in enumerate(progress(label, prompts, **bar)):
-            conversation, turn = given if isinstance(given, Conversation) else Conversation(given), 0
+            conversation = given if isinstance(given, Conversation) else Conversation(given)
+            turn = 0
             place = {"category": conversation.category, "source": conversation.source, "weight": conversation.weight}
             place["conversation"] = number if conversation.group is None else conversation.group
             while True:
                 yield conversation.prompt, place | {"turn": turn}
                 if not (following := self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)):
                     break
-                conversation, turn = following, turn + 1
+                conversation = following
+                turn = turn + 1
 
     def _warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
         """Decode a prompt, and repeat that while a run records a CUDA graph, since such a run is still warming up."""

@@ -85,7 +85,8 @@ def check_outputs(target: Target, sampling: Sampling, pairs: Sequence[Pair], rou
 
 def _other_distribution(plain: Sequence[Scores], speculative: Sequence[Scores]) -> Iterator[str]:
     """Yield evidence that the replies with speculation are not drawn as those without are."""
-    without, with_draft = Scores.joined(plain), Scores.joined(speculative)
+    without = Scores.joined(plain)
+    with_draft = Scores.joined(speculative)
     if any(_shifts(getattr(without, name), getattr(with_draft, name), least) for name, least in _LEAST_SHIFT.items()):
         shift = float(with_draft.shortfall.mean() - without.shortfall.mean())
         likely = f"{abs(shift):.2f} nats {'less' if shift > 0 else 'more'} likely"

@@ -43,7 +43,9 @@ def measure_plan(
     engine: Callable[[Config], float] = no_engine,
 ) -> dict[str, Any]:
     """Time each part of decoding and training on some conversations, and forecast a run on `count` prompts."""
-    config, bench, target = inputs.config, inputs.bench, inputs.target
+    config = inputs.config
+    bench = inputs.bench
+    target = inputs.target
     log.info("Writing a few replies, to see how long they are.")
     tested, trained = typical_documents(bench, conversations, config.reply_tokens, config.replies.batch_size)
     log.info("Timing a training step, each family's rounds, and the target's passes.")
@@ -100,7 +102,8 @@ def _family_costs(
 
     traits = vars(type(chosen)).get("family_traits")  # A subclass that only inherits traits goes by its own name.
     own = traits.family if traits else type(chosen).__name__
-    costs, refused = {own: measured(chosen)}, {}
+    costs = {own: measured(chosen)}
+    refused = {}
     for name, (family, kind) in shipped_families().items():
         try:
             if name != own and (not kind.native or family.ships_with(bench.target.source)):

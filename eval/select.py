@@ -59,7 +59,8 @@ class Comparison:
 
         `pairs` holds drafts together with lookup. They take the place of those drafts' chains, but not of their trees.
         """
-        candidates, pairs = [each for name in drafts for each in candidates_of(name, depths, nodes)], pairs or {}
+        candidates = [each for name in drafts for each in candidates_of(name, depths, nodes)]
+        pairs = pairs or {}
         decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
         for candidate in candidates:
             decoders[candidate] = bench.decoder(drafts[candidate.draft], candidate.depth, candidate.nodes)
@@ -90,7 +91,8 @@ class Comparison:
 
     def ranking(self) -> list[dict[str, Any]]:
         """Return a row for each draft in its best shape, the winner first."""
-        left, rows = list(self.runs), list[dict[str, Any]]()
+        left = list(self.runs)
+        rows = list[dict[str, Any]]()
         while left:
             best = self._best(left)
             against = self._against_winner(self.runs[best]) if rows else None

@@ -91,7 +91,9 @@ def paired_ratio(first: ArrayLike, second: ArrayLike, weights: ArrayLike | None 
     keeps its coverage with a handful of them. Unequal `weights` count as fewer conversations, by Kish's formula.
     """
     table = np.hstack([np.asarray(first, float), np.asarray(second, float)])
-    signs, count, totals = np.array([1, -1, -1, 1]), len(table), table.sum(0)
+    signs = np.array([1, -1, -1, 1])
+    count = len(table)
+    totals = table.sum(0)
     centre = np.log(totals) @ signs
     without_each = totals - table
     if count < 2 or (without_each <= 0).any():
@@ -105,7 +107,8 @@ def paired_ratio(first: ArrayLike, second: ArrayLike, weights: ArrayLike | None 
 def acceptance(runs: Sequence[Decoded], depth: int) -> dict[str, Any]:
     """Return the report's figures on acceptance: per prompt, per position in the proposal, and as a histogram."""
     rounds = [pair for run in runs for pair in zip(run.accepted, run.corrected, strict=True)]
-    emitted, sums = Counter(count for run in runs for count in run.rounds), totals(runs)
+    emitted = Counter(count for run in runs for count in run.rounds)
+    sums = totals(runs)
     per_prompt = [accept_length([run]) if run.rounds else None for run in runs]
     positions = []
     for position in range(1, depth + 1):

@@ -18,7 +18,9 @@ from eval.stats import Estimate
 EXIT_CODES = {"ship": 0, "inconclusive": 3, "do_not_ship": 4}  # 1 is an error, and 2 a fault of usage.
 _MOST_PROMPTS = 100_000
 _TIE = 0.02  # A smaller difference in speed does not repay a change of draft, whatever its interval.
-SIBLING, INCUMBENT = "sibling", "incumbent"  # Their rows in a report.
+# Their rows in a report.
+SIBLING = "sibling"
+INCUMBENT = "incumbent"
 OUR_LOOP = {"engine": "draftsmith", "concurrency": 1}
 
 
@@ -82,7 +84,8 @@ def _by_speed(report: dict[str, Any], threshold: float) -> str:
 def _more_prompts(report: dict[str, Any], threshold: float) -> int | None:
     if report["speedup"] is None or not report["depth"]:
         return None
-    estimate, conversations = Estimate(**report["speedup"]), report.get("conversations", report["prompts"])
+    estimate = Estimate(**report["speedup"])
+    conversations = report.get("conversations", report["prompts"])
     if "loop" not in report:
         return more_prompts(estimate, conversations, threshold)
     level = report["concurrency"][-1]  # An engine's interval is over waves of requests.
@@ -147,7 +150,9 @@ def describe_speculation(row: dict[str, Any]) -> str:
 
 
 def _judgement(report: dict[str, Any]) -> str:
-    threshold, more, scope = f"{report['min_speedup'] or 1:g}x", report["more_prompts"], report.get("verdict_for")
+    threshold = f"{report['min_speedup'] or 1:g}x"
+    more = report["more_prompts"]
+    scope = report.get("verdict_for")
     where = "" if scope in (None, OUR_LOOP) else f" in {scope['engine']} at concurrency {scope['concurrency']}"
     if report["verdict"] == "ship":
         settings = {

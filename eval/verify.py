@@ -20,12 +20,16 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
 
     logits [length + 1, vocabulary] are the target's at the anchor and at each proposed token.
     """
-    tokens, rows, path, row = proposal.tokens.tolist(), proposal.rows, list[int](), 0
+    tokens = proposal.tokens.tolist()
+    rows = proposal.rows
+    path = list[int]()
+    row = 0
     if sampler.sampling.greedy:
         best = argmax(logits).tolist()
         for node, token in enumerate(tokens):
             if rows[node] == row and token == best[row]:
-                path, row = [*path, node], node + 1
+                path = [*path, node]
+                row = node + 1
         return Verified(path, best[row])
     p, q = _distributions(logits, proposal, sampler)
     # One draw for all tokens spares a GPU a wait per token. It is valid only for a node's first child.
@@ -34,7 +38,9 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
     for node, token in enumerate(tokens):
         if rows[node] == row:
             if firsts[node] if leftover is None else accepts(leftover[None, token], q[node, None, token], sampler)[0]:
-                path, row, leftover = [*path, node], node + 1, None
+                path = [*path, node]
+                row = node + 1
+                leftover = None
             else:
                 leftover = _excess(p[row] if leftover is None else leftover, q[node])
     return Verified(path, sampler.choice(p[row] if leftover is None else leftover))
@@ -48,12 +54,14 @@ def verify_block(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verifi
     if sampler.sampling.greedy or proposal.parents is not None or not len(proposal.tokens):
         return verify(logits, proposal, sampler)
     p, q = _distributions(logits, proposal, sampler)
-    index, weights = proposal.tokens[:, None], [1.0]
+    index = proposal.tokens[:, None]
+    weights = [1.0]
     for ratio in (p.gather(1, index) / q.gather(1, index))[:, 0].tolist():
         weights.append(min(1.0, weights[-1] * ratio))
     weight = p.new_tensor(weights)  # The chance that a prefix is kept, over all that might have followed it.
     excess = F.relu(weight[:-1, None] * p[:-1] - q)
-    mass, spare = excess.sum(1)[1:], 1 - weight[1:-1]
+    mass = excess.sum(1)[1:]
+    spare = 1 - weight[1:-1]
     chances = torch.cat([torch.where(mass + spare > 0, mass / (mass + spare), 1), weight[-1:]])
     count = max((length for length, kept in enumerate(sampler.coins(chances), 1) if kept), default=0)
     following = p[count] if count == len(index) else _excess(weight[count] * p[count], q[count], p[count])

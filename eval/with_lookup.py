@@ -18,7 +18,8 @@ def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLook
     """Time rounds of one token and of `depth` tokens, and pair the draft that is saved as `name` at those costs."""
     context = tuple(place % bench.target.vocab_size for place in range(_CONTEXT))
     costs = round_costs(replace(bench, min_confidence=0.0), draft, sorted({1, depth}), Document(context, ()), _REPEATS)
-    short, long = costs[0], costs[-1]
+    short = costs[0]
+    long = costs[-1]
     # A block is drafted whole before its first token is read.
     drafting = (long.draft, 0.0) if long.parallel else (short.draft, (long.draft - short.draft) / max(1, depth - 1))
     widening = long.round - long.draft - long.plain

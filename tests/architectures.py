@@ -69,7 +69,8 @@ def add_head(folder, kind, **settings):
     )
     with tempfile.TemporaryDirectory() as other:
         donor = load_file(tiny.save_model(Path(other), kind, **settings) / "model.safetensors")
-    config, weights = tiny.read(folder / "config.json"), load_file(folder / "model.safetensors")
+    config = tiny.read(folder / "config.json")
+    weights = load_file(folder / "model.safetensors")
     size = config["hidden_size"]
 
     def layer(index, prefix):
@@ -82,10 +83,12 @@ def add_head(folder, kind, **settings):
 
     if kind.startswith("qwen"):
         head = own("mtp.", "fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", centre=0)
-        head, config["mtp_num_hidden_layers"] = head | layer(3, "mtp.layers.0."), 1
+        head = head | layer(3, "mtp.layers.0.")
+        config["mtp_num_hidden_layers"] = 1
     elif kind == "nemotron_h":
         head = own("mtp.layers.", "0.eh_proj", "0.enorm", "0.hnorm", "1.final_layernorm")
-        head, config["num_nextn_predict_layers"] = head | layer(2, "mtp.layers.0.") | layer(3, "mtp.layers.1."), 1
+        head = head | layer(2, "mtp.layers.0.") | layer(3, "mtp.layers.1.")
+        config["num_nextn_predict_layers"] = 1
     else:
         prefix = f"model.layers.{config['num_hidden_layers']}."
         head = own(prefix, "eh_proj", "enorm", "hnorm", "shared_head.norm") | layer(3, prefix)

@@ -10,7 +10,8 @@ from train.step import Trainer
 
 def install(patch):
     """A pass costs its model's price, and a twentieth more for each token. Returns the prices, for a test to edit."""
-    prices, now = {"Target": 1.0, "Eagle3": 0.1, "Lm": 0.3, "Trainer": 5.0}, 0.0
+    prices = {"Target": 1.0, "Eagle3": 0.1, "Lm": 0.3, "Trainer": 5.0}
+    now = 0.0
 
     def spend(seconds):
         nonlocal now

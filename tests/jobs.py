@@ -45,7 +45,8 @@ class Fault(NamedTuple):
 
     def install(self):
         path, name = self.function.rsplit(".", 1)
-        owner, calls = resolve_name(path), []
+        owner = resolve_name(path)
+        calls = []
         real = getattr(owner, name)
 
         def faulty(*arguments, **options):
@@ -90,7 +91,8 @@ def run(ranks, *arguments, fault=None):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     environment = dict(os.environ, WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo", **meeting)
     with tempfile.TemporaryDirectory() as folder:
-        logs, processes = [Path(folder, str(rank)) for rank in range(ranks)], []
+        logs = [Path(folder, str(rank)) for rank in range(ranks)]
+        processes = []
         for rank, log in enumerate(logs):
             log.touch()
             processes.append(CONTEXT.Process(target=_rank, args=(rank, environment, Path.cwd(), arguments, fault, log)))

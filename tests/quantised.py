@@ -13,7 +13,8 @@ _FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -
 
 def _rewritten(folder, exact, settings, convert):
     shutil.copytree(folder, exact)
-    stored, plain = {}, load_file(folder / "model.safetensors")
+    stored = {}
+    plain = load_file(folder / "model.safetensors")
     for name, tensor in list(plain.items()):
         parts, plain[name] = convert(name, tensor) or ({name: tensor}, tensor)
         stored |= parts
@@ -80,8 +81,10 @@ def as_awq(folder, exact):
     def convert(name, weight):
         if _is_wide(name):
             scales = 2.0 ** torch.randint(-5, -3, (weight.shape[1] // 32, len(weight)))
-            zeros, stem = torch.randint(6, 10, scales.shape), name.removesuffix("weight")
-            spread, offsets = scales.repeat_interleave(32, 0), zeros.repeat_interleave(32, 0)
+            zeros = torch.randint(6, 10, scales.shape)
+            stem = name.removesuffix("weight")
+            spread = scales.repeat_interleave(32, 0)
+            offsets = zeros.repeat_interleave(32, 0)
             codes = (weight.T / spread + offsets).round().clamp(0, 15).long()
             parts = {"qweight": packed(codes), "qzeros": packed(zeros), "scales": scales.half()}
             return {stem + key: x for key, x in parts.items()}, ((codes - offsets) * spread).T

@@ -21,7 +21,8 @@ from draftsmith import cli
 from eval.decode import Decoding
 from tests import architectures, tiny
 
-DEPTH, LENGTH = 3, 32
+DEPTH = 3
+LENGTH = 32
 _WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]
 _PARTIAL = {"partial_rotary_factor": 0.5}
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernels take no other size.
@@ -56,8 +57,10 @@ def save_target(folder, kind="llama", settings=None, mixing_share=0.3, **scaling
     else:
         tiny.save_model(folder, kind, tokens=288, initializer_range=0.06, rope_parameters=rope, seed=1, **sizes)
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special, alphabet = ["<unk>", "<s>", "</s>"], pre_tokenizers.ByteLevel.alphabet()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    special = ["<unk>", "<s>", "</s>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=288, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
@@ -66,7 +69,8 @@ def save_target(folder, kind="llama", settings=None, mixing_share=0.3, **scaling
     names |= {"pad_token": "<unk>"} if kind in architectures.CURRENT else {}  # Or Qwen's class adds its own.
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=tiny.TEMPLATE, **names).save_pretrained(folder)
     # Few tokens make it learnable, and llama.cpp refuses a reply that is no UTF-8.
-    weights, spoken = load_file(folder / "model.safetensors"), [tiny.STOP, *range(67, 91)]
+    weights = load_file(folder / "model.safetensors")
+    spoken = [tiny.STOP, *range(67, 91)]
     weights["lm_head.weight"][sorted({*range(288)} - {*spoken})] = 0
     if kind in architectures.CURRENT:  # At full strength, random recurrent layers leave a draft nothing to learn.
         mixing = [name for name in weights if re.search(r"(out|o)_proj", name) and not name.startswith("mtp")]
@@ -82,7 +86,8 @@ class Runs(dict):
     """A finished run per family, trained when it is first asked for."""
 
     def __init__(self, folder, kind="llama", mixing_share=0.3, **settings):
-        self.folder, self.target = folder, save_target(folder / "the target", kind, settings, mixing_share)
+        self.folder = folder
+        self.target = save_target(folder / "the target", kind, settings, mixing_share)
         rng = random.Random(0)
         rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
         self.data = tiny.write_rows(folder / "prompts.jsonl", rows)
@@ -114,7 +119,8 @@ def prompts(run):
 
 def expected(run, model):
     """By our loop, with the last round as deep as the others, which is how the engines draft it."""
-    target, counts = tiny.load_target(model), []
+    target = tiny.load_target(model)
+    counts = []
     draft = load_draft(str(run), target)
     for prompt in prompts(run):
         decoding = Decoding(target, prompt, Sampler(tiny.GREEDY), draft)
@@ -123,7 +129,8 @@ def expected(run, model):
             decoding.round(Shape(DEPTH))
         output = result.output_ids[:LENGTH]
         output = output[: output.index(tiny.STOP) + 1] if tiny.STOP in output else output
-        steps, uncut = len(result.rounds), sum(result.accepted)
+        steps = len(result.rounds)
+        uncut = sum(result.accepted)
         counts.append(Counts(output, steps, uncut - max(0, len(result.output_ids) - len(output) - 1), uncut))
     rate = sum(count.uncut for count in counts) / (DEPTH * sum(count.steps for count in counts))
     assert 0.1 < rate < 0.9, "A draft that is always or never accepted would hide a fault."

@@ -17,7 +17,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 WORDS = sys.argv[1:]
-TOTALS, LOCK = Counter(generation_tokens=0), threading.Lock()
+TOTALS = Counter(generation_tokens=0)
+LOCK = threading.Lock()
 
 
 def flag(name, default=None):
@@ -59,10 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             print("out of memory", flush=True)
             os._exit(1)
         has_draft = any(word in " ".join(WORDS) for word in ("-md ", '"model"', "draft-model-path"))
-        output, steps = (
-            [70 if depth() and "--garble" in WORDS else 5] * tokens,
-            -((1 - tokens) // (min(depth(), 2 * has_draft) + 1)) if depth() else 0,
-        )
+        output = [70 if depth() and "--garble" in WORDS else 5] * tokens
+        steps = -((1 - tokens) // (min(depth(), 2 * has_draft) + 1)) if depth() else 0
         counts = steps, steps * depth(), tokens - 1 - steps if steps else 0
         with LOCK:
             names = (f"spec_decode_num_{name}" for name in ("drafts", "draft_tokens", "accepted_tokens"))

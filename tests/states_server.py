@@ -19,9 +19,15 @@ class StatesServer(ThreadingHTTPServer):
 
     def __init__(self, model, folder, layers):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.model, self.folder, self.layers = AutoModelForCausalLM.from_pretrained(model), folder, layers
-        self.spoil, self.lives, self.most_files, self.asked = lambda tensors: tensors, float("inf"), 0, []
-        self.url, self.lock = f"http://127.0.0.1:{self.server_port}", threading.Lock()
+        self.model = AutoModelForCausalLM.from_pretrained(model)
+        self.folder = folder
+        self.layers = layers
+        self.spoil = lambda tensors: tensors
+        self.lives = float("inf")
+        self.most_files = 0
+        self.asked = []
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.lock = threading.Lock()
         self.model.model.norm.register_forward_pre_hook(lambda _, inputs: setattr(self, "last", inputs[0]))
         folder.mkdir(exist_ok=True)
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
@@ -40,16 +46,15 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(200, {"data": [{"id": "target"}]})
 
     def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         server.asked.append(body["max_tokens"])
         if server.asked.count(1) > server.lives:
             self._send(503, {})
             return
         reply, states = server.answer(body["prompt"], body["max_tokens"])
-        tensors, path = (
-            {"hidden_states": states, "token_ids": torch.tensor(body["prompt"])},
-            server.folder / uuid.uuid4().hex,
-        )
+        tensors = {"hidden_states": states, "token_ids": torch.tensor(body["prompt"])}
+        path = server.folder / uuid.uuid4().hex
         choice = {"token_ids": reply, "finish_reason": "stop" if reply[-1] == tiny.STOP else "length"}
         with path.with_name(f"{path.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -25,8 +25,11 @@ def on_gpu(folder, precision="fp32", **runtime):
 @pytest.mark.parametrize("shape", [Shape(3), Shape(3, nodes=8)], ids=["chain", "tree"])
 def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, recipe, tmp_path, shape):
     """The reply outgrows the cache, so the graphs are recorded again on the way."""
-    graphed, eager, prompt = on_gpu(model), on_gpu(model, cuda_graphs=False), tiny.prompts(1)[0]
-    drafter, recordings = tiny.trained(graphed, recipe, max_steps=20).drafter, Graphs.recordings
+    graphed = on_gpu(model)
+    eager = on_gpu(model, cuda_graphs=False)
+    prompt = tiny.prompts(1)[0]
+    drafter = tiny.trained(graphed, recipe, max_steps=20).drafter
+    recordings = Graphs.recordings
     fast, plain = (
         decode(target, prompt, 270, Sampler(tiny.GREEDY), tiny.reloaded(drafter, tmp_path, target), shape)
         for target in (graphed, eager)
@@ -38,7 +41,8 @@ def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, recipe, 
 
 
 def test_a_second_prompt_replays_the_graphs_without_python(model, monkeypatch):
-    target, prompt = on_gpu(model), tiny.prompts(1)[0]
+    target = on_gpu(model)
+    prompt = tiny.prompts(1)[0]
     first = decode(target, prompt, 20, Sampler(tiny.GREEDY), Lookup(), Shape(3))
     monkeypatch.setattr(target, "decoder", None)
     assert decode(target, prompt, 20, Sampler(tiny.GREEDY), Lookup(), Shape(3)).output_ids == first.output_ids
@@ -54,7 +58,8 @@ def test_a_second_prompt_replays_the_graphs_without_python(model, monkeypatch):
     ],
 )
 def test_other_kinds_decode_exactly_with_graphs_or_without(tmp_path, kind, settings):
-    folder, prompt = tiny.save_model(tmp_path, kind, **settings), tiny.prompts(1)[0]
+    folder = tiny.save_model(tmp_path, kind, **settings)
+    prompt = tiny.prompts(1)[0]
     output = decode(on_gpu(folder), prompt, 30, Sampler(tiny.GREEDY), Lookup(), Shape(3)).output_ids
     assert output == tiny.generate(folder, prompt, 30)
 
@@ -74,7 +79,8 @@ def test_graphed_reply_writing_equals_the_cpus(model):
 def test_a_training_step_equals_the_cpus(model, target, recipe):
     here, there = (tiny.trainer(each, recipe) for each in (target, on_gpu(model)))
     there.drafter.load_state_dict(here.drafter.state_dict())
-    ours, theirs = there.step(0), here.step(0)
+    ours = there.step(0)
+    theirs = here.step(0)
     for key in ("train/loss", "train/grad_norm"):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-3)
 
@@ -84,7 +90,8 @@ def test_a_training_step_equals_the_cpus(model, target, recipe):
 def test_the_main_job_runs_in_bf16(command, small_job, drafter, temperature):
     settings = f"drafter={drafter} sampling.temperature={temperature} objective=accept train.max_steps=30"
     command("distill", *small_job, *settings.split(), "runtime.device=auto", "run.dir=run")
-    report, lines = json.loads(Path("run/report.json").read_text()), Path("run/metrics.jsonl").read_text().splitlines()
+    report = json.loads(Path("run/report.json").read_text())
+    lines = Path("run/metrics.jsonl").read_text().splitlines()
     assert (report["runtime"]["precision"], report["runtime"]["cuda_graphs"]) == ("bf16", True)
     assert report["runtime"]["device"] == torch.cuda.get_device_name()
     assert json.loads(lines[-2])["train/acceptance_1"] > json.loads(lines[0])["train/acceptance_1"]
@@ -96,7 +103,8 @@ def test_flex_attention_and_recomputing_train_as_sdpa_does(model, name, precisio
     plain = tiny.trainer(on_gpu(model, precision), tiny.RECIPES[name])
     flex = tiny.trainer(on_gpu(model, precision, attention="flex"), tiny.RECIPES[name], checkpoint_activations=True)
     for step in range(2):
-        ours, theirs = flex.step(step), plain.step(step)
+        ours = flex.step(step)
+        theirs = plain.step(step)
         for key in ("train/loss", "train/grad_norm"):
             assert ours[key] == pytest.approx(theirs[key], rel=1e-2 if precision == "fp32" else 0.1)
 

@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_wheel_runs_a_users_experiment_beside_their_own_train_py(small_job, tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
-    site, work = tmp_path / "site", tmp_path / "work"
+    site = tmp_path / "site"
+    work = tmp_path / "work"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, wheel]
     subprocess.run(install, check=True)
     (work / "mine" / "experiment").mkdir(parents=True)

@@ -26,7 +26,8 @@ def blocks(page):
 @pytest.fixture
 def follow(command, runs, monkeypatch):
     """Does what a block says: saves the file that it names, or runs its code or its commands."""
-    run, names = commands._run, {}
+    run = commands._run
+    names = {}
     monkeypatch.setattr(commands, "_run", lambda job, overrides: run(job, [*SMALL.split(), *overrides]))
     monkeypatch.setattr("eval.plan.REPEATS", 1)
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])  # As in the console script.
@@ -57,7 +58,8 @@ def test_the_api_page_and_with_it_a_family_from_outside_the_package(follow, runs
     assert names["other"]["draft"] == "runs/mine"
     assert tiny.read("runs/focal/settings.json")["config"]["objective.gamma"] == 2
 
-    plan, metrics = tiny.read("runs/bigram-plan/plan.json"), tiny.read("runs/bigram/metrics.jsonl")
+    plan = tiny.read("runs/bigram-plan/plan.json")
+    metrics = tiny.read("runs/bigram/metrics.jsonl")
     assert [row["drafter"] for row in plan["drafts"]] == ["bigram", "eagle3", "dflash", "dflash2", "dspark", "lm"]
     assert metrics[-2]["train/loss"] < 0.8 * metrics[0]["train/loss"]
     assert metrics[-2]["select/accept_length"] == metrics[-2]["select/predicted_accept_length"]

@@ -43,7 +43,8 @@ class VariantRecipe(Eagle3Recipe):
 
     def new(self, target, corpus):
         config = Qwen3Config(**decoder_settings(target.config), num_hidden_layers=1, vocab_size=target.vocab_size)
-        config.sliding_window, config.layer_types = 12, ["sliding_attention"]
+        config.sliding_window = 12
+        config.layer_types = ["sliding_attention"]
         layout = Eagle3Layout((0, 1, 2, 3), True, True, True, True)
         draft = Eagle3(config, target, layout, torch.arange(target.vocab_size)).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
@@ -56,8 +57,10 @@ class WindowedRecipe(DsparkRecipe):
 
     def new(self, target, corpus):
         draft = super().new(target, corpus)
-        draft.config.use_sliding_window, draft.config.sliding_window = True, 6
-        draft.config.layer_types[0], draft.causal[0] = "sliding_attention", True
+        draft.config.use_sliding_window = True
+        draft.config.sliding_window = 6
+        draft.config.layer_types[0] = "sliding_attention"
+        draft.causal[0] = True
         return draft
 
 
@@ -151,7 +154,8 @@ def generate(folder, prompt, length, stop=None, loader=AutoModelForCausalLM):
 
 
 def corpus(target, recipe, count=6, length=14, sampling=GREEDY):
-    written, key = _WRITTEN.setdefault(target, {}), (count, length, repr(sampling), target.stop_tokens)
+    written = _WRITTEN.setdefault(target, {})
+    key = (count, length, repr(sampling), target.stop_tokens)
     if key not in written:
         writer = ReplyWriter(target, sampling, length)
         written[key] = [document for document, _ in writer.write(prompts(count, target.vocab_size))]

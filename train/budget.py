@@ -16,7 +16,8 @@ from distill.drafters import Corpus
 from distill.job import ranks
 from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation
 
-FILE, FORMAT_VERSION = "budget.json", 1
+FILE = "budget.json"
+FORMAT_VERSION = 1
 _FIRST_FETCHED = 256  # Replies from a server, whose speed no forecast knows.
 _LEAST_TRAINING = 0.1  # Of the budget, even if the replies have used it up.
 
@@ -41,8 +42,11 @@ class Budget:
     sizes: Sizes
 
     def __init__(self, config: Config, folder: Path) -> None:
-        self.config, self.path, self.seconds = config, folder / FILE, 60 * (config.run.minutes or 0)
-        self._began, self.is_sized = time.monotonic(), False
+        self.config = config
+        self.path = folder / FILE
+        self.seconds = 60 * (config.run.minutes or 0)
+        self._began = time.monotonic()
+        self.is_sized = False
 
     def load(self, begun_minutes: float | None = None) -> None:
         """Take up the stored sizes. If the budget has changed since, training gets the difference."""
@@ -75,10 +79,12 @@ class Budget:
         Until training begins, each job sizes it anew, since one such as `train.prepare` knows nothing of the engine.
         """
         if not self.is_sized or self.sizes.training_minutes is None:
-            select, test = replace(self.config.select, limit=held_out[0]), replace(self.config.eval, limit=held_out[1])
+            select = replace(self.config.select, limit=held_out[0])
+            test = replace(self.config.eval, limit=held_out[1])
             config = fit_evaluation(replace(self.config, select=select, eval=test), rates, engine)
             seconds = evaluation_seconds(config, rates)
-            others, prompts = seconds["selection"] + engine(config), self.sizes.prompts if self.is_sized else 0
+            others = seconds["selection"] + engine(config)
+            prompts = self.sizes.prompts if self.is_sized else 0
             self.sizes = Sizes(config.select, config.eval.limit or 0, seconds["test"], others, prompts)
             self.is_sized = True
 
@@ -92,7 +98,8 @@ class Budget:
 
         It begins with half of the forecast number, and adds more at the speed that it has measured.
         """
-        config, sizes = self.config, self.sizes
+        config = self.config
+        sizes = self.sizes
         first = affordable_prompts(config, rates, self._for_learning(), 0) // 2
         first = min(first, _FIRST_FETCHED) if config.replies.source == "server" else first
         sizes.prompts = min(len(prompts), sizes.prompts or max(first, config.train.batch_size))
@@ -100,7 +107,8 @@ class Budget:
             self.save()
             before = self.left()
             corpus, replies = build(prompts[: sizes.prompts])
-            written, total = ranks.gather(replies)[0], tally(corpus.documents).turns
+            written = ranks.gather(replies)[0]
+            total = tally(corpus.documents).turns
             if written > total / 8:  # A few stragglers say little about the speed.
                 rates = replace(rates, writing=(before - self.left()) / written)
             wanted = affordable_prompts(config, rates, self._for_learning(), total) * sizes.prompts / total

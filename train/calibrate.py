@@ -13,13 +13,15 @@ from distill.drafters.with_lookup import Costs, WithLookup
 from distill.targets import ReplyWriter
 from eval.measure import Bench
 
-_REPLIES, _REPLY_TOKENS = 16, 256
+_REPLIES = 16
+_REPLY_TOKENS = 256
 
 
 @torch.no_grad()
 def calibrate(bench: Bench, draft: str, prompts: Sequence[Prompt], depth: int) -> dict[str, float]:
     """Return a saved draft's weights for `WithLookup`. Pass prompts that it has not learnt, or it seems too sure."""
-    target, (family, source) = bench.target, locate(draft)
+    target = bench.target
+    family, source = locate(draft)
     pair = WithLookup(family.load(source, target), Costs(0, 0, 0), {})
     length = min(_REPLY_TOKENS, bench.max_new_tokens)
     writer = ReplyWriter(target, bench.sampling, length, bench.seed, taps=pair.feature_layers)
@@ -36,11 +38,15 @@ def _examples(
     pair: WithLookup, document: Document, taps: Tensor, sampling: Sampling, depth: int
 ) -> Iterator[tuple[Options, int]]:
     """Yield each place's options and true token. A round goes on while the draft's or lookup's best token is right."""
-    batch, text = Batch.pack([document], taps.device), (*document.tokens, document.reply[-1])
-    states, (chains, _) = pair.draft.unroll(batch, taps, depth).states, batch.chain(depth)
-    matches, place = Matches(text[: len(document.prompt) + 1]), 0
+    batch = Batch.pack([document], taps.device)
+    text = (*document.tokens, document.reply[-1])
+    states = pair.draft.unroll(batch, taps, depth).states
+    chains, _ = batch.chain(depth)
+    matches = Matches(text[: len(document.prompt) + 1])
+    place = 0
     for index, position in enumerate(document.anchors):
-        candidates, token = matches.candidates(), text[position + 1]
+        candidates = matches.candidates()
+        token = text[position + 1]
         yield lookup_options(candidates), token
         if place == 0:
             logits = pair.draft.logits(states[index], batch.tokens[chains[index]])

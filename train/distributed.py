@@ -27,7 +27,8 @@ class _Pass(nn.Module):
 
     def __init__(self, drafter: Drafter, loss: Loss) -> None:
         super().__init__()
-        self.drafter, self.loss = drafter, loss
+        self.drafter = drafter
+        self.loss = loss
 
     def forward(self, batch: Batch, features: Features, progress: float) -> tuple[Tensor, Tensor]:
         runtime = self.drafter.runtime
@@ -42,7 +43,9 @@ class Parallel:
     def __init__(
         self, drafter: Drafter, loss: Loss, fsdp: bool = False, recompute: bool = False, compiles: bool = False
     ) -> None:
-        self.drafter, self.sharded, self._recompute = drafter, fsdp and ranks.count() > 1, recompute
+        self.drafter = drafter
+        self.sharded = fsdp and ranks.count() > 1
+        self._recompute = recompute
         self._pass: Any = _Pass(drafter, loss)
         # Shapes and the documents' lengths change with every micro-batch, so only parts that go by rows are compiled.
         by_rows = (m for name, m in drafter.named_modules() if name.endswith(".mlp") or "Norm" in type(m).__name__)

@@ -25,18 +25,23 @@ from eval.report.served import tuned_for
 from eval.stored import TEMPLATE_FILE
 from eval.verdict import with_verdict
 
-_MARKER, _FORMAT_VERSION = "export.json", 1
+_MARKER = "export.json"
+_FORMAT_VERSION = 1
 _SMALL = 1 << 26  # Bytes.
 _UNPUBLISHED = HASHES_FILE, TEMPLATE_FILE  # They tell of the prompts.
 
 
 def export(config: Config) -> None:
     """Check that the draft can be served in the chosen format, then write it with its model card."""
-    (config, drafts), form, settings = open_drafts(config), config.format, config.export
+    form = config.format
+    settings = config.export
+    config, drafts = open_drafts(config)
     require(len(drafts) == 1 and drafts != [LOOKUP], "Export takes one draft with weights. Pass draft=<folder>.")
     require(ranks.count() == 1, "Export is one process. Start it without torchrun.")
-    target, source = Inputs(config).source, open_draft(drafts[0])[0]
-    draft, report = saved_traits(drafts[0], target), _report(settings.report, drafts[0], target)
+    target = Inputs(config).source
+    source = open_draft(drafts[0])[0]
+    draft = saved_traits(drafts[0], target)
+    report = _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths
     measured = report.get("alone") or report.get("loop", report)
     selected = measured.get("depth") or (origin_of(drafts[0]) or {}).get("selected", {}).get("depth")

@@ -27,7 +27,9 @@ from eval.report.words import CANNOT_PAY
 from train.inputs import TrainingInputs
 
 _ACCEPT_LENGTH = 2.0  # Assumed for the decoding that selection and the test do.
-_EVALUATION_SHARE, _MOST_SHARE = 0.2, 0.5  # Of run.minutes; the second includes all that an engine takes.
+# Of run.minutes; the second includes all that an engine takes.
+_EVALUATION_SHARE = 0.2
+_MOST_SHARE = 0.5
 
 
 def log_round_costs(
@@ -50,7 +52,8 @@ def step_cost(inputs: TrainingInputs, documents: Sequence[Document]) -> dict[str
 
     Call it before other drafts are built, since it also reads the peak of memory, which only rises.
     """
-    target, train = inputs.target, inputs.config.train
+    target = inputs.target
+    train = inputs.config.train
     length = fmean(len(document.tokens) for document in documents)
     anchors = fmean(len(document.anchors[: train.max_anchors]) for document in documents)
     room = min(train.micro_batch_tokens / length, (train.micro_batch_anchors or math.inf) / max(1, anchors))
@@ -87,10 +90,13 @@ class Rates:
 
 
 def _rates(config: Config, target: Target, typical: Document, count: int, step: float, cost: RoundCost) -> Rates:
-    prompt, reply, fast = len(typical.prompt), len(typical.reply), target.for_training()
+    prompt = len(typical.prompt)
+    reply = len(typical.reply)
+    fast = target.for_training()
     rows = _rows(config, fast, typical, count)
     prefill = min(Decoding(fast, typical.prompt, Sampler(Sampling())).result.seconds for _ in range(2))
-    reading, is_cached = prefill * (prompt + reply) / prompt, _features(config, target, typical, count)[0] > 0
+    reading = prefill * (prompt + reply) / prompt
+    is_cached = _features(config, target, typical, count)[0] > 0
     writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
     writing = writing if config.replies.source == "target" else is_cached * reading
     step += (not is_cached) * config.train.batch_size * reading / ranks.replicas()
@@ -122,7 +128,9 @@ def _features(config: Config, target: Target, typical: Document, count: int) -> 
 
 def job_rates(inputs: TrainingInputs, conversations: Sequence[Conversation]) -> Rates:
     """Time each piece of a job on a sample of its prompts. Every rank must call this, and gets rank 0's figures."""
-    config, bench, sample = inputs.config, inputs.bench, conversations[:: max(1, len(conversations) // 64)]
+    config = inputs.config
+    bench = inputs.bench
+    sample = conversations[:: max(1, len(conversations) // 64)]
     tested, trained = ranks.on_first_replica(
         lambda: typical_documents(bench, sample, config.reply_tokens, config.replies.batch_size)
     )
@@ -138,7 +146,9 @@ def job_rates(inputs: TrainingInputs, conversations: Sequence[Conversation]) -> 
 
 def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
     """Forecast the selection, with the evaluations during training, and the test, in our own loop."""
-    select, settings, is_ours = config.select, config.eval, not config.serve.launch
+    select = config.select
+    settings = config.eval
+    is_ours = not config.serve.launch
     shapes = min(select.finalists, select.evaluations) * len(settings.depths) * (1 + len(settings.tree_nodes))
     timing = min(select.timed_limit, select.limit) * (rates.plain + shapes * rates.drafted) * (shapes > 1 and is_ours)
     decoding = select.evaluations * math.ceil(select.limit / ranks.replicas()) * (rates.drafted + rates.reading)
@@ -168,7 +178,8 @@ def fit_evaluation(config: Config, rates: Rates, engine: Callable[[Config], floa
         select = scaled("select", share, limit=2, timed_limit=2, evaluations=1)
         return replace(config, select=select, eval=scaled("eval", share**0.5, limit=4))
 
-    budget, least = 60 * (config.run.minutes or 0), engine(at(0))
+    budget = 60 * (config.run.minutes or 0)
+    least = engine(at(0))
     if least > _EVALUATION_SHARE * budget:
         fix = "To leave more for training, raise run.minutes or name fewer and lower levels in serve.concurrency."
         log.warning("Warning: the engine needs at least %.0f of the %g minutes. %s", least / 60, budget / 60, fix)
@@ -202,8 +213,10 @@ def run_budget(
     engine: Callable[[Config], float] = no_engine,
 ) -> dict[str, Any]:
     """Forecast the time, memory and disk of every stage, for up to `count` training prompts and an empty cache."""
-    rates, train = _rates(config, target, typical, count, step["step_seconds"], costs[-1]), config.train
-    config, minutes = replace(config, eval=replace(config.eval, limit=config.eval.limit or count // 18)), train.minutes
+    rates = _rates(config, target, typical, count, step["step_seconds"], costs[-1])
+    train = config.train
+    config = replace(config, eval=replace(config.eval, limit=config.eval.limit or count // 18))
+    minutes = train.minutes
     if budget := config.run.minutes:
         config = fit_evaluation(config, rates, engine)
         learning = 60 * budget - sum(evaluation_seconds(config, rates).values()) - engine(config)

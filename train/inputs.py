@@ -68,13 +68,16 @@ class TrainingInputs(Inputs):
         return [Document(prompt, tuple(reply)) for prompt, reply in pairs if reply]
 
     def _server_writer(self, length: int, seed: int) -> ServerWriter:
-        config, servers = self.config, getattr(self.target, "servers", None) if self.is_served else None
+        config = self.config
+        servers = getattr(self.target, "servers", None) if self.is_served else None
         settings = config.sampling, length, seed, config.data.max_bad_share, servers
         return ServerWriter(config.server, self.renderer, self.source, *settings)
 
     def check(self) -> None:
         """Refuse a target, a recipe or an engine that cannot work together, before any weights load."""
-        config, settings, _ = self.config, self.config.eval, self.taps
+        config = self.config
+        settings = self.config.eval
+        _ = self.taps
         self.engine_findings()
         if config.features.taps:
             checked_taps(config.features.taps, self.source)
@@ -92,7 +95,8 @@ class TrainingInputs(Inputs):
 
     def engine_findings(self) -> list[Finding]:
         """Refuse a draft that `serve.engine` cannot serve, and return where its figures would differ from ours."""
-        config, settings = self.config, self.config.eval
+        config = self.config
+        settings = self.config.eval
         if not config.serve.engine:
             return []
         ours = {"eval.tree_nodes": settings.tree_nodes, "eval.min_confidence": settings.min_confidence}
@@ -137,7 +141,8 @@ class TrainingInputs(Inputs):
     def corpus(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
         """Get a reply for every turn from `replies.source`. Prompts whose hash is in `held_out` are left out."""
         shares = self.config.train.share_prefixes and self.config.drafter.takes_dialogues
-        builder, turns = self.corpus_builder(), Turns(self.renderer, held_out, shares)
+        builder = self.corpus_builder()
+        turns = Turns(self.renderer, held_out, shares)
         if self.config.replies.source == "logged":
             groups = (group.turns for group in turns.groups(conversations, logged=True))
             logged = logged_groups(groups, self.source.context_length, self.config.replies.max_new_tokens)
@@ -165,7 +170,9 @@ class TrainingInputs(Inputs):
 
         With `resumes`, the caller must load a saved state into the trainer.
         """
-        config, recipe, train = self.config, self.config.drafter, train or self.config.train
+        config = self.config
+        recipe = self.config.drafter
+        train = train or self.config.train
         if self.shaped_for and engines()[self.shaped_for].server:
             recipe = recipe.for_engine(self.shaped_for, self.source, corpus)
         torch.manual_seed(config.seed)
@@ -173,5 +180,6 @@ class TrainingInputs(Inputs):
         teacher = Teacher(self.training_target, drafter.vocabulary, config.sampling, train.greedy_temperature)
         states = StateLoss.for_corpus(train.state_weight, corpus) if train.state_weight else None
         loss = Loss(config.objective, teacher, recipe.depth, train.depth_decay, train.chunk, train.on_policy, states)
-        lr, deepening = train.lr or recipe.default_lr, recipe.deepening(max(config.eval.depths))
+        lr = train.lr or recipe.default_lr
+        deepening = recipe.deepening(max(config.eval.depths))
         return Trainer(drafter, loss, corpus, train, lr, config.seed, config.distributed.fsdp, deepening)

@@ -43,9 +43,11 @@ class Job(TrainingInputs):
     data: Data
 
     def __init__(self, config: Config, folder: Path | None = None) -> None:
-        self.folder, self._held = folder or run_folder(config), ExitStack()
+        self.folder = folder or run_folder(config)
+        self._held = ExitStack()
         super().__init__(with_incumbent(as_begun(config, self.folder)))
-        self.budget, self._replies = Budget(self.config, self.folder), ReplyProgress()
+        self.budget = Budget(self.config, self.folder)
+        self._replies = ReplyProgress()
         self._settings = settings_of(self.config)  # Without what the logs decide, which the same command finds again.
 
     @cached_property
@@ -127,14 +129,16 @@ class Job(TrainingInputs):
 
     def training_corpus(self) -> Corpus:
         """Build the corpus of all training prompts, or of as many as `run.minutes` has time for."""
-        config, splits = self.config, self.data.splits
+        config = self.config
+        splits = self.data.splits
         if not config.run.minutes:
             if unused := unused_share(config.train.max_steps, config.train.batch_size, len(splits.training)):
                 log.warning("Warning: %s", unused_replies(unused))
             return self.corpus(splits.training, splits.held_out)
 
         def build(prompts: Sequence[Conversation]) -> tuple[Corpus, int]:
-            before, self.data.summary["used"]["training"] = self._replies.written, len(prompts)
+            before = self._replies.written
+            self.data.summary["used"]["training"] = len(prompts)
             return self.corpus(prompts, splits.held_out), self._replies.written - before
 
         return self.budget.corpus(build, splits.training, self._size_evaluation(splits.training))
@@ -153,7 +157,8 @@ class Job(TrainingInputs):
 
     def record_data(self, data: Data) -> None:
         """Write data.json and log its counts. Refuse prompts other than those that the run began with."""
-        self.data, summary = data, data.summary
+        self.data = data
+        summary = data.summary
         self.expect(data)
         same = all(other == self.settings for other in ranks.gather(self.settings))
         require(same, "The ranks have different settings or prompts. Give every node the same command and files.")

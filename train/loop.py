@@ -33,10 +33,12 @@ def train(
     trainer: Trainer, evaluate: Callable[[Path], Evaluation], select: SelectConfig, tracker: Metrics, folder: Path
 ) -> dict[str, Path]:
     """Train or resume, and return the finalists. `evaluate` saves the draft at a given path and decodes with it."""
-    config, state = trainer.config, load_state(folder, trainer)
+    config = trainer.config
+    state = load_state(folder, trainer)
     trainer.pace(state.step, state.seconds)
     tracker.rewind(state.step - bool(state.unlogged))
-    saved, bar = time.monotonic(), progress("Training", total=trainer.steps, initial=state.step, unit="step")
+    saved = time.monotonic()
+    bar = progress("Training", total=trainer.steps, initial=state.step, unit="step")
 
     def due() -> int:
         return state.step * select.evaluations // trainer.steps
@@ -45,7 +47,8 @@ def train(
         while (evaluating := due() > state.evaluations) or state.step < trainer.steps:
             if evaluating:
                 metrics = state.unlogged | _judge(state, evaluate, select.finalists, folder)
-                state.unlogged, state.evaluations = {}, due()
+                state.unlogged = {}
+                state.evaluations = due()
                 tracker.log(state.step, metrics)
             else:
                 metrics = _advance(trainer, state, saver)

@@ -29,14 +29,16 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype  # torch's Muon always uses bf16, which most CPUs run a hundred times slower than fp32.
-        self._library, self._block = int16 if in_int16 else torch, block
+        self._library = int16 if in_int16 else torch
+        self._block = block
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         """Update the matrices. Each rank orthogonalises its share of them, and sends the results to the others."""
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            owners, updates = _owners(parameters), dict[int, Tensor]()
+            owners = _owners(parameters)
+            updates = dict[int, Tensor]()
             for index, parameter in enumerate(parameters):
                 state = self.state[parameter]
                 if not state:
@@ -58,7 +60,8 @@ class Muon(torch.optim.Optimizer):
 
 def _owners(matrices: list[Tensor]) -> list[int]:
     """Give each matrix, the costliest first, to the rank that has the least work so far."""
-    costs, loads = [matrix.numel() * min(matrix.shape) for matrix in matrices], [0] * ranks.count()
+    costs = [matrix.numel() * min(matrix.shape) for matrix in matrices]
+    loads = [0] * ranks.count()
     owners = [0] * len(matrices)
     for index in sorted(range(len(matrices)), key=lambda index: -costs[index]):
         owners[index] = loads.index(min(loads))
@@ -112,7 +115,8 @@ def build_optimizers(
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
     optimizers: list[torch.optim.Optimizer] = []
     if matrices := [parameter for parameter in trainable if parameter in hidden]:
-        dtype, in_int16 = drafter.runtime.training_dtype, drafter.runtime.training_precision == "int16"
+        dtype = drafter.runtime.training_dtype
+        in_int16 = drafter.runtime.training_precision == "int16"
         optimizers.append(Muon(matrices, lr, weight_decay, dtype, momentum, in_int16, block))
     if rest := [parameter for parameter in trainable if parameter not in hidden]:
         groups = [{"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay}]

@@ -27,7 +27,8 @@ class Replay:
     """
 
     def __init__(self, target: Target, sampling: Sampling) -> None:
-        self.target, self.sampling = target, sampling
+        self.target = target
+        self.sampling = sampling
         self._known: dict[Document, Tensor] = {}
 
     @torch.no_grad()
@@ -44,11 +45,15 @@ class Replay:
     @torch.no_grad()
     def chances(self, drafter: Drafter, document: Document, features: Features, depth: int) -> Tensor:
         """Return [anchors, depth]: given that the reply holds a token, the chance that it was an accepted proposal."""
-        batch, sampling = Batch.pack([document], drafter.runtime.device), self.sampling
-        states, (chains, _) = drafter.unroll(batch, features.taps, depth).states, batch.chain(depth)
-        draft_index, parts = Teacher(self.target, drafter.vocabulary, sampling).draft_index, []
+        batch = Batch.pack([document], drafter.runtime.device)
+        sampling = self.sampling
+        states = drafter.unroll(batch, features.taps, depth).states
+        chains, _ = batch.chain(depth)
+        draft_index = Teacher(self.target, drafter.vocabulary, sampling).draft_index
+        parts = []
         for part, chain in zip(states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
-            logits, labels = drafter.logits(part, batch.tokens[chain]), draft_index[batch.labels[chain]]
+            logits = drafter.logits(part, batch.tokens[chain])
+            labels = draft_index[batch.labels[chain]]
             if sampling.greedy:
                 parts.append((argmax(logits) == labels).float())
                 continue
@@ -74,7 +79,8 @@ def expected_rounds(chances: Sequence[Sequence[float]]) -> float:
     count = len(chances)
     rounds = [0.0] * (count + 1)
     for anchor in reversed(range(count)):
-        reached, rounds[anchor] = 1.0, 1.0
+        reached = 1.0
+        rounds[anchor] = 1.0
         proposed = chances[anchor][: count - anchor - 1]
         for accepted, chance in enumerate([*proposed, 0.0]):
             rounds[anchor] += reached * (1 - chance) * rounds[anchor + accepted + 1]

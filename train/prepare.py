@@ -15,14 +15,16 @@ from distill.job import ranks
 from train.data.corpus import NOTHING_TO_LEARN
 from train.job import Job
 
-_DOCUMENTS, _CHARACTERS = 3, 400
+_DOCUMENTS = 3
+_CHARACTERS = 400
 
 
 def show_documents(documents: Iterable[Document], tokenizer: Any) -> None:
     console = Console(highlight=False, soft_wrap=True)
     for number, document in enumerate(itertools.islice(documents, _DOCUMENTS), 1):
         # The reply's first token comes from the target's prefill, so no draft predicts it.
-        ids, context = document.prompt + document.reply, len(document.prompt) + 1
+        ids = document.prompt + document.reply
+        context = len(document.prompt) + 1
         before, supervised = (_shortened(text) for text in pieces(tokenizer, ids, [context, len(ids)]))
         note = f"{len(document.anchors)} supervised, in [[ ]]" if document.reply else "its reply is not written yet"
         console.print(Text(f"\nSample {number}: {len(ids)} tokens; {note}", "bold"))

@@ -29,7 +29,8 @@ class Selection(JobStage):
 
     def load(self) -> dict[str, Any] | None:
         """Return selection.json, unless the hardware, the engine or the way of decoding has changed since."""
-        job, selection = self.job, self.job.stored("selection.json")
+        job = self.job
+        selection = self.job.stored("selection.json")
         cut = selection.get("min_confidence", read_settings(job.folder)["config"]["eval.min_confidence"])
         is_current = (selection.get("runtime"), cut) == (self.conditions, job.config.eval.min_confidence)
         return selection if is_current else None
@@ -37,32 +38,39 @@ class Selection(JobStage):
     @needing_memory("while timing the finalists", FREE_MEMORY)
     def compute(self, given: Finalists) -> dict[str, Any]:
         gc.collect()  # Frees the optimisers' memory before the timing.
-        job, config = self.job, self.job.config
-        depths, nodes = config.eval.depths, [0, *config.eval.tree_nodes]
-        (checkpoint, depth, size), table = (next(iter(given.checkpoints)), depths[0], 0), []
+        job = self.job
+        config = self.job.config
+        depths = config.eval.depths
+        nodes = [0, *config.eval.tree_nodes]
+        checkpoint, depth, size = (next(iter(given.checkpoints)), depths[0], 0)
+        table = []
         if job.target.has_layers and max(map(len, (given.checkpoints, depths, nodes))) > 1:
             drafts = {name: load_draft(str(path), job.target) for name, path in given.checkpoints.items()}
             timed = Comparison.run(
                 job.bench, drafts, depths, job.selection[: job.select.timed_limit], "Selecting", nodes
             )
             comparison = timed.by_round_costs(job.bench, drafts)
-            (checkpoint, depth, size), table = comparison.winner, comparison.table()
+            checkpoint, depth, size = comparison.winner
+            table = comparison.table()
         return self._record(given, checkpoint, depth, size, table)
 
     def _record(
         self, given: Finalists, checkpoint: str, depth: int, nodes: int, table: Sequence[Any]
     ) -> dict[str, Any]:
         """Calibrate the winner, and return the content of selection.json."""
-        job, self._finalists = self.job, given.checkpoints
+        job = self.job
+        self._finalists = given.checkpoints
         shape = {"depth": depth, "nodes": nodes, "min_confidence": job.bench.min_confidence}
         chosen = {"steps": given.steps, "checkpoint": checkpoint, **shape, "table": table, "runtime": self.conditions}
         held_out = [conversation.prompt for conversation in job.selection]
-        path, deepest = str(given.checkpoints[checkpoint]), max(job.config.eval.depths)
+        path = str(given.checkpoints[checkpoint])
+        deepest = max(job.config.eval.depths)
         weights = calibrate(job.bench, path, held_out, deepest) if job.target.has_layers else {}
         return {"format_version": FORMAT_VERSION} | chosen | {"lookup_weights": weights}
 
     def save(self, result: dict[str, Any]) -> None:
-        folder, winner = self.job.folder, self._finalists[result["checkpoint"]]
+        folder = self.job.folder
+        winner = self._finalists[result["checkpoint"]]
         if is_new := winner != folder / "best":
             with atomic(folder / "best", is_model=True) as scratch:
                 shutil.copytree(winner, scratch)

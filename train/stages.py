@@ -70,7 +70,8 @@ class Replies(JobStage):
         return self.job.corpus_builder().from_documents(documents, documents.key)
 
     def compute(self, given: None) -> Corpus:
-        job, config = self.job, self.job.config
+        job = self.job
+        config = self.job.config
         if not job.data.splits.training:  # prompts.json lacks them, and a hub data set may have changed meanwhile.
             job.record_data(job.read_prompts())
         splits = job.data.splits
@@ -86,7 +87,8 @@ class Replies(JobStage):
 
     def _check(self, corpus: Corpus) -> None:
         """Note how the replies differ from the target's own, and stop if they are nonsense."""
-        job, source = self.job, self.job.config.replies.source
+        job = self.job
+        source = self.job.config.replies.source
         checked = ranks.on_first_replica(lambda: check_replies(job.target, corpus, job.config.sampling, source))
         if checked.nonsense > (TOLERATED_SHARE if source == "server" else job.config.data.max_bad_share):
             if source == "server":  # A mended server must be asked again.
@@ -112,7 +114,8 @@ class Training(JobStage):
         return Finalists(selection["steps"], {selection["checkpoint"]: self.job.folder / "best"}) if selection else None
 
     def compute(self, given: Corpus) -> Finalists:
-        job, given = self.job, mapped(self.job.folder, given)
+        job = self.job
+        given = mapped(self.job.folder, given)
         trainer = job.trainer(given, job.training_settings(), resumes=bool(newest_state(job.folder)))
         if (size := (job.config.train if trainer.feed.splits else trainer.config).batch_size) < ranks.replicas():
             log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", size)
@@ -128,7 +131,8 @@ class Training(JobStage):
 
     def _hashes(self, corpus: Corpus) -> Hashes:
         """Hash the prompts that the draft has been trained on, in this run or before it."""
-        renderer, init = self.job.renderer, self.job.config.drafter.init
+        renderer = self.job.renderer
+        init = self.job.config.drafter.init
         own = hashes_of((turn.prompt for document in corpus.documents for turn in document.turns()), renderer)
         earlier = trained_on(self.job.resolved(init), renderer) if init else None
         return own if earlier is None else np.concatenate([own, earlier])
@@ -140,7 +144,8 @@ class Training(JobStage):
         """Save a checkpoint and decode with the saved files, so that a fault in saving shows during training."""
         # Both are off: cut chains trade accept length for time, and the prediction verifies token by token.
         bench = replace(self.job.bench, min_confidence=0.0, block_verification=False)
-        prompts, depth = ranks.share(self.job.selection), max(self.job.config.eval.depths)
+        prompts = ranks.share(self.job.selection)
+        depth = max(self.job.config.eval.depths)
 
         def save(drafter: Drafter) -> None:
             with atomic(path, is_model=True) as scratch:

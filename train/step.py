@@ -43,7 +43,12 @@ class Trainer:
         """Set up training. `deepening` holds a depth, and the share of steps at the end that are unrolled so far."""
         if (turns := tally(corpus.documents).turns) > len(corpus.documents):  # The batch size counts replies.
             config = replace(config, batch_size=max(1, round(config.batch_size * len(corpus.documents) / turns)))
-        self.drafter, self.loss, self.corpus, self.config, self.lr, self.seed = drafter, loss, corpus, config, lr, seed
+        self.drafter = drafter
+        self.loss = loss
+        self.corpus = corpus
+        self.config = config
+        self.lr = lr
+        self.seed = seed
         self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations, config.compile)
         self.feed = Feed(
             corpus, config, seed, drafter.runtime.device, self.parallel.sharded, bool(drafter.feature_layers)
@@ -51,7 +56,8 @@ class Trainer:
         muon = config.momentum, config.muon_block
         self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay, *muon)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
-        self._first_depth, (self._final_depth, self._deep_share) = loss.depth, deepening or (loss.depth, 0.0)
+        self._first_depth = loss.depth
+        self._final_depth, self._deep_share = deepening or (loss.depth, 0.0)
 
     def pace(self, taken: int, seconds: float) -> None:
         """Under `train.minutes`, plan as many steps as fit at the speed so far. The schedule follows the plan."""
@@ -88,17 +94,20 @@ class Trainer:
         """Accumulate a whole step's gradients, and return its loss and counts. Nothing here waits for the device."""
         torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
         self._deepen(step)
-        (samples, plan), device = self.feed.step(step), self.drafter.runtime.device
+        samples, plan = self.feed.step(step)
+        device = self.drafter.runtime.device
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
         weight = sum(self.loss.weight_of(*sample) for sample in samples)
-        total, counts = torch.zeros((), device=device), torch.zeros(3, self.loss.depth, device=device)
+        total = torch.zeros((), device=device)
+        counts = torch.zeros(3, self.loss.depth, device=device)
         has_long_document = device.type == "cpu" and any(micro.continues for micro in plan)
         with returning_memory() if has_long_document else nullcontext():
             for index, (batch, features) in enumerate(self.feed.load(step)):
                 scale = plan[index].counts * ranks.replicas() / weight
                 loss, own = self.parallel.backward(batch, features, step / self.steps, scale, index == len(plan) - 1)
                 if plan[index].counts:
-                    total, counts = total + loss / weight, counts + own
+                    total = total + loss / weight
+                    counts = counts + own
         return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
 
     def _deepen(self, step: int) -> None:

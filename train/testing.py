@@ -27,7 +27,8 @@ class Test(JobStage):
 
     @property
     def key(self) -> str:
-        job, settings = self.job, self.job.config.eval
+        job = self.job
+        settings = self.job.config.eval
         others = ["with lookup"] * settings.with_lookup + ([job.session.key] if job.config.serve.launch else [])
         others += [f"{role} {fingerprint_of(name)}" for role, name in named_rivals(settings, job.source).items()]
         others += [NATIVE] * bool(settings.native and has_native(job.source))
@@ -35,7 +36,8 @@ class Test(JobStage):
 
     def load(self) -> dict[str, Any] | None:
         """Return a finished run's report, written again with the verdict for the present `eval.min_speedup`."""
-        report, settings = self.job.stored("report.json"), self.job.config.eval
+        report = self.job.stored("report.json")
+        settings = self.job.config.eval
         if (report.get("tested_on"), report.get("min_confidence")) != (self.key, settings.min_confidence):
             return None
         if not (run_report(str(self.job.folder / "best"))[1] and has_same_stops(report, self.job.source)):
@@ -56,7 +58,8 @@ class Test(JobStage):
 
     def restore(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Log the test's metrics, if the job that wrote the report was killed before it could."""
-        job, metrics = self.job, self.job.folder / "metrics.jsonl"
+        job = self.job
+        metrics = self.job.folder / "metrics.jsonl"
         if ranks.on_main(lambda: metrics.exists() and not any("test/depth" in row for row in read_metrics(metrics))):
             job.start_tracking()
             ranks.on_main(lambda: job.tracker.conclude(job.stored("selection.json").get("steps", 0), stored))
@@ -75,7 +78,8 @@ class Test(JobStage):
         return ranks.on_main(lambda: write_result(job.folder, result, job.config.eval.min_speedup))
 
     def _judge(self, selection: dict[str, Any]) -> Result:
-        job, best = self.job, str(self.job.folder / "best")
+        job = self.job
+        best = str(self.job.folder / "best")
         if job.config.serve.launch:
             tuned = {row["concurrency"]: Tuned.from_record(best, row) for row in selection["tuning"]}
             splits = replace(job.data.splits, selection=job.selection, test=job.test_prompts())
@@ -89,7 +93,8 @@ class Test(JobStage):
             self.job.tracker.conclude(self._steps, result)
 
     def _write_card(self, report: dict[str, Any]) -> None:
-        best, target = self.job.folder.absolute() / "best", self.job.source
+        best = self.job.folder.absolute() / "best"
+        target = self.job.source
         depth = (report.get("alone") or report.get("loop", report))["depth"]
         write_card(
             best, saved_traits(str(best), target), target, report, depth, str(best), is_measured="loop" in report

@@ -22,7 +22,8 @@ from eval.stored import TEMPLATE_FILE
 from eval.verdict import describe_speculation
 
 _FORMAT_VERSION = 1
-_START_SECONDS, _FINISH_SECONDS = 30, 120
+_START_SECONDS = 30
+_FINISH_SECONDS = 120
 _REPLY_SECONDS = 10  # Between two logs of the replies' progress.
 _RIVALS = ("alone", "lookup", "native", "sibling", "incumbent", "loop")
 
@@ -31,14 +32,18 @@ class ReplyProgress:
     """Counts the replies that a job writes, and says when their metrics are due."""
 
     def __init__(self) -> None:
-        self.written, self._tokens, self._began, self._due = 0, 0, 0.0, 0.0
+        self.written = 0
+        self._tokens = 0
+        self._began = 0.0
+        self._due = 0.0
 
     def begin(self) -> None:
         self._began = self._began or time.monotonic()
 
     def add(self, document: Document, copies: int, is_last: bool) -> dict[str, float]:
         """Count a reply so many times. Return the metrics after the first and the last, and every few seconds."""
-        self.written, self._tokens = self.written + copies, self._tokens + copies * len(document.reply)
+        self.written = self.written + copies
+        self._tokens = self._tokens + copies * len(document.reply)
         if (seconds := time.monotonic() - self._began) < self._due and not is_last:
             return {}
         self._due = seconds + _REPLY_SECONDS
@@ -50,7 +55,8 @@ class Tracker:
     """Appends metrics to metrics.jsonl, which is the run's record, and passes them on to W&B."""
 
     def __init__(self, config: Config, folder: Path) -> None:
-        self.path, self._wandb = folder / "metrics.jsonl", WandbRun(config, folder)
+        self.path = folder / "metrics.jsonl"
+        self._wandb = WandbRun(config, folder)
         self.rewind()
         ranks.on_main(self._wandb.start)
 
@@ -106,7 +112,8 @@ class WandbRun:
     """Logs to W&B once started. A failure never stops training, and no prompt text is sent unless the user asks."""
 
     def __init__(self, config: Config, folder: Path) -> None:
-        self.config, self.folder = config, folder
+        self.config = config
+        self.folder = folder
         self._run: Any = None
         self._failed: set[str] = set()
 

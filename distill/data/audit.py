@@ -21,7 +21,9 @@ Piece = tuple[str, str]  # Its kind, and its text.
 _Shape = tuple[tuple[str, bool, int, bool], ...]  # For each message: its role, text, calls and reasoning.
 
 _KINDS = {"system": "system text", "developer": "system text", "user": "user text", "tool": "tool results"}
-_TOOLS, _CALLS, _REASONING = "tools", "tool calls", "reasoning"
+_TOOLS = "tools"
+_CALLS = "tool calls"
+_REASONING = "reasoning"
 _DOCUMENTS = "documents"
 NO_REASONING = f"{_REASONING} not rendered"
 THINKING_OFF = "reasoning left out, as the template has thinking off"
@@ -32,7 +34,8 @@ class Audit:
     """Finds what a template loses. Each loss is a phrase, under which data.json counts it."""
 
     def __init__(self, template: Template) -> None:
-        self.template, self._of_shape = template, functools.lru_cache(maxsize=1024)(self._of_marked_copy)
+        self.template = template
+        self._of_shape = functools.lru_cache(maxsize=1024)(self._of_marked_copy)
 
     def of_prompt(self, chat: Chat, count: int, text: str) -> set[str]:
         """Return what `text`, the prompt of the first `count` messages, loses. History may lose its reasoning."""
@@ -49,7 +52,8 @@ class Audit:
 
     def of_reply(self, chat: Chat, count: int, prompt: str, text: str) -> set[str]:
         """Return what `text` loses of message `count`. `prompt` is the end of the text before it."""
-        message, tags = chat.messages[count], self.template.applies(chat) and self.template.tags
+        message = chat.messages[count]
+        tags = self.template.applies(chat) and self.template.tags
         thinking = Thinking(tags, prompt) if tags else None
         reasoning, answer = thinking.split(message) if thinking else (message.get("reasoning", ""), message["content"])
         lost = _missing([(_REASONING, reasoning), *_pieces(message, answer, "text")], text)
@@ -76,10 +80,12 @@ class Audit:
             kinds.append(kind)
             return mark(len(kinds) - 1)
 
-        tools, messages = [marked_tool(marked(_TOOLS))] if has_tools else None, []
+        tools = [marked_tool(marked(_TOOLS))] if has_tools else None
+        messages = []
         is_reply = shape[-1][0] == "assistant"
         for role, has_text, calls, has_reasoning in shape:
-            first, kind = len(kinds), _KINDS.get(role, "text" if is_reply else "earlier replies")
+            first = len(kinds)
+            kind = _KINDS.get(role, "text" if is_reply else "earlier replies")
             message: Message = {"role": role, "content": marked(kind) if has_text else ""}
             message |= {"tool_calls": [marked_call(marked(_CALLS)) for _ in range(calls)]} if calls else {}
             message |= {"tool_call_id": "call00000", "name": "find"} if role == "tool" else {}

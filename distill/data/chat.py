@@ -71,7 +71,8 @@ class Template:
 
     def prompt(self, chat: Chat, count: int) -> str:
         """Render the first `count` messages, and any prefill, as the text that the model reads before it writes."""
-        history, start = chat.messages[:count], chat.prefill(count)
+        history = chat.messages[:count]
+        start = chat.prefill(count)
         if not self.applies(chat):
             return "\n\n".join(message["content"] for message in ([*history, start] if start else history))
         return self._prefilled(chat, history, start) if start else self._render(chat, history, True)
@@ -178,7 +179,9 @@ class Template:
         options = self.options | chat.options | {"tools": chat.tools, "add_generation_prompt": live, "tokenize": False}
         options["chat_template"] = _undated(self.tokenizer.get_chat_template(self.text, chat.tools))
         messages = [{key: value for key, value in m.items() if not key.startswith("_")} for m in messages]
-        forms, tried, refusal = self._forms if forms is None else forms, [], None
+        forms = self._forms if forms is None else forms
+        tried = []
+        refusal = None
         for fallbacks in _RETRIES:
             if (changed := in_forms(messages, (*forms, *fallbacks))) in tried:
                 continue

@@ -11,7 +11,9 @@ from distill import Prompt
 Message = dict[str, Any]
 REASONING = ("reasoning_content", "reasoning", "thinking")
 # Our own marks on a message, which no template sees. MISSING names what the log refers to but does not hold.
-CUT_OFF, UNSUPERVISED, MISSING = "_cut_off", "_unsupervised", "_missing"
+CUT_OFF = "_cut_off"
+UNSUPERVISED = "_unsupervised"
+MISSING = "_missing"
 # On a last reply: the message that the request began it with. The reply then holds only what the model added.
 PREFILL = "_prefill"
 # An image stands in a message's text as its name between two private characters. Lines join it to other parts.

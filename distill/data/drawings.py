@@ -26,7 +26,8 @@ def write_drawings(root: Path, split: str, count: int) -> Path:
     if not folder.exists():
         with atomic(folder) as scratch:
             scratch.mkdir()
-            rng, rows = random.Random(split), []
+            rng = random.Random(split)
+            rows = []
             for number in range(count):
                 _picture(rng).save(scratch / f"{number}.png")
                 rows.append(json.dumps({"image": f"{number}.png", "prompt": rng.choice(_REQUESTS)}) + "\n")
@@ -36,11 +37,13 @@ def write_drawings(root: Path, split: str, count: int) -> Path:
 
 def _picture(rng: random.Random) -> Image.Image:
     """Draw two or three shapes of different colours, each in a quarter of its own."""
-    image, count = Image.new("RGB", (_SIZE, _SIZE), "white"), rng.randint(2, 3)
+    image = Image.new("RGB", (_SIZE, _SIZE), "white")
+    count = rng.randint(2, 3)
     draw = ImageDraw.Draw(image)
     for quarter, colour in zip(rng.sample(range(4), count), rng.sample(_COLOURS, count), strict=True):
         x, y = (_SIZE * (half + 0.5) / 2 + rng.randint(-10, 10) for half in divmod(quarter, 2))
-        radius, shape = rng.randint(30, 52), rng.choice(["circle", *_CORNERS])
+        radius = rng.randint(30, 52)
+        shape = rng.choice(["circle", *_CORNERS])
         if shape == "circle":
             draw.ellipse((x - radius, y - radius, x + radius, y + radius), fill=colour)
         else:

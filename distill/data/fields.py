@@ -102,7 +102,8 @@ def _opened(fields: Fields) -> Fields:
 def _is_request(fields: Fields) -> bool:
     """Return whether an object in the place of a prompt is a whole request. A prompt may well be other JSON."""
     values = [unpacked(fields[key]) for key in _HOLDERS & fields.keys()]
-    has_prompt, has_settings = fields.keys() & {"input", "prompt"}, fields.keys() & {"model", "tools", "instructions"}
+    has_prompt = fields.keys() & {"input", "prompt"}
+    has_settings = fields.keys() & {"model", "tools", "instructions"}
     return any(map(holds_messages, values)) or bool(has_prompt and has_settings and fields.keys() <= REQUEST_KEYS)
 
 
@@ -115,7 +116,8 @@ def _translated(fields: Fields) -> Fields:
 
 def _recognised(fields: Fields, outer: Fields, field_map: Mapping[str, str], is_request: bool) -> Found:
     """Collect the fields under the names in `FIELDS`, by the field map or by their aliases."""
-    found, mapped = {}, any(name in field_map for name in PROMPTS)
+    found = {}
+    mapped = any(name in field_map for name in PROMPTS)
     # A prompt under one of its usual names keeps its input.
     displaced = PROMPTS if field_name(field_map.get("prompt", "")) in FIELDS["prompt"] else (*PROMPTS, "input")
     for name, alias in _aliases_among(tuple(fields)).items():

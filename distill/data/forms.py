@@ -40,7 +40,8 @@ def with_one_system(messages: list[Message]) -> list[Message]:
 
 def without_system(messages: list[Message]) -> list[Message]:
     """Move the text of each system message to the start of the next user turn."""
-    kept, waiting = [], []
+    kept = []
+    waiting = []
     for message in messages:
         if message["role"] == "system":
             waiting.append(message["content"])
@@ -67,14 +68,16 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     def short(given: Any) -> str:
         return str(given)[-9:] if re.fullmatch("[A-Za-z0-9]{9}", str(given)[-9:]) else digest(str(given))[:9]
 
-    changed, open_ids = [], []
+    changed = []
+    open_ids = []
     for index, message in enumerate(messages):
         if calls := message.get("tool_calls"):
             open_ids = [short(call.get("id") or (index, place)) for place, call in enumerate(calls)]
             message = message | {"tool_calls": [c | {"id": i} for c, i in zip(calls, open_ids, strict=True)]}
         elif message["role"] == "tool":
             own = short(message.get("tool_call_id") or next(iter(open_ids), index))
-            message, open_ids = message | {"tool_call_id": own}, [each for each in open_ids if each != own]
+            message = message | {"tool_call_id": own}
+            open_ids = [each for each in open_ids if each != own]
         changed.append(message)
     return changed
 

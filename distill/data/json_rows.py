@@ -60,12 +60,19 @@ def _values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
     """Yield JSON values with their line numbers, decoding one at a time so that the file need not fit in memory."""
     for _ in range(above):
         file.readline()
-    decoder, text, at, line, ended, opened = json.JSONDecoder(), "", 0, above + 1, False, False
+    decoder = json.JSONDecoder()
+    text = ""
+    at = 0
+    line = above + 1
+    ended = False
+    opened = False
     while True:
         start = next(_BETWEEN.finditer(text, at)).end()
-        line, at = line + text.count("\n", at, start), start
+        line = line + text.count("\n", at, start)
+        at = start
         if in_array and text.startswith("]" if opened else "[", at):
-            at, opened = at + 1, not opened
+            at = at + 1
+            opened = not opened
             continue
         try:
             value, end = decoder.raw_decode(text, at)
@@ -83,7 +90,10 @@ def _values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
                 yield from [(line, BadRow("the file is cut off"))] if opened or at < len(text) else []
                 return
             more = file.read(max(_CHUNK, len(text) - at))
-            text, at, ended = text[at:] + more, 0, not more
+            text = text[at:] + more
+            at = 0
+            ended = not more
             continue
         yield line, value
-        line, at = line + text.count("\n", at, end), end
+        line = line + text.count("\n", at, end)
+        at = end

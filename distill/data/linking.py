@@ -141,7 +141,8 @@ class Linker:
         is_generic = under_systems > most_systems
         while True:  # Each pass looks past the generic turns, and so finds the next line of a script.
             kept = np.flatnonzero(~is_generic[turns])
-            earlier, later = kept[:-1], kept[1:]
+            earlier = kept[:-1]
+            later = kept[1:]
             are_next = (rows[earlier] == rows[later]) & (turns[earlier] != turns[later])
             pairs = turns[earlier] * size + turns[later]
             before = np.bincount(_unique(pairs[are_next]) % size, minlength=size)

@@ -68,7 +68,8 @@ def _converted(entry: Any) -> list[Message]:
         raise BadRow("a message is not an object")
     fields = {field_name(key): value for key, value in _given(entry).items()}
     fields = _given(translated(lambda vendor: vendor.entry(fields)) or fields)
-    speaker, content = field_name(fields.get("role", "")), fields.get("content", fields.get("refusal"))
+    speaker = field_name(fields.get("role", ""))
+    content = fields.get("content", fields.get("refusal"))
     if speaker not in _ROLES:
         raise BadRow("a message has an unknown role" if speaker else "a message has no role")
     if _ROLES[speaker] == "tool" and isinstance(content, dict | list) and not _holds_parts(content):

@@ -29,7 +29,8 @@ class RowImages:
     """Moves the images of one row into the store. Relative paths start at `folder`, or else at the working folder."""
 
     def __init__(self, images: Images, folder: Path, field_map: Mapping[str, str]) -> None:
-        self._images, self._folder = images, folder
+        self._images = images
+        self._folder = folder
         self._columns = [field_map["images"]] if "images" in field_map else FIELDS["images"]
         mapped = (path for name, path in field_map.items() if name in PROMPTS)
         self._routes = prompt_fields({}) | {
@@ -48,7 +49,8 @@ class RowImages:
         if not isinstance(value, dict):
             return value
         fields, marks = self._without_columns(value)
-        self._beside, self.has_columns = self._beside + marks, self.has_columns or fields is not value
+        self._beside = self._beside + marks
+        self.has_columns = self.has_columns or fields is not value
         return {
             key: self._along(key, part) if field_name(key) in self._routes else part for key, part in fields.items()
         }
@@ -56,7 +58,8 @@ class RowImages:
     def placed_in(self, content: Chat | tuple[Turn, ...]) -> Chat | tuple[Turn, ...]:
         """Give the images of the columns to a chat: where it asks for one, or else to its first user turn."""
         if isinstance(content, Chat):
-            messages, count = [*content.messages, *({"content": t} for t in content.pending)], len(content.messages)
+            messages = [*content.messages, *({"content": t} for t in content.pending)]
+            count = len(content.messages)
             messages = self._placed(messages)
             pending = tuple(message["content"] for message in messages[count:])
             return replace(content, messages=messages[:count], pending=pending, raw=content.raw and not self._beside)
@@ -65,7 +68,8 @@ class RowImages:
         return content
 
     def _placed(self, messages: list[Message]) -> list[Message]:
-        waiting, text = iter(self._beside), "".join(message["content"] for message in messages)
+        waiting = iter(self._beside)
+        text = "".join(message["content"] for message in messages)
         if not (places := text.count(_PLACEHOLDER)):
             first = next(message for message in messages if message["role"] == "user")
             return [m | {"content": "".join(waiting) + m["content"]} if m is first else m for m in messages]
@@ -133,7 +137,8 @@ class RowImages:
             raise BadRow("an image at a URL", "Set data.fetch_images=true to download such images.")
         try:
             with urllib3.request("GET", url, timeout=30, retries=2, preload_content=False) as response:
-                fault, content = response.status != 200 and f"Status {response.status}.", response.read(_MAX_DOWNLOAD)
+                fault = response.status != 200 and f"Status {response.status}."
+                content = response.read(_MAX_DOWNLOAD)
         except urllib3.exceptions.HTTPError as error:
             fault = first_line(error)
         if fault:

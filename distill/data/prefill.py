@@ -89,7 +89,8 @@ def _is_open_item(entries: list[Any], found: Found) -> bool:
 
 def _was_sent(last: Message, found: Found) -> bool:
     """Return whether a server was sent the last message. A data set has its reply in the same place."""
-    fields, reply = found.all, found.ours.get("reply")
+    fields = found.all
+    reply = found.ours.get("reply")
     has_limit = fields.keys() >= {"model", "max_tokens"}  # Anthropic's API requires both.
     if reply is not None:
         return found.is_request or has_limit or is_response(reply)

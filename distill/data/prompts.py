@@ -25,7 +25,8 @@ from distill.data.turns import MAX_TEXT, TooLong
 from distill.progress import progress
 
 _BATCH = 256
-_WARNINGS, _RECORDED = 10, 1000
+_WARNINGS = 10
+_RECORDED = 1000
 _UNIQUE_ID = 12  # Characters. A shorter id, such as a row's number, may recur in another source.
 _HOPELESS = 2000  # A source whose first so many rows are all bad is not read to its end.
 
@@ -61,7 +62,8 @@ class Reading:
         return [source.weight for source in self.sources]
 
     def counts(self, excluded: Counter[str] | None = None) -> dict[str, Any]:
-        rejected, read = self.rejected + (excluded or Counter()), len(self.entries) + self.rejected.total()
+        rejected = self.rejected + (excluded or Counter())
+        read = len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
         counts |= {"with_images": self.with_images} if self.with_images else {}
         counts |= {"other_splits": self.other_splits} if self.other_splits else {}
@@ -91,7 +93,9 @@ def read_prompts(
     for number, source in enumerate(sources):
         every = files_of(replace(source, split=EVERY_SPLIT)) or ()
         reading.other_splits += map(str, sorted(set(every) - set(files_of(source) or ())))
-        read, bad, first = 0, 0, ""
+        read = 0
+        bad = 0
+        first = ""
         for place, result in _rendered(source, renderer, logged):
             read += 1
             if isinstance(result, BadRow):
@@ -202,7 +206,9 @@ def _key(conversation: Conversation, logged: bool) -> str:
 
 def _history(conversation: Conversation, said: Sequence[str], system: str) -> tuple[int, ...]:
     """Hash the user's turns cumulatively, then the system prompt, which logs date. Skip replies, which logs strip."""
-    content, running, hashes = conversation.content, hashlib.blake2b(digest_size=8), []
+    content = conversation.content
+    running = hashlib.blake2b(digest_size=8)
+    hashes = []
     # The later steps of an agent's trace differ in their system prompts, yet belong to the same conversation.
     is_continued = isinstance(content, Chat) and len(content.openings) > 1
     for text in (*(" ".join(turn.split()) for turn in said), "[]" if is_continued else system):

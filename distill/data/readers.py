@@ -99,7 +99,8 @@ def _decompressed(path: Path) -> Any:
 
 
 def _by_kind(path: Path, fields: Collection[str]) -> Rows:
-    start, suffix = b"", suffix_of(path)
+    start = b""
+    suffix = suffix_of(path)
     with _decompressed(path) as binary, suppress(EOFError):  # A cut comes again below, after the rows that are whole.
         while len(start) < _HEAD and (more := binary.read1(_HEAD)):
             start += more

@@ -22,7 +22,8 @@ class Renderer(TurnRenderer):
 
     def conversations(self, contents: Sequence[Chat | tuple[Turn, ...] | BadRow]) -> list[Conversation | BadRow]:
         """Render each row up to its last turn that fits. Taking many at once lets the tokenizer use every core."""
-        contents, texts = list(map(self.split_if_templated, contents)), dict[int, str]()
+        contents = list(map(self.split_if_templated, contents))
+        texts = dict[int, str]()
         for index, content in enumerate(contents):
             with suppress(BadRow):  # It is raised again below.
                 if (
@@ -57,14 +58,16 @@ class Renderer(TurnRenderer):
             starts = self.template.reply_starts(require_utf8(self._within(text, self.context)))
         except BadRow as reason:
             return reason
-        turns, ending = [], Prompt()
+        turns = []
+        ending = Prompt()
         for start, end in zip(starts, [*starts[1:], None], strict=False):
             turns.append(Turn(prompt := self._with_bos(text[:start])))
             if len(prompt) > self.max_tokens:  # It is dropped as too long, and so are all later ones.
                 return tuple(turns)
             ids = self.continuation(prompt, text[start:end])
             length = self._before_stop(ids) + 1
-            turns[-1], ending = Turn(prompt, ids[:length]), ids[length:]
+            turns[-1] = Turn(prompt, ids[:length])
+            ending = ids[length:]
         # Text after the last reply belongs to no turn. The row is then refused, like one with no reply.
         is_whole = turns and not self.tokenizer.decode(list(ending), skip_special_tokens=True).strip()
         return tuple(turns) if is_whole else content
@@ -92,7 +95,9 @@ class Renderer(TurnRenderer):
 
     def require_reply(self, conversation: Conversation) -> tuple[tuple[int, ...], set[str]]:
         """Return the last logged reply's ids and what it loses. Raise `BadRow` if there is none to train on."""
-        chat, reply, lost = conversation.content, None, set[str]()
+        chat = conversation.content
+        reply = None
+        lost = set[str]()
         if not isinstance(chat, Chat):
             reply = chat[-1].reply
         elif answered := replies_in(chat):
@@ -143,7 +148,8 @@ class Renderer(TurnRenderer):
         if isinstance(chat, Chat) and (self.template.applies(chat) or not self._user_turn):
             system = str([m["content"] for m in chat.messages if m["role"] in ("system", "developer")])
             return [m["content"] for m in chat.messages if m["role"] == "user"], system
-        text, key = self.tokenizer.decode(unmarked(conversation.prompt)), image_key(conversation.prompt)
+        text = self.tokenizer.decode(unmarked(conversation.prompt))
+        key = image_key(conversation.prompt)
         if key is not None:  # The same words about another image are another prompt.
             return [f"{key} {text}"], "[]"
         system, *parts = self._user_turn.split(text) if self._user_turn else [text]
@@ -160,7 +166,8 @@ class Renderer(TurnRenderer):
         return re.compile(f"{ends[0]}(.*?)(?:{ends[1]}|$)", re.DOTALL) if all(ends) else None
 
     def _fitted(self, chat: Chat) -> Conversation:
-        openings, prompt = chat.openings, cache(partial(self.prompt, chat))
+        openings = chat.openings
+        prompt = cache(partial(self.prompt, chat))
 
         def fails(count: int) -> bool:
             try:

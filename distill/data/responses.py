@@ -26,7 +26,8 @@ def logged_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[M
 
 def read_reply(reply: Any, fields: dict[str, Any], is_request: bool) -> list[Message]:
     """Return a logged reply's messages, or raise `BadRow` with the reason why there are none."""
-    value, body = unpacked(reply), _body(reply)
+    value = unpacked(reply)
+    body = _body(reply)
     entries = _entries(value, was_text=isinstance(reply, str))
     # A model may well answer in JSON, so a status inside the reply counts only if that is a server's.
     is_servers = isinstance(body.get("error"), dict) or (is_request and _SERVERS_KEYS & body.keys())
@@ -90,7 +91,8 @@ def _entries(value: Any, was_text: bool) -> list[Any] | None:
     if not all(is_entry(named(entry)) for entry in entries):
         return None
     if was_text and ("role" in entries[0] or "from" in entries[0]):
-        speaker, keys = field_name(entries[0].get("role", entries[0].get("from"))), entries[0].keys()
+        speaker = field_name(entries[0].get("role", entries[0].get("from")))
+        keys = entries[0].keys()
         has_body = not keys.isdisjoint(("content", "value", "parts", "tool_calls", "function_call"))
         return entries if has_body and speaker in ("assistant", "model", "gpt", "ai") else None
     return None if was_text and "type" not in entries[0] else entries

@@ -142,13 +142,15 @@ def size_of(value: Any) -> int:
 
 def batches(items: Iterable[T], count: int, budget: int, size: Callable[[T], int]) -> Iterator[list[T]]:
     """Group items into lists. A list ends at `count` items, or once their sizes add up to `budget`."""
-    batch, total = list[T](), 0
+    batch = list[T]()
+    total = 0
     for item in items:
         batch.append(item)
         total += size(item)
         if len(batch) == count or total >= budget:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
     if batch:
         yield batch
 

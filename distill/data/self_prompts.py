@@ -19,18 +19,22 @@ _MAX_TOKENS = 128
 _MIN_CHARACTERS = 12
 _ATTEMPTS = 8  # Per prompt wanted, before giving up.
 _BLOCK = 1024  # The most attempts that an interruption loses.
-_SHINGLE, _MAX_OVERLAP = 4, 0.7
+_SHINGLE = 4
+_MAX_OVERLAP = 0.7
 
 
 class SelfPrompts:
     def __init__(self, root: Path, renderer: Renderer, weights: str, count: int, seed: int) -> None:
         require(renderer.template.source, NEEDS_TEMPLATE)
-        self.renderer, self.count, self.seed = renderer, count, seed
+        self.renderer = renderer
+        self.count = count
+        self.seed = seed
         try:
             before, after = renderer.template.around_user()
         except BadRow as reason:
             raise UserError(f"data=self needs a lone user turn, and {reason}. Set data.path.") from None
-        self.prefix, self.ending = tuple(renderer.tokenizer.encode(before, add_special_tokens=False)), after.strip()
+        self.prefix = tuple(renderer.tokenizer.encode(before, add_special_tokens=False))
+        self.ending = after.strip()
         require(self.prefix, "The chat template puts nothing before a user's text, so data=self has no opening.")
         # Not every template ends a user's turn with a stop token.
         self.special = {i: str(token) for i, token in renderer.tokenizer.added_tokens_decoder.items() if token.special}
@@ -39,7 +43,10 @@ class SelfPrompts:
         self.path = self.folder / "prompts.jsonl"
 
     def write(self, load_target: Callable[[], Target]) -> None:
-        target, kept, seen, attempts = load_target(), list[str](), set[tuple[str, ...]](), 0
+        target = load_target()
+        kept = list[str]()
+        seen = set[tuple[str, ...]]()
+        attempts = 0
         with progress("Writing prompts", total=self.count) as bar:
             while len(kept) < self.count and attempts < _ATTEMPTS * self.count:
                 size = min(_BLOCK, max(32, (self.count - len(kept)) * 5 // 4))

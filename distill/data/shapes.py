@@ -50,7 +50,9 @@ def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
         raise BadRow("not an object, a list of messages or a string")
     fields = row if isinstance(row, dict) else {"prompt": row}
     found = find_fields(fields, field_map)
-    category, content, fault = text_of(found.ours.get("category")).strip() or None, _request(found), None
+    category = text_of(found.ours.get("category")).strip() or None
+    content = _request(found)
+    fault = None
     lost = constraints_in(found)
     if isinstance(content, Chat):
         lost |= _left_out(content, found)
@@ -72,7 +74,9 @@ def _left_out(chat: Chat, found: Found) -> set[str]:
 
 def _request(found: Found) -> Content:
     """Build a row's conversation, without the reply that it may hold in a field of its own."""
-    kind, ours, fields = found.kind, found.ours, found.all
+    kind = found.kind
+    ours = found.ours
+    fields = found.all
     if kind is None or (kind == "input" and "context" in fields and "input" not in fields):
         if "custom_id" in fields:
             raise BadRow("a response without its request")
@@ -99,7 +103,8 @@ def _request(found: Found) -> Content:
 
 def _answered(chat: Chat, found: Found) -> Chat:
     """Add the row's reply to its chat. Raise `BadRow` if it logs a response that gives none."""
-    messages, reply = chat.messages, found.ours.get("reply")
+    messages = chat.messages
+    reply = found.ours.get("reply")
     if not messages or messages[-1]["role"] != "assistant":
         added = [] if reply is None or chat.pending else read_reply(reply, found.all, found.is_request)
         return replace(chat, messages=[*messages, *added])
@@ -192,7 +197,9 @@ def _token_turns(tokens: Any, found: dict[str, Any]) -> tuple[Turn, ...]:
     mask = _ids(found["mask"])
     if len(mask) != len(ids):
         raise BadRow("the mask and the ids differ in length")
-    ignored, turns, start = -100 if min(mask, default=0) < 0 else 0, [], 0
+    ignored = -100 if min(mask, default=0) < 0 else 0
+    turns = []
+    start = 0
     for supervised, run in itertools.groupby(mask, lambda value: value != ignored):
         end = start + len(list(run))
         if supervised and start:

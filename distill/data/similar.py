@@ -29,7 +29,9 @@ _STAMP = re.compile(r"\d(?:\d{3}-\d\d-\d\dt?|\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:z|
 _ID = re.compile(
     r"\b(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=\w*\d\w*\d)(?=\w*[a-z])(?:[0-9a-f]{8,40}|\w{16,48}))\b", re.A
 )
-_ENDING, _WITH_CONTEXT = 8, 24  # Words. Longer texts that end alike ask one question about different passages.
+# Words. Longer texts that end alike ask one question about different passages.
+_ENDING = 8
+_WITH_CONTEXT = 24
 
 
 def words_of(text: str) -> list[str]:

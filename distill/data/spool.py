@@ -30,7 +30,8 @@ class Lazy(Sequence[T]):
 
 class View(Lazy[T]):
     def __init__(self, items: Sequence[T], indices: Sequence[int]) -> None:
-        self.items, self.indices = items, indices
+        self.items = items
+        self.indices = indices
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -43,7 +44,8 @@ class Spool(Lazy[T]):
     """Keeps a list in an unnamed temporary file. It holds only what this process wrote, so unpickling is safe."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
-        self._file, self._ends = tempfile.TemporaryFile(), array("q", [0])  # noqa: SIM115
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("q", [0])
         weakref.finalize(self, self._file.raw.close)  # Not the buffer, whose flush would fail again on a full disk.
         for item in items:
             self.append(item)

@@ -27,7 +27,8 @@ class Header(NamedTuple):
 def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
     """Find the line that names a column of prompts, passing over any titles above it."""
     csv.field_size_limit(rows.MAX_CHARACTERS)
-    lines, found = head.split("\n"), []
+    lines = head.split("\n")
+    found = []
     for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;|"):
         with suppress(csv.Error):
             names = _names(lines[start], delimiter)

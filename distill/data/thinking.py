@@ -37,12 +37,14 @@ def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | Non
     names = sorted(_NAMED_TAG.findall(source), key=lambda found: found[0] != "think" and not found[1])
     for angled, square in names[:1]:
         return Tags(f"<{angled}>\n", f"\n</{angled}>\n\n") if angled else Tags(f"[{square}]", f"[/{square}]")
-    user, answer = {"role": "user", "content": mark(0)}, {"role": "assistant", "content": mark(1)}
+    user = {"role": "user", "content": mark(0)}
+    answer = {"role": "assistant", "content": mark(1)}
     for reply in (answer, answer | {"tool_calls": [marked_call(mark(3))]}):  # Some show reasoning only beside a call.
         with suppress(BadRow):
             plain = render([user, reply])
             before, found, after = render([user, reply | dict.fromkeys(REASONING, mark(2))]).partition(mark(2))
-            start, last = common_start(before, plain), _LAST_TAG.search(before)
+            start = common_start(before, plain)
+            last = _LAST_TAG.search(before)
             close = after.removesuffix(plain[start:]) if after != plain[start:] else after
             opening = before[start:] if before[start:].strip() else last[0] if last else ""
             close = close.partition(mark(1))[0]
@@ -51,7 +53,8 @@ def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | Non
                 return tags if all(map(str.strip, tags)) else None
     with suppress(BadRow):
         if last := _LAST_TAG.search(render([user])):
-            opening, close = last[1], f"{last[1][0]}/{last[1][1:]}"
+            opening = last[1]
+            close = f"{last[1][0]}/{last[1][1:]}"
             if close in source and close not in render([user, answer]):
                 return Tags(f"{opening}\n", f"\n{close}\n\n")
     return None
@@ -65,7 +68,8 @@ def has_reasoning(start: Message, tags: Tags) -> bool:
 def rest_of_reasoning(start: Message, reply: Message, tags: Tags) -> str:
     """Return the text of a reply that continues a prefill, which may have left the reasoning open."""
     opening, close = map(str.strip, tags)
-    reasoning, content = reply.get("reasoning", ""), reply["content"]
+    reasoning = reply.get("reasoning", "")
+    content = reply["content"]
     is_open = (opening in start["content"] or not start["content"]) and close not in start["content"]
     if not is_open:  # A server that sees no closing tag may take the whole answer for reasoning.
         return content or reasoning
@@ -85,7 +89,8 @@ class Thinking:
     def is_off(self) -> bool:
         """Return whether the prompt closes the reasoning, so that the model writes none."""
         opening, close = map(str.strip, self.tags)
-        before, ending = self.prompt.rstrip().removesuffix(close).rstrip(), self.prompt.rstrip()
+        before = self.prompt.rstrip().removesuffix(close).rstrip()
+        ending = self.prompt.rstrip()
         # Where reasoning is a message of its own, the text that follows it also ends every prompt.
         return ending.endswith(close) and (close[1:2] == "/" or before.endswith(opening))
 
@@ -95,7 +100,8 @@ class Thinking:
 
     def split(self, message: Message) -> tuple[str, str]:
         """Return a message's reasoning and its answer, whether the reasoning has a field or stands in the content."""
-        content, field = message["content"], message.get("reasoning", "")
+        content = message["content"]
+        field = message.get("reasoning", "")
         pairs = [Tags(*map(str.strip, self.tags)), _USUAL]
         for opening, close in sorted(pairs, key=lambda tags: (tags.close not in content, tags.open not in content)):
             before, closed, after = content.partition(close)

@@ -47,7 +47,8 @@ class TurnRenderer:
         return digest([self.template.source, self.template.options])
 
     def prompt(self, chat: Chat, count: int) -> Prompt:
-        text, names = self._prompt_text(chat, count), chat.images(count)
+        text = self._prompt_text(chat, count)
+        names = chat.images(count)
         ids = self._with_images(self.images, text, names) if self.images and names else self._encode(chat, text)
         if not 0 < len(ids) <= self.max_tokens:
             raise self._too_long() if ids else BadRow("empty prompt")
@@ -59,15 +60,19 @@ class TurnRenderer:
 
     def audited_reply(self, chat: Chat, count: int, prompt: Prompt) -> tuple[tuple[int, ...], set[str]]:
         """Return `reply` and what it loses. Raise `BadRow` if its text or its calls are not in the tokens, once."""
-        message, calls = chat.messages[count], chat.messages[count].get("tool_calls")
+        message = chat.messages[count]
+        calls = chat.messages[count].get("tool_calls")
         if calls and message.get(CUT_OFF) and isinstance(calls[-1]["function"]["arguments"], str):
             raise BadRow("the reply is cut off inside a tool call")
         text = self._within(self.template.reply(chat, count), self.context)
         ids = self.continuation(prompt, text)
-        length, ending = self._before_stop(ids), self._text(prompt[-_ENDING:])
-        lost, noted = self._audit.of_reply(chat, count, ending, self._text(ids[: length + 1])), set[str]()
+        length = self._before_stop(ids)
+        ending = self._text(prompt[-_ENDING:])
+        lost = self._audit.of_reply(chat, count, ending, self._text(ids[: length + 1]))
+        noted = set[str]()
         if lost - _BEARABLE and self.tokenizer.unk_token_id in set(ids[:length]) - self.stop_tokens:
-            lost, noted = self._audit.of_reply(chat, count, ending, text), {UNKNOWN_TEXT}
+            lost = self._audit.of_reply(chat, count, ending, text)
+            noted = {UNKNOWN_TEXT}
         if fatal := sorted(lost - _BEARABLE):
             fix = "The chat template loses it, or a stop token stands inside it. Check data.template."
             raise BadRow(f"{' and '.join(fatal)} in the reply", fix)
@@ -79,7 +84,8 @@ class TurnRenderer:
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
         """Tokenise text as it follows a prompt. Alone, it may gain a leading space; joined, tokens may merge."""
         ending = self.tokenizer.decode(unmarked(prompt[-8:]))
-        before, joint = self._plain(ending), self._plain(ending + require_utf8(text))
+        before = self._plain(ending)
+        joint = self._plain(ending + require_utf8(text))
         return joint[len(before) :] if joint[: len(before)] == before else self._plain(text)
 
     @cached_property

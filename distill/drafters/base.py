@@ -59,7 +59,8 @@ class Drafter(nn.Module, ABC):
     def __init__(self, target: Target, feature_layers: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__()
         self.feature_layers = tuple(feature_layers)
-        self.runtime, self.target_vocab_size = target.runtime, target.vocab_size
+        self.runtime = target.runtime
+        self.target_vocab_size = target.vocab_size
         self.caches = CachePool(target.runtime)
         self.register_buffer("vocabulary", vocabulary, persistent=False)
 

@@ -59,7 +59,8 @@ def joint_options(matches: Mapping[int, Match], q: Mapping[int, float | None], d
 
     The first is the draft's favourite, and the others are lookup's candidates.
     """
-    rest, rows = max(_TINY, 1 - sum(filter(None, q.values()))), list[list[float]]()
+    rest = max(_TINY, 1 - sum(filter(None, q.values())))
+    rows = list[list[float]]()
     for token, probability in q.items():
         odds = 0.0 if probability is None else min(_MOST_ODDS, max(-_MOST_ODDS, math.log(probability / rest + _TINY)))
         drafted = [1, odds, not rows, probability is None, depth > 0, odds * (depth > 0)]
@@ -93,7 +94,8 @@ class Chances:
         """Update the shares by Bayes' rule, and the weights by a gradient step, on the token that really came."""
         if not options.tokens:
             return
-        chances, came = self._by_model(options), np.equal(options.tokens, token)
+        chances = self._by_model(options)
+        came = np.equal(options.tokens, token)
         shares = self.shares * chances[:, came.argmax() if came.any() else -1]
         self.shares = _LEAST_SHARE + (1 - 2 * _LEAST_SHARE) * shares / shares.sum()
         self.weights += _LEARNING_RATE * (came - chances[:, :-1]) @ options.features
@@ -115,7 +117,8 @@ def fit(examples: Sequence[tuple[Options, int]]) -> dict[str, float]:
     came = np.array([each == token for options, token in examples for each in options.tokens], dtype=float)
 
     def loss_and_gradient(weights: Array) -> tuple[float, Array]:
-        scores, change = features @ weights, weights - prior
+        scores = features @ weights
+        change = weights - prior
         totals = 1 + np.bincount(owners, np.exp(scores))
         loss = np.log(totals).sum() - came @ scores + _PRIOR_STRENGTH * change @ change / 2
         return loss, (np.exp(scores) / totals[owners] - came) @ features + _PRIOR_STRENGTH * change

@@ -21,7 +21,8 @@ from distill.targets import Pretrained
 DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
 NESTED = "transformer_layer_config"
 OWN_HEAD = "has_own_lm_head"  # Without it, SGLang gives a block drafter the target's head.
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 # Other spellings of the decoder's settings, and notes on how a draft was trained or packed.
 _HARMLESS = {
@@ -89,7 +90,8 @@ def require_whole(source: Pretrained) -> None:
 
 def weights_damage(path: Path) -> str | None:
     """Return why a draft's safetensors are damaged, or None. With no checksum, a run's report may still tell."""
-    reason, report = find_damage(path, FORMAT_VERSION, needs_checksum=False), path.parent / "../report.json"
+    reason = find_damage(path, FORMAT_VERSION, needs_checksum=False)
+    report = path.parent / "../report.json"
     if reason or path.parent.name != "best" or not report.exists() or has_checksum(path):
         return reason
     measured = read_json(report).get("draft_identity") or {}

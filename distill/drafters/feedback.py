@@ -18,8 +18,12 @@ class FeedbackState:
     """
 
     def __init__(self, draft: Any, tokens: Sequence[int], features: Tensor) -> None:
-        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
-        self.tokens, self.taps = list(tokens[1:]), features  # Rows that the cache does not hold yet.
+        self.draft = draft
+        self.cache = draft.caches.lend(self)
+        self.length = 0
+        # Rows that the cache does not hold yet.
+        self.tokens = list(tokens[1:])
+        self.taps = features
         if len(self.tokens) > 1:
             self._read(len(self.tokens) - 1, only_stores=True)
 
@@ -30,18 +34,22 @@ class FeedbackState:
         def logits_at(level: Level) -> Tensor:
             nonlocal hidden
             if level.depth:
-                inputs, start = (level.tokens[None], hidden[:, level.parents]), [self.length + level.offset]
+                inputs = (level.tokens[None], hidden[:, level.parents])
+                start = [self.length + level.offset]
                 (hidden,) = self.cache.run(self.draft.from_hidden, *inputs, start=start, visible=level.visible)
             return self.draft.logits(hidden[0], level.tokens)
 
         return self.draft.grow(anchor, shape, sampler, logits_at)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
-        self.tokens, self.taps = [*self.tokens, *tokens], torch.cat([self.taps, features])
+        self.tokens = [*self.tokens, *tokens]
+        self.taps = torch.cat([self.taps, features])
 
     def _read(self, count: int, only_stores: bool = False) -> Tensor:
         tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
         inputs = tokens, self.taps[None, :count]
         (hidden,) = self.cache.run(self.draft.from_taps, *inputs, start=[self.length], only_stores=only_stores)
-        self.tokens, self.taps, self.length = self.tokens[count:], self.taps[count:], self.length + count
+        self.tokens = self.tokens[count:]
+        self.taps = self.taps[count:]
+        self.length = self.length + count
         return hidden

@@ -62,7 +62,8 @@ def heads(projection: Any, x: Tensor, dim: int, rope: Rope | None = None, norm: 
 
 def require_copyable(target: Pretrained, first: int | None, count: int) -> None:
     if first is not None:
-        kind, last = target.config.model_type, target.config.num_hidden_layers - count
+        kind = target.config.model_type
+        last = target.config.num_hidden_layers - count
         known = ", ".join(_LLAMA_LIKE)
         require(kind in _LLAMA_LIKE, f"drafter.init_layer takes a {known} target, not {kind}. Unset it.")
         require(0 <= first <= last, f"drafter.init_layer is {first}; for {count} layers, use a value from 0 to {last}.")

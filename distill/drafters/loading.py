@@ -17,7 +17,8 @@ from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
 from distill.targets import Pretrained, Target
 
-LOOKUP, NATIVE = "lookup", "native"
+LOOKUP = "lookup"
+NATIVE = "native"
 
 
 @functools.cache

@@ -25,7 +25,8 @@ class Lookup:
 
 class _State:
     def __init__(self, longest_match: int, device: torch.device) -> None:
-        self.sizes, self.device = range(longest_match, 0, -1), device
+        self.sizes = range(longest_match, 0, -1)
+        self.device = device
         self.tokens: list[int] = []
         self.followers: dict[tuple[int, ...], int] = {}  # An n-gram, and the position after its latest occurrence.
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 _LONGEST = 32  # A longer match says no more.
 _OCCURRENCES = 48  # Only so many of a token's latest occurrences begin a new match, which bounds the work.
 _CANDIDATES = 3
-_VOTE_BASE, _VOTE_LENGTH = 3.0, 8  # A match's vote grows by this factor with each token, up to this length.
+# A match's vote grows by this factor with each token, up to this length.
+_VOTE_BASE = 3.0
+_VOTE_LENGTH = 8
 
 
 class Match(NamedTuple):
@@ -32,7 +34,8 @@ class Matches:
 
     def append(self, token: int) -> None:
         """Add a token that `settle` will take back."""
-        places, tokens = self._places[token], self.tokens
+        places = self._places[token]
+        tokens = self.tokens
         lengths = {place + 1: 1 for place in places[-_OCCURRENCES:]}
         continued = ((place + 1, length) for place, length in self._history[-1].items() if tokens[place] == token)
         lengths |= {place: min(length + 1, _LONGEST) for place, length in continued}
@@ -53,11 +56,13 @@ class Matches:
 
     def candidates(self) -> dict[int, Match]:
         """Return the few tokens with the most votes to come next, the best first."""
-        votes, found = defaultdict[int, float](float), defaultdict[int, list[tuple[int, int]]](list)
+        votes = defaultdict[int, float](float)
+        found = defaultdict[int, list[tuple[int, int]]](list)
         for place, length in self._history[-1].items():
             votes[self.tokens[place]] += _VOTE_BASE ** min(length, _VOTE_LENGTH)
             found[self.tokens[place]].append((length, place))
-        total, best = sum(votes.values()), {}
+        total = sum(votes.values())
+        best = {}
         for token in sorted(votes, key=lambda token: (votes[token], max(found[token])), reverse=True)[:_CANDIDATES]:
             length, place = max(found[token])
             count = sum(other == length for other, _ in found[token])

@@ -66,7 +66,9 @@ def chain(
     level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logits_at: Reader, confidence_at: Reader | None
 ) -> Proposal:
     """Grow a chain. `confidence_at` estimates the next token's chance of acceptance, by default the top probability."""
-    tokens, distributions, survival = [], [], 1.0
+    tokens = []
+    distributions = []
+    survival = 1.0
     for depth in range(shape.depth):
         logits = logits_at(level)
         if shape.min_confidence:
@@ -95,8 +97,11 @@ def tree(level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logit
     The k-th child is scored from the k-th highest sharpened probability. When sampling, its place is filled with
     the k-th draw without replacement, whatever that token's own probability.
     """
-    root, device = _Node(1.0), vocabulary.device
-    frontier, kept, read = [root], list[_Node](), list[_Node]()
+    root = _Node(1.0)
+    device = vocabulary.device
+    frontier = [root]
+    kept = list[_Node]()
+    read = list[_Node]()
     for depth in range(1, shape.depth + 1):
         children = _children(frontier, logits_at(level), sampler, min(shape.nodes, len(vocabulary)))
         # The sort is stable, so that a tie never parts a node from its parent or an elder sibling.
@@ -132,7 +137,8 @@ def _acceptance_estimates(shares: list[float]) -> Iterator[float]:
         # A draw is often accepted even where the draft is unsure, since the target is mostly unsure there too.
         rate = max(0.5, share / max(mass, share))
         yield left * rate
-        left, mass = left * (1 - rate), mass - share
+        left = left * (1 - rate)
+        mass = mass - share
 
 
 def _descendants(node: _Node, kept: list[_Node]) -> Iterator[_Node]:

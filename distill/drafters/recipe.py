@@ -139,7 +139,8 @@ class Recipe(ABC):
         if self.init is None:
             return None
         source, config = open_draft(self.init)
-        kind, fits = config.get("architectures"), self.family.recognises(config)
+        kind = config.get("architectures")
+        fits = self.family.recognises(config)
         require(fits, f"drafter.init is a {kind}, not of the chosen family. Set drafter= to match it.")
         if not source.base:
             weight_files(source)  # A draft with no safetensors is refused before the replies are written.

@@ -27,7 +27,8 @@ from distill.drafters.vocab import carry_head
 from distill.targets import Pretrained, Target
 from distill.targets.head import linear_of
 
-_CALIBRATION_DOCUMENTS, _CALIBRATION_ROWS = 16, 1024
+_CALIBRATION_DOCUMENTS = 16
+_CALIBRATION_ROWS = 1024
 # Relative to the target's final state. At full size, random states give confident errors that take long to unlearn.
 _FIRST_OUTPUT_SIZE = 0.125
 
@@ -190,10 +191,12 @@ class TappedRecipe(Recipe):
     def windowed(self, config: Any) -> Any:
         """Give all layers in a draft's config the sliding window of `window`, or with 0, take a saved draft's away."""
         if self.window:
-            config.use_sliding_window, config.sliding_window = True, self.window
+            config.use_sliding_window = True
+            config.sliding_window = self.window
             config.layer_types = [SLIDING] * config.num_hidden_layers
         elif self.window == 0 and self.init:
-            config.use_sliding_window, config.sliding_window = False, None
+            config.use_sliding_window = False
+            config.sliding_window = None
             config.layer_types = [FULL] * config.num_hidden_layers
         return config
 

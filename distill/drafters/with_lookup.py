@@ -43,9 +43,13 @@ class WithLookup:
     """Wraps a draft of any family. `weights` is its calibration; those that are missing take their defaults."""
 
     def __init__(self, draft: Drafter, costs: Costs, weights: Mapping[str, float]) -> None:
-        self.draft, self.costs, self.weights, self.feature_layers = draft, costs, weights, draft.feature_layers
+        self.draft = draft
+        self.costs = costs
+        self.weights = weights
+        self.feature_layers = draft.feature_layers
         self.index = {token: index for index, token in enumerate(draft.vocabulary.tolist())}
-        self.tokens, self.vocabulary = list(self.index), draft.vocabulary.cpu()
+        self.tokens = list(self.index)
+        self.vocabulary = draft.vocabulary.cpu()
 
     def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
         return _State(self, tokens, features)
@@ -55,7 +59,8 @@ class WithLookup:
     ) -> tuple[Options, Tensor]:
         """Describe the draft's favourite and lookup's candidates. Also return the draft's distribution."""
         q = (logits.float().softmax(-1) if sampling.greedy else sampling.probabilities(logits))[0].cpu()
-        tokens, values = (self.tokens[int(argmax(q))], *matches), q.numpy()
+        tokens = (self.tokens[int(argmax(q))], *matches)
+        values = q.numpy()
         known = {token: float(values[self.index[token]]) if token in self.index else None for token in tokens}
         return joint_options(matches, known, depth), q
 
@@ -73,10 +78,12 @@ class _Ratio:
         return max(0.0, (self.above + self.prior) / (self.below + 1))
 
     def add(self, above: float, below: float) -> None:
-        self.above, self.below = self.above + above, self.below + below
+        self.above = self.above + above
+        self.below = self.below + below
 
     def fade(self) -> None:
-        self.above, self.below = _MEMORY * self.above, _MEMORY * self.below
+        self.above = _MEMORY * self.above
+        self.below = _MEMORY * self.below
 
 
 @dataclass
@@ -96,8 +103,11 @@ class _Chain:
 
 class _State:
     def __init__(self, pair: WithLookup, tokens: Sequence[int], features: Tensor) -> None:
-        self.pair, self.device, self.draft = pair, features.device, pair.draft.start(tokens, features)
-        self.matches, self.chances = Matches(tokens), Chances(pair.weights)
+        self.pair = pair
+        self.device = features.device
+        self.draft = pair.draft.start(tokens, features)
+        self.matches = Matches(tokens)
+        self.chances = Chances(pair.weights)
         self.speed = _Ratio(2.0)  # Tokens per plain step, which turns a cost into the tokens that it must gain.
         # The share of lookup's misses that the draft makes good, at its first place and at later ones.
         self.recovery = _Ratio(0.5), _Ratio(0.5)
@@ -119,7 +129,8 @@ class _State:
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.draft.commit(tokens, features)
         self.matches.settle(tokens)
-        chain, self.chain = self.chain, None
+        chain = self.chain
+        self.chain = None
         if chain:
             for ratio in (self.speed, self.luck, *self.recovery):
                 ratio.fade()
@@ -132,7 +143,8 @@ class _State:
 
     def _grow(self, level: Level, logits_at: Reader) -> Proposal:
         """Extend the chain with the draft's help for as long as that pays, and return that part of it."""
-        chain, costs = self.chain, self.costs
+        chain = self.chain
+        costs = self.costs
         assert chain is not None, "only `propose` hands this method to the draft"
         while True:
             chain.cost += costs.later if level.depth else costs.first
@@ -154,7 +166,9 @@ class _State:
 
     def _draft_pays(self, chain: _Chain) -> bool:
         """Return whether the rest of the chain gains more with the draft than with lookup alone, after their costs."""
-        costs, alone, left = self.costs, self.lookup_chance, chain.depth - len(chain.tokens)
+        costs = self.costs
+        alone = self.lookup_chance
+        left = chain.depth - len(chain.tokens)
         first, later = (alone + (1 - alone) * min(1.0, ratio.value) for ratio in self.recovery)
         chance, cost = (later, costs.later) if chain.tokens else (first, costs.first)
         reached = chain.survival * chance
@@ -173,7 +187,8 @@ class _State:
     def _extend(self, chain: _Chain, options: Options, q: Tensor | None = None) -> None:
         """Add a token to the chain or end it. `q` is the draft's distribution, if the draft has run."""
         chances = self.lookup_chances if q is None else self.chances.of(options)
-        chance, is_sampled = max(chances.tolist(), default=0.0), not chain.sampler.sampling.greedy
+        chance = max(chances.tolist(), default=0.0)
+        is_sampled = not chain.sampler.sampling.greedy
         if q is not None:
             chain.confidences.append(chance)
             chance += is_sampled * (1 - chance) * min(1.0, self.luck.value)
@@ -195,7 +210,8 @@ class _State:
                 token = int(draw(distribution[None], chain.sampler.uniforms(1).cpu()))
             chain.distributions.append(distribution)
         chain.tokens.append(token)
-        chain.survival, chain.cost = chain.survival * chance, chain.cost + self.costs.width
+        chain.survival = chain.survival * chance
+        chain.cost = chain.cost + self.costs.width
         chain.ended = len(chain.tokens) == chain.depth
         if not chain.ended:
             self.matches.append(token)

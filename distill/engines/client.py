@@ -56,14 +56,16 @@ class _Passing(UserError):
 
     def __init__(self, kind: str, message: str = "", retry_after: float = 0.0) -> None:
         super().__init__(message or kind)
-        self.kind, self.retry_after = kind, retry_after
+        self.kind = kind
+        self.retry_after = retry_after
 
 
 class Client:
     """Sends requests to one server, with retries. The API key is read from the environment and never shown."""
 
     def __init__(self, url: str, config: ServerSettings) -> None:
-        self.root, self.config = url.rstrip("/").removesuffix("/v1"), config
+        self.root = url.rstrip("/").removesuffix("/v1")
+        self.config = config
         variable = config.key_variable or _default_key_variable(url)
         self._key = os.environ.get(variable, "").strip() if variable else ""
         require(self._key.isascii() and self._key.isprintable(), f"${variable} holds characters that no key has.")
@@ -72,7 +74,8 @@ class Client:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._pool = urllib3.PoolManager(headers=headers, maxsize=1024, retries=False, timeout=timeout)
         self.retried = Counter[str]()  # By cause.
-        self._lock, self._shown = threading.Lock(), dict[str, float]()
+        self._lock = threading.Lock()
+        self._shown = dict[str, float]()
 
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
         return self._with_retries(lambda: self._within_timeout(path, body, _MAX_BYTES))
@@ -116,7 +119,9 @@ class Client:
 
     def _within_timeout(self, path: str, body: dict[str, Any] | None, max_bytes: int) -> str:
         """Make one request. It runs in a thread, since a socket's time-out restarts with each byte that drips in."""
-        url, began, answer = self.root + path, time.monotonic(), Future[str]()
+        url = self.root + path
+        began = time.monotonic()
+        answer = Future[str]()
         deadline = began + self.config.timeout
 
         def work() -> None:
@@ -134,7 +139,8 @@ class Client:
         return answer.result()
 
     def _request(self, url: str, body: dict[str, Any] | None, max_bytes: int, deadline: float) -> str:
-        method, data = "GET" if body is None else "POST", bytearray()
+        method = "GET" if body is None else "POST"
+        data = bytearray()
         try:  # A redirect would send the prompts somewhere that the user did not name.
             response = self._pool.request(method, url, json=body, redirect=False, preload_content=False)
             while chunk := response.read1(1 << 16):
@@ -145,7 +151,8 @@ class Client:
                     raise too_long if len(data) > max_bytes else self._silent(url, "its answer is too slow")
         except urllib3.exceptions.HTTPError as error:
             raise self._silent(url, self._hidden(first_line(error))) from None
-        text, status = data.decode(errors="replace"), response.status
+        text = data.decode(errors="replace")
+        status = response.status
         if status == 200:
             return text
         fix = self._key_fix if status in (401, 403) else ""
@@ -199,7 +206,8 @@ def concurrently(
 ) -> Iterator[R]:
     """Run `count` calls at once, yielding results as they come. Unlike an executor's, the threads never delay exit."""
     with ThreadPool(count) as pool:
-        results, left = pool.imap_unordered(call, items), len(items)
+        results = pool.imap_unordered(call, items)
+        left = len(items)
         while left:
             try:
                 result = results.next(timeout=1)

@@ -21,7 +21,8 @@ _LEAST_CONTEXT = 8192  # The measured command goes on the card, where it has to 
 
 
 class LlamaCppServer(Server):
-    owner, slots_flag = "llamacpp", "-np"
+    owner = "llamacpp"
+    slots_flag = "-np"
 
     @classmethod
     def sampling_fields(cls, sampling: Sampling) -> dict[str, Any]:
@@ -62,13 +63,16 @@ class LlamaCppServer(Server):
 
 
 class LlamaCppLauncher(Launcher):
-    program, model_flag = "llama-server", "-m"
+    program = "llama-server"
+    model_flag = "-m"
     parts = "lib*.so*", "../lib/libggml*", "../lib/libllama*"
     own_flags = (
         *("-m", "--model", "-md", "--model-draft", "--spec-draft-model", "-hfd", "--spec-draft-hf", "--spec-default"),
         *("--spec-type", "--spec-draft-n-max", "--spec-draft-p-min"),
     )
-    dtypes, cuts_chains, adds_lookup = ("q8_0", "bf16", "q4_0"), True, True
+    dtypes = ("q8_0", "bf16", "q4_0")
+    cuts_chains = True
+    adds_lookup = True
 
     def usual_flags(self, workload: Workload) -> Flags:
         flags: Flags = {("--metrics",): [], ("--parallel", "-np"): [str(workload.concurrency)]}
@@ -80,7 +84,8 @@ class LlamaCppLauncher(Launcher):
         return flags
 
     def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:
-        depth, match = speculation.depth, speculation.lookup
+        depth = speculation.depth
+        match = speculation.lookup
         kinds = ["ngram-simple"] * bool(match) + ([str(LlamaCpp().method(draft))] if draft else [])
         flags = [*(["-md", place] if draft else []), "--spec-type", ",".join(kinds)]
         if draft:
@@ -94,8 +99,12 @@ class LlamaCppLauncher(Launcher):
 
 
 class LlamaCpp(Engine):
-    name, title, position = "llama.cpp", "llama.cpp", 3
-    formats, server, launcher = ("gguf",), LlamaCppServer, LlamaCppLauncher()
+    name = "llama.cpp"
+    title = "llama.cpp"
+    position = 3
+    formats = ("gguf",)
+    server = LlamaCppServer
+    launcher = LlamaCppLauncher()
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         closed = ("qwen2", "qwen2_moe", "gemma", "gemma3_text", "phi", "phi3", "smollm3", "cohere", "glm4", "olmo3")
@@ -116,17 +125,23 @@ class LlamaCpp(Engine):
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
         """Return the export or the download that gives the GGUF files, followed by the server's command."""
-        place, model, commands = deployment.place, deployment.target, []
-        files, has_target = Path(place), (deployment.folder / "target.gguf").exists()
+        place = deployment.place
+        model = deployment.target
+        commands = []
+        files = Path(place)
+        has_target = (deployment.folder / "target.gguf").exists()
         if flag := deployment.draft.engine_options(self.name, deployment.depth).get("converter"):
-            files, has_target = Path(), False
+            files = Path()
+            has_target = False
             commands.append(["python", "convert_hf_to_gguf.py", place, flag, "--outfile", "draft.gguf"])
         elif deployment.format == "native":
-            files, is_plain = Path("export/gguf"), not model.is_quantised and model.whole_config is model.config
+            files = Path("export/gguf")
+            is_plain = not model.is_quantised and model.whole_config is model.config
             has_target = is_plain and model.config.model_type in GGUF_MODELS and has_gguf_rope(model.config)
             commands.append(deployment.export_command("gguf"))
         elif not files.is_absolute():
-            files, has_target = Path(files.name), False
+            files = Path(files.name)
+            has_target = False
             commands.append(["hf", "download", place, "--local-dir", str(files)])
         target = str(files / "target.gguf") if has_target else "YOUR_TARGET.gguf"
         draft = str(files / "draft.gguf")

@@ -112,7 +112,8 @@ class Server(ABC):
         before = self.totals()
         began = time.perf_counter()
         _, outputs, own, latencies = zip(*sorted(concurrently(request, range(len(prompts)), concurrency)), strict=True)
-        seconds, replies = time.perf_counter() - began, Counters(*map(sum, zip(*own, strict=True)))
+        seconds = time.perf_counter() - began
+        replies = Counters(*map(sum, zip(*own, strict=True)))
         return Wave(prompts, list(outputs), seconds, self.counters(before, replies, sum(map(len, outputs))), latencies)
 
     def _metrics(self, prefix: str) -> dict[str, int]:

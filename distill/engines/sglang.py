@@ -24,7 +24,8 @@ _VALUE_BYTES = 2
 
 
 class SglangServer(Server):
-    owner, slots_flag = "sglang", "--max-running-requests"
+    owner = "sglang"
+    slots_flag = "--max-running-requests"
 
     def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
         # A seed would send the baseline to a slower sampler, and be dropped by the server that speculates.
@@ -78,7 +79,8 @@ def _cached_values(layer: Any, devices: int) -> int:
 
 
 class SglangLauncher(Launcher):
-    program, model_flag = "sglang", "--model-path"
+    program = "sglang"
+    model_flag = "--model-path"
     parts = ("../lib/python*/*-packages/sglang*.dist-info/RECORD",)
     own_flags = (
         *("--model", "--model-path", "--speculative-algorithm", "--speculative-draft-model-path"),
@@ -110,7 +112,8 @@ class SglangLauncher(Launcher):
         return flags | ({("--context-length",): [str(workload.short_context)]} if workload.short_context else {})
 
     def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:
-        depth, engine = speculation.depth, Sglang()
+        depth = speculation.depth
+        engine = Sglang()
         width = {"num-draft-tokens": str(depth + 1)}  # With the anchor.
         flags = {"algorithm": "NGRAM", "ngram-max-bfs-breadth": "1"} | width  # A chain, and not a tree.
         switches: list[str] = []
@@ -124,7 +127,8 @@ class SglangLauncher(Launcher):
         if speculation.schedule:  # With one candidate per batch size, its adaptation has nothing to choose.
             steps = {str(first): {"candidate_steps": [depth]} for first, _, depth in speculation.schedule}
             write_json(path := folder / f"depths-{digest(steps)[:8]}.json", steps, is_model=True)
-            flags["adaptive-config"], switches = str(path), [*switches, "adaptive"]
+            flags["adaptive-config"] = str(path)
+            switches = [*switches, "adaptive"]
         words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", value)]
         return words + [f"--speculative-{switch}" for switch in switches]
 
@@ -137,8 +141,12 @@ class SglangLauncher(Launcher):
 
 
 class Sglang(Engine):
-    name, title, position = "sglang", "SGLang", 2
-    server, launcher, grows_trees = SglangServer, SglangLauncher(), True
+    name = "sglang"
+    title = "SGLang"
+    position = 2
+    server = SglangServer
+    launcher = SglangLauncher()
+    grows_trees = True
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         opened = (*OPEN_TARGETS, "phi3", "deepseek_v3", "glm_moe_dsa")

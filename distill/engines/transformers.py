@@ -9,11 +9,14 @@ options = {{"assistant_model": draft}}"""
 
 
 class Transformers(Engine):
-    name, title, position = "transformers", "transformers", 4
+    name = "transformers"
+    title = "transformers"
+    position = 4
 
     def instructions(self, deployment: Deployment) -> tuple[str, str]:
         """Return Python that ends with the `options` to pass to `target.generate`."""
-        target, depth = deployment.target, deployment.depth
+        target = deployment.target
+        depth = deployment.depth
         own = deployment.draft.engine_options(self.name, depth)
         classes = ", ".join(filter(None, ("AutoModelForCausalLM", own.get("class"))))
         revision = f", revision={target.revision!r}" if target.revision else ""

@@ -52,7 +52,8 @@ class VllmServer(Server):
 
 
 class VllmLauncher(Launcher):
-    program, model_flag = "vllm", "--model"
+    program = "vllm"
+    model_flag = "--model"
     parts = ("../lib/python*/*-packages/vllm*.dist-info/RECORD",)
     own_flags = "--model", "--speculative-config", "-sc", "--disable-log-stats"
     devices_flags = "--tensor-parallel-size", "-tp"
@@ -93,8 +94,12 @@ class VllmLauncher(Launcher):
 
 
 class Vllm(Engine):
-    name, title, position = "vllm", "vLLM", 1
-    formats, server, launcher = ("native", "speculators"), VllmServer, VllmLauncher()
+    name = "vllm"
+    title = "vLLM"
+    position = 1
+    formats = ("native", "speculators")
+    server = VllmServer
+    launcher = VllmLauncher()
 
     def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
         # OLMo 2 is in neither list: vLLM runs it by its transformers backend, whose taps have not been tried.

@@ -98,5 +98,6 @@ def _same_tensor(written: Any, tensor: Tensor) -> bool:
         return False
     if not tensor.is_floating_point():
         return np.array_equal(written.data, tensor.numpy())
-    source, values = tensor.float().numpy(), gguf.dequantize(written.data, written.tensor_type)
+    source = tensor.float().numpy()
+    values = gguf.dequantize(written.data, written.tensor_type)
     return bool(np.abs(values - source).max() <= _ROUNDING[written.tensor_type.name] * np.abs(source).max())

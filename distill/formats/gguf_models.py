@@ -39,7 +39,8 @@ class Model:
 
     @classmethod
     def standalone(cls, source: Pretrained, target: Pretrained) -> "Model":
-        config, kind = source.config, source.config.model_type
+        config = source.config
+        kind = source.config.model_type
         require(not source.base, f"{source.name} is an adapter. Merge it into its base model first.")
         require(not source.is_quantised, f"{source.name} is quantised. {_OTHERWISE}")
         require(source.whole_config is config, f"{source.name} wraps its text model. {_OTHERWISE}")

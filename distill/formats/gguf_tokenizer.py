@@ -7,22 +7,29 @@ from typing import Any
 from distill import log, require
 from distill.targets import Pretrained
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6
+_NORMAL = 1
+_CONTROL = 3
+_USER_DEFINED = 4
+_UNUSED = 5
+_BYTE = 6
 # llama.cpp names each way of cutting text before merging. These marks tell the common ones apart.
 _CUTS = {r"|\\p{N}{1,3}|": "llama-bpe", r"\\p{L}+|\\p{N}|": "qwen2", '"individual_digits": true': "smollm"}
 
 
 def tokenizer_metadata(target: Pretrained, size: int) -> dict[str, Any]:
-    tokenizer, saved = target.tokenizer, target.file("tokenizer.json")
+    tokenizer = target.tokenizer
+    saved = target.file("tokenizer.json")
     # transformers rebuilds some tokenizers from their class, and may drop a step of the saved one.
     backend = json.loads(saved.read_text("utf-8") if saved else tokenizer.backend_tokenizer.to_str())
-    model, cuts = backend["model"], json.dumps(backend.get("pre_tokenizer"))
+    model = backend["model"]
+    cuts = json.dumps(backend.get("pre_tokenizer"))
     is_bytes = "ByteLevel" in cuts
     require(
         model.get("type", "BPE") == "BPE" and (is_bytes or model.get("byte_fallback")),
         f"The tokenizer of {target.name} is no byte-level or SentencePiece BPE. Use llama.cpp's own converter.",
     )
-    names, added = {index: token for token, index in tokenizer.get_vocab().items()}, tokenizer.added_tokens_decoder
+    names = {index: token for token, index in tokenizer.get_vocab().items()}
+    added = tokenizer.added_tokens_decoder
 
     def kind(index: int) -> int:
         if index in added:

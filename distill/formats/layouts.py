@@ -48,7 +48,8 @@ def require_reads_back(
 
 
 def write_speculators(folder: Path, source: Pretrained, draft: Traits, target: Pretrained, depth: int) -> None:
-    size, local = target.config.vocab_size, Path(target.name).expanduser()
+    size = target.config.vocab_size
+    local = Path(target.name).expanduser()
     own = draft.speculators_fields()
     stored, vocabulary = read_tensors(source, size)
     tensors = {draft.standard_name(name): tensor for name, tensor in stored.items()}

@@ -131,7 +131,8 @@ def connect(shards: int, device: str, timeout_minutes: float) -> None:
         missing = ", ".join(name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ)
         require(not missing, f"WORLD_SIZE is {size}, but {missing} is unset. Use torchrun, or unset WORLD_SIZE.")
         if on_gpu:
-            local, found = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+            local = int(os.environ.get("LOCAL_RANK", 0))
+            found = torch.cuda.device_count()
             require(local < found, f"This node has {found} GPUs, and more ranks. Lower --nproc-per-node.")
             torch.cuda.set_device(local)
         dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=timeout)

@@ -26,7 +26,8 @@ def stop(number: int) -> None:
 @contextmanager
 def deferred_signals() -> Iterator[Callable[[], int]]:
     """Defer stop signals to the end of the block. Yield a function that returns the latest one received, or 0."""
-    received, stops = [0], _STOPS if threading.current_thread() is threading.main_thread() else ()
+    received = [0]
+    stops = _STOPS if threading.current_thread() is threading.main_thread() else ()
     before = [signal.signal(number, lambda number, _: received.append(number)) for number in stops]
     try:
         yield lambda: received[-1]

@@ -67,7 +67,8 @@ class Dpace(Objective):
         require(0 <= self.smoothing <= 1, f"objective.smoothing is {self.smoothing}; use a value from 0 to 1.")
 
     def __call__(self, chunk: Chunk) -> Tensor:
-        log_q, known = chunk.at_labels(chunk.log_q), chunk.labels >= 0
+        log_q = chunk.at_labels(chunk.log_q)
+        known = chunk.labels >= 0
         confidence = (1 - self.smoothing) * log_q.detach().exp() * known + self.smoothing
         weights = (confidence.cumprod(1) * chunk.valid).flip(1).cumsum(1).flip(1)
         return -(weights * log_q * known).sum()

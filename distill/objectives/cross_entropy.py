@@ -17,12 +17,17 @@ class SoftCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, logits: Tensor, p: Tensor, rows: Tensor, temperature: float) -> Tensor:
-        losses, context.slopes = p.new_empty(len(logits)), torch.empty_like(logits)
-        size, context.temperature = max(1, _PIECE // logits.shape[1]), temperature
+        losses = p.new_empty(len(logits))
+        context.slopes = torch.empty_like(logits)
+        size = max(1, _PIECE // logits.shape[1])
+        context.temperature = temperature
         pieces = (x.split(size) for x in (logits, rows, losses, context.slopes))
         for scores, teachers, loss, slope in zip(*pieces, strict=True):
-            scores, wanted = scores.to(torch.float32, copy=True).mul_(1 / temperature), p.index_select(0, teachers)
-            q, mass = scores.softmax(-1), wanted.sum(-1)  # The mass is 0 where p lies outside the draft's vocabulary.
+            scores = scores.to(torch.float32, copy=True).mul_(1 / temperature)
+            wanted = p.index_select(0, teachers)
+            q = scores.softmax(-1)
+            # The mass is 0 where p lies outside the draft's vocabulary.
+            mass = wanted.sum(-1)
             log_sum = scores.amax(-1) - q.amax(-1).log()
             torch.sub(log_sum * mass, scores.mul_(wanted).sum(-1), out=loss)
             slope.copy_(q.mul_(mass[:, None]).sub_(wanted))

@@ -55,12 +55,14 @@ class Loss:
         trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
         head_gradients: dict[int, Tensor] = {}
         state_gradients = torch.empty_like(unroll.states)
-        total, counts = torch.zeros((), device=chain.device), torch.zeros(3, self.depth, device=chain.device)
+        total = torch.zeros((), device=chain.device)
+        counts = torch.zeros(3, self.depth, device=chain.device)
         acceptance, survival = torch.empty(2, *chain.shape, device=chain.device)
         for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
             states = unroll.states[part].detach().requires_grad_()
             chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress, distinct)
-            value, previous = (self._compiled or self.objective)(chunk), batch.tokens[chain[part]]
+            value = (self._compiled or self.objective)(chunk)
+            previous = batch.tokens[chain[part]]
             extra = drafter.extra_loss(states, previous, chunk.logits, chunk.labels, self.teacher.temperature)
             value = value if extra is None else value + chunk.weighted(extra)
             if self.state_loss and (read := drafter.head_input(states)) is not None:
@@ -98,13 +100,15 @@ class Loss:
         """Build the objective's chunk for `states`, whose teachers are at the indices `chain`, `distinct` in all."""
         positions, rows = chain.unique(return_inverse=True) if distinct is None else _unique(chain, distinct)
         logits = drafter.training_logits(states, batch.tokens[chain])
-        labels, weights = self.teacher.draft_index[batch.labels[chain]], self.weights(valid)
+        labels = self.teacher.draft_index[batch.labels[chain]]
+        weights = self.weights(valid)
         return Chunk(logits, labels, valid, weights, progress, self.teacher, features.final[positions], rows)
 
 
 def _unique(chain: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Compute `chain.unique(return_inverse=True)` from a known `count`, so as not to wait for the device."""
-    first, last = chain[:, 0], chain[:, -1]
+    first = chain[:, 0]
+    last = chain[:, -1]
     skipped = F.pad((first[1:] - last[:-1] - 1).clamp(min=0), (1, 0)).cumsum(0)
     rows = chain - (first[:1] + skipped)[:, None]
     return chain.new_zeros(count).scatter_(0, rows.flatten(), chain.flatten()), rows

@@ -22,7 +22,8 @@ def round_weights(batch: Batch, survival: Tensor) -> Tensor:
 
 def _beginnings(places: np.ndarray, survival: np.ndarray) -> np.ndarray:
     """Follow the rounds from a document's first anchor. A place that is no anchor gets the document's mean chances."""
-    length, depth = places[-1] + 1, survival.shape[1]
+    length = places[-1] + 1
+    depth = survival.shape[1]
     chances = np.tile(survival.mean(0), (length, 1))
     chances[places] = survival
     reached = np.pad(chances, ((0, 0), (1, 0)), constant_values=1).cumprod(1)

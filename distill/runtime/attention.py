@@ -16,7 +16,9 @@ from transformers import AttentionInterface
 
 IMPLEMENTATION = "draftsmith"
 CHUNKED = "chunked_attention"
-_LEAST_WIDTH, _PASS_WIDTH, _PASS_SCORES = 64, 1024, 1 << 22
+_LEAST_WIDTH = 64
+_PASS_WIDTH = 1024
+_PASS_SCORES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor
     """Attend under mask [rows, width, length]. Grouped heads become extra queries, so no key or value is copied."""
     rows, heads, width, dim = queries.shape
     groups = heads // keys.shape[1]
-    queries, mask = queries.reshape(rows, -1, groups * width, dim), mask[:, None].repeat(1, 1, groups, 1)
+    queries = queries.reshape(rows, -1, groups * width, dim)
+    mask = mask[:, None].repeat(1, 1, groups, 1)
     if layer.softcap is None and layer.sinks is None:
         return _sdpa(queries, keys, values, attn_mask=mask, scale=layer.scale).reshape(rows, heads, width, -1)
     scores = queries @ keys.mT * (layer.scale or dim**-0.5)
@@ -98,7 +101,8 @@ class PackedStep:
     segments: Sequence[Sequence[tuple[int, int]]] | None = None  # As in `Batch`.
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        parts, documents = [], zip(*(x.split(list(self.lengths), 2) for x in (queries, keys, values)), strict=True)
+        parts = []
+        documents = zip(*(x.split(list(self.lengths), 2) for x in (queries, keys, values)), strict=True)
         for index, document in enumerate(documents):
             segments = self.segments[index] if self.segments else [(0, self.lengths[index])]
             pieces = (x.split([rows for _, rows in segments], 2) for x in document)
@@ -117,7 +121,8 @@ def _causal(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tens
     """Attend from queries that belong to the last of the keys, a few at a time, so that the scores stay small."""
     length = keys.shape[2]
     if queries.shape[2] > (width := pass_width(length, queries.device)):
-        parts, end = [], length - queries.shape[2]
+        parts = []
+        end = length - queries.shape[2]
         for piece in queries.split(width, 2):
             end += piece.shape[2]
             parts.append(checkpoint(_causal, layer, piece, keys[:, :, :end], values[:, :, :end], use_reentrant=False))

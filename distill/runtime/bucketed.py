@@ -19,7 +19,8 @@ _BUCKET = 128
 @contextmanager
 def bucketed_linears(module: nn.Module) -> Iterator[None]:
     """Pad the inputs of the module's linear layers within this context, in which the weights must not change."""
-    layers, products = [layer for layer in module.modules() if type(layer) is nn.Linear], _Products()
+    layers = [layer for layer in module.modules() if type(layer) is nn.Linear]
+    products = _Products()
     for layer in layers:
         layer.forward = functools.partial(products, layer)  # type: ignore[method-assign]
     try:
@@ -37,9 +38,11 @@ class _Products:
         self._input: Tensor | None = None  # Queries, keys and values read the same input, as do both gates.
 
     def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        rows, weight = x.shape[:-1].numel(), layer.weight
+        rows = x.shape[:-1].numel()
+        weight = layer.weight
         if x is not self._input:
-            self._input, self._padded = x, _Pad.apply(x.reshape(rows, -1))
+            self._input = x
+            self._padded = _Pad.apply(x.reshape(rows, -1))
         if not weight.requires_grad and layer not in self._frozen:
             self._frozen[layer] = weight.bfloat16()
         y = F.linear(self._padded, self._frozen.get(layer, weight), layer.bias)
@@ -53,7 +56,8 @@ class _Pad(torch.autograd.Function):
     def forward(context: Any, x: Tensor) -> Tensor:
         context.rows = len(x)
         padded = x.new_empty(len(x) + -len(x) % _BUCKET, x.shape[1], dtype=torch.bfloat16)
-        padded[: len(x)], padded[len(x) :] = x, 0
+        padded[: len(x)] = x
+        padded[len(x) :] = 0
         return padded
 
     @staticmethod

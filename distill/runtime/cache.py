@@ -23,7 +23,9 @@ class KVCache:
     """Holds keys and values with no cursor: each call says where it writes, so rollback is arithmetic on a position."""
 
     def __init__(self, runtime: Runtime, rows: int = 1, capacity: int = _BUCKET) -> None:
-        self.runtime, self.rows, self.capacity = runtime, rows, capacity
+        self.runtime = runtime
+        self.rows = rows
+        self.capacity = capacity
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values [rows, kv_heads, capacity, dim].
         self._graphs = Graphs() if runtime.cuda_graphs else None
 
@@ -116,7 +118,11 @@ class CachedStep:
     def __init__(
         self, cache: KVCache, row: int, start: Tensor, width: int, span: int, visible: Tensor | None = None
     ) -> None:
-        self.cache, self.row, self.start, self.span, self.visible = cache, row, start, span, visible
+        self.cache = cache
+        self.row = row
+        self.start = start
+        self.span = span
+        self.visible = visible
         self.slots = start[:, None] + torch.arange(width, device=start.device)
         # In a tree, a token's position is the number of others that it sees.
         self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)
@@ -138,7 +144,8 @@ class CachedStep:
     def write(self, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Store keys and values [rows, kv_heads, width, dim], and return all that this step spans."""
         rows, kv_heads, _, dim = keys.shape
-        index, storage = self.slots[:, None, :, None], self.storage(layer, kv_heads, dim, keys.dtype, values.shape[-1])
+        index = self.slots[:, None, :, None]
+        storage = self.storage(layer, kv_heads, dim, keys.dtype, values.shape[-1])
         all_keys, all_values = (
             stored[:rows].scatter_(2, index.expand_as(new), new)[:, :, : self.span]
             for stored, new in zip(storage, (keys, values), strict=True)

@@ -158,7 +158,8 @@ def returning_memory() -> Iterator[None]:
 def _keep_freed_memory(largest: int = 32 << 20) -> None:
     """Stop glibc from returning mid-sized tensors to the system: each new one would fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold = -1
+        mmap_threshold = -3
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, largest)
         libc.mallopt(trim_threshold, 1 << 30)

@@ -57,8 +57,11 @@ class FusedLayer(nn.Module):
 
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        self.index, self.dim, self.hidden = attention.layer_idx, attention.head_dim, mlp.hidden_size
+        attention = layer.self_attn
+        mlp = layer.mlp
+        self.index = attention.layer_idx
+        self.dim = attention.head_dim
+        self.hidden = mlp.hidden_size
         self.kv_heads = attention.k_proj.out_features // self.dim
         self.has_side = hasattr(layer, "hidden_norm")
         first, side = (layer.hidden_norm, layer.input_layernorm) if self.has_side else (layer.input_layernorm, None)
@@ -82,10 +85,8 @@ class FusedLayer(nn.Module):
         """Return a copy whose linear layers multiply in bf16 or int16. In bf16, it also caches keys and values so."""
         twin = copy.copy(self)
         nn.Module.__init__(twin)  # Or the two would share their hooks.
-        twin.linears, twin.layer = (
-            [x.rounded(products) for x in self.linears],
-            native.Layer.from_buffer_copy(self.layer),
-        )
+        twin.linears = [x.rounded(products) for x in self.linears]
+        twin.layer = native.Layer.from_buffer_copy(self.layer)
         twin.layer.qkv, twin.layer.out, twin.layer.gate_up, twin.layer.down = (x.matrix for x in twin.linears)
         return twin
 
@@ -94,7 +95,8 @@ class FusedLayer(nn.Module):
     ) -> Tensor:
         x = checked(x, self.hidden)
         side = checked(others["embedded"], self.hidden) if self.has_side else None
-        cos, sin = checked(position_embeddings[0], self.dim), checked(position_embeddings[1], self.dim)
+        cos = checked(position_embeddings[0], self.dim)
+        sin = checked(position_embeddings[1], self.dim)
         keys, values = step.storage(
             self.index, self.kv_heads, self.dim, torch.bfloat16 if self.layer.qkv.bf16 else x.dtype
         )

@@ -32,7 +32,8 @@ class Graphs:
         return self._graphs.get(key, call)(*inputs)
 
     def _record(self, call: Call, slots: list[Tensor]) -> Call:
-        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        graph = torch.cuda.CUDAGraph()
+        collecting = gc.isenabled()
         gc.disable()  # Freeing an old graph in the middle of a recording would spoil it.
         try:
             # Other threads go on meanwhile: NCCL's watchdog, and the one that pins the next batch.

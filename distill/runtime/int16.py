@@ -20,7 +20,8 @@ class Rounded:
             raise TypeError(f"expected an fp32 matrix on the CPU, got {matrix.dtype} on {matrix.device}")
         self.rows, self.inputs = matrix.shape
         matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
-        transposed, count = matrix.stride(1) != 1, -(-self.rows // PANEL)
+        transposed = matrix.stride(1) != 1
+        count = -(-self.rows // PANEL)
         self.panels = matrix.new_empty(count, (self.inputs + 1) // 2, PANEL, 2, dtype=torch.int16)
         self.scales = matrix.new_empty(count, PANEL)
         source = matrix.data_ptr(), self.rows, self.inputs, matrix.stride(int(transposed)), transposed
@@ -71,6 +72,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        (x,), (needs_x, needs_weight, _) = context.saved_tensors, context.needs_input_grad
+        (x,) = context.saved_tensors
+        needs_x, needs_weight, _ = context.needs_input_grad
         of_x = Rounded(gradient).times(context.rounded(True)) if needs_x else None
         return of_x, matmul(gradient.T, x) if needs_weight else None, None

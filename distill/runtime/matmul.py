@@ -29,7 +29,8 @@ def processor() -> str:
 
 def products(rows: int, size: int, has_int16: bool = False) -> dict[str, Callable[[], object]]:
     """Return a function for each path, which multiplies [rows, size] by [size, size] on the CPU."""
-    x, layer = torch.ones(rows, size), nn.Linear(size, size, bias=False, device="meta")
+    x = torch.ones(rows, size)
+    layer = nn.Linear(size, size, bias=False, device="meta")
     layer.weight = nn.Parameter(torch.ones(size, size), requires_grad=False)
     paths: dict[str, Callable[[], object]] = {
         "fp32": functools.partial(F.linear, x, layer.weight),

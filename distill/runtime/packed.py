@@ -25,8 +25,10 @@ _HUGE_PAGE = 2 << 20
 def has_onednn() -> bool:
     """Return whether oneDNN's packed linear operators work. They are private to torch, so this tries them."""
     try:
-        layer, x = nn.Linear(16, 16, device="meta"), torch.ones(2, 16)
-        layer.weight, layer.bias = nn.Parameter(torch.eye(16)), nn.Parameter(torch.ones(16))
+        layer = nn.Linear(16, 16, device="meta")
+        x = torch.ones(2, 16)
+        layer.weight = nn.Parameter(torch.eye(16))
+        layer.bias = nn.Parameter(torch.ones(16))
         return torch.equal(OneDnnLinear(layer)(x), x + 1)
     except (AttributeError, RuntimeError, TypeError):
         return False
@@ -47,7 +49,8 @@ class NativeLinear(nn.Module):
 
     def __init__(self, *layers: nn.Linear, gated: bool = False) -> None:
         super().__init__()
-        self.gated, self.inputs = gated, layers[0].in_features
+        self.gated = gated
+        self.inputs = layers[0].in_features
         self.outputs = layers[0].out_features if gated else sum(layer.out_features for layer in layers)
         self.panels = self._pack([layer.weight for layer in layers])
         self.offset = None
@@ -71,7 +74,9 @@ class NativeLinear(nn.Module):
         layer.matrix = native.Matrix.from_buffer_copy(self.matrix)
         if products == "int16":
             whole = Rounded(self.panels.transpose(1, 2).flatten(0, 1))
-            panels, layer.scales, layer.matrix.scales = whole.panels, whole.scales, address(whole.scales)
+            panels = whole.panels
+            layer.scales = whole.scales
+            layer.matrix.scales = address(whole.scales)
         else:
             panels = F.pad(self.panels.bfloat16(), (0, 0, 0, self.inputs % 2)).unflatten(1, (-1, 2)).transpose(2, 3)
             layer.matrix.bf16 = True

@@ -50,8 +50,13 @@ class UnrolledAttention:
 
         With `window`, the first slot sees only so many of the context's last rows, and each later slot one fewer.
         """
-        self.batch, self.slots, self.kernel, self.window, self.causal = batch, slots, kernel, window, causal
-        length, device = len(batch.tokens), batch.tokens.device
+        self.batch = batch
+        self.slots = slots
+        self.kernel = kernel
+        self.window = window
+        self.causal = causal
+        length = len(batch.tokens)
+        device = batch.tokens.device
         anchors = batch.anchors.repeat_interleave(slots)
         seen = batch.positions[anchors]
         if window is not None:
@@ -61,7 +66,9 @@ class UnrolledAttention:
             trunks, forks = (each.repeat_interleave(slots) for each in (batch.trunks, batch.forks))
             self._trunk = trunks + batch.positions[anchors] - seen, trunks + forks
             seen = seen.minimum(batch.positions[anchors] - forks)
-        self._first, self._end, self._own = anchors - seen, anchors, anchors + length
+        self._first = anchors - seen
+        self._end = anchors
+        self._own = anchors + length
         self._names = torch.cat([torch.arange(length, device=device), *[self._own] * extras])
         self._block_mask: Any = None
 
@@ -86,7 +93,8 @@ class UnrolledAttention:
         # A slice's gradient is as large as the tensor that it was cut from. The pieces of a split share one.
         sizes = [(anchors.stop - anchors.start) * self.slots for *_, anchors in runs]
         sides = [(x[0].split(lengths, 2), [extra.split(sizes, 2) for extra in x[1:]]) for x in (keys, values)]
-        places, asking = indices[0].split(lengths), queries.split(sizes, 2)
+        places = indices[0].split(lengths)
+        asking = queries.split(sizes, 2)
 
         def attend(run: int) -> Tensor:
             document, seen, anchors = runs[run]

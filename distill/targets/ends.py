@@ -45,7 +45,8 @@ def load_ends(source: Pretrained, dtype: torch.dtype, device: torch.device) -> t
     named = {child: name for name, child in decoder.named_children()}
     norms = [child for child in named if "Norm" in type(child).__name__]
     require(norms, f"{source.name} has no last norm that is known here, so its features cannot come from a server.")
-    embedding, norm = decoder.get_input_embeddings(), norms[-1]
+    embedding = decoder.get_input_embeddings()
+    norm = norms[-1]
 
     def read(name: str) -> torch.Tensor | None:
         if not (stored := next((each for each in source.shards if re.fullmatch(_PREFIX + name, each)), None)):

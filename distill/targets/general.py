@@ -19,14 +19,17 @@ class ModelCache:
     """
 
     def __init__(self, decoder: Any) -> None:
-        self._config, names = decoder.config, inspect.signature(decoder.forward).parameters
+        self._config = decoder.config
+        names = inspect.signature(decoder.forward).parameters
         self._argument = "cache" if "cache" in names else "past_key_values"
         self._takes_positions = "position_ids" in names
         self.begin()
 
     def begin(self, mask: Tensor | None = None) -> None:
         """Empty the cache. `mask` [rows, width] tells the tokens of the first pass from their padding."""
-        self.states, self.length, self.records = DynamicCache(config=self._config), 0, False
+        self.states = DynamicCache(config=self._config)
+        self.length = 0
+        self.records = False
         self.mask = None if mask is None or mask.all() else mask
         # What each row's positions have over their places in the cache: padding and some images make it negative.
         self.shifts: Tensor | None = None if self.mask is None else -(self.mask == 0).sum(1, keepdim=True)
@@ -45,7 +48,8 @@ class ModelCache:
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
         """Return the decoder's arguments for appending tokens [rows, width], and count those as cached."""
-        start, self.length = self.length, self.length + tokens.shape[1]
+        start = self.length
+        self.length = self.length + tokens.shape[1]
         arguments = {self._argument: self.states, "use_cache": True}
         if self.mask is not None:
             arguments["attention_mask"] = F.pad(self.mask, (0, self.length - self.mask.shape[1]), value=1)

@@ -84,10 +84,12 @@ class ReplyWriter:
             capacity = max(self.longest, *(len(row.trunk or row.prompt) for row in rows)) + self.max_new_tokens
             if self.staged and limit < capacity and self.rows_for(limit) > self.rows_for(capacity):
                 capacity = limit
-            now, rows = [row for row in rows if row.size < capacity], [row for row in rows if row.size >= capacity]
+            now = [row for row in rows if row.size < capacity]
+            rows = [row for row in rows if row.size >= capacity]
             if now:
                 rows += yield from self._write_batch(now, capacity, after_step)
-            rows, limit = sorted(rows, key=_Row.order, reverse=True), 2 * limit
+            rows = sorted(rows, key=_Row.order, reverse=True)
+            limit = 2 * limit
 
     def rows_for(self, capacity: int) -> int:
         """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
@@ -98,10 +100,13 @@ class ReplyWriter:
         self, given: list[_Row], capacity: int, after_step: Callable[[], None]
     ) -> Generator[tuple[Document, Tensor | None], None, list[_Row]]:
         """Write replies in a cache of `capacity` tokens a row. Return those that outgrow it, to be continued."""
-        slots, waiting, trunk = min(len(given), self.rows_for(capacity)), deque(given), None
+        slots = min(len(given), self.rows_for(capacity))
+        waiting = deque(given)
+        trunk = None
         cache = KVCache(self.target.runtime, slots + any(row.trunk for row in given), capacity)  # The last has a trunk.
         shared, shared_features = self._prefill_shared(cache, [row.prompt for row in given])
-        rows, outgrown = list[_Row](), list[_Row]()
+        rows = list[_Row]()
+        outgrown = list[_Row]()
         while waiting or rows:
             free = slots - len(rows)
             if waiting and free >= max(1, slots // 16):
@@ -121,7 +126,8 @@ class ReplyWriter:
                 self._advance(cache, new, tokens, start, len(rows))
                 rows += new
             else:
-                tokens, start = [row.reply[-1:] for row in rows], [row.cached for row in rows]
+                tokens = [row.reply[-1:] for row in rows]
+                start = [row.cached for row in rows]
                 # Idle rows round the batch up to a size that has a CUDA graph already.
                 idle = min(free, -len(rows) % max(8, slots // 4)) if self.target.runtime.cuda_graphs else 0
                 self._advance(cache, rows, tokens + [[0]] * idle, start + [shared] * idle, 0)
@@ -165,7 +171,9 @@ class ReplyWriter:
                 yield [waiting.popleft() for _ in range(min(max(1, rows), len(waiting)))]
 
     def _write_wave(self, rows: list[_Row], after_step: Callable[[], None]) -> Iterator[tuple[Document, Tensor | None]]:
-        target, cache, taps = self.target, self.target.new_cache(), self.taps or ()
+        target = self.target
+        cache = self.target.new_cache()
+        taps = self.taps or ()
         features = target.prefill_rows(cache, [row.prompt for row in rows], taps)
         spans = [slice(features.final.shape[1] - len(row.prompt), features.final.shape[1]) for row in rows]
         while True:
@@ -176,7 +184,8 @@ class ReplyWriter:
                 return
             if len(going) < len(rows):
                 cache.select(torch.tensor(going, device=target.runtime.device))
-            rows, spans = [rows[index] for index in going], [slice(0, 1)] * len(going)
+            rows = [rows[index] for index in going]
+            spans = [slice(0, 1)] * len(going)
             tokens = torch.tensor([row.reply[-1:] for row in rows], device=target.runtime.device)
             features = target.forward(cache, tokens, [cache.length] * len(rows), taps)
 
@@ -199,7 +208,8 @@ class ReplyWriter:
         self, cache: KVCache, rows: list[_Row], tokens: Sequence[Sequence[int]], start: list[int], first_row: int
     ) -> None:
         """Read each row's tokens and append the next one to its reply."""
-        device, width = self.target.runtime.device, max(map(len, tokens))
+        device = self.target.runtime.device
+        width = max(map(len, tokens))
         # What padding writes to the cache lies past the row's end, and is overwritten before anything reads it.
         padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=device)
         features = self.target.forward(cache, padded, start, self.taps or (), first_row)

@@ -23,7 +23,9 @@ class FrozenHead:
     """Applies a fixed head that gradients pass through. It is no module, so a draft neither trains nor saves it."""
 
     def __init__(self, weight: Tensor, kernels: str, packed: Callable[[Tensor], Tensor] | None = None) -> None:
-        self.weight, self._kernels, self._packed = weight.detach(), kernels, packed
+        self.weight = weight.detach()
+        self._kernels = kernels
+        self._packed = packed
         self._apply: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, states: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ from distill.targets.pretrained import decoder_of
 if TYPE_CHECKING:
     from distill.targets.target import Target
 
-_PROMPT, _ACCEPTED, _LENGTH = 5, 7, 10
+_PROMPT = 5
+_ACCEPTED = 7
+_LENGTH = 10
 
 
 class Probe:
@@ -33,7 +35,8 @@ class Probe:
 
     def rollback(self, target: "Target") -> Any:
         """Prefill, verify a proposal that goes wrong, go on from where it did, and take a step. Return the cache."""
-        tokens, runtime = self.tokens, replace(target.runtime, cuda_graphs=False)
+        tokens = self.tokens
+        runtime = replace(target.runtime, cuda_graphs=False)
         cache = target.new_cache() if target.is_general else KVCache(runtime)
         first = target.forward(cache, tokens[:, :_PROMPT], [0], (0,))
         if first.taps.shape != first.final.shape:
@@ -54,7 +57,8 @@ class Probe:
 
     def padding(self, target: "Target") -> None:
         """Pad a row on the left in a batch, and take a step with that row alone."""
-        ids, cache = self.tokens[0].tolist(), target.new_cache()
+        ids = self.tokens[0].tolist()
+        cache = target.new_cache()
         first = target.prefill_rows(cache, [ids[::-1], ids[:_PROMPT]]).final[1, -_PROMPT:]
         cache.select(self.tokens.new_ones(1))
         step = target.forward(cache, self.tokens[:, _PROMPT : _PROMPT + 1], [_LENGTH]).final[0]

@@ -8,12 +8,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from distill import require
 from distill.targets.pretrained import Pretrained, attention_sizes, decoder_of, layer_configs
 
-_COLUMNS, _ROWS = ("colwise", "colwise_gather_output", "colwise_rep"), ("rowwise", "rowwise_split_input", "rowwise_rep")
+_COLUMNS = ("colwise", "colwise_gather_output", "colwise_rep")
+_ROWS = ("rowwise", "rowwise_split_input", "rowwise_rep")
 
 
 def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
     """Return how to shard the layers. The embedding and head stay whole, since drafts and the loss read their rows."""
-    config, refusal = source.config, f"target.shards is {shards}, and {source.name}"
+    config = source.config
+    refusal = f"target.shards is {shards}, and {source.name}"
     styles = (getattr(config, "base_model_tp_plan", None) or {}).items()
     plan = {name: style for name, style in styles if name.startswith("layers.") and not style.startswith("replicated")}
     known = plan and all(style in _COLUMNS + _ROWS and "experts" not in name for name, style in plan.items())

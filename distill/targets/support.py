@@ -9,7 +9,8 @@ from distill.runtime.attention import CHUNKED
 from distill.targets.pretrained import Pretrained
 from distill.targets.quantised import require_readable
 
-FAST, GENERAL = "fast", "general"
+FAST = "fast"
+GENERAL = "general"
 CHAINS_ONLY = "runs on the general path, whose cache follows one branch, so it serves chains and no trees"
 _STATIC_LAYERS = {"full_attention", "sliding_attention", CHUNKED}
 
@@ -21,7 +22,8 @@ def refusal(source: Pretrained) -> str:
 def require_supported(source: Pretrained) -> None:
     """Refuse a model whose config shows that it cannot be a target."""
     require_readable(source.base or source)
-    whole, fault = source.whole_config, refusal(source)
+    whole = source.whole_config
+    fault = refusal(source)
     require(not whole.is_encoder_decoder, f"{fault}: it is an encoder-decoder, and a target is a causal model.")
     known = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     model = next((mapping[type(whole)] for mapping in known if type(whole) in mapping), None)

@@ -61,8 +61,11 @@ class Target:
         """
         require_supported(source)
         runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
-        self.source, self.config, self.stop_tokens = source, source.config, source.stop_tokens
-        self.images, self._mesh = images, mesh
+        self.source = source
+        self.config = source.config
+        self.stop_tokens = source.stop_tokens
+        self.images = images
+        self._mesh = mesh
         asked = "target.general_path is set" if general else "the prompts have images" if images else None
         reason = why_general(self.config) or asked
         attentions = "sdpa", "eager"
@@ -71,18 +74,22 @@ class Target:
         )
         model = probe = None
         for attention, kernels in dict.fromkeys(attempts):
-            self.runtime, self.is_general = replace(runtime, kernels=kernels), attention != IMPLEMENTATION
+            self.runtime = replace(runtime, kernels=kernels)
+            self.is_general = attention != IMPLEMENTATION
             model = model or self._load()
             try:
                 probe = probe or Probe(model, runtime.dtype == torch.float32 and not source.is_quantised)
                 model.set_attn_implementation(attention)
-                stock, model = model, model if kernels == "stock" else None  # Other kernels change it for good.
+                stock = model
+                # Other kernels change it for good.
+                model = model if kernels == "stock" else None
                 self._set_up(stock, probe)
                 break
             except Exception as error:  # A model can raise anything.
                 if isinstance(error, torch.distributed.DistError | torch.OutOfMemoryError) or "gloo" in str(error):
                     raise
-                fault, reason = error, reason or first_line(error)
+                fault = error
+                reason = reason or first_line(error)
         else:
             raise UserError(f"{refusal(source)}: {first_line(fault)}") from fault
         if self.is_general:
@@ -100,11 +107,13 @@ class Target:
 
     def _set_up(self, model: Any, probe: Probe) -> None:
         """Take the model's parts and put them on our kernels. Raise an error if they do not give the model's logits."""
-        head, kernels = model.get_output_embeddings(), self.runtime.kernels
+        head = model.get_output_embeddings()
+        kernels = self.runtime.kernels
         self.embedding: torch.nn.Embedding = model.get_input_embeddings()
         self.head_weight: Tensor = head.weight
         self.head_bias: Tensor | None = head.bias
-        self.vocab_size, self._factor = len(head.weight), probe.factor(after_head(self.config, probe.bare))
+        self.vocab_size = len(head.weight)
+        self._factor = probe.factor(after_head(self.config, probe.bare))
         self._wrapper: Any = model.base_model if self.images else None
         self._use(use_fast_kernels(decoder_of(model), kernels, not self.is_general), use_fast_kernels(head, kernels))
         self._probed = probe.rollback(self)
@@ -116,7 +125,9 @@ class Target:
                 self.pads = False
 
     def _use(self, decoder: Any, head: Any) -> None:
-        self.decoder, self._head, self._layers = decoder, head, decoder_layers(decoder)
+        self.decoder = decoder
+        self._head = head
+        self._layers = decoder_layers(decoder)
         self.caches: Any = ModelCaches(decoder) if self.is_general else CachePool(self.runtime)
         self._spare = self.new_cache()
         self._hooks: dict[int, Any] = {}
@@ -125,11 +136,16 @@ class Target:
     @classmethod
     def outline(cls, source: Pretrained) -> Self:
         """Return a target with sizes but no weights: a draft can be loaded beside it, but nothing can run."""
-        target, config = cls.__new__(cls), source.config
-        target.source, target.config, target.vocab_size = source, config, config.vocab_size
+        target = cls.__new__(cls)
+        config = source.config
+        target.source = source
+        target.config = config
+        target.vocab_size = config.vocab_size
         target.runtime = Runtime(torch.device("cpu"), torch.float32, "stock", cuda_graphs=False)
-        target.head_weight, target.head_bias = torch.zeros(1).expand(config.vocab_size, config.hidden_size), None
-        target.embedding, target._head = torch.nn.Embedding.from_pretrained(target.head_weight), None
+        target.head_weight = torch.zeros(1).expand(config.vocab_size, config.hidden_size)
+        target.head_bias = None
+        target.embedding = torch.nn.Embedding.from_pretrained(target.head_weight)
+        target._head = None
         return target
 
     def for_training(self) -> Self:
@@ -138,9 +154,11 @@ class Target:
             return self
         self._tap(())
         parts = torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head, "wrapper": self._wrapper})
-        twin, copied = copy.copy(self), with_rounded_products(parts, products)
+        twin = copy.copy(self)
+        copied = with_rounded_products(parts, products)
         twin._use(copied.decoder, copied.head)
-        twin._wrapper, twin.products = copied.wrapper, products
+        twin._wrapper = copied.wrapper
+        twin.products = products
         return twin
 
     def new_cache(self, rows: int = 1, capacity: int = 256) -> Any:
@@ -173,7 +191,8 @@ class Target:
 
     def prefill_rows(self, cache: ModelCache, rows: Sequence[Sequence[int]], taps: tuple[int, ...] = ()) -> Features:
         """Run prompts on the general path, padded on the left. Either all have images, or none."""
-        device, width = self.runtime.device, max(map(len, rows))
+        device = self.runtime.device
+        width = max(map(len, rows))
         tokens = torch.tensor([[0] * (width - len(row)) + unmarked(row) for row in rows], device=device)
         if image_key(rows[0]) is None:
             cache.begin(torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device))
@@ -194,7 +213,8 @@ class Target:
             return Features(*(part[0] for part in self.prefill(cache, document.marked_tokens, taps)))
         tokens = torch.tensor([document.tokens], device=self.runtime.device)
         trunk, *tails = tokens.split([length, *(rows for _, rows in branches)], 1)
-        order, parts = sorted(range(len(tails)), key=lambda index: branches[index][0]), dict[int, Features]()
+        order = sorted(range(len(tails)), key=lambda index: branches[index][0])
+        parts = dict[int, Features]()
         if isinstance(cache, KVCache):  # A branch overwrites the trunk from its fork on, so the latest goes first.
             pieces = [self.forward(cache, trunk, [0], taps)]
             parts = {index: self.forward(cache, tails[index], [branches[index][0]], taps) for index in order[::-1]}
@@ -229,7 +249,8 @@ class Target:
         """Return a function like `logits` that scores only some tokens, at their share of the cost."""
         if len(vocabulary) == self.vocab_size:
             return self.logits
-        weight, bias = self.head_weight[vocabulary], None if self.head_bias is None else self.head_bias[vocabulary]
+        weight = self.head_weight[vocabulary]
+        bias = None if self.head_bias is None else self.head_bias[vocabulary]
         head = linear_of(weight, bias)
         apply = Int16Linear(head) if self.products == "int16" else head
         return lambda final: self._scaled(apply(final.to(weight.dtype)))

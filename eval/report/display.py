@@ -59,7 +59,8 @@ def print_tables(tables: Iterable[words.Table], lines: Iterable[str]) -> None:
 
 def print_report(report: dict[str, Any], folder: Path) -> None:
     if "per_prompt" in report:
-        tables, lines = engine.tables(report), list(engine.notes(report))
+        tables = engine.tables(report)
+        lines = list(engine.notes(report))
     else:
         tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
         lines = list(words.notes(report))

@@ -13,7 +13,8 @@ from eval.select import Comparison
 from eval.stats import accept_length, acceptance, decode_only_speedup, speedup, totals
 
 _SHORT = 128  # Tokens of context in the first bucket; each later one is twice as wide.
-_EXAMPLES, _PROMPT_TOKENS = 4, 120
+_EXAMPLES = 4
+_PROMPT_TOKENS = 120
 
 
 def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
@@ -62,7 +63,8 @@ def _bucket(length: int) -> str:
 def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:
     sides = comparison.baseline, comparison.runs[comparison.winner]
     baseline, runs = ([side[index] for index in part] for side in sides)
-    estimate, decode_only = speedup(baseline, runs), decode_only_speedup(baseline, runs)
+    estimate = speedup(baseline, runs)
+    decode_only = decode_only_speedup(baseline, runs)
     lookup = comparison.lookup and [comparison.lookup[1][index] for index in part]
     return {
         "prompts": len(part),

@@ -16,7 +16,10 @@ from eval.report.words import draft_name
 
 Report = dict[str, Any]
 
-_BLUE, _ORANGE, _GREEN, _GREY = "#2563a8", "#d9822b", "#2f8f5b", "#8a929c"
+_BLUE = "#2563a8"
+_ORANGE = "#d9822b"
+_GREEN = "#2f8f5b"
+_GREY = "#8a929c"
 _STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "legend.fontsize": 8}
 _STYLE |= dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False)
 _STYLE["text.parse_math"] = False  # Drafts' names are the user's text.
@@ -38,7 +41,8 @@ def plots(report: Report) -> Iterator[tuple[str, bytes]]:
         if report.get(needed):
             with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
-                figure, svg = Figure((4.4, 2.8)), io.BytesIO()
+                figure = Figure((4.4, 2.8))
+                svg = io.BytesIO()
                 figure.subplots_adjust(0.15, 0.17, 0.87, 0.95)
                 draw(figure.subplots(), report)
                 figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
@@ -47,17 +51,16 @@ def plots(report: Report) -> Iterator[tuple[str, bytes]]:
 
 def _speedups(rows: list[Report]) -> tuple[list[float], list[list[float]]]:
     """Return the rows' speedups, and how far their intervals reach below and above."""
-    values, bounds = (
-        [row["speedup"]["value"] for row in rows],
-        [[row["speedup"][side] for row in rows] for side in ("low", "high")],
-    )
+    values = [row["speedup"]["value"] for row in rows]
+    bounds = [[row["speedup"][side] for row in rows] for side in ("low", "high")]
     return values, [
         [abs((bound or value) - value) for bound, value in zip(each, values, strict=True)] for each in bounds
     ]
 
 
 def _by_concurrency(axes: Axes, report: Report) -> None:
-    rows, levels = report["concurrency"], _levels(axes, report)
+    rows = report["concurrency"]
+    levels = _levels(axes, report)
     if any(not row["depth"] for row in rows):
         best = _speedups([row["best_draft"] for row in rows])
         axes.errorbar(levels, *best, linestyle=":", marker="x", capsize=3, color=_ORANGE, label="the draft at its best")
@@ -70,7 +73,8 @@ def _by_concurrency(axes: Axes, report: Report) -> None:
 
 
 def _latency(axes: Axes, report: Report) -> None:
-    rows, levels = report["concurrency"], _levels(axes, report)
+    rows = report["concurrency"]
+    levels = _levels(axes, report)
     axes.plot(levels, [1e3 * row["baseline"]["seconds_per_token"] for row in rows], "s-", color=_GREY, label="no draft")
     axes.plot(levels, [1e3 * row["seconds_per_token"] for row in rows], "o-", color=_BLUE, label="chosen")
     axes.set(ylabel="ms per token", ylim=(0, None))
@@ -79,7 +83,8 @@ def _latency(axes: Axes, report: Report) -> None:
 
 def _levels(axes: Axes, report: Report) -> list[int]:
     """Put the levels of concurrency on the x axis, and shade those at which speculation does not pay."""
-    rows, label = report["concurrency"], "does not pay"
+    rows = report["concurrency"]
+    label = "does not pay"
     axes.set_xscale("log", base=2)
     axes.set_xticks(levels := [row["concurrency"] for row in rows], list(map(str, levels)))
     axes.set(xlabel="concurrency", xlim=(levels[0] / 1.3, levels[-1] * 1.3))
@@ -135,7 +140,8 @@ def _per_prompt(axes: Axes, report: Report) -> None:
 
 
 def _time(axes: Axes, report: Report) -> None:
-    sides, left = (report["speculative"], report["baseline"]), [0.0, 0.0]
+    sides = (report["speculative"], report["baseline"])
+    left = [0.0, 0.0]
     for part, colour in zip(("prefill", "draft", "verify", "rest"), (_GREEN, _ORANGE, _BLUE, _GREY), strict=True):
         widths = [1e3 * side["seconds"][part] / side["tokens"] for side in sides]
         axes.barh(["draft", "plain"], widths, 0.6, left, color=colour, label=part)
@@ -145,7 +151,8 @@ def _time(axes: Axes, report: Report) -> None:
 
 
 def _training(axes: Axes, report: Report) -> None:
-    rows, right = report["training_curve"], axes.twinx()
+    rows = report["training_curve"]
+    right = axes.twinx()
     axes.plot([row["step"] for row in rows], [row["train/loss"] for row in rows], color=_GREY, linewidth=1)
     axes.set(xlabel="step", ylabel="loss")
     rows = [row for row in rows if "select/accept_length" in row]

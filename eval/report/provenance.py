@@ -24,7 +24,8 @@ _CURVE_POINTS = 300
 
 def setting(bench: Bench) -> dict[str, Any]:
     """Describe the target, sampling, chat template, runtime and library versions that `bench` decodes with."""
-    source, renderer = bench.target.source, bench.renderer
+    source = bench.target.source
+    renderer = bench.renderer
     return {
         "target": _full_name(source),
         "revision": source.revision,
@@ -164,7 +165,8 @@ def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Itera
 
 def _curve(run: Path) -> list[dict[str, float]]:
     """Read the training curve from a run's metrics.jsonl, thinned for plotting but with every evaluation kept."""
-    path, keys = run / "metrics.jsonl", ("step", "train/loss", "select/accept_length", "select/predicted_accept_length")
+    path = run / "metrics.jsonl"
+    keys = ("step", "train/loss", "select/accept_length", "select/predicted_accept_length")
     rows = [row for row in read_metrics(path) if "train/loss" in row]
     stride = max(1, len(rows) // _CURVE_POINTS)
     kept = (row for index, row in enumerate(rows) if index % stride == 0 or "select/accept_length" in row)

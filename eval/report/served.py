@@ -24,7 +24,8 @@ def ranking(report: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def tables(report: dict[str, Any]) -> Iterator[Table]:
-    engine, rows = report["engine"], report["concurrency"]
+    engine = report["engine"]
+    rows = report["concurrency"]
     columns = ["Concurrency", "Setting", "Accept length", "Speedup", "Tokens/s (plain)", "ms a token (plain)"]
 
     def cells(first: str, row: dict[str, Any], plain: dict[str, Any]) -> list[str]:
@@ -44,7 +45,8 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
     if unused := [cells(str(r["concurrency"]), r["best_draft"], r["baseline"]) for r in rows if not r["depth"]]:
         yield Table("The draft at its best, where the tuning chose none", columns, unused)
     if len(ranked := ranking(report)) > 1:
-        names, keys = report.get("names", {}), ("predicted", "speedup")
+        names = report.get("names", {})
+        keys = ("predicted", "speedup")
         lines = [
             [
                 names.get(r["draft"], r["draft"]),
@@ -63,7 +65,8 @@ def tables(report: dict[str, Any]) -> Iterator[Table]:
 
 
 def notes(report: dict[str, Any]) -> Iterator[str]:
-    rows, stop = report["concurrency"], report["stops_paying"]
+    rows = report["concurrency"]
+    stop = report["stops_paying"]
     yield f"The engine served {rows[-1]['requests']} requests at the highest concurrency, prefill and HTTP included."
     if not report["sampling"]["temperature"] and rows[-1]["depth"]:
         same = f"{rows[-1]['same_outputs']} of those outputs equal the plain server's."
@@ -107,7 +110,8 @@ def plan_table(plan: dict[str, Any]) -> Table:
 def plan_sentence(plan: dict[str, Any]) -> str:
     """Say whether a draft can pay at the highest concurrency, at what depth, and with what accept length."""
     level = plan["concurrency"][-1]
-    row, where = level["best"], f"In {plan['engine']} at concurrency {level['concurrency']}"
+    row = level["best"]
+    where = f"In {plan['engine']} at concurrency {level['concurrency']}"
     if row["break_even"] is None:
         needs = f"even at its best depth, {row['depth']}, it would need an accept length above {row['depth'] + 1}"
         return f"{where}, this draft cannot pay: {needs}, which is the most that this depth allows."

@@ -47,7 +47,8 @@ def _decoded(report: dict[str, Any]) -> Iterator[Table]:
         figures = f"{row['accept_length']:.2f}", ratio(row["speedup"]), ratio(row.get(last))
         return [draft_name(row["draft"], report), shape(row), *figures]
 
-    columns, ours = ["Draft", "Depth", "Accept length", "Speedup"], "in Draftsmith's own loop at batch size 1"
+    columns = ["Draft", "Depth", "Accept length", "Speedup"]
+    ours = "in Draftsmith's own loop at batch size 1"
     if rows := report.get("selection"):
         expected = [[*cells(row, "")[:-1], f"{row['steady']:.2f}x" if row.get("steady") else ""] for row in rows]
         yield Table(f"Selection prompts, {ours}", [*columns, "By rounds and their cost"], expected)
@@ -92,7 +93,9 @@ def _slower(row: dict[str, Any]) -> str:
 
 
 def notes(report: dict[str, Any]) -> Iterator[str]:
-    runtime, prompts, rows = report["runtime"], report["prompts"], report.get("conversations", report["prompts"])
+    runtime = report["runtime"]
+    prompts = report["prompts"]
+    rows = report.get("conversations", report["prompts"])
     tested = f"{prompts} test prompts" if rows == prompts else f"{prompts} test prompts from {rows} conversations"
     sampling = ", ".join(f"{key} {value:g}" for key, value in report["sampling"].items())
     sampling = sampling if report["sampling"]["temperature"] else "greedy"
@@ -107,7 +110,8 @@ def notes(report: dict[str, Any]) -> Iterator[str]:
     if report["identical_outputs"] is not None:
         yield f"{report['identical_outputs']} of {report['prompts']} outputs equal plain decoding's{_ours(report)}."
     if differences := (report.get("losslessness") or {}).get("differences"):
-        first, gap = differences[0], max(difference["logit_gap"] for difference in differences)
+        first = differences[0]
+        gap = max(difference["logit_gap"] for difference in differences)
         gaps = f"the two logits are {first['logit_gap']:.3g} apart. The largest such gap is {gap:.3g}."
         yield f"Prompt {first['prompt']} first differs at token {first['position']}, where {gaps}"
     if (loops := report.get("loops")) and loops["count"]:
@@ -148,7 +152,8 @@ def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
     speedups = Table("Speedup by accept length, in Draftsmith's own loop at batch size 1", columns, [])
     batches = Table("The batch size at which speculation stops paying", ["Draft", "Depth", *lengths], [])
     for row in plan["drafts"]:
-        name, at = [row["drafter"], str(row["depth"])], {each["accept_length"]: each for each in row["at"]}
+        name = [row["drafter"], str(row["depth"])]
+        at = {each["accept_length"]: each for each in row["at"]}
         forecasts = [at.get(length) for length in plan["accept_lengths"]]
         costs = [f"{1e3 * row['seconds'][part]:.1f}" for part in ("draft", "round")]
         even = "never" if row["break_even"] is None else f"{row['break_even']:.2f}"
@@ -164,7 +169,8 @@ def plan_tables(plan: dict[str, Any]) -> Iterator[Table]:
 
 
 def plan_lines(plan: dict[str, Any], folder: Path) -> Iterator[str]:
-    run, own = plan["run"], plan["drafter"]
+    run = plan["run"]
+    own = plan["drafter"]
     yield (
         f"For prompts of {plan['prompt_tokens']} tokens and replies of {plan['reply_tokens']}, on "
         f"{plan['runtime']['device']}. {own} has the run's settings, and the others their defaults."

@@ -24,7 +24,8 @@ from eval.served.commands import PLAIN, Commands, Setting
 FORMAT_VERSION = 1
 _METHOD = 2  # It is raised when requests are sent in another way, so that stored waves are not reused.
 QUICK_START = 10.0  # Seconds.
-_WARM_UP_TOKENS, _START = 8, "start"
+_WARM_UP_TOKENS = 8
+_START = "start"
 _STEADY_SECONDS = 1.0
 _MOST_SENDINGS = 9
 
@@ -53,9 +54,14 @@ class EngineBench:
     """Starts servers as they are needed. Leaving its `with` block stops the last one."""
 
     def __init__(self, commands: Commands, sampling: Sampling, seed: int, client: ServerConfig, hardware: str) -> None:
-        self.commands, self.sampling, self.seed, self.hardware = commands, sampling, seed, hardware
+        self.commands = commands
+        self.sampling = sampling
+        self.seed = seed
+        self.hardware = hardware
         self._client = replace(client, retries=0)  # A retry would spoil the timing.
-        self._held, self._warm, self._has_reused = ExitStack(), set[int](), False
+        self._held = ExitStack()
+        self._warm = set[int]()
+        self._has_reused = False
         self._current: tuple[Setting, Process, Server] | None = None
 
     def __enter__(self) -> Self:

@@ -46,7 +46,8 @@ class Commands:
         self.launcher: Launcher = launcher
         self._exported: list[Path] = []
         self.flags = launcher.users_flags(self.serve.args)
-        self.folder, self.needs_gguf = self.folder.absolute(), "native" not in self.engine.formats
+        self.folder = self.folder.absolute()
+        self.needs_gguf = "native" not in self.engine.formats
         self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.launcher.dtypes
         if self.needs_gguf and not self.serve.model:
             from distill.formats.gguf_file import require_writable  # Only this format needs the gguf package.
@@ -100,9 +101,12 @@ class Commands:
 
     def of(self, setting: Setting) -> list[str]:
         """Return the command of a server with this setting, without its address."""
-        (draft, speculation), traits, place = setting, None, ""
+        draft, speculation = setting
+        traits = None
+        place = ""
         if draft and draft != LOOKUP:
-            traits, place = self.traits(draft), self._draft(draft, speculation.dtype)
+            traits = self.traits(draft)
+            place = self._draft(draft, speculation.dtype)
         workload = self._workload_with([traits] if traits else [])
         plain = self.launcher.command(self.program, self._model, workload, self.flags)
         return plain + (self.launcher.draft_flags(traits, place, speculation, self.folder) if draft else [])

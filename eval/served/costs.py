@@ -84,7 +84,8 @@ def time_rounds(
     dtype = bench.commands.dtypes[0]
     depths = depths if len(depths) <= 3 else [depths[0], depths[2], depths[-1]]  # By default: 2, 4 and 8 rows.
     chains = {draft: [Setting(draft, Speculation(depth, dtype=dtype)) for depth in depths] for draft in drafts}
-    settings, unseen = [PLAIN, *itertools.chain(*chains.values())], numbered(prompts)
+    settings = [PLAIN, *itertools.chain(*chains.values())]
+    unseen = numbered(prompts)
 
     def turn(level: int) -> list[Load]:
         """Time the prefill, which fills the engine's cache, and then the same requests without and with rounds."""
@@ -109,7 +110,8 @@ def _costs_of(bench: EngineBench, chains: Sequence[Setting], level: int, results
     rounds = {0: plain}
     for setting in chains:
         require_drafting(bench, setting, (waves[-1] for waves in results[setting]))
-        depth, last = setting.speculation.depth, results[setting][0][-1]
+        depth = setting.speculation.depth
+        last = results[setting][0][-1]
         # llama.cpp drafts less near a reply's end.
         share = min(1, last.counters.proposed / max(1, last.rounds * depth)) or 1
         rounds[depth] = max(plain / 2, plain + (median(map(round_seconds, results[setting])) - plain) / share)

@@ -50,7 +50,8 @@ def load_findings(measured: InEngine, target: Pretrained | None) -> Iterator[Fin
 
 def count_findings(result: Result) -> Iterator[Finding]:
     """Say where the engine accepts other numbers of tokens than our own loop, or is slower than with no draft."""
-    measured, sampling = result.engine, result.conditions.sampling
+    measured = result.engine
+    sampling = result.conditions.sampling
     if measured is None:
         return
     level = measured.headline

@@ -12,7 +12,8 @@ def level_plan(concurrency: int, cost: EngineCosts, acceptance: float, tokens: i
     """Return the plan's figures for replies of so many `tokens`, if each token is accepted at the rate `acceptance`."""
     rows: list[dict[str, Any]] = []
     for depth in filter(None, cost.rounds):
-        expected, needed = sum(acceptance**n for n in range(depth + 1)), max(1, cost.break_even(depth, tokens - 1))
+        expected = sum(acceptance**n for n in range(depth + 1))
+        needed = max(1, cost.break_even(depth, tokens - 1))
         row = {"depth": depth, "round_seconds": concurrency * cost.rounds[depth], "accept_length": expected}
         speedup = cost.speedup_at(depth, expected, tokens - 1)
         rows.append(row | {"break_even": needed if needed < depth + 1 else None, "speedup": speedup})

@@ -34,7 +34,9 @@ class Replay:
     confidences: list[list[float]]
 
     def rounds(self, speculation: Speculation) -> Iterator[Round]:
-        text, start, anchor = self.document.prompt + self.document.reply, len(self.document.prompt), 0
+        text = self.document.prompt + self.document.reply
+        start = len(self.document.prompt)
+        anchor = 0
         while anchor < len(self.hits):
             depth = min(speculation.depth, len(self.hits) - anchor - 1)
             if copied := _looked_up(text[: start + anchor + 1], speculation.lookup, speculation.depth)[:depth]:
@@ -62,12 +64,16 @@ def _looked_up(text: Sequence[int], match: int, depth: int) -> Sequence[int]:
 def replay(target: Target, name: str, documents: Sequence[Document], depth: int) -> list[Replay]:
     """Unroll the saved draft `name` from every anchor of these replies."""
     family, source = locate(name)
-    draft, replays = family.load(source, target).eval(), []
+    draft = family.load(source, target).eval()
+    replays = []
     for document in (document for document in documents if document.anchors):
-        batch, hits, confidences = Batch.pack([document], target.runtime.device), [], []
+        batch = Batch.pack([document], target.runtime.device)
+        hits = []
+        confidences = []
         taps = corpus_of(target, [document], draft.feature_layers).features([document]).taps
         with target.runtime.autocast(training=False):
-            unroll, (chains, _) = draft.unroll(batch, taps, depth), batch.chain(depth)
+            unroll = draft.unroll(batch, taps, depth)
+            chains, _ = batch.chain(depth)
             for part, chain in zip(unroll.states.split(_ANCHORS), chains.split(_ANCHORS), strict=True):
                 best = draft.logits(part, batch.tokens[chain]).float().topk(min(_CANDIDATES, len(draft.vocabulary)))
                 hits += (draft.vocabulary[best.indices[..., 0]] == batch.labels[chain]).tolist()

@@ -44,7 +44,8 @@ class Session:
     """Drives the engine of `serve.launch` for one job, and keeps its files in the folder `engine` of the run."""
 
     def __init__(self, inputs: Inputs, folder: Path) -> None:
-        self.inputs, config = inputs, inputs.config
+        self.inputs = inputs
+        config = inputs.config
         self.commands = Commands(config.serve, inputs.source, folder / "engine", config.export.dtype)
         self._start = self._prefill = self._token = 0.0
         self.levels = sorted(set(config.serve.concurrency))
@@ -64,7 +65,8 @@ class Session:
 
         def work(bench: EngineBench) -> tuple[float, float, float]:
             log.info("Checking that %s serves this kind of draft.", self.commands.engine.title)
-            loads, start = [Load(prompts[:2], 1, _CHECK_TOKENS)], bench.start_seconds
+            loads = [Load(prompts[:2], 1, _CHECK_TOKENS)]
+            start = bench.start_seconds
             first, whole = bench.serve(PLAIN, [loads[0]._replace(tokens=1), *loads], "check")
             setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
             require_drafting(bench, setting, bench.serve(setting, loads, "check"))
@@ -74,7 +76,8 @@ class Session:
 
     def forecast(self, config: Config) -> float:
         """Estimate roughly, after `check`, the seconds that the tuning and the test will take with these sizes."""
-        settings, seconds = config.eval, 0.0
+        settings = config.eval
+        seconds = 0.0
         rivals = settings.lookup + sum(map(bool, (settings.incumbent, settings.sibling or config.drafter.sibling)))
         for level in self.levels:
             others = rivals * (level == self.levels[-1])
@@ -89,7 +92,8 @@ class Session:
 
     def plan(self, prompts: Sequence[Prompt], tokens: int, trained: str | None = None) -> dict[str, Any]:
         """Forecast the speedup of replies of so many `tokens`, from the rounds of an untrained or a `trained` draft."""
-        draft, acceptance = trained or self._untrained(prompts), self.inputs.config.plan.acceptance
+        draft = trained or self._untrained(prompts)
+        acceptance = self.inputs.config.plan.acceptance
 
         def work(bench: EngineBench) -> dict[str, Any]:
             is_close = partial(is_close_call, acceptance=acceptance, tokens=tokens)
@@ -119,7 +123,8 @@ class Session:
         fill: int = FILL,
     ) -> InEngine:
         """Tune the rivals at the highest concurrency, and measure them and the tuned draft on the `test` prompts."""
-        top, replays = self.levels[-1], ranks.on_first_replica(lambda: self._replays(rivals.values(), tuning))
+        top = self.levels[-1]
+        replays = ranks.on_first_replica(lambda: self._replays(rivals.values(), tuning))
 
         def work(bench: EngineBench) -> InEngine:
             settings = {}
@@ -159,7 +164,8 @@ class Session:
 
     def _untrained(self, prompts: Sequence[Prompt]) -> str:
         """Save a draft of the run's shape, which costs what the trained one will."""
-        path, inputs = self.commands.folder / "draft-untrained", self.inputs
+        path = self.commands.folder / "draft-untrained"
+        inputs = self.inputs
 
         def save() -> None:
             torch.manual_seed(inputs.config.seed)
@@ -209,7 +215,8 @@ def confirming(config: Config, with_overrides: bool = False) -> list[str]:
 
     A training run keeps its own prompts and settings. For another command, they come `with_overrides`.
     """
-    serve, replaced = config.serve, ("draft=", "run.dir=", "serve.launch=", "serve.engine=", "serve.concurrency=")
+    serve = config.serve
+    replaced = ("draft=", "run.dir=", "serve.launch=", "serve.engine=", "serve.concurrency=")
     kept = [each for each in public(config.overrides) if not each.lstrip("+").startswith(replaced)]
     usual = "vllm" if torch.cuda.is_available() else "llama.cpp"
     engine = serve.engine if serve.engine and engines()[serve.engine].launcher else usual

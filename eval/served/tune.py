@@ -22,7 +22,8 @@ from eval.served.replay import Replay
 
 MARGIN = 1.03  # A smaller gain on a few prompts may well be none.
 _CLEAR = 1.2  # A smaller gain is timed again.
-_CUTS, _MATCHES = (0.3, 0.5, 0.7), (3, 5)
+_CUTS = (0.3, 0.5, 0.7)
+_MATCHES = (3, 5)
 _HOPELESS = 0.85  # Below this predicted speedup, no other option is tried.
 _TOKENS = 96  # A timed reply is cut to this, or to a prompt's length, so that the prefill does not outweigh it.
 
@@ -101,7 +102,8 @@ class Tuner:
     def to_serve(self, tuned: Mapping[int, Tuned]) -> dict[int, Setting]:
         """Return the setting for each concurrency: one with a depth per batch size, if that is as fast at each."""
         chosen = {level: each.setting if each.pays else PLAIN for level, each in tuned.items()}
-        depths, commands = {level: setting.speculation.depth for level, setting in chosen.items()}, self.bench.commands
+        depths = {level: setting.speculation.depth for level, setting in chosen.items()}
+        commands = self.bench.commands
         draft = str(tuned[max(tuned)].setting.draft)
         if len(set(depths.values())) == 1 or draft == LOOKUP or not commands.launcher.schedules(commands.traits(draft)):
             return chosen
@@ -164,11 +166,13 @@ class Tuner:
         own = [each for each in speedups if each.draft == draft]
         require(own, f"{self.bench.commands.engine.name} failed with every setting; the warnings above say why.")
         chosen = max([each for each in own if each in predicted] or own, key=speedups.__getitem__)
-        speedup, base = speedups[chosen], own[0]
+        speedup = speedups[chosen]
+        base = own[0]
         for group in self._options(draft) if base in predicted else ():
             gains = [speedups.get(_changed(base, change), 0) / speedups[base] for change in group]
             if max(gains, default=0) >= MARGIN:
-                chosen, speedup = _changed(chosen, group[gains.index(max(gains))]), speedup * max(gains)
+                chosen = _changed(chosen, group[gains.index(max(gains))])
+                speedup = speedup * max(gains)
         replayed = {each.draft: each for each in sorted(predicted, key=predicted.__getitem__)}
         untimed = [each for name, each in replayed.items() if all(name != other.draft for other in speedups)]
         timed = [

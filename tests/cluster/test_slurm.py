@@ -56,7 +56,8 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     assert shutil.which("slurmctld"), "apt-get install slurmctld slurmd slurm-client munge iproute2"
-    folder, script = tmp_path_factory.mktemp("slurm"), Path(__file__).with_name("slurm.sh")
+    folder = tmp_path_factory.mktemp("slurm")
+    script = Path(__file__).with_name("slurm.sh")
     namespaces = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
     with subprocess.Popen([*namespaces, "bash", script, folder], stdin=subprocess.PIPE) as process:
         until(lambda: (folder / "started").exists() or process.poll() is not None)

@@ -104,7 +104,8 @@ def test_lookup_samples_as_the_target_does(command, model):
 
 
 def test_threads_get_the_replies_that_one_alone_would(model):
-    speculator, prompts = draftsmith.load("lookup", model), [f"w{n} w9 w{n} w9" for n in range(4, 28)]
+    speculator = draftsmith.load("lookup", model)
+    prompts = [f"w{n} w9 w{n} w9" for n in range(4, 28)]
 
     def reply(prompt):
         return speculator.generate(prompt, 30).output_ids

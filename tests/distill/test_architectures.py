@@ -35,14 +35,17 @@ class Oracle:
     feature_layers = (0, 2)
 
     def __init__(self, text):
-        self.text, self.right = text, iter([0, 4, 1, 4, 4, 2, 0, 0, 3] * 9)
+        self.text = text
+        self.right = iter([0, 4, 1, 4, 4, 2, 0, 0, 3] * 9)
 
     def start(self, tokens, features):
-        self.length, self.taps = len(tokens), [features]
+        self.length = len(tokens)
+        self.taps = [features]
         return self
 
     def propose(self, shape, sampler):
-        true, right = self.text[self.length : self.length + shape.depth], next(self.right)
+        true = self.text[self.length : self.length + shape.depth]
+        right = next(self.right)
         return Proposal(torch.tensor([(token + (place >= right)) % 64 for place, token in enumerate(true)]))
 
     def commit(self, tokens, features):
@@ -52,7 +55,8 @@ class Oracle:
 
 @pytest.mark.parametrize("kind", CURRENT | OTHERS)
 def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
-    target, prompts = tiny.load_target(saved(kind)), [*tiny.prompts(3), (7,)]
+    target = tiny.load_target(saved(kind))
+    prompts = [*tiny.prompts(3), (7,)]
     assert target.is_general == (kind not in FAST)
     texts = [[*prompt, *tiny.generate(saved(kind), prompt, 26)] for prompt in prompts]
     alone = [torch.cat(target.prefill(target.new_cache(), text[:-1], (0, 2)), -1)[0] for text in texts]
@@ -76,7 +80,8 @@ def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
 
 @pytest.mark.parametrize("kind", CURRENT)
 def test_the_whole_job_runs_with_each_family(saved, kind, command, job_on_ids, tmp_path):
-    target, recipes = tiny.load_target(saved(kind)), {name: tiny.RECIPES[name] for name in ("eagle3", "dflash")}
+    target = tiny.load_target(saved(kind))
+    recipes = {name: tiny.RECIPES[name] for name in ("eagle3", "dflash")}
     for family, recipe in (recipes | ({"mtp": MtpRecipe()} if kind in WITH_HEADS else {})).items():
         contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / f"{family}-draft", saved=True)
         own = ["drafter.layers=1"] * (family == "dflash") + [f"drafter={family}", f"eval.native={family == 'mtp'}"]
@@ -113,7 +118,8 @@ def test_the_recipes_run_on_tiny_models(saved, command, job_on_ids, experiment, 
 )
 def test_the_wider_fast_path_serves_trees_and_packing(tmp_path, kind, settings):
     folder = architectures.save(tmp_path / "model", kind, **settings)
-    target, prompt = tiny.load_target(folder, "stock"), tiny.prompts(1)[0]
+    target = tiny.load_target(folder, "stock")
+    prompt = tiny.prompts(1)[0]
     text = [*prompt, *tiny.generate(folder, prompt, 24)]
     if kind in ("gemma4_text", "llama4_text"):
         with pytest.raises(UserError, match="cannot describe 2 of its layers"):
@@ -149,7 +155,9 @@ def test_a_model_that_leaks_when_packed_takes_the_general_path(model, monkeypatc
 def test_a_model_that_reads_its_padding_shares_a_batch_only_at_equal_lengths(saved, monkeypatch):
     begin = ModelCache.begin
     monkeypatch.setattr(ModelCache, "begin", lambda cache, mask=None: begin(cache))
-    target, prompts, batches = tiny.load_target(saved("lfm2")), [(1, 5, 6), (1, 9), (1, 7, 8)], []
+    target = tiny.load_target(saved("lfm2"))
+    prompts = [(1, 5, 6), (1, 9), (1, 7, 8)]
+    batches = []
     prefill = Target.prefill_rows
     monkeypatch.setattr(
         Target, "prefill_rows", lambda t, c, rows, taps: batches.append(rows) or prefill(t, c, rows, taps)

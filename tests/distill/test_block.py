@@ -58,12 +58,15 @@ def test_dspark_is_saved_in_the_engines_layout(target, tmp_path):
 def test_confidence_learns_acceptance_and_shortens_proposals(target, tmp_path):
     trainer, _, _ = written(target, tiny.RECIPES["dspark"], tmp_path, max_steps=60)
     documents = trainer.corpus.documents
-    batch, drafter = Batch.pack(documents, torch.device("cpu")), trainer.drafter
-    unroll, (chain, valid) = drafter.unroll(batch, trainer.corpus.features(documents).taps, 3), batch.chain(3)
+    batch = Batch.pack(documents, torch.device("cpu"))
+    drafter = trainer.drafter
+    unroll = drafter.unroll(batch, trainer.corpus.features(documents).taps, 3)
+    chain, valid = batch.chain(3)
     hits = drafter.vocabulary[drafter.logits(unroll.states, batch.tokens[chain]).argmax(-1)] == batch.labels[chain]
     assert unroll.confidence[valid & hits].sigmoid().mean() > unroll.confidence[valid & ~hits].sigmoid().mean() + 0.1
 
-    draft, prompt = load_draft(str(tmp_path), target), documents[0].prompt
+    draft = load_draft(str(tmp_path), target)
+    prompt = documents[0].prompt
     whole, cut = (decode(target, prompt, 40, Sampler(tiny.GREEDY), draft, Shape(3, least)) for least in (0, 0.5))
     assert cut.output_ids == whole.output_ids
     assert set(whole.proposed[:-3]) == {3}
@@ -81,7 +84,8 @@ def test_an_option_that_we_do_not_compute_is_refused(target, tmp_path, option):
         load_draft(str(tmp_path), target)
 
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ def test_eagle3_is_saved_in_the_portable_layout(tmp_path):
     recipe = Eagle3Recipe(vocab_size=40, taps=[1, 2, 3], copy_heads=False)
     drafter = tiny.trained(tiny.load_target(folder), recipe, max_steps=1).drafter
     drafter.save(tmp_path)
-    config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    tensors = load_file(tmp_path / "model.safetensors")
 
     expected = {
         "architectures": ["LlamaForCausalLMEagle3"],
@@ -100,7 +101,8 @@ def test_a_draft_of_another_target_is_refused(saved_eagle3):
 def test_lm_is_saved_as_an_ordinary_checkpoint(target, model, tmp_path, lora_rank):
     trainer = tiny.trained(target, LmRecipe(lora_rank=lora_rank))
     trainer.drafter.save(tmp_path)
-    stock, tokens = AutoModelForCausalLM.from_pretrained(tmp_path), torch.tensor(tiny.prompts(1))
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path)
+    tokens = torch.tensor(tiny.prompts(1))
 
     state = trainer.drafter.start(tokens[0].tolist(), torch.zeros(0))
     proposal = state.propose(Shape(1), Sampler(Sampling(1.0)))
@@ -122,7 +124,8 @@ def test_lm_starts_from_the_targets_own_layers(target):
 def test_padded_vocabularies_of_different_sizes_work(tmp_path, target_size, draft_size):
     folder = tiny.save_model(tmp_path / "target", vocab_size=target_size)
     sibling = tiny.save_model(tmp_path / "sibling", vocab_size=draft_size, hidden_size=16, tie_word_embeddings=True)
-    target, prompt = tiny.load_target(folder), tiny.prompts(1)[0]
+    target = tiny.load_target(folder)
+    prompt = tiny.prompts(1)[0]
     draft = tiny.reloaded(tiny.trained(target, LmRecipe(model=str(sibling))).drafter, tmp_path / "draft", target)
 
     for each in (draft, load_draft(str(sibling), target)):

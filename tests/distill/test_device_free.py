@@ -25,10 +25,12 @@ class Strays(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.found, self.calls = set(), 0
+        self.found = set()
+        self.calls = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
-        result, self.calls = function(*arguments, **options or {}), self.calls + 1
+        result = function(*arguments, **options or {})
+        self.calls = self.calls + 1
         if any(isinstance(x, torch.Tensor) and x.ndim and x.is_cpu for x in tree_leaves((arguments, result))):
             self.found.add(str(function))
         return result
@@ -37,22 +39,28 @@ class Strays(TorchDispatchMode):
 def prepared(model, name, device=None):
     target = tiny.load_target(model, "stock")
     trainer = tiny.trainer(target, tiny.RECIPES[name], sampling=Sampling(0.8, top_k=9), objective=Accept(), chunk=60)
-    documents, drafter = trainer.corpus.documents[:2], trainer.drafter
-    batch, features = Batch.pack(documents, "cpu"), trainer.corpus.features(documents)
+    documents = trainer.corpus.documents[:2]
+    drafter = trainer.drafter
+    batch = Batch.pack(documents, "cpu")
+    features = trainer.corpus.features(documents)
     if device:
         for module in (target.decoder, target._head, drafter):
             module.to(device)
         for owner in filter(None, (target, drafter, trainer.loss.teacher, getattr(drafter, "head", None))):
             vars(owner).update({k: v.to(device) for k, v in vars(owner).items() if isinstance(v, torch.Tensor)})
         target.runtime = drafter.runtime = replace(target.runtime, device=device)
-        target.caches, drafter.caches = CachePool(target.runtime), CachePool(target.runtime)
-        batch, features = batch.to(device), type(features)(*(part.to(device) for part in features))
+        target.caches = CachePool(target.runtime)
+        drafter.caches = CachePool(target.runtime)
+        batch = batch.to(device)
+        features = type(features)(*(part.to(device) for part in features))
     return target, trainer, batch, features
 
 
 def round_of(target, drafter, device):
     """A round up to its one reading of the result, which says how many tokens were accepted."""
-    cache, prompt, taps = target.caches.lend(drafter), [1, 5, 4, 9], drafter.feature_layers
+    cache = target.caches.lend(drafter)
+    prompt = [1, 5, 4, 9]
+    taps = drafter.feature_layers
     state = drafter.start([*prompt, 7], target.forward(cache, torch.tensor([prompt], device=device), [0], taps).taps[0])
     sampler = Sampler(tiny.GREEDY)
 

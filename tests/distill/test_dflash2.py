@@ -38,7 +38,8 @@ def saved(target, recipe, folder, **fields):
 
 @pytest.mark.parametrize("slots", [2, 4])
 def test_the_convolution_follows_its_formula_within_each_block(slots):
-    module, x = randomised(DynamicConvolution(6, 3, 2)), torch.randn(1, 2 * slots, 6)
+    module = randomised(DynamicConvolution(6, 3, 2))
+    x = torch.randn(1, 2 * slots, 6)
     offsets = module.kernel_projection(x[0]).view(-1, 2, 3, 3)
 
     def convolved(values, side):
@@ -54,7 +55,8 @@ def test_the_convolution_follows_its_formula_within_each_block(slots):
 
 def test_the_selector_scores_the_top_tokens_and_learns_a_label_that_is_not_among_them():
     selector = randomised(Selector(4, 9, 5, 3, top_k=2))
-    states, logits = torch.randn(4).expand(3, 4), torch.tensor([0.0, 3, 1, 4, 2]).expand(3, 5)
+    states = torch.randn(4).expand(3, 4)
+    logits = torch.tensor([0.0, 3, 1, 4, 2]).expand(3, 5)
     previous = torch.full((3,), 8)  # It lies outside the draft's vocabulary.
     query = selector.predecessor_codebook[8] * selector.hidden_projection(states[0])
     scores = logits[0] + selector.successor_codebook @ query
@@ -67,7 +69,8 @@ def test_the_selector_scores_the_top_tokens_and_learns_a_label_that_is_not_among
 
 def test_it_is_saved_in_the_engines_layout(target, tmp_path):
     draft = saved(target, replace(RECIPE, taps=[1, 3], mask_token_id=9), tmp_path).drafter
-    config, tensors = tiny.read(tmp_path / "config.json"), load_file(tmp_path / "model.safetensors")
+    config = tiny.read(tmp_path / "config.json")
+    tensors = load_file(tmp_path / "model.safetensors")
     sizes = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 8, "selector_top_k": 16}
     assert config["dflash_config"] == {"mask_token_id": 9, "target_layer_ids": [0, 2]} | sizes
     assert (config["architectures"], config["block_size"]) == (["DFlash2DraftModel"], 4)
@@ -99,8 +102,10 @@ def test_from_a_dflash_it_starts_with_the_same_top_logits_and_trains_the_new_par
     first = saved(target, DflashRecipe(layers=2, depth=3, vocab_size=40), tmp_path)
     recipe = Dflash2Recipe(init=str(tmp_path), depth=3, selector_top_k=5, lora_rank=lora_rank)
     assert planned_traits(recipe, target.source).layout.sizes.selector_top_k == 5
-    trainer, documents = tiny.trainer(target, recipe), first.corpus.documents
-    batch, taps = Batch.pack(documents, torch.device("cpu")), first.corpus.features(documents).taps
+    trainer = tiny.trainer(target, recipe)
+    documents = first.corpus.documents
+    batch = Batch.pack(documents, torch.device("cpu"))
+    taps = first.corpus.features(documents).taps
     before, after = (
         draft.logits(draft.unroll(batch, taps, 3).states, batch.tokens[batch.chain(3)[0]]).topk(5)
         for draft in (first.drafter, trainer.drafter)

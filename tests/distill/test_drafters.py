@@ -19,7 +19,8 @@ class Forced:
     """A sampler that follows given tokens and records the logits that it was shown."""
 
     def __init__(self, drafter, tokens):
-        self.indices, self.seen = [drafter.vocabulary.tolist().index(token) for token in tokens], []
+        self.indices = [drafter.vocabulary.tolist().index(token) for token in tokens]
+        self.seen = []
 
     def pick(self, logits):
         self.seen.append(logits[0])
@@ -42,16 +43,16 @@ def random_document(drafter, seed, length=20):
 def test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path, saved):
     """After zero, partial and full acceptance, and after a round with no proposal."""
     trainer = tiny.trained(target, recipe)
-    drafter, document = trainer.drafter, random_document(trainer.drafter, 1, 24)
-    taps, tokens, first = (
-        trainer.corpus.features([document]).taps,
-        document.prompt + document.reply,
-        len(document.prompt),
-    )
+    drafter = trainer.drafter
+    document = random_document(trainer.drafter, 1, 24)
+    taps = trainer.corpus.features([document]).taps
+    tokens = document.prompt + document.reply
+    first = len(document.prompt)
     expected = unroll_logits(drafter, [document], taps)
 
     decoder = tiny.reloaded(drafter, tmp_path, target) if saved else drafter
-    anchor, state = first, decoder.start(tokens[: first + 1], taps[:first])
+    anchor = first
+    state = decoder.start(tokens[: first + 1], taps[:first])
     for accepted in (0, 1, DEPTH, None, 2, 0, DEPTH, 0):
         if accepted is not None:
             future = list(tokens[anchor + 1 : anchor + 1 + DEPTH])
@@ -67,8 +68,11 @@ def test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path, saved):
 
 def test_neither_the_future_nor_a_packed_neighbour_moves_a_prediction(target, recipe):
     trainer = tiny.trained(target, recipe)
-    drafter, features = trainer.drafter, trainer.corpus.features
-    document, other, cut = random_document(drafter, 1), random_document(drafter, 2), 6
+    drafter = trainer.drafter
+    features = trainer.corpus.features
+    document = random_document(drafter, 1)
+    other = random_document(drafter, 2)
+    cut = 6
     alone = unroll_logits(drafter, [document], features([document]).taps)
 
     packed = unroll_logits(drafter, [other, document, other], features([other, document, other]).taps)
@@ -86,7 +90,8 @@ def test_neither_the_future_nor_a_packed_neighbour_moves_a_prediction(target, re
 def test_some_anchors_in_small_blocks_predict_as_all_anchors_do(target, recipe, monkeypatch):
     trainer = tiny.trained(target, recipe)
     documents = [random_document(trainer.drafter, seed) for seed in (1, 2)]
-    taps, picks = trainer.corpus.features(documents).taps, [0, 3, 4, 9, 18]
+    taps = trainer.corpus.features(documents).taps
+    picks = [0, 3, 4, 9, 18]
     whole = unroll_logits(trainer.drafter, documents, taps)
     monkeypatch.setattr("distill.runtime.unrolled._QUERIES", 2 if isinstance(trainer.drafter, eagle3.Eagle3) else 8)
     some = unroll_logits(trainer.drafter, documents, taps, [[d.anchors[i] for i in picks] for d in documents])
@@ -114,7 +119,8 @@ def test_a_draft_that_memorised_the_replies_has_them_accepted(target, recipe, tm
 
 
 def test_lookup_proposes_what_followed_the_longest_match():
-    sampler, nothing = Sampler(tiny.GREEDY), torch.zeros(0)
+    sampler = Sampler(tiny.GREEDY)
+    nothing = torch.zeros(0)
     state = Lookup().start([7, 8, 9, 10, 11, 5, 8, 6, 7, 8], nothing)
     assert state.propose(Shape(3), sampler).tokens.tolist() == [9, 10, 11]
     state.commit([20], nothing)
@@ -125,7 +131,10 @@ def test_lookup_proposes_what_followed_the_longest_match():
 
 @pytest.mark.parametrize("saved", [False, True], ids=["in-memory", "reloaded"])
 def test_each_branch_of_a_tree_gets_the_logits_of_its_own_chain(target, recipe, tmp_path, monkeypatch, saved):
-    trainer, prompt, seen, tree = tiny.trained(target, recipe, max_steps=2), tiny.prompts(1)[0], {}, base.tree
+    trainer = tiny.trained(target, recipe, max_steps=2)
+    prompt = tiny.prompts(1)[0]
+    seen = {}
+    tree = base.tree
     drafter = tiny.reloaded(trainer.drafter, tmp_path, target) if saved else trainer.drafter
 
     def recording(root, shape, sampler, vocabulary, logits_at):

@@ -27,7 +27,8 @@ def test_the_card_of_a_run_on_a_cpu_starts_sglang_in_half_precision_and_names_ll
 
 
 def test_a_card_asks_for_the_sampling_and_the_verification_that_were_measured(runs, tmp_path):
-    target, report = Pretrained(str(runs.target)), tiny.read(runs["eagle3"] / "report.json")
+    target = Pretrained(str(runs.target))
+    report = tiny.read(runs["eagle3"] / "report.json")
     report |= {"sampling": {"temperature": 1}, "block_verification": True}
     write_card(tmp_path, saved_traits(str(runs["eagle3"]), target), target, report, 3, "d")
     flags = ['"draft_sample_method": "probabilistic"', '"rejection_sample_method": "block"']
@@ -52,7 +53,8 @@ def test_a_standalone_draft_needs_the_targets_vocabulary_size(model, engine):
 
 def test_olmo_2_is_only_warned_of_for_vllm(tmp_path):
     AutoConfig.for_model("olmo2").save_pretrained(tmp_path)
-    target, vllm = Pretrained(str(tmp_path)), engines()["vllm"]
+    target = Pretrained(str(tmp_path))
+    vllm = engines()["vllm"]
     draft = Eagle3Recipe().traits(target)
     assert vllm.limits(draft, target, 3).refused == []
     assert "olmo2" in next(vllm.warnings(draft, target))

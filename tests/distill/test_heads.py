@@ -29,7 +29,8 @@ def repeated(rng):
 
 @torch.no_grad()
 def copied_share(target, **settings):
-    rng, recipe = random.Random(0), Eagle3Recipe(taps=[0, 1, 3], **settings)
+    rng = random.Random(0)
+    recipe = Eagle3Recipe(taps=[0, 1, 3], **settings)
     features = FeatureSource(target, recipe.feature_layers(target.source))
     torch.manual_seed(0)
     draft = recipe.build(target, Corpus([repeated(rng) for _ in range(60)], features))

@@ -49,7 +49,9 @@ def test_no_element_and_no_sum_overflows(layout):
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_zeros_stay_zeros_and_a_diverged_row_stays_not_finite(layout):
     x = torch.randn(4, 20)
-    x[0], x[1, 3], x[2, 5] = 0, torch.nan, torch.inf
+    x[0] = 0
+    x[1, 3] = torch.nan
+    x[2, 5] = torch.inf
     y = int16.matmul(layout(x), torch.randn(20, 6))
     assert not y[0].any()
     assert y.isfinite().sum(1).tolist() == [6, 0, 0, 6]
@@ -61,7 +63,8 @@ def test_a_product_over_no_inputs_is_zero():
 
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_a_layers_outputs_and_gradients_follow_autograds(is_frozen):
-    layer, x = nn.Linear(40, 27), torch.randn(3, 7, 40, requires_grad=True)
+    layer = nn.Linear(40, 27)
+    x = torch.randn(3, 7, 40, requires_grad=True)
     layer.weight.requires_grad_(not is_frozen)
 
     def results(apply):
@@ -73,12 +76,15 @@ def test_a_layers_outputs_and_gradients_follow_autograds(is_frozen):
 
 
 def test_a_gated_layer_with_biases_follows_stock():
-    gate, up, x = nn.Linear(33, 43), nn.Linear(33, 43), torch.randn(9, 33)
+    gate = nn.Linear(33, 43)
+    up = nn.Linear(33, 43)
+    x = torch.randn(9, 33)
     assert_close(NativeLinear(gate, up, gated=True).rounded("int16")(x), F.silu(gate(x)) * up(x), atol=1e-3, rtol=0)
 
 
 def test_a_compiled_caller_is_one_graph():
-    layer, x = nn.Linear(8, 4), torch.randn(3, 8)
+    layer = nn.Linear(8, 4)
+    x = torch.randn(3, 8)
     apply = int16.Int16Linear(layer)
     assert torch.equal(torch.compile(lambda x: apply(x) + 1, backend="eager", fullgraph=True)(x), layer(x) + 1)
 

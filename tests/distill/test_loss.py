@@ -20,11 +20,14 @@ RECIPES = tiny.RECIPES | {
 
 def plain_kl(trainer, target, batch, features, sampling):
     """All logits at once, by torch's own KL."""
-    drafter, depth = trainer.drafter, trainer.loss.depth
+    drafter = trainer.drafter
+    depth = trainer.loss.depth
     chain, valid = batch.chain(depth)
     temperature = sampling.temperature or trainer.config.greedy_temperature
-    states, previous = drafter.unroll(batch, features.taps, depth).states, batch.tokens[chain]
-    logits, labels = drafter.training_logits(states, previous), trainer.loss.teacher.draft_index[batch.labels[chain]]
+    states = drafter.unroll(batch, features.taps, depth).states
+    previous = batch.tokens[chain]
+    logits = drafter.training_logits(states, previous)
+    labels = trainer.loss.teacher.draft_index[batch.labels[chain]]
     log_q = (logits / temperature).log_softmax(-1)
     extra = drafter.extra_loss(states, previous, logits, labels, temperature)
     p = dataclasses.replace(sampling, temperature=temperature).probabilities(target.logits(features.final))
@@ -38,7 +41,8 @@ def plain_kl(trainer, target, batch, features, sampling):
 def test_chunked_and_plain_losses_have_equal_gradients(target, name, sampling):
     trainer = tiny.trained(target, RECIPES[name], sampling=sampling, max_steps=2, chunk=10, greedy_temperature=0.5)
     documents = trainer.corpus.documents[:3]
-    batch, features = Batch.pack(documents, torch.device("cpu")), trainer.corpus.features(documents)
+    batch = Batch.pack(documents, torch.device("cpu"))
+    features = trainer.corpus.features(documents)
     parameters = [parameter for parameter in trainer.drafter.parameters() if parameter.requires_grad]
 
     chunked, _ = trainer.loss(trainer.drafter, batch, features)
@@ -51,7 +55,8 @@ def test_chunked_and_plain_losses_have_equal_gradients(target, name, sampling):
 
 
 def test_the_head_never_sees_more_than_a_chunk(target, monkeypatch):
-    trainer, sizes = tiny.trainer(target, tiny.RECIPES["eagle3"], chunk=9), []
+    trainer = tiny.trainer(target, tiny.RECIPES["eagle3"], chunk=9)
+    sizes = []
     trainer.drafter.lm_head.register_forward_hook(lambda _, inputs, output: sizes.append(output[..., 0].numel()))
     trainer.step(0)
     assert max(sizes) == 9

@@ -24,12 +24,16 @@ from tests.distill import test_drafters as contract
 
 def reference(folder, kind, scratch):
     """The head as a stock model of one layer, and the function that makes that layer's input."""
-    weights, config = load_file(folder / "model.safetensors"), tiny.read(folder / "config.json")
-    is_qwen, own = kind.startswith("qwen"), {"num_hidden_layers": 1, "first_k_dense_replace": 0}
-    layer, names = "model.layers.4.", ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+    weights = load_file(folder / "model.safetensors")
+    config = tiny.read(folder / "config.json")
+    is_qwen = kind.startswith("qwen")
+    own = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    layer = "model.layers.4."
+    names = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
     fc, *norms, last = (weights.get(f"{layer}{name}.weight") for name in names)
     if is_qwen:
-        layer, names = "mtp.layers.0.", ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        layer = "mtp.layers.0."
+        names = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         fc, *norms, last = (weights[f"mtp.{name}.weight"] for name in names)
     own |= {key: config[key][3:] for key in ("layer_types", "mlp_layer_types", "indexer_types") if config.get(key)}
     tensors = {name.replace(layer, "model.layers.0."): x for name, x in weights.items() if name.startswith(layer)}
@@ -54,7 +58,9 @@ def reference(folder, kind, scratch):
 @pytest.mark.parametrize("kind", [kind for kind in architectures.WITH_HEADS if kind != "nemotron_h"])
 def test_each_depth_reads_the_normed_state_and_the_keys_of_depth_0(tmp_path, kind):
     folder = architectures.save(tmp_path / "model", kind)
-    target, run, text = tiny.load_target(folder), reference(folder, kind, tmp_path / "head"), list(range(5, 20))
+    target = tiny.load_target(folder)
+    run = reference(folder, kind, tmp_path / "head")
+    text = list(range(5, 20))
     draft = load_draft(extract_native(target.source, tmp_path), target)
     states = target.source.load().model(torch.tensor([text[:11]])).last_hidden_state[0]
     sampler = contract.Forced(draft, text[12:])
@@ -70,7 +76,8 @@ def test_each_depth_reads_the_normed_state_and_the_keys_of_depth_0(tmp_path, kin
 @pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "nemotron_h", "glm_moe_dsa"])
 def test_a_tuned_head_keeps_the_targets_names_and_leaves_the_target_alone(tmp_path, kind):
     folder = architectures.save(tmp_path / "model", kind)
-    before, target = (folder / "model.safetensors").read_bytes(), tiny.load_target(folder)
+    before = (folder / "model.safetensors").read_bytes()
+    target = tiny.load_target(folder)
     contract.test_neither_the_future_nor_a_packed_neighbour_moves_a_prediction(target, MtpRecipe())
     tiny.reloaded(tiny.trained(target, MtpRecipe()).drafter, tmp_path / "head", target)
     shipped, tuned = (load_file(each / "model.safetensors") for each in (folder, tmp_path / "head"))
@@ -113,7 +120,8 @@ def test_it_trains_in_bf16(tmp_path):
 def test_the_head_of_an_fp8_target_is_saved_as_fp8(tmp_path):
     folder = architectures.save(tmp_path / "model", "qwen3_5_text")
     exact = quantised.as_fp8(folder, tmp_path / "exact")
-    target, twin = tiny.load_target(folder), tiny.load_target(exact)
+    target = tiny.load_target(folder)
+    twin = tiny.load_target(exact)
     assert_close(MtpRecipe().new(target, None).state_dict(), MtpRecipe().new(twin, None).state_dict())
     tuned = tiny.trained(target, MtpRecipe()).drafter
     tuned.save(tmp_path)
@@ -131,7 +139,8 @@ def test_every_command_takes_or_shows_the_native_head(tmp_path, command, small_j
     command("distill", *job, "drafter=mtp", "run.dir=tuned", "eval.incumbent=native", *deepening)
     steps = [row for row in tiny.read("tuned/metrics.jsonl") if "train/loss" in row]
     assert [sum(key.startswith("train/acceptance_") for key in row) for row in steps] == [2, 2, 2, 3]
-    alone, tuned = tiny.read("alone/report.json"), tiny.read("tuned/report.json")
+    alone = tiny.read("alone/report.json")
+    tuned = tiny.read("tuned/report.json")
     assert alone["identical_outputs"] == 3
     assert "native" not in alone
     assert tuned["native"]["draft"] == tuned["incumbent"]["draft"] == alone["draft"]
@@ -163,7 +172,8 @@ def test_every_command_takes_or_shows_the_native_head(tmp_path, command, small_j
 )
 def test_a_head_that_cannot_be_read_whole_is_refused(tmp_path, change, cause):
     folder = architectures.save(tmp_path / "model", "qwen3_5_text")
-    target, other = tiny.load_target(folder), shutil.copytree(folder, tmp_path / "other")
+    target = tiny.load_target(folder)
+    other = shutil.copytree(folder, tmp_path / "other")
     change(weights := load_file(other / "model.safetensors"))
     save_file(weights, other / "model.safetensors")
     with pytest.raises(UserError, match=cause):

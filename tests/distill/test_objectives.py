@@ -14,8 +14,10 @@ from distill.objectives.mix import Auto, Mix
 from distill.sampling import Sampling
 from tests import tiny
 
-V, DEPTH = 4, 3
-ALL, SOME = torch.arange(V), torch.tensor([0, 2, 3])
+V = 4
+DEPTH = 3
+ALL = torch.arange(V)
+SOME = torch.tensor([0, 2, 3])
 OBJECTIVES = [ForwardKl(), ReverseKl(), JensenShannon(), CrossEntropy(), TotalVariation(), Lk(), Accept()]
 
 
@@ -23,7 +25,8 @@ def chunk(draft_logits, target_logits, labels, sampling, vocabulary=ALL, progres
     """One anchor, with a target whose head is the identity."""
     head = {"logits": lambda final: final, "partial_head": lambda ids: lambda final: final[:, ids]}
     teacher = Teacher(SimpleNamespace(vocab_size=V, **head), vocabulary, sampling)
-    ones, rows = torch.ones(1, len(labels)), torch.arange(len(labels))[None]
+    ones = torch.ones(1, len(labels))
+    rows = torch.arange(len(labels))[None]
     index = teacher.draft_index[torch.tensor([labels])]
     return Chunk(draft_logits[None], index, ones.bool(), ones, progress, teacher, target_logits, rows)
 
@@ -35,7 +38,8 @@ def logits():
 
 def test_each_objective_equals_its_formula(logits):
     q, p = (logits[:, 0] / 0.7).softmax(-1)
-    kl, tv = F.kl_div(q.log(), p, reduction="sum"), (p - q).abs().sum() / 2
+    kl = F.kl_div(q.log(), p, reduction="sum")
+    tv = (p - q).abs().sum() / 2
     share = torch.exp(-3 * (1 - tv))
     divergences = [kl, F.kl_div(p.log(), q, reduction="sum"), jensenshannon(p, q) ** 2, -q[1].log()]
     expected = [*divergences, tv, share * kl + (1 - share) * tv, 0.9 * tv + 0.1 * kl]
@@ -55,7 +59,9 @@ def test_dpace_weights_each_position_by_the_lengths_that_depend_on_it():
 
 def test_accept_takes_over_from_kl_during_its_warm_up(logits):
     start, half, end = (chunk(*logits, [1], Sampling(1.0), progress=progress) for progress in (0, 0.2, 0.4))
-    accept, kl, tv = Accept(warmup=0.4, kl_weight=0), ForwardKl()(start), TotalVariation()(start)
+    accept = Accept(warmup=0.4, kl_weight=0)
+    kl = ForwardKl()(start)
+    tv = TotalVariation()(start)
     assert_close([accept(start), accept(half), accept(end)], [kl, (kl + tv) / 2, tv])
 
 
@@ -69,7 +75,8 @@ def test_the_default_follows_the_sampling(logits, sampling, winner, loser):
 
 @pytest.mark.parametrize("rows", [0, 8, 21])
 def test_the_teacher_gives_every_row_its_sampled_probabilities(rows):
-    sampling, logits = Sampling(0.7, top_p=0.9), torch.randn(rows, V, generator=torch.Generator().manual_seed(0))
+    sampling = Sampling(0.7, top_p=0.9)
+    logits = torch.randn(rows, V, generator=torch.Generator().manual_seed(0))
     teacher = Teacher(SimpleNamespace(vocab_size=V, logits=lambda final: final), SOME, sampling)
     assert_close(teacher.mass(logits), sampling.probabilities(logits)[:, SOME])
 

@@ -21,7 +21,8 @@ BRIEF = "select.evaluations=1", "eval.depths=[3]", "eval.lookup=false"
     ],
 )
 def test_the_draft_learns_the_quantised_model(tmp_path, command, job_on_ids, quantise, kind):
-    folder, text = tmp_path / "model", list(range(3, 30))
+    folder = tmp_path / "model"
+    text = list(range(3, 30))
     tiny.save_model(folder, **SIZES) if kind == "llama" else architectures.save(folder, kind)
     original = tiny.load_target(folder)
     exact = quantise(folder, tmp_path / "exact")

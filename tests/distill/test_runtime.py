@@ -23,12 +23,15 @@ from tests import jobs, tiny
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 133, 300])
 @pytest.mark.parametrize(("inputs", "outputs", "bias"), [(32, 48, False), (401, 37, True), (7, 1, True)])
 def test_packed_linear_equals_stock(kind, rows, inputs, outputs, bias):
-    layer, x = nn.Linear(inputs, outputs, bias), torch.randn(inputs, rows).T
+    layer = nn.Linear(inputs, outputs, bias)
+    x = torch.randn(inputs, rows).T
     assert_close(kind(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
 
 
 def test_native_gated_linear_equals_stock_over_a_wide_range():
-    gate, up, x = nn.Linear(24, 43), nn.Linear(24, 43), torch.randn(9, 24) * torch.logspace(-2, 2.5, 9)[:, None]
+    gate = nn.Linear(24, 43)
+    up = nn.Linear(24, 43)
+    x = torch.randn(9, 24) * torch.logspace(-2, 2.5, 9)[:, None]
     assert_close(NativeLinear(gate, up, gated=True)(x), F.silu(gate(x)) * up(x), atol=1e-4, rtol=2e-4)
 
 
@@ -65,7 +68,8 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
     """Across a pass that is cut in pieces, a rollback, and a cache that has to grow."""
     monkeypatch.setattr("distill.runtime.attention._PASS_WIDTH", 100)
     target = tiny.load_target(tiny.save_model(tmp_path, head_dim=head_dim), kernels)
-    tokens, kv = torch.randint(3, 64, (1, 270)), KVCache(target.runtime)
+    tokens = torch.randint(3, 64, (1, 270))
+    kv = KVCache(target.runtime)
     expected = target.source.load(torch.float32)(tokens, output_hidden_states=True)
 
     first = target.forward(kv, tokens[:, :250], [0], (0, 2))
@@ -80,7 +84,8 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
 def test_a_pass_that_only_stores_fills_the_cache_alike_and_skips_the_rest(target, tmp_path):
     draft = tiny.reloaded(tiny.trainer(target, Eagle3Recipe()).drafter, tmp_path, target)
     inputs = torch.arange(20)[None], torch.randn(1, 20, 96)
-    whole, short = KVCache(target.runtime), KVCache(target.runtime)
+    whole = KVCache(target.runtime)
+    short = KVCache(target.runtime)
     (hidden,) = whole.run(draft.from_taps, *inputs, start=[0])
     (void,) = short.run(draft.from_taps, *inputs, start=[0], only_stores=True)
     assert_close(short.layers, whole.layers, rtol=0, atol=0)
@@ -96,7 +101,9 @@ def test_caches_are_reused_but_never_shared(target):
     class Owner:
         pass
 
-    pool, first, second = cache.CachePool(target.runtime), Owner(), Owner()
+    pool = cache.CachePool(target.runtime)
+    first = Owner()
+    second = Owner()
     lent = pool.lend(first)
     assert pool.lend(second) is not lent
     del first
@@ -106,7 +113,8 @@ def test_caches_are_reused_but_never_shared(target):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 64), (4, 2, 16), (2, 2, 64)])
 def test_native_attention_over_a_long_context_equals_stock_at_any_width(tmp_path, heads, kv_heads, head_dim):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "hidden_size": 48}
-    target, tokens = tiny.load_target(tiny.save_model(tmp_path, **sizes)), torch.randint(3, 64, (1, 531))
+    target = tiny.load_target(tiny.save_model(tmp_path, **sizes))
+    tokens = torch.randint(3, 64, (1, 531))
     assert target.runtime.kernels == "native"
     whole = target.forward(kv := KVCache(target.runtime), tokens, [0]).final
     assert_close(target.logits(whole), target.source.load(torch.float32)(tokens).logits, atol=2e-4, rtol=1e-4)
@@ -120,7 +128,8 @@ needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reas
 @pytest.mark.parametrize("rows", [1, 17, 140])
 @pytest.mark.parametrize(("inputs", "outputs"), [(32, 48), (64, 40), (801, 37), (7, 1)])
 def test_native_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, outputs):
-    layer, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
+    layer = nn.Linear(inputs, outputs)
+    x = torch.randn(rows, inputs)
     expected = F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
     assert_close(NativeLinear(layer).rounded("bf16")(x), expected, atol=2e-5, rtol=1e-5)
 
@@ -138,14 +147,16 @@ def test_the_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, 
         taps, final = each.forward(KVCache(each.runtime), tokens, [0], (1, 2))
         return torch.cat([taps, each.logits(final)], -1)
 
-    exact, rounded = read(target), read(target.for_training())
+    exact = read(target)
+    rounded = read(target.for_training())
     assert 1e-5 < (rounded - exact).norm() / exact.norm() < (0.03 if precision == "bf16" else 0.003)
     assert torch.equal(read(target), exact)
 
 
 @needs_bf16
 def test_a_native_cache_of_one_precision_is_refused_in_the_other(model):
-    target, tokens = tiny.load_target(model, training_precision="bf16"), torch.randint(3, 64, (1, 5))
+    target = tiny.load_target(model, training_precision="bf16")
+    tokens = torch.randint(3, 64, (1, 5))
     target.for_training().forward(rounded := KVCache(target.runtime), tokens, [0])
     with pytest.raises(TypeError, match="a cache serves one model"):
         target.forward(rounded, tokens, [5])
@@ -190,7 +201,8 @@ def run_on_own_kernels(environment, model):
     os.environ.update(environment)
     native.library.cache_clear()
     tiny.load_target(model, "native")  # It checks its logits against those of transformers.
-    layer, x = nn.Linear(33, 37), torch.randn(5, 33)
+    layer = nn.Linear(33, 37)
+    x = torch.randn(5, 33)
     assert_close(NativeLinear(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
     if tiny.HAS_INT16:
         assert_close(NativeLinear(layer).rounded("int16")(x), layer(x), atol=1e-3, rtol=0)

@@ -40,7 +40,8 @@ def test_each_kind_of_target_trains_every_family_and_decodes_exactly(tmp_path, n
     """The reply runs well past the sliding windows."""
     kind, settings = KINDS[name]
     folder = tiny.save_model(tmp_path / "model", kind, **settings)
-    target, prompt = tiny.load_target(folder), tiny.prompts(1, seed=1)[0]
+    target = tiny.load_target(folder)
+    prompt = tiny.prompts(1, seed=1)[0]
     expected = tiny.generate(folder, prompt, 24)
     for family in ("eagle3", "dflash", "dflash2", "dspark", "lm", "lm-reduced-lora"):
         draft = tiny.reloaded(
@@ -56,7 +57,8 @@ def test_a_target_may_be_a_peft_adapter(model, tmp_path):
     adapted = get_peft_model(base.load(), LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "adapter")
     adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
-    target, prompt = tiny.load_target(tmp_path / "adapter"), tiny.prompts(1)[0]
+    target = tiny.load_target(tmp_path / "adapter")
+    prompt = tiny.prompts(1)[0]
 
     output = decode(target, prompt, 16, Sampler(tiny.GREEDY)).output_ids
 
@@ -79,12 +81,14 @@ def test_missing_weights_are_not_filled_with_random_ones(tmp_path):
 
 
 def test_the_fingerprint_follows_the_weights_and_not_the_folder(model, tmp_path):
-    same, other = tiny.save_model(tmp_path / "same"), tiny.save_model(tmp_path / "other", seed=1)
+    same = tiny.save_model(tmp_path / "same")
+    other = tiny.save_model(tmp_path / "other", seed=1)
     assert Pretrained(str(model)).fingerprint == Pretrained(str(same)).fingerprint != Pretrained(str(other)).fingerprint
 
 
 def test_a_target_with_its_own_names_for_things_works(tmp_path):
-    folder, prompt = tiny.save_model(tmp_path / "model", "gpt2"), tiny.prompts(1)[0]
+    folder = tiny.save_model(tmp_path / "model", "gpt2")
+    prompt = tiny.prompts(1)[0]
     target = tiny.load_target(folder)
     for family in ("eagle3", "lm"):
         draft = tiny.reloaded(
@@ -108,7 +112,8 @@ def test_a_text_model_inside_a_multimodal_one_works(tmp_path):
         "gemma3", text_config=AutoConfig.from_pretrained(folder), vision_config=vision, mm_tokens_per_image=4
     )
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    target, prompt = tiny.load_target(folder), tiny.prompts(1)[0]
+    target = tiny.load_target(folder)
+    prompt = tiny.prompts(1)[0]
     draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES["lm"], max_steps=1).drafter, tmp_path / "lm", target)
     assert decode(target, prompt, 12, Sampler(tiny.GREEDY), draft, Shape(2)).output_ids == tiny.generate(
         folder, prompt, 12
@@ -119,8 +124,12 @@ def test_a_text_model_inside_a_multimodal_one_works(tmp_path):
 @pytest.mark.parametrize("window", [None, 3, 9])
 def test_one_pass_reads_each_branch_of_a_tree_as_its_own_text(tmp_path, kernels, window):
     target = tiny.load_target(tiny.save_model(tmp_path, "mistral", sliding_window=window), kernels)
-    stock, cache, prompt = target.source.load(), KVCache(target.runtime), list(range(3, 14))
-    parents, tokens, branches = [-1, 0, 0, 1, 2, 4, 3, 5, 2], list(range(20, 29)), {-1: prompt}
+    stock = target.source.load()
+    cache = KVCache(target.runtime)
+    prompt = list(range(3, 14))
+    parents = [-1, 0, 0, 1, 2, 4, 3, 5, 2]
+    tokens = list(range(20, 29))
+    branches = {-1: prompt}
     target.forward(cache, torch.tensor([prompt]), [0])
     final = target.forward(cache, torch.tensor([tokens]), [len(prompt)], visible=ancestry(parents, "cpu")).final[0]
     for node, parent in enumerate(parents):
@@ -136,7 +145,8 @@ def test_packed_documents_keep_the_models_windows_and_soft_caps(tmp_path, name):
     """Gemma 2 has capped layers both with and without a window."""
     kind, settings = KINDS[name]
     target = tiny.load_target(tiny.save_model(tmp_path, kind, **settings), "stock")
-    stock, documents = target.source.load(attention="eager"), [list(range(3, 20)), list(range(40, 29, -1))]
+    stock = target.source.load(attention="eager")
+    documents = [list(range(3, 20)), list(range(40, 29, -1))]
     expected = torch.cat([stock(torch.tensor([document])).logits[0] for document in documents])
     assert_close(target.logits(target.forward_packed(documents, ()).final), expected, atol=1e-4, rtol=0)
 

@@ -85,7 +85,8 @@ def test_the_whole_job_resumes_and_is_lossless_with_images(saved, kind, family, 
     job = "distill", *small_job, f"target.model={saved(kind)}", f"data.path={data}", f"drafter={family}", "run.dir=run"
     jobs.interrupt(command, 3, *job, "features.mode=online")
     command(*job, "eval.with_lookup=true")
-    report, samples = tiny.read("run/report.json"), tiny.read("run/samples.jsonl")
+    report = tiny.read("run/report.json")
+    samples = tiny.read("run/samples.jsonl")
     assert (report["prompts_trained_on"], tiny.read("run/data.json")["with_images"]) == (0, 30)
     assert "serve.launch" not in Path("run/best/README.md").read_text()
     decoder = draftsmith.load("run")
@@ -106,8 +107,11 @@ def test_the_whole_job_resumes_and_is_lossless_with_images(saved, kind, family, 
 
 
 def test_every_way_to_give_an_image_gives_the_same_prompt(saved, pictures, tmp_path):
-    inputs, content, text = inputs_for(saved("idefics3"), tmp_path), vision.picture(0), {"type": "text", "text": "w5"}
-    url, encoded = vision.data_url(content), base64.b64encode(content).decode()
+    inputs = inputs_for(saved("idefics3"), tmp_path)
+    content = vision.picture(0)
+    text = {"type": "text", "text": "w5"}
+    url = vision.data_url(content)
+    encoded = base64.b64encode(content).decode()
 
     def said(*parts):
         return [{"role": "user", "content": list(parts)}]
@@ -208,7 +212,8 @@ def test_bad_images_cost_their_rows_and_a_url_is_fetched_only_if_asked(saved, pi
 
 
 def test_a_photo_is_turned_upright_and_a_clear_ground_is_white():
-    photo, exif = Image.new("RGBA", (4, 2)), Image.Exif()
+    photo = Image.new("RGBA", (4, 2))
+    exif = Image.Exif()
     exif[0x0112] = 6
     photo.save(file := io.BytesIO(), "PNG", exif=exif)
     image = decoded(file.getvalue())
@@ -234,9 +239,13 @@ def test_an_image_can_belong_to_a_later_turn(saved, pictures, command, small_job
 
 
 def test_an_adapter_for_the_text_model_is_merged_into_the_whole_one(saved, tmp_path):
-    base, tokens = Pretrained(str(saved("gemma3"))), torch.tensor([[3, 4, 5, 6]])
-    text, whole = AutoModelForCausalLM.from_config(base.config).eval(), base.load()
-    text.model, text.lm_head, text.name_or_path = whole.get_decoder(), whole.lm_head, base.name
+    base = Pretrained(str(saved("gemma3")))
+    tokens = torch.tensor([[3, 4, 5, 6]])
+    text = AutoModelForCausalLM.from_config(base.config).eval()
+    whole = base.load()
+    text.model = whole.get_decoder()
+    text.lm_head = whole.lm_head
+    text.name_or_path = base.name
     adapted = get_peft_model(text, LoraConfig(target_modules="all-linear", init_lora_weights=False))
     adapted.save_pretrained(tmp_path / "adapter")
     write_merged(tmp_path / "merged", Pretrained(str(tmp_path / "adapter")))

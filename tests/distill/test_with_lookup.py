@@ -28,7 +28,8 @@ texts = st.lists(st.integers(0, 2), max_size=12)
 
 @given(texts.filter(len), texts, texts)
 def test_the_matches_are_those_of_a_plain_search_whatever_was_taken_back(prompt, tried, reply):
-    matches, text = Matches(prompt), prompt + reply
+    matches = Matches(prompt)
+    text = prompt + reply
     for token in tried:
         matches.append(token)
     matches.settle(reply)
@@ -41,7 +42,9 @@ def test_the_matches_are_those_of_a_plain_search_whatever_was_taken_back(prompt,
 
 
 def test_the_fit_recovers_the_weights_that_made_the_data():
-    rng, truth, examples = random.Random(0), Chances({"odds": 1.2, "length": 0.3}), []
+    rng = random.Random(0)
+    truth = Chances({"odds": 1.2, "length": 0.3})
+    examples = []
     for _ in range(3000):
         q = {0: rng.uniform(0.2, 0.8), 1: rng.uniform(0, 0.19)}
         options = joint_options({1: Match(rng.randint(1, 9), 1, 1.0, 50)}, q, 0)
@@ -70,7 +73,8 @@ def test_a_perfect_draft_still_fills_every_round(target, model):
 def lost(target, tmp_path):
     """An untrained draft of two tokens, and a count of its passes."""
     draft = tiny.reloaded(tiny.trainer(target, Eagle3Recipe(vocab_size=2)).drafter, tmp_path, target)
-    logits, draft.passes = draft.logits, []
+    logits = draft.logits
+    draft.passes = []
     draft.logits = lambda *inputs: draft.passes.append(1) or logits(*inputs)
     return draft
 
@@ -95,7 +99,9 @@ def test_a_lost_draft_is_seldom_run_unless_it_is_free(target, lost):
 
 
 def test_a_chain_is_shorter_where_a_long_context_makes_verifying_dear(target, lost, tmp_path, monkeypatch):
-    attended, forward, clock = [0.0], target.forward, type(target.runtime).clock
+    attended = [0.0]
+    forward = target.forward
+    clock = type(target.runtime).clock
 
     def attending(cache, tokens, start, *others, **options):
         attended[0] += tokens.numel() * max(0, start[0] - 200) * 1e-4
@@ -117,7 +123,8 @@ def test_a_chain_is_shorter_where_a_long_context_makes_verifying_dear(target, lo
 
 
 def test_the_weights_adapt_to_a_reply_on_which_the_draft_is_wrong():
-    chances, options = Chances({}), joint_options({}, {5: 0.9}, 0)
+    chances = Chances({})
+    options = joint_options({}, {5: 0.9}, 0)
     before = chances.of(options)[0]
     for _ in range(10):
         chances.learn(options, 6)
@@ -125,7 +132,8 @@ def test_the_weights_adapt_to_a_reply_on_which_the_draft_is_wrong():
 
 
 def test_a_calibration_is_set_aside_off_its_domain_and_returns_on_it():
-    chances, options = Chances({"bias": 2, "favourite": 2}), joint_options({}, {5: 0.5}, 0)
+    chances = Chances({"bias": 2, "favourite": 2})
+    options = joint_options({}, {5: 0.5}, 0)
     assert chances.of(options)[0] > 0.9
     for token in [6, 6, 5, 6]:
         chances.learn(options, token)

@@ -30,7 +30,8 @@ def tool(setting):
 @contextmanager
 def serving(command):
     port = jobs.free_port()
-    url, command = f"http://127.0.0.1:{port}", [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    url = f"http://127.0.0.1:{port}"
+    command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory() as empty:
         options = {"env": os.environ | QUIET, "cwd": empty, "stdout": log, "stderr": log, "start_new_session": True}
         process = subprocess.Popen(command, **options)

@@ -20,7 +20,8 @@ CLASSES = {
 
 
 def make(case):
-    target, (config_class, model_class) = AutoConfig.from_pretrained(case["target"]), CLASSES[case["family"]]
+    target = AutoConfig.from_pretrained(case["target"])
+    config_class, model_class = CLASSES[case["family"]]
     sizes = "vocab_size hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim rope_parameters"
     decoder = AutoConfig.for_model(**case["decoder"], **{name: getattr(target, name) for name in sizes.split()})
     decoder._attn_implementation = "sdpa"
@@ -56,12 +57,15 @@ def logits(model, family, tokens, taps, anchors):
         model.lm_head.register_forward_hook(lambda _, __, output: seen.append(output[0]))
         model(taps[None, :-1], tokens[None, 1:], torch.zeros_like(tokens[None, 1:]), ttt_steps=3)
         return torch.stack(seen, 1)[anchors - 1]
-    supervised, final = torch.zeros_like(tokens).index_fill_(0, anchors, 1), taps[None, :, : model.hidden_size]
+    supervised = torch.zeros_like(tokens).index_fill_(0, anchors, 1)
+    final = taps[None, :, : model.hidden_size]
     inputs = taps[None], tokens[None], supervised[None], final, torch.zeros_like(tokens[None])
     hidden, scores, _, _, rows = model._backbone_forward(*inputs, max_anchors=len(anchors))
     hidden, scores, block = (x.view(len(anchors), model.block_size, -1) for x in (hidden, scores, tokens[rows]))
     if not model.config.sample_from_anchor:
-        hidden, scores, block = hidden[:, 1:], scores[:, 1:], block[:, :-1]
+        hidden = hidden[:, 1:]
+        scores = scores[:, 1:]
+        block = block[:, :-1]
     if family == "dspark":
         scores = scores + model.markov_head.block_bias(prev_token_ids=block[..., 0], hidden_states=hidden)
     if family == "dflash2":

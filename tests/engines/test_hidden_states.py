@@ -20,11 +20,11 @@ SMALL = "--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 8 --
 
 
 def test_its_features_are_ours_and_a_job_on_them_reaches_the_same_accept_length(runs, tmp_path, monkeypatch):
-    python, local, taps = tool("VLLM_PYTHON"), runs["eagle3"], (1, 3, 5)
-    target, (*arguments, connector) = (
-        tiny.load_target(runs.target),
-        shlex.split(server_command(Pretrained(str(runs.target)), [*taps, 6]))[2:],
-    )
+    python = tool("VLLM_PYTHON")
+    local = runs["eagle3"]
+    taps = (1, 3, 5)
+    target = tiny.load_target(runs.target)
+    *arguments, connector = shlex.split(server_command(Pretrained(str(runs.target)), [*taps, 6]))[2:]
     own = {"kv_connector": "CpuConnector", "kv_connector_module_path": "vllm_cpu_connector"}
     own["kv_connector_extra_config"] = {"shared_storage_path": str(tmp_path / "draftsmith-1-3-5-6")}
     arguments += [json.dumps(json.loads(connector) | own), *SMALL.split()]

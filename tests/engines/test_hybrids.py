@@ -76,11 +76,14 @@ def with_llama_cpps_first_row(draft, tokens, features):
     ],
 )
 def test_llama_cpp_takes_our_rounds(runs_on, tmp_path, monkeypatch, kind, family, fault):
-    binary, runs = tool("LLAMA_SERVER_HEADS"), runs_on(kind)
-    run, wrong = runs[family], tmp_path / "wrong"
+    binary = tool("LLAMA_SERVER_HEADS")
+    runs = runs_on(kind)
+    run = runs[family]
+    wrong = tmp_path / "wrong"
     draft = served.with_a_wrong_tap(run, wrong) if fault == "tap" else spoilt(run, wrong, fault)
     _, _, *arguments = exported(draft, tmp_path / "out")
-    model, theirs = converted(runs.target, runs.folder / "target.gguf", "--no-mtp"), []
+    model = converted(runs.target, runs.folder / "target.gguf", "--no-mtp")
+    theirs = []
     for prompt in served.prompts(run):
         with serving([binary, "-m", model, *arguments, *FP32, *DRAFT_FP32, *WHOLE_PROMPTS]) as url:
             wave = LlamaCppServer(Client(url, ServerConfig()), tiny.GREEDY, served.LENGTH, 0).serve([prompt])
@@ -99,7 +102,8 @@ def test_llama_cpp_takes_our_rounds(runs_on, tmp_path, monkeypatch, kind, family
 
 def in_vllm(runs, family, draft, dtype, folder):
     """Our counts and vLLM's, prompt by prompt, each with its output."""
-    python, run = tool("VLLM_PYTHON"), runs[family]
+    python = tool("VLLM_PYTHON")
+    run = runs[family]
     served.draftsmith("export", f"draft={draft}", "format=native", f"run.dir={folder}", "eval.depths=[3]")
     _, _, model, *_, speculation = served.from_card(folder / "native", "vLLM")
     asked = json.dumps([model, dtype, json.loads(speculation), served.prompts(run), served.LENGTH])

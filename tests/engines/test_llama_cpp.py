@@ -35,7 +35,8 @@ def exported(draft, folder, *settings):
     ],
 )
 def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, wrong):
-    binary, run = tool(setting), runs[family]
+    binary = tool(setting)
+    run = runs[family]
     draft = served.with_a_wrong_tap(run, tmp_path / "wrong") if wrong else run
     assert agrees(binary, draft, run, runs.target, tmp_path) != wrong
 
@@ -44,14 +45,16 @@ def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, setting, family, w
     "part", ["attention_conv.kernel_projection.weight", "mlp_conv.kernel_projection.weight", "successor_codebook"]
 )
 def test_a_wrong_part_of_dflash2_changes_its_rounds_as_it_does_ours(runs, tmp_path, part):
-    binary, run = tool("LLAMA_SERVER_HEADS"), runs["dflash2"]
+    binary = tool("LLAMA_SERVER_HEADS")
+    run = runs["dflash2"]
     wrong = served.with_a_wrong_part(run, tmp_path / "run", part)
     assert not agrees(binary, wrong, run, runs.target, tmp_path / "right")
     assert agrees(binary, wrong, run, runs.target, tmp_path / "wrong", counted=wrong)
 
 
 def test_a_quantised_dflash2_keeps_its_accept_length(runs, tmp_path):
-    binary, run = tool("LLAMA_SERVER_HEADS"), runs["dflash2"]
+    binary = tool("LLAMA_SERVER_HEADS")
+    run = runs["dflash2"]
     with serving([binary, *exported(run, tmp_path / "out", "export.dtype=q8_0"), *FP32]) as url:
         report, _ = measured(url, run, tmp_path / "measured")
     assert report["accept_length"] == pytest.approx(tiny.read(run / "report.json")["accept_length"], rel=0.15)
@@ -61,7 +64,8 @@ def test_a_quantised_dflash2_keeps_its_accept_length(runs, tmp_path):
     "fields", [{}, {"is_causal": False}, {"is_causal": False, "layer_types": ["full_attention", "sliding_attention"]}]
 )
 def test_it_takes_our_rounds_with_a_window(runs, tmp_path, fields):
-    binary, run = tool("LLAMA_SERVER_HEADS"), runs["dflash"]
+    binary = tool("LLAMA_SERVER_HEADS")
+    run = runs["dflash"]
     windowed = served.with_a_window(run, tmp_path / "run", **fields)
     assert served.expected(windowed, runs.target) != served.expected(run, runs.target)
     assert agrees(binary, windowed, run, runs.target, tmp_path, counted=windowed)
@@ -93,7 +97,9 @@ def agrees(binary, draft, run, target, tmp_path, counted=None):
     ],
 )
 def test_other_exported_models_write_what_transformers_does(tmp_path, kind, rope):
-    binary, model, prompt = tool("LLAMA_SERVER"), served.save_target(tmp_path / kind, kind, **rope), [1, 70, 80, 90, 75]
+    binary = tool("LLAMA_SERVER")
+    model = served.save_target(tmp_path / kind, kind, **rope)
+    prompt = [1, 70, 80, 90, 75]
     arguments = exported(model, tmp_path / "out", f"target.model={model}")
     with serving([binary, *arguments[:2], *FP32]) as url:
         wave = LlamaCppServer(Client(url, ServerConfig()), tiny.GREEDY, 24, 0).serve([tuple(prompt)])
@@ -102,7 +108,8 @@ def test_other_exported_models_write_what_transformers_does(tmp_path, kind, rope
 
 
 def test_two_servers_give_a_speedup_and_a_missing_draft_is_named(runs, tmp_path):
-    binary, run = tool("LLAMA_SERVER"), runs["lm"]
+    binary = tool("LLAMA_SERVER")
+    run = runs["lm"]
     arguments = exported(run, tmp_path / "out", "export.dtype=q8_0")
     with serving([binary, *arguments, *FP32]) as url, serving([binary, *arguments[:2], *FP32]) as plain:
         report, _ = measured(url, run, tmp_path / "both", f"serve.baseline_url={plain}", "serve.concurrency=[2]")
@@ -115,7 +122,8 @@ def test_two_servers_give_a_speedup_and_a_missing_draft_is_named(runs, tmp_path)
 @pytest.mark.parametrize("api", ["completions", "chat"])
 def test_replies_fetched_from_it_are_the_targets_own(tmp_path, command, api):
     """On a real model, whose replies are text."""
-    binary, model = tool("LLAMA_SERVER"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    binary = tool("LLAMA_SERVER")
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     arguments = exported(model, tmp_path / "out", f"target.model={model}", "export.dtype=f32", "export.target=false")
     asked = ["Say hi.", "What is 2+2?", "Name a colour.", "Tell a long story.", "Explain rain.", "Yes or no?", "Hello"]
     data = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": text} for text in asked])

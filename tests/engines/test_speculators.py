@@ -17,7 +17,8 @@ from tests.engines.process import tool
 from train.data.features import FeatureSource
 
 pytestmark = pytest.mark.engines
-DOCUMENT, ANCHORS = Document((1, 40, 50), tuple(range(60, 280, 11))), [3, 4, 9, 15]
+DOCUMENT = Document((1, 40, 50), tuple(range(60, 280, 11)))
+ANCHORS = [3, 4, 9, 15]
 LLAMA, QWEN = ({"model_type": kind, "num_hidden_layers": 1} for kind in ("llama", "qwen3"))
 EAGLE = {"eagle_aux_hidden_state_layer_ids": [1, 2, 5], "draft_vocab_size": 100}
 BLOCK = {"aux_hidden_state_layer_ids": [1, 4], "mask_token_id": 7, "draft_vocab_size": 288}
@@ -46,17 +47,16 @@ OURS = {"our-eagle3": [1, 3, 5], "our-dflash": [2, 4], "our-dflash2": [2, 4], "o
 
 @pytest.fixture(scope="module")
 def folder(runs, tmp_path_factory):
-    python, folder, target, cases = (
-        tool("SPECULATORS_PYTHON"),
-        tmp_path_factory.mktemp("their"),
-        tiny.load_target(runs.target),
-        [],
-    )
+    python = tool("SPECULATORS_PYTHON")
+    folder = tmp_path_factory.mktemp("their")
+    target = tiny.load_target(runs.target)
+    cases = []
     for name in (*THEIRS, *OURS):
         case = {"target": str(runs.target), "folder": str(folder / name / "speculators")}
         case |= {side: str(folder / f"{name}.{side}") for side in ("inputs", "outputs")}
         if name in OURS:
-            case["family"], taps = name[4:], OURS[name]
+            case["family"] = name[4:]
+            taps = OURS[name]
             served.draftsmith("export", f"draft={runs[name[4:]]}", "format=speculators", f"run.dir={folder / name}")
         else:
             case |= dict(zip(("family", "decoder", "options"), THEIRS[name], strict=True))
@@ -75,7 +75,8 @@ def folder(runs, tmp_path_factory):
 @pytest.mark.parametrize("name", [*THEIRS, *OURS])
 @torch.no_grad()
 def test_both_sides_give_equal_logits(runs, folder, name):
-    target, batch = tiny.load_target(runs.target), Batch.pack([DOCUMENT], "cpu", [ANCHORS])
+    target = tiny.load_target(runs.target)
+    batch = Batch.pack([DOCUMENT], "cpu", [ANCHORS])
     family, source = locate(str(runs[name[4:]] if name in OURS else folder / name / "speculators"))
     draft = family.load(source, target)
     states = draft.unroll(batch, FeatureSource(target, draft.feature_layers)([DOCUMENT]).taps, 3).states

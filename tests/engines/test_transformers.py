@@ -8,13 +8,16 @@ from tests import served
 
 def generated(code, prompts):
     """Each prompt's output, and how many passes the target made."""
-    scope, passes, results = {}, [], []
+    scope = {}
+    passes = []
+    results = []
     exec(code, scope)
     target = scope["target"]
     target.register_forward_hook(lambda *_: passes.append(None))
     for prompt in prompts:
         passes.clear()
-        tokens, options = torch.tensor([prompt]), scope["options"] | {"do_sample": False}
+        tokens = torch.tensor([prompt])
+        options = scope["options"] | {"do_sample": False}
         output = target.generate(
             tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=served.LENGTH, **options
         )

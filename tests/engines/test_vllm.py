@@ -19,8 +19,10 @@ SMALL = "--enforce-eager --max-model-len 256 --max-num-seqs 2 --max-num-batched-
     ],
 )
 def test_it_takes_our_rounds_prompt_by_prompt(runs, tmp_path, family, form):
-    python, run = tool("VLLM_PYTHON"), runs[family]
-    folder, counted = run / "best", run
+    python = tool("VLLM_PYTHON")
+    run = runs[family]
+    folder = run / "best"
+    counted = run
     if form == "window":
         counted = served.with_a_window(run, tmp_path / "run", **{"is_causal": False} if "dflash" in family else {})
         assert served.expected(counted, runs.target) != served.expected(run, runs.target)

@@ -9,7 +9,8 @@ if __name__ == "__main__":
     model, dtype, speculation, prompts, length = json.loads(sys.argv[1])
     sizes = {"max_model_len": 256, "max_num_seqs": 2, "max_num_batched_tokens": 256, "enable_prefix_caching": False}
     llm = LLM(model, dtype=dtype, enforce_eager=True, disable_log_stats=False, speculative_config=speculation, **sizes)
-    rows, before = [], [0, 0]
+    rows = []
+    before = [0, 0]
     for prompt in prompts:
         (reply,) = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, max_tokens=length))
         totals = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}

@@ -43,7 +43,8 @@ def test_the_target_as_its_own_draft_fills_every_round(target, model, sampling):
 
 
 def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
-    target, prompt = tiny.load_target(model), tiny.prompts(1)[0]
+    target = tiny.load_target(model)
+    prompt = tiny.prompts(1)[0]
     draft = load_draft(str(model), target)
     for stop in set(tiny.generate(model, prompt, 9)):
         target.stop_tokens = frozenset([stop])
@@ -53,13 +54,17 @@ def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
 
 
 def test_the_baseline_captures_no_features(target, monkeypatch):
-    read, taps = target.forward, []
+    read = target.forward
+    taps = []
     monkeypatch.setattr(target, "forward", lambda *given, **named: taps.append(given[3]) or read(*given, **named))
     assert decode(target, tiny.prompts(1)[0], 4, Sampler(tiny.GREEDY)).rounds == [1, 1, 1]
     assert taps == [()] * 4
 
 
-TOKENS, LENGTH, PROMPT, DRAWS = 6, 4, (1, 3, 4, 5, 3, 4, 0, 3), 1200
+TOKENS = 6
+LENGTH = 4
+PROMPT = (1, 3, 4, 5, 3, 4, 0, 3)
+DRAWS = 1200
 CUT_BY_CONFIDENCE = DsparkRecipe(layers=1, depth=2, markov_rank=4), LmRecipe(layers=1, vocab_size=5)
 
 
@@ -86,7 +91,8 @@ def fit(target, draft, sampling, min_confidence=0.0, nodes=0, verifier=verify.ve
         tuple(decode(target, PROMPT, LENGTH, sampler, draft, Shape(2, min_confidence, nodes), verifier).output_ids)
         for _ in range(DRAWS)
     )
-    seen, expected = torch.tensor([counts[tuple(reply)] for reply in replies.tolist()]), exact / exact.sum() * DRAWS
+    seen = torch.tensor([counts[tuple(reply)] for reply in replies.tolist()])
+    expected = exact / exact.sum() * DRAWS
     if seen[exact == 0].any():
         return 0.0
     common = expected >= 5
@@ -133,7 +139,8 @@ def test_that_check_fails_on_a_wrong_acceptance_rule(narrow, tmp_path, monkeypat
 
 
 def test_drafting_ends_where_the_drafts_own_confidence_runs_out(target, model):
-    prompt, draft = tiny.prompts(1)[0], load_draft(str(model), target)
+    prompt = tiny.prompts(1)[0]
+    draft = load_draft(str(model), target)
     result = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(9, min_confidence=0.002))
     tokens = torch.tensor([[*prompt, *result.output_ids]])
     top = target.source.load()(tokens).logits[0, len(prompt) :].softmax(-1).max(-1).values
@@ -162,7 +169,8 @@ def test_a_tree_needs_fewer_rounds_than_the_chain(target, recipe, tmp_path, samp
 
 def test_after_a_tree_the_draft_gets_the_features_of_the_accepted_branch(target, tmp_path, monkeypatch):
     draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES["eagle3"]).drafter, tmp_path, target)
-    prompt, given = tiny.prompts(1, seed=1)[0], []
+    prompt = tiny.prompts(1, seed=1)[0]
+    given = []
     state = type(draft.start([1, 3], torch.zeros(1, 3 * target.config.hidden_size)))
     commit = state.commit
     monkeypatch.setattr(state, "commit", lambda self, tokens, taps: (given.append(taps), commit(self, tokens, taps)))

@@ -17,7 +17,8 @@ from tests import jobs, tiny
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, owner = self.server, self.server.owner
+        server = self.server
+        owner = self.server.owner
         lines = (
             f'{owner}:{name}_total{{engine="0",model_name="a}} b"}} {n:.1f}\n' for name, n in server.totals.items()
         )
@@ -29,9 +30,12 @@ class Handler(BaseHTTPRequestHandler):
         self.answer(pages.get(self.path) or "".join(lines))
 
     def do_POST(self):
-        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         sample = server.samples[tuple(body.get("prompt") or body["input_ids"])]
-        output, steps, accepted = sample["output_ids"], len(sample["rounds"]), sum(sample["accepted"])
+        output = sample["output_ids"]
+        steps = len(sample["rounds"])
+        accepted = sum(sample["accepted"])
         steps, accepted = (steps + server.worse * accepted, accepted * (not server.worse)) if server.drafts else (0, 0)
         counts = {"drafts": steps, "draft_tokens": server.depth * steps, "accepted_tokens": accepted}
         with server.lock:
@@ -86,7 +90,8 @@ def job(runs, command):
 @pytest.mark.parametrize("owner", ["vllm", "sglang", "llamacpp"])
 def test_each_engines_counters_give_our_accept_length(command, job, runs, start, owner):
     command(*job, f"server.url={start(owner)}/v1", f"serve.baseline_url={start(owner, drafts=False)}")
-    report, ours = tiny.read("out/report.json"), tiny.read(runs["eagle3"] / "report.json")
+    report = tiny.read("out/report.json")
+    ours = tiny.read(runs["eagle3"] / "report.json")
     assert (report["accept_length"], report["depth"]) == (ours["accept_length"], 3)
     assert [row["concurrency"] for row in report["concurrency"]] == [1, 2]
     for row in report["concurrency"]:
@@ -147,9 +152,11 @@ def test_a_concurrency_above_the_servers_slots_is_left_out(command, job, start, 
 
 @pytest.mark.parametrize(("depth", "length"), [(1, 32), (3, 32), (7, 24), (15, 64), (15, 128)])
 def test_llama_cpps_depth_is_found_though_its_last_drafts_are_short(depth, length):
-    rng, waves = random.Random(0), []
+    rng = random.Random(0)
+    waves = []
     for _ in range(12):
-        left, counts = length - 1, []
+        left = length - 1
+        counts = []
         while left:
             drafted = min(depth, left - 1)
             counts.append((drafted > 0, drafted, min(drafted, int(rng.expovariate(0.4)))))

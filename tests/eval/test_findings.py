@@ -133,7 +133,8 @@ def test_a_new_run_is_not_tested_on_what_its_incumbent_has_trained_on(command, j
     command("distill", *job, "data.path=all.jsonl", "data.limit=20", "run.dir=old")
     tiny.write_rows("later.jsonl", rows[:60])
     later = [*job, "data.path=later.jsonl", "eval.limit=8", "run.dir=new"]
-    alone, beside = draftsmith.distill(*later), draftsmith.distill(*later, "eval.incumbent=old")
+    alone = draftsmith.distill(*later)
+    beside = draftsmith.distill(*later, "eval.incumbent=old")
     assert 2 <= beside["prompts"] < alone["prompts"]
     assert names(beside) == ["seen_prompts"]
 

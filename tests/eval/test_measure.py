@@ -22,14 +22,16 @@ def test_accept_length_is_pooled_over_rounds_and_counts_the_targets_token():
 
 
 def test_speedup_is_per_token_and_includes_the_prefill():
-    baseline, drafted = [run(10, [1] * 9, prefill=1)], [run(10, [19], prefill=5)]
+    baseline = [run(10, [1] * 9, prefill=1)]
+    drafted = [run(10, [19], prefill=5)]
     assert speedup(baseline, drafted) == Estimate(pytest.approx(2.0))
     assert decode_only_speedup(baseline, drafted).value == pytest.approx(19 / 5)
 
 
 @pytest.mark.parametrize("prompts", [3, 12, 48])
 def test_the_interval_covers_the_truth_about_95_times_in_100(prompts):
-    rng, covered = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    covered = 0
     for _ in range(1000):
         tokens = rng.integers(40, 129, prompts)
         seconds = tokens * rng.lognormal(0, 0.2, prompts) * rng.lognormal(0, 0.1, (2, prompts))
@@ -48,7 +50,8 @@ def test_the_verdict_follows_the_interval():
     [([5.9, 6.0, 6.1], 5, "a"), ([4.6, 5.1, 5.6], 5, "b"), ([3, 6, 12], 5, "a"), ([4.6, 5.1, 5.6], 7, "a")],
 )
 def test_the_fastest_wins_and_accept_length_breaks_a_tie_only_at_one_depth(seconds, depth, winner):
-    fast, accepted = [run(5, [2] * 6)] * 3, [run(each, [4] * 3) for each in seconds]
+    fast = [run(5, [2] * 6)] * 3
+    accepted = [run(each, [4] * 3) for each in seconds]
     comparison = Comparison([run(10, [1] * 12)] * 3, {Candidate("a", 5): fast, Candidate("b", depth): accepted})
     assert comparison.winner.draft == winner
 

@@ -14,7 +14,9 @@ from distill import Sampling
 from eval.outputs import ENGINE_ROUNDING, Pair, check_outputs
 from tests import tiny
 
-GREEDY, WARM, NUCLEUS = Sampling(), Sampling(1.0), Sampling(0.7, top_p=0.9, top_k=20)
+GREEDY = Sampling()
+WARM = Sampling(1.0)
+NUCLEUS = Sampling(0.7, top_p=0.9, top_k=20)
 PROMPTS = [(1, 5, 4, *random.Random(seed).choices(range(3, 64), k=5)) for seed in range(24)]
 
 
@@ -55,7 +57,8 @@ def quantised(model):
 def test_a_correct_engine_passes_although_its_outputs_differ(sure, sampling, bits):
     model = sure.source.load() if bits == 32 else quantised(sure.source.load())
     for seed in (0, 2, 4):
-        plain, speculative = write(model, sampling, seed), write(model, sampling, seed + 1)
+        plain = write(model, sampling, seed)
+        speculative = write(model, sampling, seed + 1)
         assert sum(map(tuple.__ne__, plain, speculative)) > 8
         assert findings(sure, sampling, plain, speculative) == []
 
@@ -74,7 +77,8 @@ FAULTS = {
 @pytest.mark.parametrize("bits", [32, 4])
 def test_a_broken_engine_is_caught(sure, sampling, fault, bits):
     model = sure.source.load() if bits == 32 else quantised(sure.source.load())
-    plain, speculative = write(model, sampling, 0), write(model, sampling, 1, FAULTS[fault])
+    plain = write(model, sampling, 0)
+    speculative = write(model, sampling, 1, FAULTS[fault])
     assert findings(sure, sampling, plain, speculative) == ["output_changed"]
 
 
@@ -85,7 +89,8 @@ def test_an_engine_that_stops_sampling_when_it_speculates_is_caught(sure):
 
 def test_sampled_replies_that_are_cut_short_or_a_single_one_of_nonsense_are_caught(sure):
     model = sure.source.load()
-    plain, right = write(model, NUCLEUS, 0), write(model, NUCLEUS, 1)
+    plain = write(model, NUCLEUS, 0)
+    right = write(model, NUCLEUS, 1)
     assert findings(sure, NUCLEUS, plain, [reply[:4] for reply in right]) == ["output_changed"]
     assert findings(sure, NUCLEUS, plain, [*right[:-1], (0,) * 40]) == ["output_changed"]
 

@@ -36,7 +36,9 @@ def test_speculation_stops_paying_where_wide_passes_stop_being_free():
 
 
 def test_fed_the_true_accept_length_the_forecast_is_what_decoding_measures(target, model, prices):
-    bench, draft, prompt = Bench(target, tiny.GREEDY, 41), load_draft(str(model), target), tiny.prompts(1)[0]
+    bench = Bench(target, tiny.GREEDY, 41)
+    draft = load_draft(str(model), target)
+    prompt = tiny.prompts(1)[0]
     runs = bench.time({depth: bench.decoder(draft if depth else None, depth) for depth in (0, 3)}, [prompt], "")
     (cost,) = round_costs(bench, draft, [3], Document(prompt, tuple(runs[0][0].output_ids)), 3)
     assert cost.speedup(accept_length(runs[3])) == pytest.approx(speedup(runs[0], runs[3]).value, rel=0.01)
@@ -44,7 +46,8 @@ def test_fed_the_true_accept_length_the_forecast_is_what_decoding_measures(targe
 
 def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_job, prices, capsys):
     command("plan", *small_job, "plan.max_batch=8", "run.dir=run")
-    plan, shown = read("run/plan.json"), capsys.readouterr().out
+    plan = read("run/plan.json")
+    shown = capsys.readouterr().out
     evens = {row["drafter"]: row["break_even"] for row in plan["drafts"] if row["depth"] == 3}
     assert evens.keys() == {"eagle3", "dflash", "dflash2", "dspark", "lm"}
     assert 1 < evens["dflash"] < evens["lm"]

@@ -48,7 +48,8 @@ def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
     drafted = [run(s, category="slow", prompt_ids=[1] * 300) for s in (2.0, 2.1, 2.2)] + [run(0.5, category="fast")] * 2
     drafted.append(run(0.5, [4] * 10, output_ids=[7] * 41, category="fast"))
     comparison = Comparison([run()] * 6, {Candidate("a", 3): drafted})
-    tables, looping = figures.slices(comparison), figures.looping(comparison)
+    tables = figures.slices(comparison)
+    looping = figures.looping(comparison)
     assert [(row["name"], row["slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
     assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
     assert [row["rounds"] for row in figures.by_context([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
@@ -75,9 +76,11 @@ def test_examples_mark_tokens_and_keep_split_characters_whole():
 @pytest.mark.parametrize(("prompts", "turns"), [(4, 1), (12, 3), (48, 1)])
 def test_the_baseline_against_itself_covers_one_about_95_times_in_100(prompts, turns):
     """The machine drifts, and the turns of a conversation share their luck."""
-    rng, covered = np.random.default_rng(1), 0
+    rng = np.random.default_rng(1)
+    covered = 0
     for _ in range(600):
-        lengths, drift = rng.integers(40, 129, prompts), np.exp(rng.normal(0, 0.05, prompts).cumsum())
+        lengths = rng.integers(40, 129, prompts)
+        drift = np.exp(rng.normal(0, 0.05, prompts).cumsum())
         sides = [
             [Decoded([], [0] * lengths[n], seconds=s, conversation=n) for n, s in enumerate(side) for _ in range(turns)]
             for side in lengths * drift * rng.lognormal(0, 0.1, (2, prompts))
@@ -88,7 +91,8 @@ def test_the_baseline_against_itself_covers_one_about_95_times_in_100(prompts, t
 
 
 def test_the_prompts_asked_for_settle_it_four_times_in_five():
-    first, rng = paired_ratio([(1.05, 1)] * 20, [(0.8, 1), (1.2, 1)] * 10), np.random.default_rng(0)
+    first = paired_ratio([(1.05, 1)] * 20, [(0.8, 1), (1.2, 1)] * 10)
+    rng = np.random.default_rng(0)
     count = 20 + more_prompts(first, 20)
     trials = (paired_ratio([(1.05, 1)] * count, np.c_[rng.normal(1, 0.205, count), [1] * count]) for _ in range(400))
     assert 0.72 < np.mean([estimate.above_one for estimate in trials]) < 0.88
@@ -102,7 +106,8 @@ def test_two_turn_files_run_in_proportion_and_continue_from_the_models_own_reply
     command(
         "eval", *small_job, f"eval.path={write_rows('q.jsonl', rows)}", "eval.limit=4", "draft=lookup", "run.dir=run"
     )
-    samples, report = read("run/samples.jsonl"), read("run/report.json")
+    samples = read("run/samples.jsonl")
+    report = read("run/report.json")
     assert [(s["category"], s["turn"]) for s in samples] == [("a", 0), ("a", 1)] * 3 + [("b", 0)]
     assert samples[1]["prompt_ids"] == [1, 5, 2, *(t for t in samples[0]["output_ids"] if t != 2), 2, 4, 2, 3]
     assert (report["prompts"], report["conversations"], report["lookup"]) == (7, 4, None)
@@ -111,8 +116,10 @@ def test_two_turn_files_run_in_proportion_and_continue_from_the_models_own_reply
 
 def test_the_reports_figures_follow_from_its_raw_counts(command, small_job):
     command("distill", *small_job, "eval.tree_nodes=[6]", "run.dir=run")
-    report, samples = read("run/report.json"), read("run/samples.jsonl")
-    seconds, rounds = report["speculative"]["seconds"], report["speculative"]["rounds"]
+    report = read("run/report.json")
+    samples = read("run/samples.jsonl")
+    seconds = report["speculative"]["seconds"]
+    rounds = report["speculative"]["rounds"]
     assert sum(seconds[part] for part in ("prefill", "draft", "verify", "rest")) == pytest.approx(seconds["total"])
     assert min(seconds.values()) > 0
     assert seconds["total"] == pytest.approx(sum(sample["seconds"] for sample in samples))
@@ -175,7 +182,8 @@ def test_in_a_browser_the_page_is_whole_and_users_text_stays_text(command, small
 
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-        page, requests = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(), []
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+        requests = []
         page.on("request", lambda request: requests.append(request.url))
         page.goto(Path("shown/report.html").absolute().as_uri())
         assert [url for url in requests if not url.startswith("data:")] == [page.url]

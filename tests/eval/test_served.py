@@ -45,7 +45,9 @@ class Engine:
     """A pass costs 1 for all the requests in it, and `row` for each token."""
 
     def __init__(self, monkeypatch):
-        self.row, self.record, real = 0.05, Path("record.jsonl").absolute(), Server.serve
+        self.row = 0.05
+        self.record = Path("record.jsonl").absolute()
+        real = Server.serve
         self.follows_schedules = True  # The tests' schedules draft only for one request at a time.
 
         def serve(server, prompts, concurrency=1):
@@ -79,7 +81,8 @@ class Engine:
         return tiny.read(self.record) if self.record.exists() else []
 
     def has_stopped(self):
-        deadline, pids = time.monotonic() + 15, [pid for start in self.starts for pid in start["pids"]]
+        deadline = time.monotonic() + 15
+        pids = [pid for start in self.starts for pid in start["pids"]]
         while (alive := list(filter(is_alive, pids))) and time.monotonic() < deadline:
             time.sleep(0.05)
         return pids and not alive
@@ -131,7 +134,8 @@ def test_the_engine_decides_and_the_card_has_the_measured_command(engine, traini
     assert (report["depth"], report["accept_length"], report["loop"]["accept_length"] < 3) == (2, 3, True)
     assert report["speedup"]["value"] == pytest.approx((8 + 16 * 0.05) / (3 + 16 * 0.05))
 
-    command, tested = served.from_card("run/best", TITLES[name]), engine.starts[-2:]
+    command = served.from_card("run/best", TITLES[name])
+    tested = engine.starts[-2:]
     assert command == shlex.split(report["command"])
     assert command[3:] in [start["words"][:-4] for start in tested]
     assert {tuple(start["words"][-4:-1]) for start in engine.starts} == {("--host", "127.0.0.1", "--port")}
@@ -160,7 +164,8 @@ def test_no_draft_is_chosen_where_none_pays(engine, runs, capsys):
 
 @pytest.mark.parametrize(("name", "refused"), [("vllm", ""), ("vllm", "per_batch_size"), ("sglang", "")])
 def test_one_command_gets_a_depth_per_batch_size_if_the_engine_takes_it(engine, runs, name, refused):
-    engine.row, flags = 0.3, f"--refuse {refused}" * bool(refused)
+    engine.row = 0.3
+    flags = f"--refuse {refused}" * bool(refused)
     rows = evaluate(runs, *engine.keys(name, flags), "eval.depths=[3]", "serve.concurrency=[1,8]")["concurrency"]
     assert [row["depth"] for row in rows] == [3, 0]
     assert (rows[0]["command"] == rows[1]["command"]) != bool(refused)
@@ -174,7 +179,8 @@ def test_one_command_gets_a_depth_per_batch_size_if_the_engine_takes_it(engine, 
 
 
 def test_a_depth_per_batch_size_is_not_used_if_it_is_slower(engine, runs):
-    engine.row, engine.follows_schedules = 0.3, False
+    engine.row = 0.3
+    engine.follows_schedules = False
     rows = evaluate(runs, *engine.keys("vllm"), "eval.depths=[3]", "serve.concurrency=[1,8]")["concurrency"]
     assert ["speculative" in row["command"] for row in rows] == [True, False]
 
@@ -224,7 +230,8 @@ def test_an_engine_that_writes_otherwise_when_it_speculates_is_not_shipped(engin
     keys = *engine.keys(flags="--garble"), "eval.depths=[3]", f"sampling.temperature={temperature}"
     with pytest.raises(SystemExit) as stop:
         command("eval", f"draft={runs['eagle3']}", "run.dir=out", *keys, "eval.min_speedup=1.1")
-    report, card = tiny.read("out/report.json"), Path("out/README.md").read_text()
+    report = tiny.read("out/report.json")
+    card = Path("out/README.md").read_text()
     assert (stop.value.code in (3, 4), report["speedup"]["low"] > 1.1) == (True, True)
     assert "Blocks shipping" in card
     assert "The output stays" not in card
@@ -374,7 +381,10 @@ def test_rank_0_alone_starts_the_engine_outside_the_jobs_group(engine, training)
 
 
 def test_no_target_is_in_memory_while_the_engine_runs(engine, training, monkeypatch):
-    targets, seen, build, start = weakref.WeakSet(), [], Target.__init__, bench.running
+    targets = weakref.WeakSet()
+    seen = []
+    build = Target.__init__
+    start = bench.running
     monkeypatch.setattr(Target, "__init__", lambda self, *given: targets.add(self) or build(self, *given))
     monkeypatch.setattr(bench, "running", lambda *given: seen.append(len(targets)) or start(*given))
     draftsmith.distill(*training, *engine.keys("vllm"), "eval.depths=[2]")
@@ -384,7 +394,8 @@ def test_no_target_is_in_memory_while_the_engine_runs(engine, training, monkeypa
 def test_settings_take_turns_and_the_test_prompts_are_never_tuned_on(engine, runs, monkeypatch):
     monkeypatch.setattr(bench, "QUICK_START", 100.0)
     monkeypatch.setattr("eval.served.tune._CLEAR", 100)
-    sent, serve = [], bench.EngineBench.serve
+    sent = []
+    serve = bench.EngineBench.serve
 
     def recording(self, setting, loads, name):
         sent.append((name.split()[0], setting.draft is None, set(loads[0].prompts)))
@@ -401,7 +412,8 @@ def test_settings_take_turns_and_the_test_prompts_are_never_tuned_on(engine, run
 def test_no_timed_prefill_can_come_from_the_engines_cache(engine, runs, monkeypatch):
     monkeypatch.setattr(bench, "QUICK_START", 100.0)
     monkeypatch.setattr("eval.served.costs._STEADY_SECONDS", 1e9)
-    starts, serve = [], bench.EngineBench.serve
+    starts = []
+    serve = bench.EngineBench.serve
 
     def recording(self, setting, loads, name):
         starts.extend(prompt[:4] for prompt in loads[0].prompts if loads[0].cached and not setting.draft)
@@ -463,7 +475,8 @@ def test_the_plan_ends_with_the_engines_answer(engine, training, capsys, monkeyp
 
 @pytest.mark.parametrize(("first", "can_pay"), [(1, False), (0, True)])
 def test_the_plan_times_only_a_close_call_again(engine, training, monkeypatch, first, can_pay):
-    engine.row, sizes = first, ("eval.depths=[1]", "plan.max_batch=1", "plan.acceptance=0.75")
+    engine.row = first
+    sizes = ("eval.depths=[1]", "plan.max_batch=1", "plan.acceptance=0.75")
     engine.changes_at("Timing rounds again", 50, monkeypatch)
     plan = draftsmith.plan(*training, *engine.keys("vllm"), *sizes)
     assert plan["served"]["concurrency"][0]["can_pay"] == can_pay

@@ -18,7 +18,11 @@ class Scripted:
     """A sampler that follows a script of choices, then takes the first option and notes the others."""
 
     def __init__(self, sampling, script):
-        self.sampling, self.script, self.taken, self.others, self.chance = sampling, script, [], [], 1.0
+        self.sampling = sampling
+        self.script = script
+        self.taken = []
+        self.others = []
+        self.chance = 1.0
 
     def choice(self, weights):
         weights = weights.tolist()
@@ -47,7 +51,8 @@ class Scripted:
 
 
 def outcomes(play, sampling):
-    scripts, results = [[]], defaultdict(float)
+    scripts = [[]]
+    results = defaultdict(float)
     while scripts:
         sampler = Scripted(sampling, scripts.pop())
         result = play(sampler)
@@ -64,7 +69,8 @@ def table(seed, tokens=TOKENS, spread=1.0):
 
 
 def propose(draft, shape, sampler):
-    prefixes, vocabulary = [()], torch.arange(len(draft[()]))
+    prefixes = [()]
+    vocabulary = torch.arange(len(draft[()]))
 
     def logits_at(level):
         nonlocal prefixes
@@ -86,7 +92,8 @@ def branches(proposal):
 
 def rounds(verifier, shape, sampling, proposal=None):
     """The target, and the probability of each sequence that a round can emit."""
-    target, draft = table(0), table(1)
+    target = table(0)
+    draft = table(1)
 
     def play(sampler):
         proposed = proposal or propose(draft, shape, sampler)
@@ -147,7 +154,8 @@ def test_block_verification_emits_more():
 
 @pytest.mark.parametrize("nodes", [1, 4, 16])
 def test_a_tree_holds_the_likeliest_branches(nodes):
-    draft, scores = table(2, tokens=5), {(): 1.0}
+    draft = table(2, tokens=5)
+    scores = {(): 1.0}
     for prefix in (prefix for prefix in draft if prefix):
         scores[prefix] = scores[prefix[:-1]] * float((growth._SHARPNESS * draft[prefix[:-1]]).softmax(0)[prefix[-1]])
     proposal = propose(draft, Shape(4, nodes=nodes), Sampler(Sampling()))

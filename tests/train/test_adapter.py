@@ -40,7 +40,8 @@ def follow_the_card(command, folder, engine):
 
 @pytest.mark.parametrize(("engine", "word"), [("vLLM", "serve"), ("SGLang", "--model-path")])
 def test_the_card_serves_the_merged_model(command, runs, tuned, engine, word):
-    server, prompt = follow_the_card(command, tuned / "run/best", engine), [1, 70, 80, 90]
+    server = follow_the_card(command, tuned / "run/best", engine)
+    prompt = [1, 70, 80, 90]
     model = server[server.index(word) + 1]
     outputs = [tiny.generate(each, prompt, 16) for each in (model, tuned / "merged", runs.target)]
     assert outputs[0] == outputs[1] != outputs[2]

@@ -20,17 +20,17 @@ FORECAST = Rates(writing=1.0, reading=0.0, step=4.0, plain=4.0, drafted=2.0)
 def clock(monkeypatch):
     """Replies and steps cost what the test sets, whatever was forecast."""
     clock = SimpleNamespace(now=0.0, writing=1.0, step=4.0)
-    on_reply, step, decoder = job.Job.on_reply, Trainer.step, Bench.decoder
+    on_reply = job.Job.on_reply
+    step = Trainer.step
+    decoder = Bench.decoder
 
     def spend(seconds):
         clock.now += seconds
         return {"train/step_seconds": seconds}
 
     def timed(bench, draft=None, *shape):
-        run, cost = (
-            decoder(bench, draft, *shape),
-            (FORECAST.drafted if draft else FORECAST.plain) / bench.max_new_tokens,
-        )
+        run = decoder(bench, draft, *shape)
+        cost = (FORECAST.drafted if draft else FORECAST.plain) / bench.max_new_tokens
         return lambda prompt, tokens: spend(cost * tokens) and run(prompt, tokens)
 
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -50,9 +50,11 @@ def timed_job(model, tmp_path, command):
 
 @pytest.mark.parametrize(("writing", "step"), [(1.0, 4.0), (2.5, 4.0), (0.2, 7.0)])
 def test_the_job_ends_on_time_and_uses_every_reply_though_the_forecast_is_wrong(timed_job, clock, writing, step):
-    clock.writing, clock.step = writing, step
+    clock.writing = writing
+    clock.step = step
     report = draftsmith.distill(*timed_job)
-    replies, steps = tiny.read("run/data.json")["used"]["training"], tiny.read("run/selection.json")["steps"]
+    replies = tiny.read("run/data.json")["used"]["training"]
+    steps = tiny.read("run/selection.json")["steps"]
     assert clock.now == pytest.approx(8 * 60, rel=0.1)
     assert 1 < 8 * steps / replies < 2.6
     assert 4 <= report["prompts"] < 30

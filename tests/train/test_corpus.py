@@ -105,7 +105,9 @@ def test_fields_and_template_arguments_are_set_from_the_command_line(documents):
 
 
 def test_the_target_writes_its_own_prompts_once(command, small_job, monkeypatch):
-    write, rng, blocks = ReplyWriter.write, random.Random(0), []
+    write = ReplyWriter.write
+    rng = random.Random(0)
+    blocks = []
 
     def attempts(writer, prompts, *others):
         if len(set(prompts)) > 1 or not prompts:
@@ -150,7 +152,8 @@ def test_a_users_turn_need_not_end_in_a_stop_token(tmp_path, closing):
 
 
 def test_a_rows_own_response_goes_before_its_stripped_copy_in_later_history():
-    renderer, first = chats.renderer(chats.THINKING), chats.said("Q", "A")
+    renderer = chats.renderer(chats.THINKING)
+    first = chats.said("Q", "A")
     first[1]["reasoning"] = "so"
     rows = renderer.conversations([parse(row, {})[0] for row in (chats.said("Q", "A", "R", "B"), first)])
     replies = [renderer.tokenizer.decode(turn.reply) for turn in corpus.Turns(renderer, ()).of(rows, logged=True)]

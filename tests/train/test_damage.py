@@ -41,7 +41,8 @@ def job(small_job, model):
 @pytest.mark.parametrize("family", ["eagle3", "lm"])
 def test_a_damaged_draft_is_refused_and_its_run_restores_it(command, job, caplog, family):
     command(*job, f"drafter={family}")
-    whole, origin = WEIGHTS.read_bytes(), tiny.read("run/best/draftsmith.json")
+    whole = WEIGHTS.read_bytes()
+    origin = tiny.read("run/best/draftsmith.json")
     for damage, path in ((zero_tail, WEIGHTS), (truncate, WEIGHTS), (truncate, WEIGHTS.with_name("config.json"))):
         damage(path)
         for use in (["eval", *job[1:]], ["export", "format=native"]):

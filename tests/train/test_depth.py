@@ -49,7 +49,8 @@ def test_round_weights_are_where_replayed_rounds_begin():
 def test_on_policy_changes_the_gradient_and_not_the_reported_loss(target):
     plain, weighted = (tiny.trained(target, EAGLE3) for _ in range(2))
     weighted.loss.on_policy = 1.0
-    first, second = plain.step(0), weighted.step(0)
+    first = plain.step(0)
+    second = weighted.step(0)
     assert first["train/loss"] == second["train/loss"]
     assert first["train/grad_norm"] != pytest.approx(second["train/grad_norm"], rel=1e-3)
 

@@ -32,7 +32,9 @@ KEEPS = tiny.TEMPLATE.replace("{{ m.c", "{% if m.role == 'assistant' %}w3 {% end
 
 def turns_of(seed, count=5):
     """Some replies stay in the history, some are rewritten there, and one turn has another opening."""
-    rng, history, turns = random.Random(seed), [1], []
+    rng = random.Random(seed)
+    history = [1]
+    turns = []
     for number in range(count):
         history += rng.choices(range(3, 64), k=rng.randint(1, 6))
         turns.append(Document(tuple(history), tuple(rng.choices(range(3, 64), k=rng.randint(2, 9)))))
@@ -43,7 +45,8 @@ def turns_of(seed, count=5):
 def gradients(target, recipe, documents, drafter=None, **settings):
     corpus = Corpus(documents, FeatureSource(target, recipe.feature_layers(target.source)))
     trainer = tiny.trainer(target, recipe, tiny.corpus(target, recipe), batch_size=len(documents), **settings)
-    trainer.feed.corpus, trainer.loss.on_policy = corpus, settings.get("on_policy", 0)
+    trainer.feed.corpus = corpus
+    trainer.loss.on_policy = settings.get("on_policy", 0)
     loss, counts = trainer.accumulate(0)
     return loss, counts, [p.grad for p in trainer.drafter.parameters() if p.grad is not None]
 
@@ -57,7 +60,8 @@ def assert_same(ours, theirs):
 
 def test_a_dialogue_gives_the_loss_and_gradients_of_its_turns(target, recipe):
     turns = [turns_of(seed) for seed in (1, 2)]
-    single, settings = Document((1, 5), (6, 7, 8)), {"chunk": 16, "on_policy": 0.5}
+    single = Document((1, 5), (6, 7, 8))
+    settings = {"chunk": 16, "on_policy": 0.5}
     dialogues = [Dialogue.of(turns[0]), single, Dialogue.of(turns[1])]
     assert_same(
         gradients(target, recipe, dialogues, **settings),
@@ -66,7 +70,8 @@ def test_a_dialogue_gives_the_loss_and_gradients_of_its_turns(target, recipe):
 
 
 def test_the_batch_size_and_the_limit_on_anchors_count_by_the_turn(target):
-    recipe, turns = Eagle3Recipe(), [Document((1, n), (5,) * (200 if n == 9 else 3)) for n in (3, 4, 5, 9)]
+    recipe = Eagle3Recipe()
+    turns = [Document((1, n), (5,) * (200 if n == 9 else 3)) for n in (3, 4, 5, 9)]
     trainer = tiny.trainer(
         target, recipe, Corpus([Dialogue.of(turns)] * 5, FeatureSource(target, (0, 2, 3))), batch_size=8, max_anchors=4
     )
@@ -75,7 +80,8 @@ def test_the_batch_size_and_the_limit_on_anchors_count_by_the_turn(target):
 
 
 def test_so_it_does_on_a_hybrid_with_its_head(tmp_path):
-    target, turns = tiny.load_target(architectures.save(tmp_path, "qwen3_5_text")), turns_of(3)
+    target = tiny.load_target(architectures.save(tmp_path, "qwen3_5_text"))
+    turns = turns_of(3)
     assert_same(gradients(target, MtpRecipe(), [Dialogue.of(turns)]), gradients(target, MtpRecipe(), turns))
 
 
@@ -85,7 +91,8 @@ def test_a_long_document_in_parts_and_blocks_teaches_the_same(target, recipe, mo
     whole = gradients(target, recipe, documents)
     for name, value in {"_LONG": 8, "_ROWS": 32, "_QUERIES": 8}.items():
         monkeypatch.setattr(f"distill.runtime.unrolled.{name}", value)
-    passes, compute = [], FeatureSource._online
+    passes = []
+    compute = FeatureSource._online
     monkeypatch.setattr(FeatureSource, "_online", lambda source, own: passes.append(own) or compute(source, own))
     assert_same(gradients(target, recipe, documents, micro_batch_tokens=20, micro_batch_anchors=11), whole)
     assert passes.count(documents) == 1
@@ -93,7 +100,8 @@ def test_a_long_document_in_parts_and_blocks_teaches_the_same(target, recipe, mo
 
 def test_what_a_step_keeps_for_its_backward_pass_is_linear_in_the_length(target):
     def kept(length):
-        draft, sizes = tiny.trainer(target, Eagle3Recipe(depth=2)).drafter, {}
+        draft = tiny.trainer(target, Eagle3Recipe(depth=2)).drafter
+        sizes = {}
         batch = Batch.pack([Document((1, 5), (7,) * length)], torch.device("cpu"))
         with torch.autograd.graph.saved_tensors_hooks(
             lambda x: sizes.update({x.data_ptr(): x.nbytes}) or x, lambda x: x
@@ -125,7 +133,8 @@ def test_flex_attention_sees_the_same_branches(window):
     )
 )
 def test_any_turns_come_back_from_their_dialogue_and_from_the_stored_corpus(tmp_path_factory, pairs):
-    turns, folder = [Document(*pair) for pair in pairs], tmp_path_factory.mktemp("corpus")
+    turns = [Document(*pair) for pair in pairs]
+    folder = tmp_path_factory.mktemp("corpus")
     dialogue = Dialogue.of(turns)
     assert sorted(map(str, dialogue.turns())) == sorted(map(str, turns))
     batch = Batch.pack([dialogue], torch.device("cpu"))
@@ -173,7 +182,8 @@ def test_more_turns_cost_in_proportion_and_give_the_same_corpus(
     command, small_job, tmp_path, monkeypatch, form, source, template
 ):
     (tmp_path / "own.jinja").write_text(template)
-    read, forward = [], Target.forward
+    read = []
+    forward = Target.forward
     monkeypatch.setattr(Target, "forward", lambda t, c, x, *a, **k: read.append(x.numel()) or forward(t, c, x, *a, **k))
     monkeypatch.setattr("train.stages.log_round_costs", lambda *_: None)
     monkeypatch.setattr("train.inputs.TrainingInputs.trainer", mock.Mock(side_effect=KeyboardInterrupt))
@@ -191,7 +201,9 @@ def test_more_turns_cost_in_proportion_and_give_the_same_corpus(
         cached = sum(path.stat().st_size for path in tmp_path.glob(f"{name}-cache/**/*.safetensors"))
         return KeptDocuments(tmp_path / name / CORPUS), sum(read), cached
 
-    few, many, apart = prepared("few", 4), prepared("many", 40), prepared("apart", 40, "train.share_prefixes=false")
+    few = prepared("few", 4)
+    many = prepared("many", 40)
+    apart = prepared("apart", 40, "train.share_prefixes=false")
     assert len(many[0]) == 3
     assert {turn for dialogue in many[0] for turn in dialogue.turns()} == set(apart[0])
     assert all(
@@ -210,10 +222,13 @@ def test_a_job_on_dialogues_resumes_to_the_same_weights(command, small_job):
 
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(1.0)], ids=["greedy", "sampled"])
 def test_staged_writing_takes_more_rows_at_first_and_gives_the_same_replies(model, monkeypatch, sampling):
-    target, rows = tiny.load_target(model, stops=True), []
+    target = tiny.load_target(model, stops=True)
+    rows = []
     monkeypatch.setattr("distill.targets.generation._FIRST_STAGE", 12)
     monkeypatch.setattr(target, "rows_that_fit", lambda capacity: 120 // capacity)
-    writer, prompts, forward = ReplyWriter(target, sampling, 48, taps=(1,)), tiny.prompts(20), target.forward
+    writer = ReplyWriter(target, sampling, 48, taps=(1,))
+    prompts = tiny.prompts(20)
+    forward = target.forward
     plain = dict(writer.write(prompts))
     monkeypatch.setattr(target, "forward", lambda cache, x, *rest: rows.append(len(x)) or forward(cache, x, *rest))
     staged = dict(replace(writer, staged=True).write(prompts))
@@ -228,14 +243,16 @@ def plan_of(documents, **settings):
 
 
 def test_a_dialogue_keeps_to_the_limit_on_anchors_and_is_cut_between_replies(target):
-    documents, settings = [Dialogue.of(turns_of(4, 12))], {"on_policy": 0.5}
+    documents = [Dialogue.of(turns_of(4, 12))]
+    settings = {"on_policy": 0.5}
     assert all(len(micro.samples[0].anchors) <= 9 for micro in plan_of(documents, micro_batch_anchors=9))
     whole = gradients(target, Eagle3Recipe(), documents, **settings)
     assert_same(gradients(target, Eagle3Recipe(), documents, micro_batch_anchors=9, **settings), whole)
 
 
 def test_the_replies_of_one_dialogue_are_divided_among_the_replicas(monkeypatch):
-    dialogue, shares = Dialogue.of(turns_of(4, 12)), []
+    dialogue = Dialogue.of(turns_of(4, 12))
+    shares = []
     monkeypatch.setattr(ranks, "replicas", lambda: 4)
     for replica in range(4):
         monkeypatch.setattr(ranks, "replica", lambda replica=replica: replica)

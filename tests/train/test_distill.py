@@ -74,7 +74,8 @@ def test_a_sampled_run_with_online_features_writes_no_feature_cache(command, sma
 def test_repeating_the_command_resumes(command, small_job, monkeypatch):
     job = [*small_job, "select.evaluations=2", "train.log_every=1"]
     command("distill", *job, "run.dir=whole")
-    step, taken = Trainer.step, []
+    step = Trainer.step
+    taken = []
 
     def interrupted_once(trainer, number):
         taken.append(number)
@@ -195,7 +196,8 @@ def test_a_failing_arm_does_not_end_a_sweep(command, small_job, capsys):
 @pytest.mark.parametrize(("cap", "steps"), [("null", 10), (7, 7)])
 def test_a_budget_in_time_sets_the_steps_also_across_a_resume(command, small_job, monkeypatch, cap, steps):
     job = [*small_job, f"train.max_steps={cap}", "train.minutes=1", "select.evaluations=2", "train.log_every=1"]
-    step, taken = Trainer.step, []
+    step = Trainer.step
+    taken = []
 
     def six_seconds(trainer, number):
         taken.append(number)
@@ -230,7 +232,8 @@ def test_a_gpu_experiment_runs_when_shrunk(command, small_job, tmp_path, name):
     model = tiny.save_model(tmp_path / "small", **llama if "llama" in name else {"kind": "qwen3"})
     shrunk = f"target.model={model} replies.max_new_tokens=12 train.batch_size=4 select.evaluations=1 run.dir=run"
     command("distill", f"+experiment={name}", *small_job, *shrunk.split())
-    config, report = read("run/settings.json")["config"], read("run/report.json")
+    config = read("run/settings.json")["config"]
+    report = read("run/report.json")
     assert (config["drafter.depth"], config["train.max_anchors"]) == (7, 512)
     assert report["sampling"]["temperature"] > 0
     assert ("DSpark" in report["draft_identity"]["architectures"][0]) == ("dspark" in name)
@@ -239,7 +242,9 @@ def test_a_gpu_experiment_runs_when_shrunk(command, small_job, tmp_path, name):
 def test_checkpoints_and_depths_are_chosen_on_the_selection_prompts_and_the_winner_is_tested(
     command, small_job, monkeypatch
 ):
-    decoded, count, time = {}, Bench.count, Bench.time
+    decoded = {}
+    count = Bench.count
+    time = Bench.time
 
     def recording(method):
         def run(bench, decoders, prompts, label):

@@ -26,7 +26,8 @@ def edit(folder, **fields):
 def test_an_eagle3_gguf_has_absolute_ids_interleaved_rows_and_the_taps(command, runs):
     command("export", f"draft={runs['eagle3']}", "format=gguf")
     (folder,) = Path("runs").glob("*-export-*/gguf")
-    reader, saved = gguf.GGUFReader(folder / "draft.gguf"), load_file(runs["eagle3"] / "best/model.safetensors")
+    reader = gguf.GGUFReader(folder / "draft.gguf")
+    saved = load_file(runs["eagle3"] / "best/model.safetensors")
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     assert reader.get_field("eagle3.target_layers").contents() == [1, 3, 5]
     assert tensors["d2t"].tolist() == saved["t2d"].nonzero()[:, 0].tolist()
@@ -58,7 +59,8 @@ def test_an_export_that_reads_back_wrongly_is_dropped_and_the_earlier_one_kept(c
 def test_the_speculators_layout_decodes_the_same_and_warm_starts(command, runs, family):
     command("export", f"draft={runs[family]}", "format=speculators", "run.dir=out")
     assert "transformer_layer_config" in tiny.read("out/speculators/config.json")
-    target, sample = tiny.load_target(runs.target, stops=True), tiny.read(runs[family] / "samples.jsonl")[0]
+    target = tiny.load_target(runs.target, stops=True)
+    sample = tiny.read(runs[family] / "samples.jsonl")[0]
     draft = load_draft("out/speculators", target)
     assert decode(target, sample["prompt_ids"], 32, Sampler(tiny.GREEDY), draft, Shape(3)).rounds == sample["rounds"]
 
@@ -93,7 +95,8 @@ def test_a_checkpoint_in_shards_loads(target, tmp_path):
 def test_the_card_has_the_figures_and_commands_that_survive_an_odd_path(command, runs, tmp_path):
     command("export", f"draft={runs['dspark']}", "format=native", 'run.dir="it\'s ```; a run"')
     folder = tmp_path / "it's ```; a run" / "native"
-    card, report = (folder / "README.md").read_text(), tiny.read(runs["dspark"] / "report.json")
+    card = (folder / "README.md").read_text()
+    report = tiny.read(runs["dspark"] / "report.json")
     assert f"| 3 | {report['accept_length']:.2f} | {report['speedup']['value']:.2f}x" in card
     assert "cannot serve dspark with a reduced vocabulary" in card
     (serve,) = (shlex.split(line) for line in card.splitlines() if line.startswith("vllm"))
@@ -196,7 +199,8 @@ def test_a_card_has_figures_only_of_this_draft_on_this_target(command, runs, tmp
         command("export", f"draft={draft}", "format=native", "run.dir=out", *settings)
         return "| Accept length |" in Path("out/native/README.md").read_text()
 
-    copy, tuned = shutil.copytree(runs["eagle3"] / "best", "copy"), shutil.copytree(runs.target, tmp_path / "tuned")
+    copy = shutil.copytree(runs["eagle3"] / "best", "copy")
+    tuned = shutil.copytree(runs.target, tmp_path / "tuned")
     assert not is_measured(copy)
     assert is_measured(copy, f"export.report={runs['eagle3']}")
     assert is_measured(runs["eagle3"], f"target.model={tuned}")

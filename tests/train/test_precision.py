@@ -33,9 +33,12 @@ print(len(os.listdir("/proc/self/task")) - before)
 
 def test_the_cross_entropy_in_pieces_equals_autograds():
     torch.manual_seed(0)
-    logits, rows, weights = torch.randn(40, 5000).mul(4).requires_grad_(), torch.randint(6, (40,)), torch.rand(40)
+    logits = torch.randn(40, 5000).mul(4).requires_grad_()
+    rows = torch.randint(6, (40,))
+    weights = torch.rand(40)
     p = torch.randn(6, 5000).mul(4).softmax(-1).index_fill_(0, torch.tensor(2), 0)
-    ours, plain = SoftCrossEntropy.apply(logits, p, rows, 0.5), -(p[rows] * (logits / 0.5).log_softmax(-1)).sum(-1)
+    ours = SoftCrossEntropy.apply(logits, p, rows, 0.5)
+    plain = -(p[rows] * (logits / 0.5).log_softmax(-1)).sum(-1)
     assert_close(ours, plain, atol=1e-4, rtol=1e-5)
     assert_close(*(torch.autograd.grad(losses @ weights, logits)[0] for losses in (ours, plain)))
 
@@ -43,7 +46,8 @@ def test_the_cross_entropy_in_pieces_equals_autograds():
 @pytest.mark.parametrize("rows", [3, 64, 70])
 def test_padded_rows_change_neither_outputs_nor_gradients(rows):
     frozen = torch.nn.Linear(24, 8).requires_grad_(False)
-    layers, x = torch.nn.Sequential(torch.nn.Linear(16, 24), frozen), torch.randn(2, rows, 16, requires_grad=True)
+    layers = torch.nn.Sequential(torch.nn.Linear(16, 24), frozen)
+    x = torch.randn(2, rows, 16, requires_grad=True)
 
     def results():
         with torch.autocast("cpu", torch.bfloat16):
@@ -57,7 +61,8 @@ def test_padded_rows_change_neither_outputs_nor_gradients(rows):
 
 
 def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, recipe):
-    rounded, data = tiny.load_target(model, training_precision="bf16"), tiny.corpus(target, recipe)
+    rounded = tiny.load_target(model, training_precision="bf16")
+    data = tiny.corpus(target, recipe)
     exact, fast = (tiny.trainer(each, recipe, data).step(0) for each in (target, rounded))
     for key in ("train/loss", "train/grad_norm"):
         assert fast[key] == pytest.approx(exact[key], rel=0.1)
@@ -67,7 +72,8 @@ def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, rec
 @pytest.mark.skipif(not tiny.HAS_INT16, reason="needs AVX2")
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_steps_in_int16_follow_those_in_fp32(model, target, recipe, recomputes):
-    rounded, data = tiny.load_target(model, training_precision="int16"), tiny.corpus(target, recipe)
+    rounded = tiny.load_target(model, training_precision="int16")
+    data = tiny.corpus(target, recipe)
     trainers = [tiny.trainer(each, recipe, data, checkpoint_activations=recomputes) for each in (target, rounded)]
     for step in range(2):
         exact, fast = (trainer.step(step) for trainer in trainers)

@@ -19,7 +19,8 @@ def test_rounds_start_where_the_last_one_ended():
 @pytest.mark.parametrize(("sampling", "tolerance"), [(tiny.GREEDY, 1e-9), (Sampling(0.7, top_k=4), 0.05)])
 def test_the_prediction_matches_real_decoding(target, recipe, tmp_path, sampling, tolerance):
     trainer = tiny.trained(target, recipe, sampling=sampling, max_steps=25)
-    bench, draft = Bench(target, sampling, 14), tiny.reloaded(trainer.drafter, tmp_path, target)
+    bench = Bench(target, sampling, 14)
+    draft = tiny.reloaded(trainer.drafter, tmp_path, target)
     runs = bench.count(bench.decoder(draft, 3), tiny.prompts(6 if sampling.greedy else 50), "")
     replies = Corpus([Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs], trainer.corpus.features)
     predicted = pooled(Replay(target, sampling).counts(trainer.drafter, replies, 3))

@@ -22,7 +22,8 @@ TAPS = (0, 1, 3)
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_batched_replies_and_features_equal_those_made_one_by_one(model, kernels):
     """Rows stop at different times, so they are moved and refilled."""
-    target, prompts = tiny.load_target(model, kernels), tiny.prompts(11)
+    target = tiny.load_target(model, kernels)
+    prompts = tiny.prompts(11)
     stop = tiny.generate(model, prompts[0], 4)[-1]
     target.stop_tokens = frozenset([stop])
 
@@ -45,7 +46,8 @@ def test_a_sampled_reply_depends_on_the_seed_and_not_on_its_batch(target):
 
 
 def test_sampled_replies_follow_the_sampling_setting(target):
-    prompt, sampling = tiny.prompts(1)[0], Sampling(0.7, top_k=3)
+    prompt = tiny.prompts(1)[0]
+    sampling = Sampling(0.7, top_k=3)
     writers = (ReplyWriter(target, sampling, 1, seed) for seed in range(400))
     drawn = torch.tensor([next(writer.write([prompt]))[0].reply[0] for writer in writers])
     expected = sampling.probabilities(target.source.load()(torch.tensor([prompt])).logits[:, -1])[0]
@@ -65,7 +67,8 @@ class Counting(ReplyWriter):
 
 
 def test_the_stage_resumes_with_no_gap_and_no_repeat(target, tmp_path):
-    prompts, writer = tiny.prompts(9), Counting(target, Sampling(1.0), 8)
+    prompts = tiny.prompts(9)
+    writer = Counting(target, Sampling(1.0), 8)
     whole = ReplyCache(tmp_path / "whole", writer).fill(prompts, writer)
     writer.limit = 4
     with pytest.raises(KeyboardInterrupt):
@@ -76,7 +79,8 @@ def test_the_stage_resumes_with_no_gap_and_no_repeat(target, tmp_path):
 
 
 def test_the_cache_is_keyed_by_weights_and_sampling(target, tmp_path):
-    prompts, writer = tiny.prompts(2), ReplyWriter(target, Sampling(1.0), 8)
+    prompts = tiny.prompts(2)
+    writer = ReplyWriter(target, Sampling(1.0), 8)
     ReplyCache(tmp_path, writer).fill(prompts, writer)
     retrained = tiny.load_target(tiny.save_model(tmp_path / "model", seed=1))
     assert ReplyCache(tmp_path, replace(writer, batch_size=1)).get(prompts[0])
@@ -85,7 +89,8 @@ def test_the_cache_is_keyed_by_weights_and_sampling(target, tmp_path):
 
 
 def test_a_damaged_shard_is_written_again(target, tmp_path, caplog):
-    prompts, writer = tiny.prompts(2), ReplyWriter(target, tiny.GREEDY, 8)
+    prompts = tiny.prompts(2)
+    writer = ReplyWriter(target, tiny.GREEDY, 8)
     documents = ReplyCache(tmp_path, writer).fill(prompts, writer)
     (shard,) = tmp_path.rglob("*.safetensors")
     shard.write_bytes(shard.read_bytes()[:-5])
@@ -113,7 +118,8 @@ def test_features_are_cached_where_the_estimate_fits(target, tmp_path, monkeypat
 
 @pytest.mark.parametrize("while_writing", [True, False])
 def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, monkeypatch, while_writing):
-    features, writer = storage(target, tmp_path, "cache"), ReplyWriter(target, tiny.GREEDY, 8, taps=TAPS)
+    features = storage(target, tmp_path, "cache")
+    writer = ReplyWriter(target, tiny.GREEDY, 8, taps=TAPS)
     documents = ReplyCache(tmp_path, writer).fill(tiny.prompts(5), writer, features.store if while_writing else None)
     online = FeatureSource(target, TAPS)(documents)
     if not while_writing:
@@ -123,7 +129,9 @@ def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, mo
 
 
 def test_finished_replies_reach_the_disk_while_others_are_still_written(target, tmp_path, monkeypatch):
-    writer, prompts, read = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2), tiny.prompts(3), target.forward
+    writer = ReplyWriter(target, tiny.GREEDY, 8, batch_size=2)
+    prompts = tiny.prompts(3)
+    read = target.forward
     on_disk = []
 
     def slow_read(*arguments):

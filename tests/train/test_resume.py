@@ -141,7 +141,9 @@ def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_pat
 
 def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_steps(command, job, monkeypatch):
     command(*job, "run.dir=whole", "select.evaluations=1")
-    seal, update, moved = resume.save_with_checksum, Trainer.update, threading.Event()
+    seal = resume.save_with_checksum
+    update = Trainer.update
+    moved = threading.Event()
 
     def slowly(*arguments):
         assert moved.wait(20)
@@ -173,7 +175,8 @@ def test_the_test_can_be_left_to_a_later_job(command, job, monkeypatch):
 
 
 def test_a_write_that_finds_no_room_loses_nothing(command, job, interrupted):
-    before, limits = Path("run/states/step-4.safetensors").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    before = Path("run/states/step-4.safetensors").read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) - 1000, limits[1]))
     try:
         with pytest.raises(SystemExit, match=r"no room to write .*step-6"):

@@ -22,7 +22,8 @@ from train.state.corpus import CORPUS, KeptDocuments, keep_corpus
 
 def test_a_rank_reads_only_its_own_documents(tmp_path, monkeypatch):
     keep_corpus(tmp_path, Corpus([Document((n, 1), (2, 3, 4)) for n in range(64)], None))
-    read, get = [], KeptDocuments._get
+    read = []
+    get = KeptDocuments._get
     monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.append(index) or get(kept, index))
     monkeypatch.setattr(ranks, "replicas", lambda: 4)
     feed = Feed(Corpus(KeptDocuments(tmp_path / CORPUS), None), TrainConfig(batch_size=16), 0, torch.device("cpu"))
@@ -40,7 +41,8 @@ def test_a_restart_reads_a_sample_of_the_corpus_before_its_first_step(command, s
         "drafter=dflash",
     )
     jobs.interrupt(command, 0, *job, "features.mode=online")
-    read, get = set(), KeptDocuments._get
+    read = set()
+    get = KeptDocuments._get
     monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.add(index) or get(kept, index))
     jobs.interrupt(command, 0, *job, "features.max_gb=0")
     assert len(read) == 16
@@ -81,7 +83,9 @@ def test_top_p_gives_the_distribution_of_transformers(has_ties, top_k):
 
 @pytest.mark.parametrize("general", [False, True])
 def test_a_long_prompt_goes_through_in_pieces(model, monkeypatch, general):
-    target, prompt, widths = tiny.load_target(model, "stock", general=general), [3 + n % 60 for n in range(500)], []
+    target = tiny.load_target(model, "stock", general=general)
+    prompt = [3 + n % 60 for n in range(500)]
+    widths = []
     whole = target.prefill(target.new_cache(), prompt, (1,))
     monkeypatch.setattr("distill.runtime.attention._PASS_SCORES", 500 * 100)
     target.embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
@@ -92,7 +96,8 @@ def test_a_long_prompt_goes_through_in_pieces(model, monkeypatch, general):
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.7)])
 def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(target, monkeypatch, sampling):
     torch.compiler.reset()
-    graphs, real = [], torch.compile
+    graphs = []
+    real = torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda f, **options: real(f, backend=lambda g, _: graphs.append(g) or g, **options)
     )
@@ -110,13 +115,15 @@ def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(ta
 
 @pytest.mark.parametrize("settings", [{"window": 70}, {"softcap": 2.0}, {"sinks": torch.ones(2)}])
 def test_packed_attention_with_a_mask_of_its_own_goes_in_pieces(monkeypatch, settings):
-    inputs, widths = [torch.randn(1, 2, 300, 8, requires_grad=True) for _ in range(3)], []
+    inputs = [torch.randn(1, 2, 300, 8, requires_grad=True) for _ in range(3)]
+    widths = []
 
     def attend():
         output = attention.PackedStep([300], [[(0, 100), (60, 200)]]).attend(Layer(0, None, **settings), *inputs)
         return output, torch.autograd.grad(output.square().sum(), inputs)
 
-    whole, mask = attend(), attention.causal_mask
+    whole = attend()
+    mask = attention.causal_mask
     monkeypatch.setattr(attention, "_PASS_SCORES", 1)
     monkeypatch.setattr(attention, "causal_mask", lambda at, *rest: widths.append(at.shape[1]) or mask(at, *rest))
     assert_close(attend(), whole, atol=1e-4, rtol=1e-4)

@@ -56,7 +56,8 @@ def test_it_learns_what_a_local_job_does_without_the_targets_layers(command, job
         rows = [chats.said(f"w{n}", "w5 w6", "w7 w8") for n in range(10, 40)]
         job = *job, f"data.path={tiny.write_rows('chats.jsonl', rows)}"
     command(*job, "run.dir=local")
-    servers, ends = (start(), start()), without_layers(model, tmp_path / "ends")
+    servers = (start(), start())
+    ends = without_layers(model, tmp_path / "ends")
     urls = f"features.urls=[{','.join(repr(server.url) for server in servers)}]"
     command(*job, "run.dir=served", f"target.model={ends}", "features.mode=server", urls)
     ours, theirs = (tiny.read(f"{run}/report.json") for run in ("served", "local"))

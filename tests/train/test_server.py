@@ -39,7 +39,8 @@ def server(monkeypatch):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             with lock:
                 mock.requests.append(body | {"at": time.monotonic(), "key": self.headers["Authorization"]})
-                number, mock.open = len(mock.requests), mock.open + 1
+                number = len(mock.requests)
+                mock.open = mock.open + 1
                 mock.most_open = max(mock.most_open, mock.open)
             answer = mock.answer(number, body)
             with lock:
@@ -60,7 +61,10 @@ def server(monkeypatch):
     monkeypatch.setattr(client, "_BACKOFF", 0.001)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
-        mock.requests, mock.open, mock.most_open, mock.answer = [], 0, 0, lambda *_: completion()
+        mock.requests = []
+        mock.open = 0
+        mock.most_open = 0
+        mock.answer = lambda *_: completion()
         mock.handle_error = lambda *_: None
         threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
         yield mock
@@ -70,7 +74,8 @@ def server(monkeypatch):
 @pytest.fixture
 def fetch(command, small_job, server, monkeypatch):
     def run(*overrides):
-        found, url = [], f"server.url=http://127.0.0.1:{server.server_port}/v1"
+        found = []
+        url = f"server.url=http://127.0.0.1:{server.server_port}/v1"
         key = "server.key_variable=OPENAI_API_KEY"
         monkeypatch.setattr(prepare, "show_documents", lambda documents, _: found.extend(documents))
         command("prepare", *small_job, "replies.source=server", url, "server.concurrency=3", key, *overrides)
@@ -126,7 +131,9 @@ def test_a_rerun_on_shuffled_input_leaves_no_gap_and_no_repeat(fetch, server):
     with pytest.raises(SystemExit, match="answered 500"):
         fetch("server.concurrency=1", "server.retries=0")
     time.sleep(0.1)
-    answered, server.requests, server.answer = server.requests[:5], [], lambda *_: completion()
+    answered = server.requests[:5]
+    server.requests = []
+    server.answer = lambda *_: completion()
     tiny.write_rows("prompts.jsonl", random.Random(0).sample(tiny.read("prompts.jsonl"), 40))
     prompts = sorted(document.prompt for document in fetch())
     assert sorted(tuple(request["prompt"]) for request in answered + server.requests) == prompts
@@ -145,7 +152,8 @@ def test_too_many_refusals_stop_the_job_and_a_repeat_fetches_what_is_missing(fet
     with pytest.raises(SystemExit, match=r"13 of 24 prompts got no usable reply.*no budget"):
         fetch("data.limit=24", "server.concurrency=1")
     time.sleep(0.1)
-    server.requests, server.answer = [], lambda *_: completion()
+    server.requests = []
+    server.answer = lambda *_: completion()
     assert (len(fetch("data.limit=24")), len(server.requests)) == (24, 21)
 
 

@@ -25,13 +25,15 @@ def test_training_lowers_the_loss(target, recipe, optimizer):
 def test_accumulation_changes_nothing(target, recipe):
     whole, cut = (tiny.trainer(target, recipe, micro_batch_tokens=tokens, max_anchors=9) for tokens in (1000, 10))
     for step in range(3):
-        first, second = whole.step(step), cut.step(step)
+        first = whole.step(step)
+        second = cut.step(step)
         for key in ("train/loss", "train/grad_norm"):
             assert first[key] == pytest.approx(second[key], rel=1e-3)
 
 
 def test_gradients_are_clipped(target):
-    trainer, norms = tiny.trainer(target, tiny.RECIPES["eagle3"], clip=0.01), []
+    trainer = tiny.trainer(target, tiny.RECIPES["eagle3"], clip=0.01)
+    norms = []
     parameters = [parameter for parameter in trainer.drafter.parameters() if parameter.requires_grad]
     trainer.optimizers[0].register_step_pre_hook(
         lambda *_: norms.append(torch.cat([p.grad.flatten() for p in parameters]).norm())
@@ -51,7 +53,8 @@ def test_an_epoch_visits_each_document_once(target):
 def test_in_bf16_every_weight_stays_fp32_and_moves(model, recipe, tmp_path):
     """Updates of this size round away in bf16 weights."""
     target = tiny.load_target(model, precision="bf16")
-    trainer, outputs = tiny.trainer(target, recipe, lr=1e-4, max_steps=3), []
+    trainer = tiny.trainer(target, recipe, lr=1e-4, max_steps=3)
+    outputs = []
     linear = next(module for module in trainer.drafter.modules() if isinstance(module, torch.nn.Linear))
     hook = linear.register_forward_hook(lambda _, inputs, output: outputs.append(output.dtype))
     before = weights(trainer)
@@ -98,7 +101,8 @@ def test_muon_follows_torchs(shape):
     )
     for seed in range(3):
         gradient = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-        ours.grad, theirs.grad = gradient, gradient.clone()
+        ours.grad = gradient
+        theirs.grad = gradient.clone()
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()
@@ -145,12 +149,14 @@ def test_a_state_is_not_resumed_on_other_replies(target, tmp_path):
 
 def test_recomputing_activations_saves_fewer_and_changes_nothing(target, recipe):
     def stepped(recompute):
-        trainer, saved = tiny.trainer(target, recipe, checkpoint_activations=recompute), []
+        trainer = tiny.trainer(target, recipe, checkpoint_activations=recompute)
+        saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
             trainer.step(0)
         return weights(trainer), sum(saved)
 
-    (plain, kept), (recomputed, fewer) = stepped(False), stepped(True)
+    plain, kept = stepped(False)
+    recomputed, fewer = stepped(True)
     assert_close(recomputed, plain)
     assert fewer < kept
 
@@ -158,7 +164,8 @@ def test_recomputing_activations_saves_fewer_and_changes_nothing(target, recipe)
 @pytest.mark.parametrize("anchors", [None, 4])
 def test_the_hosts_counts_equal_the_devices(target, anchors):
     trainer = tiny.trainer(target, tiny.RECIPES["dflash"], max_anchors=anchors)
-    samples, loss = trainer.feed.samples(0), trainer.loss
+    samples = trainer.feed.samples(0)
+    loss = trainer.loss
     documents, picked = zip(*samples, strict=True)
     batch = Batch.pack(documents, "cpu", picked)
     chain, valid = batch.chain(loss.depth)

@@ -21,13 +21,16 @@ _BLOCK = 32768
 
 def records(path):
     """W&B's run file is a LevelDB log: a header, then blocks of records that may span blocks."""
-    data, at, pending = path.read_bytes(), 7, b""
+    data = path.read_bytes()
+    at = 7
+    pending = b""
     while at + 7 <= len(data):
         if _BLOCK - at % _BLOCK < 7:
             at += _BLOCK - at % _BLOCK
             continue
         _, size, kind = struct.unpack_from("<IHB", data, at)
-        pending, at = pending + data[at + 7 : at + 7 + size], at + 7 + size
+        pending = pending + data[at + 7 : at + 7 + size]
+        at = at + 7 + size
         if kind in (1, 4):
             yield Record.FromString(pending)
             pending = b""
@@ -52,7 +55,8 @@ def test_a_resumed_job_continues_one_run_that_fills_every_panel(command, job, mo
     jobs.interrupt(command, 4, *job)
     command(*job)
 
-    runs, history = logged("run", "run"), [values(row.item) for row in logged("run", "history")]
+    runs = logged("run", "run")
+    history = [values(row.item) for row in logged("run", "history")]
     assert {run.run_id for run in runs} == {read("run/wandb.json")["id"]}
     assert values(runs[0].config.update)["train.max_steps"] == 6
     assert {metric.step_metric for metric in logged("run", "metric") if metric.glob_name} == {

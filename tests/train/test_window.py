@@ -23,7 +23,8 @@ def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(t
     traits = saved_traits(str(tmp_path / "saved"), target.source)
     assert (traits.config.sliding_window, getattr(traits.layout, "causal", False)) == (8, False)
 
-    trainer, document = tiny.trained(target, recipe), Document(tuple(range(3, 23)), (5, 6, 7, 8))
+    trainer = tiny.trained(target, recipe)
+    document = Document(tuple(range(3, 23)), (5, 6, 7, 8))
     taps = trainer.corpus.features([document]).taps
     oldest = 20 - 8 + trainer.drafter.parallel  # A block's first slot is the anchor, which takes a place.
     whole, before, inside = (

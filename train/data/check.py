@@ -12,7 +12,8 @@ from distill.targets import Target
 from eval.likelihood import BLIND, Scores, score
 from eval.outputs import NOT_NUMBERS
 
-_REPLIES, _TOKENS = 64, 256
+_REPLIES = 64
+_TOKENS = 256
 TOLERATED_SHARE = 0.1
 _OTHER_AUTHOR = 0.3  # Nats per token.
 

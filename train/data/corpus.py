@@ -54,13 +54,18 @@ class CorpusBuilder:
         self, conversations: Sequence[Conversation], turns: Turns, writer: Writer, length: int
     ) -> Iterator[Document]:
         """Yield the documents in waves, since a later user turn waits for the reply to the one before."""
-        replies, wave, parts = ReplyCache(self.root, writer), Spool(turns.groups(conversations)), Spool[Document]()
+        replies = ReplyCache(self.root, writer)
+        wave = Spool(turns.groups(conversations))
+        parts = Spool[Document]()
         self._choose_storage(size for group in wave for size in self._expected(group, turns, replies, length))
-        size, earlier = max(_BLOCK, _LEAST_SHARE * ranks.replicas()), dict[int, list[int]]()
+        size = max(_BLOCK, _LEAST_SHARE * ranks.replicas())
+        earlier = dict[int, list[int]]()
         while wave:
-            following, carried = Spool[Conversation](), dict[int, list[int]]()
+            following = Spool[Conversation]()
+            carried = dict[int, list[int]]()
             for block in batches(wave, size, size * _TURN_TOKENS, lambda g: sum(len(t.prompt) for t in g.turns)):
-                prompts, writer = [t.prompt for g in block for t in g.turns], self._for(block, writer, turns, replies)
+                prompts = [t.prompt for g in block for t in g.turns]
+                writer = self._for(block, writer, turns, replies)
                 written = {d.prompt: d for d in replies.fill(prompts, writer, self.features.store, self.on_reply)}
                 for group in block:
                     own = [written[turn.prompt] for turn in group.turns if turn.prompt in written]
@@ -74,7 +79,8 @@ class CorpusBuilder:
                                 parts.append(document)
                             continue
                     yield from turns.documents([*(parts[place] for place in earlier.get(group.number, ())), *own])
-            wave, earlier = Spool(turns.groups(following, merges=False)), carried
+            wave = Spool(turns.groups(following, merges=False))
+            earlier = carried
 
     @staticmethod
     def _expected(group: Group, turns: Turns, replies: ReplyCache, length: int) -> Iterator[Document | int]:

@@ -21,7 +21,9 @@ class FeatureSource:
     """Supplies features, online unless `choose_storage` picks a cache. That also holds `spare` taps, for other runs."""
 
     def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:
-        self.target, self.taps = target, tuple(sorted({*taps, *spare} - {FINAL}))  # The final state is kept anyway.
+        self.target = target
+        # The final state is kept anyway.
+        self.taps = tuple(sorted({*taps, *spare} - {FINAL}))
         self._wanted = list(map([*self.taps, FINAL].index, (*taps, FINAL)))
         self.store: Store | None = None
         self._cache = target.caches.lend(self)
@@ -39,7 +41,8 @@ class FeatureSource:
         store.sync()
         size = (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
         # Hashing each document for its key is slow, and of no use if the store is empty or far too small.
-        is_empty, known = not store.names, getattr(documents, "tally", None)
+        is_empty = not store.names
+        known = getattr(documents, "tally", None)
         if known and (is_empty or (mode == "auto" and known.tokens * size - store.size / 1e9 > max_gb)):
             needed = known.tokens * size - store.size / 1e9
         else:
@@ -75,8 +78,10 @@ class FeatureSource:
         keys = [] if store is None else [document.key for document in documents]
         if store is None or not all(key in store for key in keys):
             return lambda: self._split(self._online(documents).bfloat16())  # Rounded as the cache would round them.
-        parts, device = [store[key] for key in keys], self.target.runtime.device
-        size, pinned = (sum(map(len, parts)), parts[0].shape[1]), device.type == "cuda"
+        parts = [store[key] for key in keys]
+        device = self.target.runtime.device
+        size = (sum(map(len, parts)), parts[0].shape[1])
+        pinned = device.type == "cuda"
         rows = torch.empty(size, dtype=parts[0].dtype, pin_memory=pinned)
         # torch.cat would give this thread OpenMP workers of its own. With more workers than cores, all of them sleep
         # between operations, which nearly halves the speed of training on a CPU.

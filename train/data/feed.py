@@ -73,9 +73,14 @@ class Feed:
 
         With `splits`, a document's anchors may be spread over several micro-batches, and a dialogue's over replicas.
         """
-        self.splits, target = splits, getattr(corpus.features, "target", None)
+        self.splits = splits
+        target = getattr(corpus.features, "target", None)
         self._servers = target.servers if isinstance(target, ServedTarget) else None
-        self.corpus, self.config, self.seed, self.device, self.lockstep = corpus, config, seed, device, lockstep
+        self.corpus = corpus
+        self.config = config
+        self.seed = seed
+        self.device = device
+        self.lockstep = lockstep
         # Pinning on a thread's default GPU would take memory from rank 0.
         on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, initializer=on_gpu)
@@ -86,7 +91,9 @@ class Feed:
     def thin(self, share: float) -> None:
         """From now on, take only this share of the anchors of each document, and of each micro-batch."""
         if share != self._share:
-            self._share, self._steps, self._ahead = share, {}, None
+            self._share = share
+            self._steps = {}
+            self._ahead = None
 
     def step(self, number: int) -> Step:
         """Return a step's samples and plan. A thread prepares the next, or a large batch would idle the device."""
@@ -113,11 +120,15 @@ class Feed:
 
     def _outlines(self, step: int) -> list[Sample]:
         """Return the same as `samples`, with no tokens read where the corpus can give sizes alone."""
-        size, documents, samples = self.config.batch_size, self.corpus.documents, []
-        outline, count = getattr(documents, "outline", documents.__getitem__), len(documents)
+        size = self.config.batch_size
+        documents = self.corpus.documents
+        samples = []
+        outline = getattr(documents, "outline", documents.__getitem__)
+        count = len(documents)
         for number in range(step * size, (step + 1) * size):
             document = outline(_order(self.seed, number // count, count)[number % count])
-            rng, parts = random.Random(f"anchors {self.seed} {number}"), list[Sequence[int]]()
+            rng = random.Random(f"anchors {self.seed} {number}")
+            parts = list[Sequence[int]]()
             for span in document.spans:
                 limit = math.ceil(self._share * len(span[: self.config.max_anchors]))
                 parts.append(sorted(rng.sample(span, limit)) if limit < len(span) else span)
@@ -128,13 +139,15 @@ class Feed:
         """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         parts = list(_divided(samples, ranks.replicas())) if self.splits else samples
         shares = [self._packed(share) for share in _balanced(parts, ranks.replicas())]
-        own, needed = shares[ranks.replica()], max(map(len, shares)) if self.lockstep else 1
+        own = shares[ranks.replica()]
+        needed = max(map(len, shares)) if self.lockstep else 1
         shortest = min(samples, key=lambda sample: sample.document.length)
         return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
         """Yield a step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
-        plan, following = self.step(number).plan, self._steps[number + 1]
+        plan = self.step(number).plan
+        following = self._steps[number + 1]
         for index in range(len(plan)):
             ready = self._ahead and self._ahead[0] == (number, index) and self._ahead[1].result()
             batch, features = ready or self._read(plan[index])
@@ -147,7 +160,8 @@ class Feed:
             yield batch.to(self.device), last
 
     def _read(self, micro: MicroBatch) -> tuple[Batch, Callable[[], Features]]:
-        documents, source = [sample.document for sample in micro.samples], self.corpus.features
+        documents = [sample.document for sample in micro.samples]
+        source = self.corpus.features
         batch = Batch.pack(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
         features = (
             source.staged(documents)
@@ -165,13 +179,16 @@ class Feed:
                 tokens = self.config.micro_batch_tokens
                 anchors = self._share * (self.config.micro_batch_anchors or math.inf)
             groups[-1].append(sample)
-            tokens, anchors = tokens - sample.document.length, anchors - len(sample.anchors)
+            tokens = tokens - sample.document.length
+            anchors = anchors - len(sample.anchors)
         return [micro for group in groups for micro in self._split(group)]
 
     def _split(self, group: list[Sample]) -> list[MicroBatch]:
         """Cut a document that exceeds a limit into parts. Only a long one is cut inside a reply."""
-        sample, config = group[0], self.config
-        is_long, limit = sample.document.length > config.micro_batch_tokens, config.micro_batch_anchors
+        sample = group[0]
+        config = self.config
+        is_long = sample.document.length > config.micro_batch_tokens
+        limit = config.micro_batch_anchors
         size = math.ceil(self._share * (limit or max(_LEAST_ANCHORS, config.micro_batch_tokens / 2)))
         if not self.splits or not (is_long or (limit and len(sample.anchors) > size)):
             return [MicroBatch(group)]
@@ -198,7 +215,8 @@ def _divided(samples: Sequence[Sample], replicas: int) -> Iterator[Sample]:
 def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
     """Share out the samples, longest first, each to the least loaded replica: a step waits for its slowest rank."""
     sizes = [sample.size for sample in samples]
-    loads, shares = [0] * count, [list[int]() for _ in range(count)]
+    loads = [0] * count
+    shares = [list[int]() for _ in range(count)]
     for index in sorted(range(len(samples)), key=lambda index: -sizes[index]):
         lightest = loads.index(min(loads))
         loads[lightest] += sizes[index]
@@ -209,7 +227,8 @@ def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
 @functools.lru_cache(maxsize=2)
 def _order(seed: int, epoch: int, count: int) -> Sequence[int]:
     """Return what `random.sample(range(count), count)` would, at four bytes a document and not forty."""
-    rng, pool = random.Random(f"order {seed} {epoch}"), array("i", range(count))
+    rng = random.Random(f"order {seed} {epoch}")
+    pool = array("i", range(count))
     for last in reversed(range(count)):
         drawn = rng.randrange(last + 1)
         pool[drawn], pool[last] = pool[last], pool[drawn]

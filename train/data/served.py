@@ -18,7 +18,8 @@ from distill.targets.ends import load_ends, logit_factor
 from distill.targets.general import ModelCaches
 from train.data.states import StateServers, folder_name, texts_of
 
-_PROBES, _CANDIDATES = 3, 3
+_PROBES = 3
+_CANDIDATES = 3
 
 
 def server_command(source: Pretrained, layers: Sequence[int], config: Config | None = None) -> str:
@@ -63,11 +64,19 @@ class ServedTarget(Target):
     has_layers = False
 
     def __init__(self, source: Pretrained, runtime: Runtime, config: Config, taps: Sequence[int]) -> None:
-        self.source, self.config, self.runtime, self.stop_tokens = source, source.config, runtime, source.stop_tokens
+        self.source = source
+        self.config = source.config
+        self.runtime = runtime
+        self.stop_tokens = source.stop_tokens
         self.embedding, self._norm, head = load_ends(source, runtime.dtype, runtime.device)
-        self.head_weight, self.head_bias, self.vocab_size = head.weight, head.bias, len(head.weight)
-        self._head, self._mesh, self.caches = use_fast_kernels(head, runtime.kernels), None, _NoCaches(None)
-        self.layers, self._factor = served_layers(source, taps), logit_factor(source.config)
+        self.head_weight = head.weight
+        self.head_bias = head.bias
+        self.vocab_size = len(head.weight)
+        self._head = use_fast_kernels(head, runtime.kernels)
+        self._mesh = None
+        self.caches = _NoCaches(None)
+        self.layers = served_layers(source, taps)
+        self._factor = logit_factor(source.config)
         start = f"Start it as: {server_command(source, self.layers, config)}"
         urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
         self.servers = StateServers(

@@ -23,7 +23,9 @@ from distill.targets import Pretrained
 from train.data.states import StateServers
 
 _HOPELESS = 20  # After this many failures and no reply, the fault is not the prompts'.
-_BYTES, _BYTES_PER_TOKEN = 1 << 20, 1 << 12  # A response may hold each token with its log-probabilities.
+# A response may hold each token with its log-probabilities.
+_BYTES = 1 << 20
+_BYTES_PER_TOKEN = 1 << 12
 
 
 class ServerWriter:
@@ -42,16 +44,23 @@ class ServerWriter:
     ) -> None:
         """Set up the requests. With `servers`, they go to all of those, and the states that each leaves are deleted."""
         self._servers = servers
-        self.config, self.renderer, self.sampling, self.seed = config, renderer, sampling, seed
+        self.config = config
+        self.renderer = renderer
+        self.sampling = sampling
+        self.seed = seed
         self._clients = servers.clients if servers else [Client(str(config.url), config)]
-        self.client, self._turns = self._clients[0], itertools.count()
-        self.size, self.context = target.config.vocab_size, target.context_length
+        self.client = self._clients[0]
+        self._turns = itertools.count()
+        self.size = target.config.vocab_size
+        self.context = target.context_length
         limits = map(({"max_tokens": length} | config.extra).get, ("max_completion_tokens", "n_predict", "max_tokens"))
         self.length = next((limit for limit in limits if isinstance(limit, int) and limit > 0), self.context)
-        self.max_bad_share, self._prompts = max_bad_share, 0
+        self.max_bad_share = max_bad_share
+        self._prompts = 0
         self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
         self.has_served = False  # Whether the server has given a reply with these settings, in any job.
-        self._other_template, self._left_out = False, Counter[str]()
+        self._other_template = False
+        self._left_out = Counter[str]()
         # A server fills in its own top-k, min-p and penalties unless told, and the replies must follow the run's.
         self._body: dict[str, Any] = asdict(sampling) | {"top_k": sampling.top_k or -1, "min_p": 0}
         self._body |= {"max_tokens": length, "model": self.client.model(), "skip_special_tokens": False}
@@ -91,7 +100,8 @@ class ServerWriter:
 
     def _require_enough(self, failure: UserError) -> None:
         """Stop if more than `data.max_bad_share` of the prompts have no reply, whatever the causes."""
-        missing, most = self._left_out.total(), self.max_bad_share
+        missing = self._left_out.total()
+        most = self.max_bad_share
         fault = f"{missing} of {self._prompts} prompts got no usable reply; data.max_bad_share is {most}."
         fix = "The good replies are cached, and the same command asks for the others again."
         require(missing <= most * self._prompts, f"{fault} {failure} {fix}")
@@ -109,10 +119,8 @@ class ServerWriter:
         return min(self.length, self.context - len(prompt))
 
     def _fetch(self, prompt: Prompt) -> Document | Refused | Unusable:
-        chat, body = (
-            self.chats.get(prompt),
-            self._body | self._sampling | {"seed": int(digest([self.seed, prompt])[:7], 16)},
-        )
+        chat = self.chats.get(prompt)
+        body = self._body | self._sampling | {"seed": int(digest([self.seed, prompt])[:7], 16)}
         if self.config.api == "chat":
             if chat is None or not self.renderer.template.applies(chat):
                 fix = "Unset server.api."
@@ -121,7 +129,8 @@ class ServerWriter:
             body |= {"messages": as_request(chat).messages, "tools": chat.tools} | request_flags(chat)
             body |= {"chat_template_kwargs": options or None, "tool_choice": chat.tools and self._tool_choice}
         else:
-            chat, body["prompt"] = None, prompt
+            chat = None
+            body["prompt"] = prompt
         body = {key: value for key, value in (body | self.config.extra).items() if value is not None}
         path = "/v1/chat/completions" if chat else "/v1/completions"
         limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)
@@ -151,7 +160,8 @@ class ServerWriter:
         if self._servers:
             self._servers.take(response)
         try:
-            usage, choice = response.get("usage") or {}, response["choices"][0]
+            usage = response.get("usage") or {}
+            choice = response["choices"][0]
             if (ending := choice.get("finish_reason")) in ("abort", "error"):
                 raise Unusable("aborted", f"The server ended a reply with {ending}.")
             if ending == "content_filter":

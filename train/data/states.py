@@ -21,7 +21,8 @@ from distill.engines.client import Client, Unusable
 from distill.sampling import NO_PENALTIES
 
 _FILE_SECONDS = 10  # How long a network file system may take to show a file.
-_STATES, _IDS = "hidden_states", "token_ids"
+_STATES = "hidden_states"
+_IDS = "token_ids"
 Segment = tuple[Prompt, int]
 
 
@@ -37,7 +38,8 @@ def folder_name(layers: Sequence[int]) -> str:
 
 def texts_of(document: Document) -> Iterator[Segment]:
     """Yield what a server has to read for each segment of a document, with the position at which the segment begins."""
-    tokens, row = document.tokens, 0
+    tokens = document.tokens
+    row = 0
     for fork, length in document.segments:
         yield tokens[:fork] + tokens[row : row + length], fork
         row += length
@@ -56,10 +58,14 @@ class StateServers:
         start: str,
     ) -> None:
         """`start` says how to start a server that hands over these layers."""
-        self.clients, self.are_layers_known = [Client(url, config) for url in urls], True
-        self._models, self._turns = [client.model() for client in self.clients], itertools.count()
-        self._folder, self._start = folder and Path(folder).expanduser(), start
-        self._shape, self._name = (len(layers), hidden), folder_name(layers)
+        self.clients = [Client(url, config) for url in urls]
+        self.are_layers_known = True
+        self._models = [client.model() for client in self.clients]
+        self._turns = itertools.count()
+        self._folder = folder and Path(folder).expanduser()
+        self._start = start
+        self._shape = (len(layers), hidden)
+        self._name = folder_name(layers)
         self._pool = ThreadPoolExecutor(config.concurrency * len(urls))
         self._ahead: dict[int, dict[Segment, Future[Tensor]]] = {}
 
@@ -125,7 +131,8 @@ class StateServers:
         stated = re.search(r"draftsmith(-\d+)+", named)
         self.are_layers_known &= bool(stated)
         path = self._folder / Path(named).name if self._folder else Path(named)
-        lock, deadline = path.with_name(f"{path.name}.lock"), time.monotonic() + _FILE_SECONDS
+        lock = path.with_name(f"{path.name}.lock")
+        deadline = time.monotonic() + _FILE_SECONDS
         while not (lock.exists() or path.exists()) and time.monotonic() < deadline:
             time.sleep(0.01)
         fix = (

@@ -33,7 +33,8 @@ class Store:
         self._open = functools.lru_cache(maxsize=_OPEN_SHARDS)(_open)
         self._shards: dict[str, Path] = {}
         self._pending: dict[str, Tensor] = {}
-        self._pending_bytes, self._flushed = 0, time.monotonic()
+        self._pending_bytes = 0
+        self._flushed = time.monotonic()
         self._known: set[Path] = set()
         remove_leftovers(folder, older_than=86400)
         found = {*folder.glob("*.safetensors"), *folder.with_name(also or folder.name).glob("*.safetensors")}
@@ -62,7 +63,8 @@ class Store:
 
     def _check(self) -> None:
         """Read this rank's share of the shards that earlier jobs wrote, and take up those that are whole."""
-        names, self._unchecked = sorted({name for own in ranks.gather(self._unchecked) for name in own}), []
+        names = sorted({name for own in ranks.gather(self._unchecked) for name in own})
+        self._unchecked = []
         paths = [self.folder.parent / name for name in names[ranks.rank() :: ranks.count()]]
         self._adopt([path for path in progress("Checking the cache", paths, delay=5) if _is_whole(path)])
 
@@ -98,7 +100,9 @@ class Store:
             save_with_checksum(path, self._pending, {}, FORMAT_VERSION)
             self._shards |= dict.fromkeys(self._pending, path)
             self._known.add(path)
-        self._pending, self._pending_bytes, self._flushed = {}, 0, time.monotonic()
+        self._pending = {}
+        self._pending_bytes = 0
+        self._flushed = time.monotonic()
 
     def set_aside(self) -> None:
         """Rename all shards, so that no later job takes up what they hold."""

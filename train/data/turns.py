@@ -30,7 +30,9 @@ class Turns:
 
     def __init__(self, renderer: Renderer, held_out: Container[int], shares: bool = False) -> None:
         """With `shares`, the turns of a conversation, and of the rows that continue it, make one dialogue."""
-        self.renderer, self._held_out, self.shares = renderer, held_out, shares
+        self.renderer = renderer
+        self._held_out = held_out
+        self.shares = shares
 
     def of(self, conversations: Sequence[Conversation], logged: bool = False) -> Iterator[Turn]:
         return (turn for group in self.groups(conversations, logged) for turn in group.turns)
@@ -42,7 +44,9 @@ class Turns:
         answered = {hash(c.prompt) for c in conversations if _ends_in_reply(c)} if logged else ()
         continued = _continued(conversations) if self.shares and merges else {}
         later = set(itertools.chain(*(rows[1:] for rows in continued.values())))
-        passes, seen, rendered = Counter[int](), set[int](), set[tuple[int, int]]()
+        passes = Counter[int]()
+        seen = set[int]()
+        rendered = set[tuple[int, int]]()
 
         def new_turns(conversation: Conversation, number: int) -> Iterator[Turn]:
             openings = _openings(conversation)
@@ -50,13 +54,15 @@ class Turns:
             rendered.update((each.exact, number) for each in openings if len(openings) > 1)
             for turn in self.renderer.turns(conversation, logged, known):
                 prompt = hash(turn.prompt)
-                key, is_copy = hash((prompt, logged and turn.reply, number)), turn.prompt != conversation.prompt
+                key = hash((prompt, logged and turn.reply, number))
+                is_copy = turn.prompt != conversation.prompt
                 if not (key in seen or prompt in self._held_out or (is_copy and prompt in answered)):
                     seen.add(key)
                     yield turn
 
         for first in (index for index in range(len(conversations)) if index not in later):
-            by_pass, waiting = defaultdict[int, list[Turn]](list), None
+            by_pass = defaultdict[int, list[Turn]](list)
+            waiting = None
             for conversation in (conversations[index] for index in continued.get(first, [first])):
                 passes[row := hash(repr(conversation))] += 1  # A weighted source repeats whole rows, on purpose.
                 by_pass[passes[row]] += new_turns(conversation, passes[row])
@@ -80,7 +86,8 @@ def _continued(conversations: Sequence[Conversation]) -> dict[int, list[int]]:
         for history in openings[:-1]:
             if len(openings) > longest.get(history, (0,))[0]:
                 longest[history] = len(openings), openings[-1]
-    ends, rows = {end for _, end in longest.values()}, defaultdict(list)
+    ends = {end for _, end in longest.values()}
+    rows = defaultdict(list)
     for index, last in enumerate(lasts):
         if last is not None and (last in longest or last in ends):
             rows[longest[last][1] if last in longest else last].append(index)
@@ -90,7 +97,8 @@ def _continued(conversations: Sequence[Conversation]) -> dict[int, list[int]]:
 def _openings(conversation: Conversation) -> list[_Opening]:
     if not isinstance(chat := conversation.content, Chat):
         return []
-    said, exact = [hash(repr((chat.tools, chat.options)))], [hash(repr((chat.tools, chat.options, chat.raw)))]
+    said = [hash(repr((chat.tools, chat.options)))]
+    exact = [hash(repr((chat.tools, chat.options, chat.raw)))]
     for message in chat.messages:
         said.append(hash((said[-1], message["role"], message["content"], repr(message.get("tool_calls")))))
         exact.append(hash((exact[-1], repr(message))))

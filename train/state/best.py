@@ -42,7 +42,8 @@ def _damage(draft: Path, checkpoint: Path) -> str | None:
     """Return what is wrong with a draft's files. Weights with no checksum must equal those of the checkpoint."""
     ours = (*checkpoint.glob("[!.]*"), *draft.glob("[!.]*.safetensors"), *draft.glob(ORIGIN_FILE))
     for name in sorted({"config.json", *(path.name for path in ours)}):
-        path, original = draft / name, checkpoint / name
+        path = draft / name
+        original = checkpoint / name
         if not path.exists():
             return f"{name} is missing"
         if path.suffix == ".json" and not _parses(path):

@@ -42,7 +42,8 @@ class KeptDocuments(Lazy[Document]):
 
     def __init__(self, path: Path) -> None:
         with safe_open(path, "pt") as file:
-            self.key, names = file.metadata()["corpus"], file.keys()
+            self.key = file.metadata()["corpus"]
+            names = file.keys()
             self._columns = columns = {name: file.get_tensor(name).numpy() for name in names}
         self.tally = None  # The first release stored none.
         if "totals" in columns:
@@ -64,7 +65,8 @@ class KeptDocuments(Lazy[Document]):
         return Dialogue(prompt, reply, earlier) if earlier else Document(prompt, reply)
 
     def _parts(self, index: int, read: Callable[[str, int, int], Any]) -> tuple[Any, Any, tuple[EarlierTurn, ...]]:
-        columns, rows = self._columns, []
+        columns = self._columns
+        rows = []
         start, middle, end = columns["bounds"][2 * index : 2 * index + 3].tolist()
         if "earlier" in columns:
             rows = columns["earlier"].reshape(-1, 4)[slice(*columns["earlier_bounds"][index : index + 2])].tolist()
@@ -76,7 +78,9 @@ class _Column:
     """Collects numbers in a temporary file, so that memory does not grow with the corpus."""
 
     def __init__(self, file: IO[bytes], code: str) -> None:
-        self.file, self.code, self.count = file, code, 0
+        self.file = file
+        self.code = code
+        self.count = 0
 
     def add(self, values: Iterable[int]) -> int:
         """Append values, and return how many there are in all."""
@@ -97,9 +101,11 @@ def keep_corpus(folder: Path, corpus: Corpus) -> None:
         earlier_bounds.add([0])
         has_images = False
         for document in corpus.documents:
-            prompt, key = document.prompt, image_key(document.prompt)
+            prompt = document.prompt
+            key = image_key(document.prompt)
             if key is not None:  # A mark is too long for an id, so its key is kept apart.
-                prompt, has_images = tuple(token if token >= 0 else ~unmarked([token])[0] for token in prompt), True
+                prompt = tuple(token if token >= 0 else ~unmarked([token])[0] for token in prompt)
+                has_images = True
             keys.add((key or 0).to_bytes(KEY_BYTES))
             bounds.add([tokens.add(prompt), tokens.add(document.reply)])
             for turn in getattr(document, "earlier", ()):

@@ -7,7 +7,8 @@ from typing import Any
 
 from distill import Finding, read_json, write_json
 
-FILE, FORMAT_VERSION = "findings.json", 1
+FILE = "findings.json"
+FORMAT_VERSION = 1
 
 
 def keep_findings(folder: Path, stage: str, findings: Iterable[Finding]) -> None:

@@ -24,7 +24,8 @@ from train.optim import placed_like, whole
 from train.step import Trainer
 
 FORMAT_VERSION = 1
-STATES, CHECKPOINTS = "states", "checkpoints"
+STATES = "states"
+CHECKPOINTS = "checkpoints"
 
 
 @dataclass
@@ -57,7 +58,9 @@ class Saver:
     """Saves states, and prunes old states and checkpoints. Rank 0 writes in a thread, so that training goes on."""
 
     def __init__(self, folder: Path, trainer: Trainer) -> None:
-        self.folder, self.trainer, self._thread = folder, trainer, ThreadPoolExecutor(1)
+        self.folder = folder
+        self.trainer = trainer
+        self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
     def save(self, progress: Progress, wait: bool = True) -> None:
@@ -75,7 +78,8 @@ class Saver:
             self._await_write()
 
     def _await_write(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         ranks.on_main(lambda: writing and writing.result())
 
     def _write(self, step: int, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
@@ -109,7 +113,8 @@ def load_state(folder: Path, trainer: Trainer) -> Progress:
     if (path := newest_state(folder)) is None:
         return Progress()
     with safe_open(path, "pt") as file:
-        metadata, keys = file.metadata(), file.keys()
+        metadata = file.metadata()
+        keys = file.keys()
         require(
             metadata["corpus"] == trainer.corpus.key,  # The vocabulary and the order of the data come from it.
             f"{path} was trained on other replies than the target gives now, as happens when its "

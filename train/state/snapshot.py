@@ -31,7 +31,8 @@ def load_data(folder: Path, inputs: Container[str], renderer: Renderer) -> Data 
         if record.get("checksum") == digest(kept) and kept["inputs"] in inputs:
             selection, test = (list(map(_conversation, kept[name])) for name in ("selection", "test"))
             if any(each.group is None for each in test):
-                selection, test = with_groups(selection, renderer), with_groups(test, renderer)
+                selection = with_groups(selection, renderer)
+                test = with_groups(test, renderer)
             return Data(Splits((), selection, test), kept["summary"], kept["key"])
     return None
 

@@ -45,7 +45,8 @@ class Gemini(Vendor):
 
     def response(self, body: Fields) -> list[Any] | None:
         candidate = next(iter(listed(body.get("candidates"))), None)
-        parts, ending = pick(candidate, "content.parts"), pick(candidate, "finishReason")
+        parts = pick(candidate, "content.parts")
+        ending = pick(candidate, "finishReason")
         if not parts and not ending:
             return [] if pick(body, "promptFeedback.blockReason") else None
         is_whole = str(ending or "STOP").upper().endswith("STOP")  # It has some twenty other reasons.

@@ -9,7 +9,8 @@ from distill.data.vendors.base import MEDIA, Fields, Vendor, fields_of, settings
 
 class Ollama(Vendor):
     def request(self, fields: Fields) -> Fields:
-        options, think = fields.get("options"), fields.get("think")
+        options = fields.get("options")
+        think = fields.get("think")
         found = settings_in(options) | fields_of(options, repetition_penalty="repeat_penalty")
         is_ollama = "model" in fields and not fields.keys().isdisjoint(("options", "keep_alive", "think", "system"))
         schema = fields_of(fields, response_format="format") if _is_format(fields) else {}

@@ -46,7 +46,8 @@ class OpenAiResponses(Vendor):
         return found | ({MISSING: EARLIER_TURNS, "conversation": None} if has_history else {})
 
     def entry(self, entry: Fields) -> Fields | None:
-        kind, ending = str(entry.get("type")), fields_of(entry, finish_reason="status") if "type" in entry else {}
+        kind = str(entry.get("type"))
+        ending = fields_of(entry, finish_reason="status") if "type" in entry else {}
         if "role" in entry:
             return entry | ending if kind == "message" else None
         if kind in ("function_call", "custom_tool_call"):

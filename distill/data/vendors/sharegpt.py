@@ -10,7 +10,8 @@ from distill.data.vendors.base import MEDIA, Fields, Vendor, fields_of
 class ShareGpt(Vendor):
     def entry(self, entry: Fields) -> Fields | None:
         fields = named(entry)
-        speaker, text = fields.get("role", fields.get("from")), fields.get("content", fields.get("value"))
+        speaker = fields.get("role", fields.get("from"))
+        text = fields.get("content", fields.get("value"))
         if field_name(speaker) in ("function_call", "tool_call"):
             thought = re.match(r"(?s)\s*<think>(.*?)</think>(.*)", text) if isinstance(text, str) else None
             calls = {"reasoning": thought[1].strip(), "tool_calls": thought[2]} if thought else {"tool_calls": text}

@@ -74,10 +74,12 @@ def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, Bl
 
 def parse_layout(source: Pretrained, target: Pretrained, fields: dict[str, Any]) -> tuple[Qwen3Config, BlockLayout]:
     """Build the decoder's config and the layout from a draft's `fields`, and refuse what is not implemented."""
-    is_nested, is_dspark = "speculators_model_type" in fields, "dspark" in str(fields.get("architectures")).lower()
+    is_nested = "speculators_model_type" in fields
+    is_dspark = "dspark" in str(fields.get("architectures")).lower()
     if is_nested and is_dspark:  # The defaults of speculators' own class.
         fields = {"markov_rank": 256, "enable_confidence_head": True, "confidence_head_with_markov": True} | fields
-    rank, confidence = fields.get("markov_rank") or 0, bool(fields.get("enable_confidence_head"))
+    rank = fields.get("markov_rank") or 0
+    confidence = bool(fields.get("enable_confidence_head"))
     unsupported = {
         f"projector_type={fields.get('projector_type')}": fields.get("projector_type") not in (None, "dspark"),
         "a Markov head other than vanilla": rank and fields.get("markov_head_type", "vanilla") != "vanilla",
@@ -121,7 +123,8 @@ def _attention(source: Pretrained, fields: dict[str, Any], is_nested: bool) -> t
         causal = False
     fields = fields | {"sliding_window": fields.get("swa_window_size") or fields.get("sliding_window")}
     if fields.get("use_swa") and SLIDING not in (fields.get("layer_types") or ()):
-        fields["layer_types"], causal = [SLIDING] * fields.get("num_hidden_layers", 1), bool(causal)
+        fields["layer_types"] = [SLIDING] * fields.get("num_hidden_layers", 1)
+        causal = bool(causal)
     config = decoder_config(source, fields, "qwen3", _KEYS)
     return config, None if {kind == SLIDING for kind in config.layer_types} == {causal} else causal
 
@@ -141,7 +144,8 @@ class BlockTraits(Traits):
         return self.layout.block_size - 1 + self.layout.from_anchor
 
     def refused(self, engine: str, target: Pretrained) -> Rules:
-        is_dspark, is_gemma = self.family == "dspark", target.config.model_type.startswith("gemma")
+        is_dspark = self.family == "dspark"
+        is_gemma = target.config.model_type.startswith("gemma")
         has_mask = MASK in own_tables(self.config)
         needs_all_tokens = engine == ("sglang" if is_dspark else "transformers")
         return {
@@ -189,7 +193,8 @@ class BlockTraits(Traits):
     def flat_checkpoint(
         self, tensors: dict[str, Tensor], vocabulary: Tensor, target: Pretrained
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        fields, size = self.layout.fields(target.config.num_hidden_layers), target.config.vocab_size
+        fields = self.layout.fields(target.config.num_hidden_layers)
+        size = target.config.vocab_size
         own = own_tables(self.config)
         if self._is_scaled(target) and MASK not in own:
             tensors = for_scaled_embeddings(tensors, target) or tensors
@@ -199,7 +204,8 @@ class BlockTraits(Traits):
         return fields | {"draft_vocab_size": len(vocabulary)}, tensors | vocabulary_maps(vocabulary, size)
 
     def speculators_fields(self) -> dict[str, Any]:
-        layout, causal = self.layout, self.layout.causal_layers(self.config)
+        layout = self.layout
+        causal = self.layout.causal_layers(self.config)
         slides = [kind == SLIDING for kind in self.config.layer_types]
         require(not any(causal) or causal == slides, "In the speculators layout, only sliding layers can be causal.")
         return layout.heads() | {  # Every switch is written, since the defaults of its readers differ.

@@ -55,8 +55,11 @@ class Block(TappedDrafter):
     def __init__(self, config: Qwen3Config, target: Target, layout: BlockLayout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
-        self.config, self.layout, self.target_layers = config, layout, target.config.num_hidden_layers
-        size, rank = config.hidden_size, layout.markov_rank
+        self.config = config
+        self.layout = layout
+        self.target_layers = target.config.num_hidden_layers
+        size = config.hidden_size
+        rank = layout.markov_rank
         self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
         self.mask_vector: Tensor | None = None  # In a draft from elsewhere, it may replace the mask token's embedding.
         self.hidden_norm, self.norm = (Qwen3RMSNorm(size, config.rms_norm_eps) for _ in range(2))
@@ -126,8 +129,10 @@ class Block(TappedDrafter):
 
     def _context(self, taps: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Compute each layer's keys and values [1, kv_heads, length, dim] from taps [length, ...]."""
-        context, dim = self.hidden_norm(self.fc(taps)), self.config.head_dim
-        rope, attentions = self.rope(context, positions), [layer.get_submodule("self_attn") for layer in self.layers]
+        context = self.hidden_norm(self.fc(taps))
+        dim = self.config.head_dim
+        rope = self.rope(context, positions)
+        attentions = [layer.get_submodule("self_attn") for layer in self.layers]
         return [(heads(a.k_proj, context, dim, rope, a.k_norm), heads(a.v_proj, context, dim)) for a in attentions]
 
     def _states(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -246,14 +251,18 @@ class _State:
     """Drafts for one sequence. The context stays in the cache, and the next round's context overwrites the block."""
 
     def __init__(self, draft: Block, tokens: Sequence[int], features: Tensor) -> None:
-        self.draft, self.cache, self.length = draft, draft.caches.lend(self), 0
-        self.anchor, self.taps = tokens[-1], features
+        self.draft = draft
+        self.cache = draft.caches.lend(self)
+        self.length = 0
+        self.anchor = tokens[-1]
+        self.taps = features
         self._catch_up()
 
     @torch.no_grad()
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
         self._catch_up()
-        draft, anchor = self.draft, torch.full((1,), self.anchor, device=self.taps.device)
+        draft = self.draft
+        anchor = torch.full((1,), self.anchor, device=self.taps.device)
         (states,) = self.cache.run(draft.forward_block, draft.block(anchor, shape.depth), start=[self.length])
         states = states[0, -shape.depth :, None]
         logits_at = draft.reader(states)
@@ -264,9 +273,11 @@ class _State:
         return draft.grow(self.anchor, shape, sampler, logits_at, confidence_at if draft.confidence_head else None)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
-        self.anchor, self.taps = tokens[-1], torch.cat([self.taps, features])
+        self.anchor = tokens[-1]
+        self.taps = torch.cat([self.taps, features])
 
     def _catch_up(self) -> None:
         if len(self.taps):
             self.cache.run(self.draft.write_context, self.taps[None], start=[self.length])
-            self.length, self.taps = self.length + len(self.taps), self.taps[:0]
+            self.length = self.length + len(self.taps)
+            self.taps = self.taps[:0]

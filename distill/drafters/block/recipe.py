@@ -22,7 +22,8 @@ class DflashRecipe(TappedRecipe):
     """Builds a DFlash draft of `layers` layers, which predicts `depth` tokens in one pass."""
 
     stable_name = "distill.drafters.block_recipes.DflashRecipe"
-    family, family_traits = Block, BlockTraits("dflash")
+    family = Block
+    family_traits = BlockTraits("dflash")
     block_class: ClassVar[type[Block]] = Block  # Of a new draft.
     takes_dialogues = True
 
@@ -43,7 +44,8 @@ class DflashRecipe(TappedRecipe):
         return sorted(set(torch.linspace(first, last, 5).round().long().tolist()))
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        mask, size = self.mask_token_id, target.config.vocab_size
+        mask = self.mask_token_id
+        size = target.config.vocab_size
         require(mask is None or 0 <= mask < size, f"drafter.mask_token_id is {mask}; use an id below {size}.")
         require_copyable(target, self.init_layer, self.layers)
         return super().feature_layers(target)

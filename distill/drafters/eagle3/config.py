@@ -69,7 +69,8 @@ def usual_taps(layers: int) -> list[int]:
 
 def read_layout(source: Pretrained, target: Pretrained) -> tuple[Any, Eagle3Layout]:
     fields = read_fields(source)
-    nested, kind = dict(fields.pop("eagle_config", None) or {}), fields.get("model_type", "llama")
+    nested = dict(fields.pop("eagle_config", None) or {})
+    kind = fields.get("model_type", "llama")
     outputs = nested.pop(TAPS, None) or fields.get("target_layer_ids")  # These two count layers' outputs.
     fields = nested | fields
     unsupported = {f"a layer of type {kind}": kind not in DECODERS}
@@ -86,7 +87,8 @@ class Eagle3Traits(Traits):
     methods: ClassVar = {"vllm": "eagle3", "sglang": "EAGLE3", "llama.cpp": "draft-eagle3"}
 
     def refused(self, engine: str, target: Pretrained) -> Rules:
-        layout, is_qwen3 = self.layout, self.config and self.config.model_type != "llama"
+        layout = self.layout
+        is_qwen3 = self.config and self.config.model_type != "llama"
         return {
             "norm_before_residual, which it would skip": engine == "sglang" and layout.norm_before_residual,
             "fc_norm": engine == "llama.cpp" and layout.fc_norm,

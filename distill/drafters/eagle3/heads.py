@@ -19,19 +19,27 @@ from distill.drafters import Corpus
 from distill.drafters.eagle3.model import Eagle3
 from distill.runtime import window_of
 
-_ROWS, _HEAD_ROWS = 16384, 8192  # The most positions of the corpus, and rows of the head, that the fits use.
-_SELF_SCORE, _COPY_SCORE = 9.7, 9.0  # The attention score of two equal tokens.
+# The most positions of the corpus, and rows of the head, that the fits use.
+_ROWS = 16384
+_HEAD_ROWS = 8192
+# The attention score of two equal tokens.
+_SELF_SCORE = 9.7
+_COPY_SCORE = 9.0
 _NOISE = 0.3  # What remains of those heads' random queries and keys.
 _VALUE = 0.6  # The size of their values.
 _OWN_TOKEN = 2.0  # The size of a row's own code in the hidden state, relative to the other channels.
 _COPIED = 10.0  # The strength of a copied token in the output.
-_RIDGE, _HEAD_RIDGE = 0.01, 0.3  # Relative to the inputs' mean variance.
+# Relative to the inputs' mean variance.
+_RIDGE = 0.01
+_HEAD_RIDGE = 0.3
 
 
 @torch.no_grad()
 def write_heads(draft: Eagle3, corpus: Corpus) -> None:
     """Make a third of the heads self heads, and a third copy heads. Each head needs keys and values of its own."""
-    size, count, dim = draft.config.hidden_size, draft.config.num_attention_heads, draft.config.head_dim
+    size = draft.config.hidden_size
+    count = draft.config.num_attention_heads
+    dim = draft.config.head_dim
     attention: Any = draft.midlayer.self_attn
     # The last two axes are the input's half (0 is the embedding, 1 the hidden state) and the channel within it.
     q, k, v = (getattr(attention, f"{name}_proj").weight.view(count, dim, 2, size) for name in "qkv")
@@ -56,7 +64,8 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
 
     longest = max(sum(segment) for document in documents for segment in document.segments)
     slow = _slow_channels(draft.rope.inv_freq, min(longest, window_of(attention) or longest))
-    matched, gain = codes[0, : len(slow)], unit * math.sqrt(_COPY_SCORE / len(slow))
+    matched = codes[0, : len(slow)]
+    gain = unit * math.sqrt(_COPY_SCORE / len(slow))
     reader, hidden_size = _carry(draft, taps, _embedded(draft, tokens) @ matched.T, head)
     q[selfs : selfs + copies, slow, 0] += gain * matched
     k[selfs : selfs + copies, slow, 1] += gain * reader
@@ -87,7 +96,8 @@ def _coder(draft: Eagle3, seen: Tensor, others: Tensor) -> Tensor:
     counts = torch.bincount(seen, minlength=draft.target_vocab_size).float()
     counts[others] += 0.05
     (tokens,) = counts.nonzero(as_tuple=True)
-    weights, embedded = F.normalize(counts[tokens].sqrt(), p=1, dim=0), _embedded(draft, tokens)
+    weights = F.normalize(counts[tokens].sqrt(), p=1, dim=0)
+    embedded = _embedded(draft, tokens)
     common = F.normalize(weights @ embedded, dim=0)  # All tokens share this direction, so it would match any two.
     centre = torch.eye(len(common), device=common.device) - torch.outer(common, common)
     embedded = embedded @ centre

@@ -63,9 +63,12 @@ class Eagle3(TappedDrafter):
     def __init__(self, config: Any, target: Target, layout: Eagle3Layout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
-        self.config, self.layout = config, layout
+        self.config = config
+        self.layout = layout
         self.target_config = target.config
-        size, eps, taps = config.hidden_size, config.rms_norm_eps, len(layout.taps)
+        size = config.hidden_size
+        eps = config.rms_norm_eps
+        taps = len(layout.taps)
         self.midlayer = (NormedResidualLayer if layout.norm_before_residual else Eagle3Layer)(config)
         self.rope = LlamaRotaryEmbedding(config)
         self.norm = LlamaRMSNorm(size, eps)
@@ -90,25 +93,34 @@ class Eagle3(TappedDrafter):
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll from each anchor. Every row gives keys and values at depth 0; all other work is for anchors only."""
-        layer, attention, dim = self.midlayer, self.midlayer.self_attn, self.config.head_dim
+        layer = self.midlayer
+        attention = self.midlayer.self_attn
+        dim = self.config.head_dim
         chain, valid = batch.chain(depth)
-        rows, window = batch.anchors - 1, window_of(attention)
+        rows = batch.anchors - 1
+        window = window_of(attention)
 
         def project(hidden: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
             x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
-            rope, norm = self.rope(hidden, positions[None]), getattr(attention, "k_norm", None)
+            rope = self.rope(hidden, positions[None])
+            norm = getattr(attention, "k_norm", None)
             return [hidden, x, heads(attention.k_proj, x, dim, rope, norm), heads(attention.v_proj, x, dim)]
 
         def from_taps(taps: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
             return project(self.fc(self.normed(taps)).float(), tokens, positions)
 
         hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
-        hidden, x, positions, keys, values = hidden[rows], x[rows], batch.positions[rows], [key], [value]
+        hidden = hidden[rows]
+        x = x[rows]
+        positions = batch.positions[rows]
+        keys = [key]
+        values = [value]
         states: list[Tensor] = []
         for d in range(depth):
             if d:
                 hidden, x, key, value = project(self.fed_back(states[-1]), batch.labels[chain[:, d - 1]], positions + d)
-                keys, values = [*keys, key], [*values, value]
+                keys = [*keys, key]
+                values = [*values, value]
             rope = self.rope(hidden, positions[None] + d)
             attend = UnrolledAttention(batch, 1, d, self.runtime.attention, window and max(0, window - d))
             queries = heads(attention.q_proj, x, dim, rope, getattr(attention, "q_norm", None))

@@ -26,7 +26,8 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
     """Builds an EAGLE-3 draft, whose head starts as the target's and stays frozen unless `train_head` is set."""
 
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
-    family, family_traits = Eagle3, Eagle3Traits("eagle3")
+    family = Eagle3
+    family_traits = Eagle3Traits("eagle3")
     takes_dialogues = True
     _resumes = False
 
@@ -57,7 +58,8 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         require_copyable(target, self.init_layer, 1)
-        width, heads = target.config.hidden_size, self.heads or 1
+        width = target.config.hidden_size
+        heads = self.heads or 1
         require(self.init or width % heads == 0, f"drafter.heads is {heads}; it must divide the width, {width}.")
         return super().feature_layers(target)
 

@@ -38,7 +38,8 @@ def require_standalone(source: Pretrained) -> None:
 def load_model(source: Pretrained, target: Target, layers: int | None = None) -> Any:
     """Load a model in fp32, keeping `layers` of its layers, spread evenly from first to last."""
     model = source.load(attention=IMPLEMENTATION)
-    decoder, config = decoder_of(model), model.config.get_text_config()
+    decoder = decoder_of(model)
+    config = model.config.get_text_config()
     if layers is not None and layers < config.num_hidden_layers:
         kept = torch.linspace(0, config.num_hidden_layers - 1, layers).round().long().tolist()
         stack = decoder_layers(decoder)
@@ -75,7 +76,9 @@ class Lm(Drafter):
 
     def __init__(self, model: Any, source: Pretrained, target: Target, vocabulary: Tensor) -> None:
         super().__init__(target, (), vocabulary)
-        self.model, self.source, self.config = model, source, model.config.get_text_config()
+        self.model = model
+        self.source = source
+        self.config = model.config.get_text_config()
         self.reduced = len(vocabulary) < target.vocab_size
         has_rope = bool(getattr(self.config, "rope_parameters", None))
         self.last_position = None if has_rope else source.context_length - 1
@@ -155,8 +158,10 @@ class Lm(Drafter):
 
 class _State:
     def __init__(self, draft: Lm, tokens: Sequence[int]) -> None:
-        self.draft, self.cache = draft, draft.caches.lend(self)
-        self.tokens, self.cached = list(tokens), 0
+        self.draft = draft
+        self.cache = draft.caches.lend(self)
+        self.tokens = list(tokens)
+        self.cached = 0
         self.guesses: Tensor | None = None  # Proposed tokens that the cache holds after the first `cached`.
         self._read(len(tokens) - 1)
 
@@ -165,7 +170,8 @@ class _State:
             if level.depth == 0:
                 states = self._read(len(self.tokens))[:, -1:]
             else:
-                tokens, start = level.tokens[None], [self.cached + level.offset]
+                tokens = level.tokens[None]
+                start = [self.cached + level.offset]
                 (states,) = self.cache.run(self.draft.forward_cached, tokens, start=start, visible=level.visible)
             return self.draft.logits(states[0], level.tokens)
 
@@ -176,7 +182,8 @@ class _State:
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         if self.guesses is not None:
             self.cached += shared_length(self.guesses.tolist(), tokens[:-1])
-        self.tokens, self.guesses = [*self.tokens, *tokens], None
+        self.tokens = [*self.tokens, *tokens]
+        self.guesses = None
 
     def _read(self, end: int) -> Tensor:
         tokens = torch.tensor([self.tokens[self.cached : end]], device=self.draft.runtime.device)

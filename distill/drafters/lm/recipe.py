@@ -18,7 +18,8 @@ class LmRecipe(Recipe):
     """Builds a standalone draft from the checkpoint `model`, or else from some of the target's own layers."""
 
     stable_name = "distill.drafters.lm.LmRecipe"
-    family, family_traits = Lm, LmTraits("lm")
+    family = Lm
+    family_traits = LmTraits("lm")
     takes_dialogues = True
 
     model: str | None = None

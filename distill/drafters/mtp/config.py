@@ -54,7 +54,8 @@ class MtpTraits(Traits):
         return {"converter": "--mtp"} if is_converted else {}
 
     def gguf_contents(self, source: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
-        config, rope = source.config, source.config.rope_parameters
+        config = source.config
+        rope = source.config.rope_parameters
         fix = f"Run llama.cpp's convert_hf_to_gguf.py with --mtp on {source.name}."
         require(config.model_type in _ARCHITECTURES, f"The head of a {config.model_type} is not written here. {fix}")
         require(rope["rope_type"] == "default", f"This head has {rope['rope_type']} RoPE. {fix}")
@@ -96,7 +97,8 @@ def _has_plain_head(model: Pretrained) -> bool:
 
 def _tensors(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
     """Yield the head as the block after the target's last. Qwen's norms scale by 1 + w, and llama.cpp's by w."""
-    config, mlp = files.source.config, f"{_LAYER}mlp."
+    config = files.source.config
+    mlp = f"{_LAYER}mlp."
     block = {theirs: files.read(f"{ours}.weight") for ours, theirs in _BLOCK.items()}
     if getattr(config, "num_experts", None):
         block["ffn_gate_exps"], block["ffn_up_exps"] = files.read(f"{mlp}experts.gate_up_proj").chunk(2, 1)

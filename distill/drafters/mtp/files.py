@@ -25,7 +25,8 @@ MARK = "mtp_head_only"  # In the config.json of a folder that holds the head wit
 # The target's tensors that the engines' loaders and llama.cpp's converter look for beside the head.
 _SHARED = re.compile(r"((model|language_model|backbone)\.)*(embed_tokens|embeddings|norm|norm_f|lm_head)\.weight")
 _ENDS = r"(embed_tokens|embeddings)\.weight$", r"(lm_head|shared_head\.head)\.weight$"
-_COUNTS, _ANY_HEAD = ("num_nextn_predict_layers", "mtp_num_hidden_layers"), re.compile(r"\b(mtp|eh_proj)[._]")
+_COUNTS = ("num_nextn_predict_layers", "mtp_num_hidden_layers")
+_ANY_HEAD = re.compile(r"\b(mtp|eh_proj)[._]")
 _SCALES = "_scale_inv"
 _HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -72,7 +73,8 @@ class HeadFiles:
         return any(map(_ANY_HEAD.search, self.shards)) or any(map(_ANY_HEAD.search, self.source.side_shards))
 
     def require_head(self) -> None:
-        name, kind = self.source.name, self.source.config.model_type
+        name = self.source.name
+        kind = self.source.config.model_type
         known = f"Heads are read from {', '.join(LAYOUTS)}. Choose another drafter=."
         require(kind in LAYOUTS, f"{name} is a {kind}, which has no native MTP head that is known here. {known}")
         lost = "Saving a model with transformers drops it, so a fine-tune can start from its base's, as drafter.init."
@@ -164,7 +166,8 @@ class HeadFiles:
         """Return a weight as the checkpoint would hold it: where that is FP8, with a new scale for each block."""
         if name + _SCALES not in self.shards:
             return {name: weight}
-        kind, old = self._raw(name).dtype, self._raw(name + _SCALES)
+        kind = self._raw(name).dtype
+        old = self._raw(name + _SCALES)
         largest = F.max_pool2d(weight.float().abs()[None], self._block(weight), ceil_mode=True)[0]
         scales = largest.clamp(min=1e-12) / torch.finfo(kind).max
         if self._quantisation.get("scale_fmt") == "ue8m0":  # Its kernels take only powers of two.

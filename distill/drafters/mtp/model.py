@@ -27,13 +27,15 @@ class Mtp(Drafter):
 
     def __init__(self, files: HeadFiles, target: Target) -> None:
         super().__init__(target, (FINAL,), torch.arange(target.vocab_size))
-        self.files, self.config = files, files.layout.decoder_config(files.source.config)
+        self.files = files
+        self.config = files.layout.decoder_config(files.source.config)
         self.decoder = AutoModel.from_config(self.config, attn_implementation=IMPLEMENTATION, dtype=torch.float32)
         self.decoder.set_input_embeddings(None)
         *_, norm = (child for child in self.decoder.children() if "Norm" in type(child).__name__)
         self.embedding_norm, self.hidden_norm = (copy.deepcopy(norm) for _ in range(2))
         self.fc = nn.Linear(2 * self.config.hidden_size, self.config.hidden_size, bias=False)
-        self.embedding, self.head = target.embedding.weight.detach(), target.frozen_head(self.vocabulary)
+        self.embedding = target.embedding.weight.detach()
+        self.head = target.frozen_head(self.vocabulary)
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         return self.head(states)
@@ -49,14 +51,19 @@ class Mtp(Drafter):
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll as engines decode: each depth sees the keys of depth 0 before its anchor, and those of its chain."""
-        (chain, valid), rows = batch.chain(depth), batch.anchors - 1
+        chain, valid = batch.chain(depth)
+        rows = batch.anchors - 1
         keys, values = in_blocks(self._context, batch.labels, features, batch.positions)
         step = _UnrolledStep([keys], [values])
-        hidden, tokens, states = features[rows], batch.labels[rows], []
+        hidden = features[rows]
+        tokens = batch.labels[rows]
+        states = []
         for d in range(depth):
-            step.attention, step.depth = UnrolledAttention(batch, 1, d, self.runtime.attention), d
+            step.attention = UnrolledAttention(batch, 1, d, self.runtime.attention)
+            step.depth = d
             states.append(self.advance(step, tokens[None], hidden[None], batch.positions[None, rows] + d)[0])
-            hidden, tokens = states[-1], batch.labels[chain[:, d]]
+            hidden = states[-1]
+            tokens = batch.labels[chain[:, d]]
         return Unroll(torch.stack(states, 1), valid)
 
     def _context(self, tokens: Tensor, states: Tensor, positions: Tensor) -> list[Tensor]:

@@ -19,7 +19,8 @@ class MtpRecipe(FeedbackRecipe):
     """Starts from the target's own head, or from `init`. The embedding and the output head stay the target's."""
 
     stable_name = "distill.drafters.mtp.MtpRecipe"
-    family, family_traits = Mtp, MtpTraits("mtp")
+    family = Mtp
+    family_traits = MtpTraits("mtp")
     takes_dialogues = True
 
     depth: int = 3

@@ -53,7 +53,8 @@ PARTS = {
 
 
 def template_of(p):
-    (before, after), (opening, close) = p["end"], p["tags"]
+    before, after = p["end"]
+    opening, close = p["tags"]
     text = (
         f"{p['tools']}{{% for m in messages %}}{{% if m.role == 'assistant' %}}"
         f"<|bot|>{p['reasoning']}{p['text']}{p['calls']}{after}"
@@ -68,7 +69,8 @@ def template_of(p):
 @st.composite
 def rows(draw):
     """A row whose pieces are words in capitals, with awkward text behind them."""
-    tail, yes = st.sampled_from(["", " ", '\n"é" \\n 日本', " {{ x }}"]), st.booleans()
+    tail = st.sampled_from(["", " ", '\n"é" \\n 日本', " {{ x }}"])
+    yes = st.booleans()
 
     def reply(prefix, calls):
         message = {"role": "assistant", "content": f"{prefix}TEXT{draw(tail)}" if not calls or draw(yes) else ""}
@@ -81,7 +83,8 @@ def rows(draw):
     if draw(yes):
         messages += [reply("OLD", calls := draw(st.integers(0, 1)))]
         messages += said(f"SECOND{draw(tail)}", roles=["tool" if calls else "user"])
-    last, where = reply("NEW", draw(st.integers(0, 2))), draw(st.sampled_from(["nowhere", "field", "inline"]))
+    last = reply("NEW", draw(st.integers(0, 2)))
+    where = draw(st.sampled_from(["nowhere", "field", "inline"]))
     last |= {"reasoning_content": "NEWTHOUGHT"} if where == "field" else {}
     last["content"] = "<think>NEWTHOUGHT</think>" * (where == "inline") + last["content"]
     cut = not last["tool_calls"] and draw(yes)

@@ -163,7 +163,8 @@ def test_a_draft_remembers_only_the_turns_that_tell_a_conversation(read):
 
 
 def test_a_separate_test_takes_its_whole_conversations_out_of_training(read):
-    rng, linker = random.Random(0), Linker()
+    rng = random.Random(0)
+    linker = Linker()
     rows = [list(log(rng, case, window=3)) for case in range(30)]
     test = read([own[-1] for own in rows[:10]], linker=linker)
     data = split_data(read([row for own in rows for row in own[:-1]], linker=linker), test, Limits(None, 4, None))

@@ -25,7 +25,8 @@ def _read(path, logged, pipe):
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     renderer = replace(chats.renderer(max_tokens=4096), context=8192)
     read_prompts([Source(str(path), max_rows=1)], renderer)  # Imports and thread pools come before the cap.
-    memory, seconds = psutil.Process().memory_info().data + (600 << 20), round(sum(os.times()[:2])) + 40
+    memory = psutil.Process().memory_info().data + (600 << 20)
+    seconds = round(sum(os.times()[:2])) + 40
     resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
     try:

@@ -215,7 +215,8 @@ def test_folders_and_globs_pass_over_what_is_not_data(tmp_path):
 
 def test_a_hub_data_set_is_read_through_datasets_and_streamed_up_to_a_limit(monkeypatch, tmp_path):
     (tmp_path / "test.jsonl").write_text(GOOD)
-    load, calls = datasets.load_dataset, []
+    load = datasets.load_dataset
+    calls = []
 
     def from_local_copy(path, name, **options):
         calls.append((path, name, options["streaming"]))
@@ -292,7 +293,8 @@ def test_a_nul_costs_its_row(read, name):
 
 
 def test_stray_quotes_are_read_in_linear_time(read, monkeypatch):
-    parsed, reader = [], csv.reader
+    parsed = []
+    reader = csv.reader
 
     def counting(lines, **options):
         return reader((parsed.append(each) or each for each in lines), **options)

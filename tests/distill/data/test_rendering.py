@@ -70,7 +70,8 @@ def test_a_completion_request_and_a_base_model_get_no_template_and_one_bos():
 
 def test_each_context_is_the_servers_when_history_loses_its_reasoning():
     messages = said("Q", "A", "R", "B")
-    messages[1]["reasoning"], messages[3]["thinking"] = "one", "two"
+    messages[1]["reasoning"] = "one"
+    messages[3]["thinking"] = "two"
     assert turns(messages, chats.THINKING) == [
         ("<|user|>Q</s><|assistant|>", "<think>one</think>A</s>"),
         ("<|user|>Q</s><|assistant|>A</s><|user|>R</s><|assistant|>", "<think>two</think>B</s>"),

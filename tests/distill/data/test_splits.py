@@ -123,7 +123,8 @@ def test_prompts_shared_with_a_separate_test_move_no_other_into_training():
 @pytest.mark.parametrize("template", [chats.PLAIN, chats.OPENS_THINKING], ids=["plain", "thinking"])
 @pytest.mark.parametrize("field", ["prompt", "prompt_ids"])
 def test_a_log_of_rendered_prompts_keeps_its_conversations_together(tmp_path, template, field):
-    renderer, rows = chats.renderer(template), []
+    renderer = chats.renderer(template)
+    rows = []
     for number, end in itertools.product(range(40), (1, 3, 5)):
         system = [{"role": "system", "content": f"It is {end} o'clock"}]
         text = renderer.template.prompt(Chat(system + chats.said(*f"q{number} a r b s".split()[:end])), end + 1)

@@ -12,8 +12,13 @@ from tests.chats import said
 
 SCHEMA = {"type": "object", "properties": {"isbn": {"type": "string"}}}
 FUNCTION = {"name": "shelf", "description": "Finds a book.", "parameters": SCHEMA}
-TOOLS, ARGUMENTS, RESULT = [{"type": "function", "function": FUNCTION}], {"isbn": "42"}, {"row": 7}
-SYSTEM, QUESTION, THOUGHT, ANSWER = "Be brief.", "Where is it?", "Row seven, then.", "In row 7."
+TOOLS = [{"type": "function", "function": FUNCTION}]
+ARGUMENTS = {"isbn": "42"}
+RESULT = {"row": 7}
+SYSTEM = "Be brief."
+QUESTION = "Where is it?"
+THOUGHT = "Row seven, then."
+ANSWER = "In row 7."
 
 
 def text(words, kind="text"):
@@ -159,7 +164,8 @@ def test_every_vendor_in_every_log_gives_the_same_conversation(vendor, log):
 
 
 def test_sharegpt_and_llama_factory_give_it_too():
-    call, result = json.dumps({"name": "shelf", "arguments": ARGUMENTS}), json.dumps(RESULT)
+    call = json.dumps({"name": "shelf", "arguments": ARGUMENTS})
+    result = json.dumps(RESULT)
     turns = {"human": QUESTION, "function_call": call, "observation": result}
     shared = [{"from": speaker, "value": value} for speaker, value in turns.items()]
     shared.append({"from": "gpt", "value": ANSWER, "thinking": THOUGHT})

@@ -42,7 +42,8 @@ class Sizes:
 
     def require_fit(self, owner: str, hidden_size: int, tokens: int) -> None:
         """Refuse sizes that do not suit a draft of this width and vocabulary. `owner` goes before a size's name."""
-        group, top_k = self.conv_group_size, self.selector_top_k
+        group = self.conv_group_size
+        top_k = self.selector_top_k
         fix = f"use a divisor of the hidden size, {hidden_size}"
         require(hidden_size % group == 0, f"{owner}conv_group_size is {group}; {fix}.")
         require(top_k <= tokens, f"{owner}selector_top_k is {top_k}; use at most the draft's {tokens} tokens.")
@@ -67,12 +68,14 @@ class Dflash2Layout(BlockLayout):
 
 def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
     """Read a DFlash2 config.json in either layout, and refuse what is not implemented or does not fit the target."""
-    fields, usual = block_fields(source), asdict(Sizes())
+    fields = block_fields(source)
+    usual = asdict(Sizes())
     if "speculators_model_type" in fields:  # The defaults of speculators' own class.
         fields = usual | {"sliding_window_non_causal": True} | fields
     missing = [name for name in usual if fields.get(name) is None]
     require(not missing, f"The config.json of {source.name} lacks {', '.join(missing)}.")
-    sizes, owner = Sizes(**{name: fields.pop(name) for name in usual}), f"In {source.name}, "
+    sizes = Sizes(**{name: fields.pop(name) for name in usual})
+    owner = f"In {source.name}, "
     scales = {name: fields.pop(name, None) not in (None, 1) for name in _SCALES}
     refuse_options(source, scales | {"a Markov head beside the selector": fields.get("markov_rank")})
     config, layout = parse_layout(source, target, fields)
@@ -89,7 +92,8 @@ class Dflash2Traits(BlockTraits):
 
     def refused(self, engine: str, target: Pretrained) -> Rules:
         # llama.cpp returns a slot's candidates and all their pairs' scores in one row of the hidden size.
-        top_k, size = self.layout.sizes.selector_top_k, target.config.hidden_size
+        top_k = self.layout.sizes.selector_top_k
+        size = target.config.hidden_size
         widest = max((k for k in range(1, top_k + 1) if k * (k + 1) <= size), default=1)
         too_many = f"{top_k} candidates at a hidden size of {size}; set drafter.selector_top_k={widest}"
         return {

@@ -28,7 +28,8 @@ class Dflash2(Block):
 
     def __init__(self, config: Qwen3Config, target: Target, layout: Dflash2Layout, vocabulary: Tensor) -> None:
         super().__init__(config, target, layout, vocabulary)
-        rank, top_k = layout.sizes.selector_rank, layout.sizes.selector_top_k
+        rank = layout.sizes.selector_rank
+        top_k = layout.sizes.selector_top_k
         self.candidate_selector = Selector(config.hidden_size, target.vocab_size, len(vocabulary), rank, top_k)
 
     def new_layer(self, index: int) -> nn.Module:
@@ -64,7 +65,8 @@ class Dflash2(Block):
         return tensors | {_SUCCESSORS: rows.index_copy_(0, self.vocabulary, tensors[_SUCCESSORS])}
 
     def load_saved(self, tensors: dict[str, Tensor], source: Pretrained) -> None:
-        others, rows = {name: tensors[name] for name in tensors if name != _SUCCESSORS}, tensors.get(_SUCCESSORS)
+        others = {name: tensors[name] for name in tensors if name != _SUCCESSORS}
+        rows = tensors.get(_SUCCESSORS)
         if rows is not None and rows.shape[:1] == (self.target_vocab_size,):  # Otherwise it is reported as misshapen.
             others[_SUCCESSORS] = rows[self.vocabulary.to(rows.device)]
         super().load_saved(others, source)

@@ -20,7 +20,8 @@ class Dflash2Recipe(DflashRecipe):
     """Builds a DFlash2 draft. `init` may also name a DFlash draft, which then gets new parts of these sizes."""
 
     stable_name = "distill.drafters.block.Dflash2Recipe"
-    family_traits, block_class = Dflash2Traits("dflash2"), Dflash2
+    family_traits = Dflash2Traits("dflash2")
+    block_class = Dflash2
 
     conv_kernel_size: int = Sizes.conv_kernel_size
     conv_group_size: int = Sizes.conv_group_size

@@ -27,7 +27,8 @@ class Selector(nn.Module):
 
     def __init__(self, size: int, target_tokens: int, draft_tokens: int, rank: int, top_k: int) -> None:
         super().__init__()
-        self.top_k, self.draft_tokens = top_k, draft_tokens
+        self.top_k = top_k
+        self.draft_tokens = draft_tokens
         # With B at zero the selector starts by changing nothing. A and W must then be large enough to move B.
         self.predecessor_codebook = nn.Parameter(0.3 * torch.randn(target_tokens, rank))
         self.successor_codebook = nn.Parameter(torch.zeros(draft_tokens, rank))
