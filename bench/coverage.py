@@ -11,7 +11,7 @@ from eval.stats import speedup
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
-    source = inputs.source
+    pretrained = inputs.pretrained
     prompts = inputs.read_test_data().splits.test
     bench = inputs.bench
     chosen = [prompts[index % len(prompts)].prompt for index in range(options.pairs)]
@@ -21,7 +21,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         estimates = [speedup(first[i : i + size], second[i : i + size]) for i in range(0, len(first) - size + 1, size)]
         covering = sum(not (estimate.above_one or estimate.below_one) for estimate in estimates)
         rows.append([size, len(estimates), covering, statistics.median(e.high or 1 for e in estimates)])
-    title = f"{source.name}: all {len(first)} pairs give {speedup(first, second)}"
+    title = f"{pretrained.name}: all {len(first)} pairs give {speedup(first, second)}"
     show(title, ["Prompts", "Intervals", "Include 1", "Median upper end"], rows)
 
 

@@ -50,7 +50,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
             for row, forecast in zip(found["concurrency"], plan["concurrency"], strict=True)
             for best in [row["best_draft"]]
         ]
-        show(model or session.inputs.source.name, _COLUMNS, rows)
+        show(model or session.inputs.pretrained.name, _COLUMNS, rows)
 
 
 if __name__ == "__main__":

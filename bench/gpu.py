@@ -36,7 +36,7 @@ DEPTH = 7
 @torch.no_grad()
 def passes(target: Target, limits: Limits) -> None:
     runtime = target.runtime
-    model = target.source.load(runtime.dtype, runtime.device)
+    model = target.pretrained.load(runtime.dtype, runtime.device)
     stock_cache = DynamicCache()
     tokens = torch.randint(target.vocab_size, (1, CONTEXT), device=runtime.device)
     model(tokens, past_key_values=stock_cache)
@@ -70,7 +70,7 @@ def passes(target: Target, limits: Limits) -> None:
 
 def replies(target: Target, config: Config) -> None:
     prompts = [random_document(target, 128, 0).prompt for _ in range(512)]
-    writer = ReplyWriter(target, config.sampling, 256, taps=RECIPES["eagle3"].feature_layers(target.source))
+    writer = ReplyWriter(target, config.sampling, 256, taps=RECIPES["eagle3"].feature_layers(target.pretrained))
     began = target.runtime.clock()
     tokens = sum(len(document.reply) for document, _ in writer.write(prompts))
     show(
@@ -85,7 +85,7 @@ def drafts(target: Target, config: Config) -> None:
     rows = []
     for (name, recipe), attention in itertools.product(RECIPES.items(), ("sdpa", "flex")):
         target.runtime = replace(target.runtime, attention=attention)
-        compute = FeatureSource(target, recipe.feature_layers(target.source))
+        compute = FeatureSource(target, recipe.feature_layers(target.pretrained))
         corpus = Corpus(
             documents, functools.partial(_joined, {document: compute([document]) for document in documents})
         )

@@ -124,18 +124,18 @@ def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[
     """Return the tokens a second of a step whose features are at hand, its share of the peak, and its memory."""
     runtime = Runtime.choose(scale.device)
     attention, compiles = PATHS[path]
-    source = Pretrained(str(config.target.model))
-    target = Target.outline(source)
+    pretrained = Pretrained(str(config.target.model))
+    target = Target.outline(pretrained)
     recipe = shipped_families()[family][0](**TIMED[family])
     target.runtime = runtime
-    shape = (target.vocab_size, source.config.hidden_size)
+    shape = (target.vocab_size, pretrained.config.hidden_size)
     target.head_weight = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
     target.embedding = torch.nn.Embedding.from_pretrained(target.head_weight)
     target._head = linear_of(target.head_weight)
     target.stop_tokens = frozenset()
     documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
     train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)
-    size = 4 * scale.tokens, len(recipe.feature_layers(source)) + 1, shape[1]
+    size = 4 * scale.tokens, len(recipe.feature_layers(pretrained)) + 1, shape[1]
     rows = torch.randn(size, dtype=runtime.dtype, device=runtime.device)
     corpus = Corpus(documents, functools.partial(_features, rows))
     trainer = trainer_on(target, replace(config, drafter=recipe, train=train), corpus)

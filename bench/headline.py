@@ -36,7 +36,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         config.draft and sibling and config.sampling.greedy, "This needs draft=, drafter.model= and greedy decoding."
     )
     inputs = Inputs(config)
-    source = inputs.source
+    pretrained = inputs.pretrained
     prompts = inputs.read_test_data().splits.test
     bench = inputs.bench
     target = bench.target
@@ -49,7 +49,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         "distilled": bench.decoder(distilled, depth),
         "untrained sibling": bench.decoder(untrained, depth),
     }
-    stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (source.name, str(sibling)))
+    stock = (Pretrained(name).load(runtime.dtype, runtime.device) for name in (pretrained.name, str(sibling)))
     extras = {
         f"distilled, always {options.fixed_depth} tokens": fixed.decoder(distilled, options.fixed_depth),
         "stock assisted": assisted(*stock),
@@ -67,7 +67,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         length = accept_length(own) if own[0].rounds else "-"
         rows.append([name, len(own), same, length, speedup(plain, own), speedup(own, ours)])
     columns = ["Path", "Prompts", "Same text", "Accept length", "Over plain", "Distilled over this"]
-    title = f"{source.name}, depth {depth}, min_confidence {bench.min_confidence}, {runtime.describe()}"
+    title = f"{pretrained.name}, depth {depth}, min_confidence {bench.min_confidence}, {runtime.describe()}"
     show(title, columns, rows)
 
 

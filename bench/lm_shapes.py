@@ -23,7 +23,7 @@ from train.predict import Replay, pooled
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = TrainingInputs(config)
     inputs.check()
-    source = inputs.source
+    pretrained = inputs.pretrained
     data = inputs.read_data()
     target = inputs.target
     depths = config.eval.depths
@@ -58,7 +58,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         token = seconds[shape] / depths[-1]
         estimate = length * seconds["verify 0"] / (seconds[f"verify {depth}"] + depth * token)
         rows.append([shape, depth, 1e3 * token, length, estimate])
-    title = f"{source.name}: a plain step takes {1e3 * seconds['verify 0']:.0f} ms"
+    title = f"{pretrained.name}: a plain step takes {1e3 * seconds['verify 0']:.0f} ms"
     show(title, ["Layers/head/steps", "Depth", "Draft step, ms", "Accept length", "Estimated speedup"], rows)
 
 

@@ -31,7 +31,7 @@ HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
 
 def _training(config: Config, target: Target, tokens: int) -> Callable[[], object]:
     """Return a call that builds a draft and takes a step on one document, all supervised, with its features."""
-    width = len(config.drafter.feature_layers(target.source)) * target.config.hidden_size
+    width = len(config.drafter.feature_layers(target.pretrained)) * target.config.hidden_size
 
     def features(documents: Sequence[Document]) -> Features:
         rows = torch.randn(documents[0].length, width + target.config.hidden_size, dtype=torch.bfloat16).float()
@@ -50,7 +50,7 @@ def _evaluation(config: Config, target: Target, tokens: int) -> Callable[[], obj
 def _measured(config: Config, work: str, tokens: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         target = random_target(Path(folder), Runtime.choose(**vars(config.runtime)), **SIZES, **HEADS)
-        target = Target(target.source, target.runtime, general=True) if work == "general" else target
+        target = Target(target.pretrained, target.runtime, general=True) if work == "general" else target
         call = (_training if work == "training" else _evaluation)(config, target, tokens)
         before = status("VmRSS")
         began = time.perf_counter()

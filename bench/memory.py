@@ -31,7 +31,7 @@ def peak_megabytes(config: Config, vocabulary: int, tokens: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         target = random_target(Path(folder), Runtime.choose("cpu"), vocab_size=vocabulary, **SIZES, **HEADS)
         documents = [random_document(target, 16, tokens + 1)]
-        features = FeatureSource(target, config.drafter.feature_layers(target.source))(documents)
+        features = FeatureSource(target, config.drafter.feature_layers(target.pretrained))(documents)
         trainer = trainer_on(target, config, Corpus(documents, lambda _: features))
         before = status("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.

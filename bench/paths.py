@@ -19,8 +19,8 @@ from eval.inputs import Inputs
 def measure(config: Config, options: argparse.Namespace) -> None:
     fast = Inputs(config).target
     sampler = Sampler(Sampling())
-    targets = {"fast": fast, "general": Target(fast.source, fast.runtime, general=True)}
-    stock = fast.source.load(fast.runtime.dtype, fast.runtime.device)
+    targets = {"fast": fast, "general": Target(fast.pretrained, fast.runtime, general=True)}
+    stock = fast.pretrained.load(fast.runtime.dtype, fast.runtime.device)
     prompt = tuple(3 + n % 60 for n in range(options.context))
     ids = torch.tensor([prompt], device=fast.runtime.device)
     length = options.tokens
@@ -41,7 +41,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         step, whole = (1e3 * seconds[f"{name} {part}"] for part in ("step", "round"))
         rows.append([name, seconds[name], seconds[name] / seconds["stock"], step, whole, whole / step])
     columns = ["Path", f"{length} tokens, s", "Of stock's time", "Plain step, ms", "Round, ms", "Round in steps"]
-    show(f"{fast.source.name}, {options.context} tokens of context, depth {depth}", columns, rows)
+    show(f"{fast.pretrained.name}, {options.context} tokens of context, depth {depth}", columns, rows)
 
 
 if __name__ == "__main__":

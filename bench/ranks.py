@@ -19,7 +19,7 @@ from distill.data.spool import Lazy
 from distill.drafters import Corpus
 from draftsmith.configs import compose_config
 from train.job import Job
-from train.state.corpus import CORPUS, keep_corpus
+from train.stored.corpus import CORPUS, keep_corpus
 
 
 class Repeated(Lazy[Document]):

@@ -43,8 +43,8 @@ class Scorer:
         path = folder / f"replay-{self.depth}-{'-'.join(map(str, self.prompts.values()))}.json"
         if not path.exists():
             replay, splits = self._inputs(config)
-            family, source = locate(str(folder))
-            draft = family.load(source, replay.target)
+            family, pretrained = locate(str(folder))
+            draft = family.load(pretrained, replay.target)
             inputs = TrainingInputs(config)
             inputs.target = replay.target
             corpora = {name: inputs.corpus(getattr(splits, name)) for name in self.prompts}

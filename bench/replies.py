@@ -47,16 +47,16 @@ def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig
 @torch.no_grad()
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
-    source = inputs.source
+    pretrained = inputs.pretrained
     prompts = [c.prompt for c in inputs.read_data().splits.training]
     target = inputs.target
     runtime = target.runtime
-    taps = config.drafter.feature_layers(source)
+    taps = config.drafter.feature_layers(pretrained)
     stops = sorted(target.stop_tokens)
     limits = Limits(runtime)
     fast = inputs.training_target
     dtypes = dict.fromkeys([runtime.dtype, *[torch.bfloat16] * (fast.products == "bf16")])
-    model, *rounded = (source.load(dtype, runtime.device) for dtype in dtypes)
+    model, *rounded = (pretrained.load(dtype, runtime.device) for dtype in dtypes)
     settings = GenerationConfig(
         max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
     )
@@ -95,7 +95,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     speeds = {name: tokens[name] / seconds[name] for name in paths} | {"limit": tokens["ours"] * max(rates) / flops}
     base = "static batch" if options.stock else list(paths)[-1]
     rows = [[name, speed, speed / speeds[base], 100 * speed / speeds["limit"]] for name, speed in speeds.items()]
-    title = f"{source.name}, {runtime.describe()}: {max(rates) / 1e9:.0f} GFLOP/s; reply tokens {dict(tokens)}"
+    title = f"{pretrained.name}, {runtime.describe()}: {max(rates) / 1e9:.0f} GFLOP/s; reply tokens {dict(tokens)}"
     show(title, ["Path", "Reply tokens/s", f"Over {base}", "Of the limit, %"], rows)
 
 

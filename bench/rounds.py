@@ -17,7 +17,7 @@ from eval.inputs import Inputs
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
-    source = inputs.source
+    pretrained = inputs.pretrained
     prompts = inputs.read_test_data().splits.test[: options.prompts]
     bench = inputs.bench
     target = bench.target
@@ -55,7 +55,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         [depth or "plain", 1e3 * whole[depth] / rounds[depth], 100 * (1 - inside[depth] / whole[depth])]
         for depth in depths
     ]
-    show(f"{source.name} with {config.draft or LOOKUP}", ["Depth", "A round, ms", "Outside forwards, %"], rows)
+    show(f"{pretrained.name} with {config.draft or LOOKUP}", ["Depth", "A round, ms", "Outside forwards, %"], rows)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ from eval.inputs import Inputs
 
 def _read(config: Config) -> tuple[float, float, int, int]:
     inputs = Inputs(config)
-    source = inputs.source
-    source.tokenizer  # noqa: B018  Loading it is no part of the time.
+    pretrained = inputs.pretrained
+    pretrained.tokenizer  # noqa: B018  Loading it is no part of the time.
     began = time.perf_counter()
     data = inputs.read_data()
     seconds = time.perf_counter() - began
@@ -46,7 +46,7 @@ def _log(text: Callable[[], str], turns: int) -> Iterator[dict[str, Any]]:
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     vocabulary = sorted(
-        word for word in Inputs(config).source.tokenizer.get_vocab() if word.isascii() and word.isalnum()
+        word for word in Inputs(config).pretrained.tokenizer.get_vocab() if word.isascii() and word.isalnum()
     )
     rng = random.Random(0)
     rows = list[list[float]]()

@@ -21,7 +21,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     target = Inputs(config).target
     runtime = target.runtime
     context = options.context
-    model = target.source.load(runtime.dtype, runtime.device)
+    model = target.pretrained.load(runtime.dtype, runtime.device)
     limits = Limits(runtime)
     tokens = torch.randint(target.vocab_size, (1, context + max(WIDTHS)), device=runtime.device)
     cache = KVCache(runtime)
@@ -46,7 +46,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     for path in ("ours", "stock"):
         times = [seconds[f"{path} {width}"] for width in WIDTHS]
         rows.append([path, 1e3 * times[0], times[0] / floor, *(time / times[0] for time in times[1:])])
-    title = f"{target.source.name}, {runtime.describe()}: {bandwidth / 1e9:.1f} GB/s, floor {1e3 * floor:.1f} ms"
+    title = f"{target.pretrained.name}, {runtime.describe()}: {bandwidth / 1e9:.1f} GB/s, floor {1e3 * floor:.1f} ms"
     show(title, ["Path", "1 token, ms", "Over the floor", *(f"{width} tokens over 1" for width in WIDTHS[1:])], rows)
 
 

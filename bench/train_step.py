@@ -82,7 +82,7 @@ def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> It
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = TrainingInputs(config)
     inputs.check()
-    source = inputs.source
+    pretrained = inputs.pretrained
     data = inputs.read_data()
     target = inputs.target
     size = config.train.batch_size
@@ -100,7 +100,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     if not isinstance(draft, Eagle3):
         raise SystemExit("This benchmark is for drafter=eagle3.")
     batch = Batch.pack(whole.documents, target.runtime.device)
-    job = {"target": source.name, "taps": draft.feature_layers, "depth": config.drafter.depth}
+    job = {"target": pretrained.name, "taps": draft.feature_layers, "depth": config.drafter.depth}
     job["train_head"] = config.drafter.train_head
 
     calls: dict[str, Callable[[], object]] = {
@@ -117,7 +117,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     rate = limits.matmul_rate(seconds)
     flops = useful_flops(draft, batch, config.drafter.depth)
     rows = [[name, round(len(batch.tokens) / seconds[name]), 100 * flops / seconds[name] / rate] for name in calls]
-    title = f"{source.name}: {len(batch.tokens)} tokens, {len(batch.anchors)} supervised; {rate / 1e9:.0f} GFLOP/s"
+    title = f"{pretrained.name}: {len(batch.tokens)} tokens, {len(batch.anchors)} supervised; {rate / 1e9:.0f} GFLOP/s"
     show(title, ["Path", "Tokens/s", "Of the matmul rate, %"], rows)
 
 

@@ -67,7 +67,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         "Cache, MB",
         "Over the first",
     ]
-    show(f"{options.chats} chats for {target.source.name}", columns, rows)
+    show(f"{options.chats} chats for {target.pretrained.name}", columns, rows)
 
 
 if __name__ == "__main__":

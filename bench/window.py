@@ -44,7 +44,7 @@ def by_context(draft: Drafter, corpus: Corpus, replay: Replay, depth: int) -> di
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = TrainingInputs(config)
     room = config.reply_tokens
-    renderer = replace(inputs.renderer, max_tokens=inputs.source.context_length)
+    renderer = replace(inputs.renderer, max_tokens=inputs.pretrained.context_length)
 
     def corpus(section: str, tokens: int, count: int) -> Corpus:
         pairs = inputs.read_section(section).conversations

@@ -24,10 +24,10 @@ from yaml import YAMLError
 
 from conf.runs import chosen_by, public
 from conf.schema import Config
-from conf.served import for_engine_load, for_own_data
+from conf.traffic import for_engine_load, for_own_data
 from conf.validate import PACKAGE_HEADER, explain, read_user_files, to_config
 from distill import UserError, digest, first_line, log, printable, redacted
-from distill.job import exit_on_signals, ranks
+from distill.run import exit_on_signals, ranks
 
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"

@@ -10,7 +10,7 @@ from typing import Any
 from conf.restore import rebuilt, with_values
 from conf.schema import Config, overlaps
 from distill import UserError, digest, log, redacted, require, without_prose
-from distill.job import read_settings
+from distill.run import read_settings
 
 Changes = dict[str, tuple[Any, Any]]  # By key: the stored value, and the present one.
 

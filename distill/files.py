@@ -19,6 +19,7 @@ from safetensors import SafetensorError
 from distill.errors import UserError
 from distill.secrets import redacted
 
+FORMAT_VERSION = 1  # Of every file that Draftsmith stores.
 _FREE_SPACE = "Earlier saves are whole: free some space, and repeat the command."
 # The groups that may read new files besides their owner; None if everyone may.
 _readers: ContextVar[frozenset[int] | None] = ContextVar("readers", default=None)

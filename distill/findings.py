@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from distill.errors import log
 from distill.text import printable
 
+OUTPUT_CHANGED = "output_changed"
+UNCHECKED = "output_unchecked"
+ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that our loop's rounding can reverse.
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from conf.schema import Config
-from distill.job import ranks
+from distill.run import ranks
 from draftsmith.configs import compose_config, user_errors
 from eval.plan import run_plan
 from eval.run import run_evaluation

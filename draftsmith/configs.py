@@ -13,7 +13,7 @@ from omegaconf import OmegaConf, open_dict
 from conf.entry import MISTAKES, checked_config, error_message, quote_override
 from conf.schema import Config
 from distill import UserError, require
-from distill.job import ranks
+from distill.run import ranks
 
 
 def compose_config(overrides: Sequence[str], values: Mapping[str, Any] | None = None) -> Config:

@@ -16,11 +16,12 @@ from distill.data.pictures import RowImages
 from distill.data.rows import BadRow
 from distill.drafters import DEFAULT_DEPTH, Drafter, Proposer, Shape, open_draft
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting, saved_traits
+from distill.run.origin import origin_of
 from distill.targets import Pretrained
 from draftsmith.configs import compose_config, user_errors
+from eval.conditions import mismatches, setting
 from eval.decode import decode
 from eval.inputs import Inputs, find_drafts, target_for
-from eval.report.provenance import mismatches, origin_of, setting
 from eval.stats import accept_length
 from eval.stored import with_settings_of
 from eval.with_lookup import with_lookup
@@ -95,7 +96,7 @@ class Speculator:
 
     def _prompt_ids(self, prompt: Any, tools: Any, length: int) -> Prompt:
         require(isinstance(prompt, str | list | tuple), "The prompt must be a string or a list of messages.")
-        room = self.target.source.context_length - length
+        room = self.target.pretrained.context_length - length
         require(room > 0, f"The target's context holds {room + length} tokens. Lower max_new_tokens from {length}.")
         try:
             given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -131,7 +132,7 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
             "eval.tree_nodes": {"nodes": max(config.eval.tree_nodes, default=0)},
             "eval.min_confidence": {"min_confidence": config.eval.min_confidence},
         }
-        shape = _selected_shape(name, inputs.source)
+        shape = _selected_shape(name, inputs.pretrained)
         for key in asked.keys() & values.keys():
             shape = replace(shape, **asked[key])
         origin = origin_of(name) or {}
@@ -144,7 +145,7 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         shape = replace(shape, nodes=0) if inputs.target.is_general else shape  # The run may have selected a tree.
         if config.eval.with_lookup and isinstance(proposer, Drafter):
             require(not config.eval.tree_nodes, "with_lookup proposes chains. Leave nodes unset.")
-            deepest = max(shape.depth, saved_traits(name, inputs.source).max_depth or max(config.eval.depths))
+            deepest = max(shape.depth, saved_traits(name, inputs.pretrained).max_depth or max(config.eval.depths))
             shape = Shape(shape.depth if "eval.depths" in values else deepest)  # The pair ends its chains by itself.
             proposer = with_lookup(inputs.bench, name, proposer, shape.depth)
         return Speculator(inputs, proposer, shape)

@@ -100,7 +100,7 @@ def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ..
 
 def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
     """Build an untrained draft to time. A draft's cost does not depend on what it has learnt."""
-    return recipe.build(target, corpus_of(target, [document], recipe.feature_layers(target.source)))
+    return recipe.build(target, corpus_of(target, [document], recipe.feature_layers(target.pretrained)))
 
 
 def round_costs(
@@ -109,7 +109,7 @@ def round_costs(
     """Time real rounds of the decode loop at each depth, with uncut chains, from the middle of the document's reply."""
     target = bench.target
     sampler = bench.sampler(document.prompt)
-    context = target.source.context_length
+    context = target.pretrained.context_length
     each_repeat = sum(depth + 1 for depth in depths)
     prompt = document.prompt[: context - 1]  # A target with learnt positions cannot go past its context.
     repeats = max(1, min(repeats, (context - 2) // each_repeat - 1))
@@ -144,7 +144,7 @@ def steady_speedups(bench: Bench, draft: Proposer, runs: Sequence[tuple[int, int
         [Document(tuple(each.prompt_ids), tuple(each.output_ids)) for each in replies], bench.max_new_tokens
     )
     shapes = sorted({(1, 0), *((depth, 0) for depth, _, _ in runs), *((depth, nodes) for depth, nodes, _ in runs)})
-    room = max(1, target.source.context_length - _STEADY_REPEATS * sum(max(shape) + 1 for shape in shapes) - 1)
+    room = max(1, target.pretrained.context_length - _STEADY_REPEATS * sum(max(shape) + 1 for shape in shapes) - 1)
     middle = (document.prompt + document.reply[: len(document.reply) // 2])[:room]
     ratios = defaultdict(list)
     steps = []
@@ -175,7 +175,7 @@ def pass_costs(
 ) -> dict[int, dict[int, float]]:
     """Time the target's pass over `width` tokens in each of `batch` rows. Return the seconds by batch and width."""
     costs: dict[int, dict[int, float]] = {}
-    context = min(context, target.source.context_length - max(widths))
+    context = min(context, target.pretrained.context_length - max(widths))
     capacity = context + max(widths)
     for batch in batches:
         if costs and (batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS):

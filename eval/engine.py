@@ -16,14 +16,14 @@ from distill.engines import connect, engines
 from distill.engines.server import Server, Wave
 from distill.files import as_private_as
 from distill.findings import announce
-from distill.job import locked, ranks
 from distill.progress import progress
+from distill.run import locked, ranks
+from distill.run.leaks import Seen, Unseen, without_seen
+from distill.run.origin import run_report, was_measured_on
 from eval.decode import Decoded
 from eval.inputs import Inputs, open_drafts
-from eval.leaks import Seen, Unseen, without_seen
 from eval.report.display import print_report
 from eval.report.files import write_result
-from eval.report.provenance import is_on, run_report
 from eval.result import Conditions, InEngine, Result
 from eval.served.findings import count_findings, load_findings, output_findings
 from eval.served.levels import Level, Served, waves_of
@@ -93,7 +93,7 @@ def _judge(
         *output_findings(measured, config.sampling, lambda: inputs.target),
         *count_findings(result),
     ]
-    return result.noting(*findings, *load_findings(measured, vars(inputs).get("source")))
+    return result.noting(*findings, *load_findings(measured, vars(inputs).get("pretrained")))
 
 
 def _measure(servers: Sequence[Server], prompts: Sequence[Conversation], concurrency: int) -> Level:
@@ -142,7 +142,7 @@ def _predicted(inputs: Inputs, draft: str, prompts: Sequence[Conversation], dept
     if folder and not (config.eval.path or config.data.path):
         is_chain = not any(map(report.get, ("nodes", "min_confidence", "block_verification", "alone")))
         names_target = config.is_given("target") or any(each.startswith("target=") for each in config.presets)
-        is_on_target = not names_target or is_on(report, inputs.source)
+        is_on_target = not names_target or was_measured_on(report, inputs.pretrained)
         recorded = Sampling(**report["sampling"]), report["max_new_tokens"], report.get("loop", report)["depth"]
         if is_chain and is_on_target and recorded == (config.sampling, config.eval.max_new_tokens, depth):
             return tested_runs(folder, config)

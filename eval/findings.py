@@ -7,6 +7,7 @@ from typing import Any
 from distill import Finding, Sampling
 from distill.data import Renderer
 from distill.data.survey import logged_sampling
+from distill.run.leaks import seen_prompts
 from distill.sampling import NO_PENALTIES
 from distill.targets import Pretrained
 
@@ -34,12 +35,6 @@ def data_findings(summary: dict[str, Any], sampling: Sampling, is_chosen: bool) 
         yield from _untested(summary)
     if count := summary.get("trained_on"):
         yield seen_prompts(count)
-
-
-def seen_prompts(count: int) -> Finding:
-    return Finding(
-        "seen_prompts", f"{count} prompts are left out of the test, since a draft in it has trained on them."
-    )
 
 
 def _untested(summary: dict[str, Any]) -> Iterator[Finding]:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from conf.schema import Config, TargetConfig
-from conf.served import for_traffic
 from conf.sources import DRAWINGS, SELF, rows_needed, sources_of
+from conf.traffic import for_traffic
 from distill import Document, Finding, Prompt, UserError, log, require
 from distill.data import Renderer, Source
 from distill.data.chat import Template
@@ -25,7 +25,8 @@ from distill.data.self_prompts import NEEDS_TEMPLATE, SelfPrompts
 from distill.data.splits import Data, IsSeen, Limits, only_test, split_data
 from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate, require_loadable
 from distill.images import Images
-from distill.job import ranks
+from distill.run import ranks
+from distill.run.origin import origin_of
 from distill.runtime import Runtime
 from distill.targets import Pretrained, ReplyWriter, Target, require_supported
 from distill.targets.pretrained import template_in
@@ -33,7 +34,6 @@ from distill.targets.sharding import sharding_plan
 from distill.targets.support import CHAINS_ONLY, why_general
 from eval.findings import data_findings, target_findings
 from eval.measure import Bench
-from eval.report.provenance import origin_of
 
 NO_IMAGES_SENT = "A server is sent token ids alone, so serve.launch and server.url take text prompts."
 
@@ -45,7 +45,7 @@ class Inputs:
     config: Config
 
     @cached_property
-    def source(self) -> Pretrained:
+    def pretrained(self) -> Pretrained:
         """Open the target's config and tokenizer, and refuse a target that cannot work. No weights are read."""
         settings = self.config.target
         if settings.model is None:
@@ -53,14 +53,16 @@ class Inputs:
         Runtime.choose(**vars(self.config.runtime))  # Refuses an impossible device before any long work.
         return self._checked(Pretrained(settings.model, settings.revision, settings.trust_remote_code))
 
-    def _checked(self, source: Pretrained) -> Pretrained:
+    def _checked(self, pretrained: Pretrained) -> Pretrained:
         settings = self.config.target
-        require_supported(source)
-        if reason := why_general(source.config) or (settings.general_path and "target.general_path is set"):
-            require(not self.config.eval.tree_nodes, f"{source.name} {CHAINS_ONLY} ({reason}). Unset eval.tree_nodes.")
+        require_supported(pretrained)
+        if reason := why_general(pretrained.config) or (settings.general_path and "target.general_path is set"):
+            require(
+                not self.config.eval.tree_nodes, f"{pretrained.name} {CHAINS_ONLY} ({reason}). Unset eval.tree_nodes."
+            )
         if settings.shards > 1:
-            sharding_plan(source, settings.shards)
-        return source
+            sharding_plan(pretrained, settings.shards)
+        return pretrained
 
     @cached_property
     def target(self) -> Target:
@@ -68,9 +70,9 @@ class Inputs:
         runtime = Runtime.choose(**vars(self.config.runtime))
         images = self.images
         used = images if images and images.used else None
-        target = Target(self.source, runtime, ranks.target_mesh(), self.config.target.general_path, used)
+        target = Target(self.pretrained, runtime, ranks.target_mesh(), self.config.target.general_path, used)
         has_trees = self.config.eval.tree_nodes
-        require(not (target.is_general and has_trees), f"{self.source.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
+        require(not (target.is_general and has_trees), f"{self.pretrained.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
         return target
 
     @cached_property
@@ -90,38 +92,40 @@ class Inputs:
     def renderer(self) -> Renderer:
         """Set up the chat template, with a limit on prompts that leaves room for the longest reply."""
         data = self.config.data
-        source = self.source
+        pretrained = self.pretrained
         text: Any = None
         reply = max(self.config.eval.max_new_tokens, self.config.reply_tokens)
-        context = source.context_length
-        require(reply < context, f"{source.name} has a context of {context} tokens. Lower max_new_tokens from {reply}.")
+        context = pretrained.context_length
+        require(
+            reply < context, f"{pretrained.name} has a context of {context} tokens. Lower max_new_tokens from {reply}."
+        )
         if data.template is not None:
             path = Path(data.template).expanduser()
             text = template_in(path) if path.suffix.lower() == ".json" else path.read_text("utf-8-sig", "replace")
             text = text.get("default", "") if isinstance(text, dict) else text
             require("{" in text, f"data.template is {data.template}, which holds no Jinja template.")
-        template = Template(source.tokenizer, data.template_args, text)
+        template = Template(pretrained.tokenizer, data.template_args, text)
         longest = min(data.max_prompt_tokens, context - reply)
-        return Renderer(template, longest, source.stop_tokens, context, self.images)
+        return Renderer(template, longest, pretrained.stop_tokens, context, self.images)
 
     @cached_property
     def images(self) -> Images | None:
         """Open the store of images, if the target sees any. A server is sent token ids, which cannot carry them."""
         config = self.config
-        if config.serve.launch or config.server.url or not self.source.sees_images:
+        if config.serve.launch or config.server.url or not self.pretrained.sees_images:
             return None
         return Images(
-            Path(config.cache.dir).expanduser(), self.source, config.data.image_args, config.data.fetch_images
+            Path(config.cache.dir).expanduser(), self.pretrained, config.data.image_args, config.data.fetch_images
         )
 
     @cached_property
     def native(self) -> str | None:
         """Return the folder of the target's own head, if it has one and drafts are to be held against it."""
-        if not (self.config.eval.native and has_native(self.source)):
+        if not (self.config.eval.native and has_native(self.pretrained)):
             return None
         cache = Path(self.config.cache.dir).expanduser()
         try:
-            require_loadable(folder := extract_native(self.source, cache), self.source)
+            require_loadable(folder := extract_native(self.pretrained, cache), self.pretrained)
         except UserError as error:
             log.warning("Warning: the target's native head is not compared. %s", error)
             return None
@@ -134,7 +138,7 @@ class Inputs:
         return [document for document, _ in writer.write(prompts)]
 
     def resolved(self, draft: str) -> str:
-        return extract_native(self.source, Path(self.config.cache.dir).expanduser()) if is_native(draft) else draft
+        return extract_native(self.pretrained, Path(self.config.cache.dir).expanduser()) if is_native(draft) else draft
 
     def expect(self, data: Data) -> None:
         """Have the target load its vision model if the prompts, which an earlier job may have read, have images."""
@@ -155,13 +159,13 @@ class Inputs:
 
     def follow_traffic(self, summary: dict[str, Any]) -> None:
         """Set the sampling that the user has left unset, given the content of data.json. Call it before decoding."""
-        self.config = for_traffic(self.config, summary, self.source.generation_defaults)
+        self.config = for_traffic(self.config, summary, self.pretrained.generation_defaults)
 
     def findings(self, summary: dict[str, Any]) -> list[Finding]:
         """Return what is known before anything runs, given the content of data.json."""
         found = list(data_findings(summary, self.config.sampling, self.config.is_given("sampling.temperature")))
         with suppress(UserError):  # A host that only talks to a server may have no copy of the target.
-            found += target_findings(self.source, self.renderer)
+            found += target_findings(self.pretrained, self.renderer)
         return found
 
     def read_data(self, is_seen: IsSeen | None = None, by_opening: bool = False) -> Data:
@@ -205,12 +209,12 @@ class Inputs:
         if source.path != SELF:
             return source
         if config.dry_run:  # Even finding them in the cache would read the weights, for their fingerprint.
-            require(self.renderer.template.source, NEEDS_TEMPLATE)
+            require(self.renderer.template.jinja, NEEDS_TEMPLATE)
             log.info("The target will write its own prompts, which a dry run leaves out.")
             return source
         root = Path(config.cache.dir).expanduser()
         count = rows_needed(config.data.limit or config.eval.limit or 0)
-        prompts = SelfPrompts(root, self.renderer, self.source.fingerprint, count, config.reply_seed)
+        prompts = SelfPrompts(root, self.renderer, self.pretrained.fingerprint, count, config.reply_seed)
         if not ranks.on_main(prompts.path.exists):
             ranks.on_first_replica(lambda: prompts.write(lambda: self.training_target))
         return replace(source, path=str(prompts.path), fields={})

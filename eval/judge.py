@@ -9,14 +9,16 @@ from distill import Finding, image_key
 from distill.data import Conversation, Splits
 from distill.drafters import LOOKUP, Drafter, Proposer, load_draft
 from distill.engines.launcher import Speculation
-from distill.job import ranks
+from distill.findings import ROUNDING
+from distill.run import ranks
+from distill.run.leaks import without_seen
+from distill.run.origin import names_of, origin_of
+from eval.conditions import conditions_of, draft_findings
 from eval.decode import Decoded
 from eval.inputs import Inputs
-from eval.leaks import without_seen
 from eval.measure import Bench
-from eval.outputs import ROUNDING, Pair, check_outputs
+from eval.outputs import Pair, check_outputs
 from eval.report import figures
-from eval.report.provenance import conditions_of, draft_findings, names_of, origin_of
 from eval.result import ByReplay, InLoop, Result
 from eval.rivals import rivals_of
 from eval.select import Candidate, Comparison, candidates_of, paired_chains
@@ -40,7 +42,7 @@ class Contenders:
 
 def judge(inputs: Inputs, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
     """Test drafts and their rivals in our loop, or by replay if a server has the target. Call it on all ranks."""
-    rivals = ranks.on_main(lambda: rivals_of(contenders.drafts, inputs.config.eval, inputs.source, inputs.native))
+    rivals = ranks.on_main(lambda: rivals_of(contenders.drafts, inputs.config.eval, inputs.pretrained, inputs.native))
     contenders = replace(contenders, rivals=rivals)
     return _here(inputs, inputs.config.eval, contenders, prompts, others=rivals)
 
@@ -52,13 +54,13 @@ def judge_in_engine(session: Session, tuned: Mapping[int, Tuned], splits: Splits
     settings = inputs.config.eval
     draft = str(best.draft)
     rivals = {LOOKUP: LOOKUP} if settings.lookup and draft != LOOKUP else {}
-    rivals |= ranks.on_main(lambda: rivals_of([draft], settings, inputs.source, inputs.native))
+    rivals |= ranks.on_main(lambda: rivals_of([draft], settings, inputs.pretrained, inputs.native))
     alone = replace(settings, lookup=False, with_lookup=False)
     result = _here(inputs, alone, Contenders([draft], [best.speculation.depth]), splits.test, others=rivals)
     measured = session.test(tuned, rivals, [each.prompt for each in splits.selection], result.prompts)
     result = replace(result, engine=measured)
     found = ranks.on_first_replica(lambda: output_findings(measured, inputs.config.sampling, lambda: inputs.target))
-    return result.noting(*found, *load_findings(measured, inputs.source), *count_findings(result))
+    return result.noting(*found, *load_findings(measured, inputs.pretrained), *count_findings(result))
 
 
 def _here(
@@ -132,7 +134,7 @@ def _in_loop(bench: Bench, settings: EvalConfig, contenders: Contenders, prompts
     measured = InLoop(
         comparison=comparison,
         differences=checked.differences if bench.sampling.greedy else None,
-        examples=figures.examples(target.source.tokenizer, runs),
+        examples=figures.examples(target.pretrained.tokenizer, runs),
         images={index: target.images.paths(run.prompt_ids) for index, run in with_images.items() if target.images},
         with_lookup=pair and {"costs": asdict(pair.costs), "calibrated": bool(pair.weights)},
     )

@@ -14,13 +14,11 @@ import numpy as np
 import torch
 
 from distill import Document, Finding, Prompt, Sampling, shared_length
+from distill.findings import OUTPUT_CHANGED
 from distill.targets import Target
 from eval.likelihood import CONFIDENT, OPENING, Scores, Values, reply_states, score
 
-OUTPUT_CHANGED = "output_changed"
 NOT_NUMBERS = "logits_not_numbers"
-UNCHECKED = "output_unchecked"
-ROUNDING = {"fp32": 1e-2, "bf16": 1.0}  # The largest gap between two logits that our loop's rounding can reverse.
 ENGINE_ROUNDING = 0.5  # The same for any engine. It is raised where the plain server's own outputs show more noise.
 _MOST_NOISE = 8.0
 _SIGMAS = 4.5

@@ -18,12 +18,12 @@ from distill.drafters import Recipe, shipped_families
 from distill.drafters.loading import NATIVE, load_draft
 from distill.files import as_private_as
 from distill.findings import announce
-from distill.job import locked, ranks
+from distill.run import locked, ranks
+from eval.conditions import setting
 from eval.costs import RoundCost, pass_costs, round_costs, stops_paying, typical_documents, untrained
 from eval.inputs import Inputs
 from eval.measure import Bench
 from eval.report.display import print_tables
-from eval.report.provenance import setting
 from eval.report.words import plan_lines, plan_tables
 from eval.select import Comparison
 from eval.served.session import Session
@@ -106,7 +106,7 @@ def _family_costs(
     refused = {}
     for name, (family, kind) in shipped_families().items():
         try:
-            if name != own and (not kind.native or family.ships_with(bench.target.source)):
+            if name != own and (not kind.native or family.ships_with(bench.target.pretrained)):
                 costs[name] = measured(family())
         except (UserError, torch.OutOfMemoryError) as error:
             refused[name] = first_line(error)

@@ -6,8 +6,8 @@ from conf.schema import EvalConfig
 from distill import UserError, log
 from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE, require_fitting
+from distill.run.origin import origin_of
 from distill.targets import Pretrained
-from eval.report.provenance import origin_of
 from eval.verdict import INCUMBENT, SIBLING
 
 

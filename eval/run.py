@@ -13,14 +13,14 @@ from distill.drafters import saved_traits
 from distill.drafters.loading import LOOKUP, require_fitting
 from distill.files import as_private_as
 from distill.findings import announce
-from distill.job import locked, ranks
+from distill.run import locked, ranks
+from distill.run.leaks import Seen
+from distill.run.origin import names_of
 from eval.inputs import Inputs, open_drafts
 from eval.judge import Contenders, judge, judge_in_engine
-from eval.leaks import Seen
 from eval.report.card import require_no_other_readme, write_card
 from eval.report.display import print_report
 from eval.report.files import write_result
-from eval.report.provenance import names_of
 from eval.result import Result
 from eval.rivals import named_rivals
 from eval.served.session import Session, confirming
@@ -34,7 +34,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     inputs = Inputs(for_measuring(drafts[0], config))
     for name in drafts:
         if name != LOOKUP:
-            require_fitting(name, inputs.source)
+            require_fitting(name, inputs.pretrained)
     with as_private_as(prompt_files(config, drafts[0])):
         data = _read_data(inputs, drafts)
         inputs.expect(data)
@@ -56,7 +56,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
 def _read_data(inputs: Inputs, drafts: Sequence[str]) -> Data:
     """Read the test prompts, and for `serve.launch` others to tune on. The draft's run supplies unset ones."""
     config = inputs.config
-    rivals = named_rivals(config.eval, inputs.source)
+    rivals = named_rivals(config.eval, inputs.pretrained)
     if not (config.data.path or config.eval.path):
         return stored_data(drafts[0], inputs)
     data = inputs.read_test_data(Seen([*drafts, *rivals.values()], inputs.renderer))
@@ -88,9 +88,11 @@ def _conclude(inputs: Inputs, result: Result, folder: Path, session: Session | N
     """Write and print the report. The commands that an engine was measured with go on a model card beside it."""
     report = write_result(folder, result, inputs.config.eval.min_speedup)
     if session and (draft := report["draft"]) != LOOKUP:
-        traits = saved_traits(draft, inputs.source)
+        traits = saved_traits(draft, inputs.pretrained)
         place = session.commands.place_of(draft)
-        write_card(folder, traits, inputs.source, report, depth=report["loop"]["depth"], place=place, is_measured=True)
+        write_card(
+            folder, traits, inputs.pretrained, report, depth=report["loop"]["depth"], place=place, is_measured=True
+        )
     print_report(report, folder)
     return report
 

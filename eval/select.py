@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from distill.drafters import LOOKUP, Proposer
-from distill.drafters.lookup import Lookup
+from distill.drafters.lookup.proposer import Lookup
 from eval.costs import steady_speedups
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts

@@ -10,17 +10,17 @@ from typing import Any
 from conf.restore import rebuilt
 from conf.runs import chosen_by
 from conf.schema import Config
-from conf.served import with_stored_sampling
 from conf.sources import local_files
+from conf.traffic import with_stored_sampling
 from distill import UserError, image_key, read_json, require, write_json
 from distill.data import Conversation, Data, Renderer, Splits, Turn
 from distill.data.linking import with_groups
 from distill.data.splits import FORMAT_VERSION
 from distill.drafters import LOOKUP, open_draft
-from distill.job import read_settings
+from distill.run import read_settings
+from distill.run.origin import origin_of, run_report
 from eval.decode import Decoded
 from eval.inputs import NO_IMAGES_SENT, Inputs
-from eval.report.provenance import origin_of, run_report
 
 TEMPLATE_FILE = "training_template.json"
 _TEMPLATE_VERSION = 1
@@ -30,7 +30,7 @@ def write_template(folder: Path, config: Config, renderer: Renderer) -> None:
     """Store with a draft any chat template and template arguments that the user gave."""
     record: dict[str, Any] = {"template_args": config.data.template_args} if config.data.template_args else {}
     if config.data.template:
-        record["chat_template"] = renderer.template.source
+        record["chat_template"] = renderer.template.jinja
     if record:
         write_json(folder / TEMPLATE_FILE, {"format_version": _TEMPLATE_VERSION} | record, verbatim=True)
 
@@ -62,11 +62,11 @@ def for_measuring(draft: str, config: Config) -> Config:
 
 def _template_of(draft: str, origin: dict[str, Any]) -> dict[str, Any]:
     """Return the `data` keys that give a draft's template: from its own file, or its run's settings, or its record."""
-    source = open_draft(draft)[0]
-    if (path := source.file(TEMPLATE_FILE)) and os.access(path, os.R_OK):
+    pretrained = open_draft(draft)[0]
+    if (path := pretrained.file(TEMPLATE_FILE)) and os.access(path, os.R_OK):
         record = read_json(path, _TEMPLATE_VERSION)
         found = {"template": "chat_template" in record and str(path), "template_args": record.get("template_args")}
-    elif stored := read_settings(Path(source.name).expanduser().parent).get("config"):
+    elif stored := read_settings(Path(pretrained.name).expanduser().parent).get("config"):
         file = stored.get("data.template")
         found = {"template": file and Path(file).expanduser().is_file() and file}
         if any(key.startswith("data.template_args.") for key in stored):

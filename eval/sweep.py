@@ -8,7 +8,7 @@ from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config
 from distill import UserError, first_line, require
-from distill.job import ranks
+from distill.run import ranks
 from eval.report.display import print_tables
 from eval.report.tables import Table, ratio
 from eval.verdict import OUR_LOOP, exit_code

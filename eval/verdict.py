@@ -11,8 +11,9 @@ from scipy.special import stdtrit
 from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE
 from distill.engines.base import hydra_text
-from eval.outputs import NOT_NUMBERS, OUTPUT_CHANGED
-from eval.report.upgrade import with_findings
+from distill.findings import OUTPUT_CHANGED
+from distill.run.upgrade import with_findings
+from eval.outputs import NOT_NUMBERS
 from eval.stats import Estimate
 
 EXIT_CODES = {"ship": 0, "inconclusive": 3, "do_not_ship": 4}  # 1 is an error, and 2 a fault of usage.

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from distill import Document
 from distill.drafters import Drafter
-from distill.drafters.with_lookup import Costs, WithLookup
+from distill.drafters.lookup.pair import Costs, WithLookup
+from distill.run.origin import origin_of
 from eval.costs import pass_costs, round_costs
 from eval.measure import Bench
-from eval.report.provenance import origin_of
 
 _REPEATS = 9
 _CONTEXT = 128  # The tokens before the timed rounds. What they say does not affect the cost.
@@ -26,7 +26,7 @@ def with_lookup(bench: Bench, name: str, draft: Drafter, depth: int) -> WithLook
     # Noise can make a small difference negative, and a free place would never end a chain.
     first, later, width = (max(0.002, round(seconds / long.plain, 3)) for seconds in (*drafting, widening / depth))
     widths = [(_CONTEXT, width)]
-    if (length := min(_LONG_CONTEXT, bench.target.source.context_length)) > _CONTEXT:
+    if (length := min(_LONG_CONTEXT, bench.target.pretrained.context_length)) > _CONTEXT:
         near, far = (pass_costs(bench.target, [1, depth + 1], [1], each)[1] for each in (_CONTEXT, length))
         # Only the target's pass grows with the context. The rest of a round, such as sampling, costs what it did.
         step, wide = (far[tokens] - near[tokens] for tokens in (1, depth + 1))

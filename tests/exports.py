@@ -39,7 +39,7 @@ def save(folder, target, recipe):
             parameter.data += 0.05 * torch.randn_like(parameter)
     folder.mkdir(parents=True)
     draft.save(folder)
-    target.source.copy_tokenizer(folder)
+    target.pretrained.copy_tokenizer(folder)
     return folder
 
 

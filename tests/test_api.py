@@ -27,7 +27,7 @@ def speculator(runs):
 
 def test_generate_speculates_and_gives_the_targets_own_text(speculator, runs):
     reply = speculator.generate(TEXT, max_new_tokens=24)
-    tokenizer = speculator.target.source.tokenizer
+    tokenizer = speculator.target.pretrained.tokenizer
     messages = [{"role": "user", "content": TEXT}]
     assert reply.prompt_ids == tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert reply.output_ids == tiny.generate(runs.target, reply.prompt_ids, 24, tiny.STOP)

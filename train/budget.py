@@ -13,7 +13,7 @@ from conf.schema import Config, SelectConfig, TrainConfig
 from distill import log, read_json, tally, write_json
 from distill.data import Conversation
 from distill.drafters import Corpus
-from distill.job import ranks
+from distill.run import ranks
 from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation
 
 FILE = "budget.json"

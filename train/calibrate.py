@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from distill import Batch, Document, Prompt, Sampling
-from distill.drafters.chances import Options, fit, lookup_options
 from distill.drafters.loading import locate
-from distill.drafters.matches import Matches
-from distill.drafters.with_lookup import Costs, WithLookup
+from distill.drafters.lookup.chances import Options, fit, lookup_options
+from distill.drafters.lookup.matches import Matches
+from distill.drafters.lookup.pair import Costs, WithLookup
 from distill.targets import ReplyWriter
 from eval.measure import Bench
 
@@ -21,8 +21,8 @@ _REPLY_TOKENS = 256
 def calibrate(bench: Bench, draft: str, prompts: Sequence[Prompt], depth: int) -> dict[str, float]:
     """Return a saved draft's weights for `WithLookup`. Pass prompts that it has not learnt, or it seems too sure."""
     target = bench.target
-    family, source = locate(draft)
-    pair = WithLookup(family.load(source, target), Costs(0, 0, 0), {})
+    family, pretrained = locate(draft)
+    pair = WithLookup(family.load(pretrained, target), Costs(0, 0, 0), {})
     length = min(_REPLY_TOKENS, bench.max_new_tokens)
     writer = ReplyWriter(target, bench.sampling, length, bench.seed, taps=pair.feature_layers)
     examples: list[tuple[Options, int]] = []

@@ -3,7 +3,7 @@
 from typing import Any
 
 from conf.schema import Config
-from distill.job import run_stages
+from distill.run import run_stages
 from eval.sweep import run_reporting
 from train.job import Job
 from train.selection import EngineSelection, Selection

@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 from distill import Batch
 from distill.drafters import Drafter
-from distill.job import ranks
 from distill.objectives.loss import Loss
+from distill.run import ranks
 from distill.runtime.bucketed import bucketed_linears
 from distill.runtime.int16 import Int16Linear
 from distill.targets import Features

@@ -11,16 +11,17 @@ from conf.schema import Config, ExportConfig
 from distill import UserError, atomic, file_digest, first_line, log, read_json, redacted, require, write_json
 from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
+from distill.drafters.tables import ORIGIN_FILE
 from distill.engines import engines
 from distill.engines.launcher import Speculation
 from distill.formats.layouts import write_native, write_speculators
 from distill.formats.merged import MERGED, write_merged
-from distill.job import locked, ranks
+from distill.run import locked, ranks
+from distill.run.leaks import HASHES_FILE
+from distill.run.origin import origin_of, run_report, was_measured_on
 from distill.targets import Pretrained
 from eval.inputs import Inputs, open_drafts
-from eval.leaks import HASHES_FILE
 from eval.report.card import CARD, copy_cards, write_card
-from eval.report.provenance import ORIGIN_FILE, is_on, origin_of, run_report
 from eval.report.served import tuned_for
 from eval.stored import TEMPLATE_FILE
 from eval.verdict import with_verdict
@@ -38,8 +39,8 @@ def export(config: Config) -> None:
     config, drafts = open_drafts(config)
     require(len(drafts) == 1 and drafts != [LOOKUP], "Export takes one draft with weights. Pass draft=<folder>.")
     require(ranks.count() == 1, "Export is one process. Start it without torchrun.")
-    target = Inputs(config).source
-    source = open_draft(drafts[0])[0]
+    target = Inputs(config).pretrained
+    pretrained = open_draft(drafts[0])[0]
     draft = saved_traits(drafts[0], target)
     report = _report(settings.report, drafts[0], target)
     depth, *others = config.eval.depths
@@ -65,14 +66,14 @@ def export(config: Config) -> None:
     tuned = next(filter(None, (tuned_for(report, engine.name, depth) for engine in meant)), None)
     with locked(run_folder(config, "export")) as run:
         folder = run.absolute() / form
-        _require_replaceable(folder, source)
+        _require_replaceable(folder, pretrained)
         with atomic(folder, is_model=True) as scratch:
             scratch.mkdir()
-            _write(scratch, form, settings, source, draft, target, depth, tuned)
+            _write(scratch, form, settings, pretrained, draft, target, depth, tuned)
             stamps = _stamps(scratch)
             copy_cards(folder, scratch)
             write_card(scratch, draft, target, report, depth, str(folder), form)
-            record = {"from": source.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
+            record = {"from": pretrained.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
             write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION, **record, "stamps": stamps})
         log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)
         if settings.push:
@@ -86,15 +87,15 @@ def export(config: Config) -> None:
 def _report(named: str | None, draft: str, target: Pretrained) -> dict[str, Any]:
     """Return the report of this draft on this target, from the `named` folder or the draft's run; empty if none."""
     report = run_report(draft, named)[1]
-    fits = bool(report) and is_on(report, target)
+    fits = bool(report) and was_measured_on(report, target)
     require(fits or not named, f"export.report is {named}, which holds no report of this draft on this target.")
     return with_verdict(report, report.get("min_speedup")) if fits else {}
 
 
-def _require_replaceable(folder: Path, source: Pretrained) -> None:
+def _require_replaceable(folder: Path, pretrained: Pretrained) -> None:
     """Refuse to overwrite `folder` if it holds anything but an earlier export of the same draft, as it was written."""
     record = read_json(folder / _MARKER, _FORMAT_VERSION) if (folder / _MARKER).exists() else {}
-    ours = {_MARKER, *record.get("files", ())} if record.get("from") == source.fingerprint else set()
+    ours = {_MARKER, *record.get("files", ())} if record.get("from") == pretrained.fingerprint else set()
     cards = {path.name for path in folder.glob("README*.md")} if ours else set()  # They are carried over.
     others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours - cards)
     require(not others, f"{folder} holds {', '.join(others[:3])}, which would be overwritten. Choose another run.dir.")
@@ -118,7 +119,7 @@ def _write(
     folder: Path,
     form: str,
     settings: ExportConfig,
-    source: Pretrained,
+    pretrained: Pretrained,
     draft: Traits,
     target: Pretrained,
     depth: int,
@@ -128,15 +129,15 @@ def _write(
         from distill.formats.gguf_file import export_gguf  # Only this format needs the gguf package.
 
         draft_dtype = tuned.dtype if tuned and settings.dtype == "auto" else None
-        export_gguf(folder, source, draft, target, settings.dtype, settings.target, draft_dtype)
+        export_gguf(folder, pretrained, draft, target, settings.dtype, settings.target, draft_dtype)
     elif form == "speculators":
-        write_speculators(folder, source, draft, target, depth)
+        write_speculators(folder, pretrained, draft, target, depth)
     else:
-        write_native(folder, source, draft, target)
+        write_native(folder, pretrained, draft, target)
     if form != "gguf" and target.base and settings.target:
         write_merged(folder / MERGED, target)
-    (source if draft.standalone else target).copy_tokenizer(folder)
-    for path in filter(None, map(source.file, (ORIGIN_FILE, *_UNPUBLISHED))):
+    (pretrained if draft.standalone else target).copy_tokenizer(folder)
+    for path in filter(None, map(pretrained.file, (ORIGIN_FILE, *_UNPUBLISHED))):
         if os.access(path, os.R_OK):
             shutil.copy(path, folder / path.name)
 

@@ -18,7 +18,7 @@ from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
 from distill.drafters import Recipe
 from distill.drafters.loading import has_native
-from distill.job import ranks
+from distill.run import ranks
 from distill.targets import FINAL, ReplyWriter, Target
 from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, typical_documents, untrained
 from eval.decode import Decoding
@@ -102,7 +102,7 @@ def _rates(config: Config, target: Target, typical: Document, count: int, step: 
     step += (not is_cached) * config.train.batch_size * reading / ranks.replicas()
     plain = cost.prefill + cost.reply_tokens * cost.plain
     drafted = plain / cost.speedup(_ACCEPT_LENGTH)
-    return Rates(writing / ranks.replicas(), reading, step, plain, drafted, has_native(target.source))
+    return Rates(writing / ranks.replicas(), reading, step, plain, drafted, has_native(target.pretrained))
 
 
 def _rows(config: Config, target: Target, typical: Document, count: int) -> int:
@@ -112,7 +112,7 @@ def _rows(config: Config, target: Target, typical: Document, count: int) -> int:
 
 def _features(config: Config, target: Target, typical: Document, count: int) -> tuple[int, int]:
     """Return the bytes of the feature cache, which are 0 if features are computed online, and the free bytes."""
-    taps = {*config.drafter.feature_layers(target.source), *config.features.taps} - {FINAL}
+    taps = {*config.drafter.feature_layers(target.pretrained), *config.features.taps} - {FINAL}
     size = (
         count
         * len(typical.prompt + typical.reply)

@@ -18,16 +18,16 @@ from distill.engines import engines
 from distill.objectives.base import Teacher
 from distill.objectives.loss import Loss
 from distill.objectives.states import StateLoss
+from distill.run.origin import fingerprint_of
 from distill.runtime import Runtime, needing_memory
 from distill.targets import Pretrained, ReplyWriter, Target
 from distill.targets.ends import Ends
 from eval.inputs import Inputs
-from eval.report.provenance import fingerprint_of
 from eval.rivals import named_rivals
 from train.data.corpus import CorpusBuilder, Writer, documents_from_logs, logged_groups
 from train.data.features import FeatureSource
+from train.data.reply_server import ServerWriter
 from train.data.served import ServedTarget, served_layers, server_command
-from train.data.server import ServerWriter
 from train.data.turns import Turns
 from train.step import Trainer
 
@@ -38,22 +38,22 @@ class TrainingInputs(Inputs):
     @cached_property
     def taps(self) -> tuple[int, ...]:
         """Return the target layers that the draft reads. The recipe may refuse the target here."""
-        return self.config.drafter.feature_layers(self.source)
+        return self.config.drafter.feature_layers(self.pretrained)
 
     @property
     def is_served(self) -> bool:
         """Return whether the target's layers are in a server, and not here."""
         return self.config.features.mode == "server"
 
-    def _checked(self, source: Pretrained) -> Pretrained:
-        return Ends(**asdict(source)) if self.is_served else super()._checked(source)
+    def _checked(self, pretrained: Pretrained) -> Pretrained:
+        return Ends(**asdict(pretrained)) if self.is_served else super()._checked(pretrained)
 
     @cached_property
     def target(self) -> Target:
         if not self.is_served:
             return super().target
         runtime = Runtime.choose(**vars(self.config.runtime))
-        return ServedTarget(self.source, runtime, self.config, (*self.taps, *self.config.features.taps))
+        return ServedTarget(self.pretrained, runtime, self.config, (*self.taps, *self.config.features.taps))
 
     def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
         """Return the replies to held-out prompts. A server's are cached, so all checkpoints are ranked on the same."""
@@ -71,7 +71,7 @@ class TrainingInputs(Inputs):
         config = self.config
         servers = getattr(self.target, "servers", None) if self.is_served else None
         settings = config.sampling, length, seed, config.data.max_bad_share, servers
-        return ServerWriter(config.server, self.renderer, self.source, *settings)
+        return ServerWriter(config.server, self.renderer, self.pretrained, *settings)
 
     def check(self) -> None:
         """Refuse a target, a recipe or an engine that cannot work together, before any weights load."""
@@ -80,17 +80,17 @@ class TrainingInputs(Inputs):
         _ = self.taps
         self.engine_findings()
         if config.features.taps:
-            checked_taps(config.features.taps, self.source)
+            checked_taps(config.features.taps, self.pretrained)
         if self.is_served:
             local = {"target.shards": config.target.shards > 1, "data=self": config.data.path == SELF}
             local |= {"eval.tree_nodes": bool(settings.tree_nodes), "eval.with_lookup": settings.with_lookup}
             local["drafter.init_layer"] = getattr(config.drafter, "init_layer", None) is not None
-            local["drafter.model=null"] = config.drafter.origin(self.source) is self.source
+            local["drafter.model=null"] = config.drafter.origin(self.pretrained) is self.pretrained
             local["server.api=chat"] = config.server.api == "chat"
             unusable = ", ".join(key for key, is_set in local.items() if is_set)
             require(not unusable, f"features.mode=server sends ids to a server that has the layers. Change {unusable}.")
-            layers = served_layers(self.source, (*self.taps, *config.features.taps))
-            command = server_command(self.source, layers, config)
+            layers = served_layers(self.pretrained, (*self.taps, *config.features.taps))
+            command = server_command(self.pretrained, layers, config)
             log.info("The features come from a server that was started as: %s", command)
 
     def engine_findings(self) -> list[Finding]:
@@ -101,9 +101,9 @@ class TrainingInputs(Inputs):
             return []
         ours = {"eval.tree_nodes": settings.tree_nodes, "eval.min_confidence": settings.min_confidence}
         ours["eval.block_verification"] = settings.block_verification and not config.sampling.greedy
-        draft = planned_traits(config.drafter, self.source)
+        draft = planned_traits(config.drafter, self.pretrained)
         engine = engines()[config.serve.engine]
-        texts = engine.check(draft, self.source, max(settings.depths), config.sampling, ours, serve=config.serve)
+        texts = engine.check(draft, self.pretrained, max(settings.depths), config.sampling, ours, serve=config.serve)
         return [Finding("engine_differs", text) for text in texts]
 
     def findings(self, summary: dict[str, Any]) -> list[Finding]:
@@ -122,14 +122,14 @@ class TrainingInputs(Inputs):
     def key_of(self, files: Iterable[Path], drafts: Iterable[str]) -> str:
         config = self.config
         limits = config.eval.limit, config.data.max_bad_share, self.renderer.max_tokens
-        settings = first_settings_of(config), limits, self.renderer.key, self.source.tokenizer_key
+        settings = first_settings_of(config), limits, self.renderer.key, self.pretrained.tokenizer_key
         return digest([*settings, [(str(path), file_digest(path)) for path in files], *map(fingerprint_of, drafts)])
 
     @property
     def earlier_drafts(self) -> list[str]:
         """Return the drafts whose training prompts the test must avoid: the one that it starts from, and the rivals."""
         start = self.config.drafter.init and self.resolved(self.config.drafter.init)
-        return list(filter(None, [start, *named_rivals(self.config.eval, self.source).values()]))
+        return list(filter(None, [start, *named_rivals(self.config.eval, self.pretrained).values()]))
 
     def corpus_builder(self) -> CorpusBuilder:
         features = FeatureSource(self.training_target, self.taps, self.config.features.taps)
@@ -145,7 +145,7 @@ class TrainingInputs(Inputs):
         turns = Turns(self.renderer, held_out, shares)
         if self.config.replies.source == "logged":
             groups = (group.turns for group in turns.groups(conversations, logged=True))
-            logged = logged_groups(groups, self.source.context_length, self.config.replies.max_new_tokens)
+            logged = logged_groups(groups, self.pretrained.context_length, self.config.replies.max_new_tokens)
             corpus = builder.from_documents(Spool(document for own in logged for document in turns.documents(own)))
         else:
             corpus = builder.from_writer(conversations, turns, self.writer, self.config.reply_tokens)
@@ -154,7 +154,7 @@ class TrainingInputs(Inputs):
         return corpus
 
     def logged_documents(self, turns: Iterable[Turn]) -> Iterator[Document]:
-        return documents_from_logs(turns, self.source.context_length, self.config.replies.max_new_tokens)
+        return documents_from_logs(turns, self.pretrained.context_length, self.config.replies.max_new_tokens)
 
     @cached_property
     def writer(self) -> Writer:
@@ -174,7 +174,7 @@ class TrainingInputs(Inputs):
         recipe = self.config.drafter
         train = train or self.config.train
         if self.shaped_for and engines()[self.shaped_for].server:
-            recipe = recipe.for_engine(self.shaped_for, self.source, corpus)
+            recipe = recipe.for_engine(self.shaped_for, self.pretrained, corpus)
         torch.manual_seed(config.seed)
         drafter = (recipe.for_resuming() if resumes else recipe).build(self.target, corpus)
         teacher = Teacher(self.training_target, drafter.vocabulary, config.sampling, train.greedy_temperature)

@@ -16,22 +16,22 @@ from distill.drafters import Corpus
 from distill.drafters.checkpoint import require_whole
 from distill.files import as_private_as
 from distill.findings import announce
-from distill.job import locked, ranks, read_settings, require_same_weights, write_settings
+from distill.run import locked, ranks, read_settings, require_same_weights, write_settings
+from distill.run.leaks import Seen
 from distill.runtime import Runtime
 from eval.inputs import with_incumbent
-from eval.leaks import Seen
 from eval.report.display import print_report
 from eval.report.record import FORMAT_VERSION
 from eval.report.words import unused_replies
 from eval.rivals import named_rivals
 from eval.served.session import Session
 from train.budget import Budget
-from train.data.server import ServerWriter
+from train.data.reply_server import ServerWriter
 from train.forecast import Rates, job_rates, no_engine, unused_share
 from train.inputs import TrainingInputs
-from train.state.best import restore_if_damaged
-from train.state.findings import keep_findings, stored_findings
-from train.state.snapshot import keep_data, load_data
+from train.stored.best import restore_if_damaged
+from train.stored.findings import keep_findings, stored_findings
+from train.stored.prompts import keep_data, load_data
 from train.tracking import ReplyProgress, Tracker
 
 _PROMPTS = "the prompts' content"
@@ -177,12 +177,12 @@ class Job(TrainingInputs):
 
     def load_target(self) -> None:
         """Load the target on every rank, refuse weights other than those that the run began with, and record both."""
-        origin = self.config.drafter.origin(self.bench.target.source)
+        origin = self.config.drafter.origin(self.bench.target.pretrained)
         if origin and self.config.drafter.init:
             ranks.on_main(lambda: require_whole(origin))
-        weights = digest([self.source.fingerprint, origin and origin.fingerprint])
+        weights = digest([self.pretrained.fingerprint, origin and origin.fingerprint])
         require_same_weights(self.folder, weights)
-        stops = sorted(self.source.stop_tokens)
+        stops = sorted(self.pretrained.stop_tokens)
         begun = read_settings(self.folder).get("stop_tokens", stops)
         require_unchanged(self.folder, {} if begun == stops else {"the target's stop tokens": (begun, stops)})
 
@@ -216,7 +216,7 @@ class Job(TrainingInputs):
     @property
     def trained_stop_tokens(self) -> list[int]:
         """Return the tokens at which the corpus's replies end. The first release left out the tokenizer's EOS."""
-        return read_settings(self.folder).get("stop_tokens", sorted(self.source.declared_stop_tokens))
+        return read_settings(self.folder).get("stop_tokens", sorted(self.pretrained.declared_stop_tokens))
 
     def start_tracking(self) -> None:
         self.tracker = self._held.enter_context(Tracker(self.config, self.folder))
@@ -243,7 +243,7 @@ class Job(TrainingInputs):
 
     def __enter__(self) -> Self:
         self.check()
-        named_rivals(self.config.eval, self.source)
+        named_rivals(self.config.eval, self.pretrained)
         if self.config.serve.launch:
             self.session.require_servable(filter(None, [self.config.eval.incumbent]))
         self._held.enter_context(as_private_as(local_files(self.config)))

@@ -9,11 +9,11 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from conf.schema import SelectConfig
 from distill import UserError, log
-from distill.job import CollectiveExit, deferred_signals, ranks
 from distill.progress import progress
+from distill.run import CollectiveExit, deferred_signals, ranks
 from train.data.feed import NoFeatures
-from train.state.resume import CHECKPOINTS, Progress, Saver, checkpoint_checksum, load_state
 from train.step import Trainer
+from train.stored.resume import CHECKPOINTS, Progress, Saver, checkpoint_checksum, load_state
 
 _TOLERATED_GAP = 0.15
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.drafters import Drafter
-from distill.job import ranks
+from distill.run import ranks
 from distill.runtime import int16
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -11,7 +11,7 @@ from rich.text import Text
 from conf.entry import run_command
 from conf.schema import Config, ServeConfig
 from distill import Document, pieces, printable, require
-from distill.job import ranks
+from distill.run import ranks
 from train.data.corpus import NOTHING_TO_LEARN
 from train.job import Job
 
@@ -50,7 +50,7 @@ def prepare(config: Config) -> None:
             require(shown, NOTHING_TO_LEARN)
         else:
             shown = (Document(conversation.prompt, ()) for conversation in training)
-        ranks.on_main(lambda: show_documents(shown, job.source.tokenizer))
+        ranks.on_main(lambda: show_documents(shown, job.pretrained.tokenizer))
 
 
 def main() -> None:

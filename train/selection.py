@@ -7,15 +7,15 @@ from typing import Any
 
 from distill import atomic, write_json
 from distill.drafters import load_draft
-from distill.job import ranks, read_settings
+from distill.run import ranks, read_settings
+from distill.run.origin import record_selection
 from distill.runtime import needing_memory
-from eval.report.provenance import record_selection
 from eval.report.record import FORMAT_VERSION
 from eval.select import Comparison
 from eval.served.session import records
 from train.calibrate import calibrate
 from train.stages import FREE_MEMORY, Finalists, JobStage
-from train.state.resume import keep_checkpoints
+from train.stored.resume import keep_checkpoints
 
 
 class Selection(JobStage):

@@ -1,4 +1,4 @@
-"""Defines the stages from prompts to finalists. `distill.job.stage` says when and where each method runs."""
+"""Defines the stages from prompts to finalists. `distill.run.stage` says when and where each method runs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from distill.data import Data
 from distill.drafters import Corpus, Drafter, coverage, load_draft
 from distill.drafters.loading import locate
 from distill.files import keep_private
-from distill.job import Stage, ranks
+from distill.run import Stage, ranks
+from distill.run.leaks import HASHES_FILE, Hashes, hashes_of, trained_on, write_hashes
 from distill.runtime import needing_memory
-from eval.leaks import HASHES_FILE, Hashes, hashes_of, trained_on, write_hashes
-from eval.report.provenance import write_origin
+from eval.conditions import write_origin
 from eval.stats import accept_length
 from eval.stored import write_template
 from eval.verdict import SIBLING
@@ -28,10 +28,10 @@ from train.forecast import log_round_costs
 from train.job import Job
 from train.loop import Evaluation, train
 from train.predict import Replay, pooled
-from train.state.corpus import KeptDocuments, keep_corpus, mapped, stored_corpus
-from train.state.resume import could_continue, newest_state, saved_states
-from train.state.snapshot import keep_data
 from train.step import Trainer
+from train.stored.corpus import KeptDocuments, keep_corpus, mapped, stored_corpus
+from train.stored.prompts import keep_data
+from train.stored.resume import could_continue, newest_state, saved_states
 
 _LEAST_COVERAGE = 0.9
 FREE_MEMORY = (
@@ -155,7 +155,7 @@ class Training(JobStage):
                 write_hashes(scratch, trained_prompts())
                 write_template(scratch, self.job.config, self.job.renderer)
                 if not (scratch / "tokenizer_config.json").exists():
-                    bench.target.source.copy_tokenizer(scratch)
+                    bench.target.pretrained.copy_tokenizer(scratch)
                 sibling = {SIBLING: name} if (name := self.job.config.drafter.sibling) else {}
                 write_origin(scratch, bench, longest_document, stop_tokens=self.job.trained_stop_tokens, **sibling)
             keep_private(path / HASHES_FILE)
@@ -163,10 +163,12 @@ class Training(JobStage):
         with trainer.parallel.gathered() as drafter:
             ranks.on_main(lambda: save(drafter))
             if not bench.target.has_layers:  # Nothing can be decoded, so the saved draft is replayed.
-                family, source = locate(str(path))
+                family, pretrained = locate(str(path))
                 written = ranks.on_main(lambda: self.job.replies_to([each.prompt for each in self.job.selection]))
                 replies = Corpus(ranks.share(written), trainer.corpus.features)
-                counts = Replay(bench.target, bench.sampling).counts(family.load(source, bench.target), replies, depth)
+                counts = Replay(bench.target, bench.sampling).counts(
+                    family.load(pretrained, bench.target), replies, depth
+                )
                 return Evaluation(pooled(ranks.joined(counts)), None)
             runs = bench.count(bench.decoder(load_draft(str(path), bench.target), depth), prompts, "Decoding")
             documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]

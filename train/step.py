@@ -9,8 +9,8 @@ import torch
 from conf.schema import TrainConfig
 from distill import digest, require, tally
 from distill.drafters import Corpus, Drafter
-from distill.job import ranks
 from distill.objectives.loss import Loss
+from distill.run import ranks
 from distill.runtime import needing_memory, returning_memory
 from train.data.feed import Feed
 from train.distributed import Parallel

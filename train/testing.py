@@ -6,14 +6,14 @@ from typing import Any
 from distill import digest, log, redacted
 from distill.drafters import saved_traits
 from distill.drafters.loading import NATIVE, has_native
-from distill.job import ranks
-from distill.job.folder import read_metrics
+from distill.findings import UNCHECKED
+from distill.run import ranks
+from distill.run.folder import read_metrics
+from distill.run.origin import fingerprint_of, has_same_stops, run_report
+from distill.run.upgrade import with_findings
 from eval.judge import Contenders, judge, judge_in_engine
-from eval.outputs import UNCHECKED
 from eval.report.card import write_card
 from eval.report.files import write_report, write_result
-from eval.report.provenance import fingerprint_of, has_same_stops, run_report
-from eval.report.upgrade import with_findings
 from eval.result import Result, Selected
 from eval.rivals import named_rivals
 from eval.served.session import confirming
@@ -30,8 +30,8 @@ class Test(JobStage):
         job = self.job
         settings = self.job.config.eval
         others = ["with lookup"] * settings.with_lookup + ([job.session.key] if job.config.serve.launch else [])
-        others += [f"{role} {fingerprint_of(name)}" for role, name in named_rivals(settings, job.source).items()]
-        others += [NATIVE] * bool(settings.native and has_native(job.source))
+        others += [f"{role} {fingerprint_of(name)}" for role, name in named_rivals(settings, job.pretrained).items()]
+        others += [NATIVE] * bool(settings.native and has_native(job.pretrained))
         return digest([list(map(ascii, job.data.splits.test)), job.timed_on, settings.lookup, *others])
 
     def load(self) -> dict[str, Any] | None:
@@ -40,7 +40,7 @@ class Test(JobStage):
         settings = self.job.config.eval
         if (report.get("tested_on"), report.get("min_confidence")) != (self.key, settings.min_confidence):
             return None
-        if not (run_report(str(self.job.folder / "best"))[1] and has_same_stops(report, self.job.source)):
+        if not (run_report(str(self.job.folder / "best"))[1] and has_same_stops(report, self.job.pretrained)):
             log.warning("Warning: the draft or the stop tokens have changed since the report, so it is measured again.")
             return None
         if "findings" not in report:
@@ -94,7 +94,7 @@ class Test(JobStage):
 
     def _write_card(self, report: dict[str, Any]) -> None:
         best = self.job.folder.absolute() / "best"
-        target = self.job.source
+        target = self.job.pretrained
         depth = (report.get("alone") or report.get("loop", report))["depth"]
         write_card(
             best, saved_traits(str(best), target), target, report, depth, str(best), is_measured="loop" in report

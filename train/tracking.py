@@ -14,9 +14,9 @@ from conf.schema import Config
 from distill import Document, Finding, first_line, log, read_json, redacted, without_prose, write_json, write_text
 from distill.files import keep_private, writing
 from distill.findings import distinct
-from distill.job import CollectiveExit, ranks
-from distill.job.folder import read_metrics
-from eval.leaks import HASHES_FILE
+from distill.run import CollectiveExit, ranks
+from distill.run.folder import read_metrics
+from distill.run.leaks import HASHES_FILE
 from eval.report.files import write_report
 from eval.stored import TEMPLATE_FILE
 from eval.verdict import describe_speculation

@@ -48,7 +48,7 @@ class Audit:
         lost = _missing([*found, *((_TOOLS, str(function.get("name", ""))) for function in functions)], text)
         if self.template.applies(chat):
             return lost | self._of_shape(_shape(history, False), bool(chat.tools), _settings(chat))
-        return lost | ({_NO_TEMPLATE} if count > 1 and not self.template.source else set())
+        return lost | ({_NO_TEMPLATE} if count > 1 and not self.template.jinja else set())
 
     def of_reply(self, chat: Chat, count: int, prompt: str, text: str) -> set[str]:
         """Return what `text` loses of message `count`. `prompt` is the end of the text before it."""

@@ -43,18 +43,18 @@ class Template:
     text: str | None = None  # In place of the tokenizer's own.
 
     @cached_property
-    def source(self) -> str:
-        """Return the template's Jinja source, which is empty for a base model."""
+    def jinja(self) -> str:
+        """Return the template's Jinja text, which is empty for a base model."""
         return str(self.text or self.tokenizer.chat_template or "")
 
     @cached_property
     def tags(self) -> Tags | None:
         """Return the marks around reasoning, or None if the template knows none."""
-        return find_tags(self.source, lambda messages: self._probe(messages, self._forms)) if self.source else None
+        return find_tags(self.jinja, lambda messages: self._probe(messages, self._forms)) if self.jinja else None
 
     def applies(self, chat: Chat) -> bool:
         """Return whether a chat needs the template. Base models, completion requests and templated text do not."""
-        if chat.raw or not self.source:
+        if chat.raw or not self.jinja:
             return False
         if self.is_whole_chat(chat):
             raise BadRow("templated text that does not end where a reply begins", "Give its messages instead.")
@@ -135,7 +135,7 @@ class Template:
         return words + ending if has_words else words
 
     def _is_templated(self, chat: Chat) -> bool:
-        openings, ending = self._frame if self.source and not chat.raw else ((), "")
+        openings, ending = self._frame if self.jinja and not chat.raw else ((), "")
         return bool(ending and chat.messages) and chat.messages[0]["content"].lstrip().startswith(openings)
 
     @cached_property
@@ -151,7 +151,7 @@ class Template:
 
     @cached_property
     def _forms(self) -> list[Form]:
-        return needed_forms(self._probe, [] if "developer" in self.source else [developer_as_system])
+        return needed_forms(self._probe, [] if "developer" in self.jinja else [developer_as_system])
 
     def _probe(self, messages: list[Message], forms: Sequence[Form]) -> str:
         tools = [marked_tool("Finds.")] if any("tool_calls" in message for message in messages) else None
@@ -230,7 +230,7 @@ def _with_reasoning(message: Message, thinking: Thinking, written: Callable[[Mes
 
 @functools.cache
 def _undated(template: str) -> str:
-    """Fix the date in a template by editing its source, since transformers lets no function through to it."""
+    """Fix the date in a template by editing its text, since transformers lets no function through to it."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_DATE.strftime(call[2])), template)
 
 

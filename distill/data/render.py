@@ -159,7 +159,7 @@ class Renderer(TurnRenderer):
 
     @cached_property
     def _user_turn(self) -> re.Pattern[str] | None:
-        opening, closing = self.template.between_turns() if self.template.source else ("", "")
+        opening, closing = self.template.between_turns() if self.template.jinja else ("", "")
         for token in self.stop_tokens:  # The first user turn follows no reply.
             opening = opening.rpartition(self.tokenizer.decode([token]) or "\0")[2]
         ends = re.escape(opening.strip()), re.escape(closing.strip())

@@ -25,7 +25,7 @@ _MAX_OVERLAP = 0.7
 
 class SelfPrompts:
     def __init__(self, root: Path, renderer: Renderer, weights: str, count: int, seed: int) -> None:
-        require(renderer.template.source, NEEDS_TEMPLATE)
+        require(renderer.template.jinja, NEEDS_TEMPLATE)
         self.renderer = renderer
         self.count = count
         self.seed = seed

@@ -44,7 +44,7 @@ class TurnRenderer:
     @property
     def key(self) -> str:
         """Return a hash of the template and its arguments."""
-        return digest([self.template.source, self.template.options])
+        return digest([self.template.jinja, self.template.options])
 
     def prompt(self, chat: Chat, count: int) -> Prompt:
         text = self._prompt_text(chat, count)
@@ -91,7 +91,7 @@ class TurnRenderer:
     @cached_property
     def end_of_turn(self) -> tuple[int, ...]:
         """Return the stop token that closes a reply, or an empty tuple if the template has none."""
-        if not self.template.source:
+        if not self.template.jinja:
             return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
         chat = Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         with suppress(BadRow):  # In some templates, the stop token is the one that opens the next turn.
@@ -101,7 +101,7 @@ class TurnRenderer:
     @property
     def stop_warning(self) -> str | None:
         """Return a warning if the template ends a reply with a special token at which decoding does not stop."""
-        ids = self._plain(self.template.after_reply(has_call=False)) if self.template.source else ()
+        ids = self._plain(self.template.after_reply(has_call=False)) if self.template.jinja else ()
         special = [token for token in ids if token in self.tokenizer.added_tokens_decoder]
         if self.end_of_turn or not special:
             return None

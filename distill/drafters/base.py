@@ -87,11 +87,11 @@ class Drafter(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, source: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Target) -> Self:
         """Load a saved draft as a trainable fp32 module on the target's device."""
 
     @classmethod
-    def traits(cls, source: Pretrained, target: Pretrained) -> Traits:
+    def traits(cls, pretrained: Pretrained, target: Pretrained) -> Traits:
         """Describe a saved draft from its config, and refuse one that does not fit the target."""
         return Traits(cls.__name__)
 

@@ -69,20 +69,20 @@ def save_flat(
 def open_draft(name: str) -> tuple[Pretrained, dict[str, Any]]:
     """Return the checkpoint and config.json of a draft folder, a run folder or a hub id. No weights are read."""
     best = Path(name).expanduser() / "best"
-    source = Pretrained(str(best) if best.is_dir() else name)
-    return source, read_json((source.base or source).folder / "config.json")
+    pretrained = Pretrained(str(best) if best.is_dir() else name)
+    return pretrained, read_json((pretrained.base or pretrained).folder / "config.json")
 
 
-def weight_files(source: Pretrained) -> list[Path]:
+def weight_files(pretrained: Pretrained) -> list[Path]:
     """Return the files of a draft's weights: safetensors, or else the pytorch_model.bin of the EAGLE authors."""
-    paths = source.weight_files()
-    require(paths, f"{source.name} holds no model.safetensors or pytorch_model.bin.")
+    paths = pretrained.weight_files()
+    require(paths, f"{pretrained.name} holds no model.safetensors or pytorch_model.bin.")
     return paths
 
 
-def require_whole(source: Pretrained) -> None:
+def require_whole(pretrained: Pretrained) -> None:
     """Refuse a draft whose weights are damaged, as far as their files can tell."""
-    for path in (path for path in source.weight_files() if path.suffix == ".safetensors"):
+    for path in (path for path in pretrained.weight_files() if path.suffix == ".safetensors"):
         if reason := weights_damage(path):
             fix = "Copy or download it again. In a run's best/, repeating the training command restores it."
             raise UserError(f"{path} is damaged ({reason}). {fix}")
@@ -101,9 +101,9 @@ def weights_damage(path: Path) -> str | None:
     return "it has changed, and has rows of zeros" if any((~m.any(-1)).any() for m in matrices) else None
 
 
-def stored_tensors(source: Pretrained) -> Iterator[tuple[str, Tensor]]:
-    require_whole(source)
-    for path in weight_files(source):
+def stored_tensors(pretrained: Pretrained) -> Iterator[tuple[str, Tensor]]:
+    require_whole(pretrained)
+    for path in weight_files(pretrained):
         if path.suffix == ".bin":
             yield from _unpickled(path).items()
             continue
@@ -119,42 +119,42 @@ def _unpickled(path: Path) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in tensors.items()}  # Safetensors cannot save shared memory.
 
 
-def read_tensors(source: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
+def read_tensors(pretrained: Pretrained, target_size: int) -> tuple[dict[str, Tensor], Tensor]:
     """Read a saved draft's weights, and the target ids of its vocabulary."""
     # speculators may save copies of the target's norm and head, which only its loss uses.
-    tensors = {name: tensor for name, tensor in stored_tensors(source) if not name.startswith("verifier_")}
+    tensors = {name: tensor for name, tensor in stored_tensors(pretrained) if not name.startswith("verifier_")}
     tensors.pop("t2d", None)
     offsets = tensors.pop("d2t", torch.zeros(target_size, dtype=torch.long))
     vocabulary = offsets + torch.arange(len(offsets))
     fits = vocabulary[0] >= 0 and vocabulary[-1] < target_size and (vocabulary.diff() > 0).all()
-    require(fits, f"The d2t of {source.name} does not hold offsets to ascending ids of the target.")
+    require(fits, f"The d2t of {pretrained.name} does not hold offsets to ascending ids of the target.")
     return tensors, vocabulary
 
 
-def require_fit(source: Pretrained, fields: dict[str, Any], target: Pretrained) -> None:
+def require_fit(pretrained: Pretrained, fields: dict[str, Any], target: Pretrained) -> None:
     """Refuse a draft made for a target of other sizes, since it could not read this target's features."""
     layers = fields.get("num_target_layers") or target.config.num_hidden_layers
     sizes = {name: fields.get(name) for name in ("hidden_size", "vocab_size")} | {"num_hidden_layers": layers}
     for name, ours in sizes.items():
         theirs = getattr(target.config, name)
-        fault = f"{source.name} was made for a target with {name} {ours}, and {target.name} has {theirs}."
+        fault = f"{pretrained.name} was made for a target with {name} {ours}, and {target.name} has {theirs}."
         require(ours == theirs, f"{fault} Set target.model to the draft's own target.")
 
 
-def read_fields(source: Pretrained) -> dict[str, Any]:
+def read_fields(pretrained: Pretrained) -> dict[str, Any]:
     """Read a draft's config.json, with any nested decoder settings lifted to the top level."""
-    fields = read_json(source.folder / "config.json")
+    fields = read_json(pretrained.folder / "config.json")
     nested = fields.pop(NESTED, None) or {}
-    require(isinstance(nested, dict), f"The {NESTED} of {source.name} is no JSON object.")
+    require(isinstance(nested, dict), f"The {NESTED} of {pretrained.name} is no JSON object.")
     return fields | {key: value for key, value in nested.items() if key != "architectures"}
 
 
-def is_reduced(source: Pretrained, target: Pretrained) -> bool:
+def is_reduced(pretrained: Pretrained, target: Pretrained) -> bool:
     """Return whether a saved draft proposes only some of the target's tokens."""
-    return 0 < (read_fields(source).get("draft_vocab_size") or 0) < target.config.vocab_size
+    return 0 < (read_fields(pretrained).get("draft_vocab_size") or 0) < target.config.vocab_size
 
 
-def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
+def decoder_config(pretrained: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
     """Build the decoder's config. `own` lists the keys that the family reads; other options that are on are refused."""
     known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL, OWN_HEAD}
     rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
@@ -172,7 +172,7 @@ def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: C
         "multimodal RoPE": rope.get("mrope_section"),
         "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
     }
-    refuse_options(source, options)
+    refuse_options(pretrained, options)
     usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling", OWN_HEAD}
     usual -= {"model_type", "sliding_window", "use_sliding_window"}
     settings = {key: value for key, value in fields.items() if key in usual and value is not None}
@@ -182,12 +182,12 @@ def decoder_config(source: Pretrained, fields: dict[str, Any], kind: str, own: C
     try:
         config = DECODERS[kind].from_dict(settings)
     except (StrictDataclassError, LookupError, TypeError, ValueError) as error:
-        raise UserError(f"The config.json of {source.name} is invalid: {' '.join(str(error).split())}") from error
+        raise UserError(f"The config.json of {pretrained.name} is invalid: {' '.join(str(error).split())}") from error
     tables = set(fields.get(OWN_TABLES) or ())
-    if "mask_token_id" in own and source.file(MASK_FILE):
+    if "mask_token_id" in own and pretrained.file(MASK_FILE):
         tables.add(MASK)
     else:
-        require(MASK not in tables, f"{source.name} lacks its {MASK_FILE}. Copy or download it again.")
+        require(MASK not in tables, f"{pretrained.name} lacks its {MASK_FILE}. Copy or download it again.")
     mark_own_tables(config, tables)
     return config
 
@@ -200,6 +200,6 @@ def _is_option(key: str, value: Any) -> bool:
     return bool(_OPTION_WORDS.search(key)) or any(_is_option(*entry) for entry in nested.items())
 
 
-def refuse_options(source: Pretrained, options: dict[str, Any]) -> None:
+def refuse_options(pretrained: Pretrained, options: dict[str, Any]) -> None:
     used = [name for name, present in options.items() if present]
-    require(not used, f"{source.name} uses {' and '.join(used)}, which is not implemented. Use a draft without.")
+    require(not used, f"{pretrained.name} uses {' and '.join(used)}, which is not implemented. Use a draft without.")

@@ -12,7 +12,7 @@ from typing import Any
 from distill import UserError
 from distill.drafters.base import Drafter, Proposer
 from distill.drafters.checkpoint import open_draft, require_whole, weight_files
-from distill.drafters.lookup import Lookup
+from distill.drafters.lookup.proposer import Lookup
 from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
 from distill.targets import Pretrained, Target
@@ -58,10 +58,10 @@ def drafter_classes(base: Any = Drafter) -> Iterator[type[Drafter]]:
 
 def locate(name: str) -> tuple[type[Drafter], Pretrained]:
     """Find the class and the files of a draft folder, a run folder or a hub id. No weights are read."""
-    source, config = open_draft(name)
+    pretrained, config = open_draft(name)
     for family in drafter_classes():
         if family.recognises(config):
-            return family, source
+            return family, pretrained
     raise UserError(
         f"{name} is no kind of draft that is known here (architectures: {config.get('architectures')}). "
         "For a family of your own, also pass its drafter= config, which imports it."
@@ -72,15 +72,15 @@ def load_draft(name: str, target: Target) -> Proposer:
     """Load a draft for decoding, in the target's precision and on its kernels."""
     if name == LOOKUP:
         return Lookup()
-    family, source = locate(name)
-    require_whole(source)
-    return family.load(source, target).prepare_for_inference()
+    family, pretrained = locate(name)
+    require_whole(pretrained)
+    return family.load(pretrained, target).prepare_for_inference()
 
 
 def saved_traits(name: str, target: Pretrained) -> Traits:
     """Describe a saved draft. A class with a format of its own does not inherit its parent's description."""
-    family, source = locate(name)
-    return family.traits(source, target) if "traits" in vars(family) else Traits(family.__name__)
+    family, pretrained = locate(name)
+    return family.traits(pretrained, target) if "traits" in vars(family) else Traits(family.__name__)
 
 
 def planned_traits(recipe: Recipe, target: Pretrained) -> Traits:
@@ -99,6 +99,6 @@ def require_fitting(name: str, target: Pretrained) -> None:
 
 def require_loadable(name: str, target: Pretrained) -> None:
     """Check that a draft has exactly the tensors of its architecture. The target's weights are not read."""
-    family, source = locate(name)
-    require_whole(source)
-    family.load(source, Target.outline(target))
+    family, pretrained = locate(name)
+    require_whole(pretrained)
+    family.load(pretrained, Target.outline(target))

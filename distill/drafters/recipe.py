@@ -82,17 +82,17 @@ class Recipe(ABC):
         """Return the depth that training ends at, and the share of steps at that depth. Most families keep `depth`."""
         return self.depth, 0.0
 
-    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
         """Load a saved draft to train further, as a trainable fp32 module on the target's device."""
-        return self.family.load(source, target)
+        return self.family.load(pretrained, target)
 
     def freeze(self, draft: Drafter) -> None:  # noqa: B027  Most families train all that they own.
         """Freeze the heads and embeddings that should not train."""
 
     def build(self, target: Target, corpus: Corpus) -> Drafter:
-        source = self.saved()
-        draft = self.warm(source, target, corpus) if source else self.new(target, corpus)
-        if source:
+        pretrained = self.saved()
+        draft = self.warm(pretrained, target, corpus) if pretrained else self.new(target, corpus)
+        if pretrained:
             self._fit_vocabulary(draft, target, corpus)
         if self.lora_rank:
             add_lora(draft, self.lora_rank, list(draft.hidden_linears()))
@@ -138,13 +138,13 @@ class Recipe(ABC):
     def saved(self) -> Pretrained | None:
         if self.init is None:
             return None
-        source, config = open_draft(self.init)
+        pretrained, config = open_draft(self.init)
         kind = config.get("architectures")
         fits = self.family.recognises(config)
         require(fits, f"drafter.init is a {kind}, not of the chosen family. Set drafter= to match it.")
-        if not source.base:
-            weight_files(source)  # A draft with no safetensors is refused before the replies are written.
-        return source
+        if not pretrained.base:
+            weight_files(pretrained)  # A draft with no safetensors is refused before the replies are written.
+        return pretrained
 
 
 @dataclass(kw_only=True)

@@ -53,15 +53,15 @@ def is_copy(table: Tensor, original: Tensor) -> bool:
     return all(torch.allclose(ours.float(), theirs.float(), rtol=_ROUNDING, atol=1e-6) for ours, theirs in pairs)
 
 
-def trained_for_other_weights(source: Pretrained, target: Pretrained) -> bool:
+def trained_for_other_weights(pretrained: Pretrained, target: Pretrained) -> bool:
     """Return whether Draftsmith trained a draft for another target, whose tables it then holds copies of."""
-    origin = source.file(ORIGIN_FILE)
+    origin = pretrained.file(ORIGIN_FILE)
     return origin is not None and read_json(origin).get("fingerprint") != target.fingerprint
 
 
-def read_mask(source: Pretrained, token: int, size: int) -> Tensor | None:
+def read_mask(pretrained: Pretrained, token: int, size: int) -> Tensor | None:
     """Return the vector [size] that a draft has learnt for its mask `token`, or None if it has none."""
-    if (path := source.file(MASK_FILE)) is None:
+    if (path := pretrained.file(MASK_FILE)) is None:
         return None
     saved = unpickled(path)
     fields = saved if isinstance(saved, dict) else {"embedding": saved}  # vLLM takes a bare tensor too.
@@ -78,10 +78,10 @@ def write_mask(folder: Path, token: int, vector: Tensor) -> None:
     torch.save({"mask_token_id": token, "embedding": vector.to("cpu", copy=True)}, folder / MASK_FILE)
 
 
-def copy_mask(source: Pretrained, folder: Path, draft: Traits) -> None:
+def copy_mask(pretrained: Pretrained, folder: Path, draft: Traits) -> None:
     """Give an export in `folder` the mask vector of the draft that it is made from, if that has one."""
     if MASK not in own_tables(draft.config):
         return
     token = draft.layout.mask_token
-    if (vector := read_mask(source, token, draft.config.hidden_size)) is not None:
+    if (vector := read_mask(pretrained, token, draft.config.hidden_size)) is not None:
         write_mask(folder, token, vector)

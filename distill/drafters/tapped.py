@@ -64,9 +64,9 @@ class TappedDrafter(Drafter):
         self.fc = TapProjection(len(taps) * target.config.hidden_size, target.config.hidden_size)
 
     @classmethod
-    def saved_taps(cls, source: Pretrained, target: Pretrained) -> tuple[int, ...]:
+    def saved_taps(cls, pretrained: Pretrained, target: Pretrained) -> tuple[int, ...]:
         """Read the taps from a checkpoint's config, and check that config against the target."""
-        return cls.traits(source, target).layout.taps
+        return cls.traits(pretrained, target).layout.taps
 
     def normed(self, taps: Tensor) -> Tensor:
         """Return the taps as `fc` reads them. A family overrides this to norm them first."""
@@ -108,17 +108,17 @@ class TappedDrafter(Drafter):
         tensors["fc.weight"] = tensors.pop("fc.linear.weight") * tensors.pop("fc.scale")
         return tensors
 
-    def load_saved(self, tensors: dict[str, Tensor], source: Pretrained) -> None:
+    def load_saved(self, tensors: dict[str, Tensor], pretrained: Pretrained) -> None:
         """Load saved weights strictly: a lenient load would leave random ones, and a draft that is merely slow."""
         tensors = {name.replace("fc.", "fc.linear."): tensor for name, tensor in tensors.items()}
         tensors["fc.scale"] = self.fc.scale
         embedding = tensors.pop("embed_tokens.weight", self.embedding).to(self.embedding)
-        require(embedding.shape == self.embedding.shape, f"In {source.name}, embed_tokens.weight is misshapen.")
+        require(embedding.shape == self.embedding.shape, f"In {pretrained.name}, embed_tokens.weight is misshapen.")
         if not torch.equal(embedding, self.embedding):
             self.embedding = embedding
         shapes = [{(name, tensor.shape) for name, tensor in side.items()} for side in (self.state_dict(), tensors)]
         wrong = sorted({name for name, _ in shapes[0] ^ shapes[1]})
-        require(not wrong, f"{source.name} has missing, unknown or misshapen tensors: {', '.join(wrong[:5])}.")
+        require(not wrong, f"{pretrained.name} has missing, unknown or misshapen tensors: {', '.join(wrong[:5])}.")
         self.load_state_dict(tensors)
         self.to(self.runtime.device)
 
@@ -165,8 +165,8 @@ class TappedRecipe(Recipe):
     def usual_taps(self, layers: int) -> list[int]: ...
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        if source := self.saved():
-            return self.family.saved_taps(source, target)
+        if pretrained := self.saved():
+            return self.family.saved_taps(pretrained, target)
         layers = target.config.num_hidden_layers
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
 
@@ -203,10 +203,10 @@ class TappedRecipe(Recipe):
     def warm_traits(self, saved: Traits) -> Traits:
         return replace(saved, config=self.windowed(saved.config))
 
-    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
-        draft = self.family.load(source, target)
+    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        draft = self.family.load(pretrained, target)
         own = draft.differing_tables(target)
-        if own and trained_for_other_weights(source, target.source):  # What it does not list is that target's.
+        if own and trained_for_other_weights(pretrained, target.pretrained):  # What it does not list is that target's.
             own &= set(own_tables(draft.config))
         draft.keep_tables(own - set(self.shared_tables or ()), target)
         draft.config.max_position_embeddings = context_of(target.config)  # Or engines stop at its own.

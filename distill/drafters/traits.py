@@ -46,8 +46,8 @@ class Traits:
         """List what an engine would silently compute in another way. Each phrase completes "It ignores ..."."""
         return {}
 
-    def is_misread(self, engine: str, source: Pretrained, target: Pretrained) -> bool:
-        """Return whether an engine would misread the draft's files as `source` has them, but not a native export."""
+    def is_misread(self, engine: str, pretrained: Pretrained, target: Pretrained) -> bool:
+        """Return whether an engine would misread the draft's own files, but not a native export of them."""
         return False
 
     def engine_options(self, engine: str, depth: int) -> dict[str, str]:
@@ -83,6 +83,6 @@ class Traits:
         """Return llama.cpp's name for the architecture and its own metadata, or None for an ordinary model."""
         return None
 
-    def gguf_contents(self, source: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
+    def gguf_contents(self, pretrained: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
         """Return the architecture, all metadata but the tokenizer's, and the tensors. Only a `native` one is asked."""
         raise NotImplementedError

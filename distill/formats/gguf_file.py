@@ -22,7 +22,7 @@ _ROUNDING = {"F32": 0.0, "F16": 1e-3, "BF16": 4e-3, "Q8_0": 5e-3, "Q4_0": 0.13} 
 
 def export_gguf(
     folder: Path,
-    source: Pretrained,
+    pretrained: Pretrained,
     draft: Traits,
     target: Pretrained,
     dtype: str,
@@ -30,7 +30,7 @@ def export_gguf(
     draft_dtype: str | None = None,
 ) -> None:
     """Write draft.gguf. With `both`, also write target.gguf if the target's architecture allows it."""
-    write_gguf(folder / "draft.gguf", Model.of_draft(source, draft, target), draft_dtype or dtype)
+    write_gguf(folder / "draft.gguf", Model.of_draft(pretrained, draft, target), draft_dtype or dtype)
     if both:
         try:
             require_writable(target)

@@ -31,30 +31,32 @@ class Model:
     """Provides the metadata and tensors of one GGUF file."""
 
     architecture: str
-    source: Pretrained
+    pretrained: Pretrained
     config: Any
     target: Pretrained
     own: dict[str, Any]  # Metadata beyond the decoder's.
     draft: Traits | None = None  # Knows the names of the tensors that a plain decoder lacks.
 
     @classmethod
-    def standalone(cls, source: Pretrained, target: Pretrained) -> "Model":
-        config = source.config
-        kind = source.config.model_type
-        require(not source.base, f"{source.name} is an adapter. Merge it into its base model first.")
-        require(not source.is_quantised, f"{source.name} is quantised. {_OTHERWISE}")
-        require(source.whole_config is config, f"{source.name} wraps its text model. {_OTHERWISE}")
-        require(kind in GGUF_MODELS, f"{source.name} is a {kind}, which is not written as GGUF here. {_OTHERWISE}")
-        require(not getattr(config, "sliding_window", None), f"{source.name} has a sliding window. {_OTHERWISE}")
-        return cls("llama" if kind == "mistral" else kind, source, config, target, {})
+    def standalone(cls, pretrained: Pretrained, target: Pretrained) -> "Model":
+        config = pretrained.config
+        kind = pretrained.config.model_type
+        require(not pretrained.base, f"{pretrained.name} is an adapter. Merge it into its base model first.")
+        require(not pretrained.is_quantised, f"{pretrained.name} is quantised. {_OTHERWISE}")
+        require(pretrained.whole_config is config, f"{pretrained.name} wraps its text model. {_OTHERWISE}")
+        require(kind in GGUF_MODELS, f"{pretrained.name} is a {kind}, which is not written as GGUF here. {_OTHERWISE}")
+        require(not getattr(config, "sliding_window", None), f"{pretrained.name} has a sliding window. {_OTHERWISE}")
+        return cls("llama" if kind == "mistral" else kind, pretrained, config, target, {})
 
     @classmethod
-    def of_draft(cls, source: Pretrained, draft: Traits, target: Pretrained) -> "Model":
+    def of_draft(cls, pretrained: Pretrained, draft: Traits, target: Pretrained) -> "Model":
         if draft.native:
-            architecture, metadata, _ = draft.gguf_contents(source)
-            return _Native(architecture, source, draft.config, target, metadata, draft)
+            architecture, metadata, _ = draft.gguf_contents(pretrained)
+            return _Native(architecture, pretrained, draft.config, target, metadata, draft)
         own = draft.gguf_metadata(target)
-        return cls(own[0], source, draft.config, target, own[1], draft) if own else cls.standalone(source, target)
+        return (
+            cls(own[0], pretrained, draft.config, target, own[1], draft) if own else cls.standalone(pretrained, target)
+        )
 
     @property
     def head_dim(self) -> int:
@@ -65,7 +67,7 @@ class Model:
         rope = gguf_rope(config)
         if rope is None or config.hidden_act != "silu":
             kind = config.rope_parameters["rope_type"]
-            raise UserError(f"{self.source.name} has {kind} RoPE and {config.hidden_act}. {_OTHERWISE}")
+            raise UserError(f"{self.pretrained.name} has {kind} RoPE and {config.hidden_act}. {_OTHERWISE}")
         decoder = {
             "block_count": config.num_hidden_layers,
             "context_length": config.max_position_embeddings,
@@ -87,9 +89,9 @@ class Model:
 
         # Qwen3's names cover every layer that is written here: they are Llama's and the norms of queries and keys.
         usual = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, self.config.num_hidden_layers)
-        stored = stored_tensors(self.source)
+        stored = stored_tensors(self.pretrained)
         if self.own:
-            weights, vocabulary = read_tensors(self.source, self.config.vocab_size)
+            weights, vocabulary = read_tensors(self.pretrained, self.config.vocab_size)
             if MASK in own_tables(self.config):
                 weights[f"{EMBEDDING}.weight"] = self._with_mask(weights.get(f"{EMBEDDING}.weight"))
             stored = iter(weights.items())
@@ -106,7 +108,7 @@ class Model:
     def _with_mask(self, embedding: Tensor | None) -> Tensor:
         """Write the draft's mask vector into its embedding, or else the target's: llama.cpp reads it only there."""
         token = self.own["tokenizer.ggml.mask_token_id"]
-        vector = read_mask(self.source, token, self.config.hidden_size)
+        vector = read_mask(self.pretrained, token, self.config.hidden_size)
         assert vector is not None, "a draft that lists a mask vector and lacks it is refused with its config"
         table = (self._target_embedding if embedding is None else embedding).to(vector.dtype, copy=True)
         table[token] = vector
@@ -125,7 +127,7 @@ class Model:
             return whole
         module, _, kind = standard.rpartition(".")
         name = draft.gguf_names.get(module) or usual.get_name(f"model.{module}") or usual.get_name(module)
-        require(name, f"{self.source.name} holds {stored}, for which llama.cpp has no place.")
+        require(name, f"{self.pretrained.name} holds {stored}, for which llama.cpp has no place.")
         return f"{name}.{kind}"
 
     def _interleaved(self, tensor: Tensor) -> Tensor:
@@ -142,4 +144,4 @@ class _Native(Model):
         return self.own | tokenizer_metadata(self.target, self.config.vocab_size)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return self.draft.gguf_contents(self.source)[2]
+        return self.draft.gguf_contents(self.pretrained)[2]

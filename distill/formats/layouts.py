@@ -15,19 +15,19 @@ from distill.targets import Pretrained
 DIFFERS = "The export does not read back as the draft that it was made from, so it was dropped."
 
 
-def write_native(folder: Path, source: Pretrained, draft: Traits, target: Pretrained) -> None:
+def write_native(folder: Path, pretrained: Pretrained, draft: Traits, target: Pretrained) -> None:
     """Write a draft in the flat layout, and check that it reads back the same."""
     if draft.layout is None:
         others = ("config.json", "generation_config.json", "model.safetensors.index.json", *draft.extra_files)
-        for path in (*weight_files(source), *filter(None, map(source.file, others))):
+        for path in (*weight_files(pretrained), *filter(None, map(pretrained.file, others))):
             shutil.copyfile(path, folder / path.name)
-        require(Pretrained(str(folder)).fingerprint == source.fingerprint, DIFFERS)
+        require(Pretrained(str(folder)).fingerprint == pretrained.fingerprint, DIFFERS)
         return
     # Written afresh, since an engine that misses its own field for the taps silently takes others.
-    stored, vocabulary = read_tensors(source, target.config.vocab_size)
+    stored, vocabulary = read_tensors(pretrained, target.config.vocab_size)
     fields, tensors = draft.flat_checkpoint(stored, vocabulary, target)
     save_flat(folder, draft.config, fields, tensors, stored_dtype(stored))
-    copy_mask(source, folder, draft)
+    copy_mask(pretrained, folder, draft)
     require_reads_back(folder, draft, target, {k: v for k, v in tensors.items() if k not in ("d2t", "t2d")}, vocabulary)
 
 
@@ -47,11 +47,11 @@ def require_reads_back(
     require(all(torch.equal(reread[name], tensor.to(reread[name])) for name, tensor in tensors.items()), DIFFERS)
 
 
-def write_speculators(folder: Path, source: Pretrained, draft: Traits, target: Pretrained, depth: int) -> None:
+def write_speculators(folder: Path, pretrained: Pretrained, draft: Traits, target: Pretrained, depth: int) -> None:
     size = target.config.vocab_size
     local = Path(target.name).expanduser()
     own = draft.speculators_fields()
-    stored, vocabulary = read_tensors(source, size)
+    stored, vocabulary = read_tensors(pretrained, size)
     tensors = {draft.standard_name(name): tensor for name, tensor in stored.items()}
     verifier = str(local.absolute()) if local.is_dir() else target.name
     decoder = {k: v for k, v in draft.config.to_diff_dict().items() if k != "architectures"}
@@ -70,5 +70,5 @@ def write_speculators(folder: Path, source: Pretrained, draft: Traits, target: P
     write_json(folder / "config.json", config)
     maps = vocabulary_maps(vocabulary, size) if draft.reduced else {}
     save_weights(folder / "model.safetensors", tensors | maps)
-    copy_mask(source, folder, draft)
+    copy_mask(pretrained, folder, draft)
     require_reads_back(folder, draft, target, tensors, vocabulary)

@@ -37,36 +37,36 @@ class Ends(Pretrained):
         raise UserError(f"This needs the layers of {self.name}, which features.mode=server leaves in the server.")
 
 
-def load_ends(source: Pretrained, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any, torch.nn.Linear]:
+def load_ends(pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any, torch.nn.Linear]:
     """Return the embedding, the last norm and the head."""
-    require(not source.base, f"{source.name} is an adapter. Merge it, and serve and name the merged model.")
-    with source.reading(), torch.device("meta"):
-        decoder = AutoModel.from_config(source.config, trust_remote_code=source.trust_remote_code)
+    require(not pretrained.base, f"{pretrained.name} is an adapter. Merge it, and serve and name the merged model.")
+    with pretrained.reading(), torch.device("meta"):
+        decoder = AutoModel.from_config(pretrained.config, trust_remote_code=pretrained.trust_remote_code)
     named = {child: name for name, child in decoder.named_children()}
     norms = [child for child in named if "Norm" in type(child).__name__]
-    require(norms, f"{source.name} has no last norm that is known here, so its features cannot come from a server.")
+    require(norms, f"{pretrained.name} has no last norm that is known here, so its features cannot come from a server.")
     embedding = decoder.get_input_embeddings()
     norm = norms[-1]
 
     def read(name: str) -> torch.Tensor | None:
-        if not (stored := next((each for each in source.shards if re.fullmatch(_PREFIX + name, each)), None)):
+        if not (stored := next((each for each in pretrained.shards if re.fullmatch(_PREFIX + name, each)), None)):
             return None
-        with source.reading(), safe_open(Path(str(source.file(source.shards[stored]))), "pt") as file:
+        with pretrained.reading(), safe_open(Path(str(pretrained.file(pretrained.shards[stored]))), "pt") as file:
             tensor = file.get_tensor(stored)
-        require(tensor.is_floating_point() and tensor.itemsize > 1, f"In {source.name}, {stored} is quantised.")
+        require(tensor.is_floating_point() and tensor.itemsize > 1, f"In {pretrained.name}, {stored} is quantised.")
         return tensor.to(device, dtype, copy=True)
 
     for module in (embedding, norm):
         tensors = {name: read(f"{named[module]}.{name}") for name in module.state_dict()}
         require(
             all(each is not None for each in tensors.values()),
-            f"{source.name} has no plain weights for its {named[module]}.",
+            f"{pretrained.name} has no plain weights for its {named[module]}.",
         )
         module.load_state_dict(tensors, assign=True)
         module.requires_grad_(False)
-    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (source.config, source.whole_config))
+    is_tied = any(getattr(each, "tie_word_embeddings", False) for each in (pretrained.config, pretrained.whole_config))
     head = read("lm_head.weight")
-    require(head is not None or is_tied, f"{source.name} has no plain weights for its lm_head.")
+    require(head is not None or is_tied, f"{pretrained.name} has no plain weights for its lm_head.")
     return embedding, norm, linear_of(embedding.weight if head is None else head, read("lm_head.bias"))
 
 

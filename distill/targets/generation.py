@@ -61,7 +61,7 @@ class ReplyWriter:
     def setting(self) -> dict[str, Any]:
         """Return everything that a reply depends on, besides its prompt's ids."""
         return {
-            "weights": self.target.source.fingerprint,
+            "weights": self.target.pretrained.fingerprint,
             "dtype": str(self.target.runtime.dtype),
             "stop_tokens": sorted(self.target.stop_tokens | self.stops),
             "max_new_tokens": self.max_new_tokens,

@@ -110,12 +110,12 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> Any:
-        source = self._tokenizer_source
-        has_one = source.file("tokenizer_config.json") or source.file("tokenizer.json")
+        pretrained = self._tokenizer_source
+        has_one = pretrained.file("tokenizer_config.json") or pretrained.file("tokenizer.json")
         require(has_one, f"{self.name} holds no tokenizer. Save the model's tokenizer there.")
         with self.reading():
-            tokenizer = AutoTokenizer.from_pretrained(source._location, **source._options)
-        if not tokenizer.chat_template and (path := source.file("chat_template.json")):  # Only processors read it.
+            tokenizer = AutoTokenizer.from_pretrained(pretrained._location, **pretrained._options)
+        if not tokenizer.chat_template and (path := pretrained.file("chat_template.json")):  # Only processors read it.
             tokenizer.chat_template = template_in(path)
         return tokenizer
 

@@ -21,21 +21,21 @@ _AWQ_ORDER = 0, 4, 1, 5, 2, 6, 3, 7  # Which four bits of an integer hold each o
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|qweight|weight_packed)$|_(scales|scale_inv)$")
 
 
-def quantisation(source: "Pretrained") -> dict[str, Any]:
+def quantisation(pretrained: "Pretrained") -> dict[str, Any]:
     """Return the quantisation settings, which a wrapper's config, its text config or a file of ModelOpt's holds."""
-    fields = read_json(source.folder / "config.json")
+    fields = read_json(pretrained.folder / "config.json")
     found = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
-    return found or ({"quant_method": "modelopt"} if source.file("hf_quant_config.json") else {})
+    return found or ({"quant_method": "modelopt"} if pretrained.file("hf_quant_config.json") else {})
 
 
-def require_readable(source: "Pretrained") -> None:
+def require_readable(pretrained: "Pretrained") -> None:
     """Refuse a quantised checkpoint that transformers cannot load here, or would load without its scales."""
-    if not (settings := quantisation(source)) or is_unpacked_here(settings, "cpu"):
+    if not (settings := quantisation(pretrained)) or is_unpacked_here(settings, "cpu"):
         return
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer  # Slow to import.
 
     method = settings.get("quant_method") or ("bitsandbytes" if settings.keys() & {"load_in_4bit"} else "no method")
-    fault = f"{source.name} is quantised with {method}"
+    fault = f"{pretrained.name} is quantised with {method}"
     is_known = method == "bitsandbytes" or method in AUTO_QUANTIZATION_CONFIG_MAPPING
     require(is_known, f"{fault}, which transformers would load without its scales. {_OTHERWISE}")
     require(method != "nvfp4", f"{fault}, which transformers applies while loading, and cannot read. {_OTHERWISE}")

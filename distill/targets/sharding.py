@@ -12,10 +12,10 @@ _COLUMNS = ("colwise", "colwise_gather_output", "colwise_rep")
 _ROWS = ("rowwise", "rowwise_split_input", "rowwise_rep")
 
 
-def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
+def sharding_plan(pretrained: Pretrained, shards: int) -> dict[str, str]:
     """Return how to shard the layers. The embedding and head stay whole, since drafts and the loss read their rows."""
-    config = source.config
-    refusal = f"target.shards is {shards}, and {source.name}"
+    config = pretrained.config
+    refusal = f"target.shards is {shards}, and {pretrained.name}"
     styles = (getattr(config, "base_model_tp_plan", None) or {}).items()
     plan = {name: style for name, style in styles if name.startswith("layers.") and not style.startswith("replicated")}
     known = plan and all(style in _COLUMNS + _ROWS and "experts" not in name for name, style in plan.items())
@@ -25,7 +25,7 @@ def sharding_plan(source: Pretrained, shards: int) -> dict[str, str]:
     return plan
 
 
-def shard(model: Any, source: Pretrained, mesh: DeviceMesh) -> None:
+def shard(model: Any, pretrained: Pretrained, mesh: DeviceMesh) -> None:
     """Shard a model in place. It starts on the host, so that no device ever holds more than its part."""
     from torch.distributed.tensor import Replicate  # Slow to import.
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -34,5 +34,5 @@ def shard(model: Any, source: Pretrained, mesh: DeviceMesh) -> None:
         whole = None if style in ("colwise", "rowwise") else Replicate()
         return ColwiseParallel(output_layouts=whole) if style in _COLUMNS else RowwiseParallel(input_layouts=whole)
 
-    plan = {name: parallel(style) for name, style in sharding_plan(source, mesh.size()).items()}
+    plan = {name: parallel(style) for name, style in sharding_plan(pretrained, mesh.size()).items()}
     parallelize_module(decoder_of(model), mesh, plan, src_data_rank=None)

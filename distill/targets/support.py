@@ -15,24 +15,24 @@ CHAINS_ONLY = "runs on the general path, whose cache follows one branch, so it s
 _STATIC_LAYERS = {"full_attention", "sliding_attention", CHUNKED}
 
 
-def refusal(source: Pretrained) -> str:
-    return f"{source.name} ({source.config.model_type}) is not supported as a target"
+def refusal(pretrained: Pretrained) -> str:
+    return f"{pretrained.name} ({pretrained.config.model_type}) is not supported as a target"
 
 
-def require_supported(source: Pretrained) -> None:
+def require_supported(pretrained: Pretrained) -> None:
     """Refuse a model whose config shows that it cannot be a target."""
-    require_readable(source.base or source)
-    whole = source.whole_config
-    fault = refusal(source)
+    require_readable(pretrained.base or pretrained)
+    whole = pretrained.whole_config
+    fault = refusal(pretrained)
     require(not whole.is_encoder_decoder, f"{fault}: it is an encoder-decoder, and a target is a causal model.")
     known = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     model = next((mapping[type(whole)] for mapping in known if type(whole) in mapping), None)
     require(model or getattr(whole, "auto_map", None), f"{fault}: transformers does not generate text with it.")
     if model and not model._supports_default_dynamic_cache():
         raise UserError(f"{fault}: it keeps a state of its own kind, from which rejected tokens cannot be rolled back.")
-    if why_general(source.config):
+    if why_general(pretrained.config):
         try:
-            can_roll_back = DynamicCache(config=source.config).is_croppable
+            can_roll_back = DynamicCache(config=pretrained.config).is_croppable
         except (KeyError, AttributeError) as error:
             raise UserError(f"{fault}: transformers has no cache for its layers ({first_line(error)}).") from None
         require(can_roll_back, f"{fault}: transformers cannot roll back the cache of its layers.")

@@ -48,7 +48,7 @@ class Target:
     @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
     def __init__(
         self,
-        source: Pretrained,
+        pretrained: Pretrained,
         runtime: Runtime,
         mesh: DeviceMesh | None = None,
         general: bool = False,
@@ -59,11 +59,11 @@ class Target:
         With a mesh, its ranks hold it together, and must all make the same calls. `general` rules out the fast
         path. So do `images`, which the stock model reads with its own masks and positions.
         """
-        require_supported(source)
+        require_supported(pretrained)
         runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
-        self.source = source
-        self.config = source.config
-        self.stop_tokens = source.stop_tokens
+        self.pretrained = pretrained
+        self.config = pretrained.config
+        self.stop_tokens = pretrained.stop_tokens
         self.images = images
         self._mesh = mesh
         asked = "target.general_path is set" if general else "the prompts have images" if images else None
@@ -78,7 +78,7 @@ class Target:
             self.is_general = attention != IMPLEMENTATION
             model = model or self._load()
             try:
-                probe = probe or Probe(model, runtime.dtype == torch.float32 and not source.is_quantised)
+                probe = probe or Probe(model, runtime.dtype == torch.float32 and not pretrained.is_quantised)
                 model.set_attn_implementation(attention)
                 stock = model
                 # Other kernels change it for good.
@@ -91,17 +91,17 @@ class Target:
                 fault = error
                 reason = reason or first_line(error)
         else:
-            raise UserError(f"{refusal(source)}: {first_line(fault)}") from fault
+            raise UserError(f"{refusal(pretrained)}: {first_line(fault)}") from fault
         if self.is_general:
-            log.info("%s runs on the general path (%s).", source.name, reason)
+            log.info("%s runs on the general path (%s).", pretrained.name, reason)
         if kernels != runtime.kernels:
-            log.info("%s runs on stock kernels, since its code does not work with others.", source.name)
+            log.info("%s runs on stock kernels, since its code does not work with others.", pretrained.name)
 
     def _load(self) -> Any:
         device = self.runtime.device if self._mesh is None else "cpu"
-        model = self.source.load(self.runtime.dtype, device, "eager", bool(self.images)).requires_grad_(False)
+        model = self.pretrained.load(self.runtime.dtype, device, "eager", bool(self.images)).requires_grad_(False)
         if self._mesh is not None:
-            shard(model, self.source, self._mesh)
+            shard(model, self.pretrained, self._mesh)
             model.to(self.runtime.device)
         return model
 
@@ -134,11 +134,11 @@ class Target:
         self._tapped: dict[int, Tensor] = {}
 
     @classmethod
-    def outline(cls, source: Pretrained) -> Self:
+    def outline(cls, pretrained: Pretrained) -> Self:
         """Return a target with sizes but no weights: a draft can be loaded beside it, but nothing can run."""
         target = cls.__new__(cls)
-        config = source.config
-        target.source = source
+        config = pretrained.config
+        target.pretrained = pretrained
         target.config = config
         target.vocab_size = config.vocab_size
         target.runtime = Runtime(torch.device("cpu"), torch.float32, "stock", cuda_graphs=False)
@@ -177,7 +177,7 @@ class Target:
         if isinstance(cache, KVCache):
             parts = cache.run(self._cached_pass, tokens, start=start, row=row, options=(taps,), visible=visible)
             return Features(*parts)
-        require(visible is None, f"{self.source.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
+        require(visible is None, f"{self.pretrained.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
         if row or len(set(start)) > 1:
             raise ValueError("on the general path, a pass covers all rows and starts at one place")
         cache.rewind(start[0], tokens.shape[1])

@@ -6,9 +6,9 @@ from typing import Any
 
 from distill import redacted, unmarked
 from distill.findings import distinct
+from distill.run.origin import fingerprint_of
 from eval.decode import Decoded
 from eval.report import figures
-from eval.report.provenance import fingerprint_of
 from eval.result import ByReplay, InEngine, InLoop, Result
 from eval.served.levels import Level, Served
 from eval.stats import accept_length, acceptance, totals

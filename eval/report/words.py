@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from distill import Finding
+from distill.run.upgrade import with_findings
 from eval.report import served
 from eval.report.tables import Table, ratio
-from eval.report.upgrade import with_findings
 
 CANNOT_PAY = (
     "No accept length could pay: even with every token accepted, a round of this draft costs more than it saves. "

@@ -18,7 +18,7 @@ from distill.engines.client import Client
 from distill.engines.process import EngineFailed, Process, running
 from distill.engines.server import Counters, Server, Wave
 from distill.progress import progress
-from eval.report.provenance import fingerprint_of
+from distill.run.origin import fingerprint_of
 from eval.served.commands import PLAIN, Commands, Setting
 
 FORMAT_VERSION = 1

@@ -16,8 +16,8 @@ from distill.files import remove
 from distill.formats.gguf_models import Model
 from distill.formats.layouts import write_native
 from distill.formats.merged import write_merged
+from distill.run.origin import origin_of
 from distill.targets import Pretrained
-from eval.report.provenance import origin_of
 
 
 class Setting(NamedTuple):
@@ -147,20 +147,20 @@ class Commands:
 
     def _draft(self, name: str, dtype: str | None) -> str:
         """Return the path from which the engine loads a draft. One that we saved mostly needs no export."""
-        source = open_draft(name)[0]
+        pretrained = open_draft(name)[0]
         traits = self.traits(name)
         is_plain = origin_of(name) or traits.standalone
-        if is_plain and not self.needs_gguf and not traits.is_misread(self.engine.name, source, self.target):
+        if is_plain and not self.needs_gguf and not traits.is_misread(self.engine.name, pretrained, self.target):
             return self.place_of(name)
-        path = self.folder / f"draft-{source.fingerprint[:10]}{f'-{dtype}.gguf' * self.needs_gguf}"
+        path = self.folder / f"draft-{pretrained.fingerprint[:10]}{f'-{dtype}.gguf' * self.needs_gguf}"
         if not path.exists():
             self._exported.append(path)
             with atomic(path, is_model=True) as scratch:
                 if self.needs_gguf:
                     from distill.formats.gguf_file import write_gguf
 
-                    write_gguf(scratch, Model.of_draft(source, self.traits(name), self.target), dtype or "auto")
+                    write_gguf(scratch, Model.of_draft(pretrained, self.traits(name), self.target), dtype or "auto")
                 else:
                     scratch.mkdir()
-                    write_native(scratch, source, self.traits(name), self.target)
+                    write_native(scratch, pretrained, self.traits(name), self.target)
         return str(path)

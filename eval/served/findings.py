@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 from distill import Finding, Sampling, UserError, first_line
+from distill.findings import UNCHECKED
 from distill.targets import Pretrained, Target
-from eval.outputs import ENGINE_ROUNDING, UNCHECKED, check_outputs
+from eval.outputs import ENGINE_ROUNDING, check_outputs
 from eval.result import InEngine, Result
 from eval.stats import accept_length
 

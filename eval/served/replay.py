@@ -63,8 +63,8 @@ def _looked_up(text: Sequence[int], match: int, depth: int) -> Sequence[int]:
 @torch.no_grad()
 def replay(target: Target, name: str, documents: Sequence[Document], depth: int) -> list[Replay]:
     """Unroll the saved draft `name` from every anchor of these replies."""
-    family, source = locate(name)
-    draft = family.load(source, target).eval()
+    family, pretrained = locate(name)
+    draft = family.load(pretrained, target).eval()
     replays = []
     for document in (document for document in documents if document.anchors):
         batch = Batch.pack([document], target.runtime.device)

@@ -19,7 +19,7 @@ from distill.data import Conversation
 from distill.drafters import LOOKUP
 from distill.engines import engines
 from distill.engines.launcher import Speculation
-from distill.job import ranks
+from distill.run import ranks
 from distill.runtime import Runtime
 from eval.costs import typical, untrained
 from eval.inputs import Inputs
@@ -46,7 +46,7 @@ class Session:
     def __init__(self, inputs: Inputs, folder: Path) -> None:
         self.inputs = inputs
         config = inputs.config
-        self.commands = Commands(config.serve, inputs.source, folder / "engine", config.export.dtype)
+        self.commands = Commands(config.serve, inputs.pretrained, folder / "engine", config.export.dtype)
         self._start = self._prefill = self._token = 0.0
         self.levels = sorted(set(config.serve.concurrency))
         # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
@@ -175,7 +175,7 @@ class Session:
                 with atomic(path, is_model=True) as scratch:
                     scratch.mkdir()
                     draft.save(scratch)
-                    inputs.source.copy_tokenizer(scratch)
+                    inputs.pretrained.copy_tokenizer(scratch)
 
         ranks.on_first_replica(save)
         return str(path)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import draftsmith
-from conf.served import for_traffic
+from conf.traffic import for_traffic
 from distill import Sampling
 from draftsmith.configs import compose_config
 from tests import jobs, tiny

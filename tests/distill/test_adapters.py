@@ -73,4 +73,4 @@ def test_a_tensor_with_no_place_in_the_base_is_still_refused(tmp_path):
 def test_a_draft_that_is_cut_from_an_adapter_can_be_trained(tmp_path):
     save_adapter(tmp_path)
     target = tiny.load_target(tmp_path / "adapter")
-    assert all(weight.requires_grad for weight in load_model(target.source, target, layers=1).parameters())
+    assert all(weight.requires_grad for weight in load_model(target.pretrained, target, layers=1).parameters())

@@ -128,7 +128,7 @@ def test_the_wider_fast_path_serves_trees_and_packing(tmp_path, kind, settings):
         draft = tiny.reloaded(tiny.trained(target, recipe).drafter, tmp_path / family, target)
         assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4, nodes=40)).output_ids == text[-24:]
     packed = target.logits(target.forward_packed([prompt, text], ()).final[len(prompt) :])
-    assert_close(packed, target.source.load(attention="eager")(torch.tensor([text])).logits[0], atol=1e-4, rtol=0)
+    assert_close(packed, target.pretrained.load(attention="eager")(torch.tensor([text])).logits[0], atol=1e-4, rtol=0)
 
 
 def test_a_rollback_that_leaves_a_trace_is_refused(saved, monkeypatch):

@@ -114,7 +114,7 @@ def test_lm_is_saved_as_an_ordinary_checkpoint(target, model, tmp_path, lora_ran
 
 
 def test_lm_starts_from_the_targets_own_layers(target):
-    original = target.source.load().model.layers
+    original = target.pretrained.load().model.layers
     layers = tiny.trainer(target, LmRecipe(layers=2)).drafter.model.model.layers
     for ours, theirs in zip(layers, (original[0], original[3]), strict=True):
         assert torch.equal(ours.mlp.up_proj.weight, theirs.mlp.up_proj.weight)
@@ -137,7 +137,7 @@ def test_padded_vocabularies_of_different_sizes_work(tmp_path, target_size, draf
 def test_different_tokens_are_refused(target, tmp_path):
     stranger = str(tiny.save_model(tmp_path, word="x"))
     for attempt in (
-        lambda: LmRecipe(model=stranger).feature_layers(target.source),
+        lambda: LmRecipe(model=stranger).feature_layers(target.pretrained),
         lambda: load_draft(stranger, target),
     ):
         with pytest.raises(UserError, match="different tokens: id 3 is 'x3'"):

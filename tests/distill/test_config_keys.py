@@ -37,7 +37,7 @@ def traits_with(request, target, tmp_path):
 
     def read(more):
         (tmp_path / "config.json").write_text(json.dumps(fields | more))
-        return saved_traits(str(tmp_path), target.source)
+        return saved_traits(str(tmp_path), target.pretrained)
 
     return read
 

@@ -85,7 +85,7 @@ def test_it_is_saved_in_the_engines_layout(target, tmp_path):
     successors = tensors["candidate_selector.successor_codebook"][draft.vocabulary]
     assert torch.equal(successors, draft.candidate_selector.successor_codebook)
     with pytest.raises(UserError, match=r"drafter\.vocab_size=null"):
-        saved_traits(str(tmp_path), target.source).speculators_fields()
+        saved_traits(str(tmp_path), target.pretrained).speculators_fields()
 
 
 def test_its_gguf_has_the_sizes_and_keeps_the_kernels_in_fp32(command, runs):
@@ -101,7 +101,7 @@ def test_its_gguf_has_the_sizes_and_keeps_the_kernels_in_fp32(command, runs):
 def test_from_a_dflash_it_starts_with_the_same_top_logits_and_trains_the_new_parts(target, tmp_path, lora_rank):
     first = saved(target, DflashRecipe(layers=2, depth=3, vocab_size=40), tmp_path)
     recipe = Dflash2Recipe(init=str(tmp_path), depth=3, selector_top_k=5, lora_rank=lora_rank)
-    assert planned_traits(recipe, target.source).layout.sizes.selector_top_k == 5
+    assert planned_traits(recipe, target.pretrained).layout.sizes.selector_top_k == 5
     trainer = tiny.trainer(target, recipe)
     documents = first.corpus.documents
     batch = Batch.pack(documents, torch.device("cpu"))
@@ -132,7 +132,7 @@ def test_settings_that_cannot_work_are_refused_before_weights_load(target, tmp_p
     if start:
         saved(target, tiny.RECIPES[start], tmp_path)
     with pytest.raises(UserError, match=text):
-        replace(recipe, init=start and str(tmp_path)).feature_layers(target.source)
+        replace(recipe, init=start and str(tmp_path)).feature_layers(target.pretrained)
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def repeated(rng):
 def copied_share(target, **settings):
     rng = random.Random(0)
     recipe = Eagle3Recipe(taps=[0, 1, 3], **settings)
-    features = FeatureSource(target, recipe.feature_layers(target.source))
+    features = FeatureSource(target, recipe.feature_layers(target.pretrained))
     torch.manual_seed(0)
     draft = recipe.build(target, Corpus([repeated(rng) for _ in range(60)], features))
     unseen = [repeated(rng) for _ in range(20)]
@@ -69,7 +69,7 @@ def test_a_slimmer_layer_copies_too_and_a_warm_start_keeps_its_sizes(tmp_path):
 )
 def test_sizes_that_cannot_be_are_refused_before_weights_load(target, settings, cause):
     with pytest.raises(UserError, match=cause):
-        Eagle3Recipe(**settings).feature_layers(target.source)
+        Eagle3Recipe(**settings).feature_layers(target.pretrained)
 
 
 @pytest.mark.parametrize("heads", [1, 4])

@@ -22,7 +22,7 @@ def reserving(request, tmp_path_factory):
     weights["lm_head.weight"][60:] = 0
     save_file(weights, folder / "model.safetensors")
     target = tiny.load_target(folder)
-    target.source.tokenizer.add_special_tokens({"additional_special_tokens": [f"<spare_{n}>" for n in range(4)]})
+    target.pretrained.tokenizer.add_special_tokens({"additional_special_tokens": [f"<spare_{n}>" for n in range(4)]})
     return target
 
 

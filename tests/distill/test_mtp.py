@@ -61,8 +61,8 @@ def test_each_depth_reads_the_normed_state_and_the_keys_of_depth_0(tmp_path, kin
     target = tiny.load_target(folder)
     run = reference(folder, kind, tmp_path / "head")
     text = list(range(5, 20))
-    draft = load_draft(extract_native(target.source, tmp_path), target)
-    states = target.source.load().model(torch.tensor([text[:11]])).last_hidden_state[0]
+    draft = load_draft(extract_native(target.pretrained, tmp_path), target)
+    states = target.pretrained.load().model(torch.tensor([text[:11]])).last_hidden_state[0]
     sampler = contract.Forced(draft, text[12:])
     draft.start(text[:12], target.prefill(target.new_cache(), text[:11], draft.feature_layers).taps[0]).propose(
         Shape(3), sampler
@@ -94,7 +94,10 @@ def test_tuning_raises_the_accept_length_also_with_trees(tmp_path, recipe):
     target = tiny.load_target(architectures.save(tmp_path / "model", "deepseek_v3"))
     data = tiny.corpus(target, recipe, count=2, length=13)
     tuned = tiny.trained(target, recipe, data=data, max_steps=40, batch_size=2, greedy_temperature=0.05).drafter
-    drafts = load_draft(extract_native(target.source, tmp_path), target), tiny.reloaded(tuned, tmp_path / "d", target)
+    drafts = (
+        load_draft(extract_native(target.pretrained, tmp_path), target),
+        tiny.reloaded(tuned, tmp_path / "d", target),
+    )
     for shape in (Shape(3), Shape(3, nodes=6)):
         before, after = (decode(target, data.documents[0].prompt, 13, Sampler(tiny.GREEDY), d, shape) for d in drafts)
         assert tuple(before.output_ids) == tuple(after.output_ids) == data.documents[0].reply
@@ -104,7 +107,7 @@ def test_tuning_raises_the_accept_length_also_with_trees(tmp_path, recipe):
 def test_a_head_from_the_base_model_is_saved_with_the_fine_tunes_embedding(tmp_path):
     base = tiny.load_target(architectures.save(tmp_path / "base", "qwen3_5_text"))
     tuned = tiny.load_target(architectures.save(tmp_path / "tuned", "qwen3_5_text", head=False, seed=3))
-    MtpRecipe(init=extract_native(base.source, tmp_path)).build(tuned, None).save(tmp_path)
+    MtpRecipe(init=extract_native(base.pretrained, tmp_path)).build(tuned, None).save(tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
     assert_close(
         [saved["model.embed_tokens.weight"], saved["lm_head.weight"]], [tuned.embedding.weight, tuned.head_weight]
@@ -177,7 +180,7 @@ def test_a_head_that_cannot_be_read_whole_is_refused(tmp_path, change, cause):
     change(weights := load_file(other / "model.safetensors"))
     save_file(weights, other / "model.safetensors")
     with pytest.raises(UserError, match=cause):
-        load_draft(extract_native(type(target.source)(str(other)), tmp_path), target)
+        load_draft(extract_native(type(target.pretrained)(str(other)), tmp_path), target)
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("qwen3_5_text", "unknown tensors"), ("deepseek_v4", "known here")])

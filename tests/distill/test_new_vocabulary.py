@@ -47,7 +47,7 @@ def test_the_size_that_is_asked_for_holds_and_the_tokens_that_stay_keep_their_lo
     draft = trainer.drafter
 
     assert len(draft.vocabulary) == (size or 64)
-    assert planned_traits(recipe, target.source).reduced == bool(size)
+    assert planned_traits(recipe, target.pretrained).reduced == bool(size)
     assert coverage(corpus.documents, draft.vocabulary) == 1
     staying = OLD[12:] if size == 16 else OLD
     assert_close(scores(draft, staying), scores(first, staying))

@@ -53,7 +53,7 @@ def test_a_warm_start_begins_as_the_published_draft(target, tmp_path, family, ta
     recipe = publish(tmp_path / "published", target, family, table)
     expected = distributions(load_draft(recipe.init, target), target)
     assert_close(distributions(started(recipe, target, tmp_path / "warm"), target), expected)
-    assert own_tables(saved_traits(str(tmp_path / "warm"), target.source).config) == [table]
+    assert own_tables(saved_traits(str(tmp_path / "warm"), target.pretrained).config) == [table]
 
     shared = started(replace(recipe, shared_tables=list(TABLES)), target, tmp_path / "shared")
     assert not torch.allclose(distributions(shared, target), expected)
@@ -71,7 +71,7 @@ def test_a_dflash_keeps_its_table_when_it_becomes_a_dflash2(target, tmp_path, ta
 def test_our_draft_follows_a_fine_tuned_target_except_in_its_own_tables(target, tmp_path, table):
     recipe = publish(tmp_path / "published", target, "eagle3", table)
     first = started(recipe, target, tmp_path / "first")
-    write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.source.fingerprint})
+    write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.pretrained.fingerprint})
     tuned = tiny.load_target(tiny.save_model(tmp_path / "tuned", seed=1))
     second = tiny.trainer(tuned, replace(recipe, init=str(tmp_path / "first"))).drafter
     assert torch.equal(second.embedding, first.embedding if table else tuned.embedding.weight)
@@ -97,7 +97,7 @@ def test_a_copy_in_another_precision_is_no_table_of_its_own(target, tmp_path):
 def test_it_trains_with_its_table_only_for_the_engines_that_read_it(target, tmp_path, family, table, engines):
     recipe = publish(tmp_path / "published", target, family, table)
     for engine in ("vllm", "sglang", "llama.cpp"):
-        draft = tiny.trainer(target, recipe.for_engine(engine, target.source, None)).drafter
+        draft = tiny.trainer(target, recipe.for_engine(engine, target.pretrained, None)).drafter
         assert own_tables(draft.config) == ([table] if engine in engines else [])
 
 
@@ -137,20 +137,20 @@ def test_a_wrong_or_lost_mask_vector_is_refused(target, tmp_path, content, messa
 
 def test_a_gguf_holds_the_mask_vector_in_its_embedding(target, tmp_path):
     init = publish(tmp_path / "published", target, "dflash", MASK).init
-    traits = saved_traits(init, target.source)
+    traits = saved_traits(init, target.pretrained)
     expected = target.embedding.weight.clone()
     expected[traits.layout.mask_token] = torch.load(f"{init}/{MASK_FILE}")["embedding"]
-    tensors = dict(Model.of_draft(Pretrained(init), traits, target.source).tensors())
+    tensors = dict(Model.of_draft(Pretrained(init), traits, target.pretrained).tensors())
     assert torch.equal(tensors["token_embd.weight"], expected)
 
 
 @pytest.mark.parametrize("table", TABLES)
 def test_both_exports_decode_as_the_published_draft(target, tmp_path, table):
     init = publish(tmp_path / "published", target, "dflash", table).init
-    traits = saved_traits(init, target.source)
+    traits = saved_traits(init, target.pretrained)
     for name, write in {"native": write_native, "speculators": partial(write_speculators, depth=3)}.items():
         (tmp_path / name).mkdir()
-        write(tmp_path / name, Pretrained(init), traits, target.source)
+        write(tmp_path / name, Pretrained(init), traits, target.pretrained)
         exported = load_draft(str(tmp_path / name), target)
         assert_close(distributions(exported, target), distributions(load_draft(init, target), target))
 
@@ -158,8 +158,8 @@ def test_both_exports_decode_as_the_published_draft(target, tmp_path, table):
 @pytest.mark.parametrize("family", ["eagle3", "dflash"])
 def test_an_engine_that_replaces_a_table_is_known_to(target, tmp_path, family):
     started(publish(tmp_path / "published", target, family, EMBEDDING), target, tmp_path / "warm")
-    traits = saved_traits(str(tmp_path / "warm"), target.source)
+    traits = saved_traits(str(tmp_path / "warm"), target.pretrained)
     for engine in ("vllm", "sglang", "llama.cpp"):
-        assert traits.ignored(engine, target.source, 3).get("the draft's own embed_tokens", False) == (
+        assert traits.ignored(engine, target.pretrained, 3).get("the draft's own embed_tokens", False) == (
             engine == "sglang"
         )

@@ -70,7 +70,7 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
     target = tiny.load_target(tiny.save_model(tmp_path, head_dim=head_dim), kernels)
     tokens = torch.randint(3, 64, (1, 270))
     kv = KVCache(target.runtime)
-    expected = target.source.load(torch.float32)(tokens, output_hidden_states=True)
+    expected = target.pretrained.load(torch.float32)(tokens, output_hidden_states=True)
 
     first = target.forward(kv, tokens[:, :250], [0], (0, 2))
     target.forward(kv, tokens[:, :5], [250])
@@ -117,7 +117,7 @@ def test_native_attention_over_a_long_context_equals_stock_at_any_width(tmp_path
     tokens = torch.randint(3, 64, (1, 531))
     assert target.runtime.kernels == "native"
     whole = target.forward(kv := KVCache(target.runtime), tokens, [0]).final
-    assert_close(target.logits(whole), target.source.load(torch.float32)(tokens).logits, atol=2e-4, rtol=1e-4)
+    assert_close(target.logits(whole), target.pretrained.load(torch.float32)(tokens).logits, atol=2e-4, rtol=1e-4)
     assert_close(target.forward(kv, tokens[:, -1:], [530]).final, whole[:, -1:])
 
 

@@ -63,8 +63,8 @@ def test_a_target_may_be_a_peft_adapter(model, tmp_path):
     output = decode(target, prompt, 16, Sampler(tiny.GREEDY)).output_ids
 
     assert output == tiny.generate(tmp_path / "merged", prompt, 16) != tiny.generate(model, prompt, 16)
-    assert target.source.fingerprint != base.fingerprint
-    assert target.source.tokenizer.get_vocab() == base.tokenizer.get_vocab()
+    assert target.pretrained.fingerprint != base.fingerprint
+    assert target.pretrained.tokenizer.get_vocab() == base.tokenizer.get_vocab()
 
 
 def test_a_target_whose_logits_we_do_not_reproduce_is_refused(tmp_path, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_text_model_inside_a_multimodal_one_works(tmp_path):
 @pytest.mark.parametrize("window", [None, 3, 9])
 def test_one_pass_reads_each_branch_of_a_tree_as_its_own_text(tmp_path, kernels, window):
     target = tiny.load_target(tiny.save_model(tmp_path, "mistral", sliding_window=window), kernels)
-    stock = target.source.load()
+    stock = target.pretrained.load()
     cache = KVCache(target.runtime)
     prompt = list(range(3, 14))
     parents = [-1, 0, 0, 1, 2, 4, 3, 5, 2]
@@ -145,7 +145,7 @@ def test_packed_documents_keep_the_models_windows_and_soft_caps(tmp_path, name):
     """Gemma 2 has capped layers both with and without a window."""
     kind, settings = KINDS[name]
     target = tiny.load_target(tiny.save_model(tmp_path, kind, **settings), "stock")
-    stock = target.source.load(attention="eager")
+    stock = target.pretrained.load(attention="eager")
     documents = [list(range(3, 20)), list(range(40, 29, -1))]
     expected = torch.cat([stock(torch.tensor([document])).logits[0] for document in documents])
     assert_close(target.logits(target.forward_packed(documents, ()).final), expected, atol=1e-4, rtol=0)

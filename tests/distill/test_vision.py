@@ -30,7 +30,7 @@ from distill.targets import Pretrained, ReplyWriter, stored_form
 from draftsmith.configs import compose_config
 from eval.inputs import Inputs
 from tests import jobs, tiny, vision
-from train.state.corpus import KeptDocuments
+from train.stored.corpus import KeptDocuments
 
 
 @pytest.fixture(scope="module")

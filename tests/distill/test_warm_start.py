@@ -23,7 +23,7 @@ def saved(drafter, folder):
 def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, recipe, tmp_path, lora_rank):
     first = tiny.trained(target, replace(recipe, taps=[1, 2, 3]) if hasattr(recipe, "taps") else recipe).drafter
     before = saved(first, tmp_path / "first")
-    write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.source.fingerprint})
+    write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.pretrained.fingerprint})
     again = replace(recipe, init=str(tmp_path / "first"), vocab_size=10, new_vocabulary=False, lora_rank=lora_rank)
 
     drafter = tiny.trainer(target, again).drafter
@@ -43,7 +43,7 @@ def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, 
 def test_a_draft_of_another_family_is_refused(target, tmp_path):
     saved(tiny.trainer(target, Eagle3Recipe()).drafter, tmp_path / "eagle3")
     with pytest.raises(UserError, match="not of the chosen family"):
-        LmRecipe(init=str(tmp_path / "eagle3")).feature_layers(target.source)
+        LmRecipe(init=str(tmp_path / "eagle3")).feature_layers(target.pretrained)
 
 
 def test_lora_on_random_weights_is_refused():
@@ -59,4 +59,4 @@ def test_a_new_draft_can_start_from_the_targets_layers(target, model, name, laye
         expected = donor[f"model.layers.2.{part}.weight"]
         assert torch.equal(weights[f"{layer}.{part}.weight"][..., -expected.shape[-1] :], expected)
     with pytest.raises(UserError, match="init_layer is 4"):
-        replace(tiny.RECIPES[name], init_layer=4).feature_layers(target.source)
+        replace(tiny.RECIPES[name], init_layer=4).feature_layers(target.pretrained)

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import draftsmith
 from distill import Sampler, shared_length
 from distill.drafters import Shape, load_draft
-from distill.drafters.chances import PRIOR, Chances, fit, joint_options
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.drafters.matches import Match, Matches
-from distill.drafters.with_lookup import Costs, WithLookup
+from distill.drafters.lookup.chances import PRIOR, Chances, fit, joint_options
+from distill.drafters.lookup.matches import Match, Matches
+from distill.drafters.lookup.pair import Costs, WithLookup
 from eval.costs import RoundCost
 from eval.decode import decode
 from eval.measure import Bench
@@ -119,7 +119,7 @@ def test_a_chain_is_shorter_where_a_long_context_makes_verifying_dear(target, lo
         return len(state.propose(Shape(5), Sampler(tiny.GREEDY)).tokens)
 
     assert proposed(0) == 5
-    assert proposed(target.source.context_length - 40) < 3
+    assert proposed(target.pretrained.context_length - 40) < 3
 
 
 def test_the_weights_adapt_to_a_reply_on_which_the_draft_is_wrong():

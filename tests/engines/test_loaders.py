@@ -124,7 +124,7 @@ def made(tmp_path_factory):
     def draft_of(name):
         kind, recipe = DRAFTS[name]
         target = target_of(kind)
-        return exports.save(root / name, target, recipe), target.source
+        return exports.save(root / name, target, recipe), target.pretrained
 
     return draft_of
 

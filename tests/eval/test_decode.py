@@ -9,9 +9,9 @@ from distill.drafters.block import Dflash2Recipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
-from distill.drafters.lookup import Lookup
+from distill.drafters.lookup.pair import Costs, WithLookup
+from distill.drafters.lookup.proposer import Lookup
 from distill.drafters.proposal import Shape
-from distill.drafters.with_lookup import Costs, WithLookup
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler, Sampling
 from eval import verify
@@ -76,7 +76,7 @@ def narrow(tmp_path_factory):
 
 def fit(target, draft, sampling, min_confidence=0.0, nodes=0, verifier=verify.verify):
     """The p-value of whole decoded replies against their exact probabilities, taken from stock `generate`."""
-    model = target.source.load(torch.float32)
+    model = target.pretrained.load(torch.float32)
     model.generation_config.eos_token_id = None
     replies = torch.tensor(list(itertools.product(range(TOKENS), repeat=LENGTH)))
     exact = torch.ones(len(replies), dtype=torch.float64)
@@ -143,7 +143,7 @@ def test_drafting_ends_where_the_drafts_own_confidence_runs_out(target, model):
     draft = load_draft(str(model), target)
     result = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(9, min_confidence=0.002))
     tokens = torch.tensor([[*prompt, *result.output_ids]])
-    top = target.source.load()(tokens).logits[0, len(prompt) :].softmax(-1).max(-1).values
+    top = target.pretrained.load()(tokens).logits[0, len(prompt) :].softmax(-1).max(-1).values
     assert result.output_ids == tiny.generate(model, prompt, 30)
     assert 1 < result.proposed[0] == 1 + (top.cumprod(0) >= 0.002).sum() < 9
 

@@ -10,8 +10,8 @@ import pytest
 import draftsmith
 from distill import Sampling
 from distill.data.shapes import parse
+from distill.run.leaks import HASHES_FILE, Seen, hashes_of, write_hashes
 from eval.findings import data_findings
-from eval.leaks import HASHES_FILE, Seen, hashes_of, write_hashes
 from eval.verdict import exit_code, explain_verdict, with_verdict
 from tests import chats, tiny
 

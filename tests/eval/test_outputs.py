@@ -55,7 +55,7 @@ def quantised(model):
 @pytest.mark.parametrize("sampling", [GREEDY, WARM, NUCLEUS], ids=["greedy", "warm", "nucleus"])
 @pytest.mark.parametrize("bits", [32, 4])
 def test_a_correct_engine_passes_although_its_outputs_differ(sure, sampling, bits):
-    model = sure.source.load() if bits == 32 else quantised(sure.source.load())
+    model = sure.pretrained.load() if bits == 32 else quantised(sure.pretrained.load())
     for seed in (0, 2, 4):
         plain = write(model, sampling, seed)
         speculative = write(model, sampling, seed + 1)
@@ -76,19 +76,19 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("bits", [32, 4])
 def test_a_broken_engine_is_caught(sure, sampling, fault, bits):
-    model = sure.source.load() if bits == 32 else quantised(sure.source.load())
+    model = sure.pretrained.load() if bits == 32 else quantised(sure.pretrained.load())
     plain = write(model, sampling, 0)
     speculative = write(model, sampling, 1, FAULTS[fault])
     assert findings(sure, sampling, plain, speculative) == ["output_changed"]
 
 
 def test_an_engine_that_stops_sampling_when_it_speculates_is_caught(sure):
-    model = sure.source.load()
+    model = sure.pretrained.load()
     assert findings(sure, WARM, write(model, WARM, 0), write(model, GREEDY, 1)) == ["output_changed"]
 
 
 def test_sampled_replies_that_are_cut_short_or_a_single_one_of_nonsense_are_caught(sure):
-    model = sure.source.load()
+    model = sure.pretrained.load()
     plain = write(model, NUCLEUS, 0)
     right = write(model, NUCLEUS, 1)
     assert findings(sure, NUCLEUS, plain, [reply[:4] for reply in right]) == ["output_changed"]
@@ -102,7 +102,7 @@ def test_an_engine_that_is_broken_with_and_without_a_draft_is_caught(sure):
 
 
 def test_a_differing_output_is_located_with_its_logit_gap_and_so_is_an_early_end(sure):
-    model = sure.source.load()
+    model = sure.pretrained.load()
     plain = write(model, GREEDY, 0, jitter=0)[0]
     logits = model(torch.tensor([PROMPTS[0] + plain[:3]])).logits[0, -1].detach()
     top = logits.topk(2)

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 import draftsmith
 from conf.runs import as_begun, flatten
-from distill.job import write_settings
+from distill.run import write_settings
 from draftsmith.configs import compose_config
 from tests import jobs, served, tiny
 from tests.released import program

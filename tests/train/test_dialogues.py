@@ -19,13 +19,13 @@ from distill.drafters import Corpus
 from distill.drafters.block import DflashRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.mtp import MtpRecipe
-from distill.job import ranks
+from distill.run import ranks
 from distill.runtime import Layer, UnrolledAttention
 from distill.targets import ReplyWriter, Target
 from tests import architectures, chats, jobs, tiny
 from train.data.features import FeatureSource
 from train.data.feed import Feed
-from train.state.corpus import CORPUS, KeptDocuments, keep_corpus
+from train.stored.corpus import CORPUS, KeptDocuments, keep_corpus
 
 KEEPS = tiny.TEMPLATE.replace("{{ m.c", "{% if m.role == 'assistant' %}w3 {% endif %}{{ m.c")
 
@@ -43,7 +43,7 @@ def turns_of(seed, count=5):
 
 
 def gradients(target, recipe, documents, drafter=None, **settings):
-    corpus = Corpus(documents, FeatureSource(target, recipe.feature_layers(target.source)))
+    corpus = Corpus(documents, FeatureSource(target, recipe.feature_layers(target.pretrained)))
     trainer = tiny.trainer(target, recipe, tiny.corpus(target, recipe), batch_size=len(documents), **settings)
     trainer.feed.corpus = corpus
     trainer.loss.on_policy = settings.get("on_policy", 0)

@@ -50,7 +50,7 @@ def test_sampled_replies_follow_the_sampling_setting(target):
     sampling = Sampling(0.7, top_k=3)
     writers = (ReplyWriter(target, sampling, 1, seed) for seed in range(400))
     drawn = torch.tensor([next(writer.write([prompt]))[0].reply[0] for writer in writers])
-    expected = sampling.probabilities(target.source.load()(torch.tensor([prompt])).logits[:, -1])[0]
+    expected = sampling.probabilities(target.pretrained.load()(torch.tensor([prompt])).logits[:, -1])[0]
     assert_close(drawn.bincount(minlength=64) / 400, expected, atol=0.07, rtol=0)
 
 

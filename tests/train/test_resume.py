@@ -20,8 +20,8 @@ from tests import chats, jobs, tiny
 from tests.jobs import Fault
 from train.data.replies import ReplyCache
 from train.distributed import Parallel
-from train.state import resume
 from train.step import Trainer
+from train.stored import resume
 
 
 @pytest.fixture
@@ -44,11 +44,11 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
         "reading": Fault("train.job.write_json"),
         "replies": Fault("train.data.store.Store.__setitem__", 9),
         "between the caches": Fault("train.data.store.save_with_checksum", 2),
-        "keeping the corpus": Fault("train.state.corpus.save_with_checksum"),
+        "keeping the corpus": Fault("train.stored.corpus.save_with_checksum"),
         "training": Fault("train.step.Trainer.step", 4),
         "saving a checkpoint": Fault("train.stages.write_origin"),
         "saving a state": Fault("distill.checksums.save_file", 2, after=True),
-        "retention": Fault("train.state.resume.keep_checkpoints"),
+        "retention": Fault("train.stored.resume.keep_checkpoints"),
         "selection": Fault("train.selection.Selection.compute"),
         "copying the winner": Fault("shutil.copyfile", 2),
         "test": Fault("eval.report.files.write_report"),

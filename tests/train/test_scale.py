@@ -12,12 +12,12 @@ from conf.schema import TrainConfig
 from distill import Document, Sampling
 from distill.drafters import Corpus
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.job import ranks
+from distill.run import ranks
 from distill.runtime import Layer, attention
 from tests import jobs, tiny
 from train import optim
 from train.data.feed import Feed, _order
-from train.state.corpus import CORPUS, KeptDocuments, keep_corpus
+from train.stored.corpus import CORPUS, KeptDocuments, keep_corpus
 
 
 def test_a_rank_reads_only_its_own_documents(tmp_path, monkeypatch):

@@ -300,8 +300,8 @@ def test_replies_cached_by_the_release_stay_unless_they_are_wrong(fetch, server,
     shutil.copytree(model, "target")
     Path("target/generation_config.json").write_text(json.dumps({"eos_token_id": 2, "repetition_penalty": penalty}))
     with monkeypatch.context() as earlier:
-        earlier.setattr("train.data.server.NO_PENALTIES", {})
-        earlier.setattr("train.data.server.ServerWriter.is_usable", lambda *_: True)
+        earlier.setattr("train.data.reply_server.NO_PENALTIES", {})
+        earlier.setattr("train.data.reply_server.ServerWriter.is_usable", lambda *_: True)
         server.answer = lambda number, _: completion(text="" if number == 1 else " w5 w6")
         fetch("target.model=target")
     assert len(fetch("target.model=target")) == 12

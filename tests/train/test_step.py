@@ -7,7 +7,7 @@ from distill.errors import UserError
 from distill.objectives.loss import _unique
 from tests import tiny
 from train.optim import Muon, lr_factor
-from train.state.resume import Progress, Saver, load_state
+from train.stored.resume import Progress, Saver, load_state
 
 
 def weights(trainer):

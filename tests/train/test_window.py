@@ -10,7 +10,7 @@ from distill.drafters.block import Dflash2Recipe, DflashRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from tests import jobs, served, tiny
 from tests.distill import test_drafters as contract
-from train.state.corpus import CORPUS, KeptDocuments
+from train.stored.corpus import CORPUS, KeptDocuments
 
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])
@@ -20,7 +20,7 @@ def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(t
         tiny.reloaded(tiny.trainer(target, family(depth=3)).drafter, tmp_path / "full", target)
     recipe = family(depth=3, window=8, init=str(tmp_path / "full") if is_warm else None)
     contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / "saved", saved=True)
-    traits = saved_traits(str(tmp_path / "saved"), target.source)
+    traits = saved_traits(str(tmp_path / "saved"), target.pretrained)
     assert (traits.config.sliding_window, getattr(traits.layout, "causal", False)) == (8, False)
 
     trainer = tiny.trained(target, recipe)
@@ -69,5 +69,5 @@ def test_a_saved_window_stays_unless_it_is_set_to_0(target, tmp_path, family, wi
     tiny.reloaded(tiny.trainer(target, family(depth=3, window=8)).drafter, tmp_path / "first", target)
     recipe = family(depth=3, window=window, init=str(tmp_path / "first"))
     contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / "saved", saved=True)
-    traits = saved_traits(str(tmp_path / "saved"), target.source)
+    traits = saved_traits(str(tmp_path / "saved"), target.pretrained)
     assert getattr(traits.config, "sliding_window", None) == expected

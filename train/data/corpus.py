@@ -10,11 +10,11 @@ from distill import Document, Prompt, image_key, log, require
 from distill.data import Conversation, Spool, Turn
 from distill.data.rows import batches
 from distill.drafters import Corpus
-from distill.job import ranks
+from distill.run import ranks
 from distill.targets import ReplyWriter
 from train.data.features import FeatureSource
 from train.data.replies import OnReply, ReplyCache
-from train.data.server import ServerWriter
+from train.data.reply_server import ServerWriter
 from train.data.turns import Group, Turns, pending_turns
 
 _BLOCK = 16384  # Turns in memory at once.

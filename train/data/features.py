@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from distill import Document, digest, log, require
-from distill.job import ranks
 from distill.progress import progress
+from distill.run import ranks
 from distill.targets import FINAL, Features, Target, stored_form
 from train.data.store import Store
 
@@ -35,7 +35,7 @@ class FeatureSource:
         """
         if mode in ("online", "server"):
             return
-        exact = [self.target.source.fingerprint, str(self.target.runtime.dtype), self.taps]
+        exact = [self.target.pretrained.fingerprint, str(self.target.runtime.dtype), self.taps]
         setting = [*exact, f"{self.target.products} products"] if self.target.products else exact
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting), also=digest(exact))
         store.sync()

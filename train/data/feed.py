@@ -16,7 +16,7 @@ import torch
 from conf.schema import TrainConfig
 from distill import Batch, Document, UserError
 from distill.drafters import Corpus
-from distill.job import ranks
+from distill.run import ranks
 from distill.targets import Features
 from train.data.features import FeatureSource
 from train.data.served import ServedTarget

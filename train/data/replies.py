@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from distill import Document, Prompt, digest, log
-from distill.job import ranks
 from distill.progress import progress
+from distill.run import ranks
 from distill.runtime import needing_memory
 from distill.targets import ReplyWriter
 from train.data.store import Store

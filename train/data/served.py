@@ -16,41 +16,41 @@ from distill.runtime.fused import use_fast_kernels
 from distill.targets import FINAL, Features, Pretrained, Target
 from distill.targets.ends import load_ends, logit_factor
 from distill.targets.general import ModelCaches
-from train.data.states import StateServers, folder_name, texts_of
+from train.data.feature_server import StateServers, folder_name, texts_of
 
 _PROBES = 3
 _CANDIDATES = 3
 
 
-def server_command(source: Pretrained, layers: Sequence[int], config: Config | None = None) -> str:
+def server_command(pretrained: Pretrained, layers: Sequence[int], config: Config | None = None) -> str:
     """Return the command of a vLLM that hands over the states that enter these layers, sized for a job."""
     ids = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}}
     method = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": ids}
     connector: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
     connector["kv_connector_extra_config"] = {"shared_storage_path": f"/dev/shm/{folder_name(layers)}"}
     flags = ["--no-enable-prefix-caching", "--no-enable-chunked-prefill"]
-    flags += ["--revision", source.revision] if source.revision else []
-    flags += ["--trust-remote-code"] if source.trust_remote_code else []
+    flags += ["--revision", pretrained.revision] if pretrained.revision else []
+    flags += ["--trust-remote-code"] if pretrained.trust_remote_code else []
     if config:
         # Without chunks, it reserves the activations and states of one prefill of its whole context.
-        flags += ["--max-model-len", str(_longest_request(source, config))]
-        if (devices := engines()["vllm"].host(source, config.serve).devices) > 1:
+        flags += ["--max-model-len", str(_longest_request(pretrained, config))]
+        if (devices := engines()["vllm"].host(pretrained, config.serve).devices) > 1:
             flags += ["--tensor-parallel-size", str(devices)]
     settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
-    return shlex.join(["vllm", "serve", source.name, *flags, *settings])
+    return shlex.join(["vllm", "serve", pretrained.name, *flags, *settings])
 
 
-def _longest_request(source: Pretrained, config: Config) -> int:
+def _longest_request(pretrained: Pretrained, config: Config) -> int:
     """Return the tokens of the longest prompt with its reply, and of the one that a request for states generates."""
     if config.replies.source == "logged" and not config.replies.max_new_tokens:
-        return source.context_length  # Only the context cuts a logged reply.
+        return pretrained.context_length  # Only the context cuts a logged reply.
     reply = max(config.reply_tokens, config.eval.max_new_tokens) + 1  # A server's reply may gain an end token.
-    return min(source.context_length, config.data.max_prompt_tokens + reply + 1)
+    return min(pretrained.context_length, config.data.max_prompt_tokens + reply + 1)
 
 
-def served_layers(source: Pretrained, taps: Sequence[int]) -> list[int]:
+def served_layers(pretrained: Pretrained, taps: Sequence[int]) -> list[int]:
     """Return the layers that a server has to hand over. The last is what leaves the model's last layer."""
-    return [*sorted({*taps} - {FINAL}), source.config.num_hidden_layers]
+    return [*sorted({*taps} - {FINAL}), pretrained.config.num_hidden_layers]
 
 
 class _NoCaches(ModelCaches):
@@ -63,21 +63,21 @@ class ServedTarget(Target):
 
     has_layers = False
 
-    def __init__(self, source: Pretrained, runtime: Runtime, config: Config, taps: Sequence[int]) -> None:
-        self.source = source
-        self.config = source.config
+    def __init__(self, pretrained: Pretrained, runtime: Runtime, config: Config, taps: Sequence[int]) -> None:
+        self.pretrained = pretrained
+        self.config = pretrained.config
         self.runtime = runtime
-        self.stop_tokens = source.stop_tokens
-        self.embedding, self._norm, head = load_ends(source, runtime.dtype, runtime.device)
+        self.stop_tokens = pretrained.stop_tokens
+        self.embedding, self._norm, head = load_ends(pretrained, runtime.dtype, runtime.device)
         self.head_weight = head.weight
         self.head_bias = head.bias
         self.vocab_size = len(head.weight)
         self._head = use_fast_kernels(head, runtime.kernels)
         self._mesh = None
         self.caches = _NoCaches(None)
-        self.layers = served_layers(source, taps)
-        self._factor = logit_factor(source.config)
-        start = f"Start it as: {server_command(source, self.layers, config)}"
+        self.layers = served_layers(pretrained, taps)
+        self._factor = logit_factor(pretrained.config)
+        start = f"Start it as: {server_command(pretrained, self.layers, config)}"
         urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
         self.servers = StateServers(
             urls, config.server, config.features.dir, self.layers, self.config.hidden_size, start
@@ -85,9 +85,8 @@ class ServedTarget(Target):
         for turn in range(_PROBES * len(urls)):
             rows, token = self.servers.fetch(tuple((3 + turn + 7 * place) % self.vocab_size for place in range(8)))
             best = self.logits(self._features(rows, ()).final[-1:])[0].topk(_CANDIDATES).indices.tolist()
-            fault = (
-                f"The states of {urls[turn % len(urls)]} do not lead to its own next token through {source.name}'s head"
-            )
+            url = urls[turn % len(urls)]
+            fault = f"The states of {url} do not lead to its own next token through {pretrained.name}'s head"
             require(token in (None, *best), f"{fault}, so it has another model or another last layer. {start}")
 
     @property

@@ -15,8 +15,8 @@ from torch import Tensor
 from distill import log, require
 from distill.checksums import FORMAT_VERSION, find_damage, has_checksum, save_with_checksum
 from distill.files import remove_leftovers
-from distill.job import ranks
 from distill.progress import progress
+from distill.run import ranks
 
 _SHARD_BYTES = 1 << 30
 _OPEN_SHARDS = 8192  # Many ranks leave many small shards. An open one holds a mapping, and no descriptor.

@@ -61,18 +61,18 @@ class BlockLayout:
         return fields | self.heads() | {"architectures": [name], "sample_from_anchor": self.from_anchor}
 
 
-def block_fields(source: Pretrained) -> dict[str, Any]:
+def block_fields(pretrained: Pretrained) -> dict[str, Any]:
     """Read a block drafter's config.json, with all nested settings lifted to the top level."""
-    fields = read_fields(source)
+    fields = read_fields(pretrained)
     inner = fields.pop("dflash_config", None) or {}
     return fields | inner
 
 
-def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
-    return parse_layout(source, target, block_fields(source))
+def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
+    return parse_layout(pretrained, target, block_fields(pretrained))
 
 
-def parse_layout(source: Pretrained, target: Pretrained, fields: dict[str, Any]) -> tuple[Qwen3Config, BlockLayout]:
+def parse_layout(pretrained: Pretrained, target: Pretrained, fields: dict[str, Any]) -> tuple[Qwen3Config, BlockLayout]:
     """Build the decoder's config and the layout from a draft's `fields`, and refuse what is not implemented."""
     is_nested = "speculators_model_type" in fields
     is_dspark = "dspark" in str(fields.get("architectures")).lower()
@@ -85,18 +85,18 @@ def parse_layout(source: Pretrained, target: Pretrained, fields: dict[str, Any])
         "a Markov head other than vanilla": rank and fields.get("markov_head_type", "vanilla") != "vanilla",
         "confidence without the Markov head": confidence and not (rank and fields.get("confidence_head_with_markov")),
     }
-    refuse_options(source, unsupported)
-    config, causal = _attention(source, fields, is_nested)
-    require_fit(source, fields, target)
+    refuse_options(pretrained, unsupported)
+    config, causal = _attention(pretrained, fields, is_nested)
+    require_fit(pretrained, fields, target)
     # The flat layout counts layers' outputs.
     taps = fields.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in fields.get("target_layer_ids") or ()]
     taps = taps or _first_taps(target.config.num_hidden_layers, config.num_hidden_layers)
     if fields.get("mask_token_id") is None:
         fields = fields | {"mask_token_id": _first_mask(target)}
     missing = [key for key in ("mask_token_id", "block_size") if fields.get(key) is None]
-    require(not missing, f"The config.json of {source.name} lacks {', '.join(missing)}.")
+    require(not missing, f"The config.json of {pretrained.name} lacks {', '.join(missing)}.")
     window = config.sliding_window
-    refuse_options(source, {"a window no wider than its block": window and window <= fields["block_size"]})
+    refuse_options(pretrained, {"a window no wider than its block": window and window <= fields["block_size"]})
     from_anchor = fields.get("sample_from_anchor", is_dspark and not is_nested)
     sizes = fields["mask_token_id"], fields["block_size"]
     return config, BlockLayout(checked_taps(taps, target), *sizes, from_anchor, rank, confidence, causal)
@@ -116,7 +116,7 @@ def _first_mask(target: Pretrained) -> int | None:
     return token if token < target.config.vocab_size else None
 
 
-def _attention(source: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:
+def _attention(pretrained: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:
     """Return the decoder's config with its windows, and `BlockLayout.causal`. Each trainer spells them its own way."""
     causal = next((bool(fields[key]) for key in ("is_causal", "causal") if fields.get(key) is not None), None)
     if is_nested and fields.get("sliding_window_non_causal") and causal is None:
@@ -125,7 +125,7 @@ def _attention(source: Pretrained, fields: dict[str, Any], is_nested: bool) -> t
     if fields.get("use_swa") and SLIDING not in (fields.get("layer_types") or ()):
         fields["layer_types"] = [SLIDING] * fields.get("num_hidden_layers", 1)
         causal = bool(causal)
-    config = decoder_config(source, fields, "qwen3", _KEYS)
+    config = decoder_config(pretrained, fields, "qwen3", _KEYS)
     return config, None if {kind == SLIDING for kind in config.layer_types} == {causal} else causal
 
 
@@ -171,8 +171,8 @@ class BlockTraits(Traits):
         """Return whether SGLang gives this draft scaled embeddings. For DFlash, it undoes the scale."""
         return self.family == "dspark" and is_scaled(target)
 
-    def is_misread(self, engine: str, source: Pretrained, target: Pretrained) -> bool:
-        stored = read_json(source.folder / "config.json")
+    def is_misread(self, engine: str, pretrained: Pretrained, target: Pretrained) -> bool:
+        stored = read_json(pretrained.folder / "config.json")
         if engine == "sglang":
             return self._is_scaled(target) and EMBEDDING not in stored.get(OWN_TABLES, ())
         if engine != "vllm" or NESTED not in stored or "is_causal" in stored[NESTED]:

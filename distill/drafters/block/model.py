@@ -198,22 +198,22 @@ class Block(TappedDrafter):
         return any(re.search("dflash(?!2)|dspark", name.lower()) for name in config.get("architectures") or ())
 
     @classmethod
-    def traits(cls, source: Pretrained, target: Pretrained) -> BlockTraits:
-        config, layout = read_layout(source, target)
-        return BlockTraits(layout.family, is_reduced(source, target), config, layout)
+    def traits(cls, pretrained: Pretrained, target: Pretrained) -> BlockTraits:
+        config, layout = read_layout(pretrained, target)
+        return BlockTraits(layout.family, is_reduced(pretrained, target), config, layout)
 
     @classmethod
-    def load(cls, source: Pretrained, target: Target) -> Self:
-        config, layout = cls.read_layout(source, target.source)
-        tensors, vocabulary = read_tensors(source, target.vocab_size)
+    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+        config, layout = cls.read_layout(pretrained, target.pretrained)
+        tensors, vocabulary = read_tensors(pretrained, target.vocab_size)
         vars(config).pop(OWN_HEAD, None)  # Saving sets it anew, for the head and vocabulary that the draft has then.
         draft = cls(config, target, layout, vocabulary)
-        if (mask := read_mask(source, layout.mask_token, config.hidden_size)) is not None:
+        if (mask := read_mask(pretrained, layout.mask_token, config.hidden_size)) is not None:
             draft.mask_vector = mask.to(target.runtime.device)
         if (head := tensors.pop("lm_head.weight", None)) is not None:
-            require(head.shape == draft.head.weight.shape, f"In {source.name}, lm_head.weight is misshapen.")
+            require(head.shape == draft.head.weight.shape, f"In {pretrained.name}, lm_head.weight is misshapen.")
             draft.head = draft.head.replaced(head)
-        draft.load_saved(tensors, source)
+        draft.load_saved(tensors, pretrained)
         return draft
 
 

@@ -66,8 +66,8 @@ class DflashRecipe(TappedRecipe):
         is_causal = all(saved.layout.causal_layers(saved.config))
         return super().warm_traits(replace(saved, layout=replace(saved.layout, causal=is_causal)))
 
-    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
-        draft: Any = super().warm(source, target, corpus)
+    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        draft: Any = super().warm(pretrained, target, corpus)
         draft.layout = replace(draft.layout, block_size=self.depth + 1 - draft.layout.from_anchor)
         if self.window is not None and draft.layout.causal is None:  # Engines would go by which layers slide.
             draft.causal = [all(draft.causal)] * len(draft.causal)
@@ -80,10 +80,10 @@ class DflashRecipe(TappedRecipe):
         config = self.windowed(Qwen3Config(**decoder_settings(target.config), **sizes))
         mask = self._mask_token(target, corpus)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        layout = self.layout(self.feature_layers(target.source), mask)
+        layout = self.layout(self.feature_layers(target.pretrained), mask)
         draft = self.block_class(config, target, replace(layout, causal=False) if self.window else layout, vocabulary)
         draft.to(target.runtime.device).calibrate(corpus, new=True)
-        copy_layers(target.source, self.init_layer, list(draft.layers))
+        copy_layers(target.pretrained, self.init_layer, list(draft.layers))
         if draft.layout.markov_rank:
             draft.markov_head["markov_w2"].weight.zero_()  # The head starts by changing nothing.
         return draft
@@ -94,7 +94,9 @@ class DflashRecipe(TappedRecipe):
         is_usable = (norms >= self.min_mask_norm * norms.nanmean()).tolist()
         if self.mask_token_id is None:
             return _unused_token(target, corpus, is_usable)
-        fault = f"drafter.mask_token_id is {self.mask_token_id}, whose embedding in {target.source.name} is near zero"
+        fault = (
+            f"drafter.mask_token_id is {self.mask_token_id}, whose embedding in {target.pretrained.name} is near zero"
+        )
         require(is_usable[self.mask_token_id], f"{fault}, so the draft could not tell its masks apart. Unset it.")
         return self.mask_token_id
 
@@ -121,7 +123,7 @@ def _unused_token(target: Target, corpus: Corpus, is_usable: list[bool]) -> int:
     """Choose the mask token, a row of the target's embedding. Prefer a special token that the data never uses."""
     counts = tally(corpus.documents)
     used = {*counts.prompts, *counts.replies, *target.stop_tokens}
-    special = [token for token in target.source.tokenizer.added_tokens_decoder if token < target.vocab_size]
+    special = [token for token in target.pretrained.tokenizer.added_tokens_decoder if token < target.vocab_size]
     ranked = (*sorted(special, reverse=True), *reversed(range(target.vocab_size)))
     candidates = [token for token in ranked if is_usable[token]]
     return next((token for token in candidates if token not in used), max(candidates))

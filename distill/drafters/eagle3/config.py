@@ -67,17 +67,17 @@ def usual_taps(layers: int) -> list[int]:
     return [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]
 
 
-def read_layout(source: Pretrained, target: Pretrained) -> tuple[Any, Eagle3Layout]:
-    fields = read_fields(source)
+def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Any, Eagle3Layout]:
+    fields = read_fields(pretrained)
     nested = dict(fields.pop("eagle_config", None) or {})
     kind = fields.get("model_type", "llama")
     outputs = nested.pop(TAPS, None) or fields.get("target_layer_ids")  # These two count layers' outputs.
     fields = nested | fields
     unsupported = {f"a layer of type {kind}": kind not in DECODERS}
     unsupported["more than one layer"] = fields.get("num_hidden_layers", 1) != 1
-    refuse_options(source, unsupported | {f"{name}=false": not fields.get(name, True) for name in _ALWAYS_ON})
-    config = decoder_config(source, fields, kind, (TAPS, _TAP_COUNT, "target_layer_ids", *VARIANTS, *_ALWAYS_ON))
-    require_fit(source, fields, target)
+    refuse_options(pretrained, unsupported | {f"{name}=false": not fields.get(name, True) for name in _ALWAYS_ON})
+    config = decoder_config(pretrained, fields, kind, (TAPS, _TAP_COUNT, "target_layer_ids", *VARIANTS, *_ALWAYS_ON))
+    require_fit(pretrained, fields, target)
     taps = fields.get(TAPS) or [layer + 1 for layer in outputs or ()] or usual_taps(target.config.num_hidden_layers)
     return config, Eagle3Layout(checked_taps(taps, target), *(bool(fields.get(name)) for name in VARIANTS))
 
@@ -102,10 +102,10 @@ class Eagle3Traits(Traits):
         window = engine == "llama.cpp" and getattr(self.config, "sliding_window", None)
         return {"the draft's sliding window": window, **replaced_tables(self.config, ignored_by(engine))}
 
-    def is_misread(self, engine: str, source: Pretrained, target: Pretrained) -> bool:
+    def is_misread(self, engine: str, pretrained: Pretrained, target: Pretrained) -> bool:
         if engine == "vllm":
-            return not self.reduced and "d2t" in source.shards
-        stored = read_json(source.folder / "config.json").get("eagle_config") or {}
+            return not self.reduced and "d2t" in pretrained.shards
+        stored = read_json(pretrained.folder / "config.json").get("eagle_config") or {}
         return engine == "sglang" and stored.get(TAPS) != self.layout.sglang_ids(target.config.model_type)
 
     def engine_options(self, engine: str, depth: int) -> dict[str, str]:

@@ -154,15 +154,17 @@ class Eagle3(TappedDrafter):
         return unnamed or any("eagle3" in name.lower() for name in names)
 
     @classmethod
-    def traits(cls, source: Pretrained, target: Pretrained) -> Eagle3Traits:
-        return Eagle3Traits("eagle3", is_reduced(source, target), *read_layout(source, target))
+    def traits(cls, pretrained: Pretrained, target: Pretrained) -> Eagle3Traits:
+        return Eagle3Traits("eagle3", is_reduced(pretrained, target), *read_layout(pretrained, target))
 
     @classmethod
-    def load(cls, source: Pretrained, target: Target) -> Self:
-        config, layout = read_layout(source, target.source)
-        tensors, vocabulary = read_tensors(source, target.vocab_size)
+    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+        config, layout = read_layout(pretrained, target.pretrained)
+        tensors, vocabulary = read_tensors(pretrained, target.vocab_size)
         if "lm_head.weight" not in tensors and len(vocabulary) == target.vocab_size:  # The engines take the target's.
             tensors["lm_head.weight"] = target.head_weight
         draft = cls(config, target, layout, vocabulary)
-        draft.load_saved({name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, source)
+        draft.load_saved(
+            {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, pretrained
+        )
         return draft

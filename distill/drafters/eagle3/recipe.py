@@ -92,12 +92,12 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
         return next(heads for heads in range(most, 0, -step) if width % heads == 0)
 
     def new(self, target: Target, corpus: Corpus) -> Eagle3:
-        config = self._config(target.source)
+        config = self._config(target.pretrained)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        layout = Eagle3Layout(self.feature_layers(target.source))
+        layout = Eagle3Layout(self.feature_layers(target.pretrained))
         draft = Eagle3(config, target, layout, vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
-        copy_layers(target.source, self.init_layer, [draft.midlayer])
+        copy_layers(target.pretrained, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
         if self._writes_heads and not self._resumes:
             write_heads(draft, corpus)

@@ -28,16 +28,16 @@ from distill.targets.target import Target, after_head, decoder_layers
 _FORMAT_VERSION = 1
 
 
-def require_standalone(source: Pretrained) -> None:
+def require_standalone(pretrained: Pretrained) -> None:
     """Refuse a model that cannot be a draft: it has to run on the static cache, with weights that can train."""
-    require_supported(source)
-    reason = why_general(source.config)
-    require(not reason, f"{source.name} cannot be a standalone draft, since {reason}. Choose another drafter=.")
+    require_supported(pretrained)
+    reason = why_general(pretrained.config)
+    require(not reason, f"{pretrained.name} cannot be a standalone draft, since {reason}. Choose another drafter=.")
 
 
-def load_model(source: Pretrained, target: Target, layers: int | None = None) -> Any:
+def load_model(pretrained: Pretrained, target: Target, layers: int | None = None) -> Any:
     """Load a model in fp32, keeping `layers` of its layers, spread evenly from first to last."""
-    model = source.load(attention=IMPLEMENTATION)
+    model = pretrained.load(attention=IMPLEMENTATION)
     decoder = decoder_of(model)
     config = model.config.get_text_config()
     if layers is not None and layers < config.num_hidden_layers:
@@ -54,7 +54,7 @@ def load_model(source: Pretrained, target: Target, layers: int | None = None) ->
                 setattr(config, name, [values[index] for index in kept])
         config.num_hidden_layers = layers
         fix = "Name a small sibling in drafter.model, or choose another drafter=."
-        require(_is_described(model), f"The config of {source.name} cannot describe {layers} of its layers. {fix}")
+        require(_is_described(model), f"The config of {pretrained.name} cannot describe {layers} of its layers. {fix}")
     cast_parameters(model, torch.float32)
     resize_tables(model, target.vocab_size)  # Only padding differs, and vLLM wants equal sizes.
     return model
@@ -74,14 +74,14 @@ def _is_described(model: Any) -> bool:
 class Lm(Drafter):
     """Drafts with an ordinary language model that has the target's tokenizer. It reads no taps."""
 
-    def __init__(self, model: Any, source: Pretrained, target: Target, vocabulary: Tensor) -> None:
+    def __init__(self, model: Any, pretrained: Pretrained, target: Target, vocabulary: Tensor) -> None:
         super().__init__(target, (), vocabulary)
         self.model = model
-        self.source = source
+        self.pretrained = pretrained
         self.config = model.config.get_text_config()
         self.reduced = len(vocabulary) < target.vocab_size
         has_rope = bool(getattr(self.config, "rope_parameters", None))
-        self.last_position = None if has_rope else source.context_length - 1
+        self.last_position = None if has_rope else pretrained.context_length - 1
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll all depths in one causal pass, since the model's state depends on tokens alone."""
@@ -128,7 +128,7 @@ class Lm(Drafter):
         cast_parameters(model, self.runtime.dtype)
         model.save_pretrained(folder)
         add_checksums(folder)
-        self.source.copy_tokenizer(folder)
+        self.pretrained.copy_tokenizer(folder)
         if self.reduced:
             write_json(folder / VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})
 
@@ -142,18 +142,18 @@ class Lm(Drafter):
         return is_model and not is_tapped
 
     @classmethod
-    def traits(cls, source: Pretrained, target: Pretrained) -> LmTraits:
-        require_same_tokens(source, target)
-        return LmTraits("lm", source.file(VOCABULARY_FILE) is not None, source.config)
+    def traits(cls, pretrained: Pretrained, target: Pretrained) -> LmTraits:
+        require_same_tokens(pretrained, target)
+        return LmTraits("lm", pretrained.file(VOCABULARY_FILE) is not None, pretrained.config)
 
     @classmethod
-    def load(cls, source: Pretrained, target: Target) -> Self:
-        require_standalone(source)
-        require_same_tokens(source, target.source)
-        listed = source.file(VOCABULARY_FILE)
+    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+        require_standalone(pretrained)
+        require_same_tokens(pretrained, target.pretrained)
+        listed = pretrained.file(VOCABULARY_FILE)
         ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)
         vocabulary = torch.tensor([token for token in ids if token < target.vocab_size])
-        return cls(load_model(source, target), source, target, vocabulary).to(target.runtime.device)
+        return cls(load_model(pretrained, target), pretrained, target, vocabulary).to(target.runtime.device)
 
 
 class _State:

@@ -40,23 +40,25 @@ class LmRecipe(Recipe):
         return str(local.absolute()) if self.model and local.is_dir() else self.model
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        source = self.origin(target)
-        require_standalone(source)
-        require_same_tokens(source, target)
-        available = source.config.num_hidden_layers
-        require((self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {source.name} has {available}.")
+        pretrained = self.origin(target)
+        require_standalone(pretrained)
+        require_same_tokens(pretrained, target)
+        available = pretrained.config.num_hidden_layers
+        require(
+            (self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {pretrained.name} has {available}."
+        )
         return ()
 
     def traits(self, target: Pretrained) -> Traits:
         return replace(super().traits(target), config=self.origin(target).config)
 
     def new(self, target: Target, corpus: Corpus) -> Lm:
-        source = self.origin(target.source)
-        available = source.config.num_hidden_layers
+        pretrained = self.origin(target.pretrained)
+        available = pretrained.config.num_hidden_layers
         layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
-        model = load_model(source, target, layers)
+        model = load_model(pretrained, target, layers)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        return Lm(model, source, target, vocabulary).to(target.runtime.device)
+        return Lm(model, pretrained, target, vocabulary).to(target.runtime.device)
 
     def freeze(self, draft: Drafter) -> None:
         model: Any = draft.model

@@ -53,10 +53,10 @@ class MtpTraits(Traits):
         is_converted = engine == "llama.cpp" and self.config.model_type not in _ARCHITECTURES
         return {"converter": "--mtp"} if is_converted else {}
 
-    def gguf_contents(self, source: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
-        config = source.config
-        rope = source.config.rope_parameters
-        fix = f"Run llama.cpp's convert_hf_to_gguf.py with --mtp on {source.name}."
+    def gguf_contents(self, pretrained: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
+        config = pretrained.config
+        rope = pretrained.config.rope_parameters
+        fix = f"Run llama.cpp's convert_hf_to_gguf.py with --mtp on {pretrained.name}."
         require(config.model_type in _ARCHITECTURES, f"The head of a {config.model_type} is not written here. {fix}")
         require(rope["rope_type"] == "default", f"This head has {rope['rope_type']} RoPE. {fix}")
         fields = {
@@ -84,7 +84,7 @@ class MtpTraits(Traits):
             "ssm.inner_size": config.linear_value_head_dim * config.linear_num_value_heads,
         }
         name = _ARCHITECTURES[config.model_type]
-        return name, {f"{name}.{key}": value for key, value in fields.items() if value}, _tensors(HeadFiles(source))
+        return name, {f"{name}.{key}": value for key, value in fields.items() if value}, _tensors(HeadFiles(pretrained))
 
 
 def _has_plain_head(model: Pretrained) -> bool:
@@ -97,7 +97,7 @@ def _has_plain_head(model: Pretrained) -> bool:
 
 def _tensors(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
     """Yield the head as the block after the target's last. Qwen's norms scale by 1 + w, and llama.cpp's by w."""
-    config = files.source.config
+    config = files.pretrained.config
     mlp = f"{_LAYER}mlp."
     block = {theirs: files.read(f"{ours}.weight") for ours, theirs in _BLOCK.items()}
     if getattr(config, "num_experts", None):

@@ -33,53 +33,53 @@ _HALVES = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 @dataclass(frozen=True)
 class HeadFiles:
-    source: Pretrained  # A target or a saved head, and no adapter.
+    pretrained: Pretrained  # A target or a saved head, and no adapter.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     @property
     def layout(self) -> Layout:
-        return LAYOUTS[self.source.config.model_type]
+        return LAYOUTS[self.pretrained.config.model_type]
 
     @cached_property
     def root(self) -> str | None:
         """Return what the names of the head's tensors begin with, or None if there is no head that we can read."""
-        return self._root_in(self.shards) if self.source.config.model_type in LAYOUTS else None
+        return self._root_in(self.shards) if self.pretrained.config.model_type in LAYOUTS else None
 
     @cached_property
     def shards(self) -> dict[str, str]:
         """Map the model's tensors to their files. If the head is not among them, add one from the files beside."""
-        shards = self.source.shards
-        if self.source.config.model_type not in LAYOUTS or self._root_in(shards):
+        shards = self.pretrained.shards
+        if self.pretrained.config.model_type not in LAYOUTS or self._root_in(shards):
             return shards
-        beside = self.source.side_shards
+        beside = self.pretrained.side_shards
         root = self._root_in(beside)
         return shards | {name: file for name, file in beside.items() if root and name.startswith(root)}
 
     def _root_in(self, names: Iterable[str]) -> str | None:
         projection = self.layout.names["fc."] + "weight"
-        ending = self.layout.root.format(self.source.config.num_hidden_layers) + projection
+        ending = self.layout.root.format(self.pretrained.config.num_hidden_layers) + projection
         return next((name.removesuffix(projection) for name in names if f".{name}".endswith(f".{ending}")), None)
 
     @property
     def seem_to_hold_one(self) -> bool:
         """Return whether the files hold a head, be it of a kind that `require_head` refuses."""
-        config = self.source.config
+        config = self.pretrained.config
         if config.model_type in LAYOUTS:
             return self.root is not None
         if not any(getattr(config, key, None) for key in _COUNTS):
             return False
-        return any(map(_ANY_HEAD.search, self.shards)) or any(map(_ANY_HEAD.search, self.source.side_shards))
+        return any(map(_ANY_HEAD.search, self.shards)) or any(map(_ANY_HEAD.search, self.pretrained.side_shards))
 
     def require_head(self) -> None:
-        name = self.source.name
-        kind = self.source.config.model_type
+        name = self.pretrained.name
+        kind = self.pretrained.config.model_type
         known = f"Heads are read from {', '.join(LAYOUTS)}. Choose another drafter=."
         require(kind in LAYOUTS, f"{name} is a {kind}, which has no native MTP head that is known here. {known}")
         lost = "Saving a model with transformers drops it, so a fine-tune can start from its base's, as drafter.init."
         require(self.root, f"The files of {name} hold no native MTP head. {lost}")
-        second = self.layout.second.format(self.source.config.num_hidden_layers + 1)
+        second = self.layout.second.format(self.pretrained.config.num_hidden_layers + 1)
         require(not any(second in each for each in self.shards), f"{name} has several MTP layers; only one is read.")
         packed = [each for each in self._own if re.search(r"\.(qweight|weight_packed|weight_scale)$|_blocks$", each)]
         require(not packed, f"The MTP head of {name} is quantised otherwise than as FP8 blocks, as in {packed[:1]}.")
@@ -118,7 +118,7 @@ class HeadFiles:
             for halves, part in zip(self._stored_as(name), [tensor] if self._is_whole(name) else tensor, strict=True):
                 for half, weight in zip(halves, part.detach().cpu().chunk(len(halves)), strict=True):
                     tensors |= self._stored_form(half, weight.clone())
-        write_json(folder / "config.json", read_json(self.source.folder / "config.json") | {MARK: True})
+        write_json(folder / "config.json", read_json(self.pretrained.folder / "config.json") | {MARK: True})
         save_weights(folder / "model.safetensors", {name: tensor.contiguous() for name, tensor in tensors.items()})
 
     @cached_property
@@ -130,13 +130,13 @@ class HeadFiles:
         return [*self._own, *(name for name in self.shards if _SHARED.fullmatch(name.removesuffix(_SCALES)))]
 
     def _path(self, name: str) -> Path:
-        path = self.source.file(name) if Path(name).name == name else None
-        require(path, f"{self.source.name} lacks {name}, which holds a part of its MTP head.")
+        path = self.pretrained.file(name) if Path(name).name == name else None
+        require(path, f"{self.pretrained.name} lacks {name}, which holds a part of its MTP head.")
         return Path(str(path))
 
     def _raw(self, name: str) -> Tensor:
-        require(name in self.shards, f"The MTP head of {self.source.name} lacks {name}.")
-        with self.source.reading(), safe_open(self._path(self.shards[name]), "pt") as file:
+        require(name in self.shards, f"The MTP head of {self.pretrained.name} lacks {name}.")
+        with self.pretrained.reading(), safe_open(self._path(self.shards[name]), "pt") as file:
             return file.get_tensor(name)
 
     def _renamed(self, name: str) -> str:
@@ -180,7 +180,7 @@ class HeadFiles:
 
     @cached_property
     def _quantisation(self) -> dict[str, Any]:
-        return quantisation(self.source)
+        return quantisation(self.pretrained)
 
     def _block(self, weight: Tensor) -> list[int]:
         return list(self._quantisation.get("weight_block_size") or weight.shape[-2:])

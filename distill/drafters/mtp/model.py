@@ -28,7 +28,7 @@ class Mtp(Drafter):
     def __init__(self, files: HeadFiles, target: Target) -> None:
         super().__init__(target, (FINAL,), torch.arange(target.vocab_size))
         self.files = files
-        self.config = files.layout.decoder_config(files.source.config)
+        self.config = files.layout.decoder_config(files.pretrained.config)
         self.decoder = AutoModel.from_config(self.config, attn_implementation=IMPLEMENTATION, dtype=torch.float32)
         self.decoder.set_input_embeddings(None)
         *_, norm = (child for child in self.decoder.children() if "Norm" in type(child).__name__)
@@ -98,23 +98,27 @@ class Mtp(Drafter):
         return bool(config.get(MARK))
 
     @classmethod
-    def traits(cls, source: Pretrained, target: Pretrained) -> MtpTraits:
-        kinds = source.config.model_type, target.config.model_type
-        require(kinds[0] == kinds[1], f"{source.name} is the head of a {kinds[0]}, and {target.name} is a {kinds[1]}.")
-        require_fit(source, source.config.to_dict() | {"num_target_layers": source.config.num_hidden_layers}, target)
-        HeadFiles(source).require_head()
-        return MtpTraits("mtp", config=source.config, is_quantised=source.is_quantised)
+    def traits(cls, pretrained: Pretrained, target: Pretrained) -> MtpTraits:
+        kinds = pretrained.config.model_type, target.config.model_type
+        require(
+            kinds[0] == kinds[1], f"{pretrained.name} is the head of a {kinds[0]}, and {target.name} is a {kinds[1]}."
+        )
+        require_fit(
+            pretrained, pretrained.config.to_dict() | {"num_target_layers": pretrained.config.num_hidden_layers}, target
+        )
+        HeadFiles(pretrained).require_head()
+        return MtpTraits("mtp", config=pretrained.config, is_quantised=pretrained.is_quantised)
 
     @classmethod
-    def load(cls, source: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Target) -> Self:
         """Load a saved head, or the one in a target's own files."""
-        cls.traits(source, target.source)
-        draft = cls(files := HeadFiles(source), target)
+        cls.traits(pretrained, target.pretrained)
+        draft = cls(files := HeadFiles(pretrained), target)
         unread = files.unread(list(own := draft.state_dict()))
-        require(not unread, f"The MTP head of {source.name} has unknown tensors: {', '.join(unread[:5])}.")
+        require(not unread, f"The MTP head of {pretrained.name} has unknown tensors: {', '.join(unread[:5])}.")
         for name, tensor in own.items():
             stored = files.read(name)
-            require(stored.shape == tensor.shape, f"In the MTP head of {source.name}, {name} is misshapen.")
+            require(stored.shape == tensor.shape, f"In the MTP head of {pretrained.name}, {name} is misshapen.")
             tensor.copy_(stored)
         return draft.to(target.runtime.device)
 

@@ -41,7 +41,7 @@ class MtpRecipe(FeedbackRecipe):
         return Mtp.traits(self.saved() or target.base or target, target)
 
     def new(self, target: Target, corpus: Corpus) -> Mtp:
-        return Mtp.load(target.source.base or target.source, target)
+        return Mtp.load(target.pretrained.base or target.pretrained, target)
 
     @classmethod
     def ships_with(cls, target: Pretrained) -> bool:

@@ -66,19 +66,19 @@ class Dflash2Layout(BlockLayout):
         return fields | {"architectures": [ARCHITECTURE], "dflash_config": fields["dflash_config"] | own}
 
 
-def read_layout(source: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
+def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
     """Read a DFlash2 config.json in either layout, and refuse what is not implemented or does not fit the target."""
-    fields = block_fields(source)
+    fields = block_fields(pretrained)
     usual = asdict(Sizes())
     if "speculators_model_type" in fields:  # The defaults of speculators' own class.
         fields = usual | {"sliding_window_non_causal": True} | fields
     missing = [name for name in usual if fields.get(name) is None]
-    require(not missing, f"The config.json of {source.name} lacks {', '.join(missing)}.")
+    require(not missing, f"The config.json of {pretrained.name} lacks {', '.join(missing)}.")
     sizes = Sizes(**{name: fields.pop(name) for name in usual})
-    owner = f"In {source.name}, "
+    owner = f"In {pretrained.name}, "
     scales = {name: fields.pop(name, None) not in (None, 1) for name in _SCALES}
-    refuse_options(source, scales | {"a Markov head beside the selector": fields.get("markov_rank")})
-    config, layout = parse_layout(source, target, fields)
+    refuse_options(pretrained, scales | {"a Markov head beside the selector": fields.get("markov_rank")})
+    config, layout = parse_layout(pretrained, target, fields)
     sizes.require_positive(owner)
     sizes.require_fit(owner, config.hidden_size, fields.get("draft_vocab_size") or config.vocab_size)
     return config, Dflash2Layout(**vars(layout), sizes=sizes)

@@ -64,18 +64,18 @@ class Dflash2(Block):
         rows = tensors[_SUCCESSORS].new_zeros(self.target_vocab_size, self.layout.sizes.selector_rank)
         return tensors | {_SUCCESSORS: rows.index_copy_(0, self.vocabulary, tensors[_SUCCESSORS])}
 
-    def load_saved(self, tensors: dict[str, Tensor], source: Pretrained) -> None:
+    def load_saved(self, tensors: dict[str, Tensor], pretrained: Pretrained) -> None:
         others = {name: tensors[name] for name in tensors if name != _SUCCESSORS}
         rows = tensors.get(_SUCCESSORS)
         if rows is not None and rows.shape[:1] == (self.target_vocab_size,):  # Otherwise it is reported as misshapen.
             others[_SUCCESSORS] = rows[self.vocabulary.to(rows.device)]
-        super().load_saved(others, source)
+        super().load_saved(others, pretrained)
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
         return any("dflash2" in name.lower() for name in config.get("architectures") or ())
 
     @classmethod
-    def traits(cls, source: Pretrained, target: Pretrained) -> Dflash2Traits:
-        config, layout = read_layout(source, target)
-        return Dflash2Traits(layout.family, is_reduced(source, target), config, layout)
+    def traits(cls, pretrained: Pretrained, target: Pretrained) -> Dflash2Traits:
+        config, layout = read_layout(pretrained, target)
+        return Dflash2Traits(layout.family, is_reduced(pretrained, target), config, layout)

@@ -42,11 +42,15 @@ class Dflash2Recipe(DflashRecipe):
         return Block if self.init and Block.recognises(open_draft(self.init)[1]) else Dflash2
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        source = self.saved()
-        tokens = read_fields(source).get("draft_vocab_size") if source and not self.new_vocabulary else self.vocab_size
+        pretrained = self.saved()
+        tokens = (
+            read_fields(pretrained).get("draft_vocab_size")
+            if pretrained and not self.new_vocabulary
+            else self.vocab_size
+        )
         sizes = self.sizes
-        if source:
-            saved = self.family.traits(source, target)
+        if pretrained:
+            saved = self.family.traits(pretrained, target)
             is_dspark = saved.family == "dspark"
             require(not is_dspark, "drafter.init is a dspark, which dflash2 cannot extend. Set drafter=dspark.")
             sizes = self.warm_traits(saved).layout.sizes
@@ -62,8 +66,8 @@ class Dflash2Recipe(DflashRecipe):
             return saved
         return Dflash2Traits("dflash2", saved.reduced, saved.config, self._extended(saved.layout))
 
-    def warm(self, source: Pretrained, target: Target, corpus: Corpus) -> Drafter:
-        saved: Any = super().warm(source, target, corpus)
+    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+        saved: Any = super().warm(pretrained, target, corpus)
         if isinstance(saved, Dflash2):
             return saved
         draft = Dflash2(saved.config, target, self._extended(saved.layout), saved.vocabulary)

@@ -18,7 +18,6 @@ from distill.data.linking import Linker, hash_of
 from distill.data.similar import words_of
 from distill.data.splits import unseen
 from distill.drafters import LOOKUP, open_draft
-from eval.findings import seen_prompts
 
 HASHES_FILE = "training_prompts.npy"  # Not safetensors, which an engine would load as weights.
 Hashes = NDArray[np.uint64]
@@ -123,11 +122,11 @@ def trained_on(draft: str, renderer: Renderer) -> Hashes | None:
 
     Return None if it has a record that cannot be read, and no corpus.
     """
-    source = None if draft == LOOKUP else open_draft(draft)[0]
-    path = source and source.file(HASHES_FILE)
+    pretrained = None if draft == LOOKUP else open_draft(draft)[0]
+    path = pretrained and pretrained.file(HASHES_FILE)
     if path and (hashes := read_hashes(path)) is not None:
         return hashes
-    hashes = hashes_of(_corpus_prompts(source.folder) if source else (), renderer)
+    hashes = hashes_of(_corpus_prompts(pretrained.folder) if pretrained else (), renderer)
     return None if path and not len(hashes) else hashes
 
 
@@ -139,3 +138,9 @@ def _corpus_prompts(draft: Path) -> Iterator[Prompt]:
             bounds = file.get_tensor("bounds")
         for start, end in itertools.islice(itertools.pairwise(bounds), 0, None, 2):
             yield tuple(tokens[start:end].tolist())
+
+
+def seen_prompts(count: int) -> Finding:
+    return Finding(
+        "seen_prompts", f"{count} prompts are left out of the test, since a draft in it has trained on them."
+    )

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from distill import Sampler, Sampling, argmax, require
 from distill.drafters.base import Drafter
-from distill.drafters.chances import Chances, Options, joint_options, lookup_options
-from distill.drafters.matches import Match, Matches
+from distill.drafters.lookup.chances import Chances, Options, joint_options, lookup_options
+from distill.drafters.lookup.matches import Match, Matches
 from distill.drafters.proposal import Level, Proposal, Reader, Shape
 from distill.sampling import draw
 

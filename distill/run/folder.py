@@ -3,14 +3,15 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from distill import UserError, require
-from distill.files import read_json, remove_leftovers, write_json
-from distill.job import ranks
+from distill.files import FORMAT_VERSION, read_json, remove_leftovers, write_json
+from distill.run import ranks
 
 SETTINGS_FILE = "settings.json"
 _FORMAT_VERSION = 1
@@ -21,6 +22,21 @@ _WRITTEN = (
     *("budget.json", "findings.json", "plan.json", "engine/server.log"),
 )
 _OWNERS = {"distill": "a training run", "eval": "a run of `draftsmith eval`", "engine": "a run of `draftsmith engine`"}
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Reads and writes the JSON files of one run."""
+
+    path: Path
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Return a file's content as today's code would have written it, or {} if the file is missing."""
+        return read_json(self.path / name, FORMAT_VERSION) if (self.path / name).exists() else {}
+
+    def write(self, name: str, record: dict[str, Any]) -> None:
+        """Write a file atomically, with its format version."""
+        write_json(self.path / name, {"format_version": FORMAT_VERSION} | record)
 
 
 @contextmanager

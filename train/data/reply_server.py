@@ -20,7 +20,7 @@ from distill.engines import engine_of, sampling_fields
 from distill.engines.client import Client, Refused, Unusable, concurrently
 from distill.sampling import NO_PENALTIES
 from distill.targets import Pretrained
-from train.data.states import StateServers
+from train.data.feature_server import StateServers
 
 _HOPELESS = 20  # After this many failures and no reply, the fault is not the prompts'.
 # A response may hold each token with its log-probabilities.

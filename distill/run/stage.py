@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from distill.job import ranks
+from distill.run import ranks
 
 
 class Stage(ABC):

@@ -8,11 +8,12 @@ from pathlib import Path
 from distill import UserError, atomic, log, read_json
 from distill.checksums import has_checksum
 from distill.drafters.checkpoint import weights_damage
+from distill.drafters.tables import ORIGIN_FILE
+from distill.run.leaks import HASHES_FILE, read_hashes
+from distill.run.origin import record_selection
 from distill.targets import Pretrained
-from eval.leaks import HASHES_FILE, read_hashes
 from eval.report.card import copy_cards
-from eval.report.provenance import ORIGIN_FILE, record_selection
-from train.state.resume import CHECKPOINTS
+from train.stored.resume import CHECKPOINTS
 
 
 def restore_if_damaged(folder: Path) -> None:

@@ -19,7 +19,7 @@ from torch import Tensor
 from distill import log, require
 from distill.checksums import find_damage, save_with_checksum
 from distill.files import remove
-from distill.job import ranks
+from distill.run import ranks
 from train.optim import placed_like, whole
 from train.step import Trainer
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distill.drafters.matches import Match
+from distill.drafters.lookup.matches import Match
 
 Array = NDArray[np.float64]
 

@@ -5,8 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from distill import Finding
-from distill.findings import distinct
-from eval.outputs import OUTPUT_CHANGED, ROUNDING, UNCHECKED
+from distill.findings import OUTPUT_CHANGED, ROUNDING, UNCHECKED, distinct
 
 
 def with_findings(report: dict[str, Any], others: Iterable[Finding] = ()) -> dict[str, Any]:
