@@ -25,8 +25,7 @@ def pytest_runtest_setup(item):
     for group in ("cluster", "engines"):
         if item.get_closest_marker(group) and group not in item.config.getoption("markexpr"):
             pytest.skip(f"runs with `make test-{group}`")
-    is_native = "native" in item.name.lower()
-    if is_native and not os.environ.get("CI") and native.library() is None:
+    if item.get_closest_marker("compiler") and not os.environ.get("CI") and native.library() is None:
         pytest.skip("needs a C++ compiler with OpenMP")
 
 
