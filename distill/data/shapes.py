@@ -4,21 +4,24 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from distill.data.constraints import constraints_in, phrase
 from distill.data.conversation import MISSING, Chat, Message, Turn
 from distill.data.fields import Found, find_fields, holds_messages
 from distill.data.material import documents_of, material_left_out, with_material
-from distill.data.messages import messages_of, text_of, tools_of
+from distill.data.messages import message_of, messages_of, text_of, tools_of
+from distill.data.pictures import RowImages
 from distill.data.prefill import FLAG, continues_another_turn, prefilled
 from distill.data.responses import completed, is_completion, is_response, logged_reply, read_reply
 from distill.data.rows import BadRow, as_flag, as_json, listed, pick, require_shallow, unpacked
 from distill.data.threads import as_id, thread_of
 from distill.data.vendors.base import MEDIA, SAMPLING
+from distill.images import Images
 
 _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "tokenize", "add_generation_prompt"}
 _SWITCHES = ["reasoning_effort", "enable_thinking"]
@@ -39,6 +42,13 @@ class Row(NamedTuple):
 def parse(row: Any, field_map: Mapping[str, str]) -> tuple[Content, str | None]:
     """Return a row's content and category, or raise `BadRow`."""
     return parse_row(row, field_map)[:2]
+
+
+def parse_chat(messages: Sequence[Any], tools: Any = None, images: Images | None = None) -> Chat:
+    """Convert the messages and tools that a program passes, entry by entry, or raise `BadRow`."""
+    if images:
+        messages = RowImages(images, Path(), {}).taken_from(list(messages))
+    return Chat(list(map(message_of, messages)), tools=tools_of(tools and list(tools)))
 
 
 def parse_row(row: Any, field_map: Mapping[str, str]) -> Row:
