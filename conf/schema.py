@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from hydra.core.config_store import ConfigStore
@@ -226,6 +227,10 @@ class FeaturesConfig(_Section):
 class CacheConfig:
     dir: str = "runs/cache"
 
+    @property
+    def path(self) -> Path:
+        return Path(self.dir).expanduser()
+
 
 @dataclass
 class TrainConfig(_Section):
@@ -332,8 +337,15 @@ class Config(_Section):
         require(not (self.run.minutes and self.train.minutes), "run.minutes sizes training too. Unset train.minutes.")
 
     def is_given(self, key: str) -> bool:
-        """Return whether the user has set this key, one below it, or a mapping that holds it."""
-        return any(overlaps(key, given) for given in self.given)
+        """Return whether the user has set this key, one below it, or a mapping that holds it.
+
+        A group's name, such as "target", is also given if the user has chosen one of its presets.
+        """
+        return self.has_preset(key) or any(overlaps(key, given) for given in self.given)
+
+    def has_preset(self, group: str) -> bool:
+        """Return whether the user has chosen a preset of this group, as in `data=gsm8k`."""
+        return any(preset.startswith(f"{group}=") for preset in self.presets)
 
     @property
     def reply_tokens(self) -> int:

@@ -16,7 +16,7 @@ _REQUESTS_PER_SLOT = 8  # Four waves, each of twice the concurrency.
 
 def for_own_data(config: Config) -> Config:
     """If the user names the data, drop what an experiment has set for other data: its test set and its limits."""
-    if any(preset.startswith("data=") for preset in config.presets):  # The paths are then copies of that data set.
+    if config.has_preset("data"):  # The paths are then copies of that data set.
         return config
     if config.is_given("data.path"):
         config = replace(config, data=_reset(config, "data", _OF_TRAINING_DATA, DataConfig()))
