@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -16,16 +16,17 @@ from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
 from distill.runtime.attention import pass_width
 from distill.runtime.fused import use_fast_kernels, with_rounded_products
-from distill.runtime.int16 import Int16Linear
 from distill.targets.general import ModelCache, ModelCaches
-from distill.targets.head import FrozenHead, linear_of
+from distill.targets.head import Ends, after_head
 from distill.targets.pretrained import Pretrained, decoder_of
-from distill.targets.probe import Probe
+from distill.targets.probe import LENGTH, Probe
 from distill.targets.sharding import shard
 from distill.targets.support import CHAINS_ONLY, refusal, require_supported, why_general
 
 T = TypeVar("T")
 FINAL = -1  # As a tap, the final state: what leaves the last norm.
+_PROMPT = 5  # Of the probe's tokens, the first are a prompt, and those up to `_ACCEPTED` are accepted.
+_ACCEPTED = 7
 
 
 class Features(NamedTuple):
@@ -35,15 +36,13 @@ class Features(NamedTuple):
     final: Tensor  # [..., hidden]: after the last norm, so the head turns it into the exact distribution
 
 
-class Target:
+class Target(Ends):
     """Runs a plain transformers model, with a cache that rolls back and taps on its residual stream."""
 
-    products: str | None = None  # bf16 or int16 in the copy that `for_training` makes.
     is_general = False  # Whether it runs on transformers' own cache, and not on our static one.
     pads = True  # Whether prompts of different lengths can share a batch.
-    has_layers = True  # False if a server holds them, so that nothing can be decoded here.
+    has_layers = True  # HANDOVER
     images: Images | None = None
-    _factor = 1.0  # On the logits, besides what `after_head` knows.
 
     @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
     def __init__(
@@ -62,12 +61,10 @@ class Target:
         require_supported(pretrained)
         runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
         self.pretrained = pretrained
-        self.config = pretrained.config
-        self.stop_tokens = pretrained.stop_tokens
         self.images = images
         self._mesh = mesh
         asked = "target.general_path is set" if general else "the prompts have images" if images else None
-        reason = why_general(self.config) or asked
+        reason = why_general(pretrained.config) or asked
         attentions = "sdpa", "eager"
         attempts = itertools.product(
             attentions if reason else (IMPLEMENTATION, *attentions), (runtime.kernels, "stock")
@@ -107,46 +104,30 @@ class Target:
 
     def _set_up(self, model: Any, probe: Probe) -> None:
         """Take the model's parts and put them on our kernels. Raise an error if they do not give the model's logits."""
-        head = model.get_output_embeddings()
-        kernels = self.runtime.kernels
-        self.embedding: torch.nn.Embedding = model.get_input_embeddings()
-        self.head_weight: Tensor = head.weight
-        self.head_bias: Tensor | None = head.bias
-        self.vocab_size = len(head.weight)
-        self._factor = probe.factor(after_head(self.config, probe.bare))
+        factor = probe.factor(after_head(self.pretrained.config, probe.bare))
+        embedding = model.get_input_embeddings()
+        super().__init__(self.pretrained, self.runtime, embedding, model.get_output_embeddings(), factor=factor)
         self._wrapper: Any = model.base_model if self.images else None
-        self._use(use_fast_kernels(decoder_of(model), kernels, not self.is_general), use_fast_kernels(head, kernels))
-        self._probed = probe.rollback(self)
-        probe.packing(self)
+        self._use_decoder(use_fast_kernels(decoder_of(model), self.runtime.kernels, not self.is_general))
+        self._probed = _check_rollback(self, probe)
+        _check_packing(self, probe)
         if self.is_general:
             try:
-                probe.padding(self)
+                _check_padding(self, probe)
             except (ValueError, RuntimeError, IndexError):
                 self.pads = False
 
-    def _use(self, decoder: Any, head: Any) -> None:
+    def _use_decoder(self, decoder: Any) -> None:
         self.decoder = decoder
-        self._head = head
         self._layers = decoder_layers(decoder)
         self.caches: Any = ModelCaches(decoder) if self.is_general else CachePool(self.runtime)
         self._spare = self.new_cache()
         self._hooks: dict[int, Any] = {}
         self._tapped: dict[int, Tensor] = {}
 
-    @classmethod
-    def outline(cls, pretrained: Pretrained) -> Self:
-        """Return a target with sizes but no weights: a draft can be loaded beside it, but nothing can run."""
-        target = cls.__new__(cls)
-        config = pretrained.config
-        target.pretrained = pretrained
-        target.config = config
-        target.vocab_size = config.vocab_size
-        target.runtime = Runtime(torch.device("cpu"), torch.float32, "stock", cuda_graphs=False)
-        target.head_weight = torch.zeros(1).expand(config.vocab_size, config.hidden_size)
-        target.head_bias = None
-        target.embedding = torch.nn.Embedding.from_pretrained(target.head_weight)
-        target._head = None
-        return target
+    @staticmethod
+    def outline(pretrained: Pretrained) -> Any:  # HANDOVER
+        return Ends.outline(pretrained)
 
     def for_training(self) -> Self:
         """Return the target that writes replies, features and teacher logits: this one, or a faster, rounded copy."""
@@ -156,7 +137,8 @@ class Target:
         parts = torch.nn.ModuleDict({"decoder": self.decoder, "head": self._head, "wrapper": self._wrapper})
         twin = copy.copy(self)
         copied = with_rounded_products(parts, products)
-        twin._use(copied.decoder, copied.head)
+        twin._use_decoder(copied.decoder)
+        twin._head = copied.head
         twin._wrapper = copied.wrapper
         twin.products = products
         return twin
@@ -241,26 +223,6 @@ class Target:
         features = self._pass(self.decoder, taps, tokens, position_ids=positions, use_cache=False, step=step)
         return Features(*(part[0] for part in features))
 
-    def logits(self, final: Tensor) -> Tensor:
-        """Turn final states [..., hidden] into logits [..., vocabulary] in fp32."""
-        return self._scaled(self._head(final.to(self.runtime.dtype)))
-
-    def partial_head(self, vocabulary: Tensor) -> Callable[[Tensor], Tensor]:
-        """Return a function like `logits` that scores only some tokens, at their share of the cost."""
-        if len(vocabulary) == self.vocab_size:
-            return self.logits
-        weight = self.head_weight[vocabulary]
-        bias = None if self.head_bias is None else self.head_bias[vocabulary]
-        head = linear_of(weight, bias)
-        apply = Int16Linear(head) if self.products == "int16" else head
-        return lambda final: self._scaled(apply(final.to(weight.dtype)))
-
-    def frozen_head(self, vocabulary: Tensor) -> FrozenHead:
-        """Return the head's bare weights for some tokens, as a draft uses them."""
-        if len(vocabulary) < self.vocab_size:
-            return FrozenHead(self.head_weight[vocabulary], self.runtime.kernels)
-        return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
-
     def cache_bytes(self, tokens: int) -> int:
         return self._probed.size(tokens)
 
@@ -275,10 +237,6 @@ class Target:
         if self._mesh is not None:
             torch.distributed.broadcast_object_list(values, group=self._mesh.get_group(), group_src=0)
         return values[0]
-
-    def _scaled(self, logits: Tensor) -> Tensor:
-        logits = after_head(self.config, logits).float()
-        return logits if self._factor == 1 else logits * self._factor
 
     def _cached_pass(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> Features:
         return self._pass(self.decoder, taps, tokens, position_ids=step.positions, use_cache=False, step=step)
@@ -305,6 +263,40 @@ class Target:
             self._hooks = {t: self._layers[t].register_forward_pre_hook(keep[t], with_kwargs=True) for t in taps}
 
 
+def _check_rollback(target: Target, probe: Probe) -> Any:
+    """Prefill, verify a proposal that goes wrong, go on from where it did, and take a step. Return the cache."""
+    tokens = probe.tokens
+    cache = target.new_cache() if target.is_general else KVCache(replace(target.runtime, cuda_graphs=False))
+    first = target.forward(cache, tokens[:, :_PROMPT], [0], (0,))
+    if first.taps.shape != first.final.shape:
+        raise ValueError("what enters its layers is not one hidden state for each token")
+    proposal = torch.cat([tokens[:, _PROMPT:_ACCEPTED], tokens[:, :2]], 1)
+    verified = target.forward(cache, proposal, [_PROMPT]).final[:, : _ACCEPTED - _PROMPT]
+    probe.compare(target.logits(torch.cat([first.final, verified], 1)[0]), "through the cache")
+    later = target.forward(cache, tokens[:, _ACCEPTED:-1], [_ACCEPTED]).final
+    probe.compare(target.logits(later[0]), "after a rollback", _ACCEPTED)
+    step = target.forward(cache, tokens[:, -1:], [LENGTH - 1]).final
+    probe.compare(target.logits(step[0]), "in a step of one token", LENGTH - 1)
+    return cache
+
+
+def _check_packing(target: Target, probe: Probe) -> None:
+    """Pack a document behind another, of which it must see nothing."""
+    ids = probe.tokens[0].tolist()
+    final = target.forward_packed([ids[::-1], ids], ()).final[LENGTH:]
+    probe.compare(target.logits(final), "behind another document")
+
+
+def _check_padding(target: Target, probe: Probe) -> None:
+    """Pad a row on the left in a batch, and take a step with that row alone."""
+    ids = probe.tokens[0].tolist()
+    cache = target.new_cache()
+    first = target.prefill_rows(cache, [ids[::-1], ids[:_PROMPT]]).final[1, -_PROMPT:]
+    cache.select(probe.tokens.new_ones(1))
+    step = target.forward(cache, probe.tokens[:, _PROMPT : _PROMPT + 1], [LENGTH]).final[0]
+    probe.compare(target.logits(torch.cat([first, step])), "with padding")
+
+
 def _joined(parts: Sequence[Features]) -> Features:
     return parts[0] if len(parts) == 1 else Features(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
@@ -325,14 +317,3 @@ def decoder_layers(decoder: Any) -> Any:
     stacks = [child for child in decoder.children() if isinstance(child, torch.nn.ModuleList)]
     require(stacks, f"{type(decoder).__name__} has no plain stack of layers, so it is not supported.")
     return max(stacks, key=len)
-
-
-def after_head(config: Any, logits: Tensor) -> Tensor:
-    """Scale or cap logits where the config asks for it, as Granite, Cohere and Gemma 2 do."""
-    if divisor := getattr(config, "logits_scaling", None):
-        logits = logits / divisor
-    if factor := getattr(config, "logit_scale", None):
-        logits = logits * factor
-    if cap := getattr(config, "final_logit_softcapping", None):
-        logits = torch.tanh(logits / cap) * cap
-    return logits
