@@ -1,123 +1,193 @@
-"""Locks a run's folder, and records there the settings and weights that the run began with."""
+"""Reads, writes and locks the folder of a run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from distill import UserError, require
+from distill import Finding, UserError, redacted, require
 from distill.files import FORMAT_VERSION, read_json, remove_leftovers, write_json
 from distill.run import ranks
+from distill.run.upgrade import Record, upgrade
+from distill.targets import Pretrained
 
-SETTINGS_FILE = "settings.json"
-_FORMAT_VERSION = 1
 _DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
     *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
-    *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", SETTINGS_FILE),
+    *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", "settings.json"),
     *("budget.json", "findings.json", "plan.json", "engine/server.log"),
 )
 _OWNERS = {"distill": "a training run", "eval": "a run of `draftsmith eval`", "engine": "a run of `draftsmith engine`"}
 
 
+def read_stored(path: Path, *, target: Pretrained | None = None, findings: Iterable[Finding] = ()) -> Record:
+    """Read a JSON file of a run or a draft in the present format. `upgrade` explains the keywords."""
+    return upgrade(path.name, read_json(path, FORMAT_VERSION), path.parent, target=target, findings=findings)
+
+
 @dataclass(frozen=True)
 class RunFolder:
-    """Reads and writes the JSON files of one run."""
+    """Reads and writes the files of one run. Only `locked` involves the other ranks."""
 
     path: Path
 
-    def read(self, name: str) -> dict[str, Any]:
-        """Return a file's content as today's code would have written it, or {} if the file is missing."""
-        return read_json(self.path / name, FORMAT_VERSION) if (self.path / name).exists() else {}
+    @property
+    def best(self) -> Path:
+        return self.path / "best"
 
-    def write(self, name: str, record: dict[str, Any]) -> None:
-        """Write a file atomically, with its format version."""
-        write_json(self.path / name, {"format_version": FORMAT_VERSION} | record)
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def snapshots(self) -> Path:
+        return self.path / "states"
+
+    def read(self, name: str, *, target: Pretrained | None = None, findings: Iterable[Finding] = ()) -> Record:
+        """Return a JSON file's content in the present format, or {} if it is missing. Raise if it is damaged."""
+        path = self.path / name
+        return read_stored(path, target=target, findings=findings) if path.exists() else {}
+
+    def write(self, name: str, record: Record) -> None:
+        """Write a JSON file atomically, with its format version."""
+        write_json(
+            self.path / name,
+            {"format_version": FORMAT_VERSION} | record,
+            verbatim=name == "prompts.json",  # A prompt may well look like a secret.
+            is_model=name == "settings.json",  # Whoever uses the draft reads it.
+        )
+
+    def settings(self, target: Pretrained | None = None) -> Record:
+        """Return settings.json, or {} if no run has begun here. Another program's file of that name is none."""
+        record = self.read("settings.json", target=target)
+        return record if {"settings", "weights", "config"} <= record.keys() else {}
+
+    def metrics(self) -> list[Record]:
+        """Return the whole rows of metrics.jsonl. A node that dies can leave half a line, or zeros."""
+        path = self.path / "metrics.jsonl"
+        if not path.exists():
+            return []
+        rows = []
+        for line in path.read_text(errors="replace").replace("\0", "\n").splitlines():
+            with suppress(ValueError):
+                rows.append(json.loads(line))
+        return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
+
+    def samples(self) -> list[Record]:
+        """Return the rows of samples.jsonl. Raise `ValueError` or `TypeError` if it is damaged."""
+        lines = (self.path / "samples.jsonl").read_text().splitlines()
+        return [upgrade("samples.jsonl", json.loads(line)) for line in lines]
+
+    def keep_findings(self, stage: str, findings: Iterable[Finding]) -> None:
+        """Store what a stage has found, in place of what it found in an earlier job."""
+        stages = self.read("findings.json").get("stages", {})
+        stages[stage] = [asdict(finding) for finding in findings]
+        self.write("findings.json", {"stages": stages})
+
+    def findings(self) -> list[Finding]:
+        """Return the findings that the stages have stored, in this job or an earlier one."""
+        stages = self.read("findings.json").get("stages", {})
+        return [Finding(**fields) for findings in stages.values() for fields in findings]
+
+    @contextmanager
+    def locked(self, command: str | None = None) -> Iterator[Self]:
+        """Create the folder and lock out other jobs. Every rank must call this.
+
+        A `command` that writes a report names itself, and is refused where it would overwrite another's.
+        """
+        with ExitStack() as held:
+            ranks.on_main(lambda: self._claim(command, held))
+            fault = f"Rank {ranks.rank()} does not see {self.path}."
+            require(self.path.is_dir(), f"{fault} Put run.dir where all nodes share it.")
+            yield self
+
+    def _claim(self, command: str | None, held: ExitStack) -> None:
+        path = self.path
+        require(path.is_dir() or not path.exists(), f"run.dir is {path}, which is a file. Name a folder.")
+        if not self._is_run():
+            self._require_room()
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(path / ".lock").acquire(blocking=False))
+        except Timeout:
+            raise UserError(f"Another job is running in {path}. Wait for it, or choose another run.dir.") from None
+        for folder in (path, self.checkpoints, self.snapshots):
+            remove_leftovers(folder)
+        owner = command and self._owner()
+        if owner and owner != command:
+            raise UserError(f"{path} belongs to {_OWNERS[owner]}, whose report would be lost. Choose another run.dir.")
+        if command == "distill":
+            self._hide_stored_secrets()
+
+    def _is_run(self) -> bool:
+        """Return whether one of our jobs has written here. A job writes data.json first."""
+        with suppress(UserError):
+            if {"format_version", "rejected"} <= read_json(self.path / "data.json").keys():
+                return True
+        with suppress(OSError):  # A damaged data.json is written again.
+            start = (self.path / "data.json").read_bytes().rstrip(b"\0")[: len(_DATA_START)]
+            if _DATA_START.startswith(start):
+                return True
+        with suppress(UserError):
+            return bool(self.settings())
+        return False
+
+    def _require_room(self) -> None:
+        """Refuse to overwrite a user's own files."""
+        names = list(_WRITTEN)
+        if (self.path / ".lock").exists():  # A plan writes no data.json, but leaves these.
+            names = [name for name in names if name not in ("plan.json", "engine/server.log")]
+        taken = ", ".join(name for name in names if (self.path / name).exists())
+        fault = f"{self.path} is not a run folder, and its {taken} would be overwritten."
+        require(not taken, f"{fault} Choose another run.dir.")
+
+    def _owner(self) -> str | None:
+        """Return the command whose results are here."""
+        if (self.path / "settings.json").exists():
+            return "distill"
+        try:
+            report = read_json(self.path / "report.json")
+        except UserError:
+            return None
+        if "per_prompt" in report:
+            return "engine"
+        return "distill" if "checkpoint" in report else "eval"
+
+    def _hide_stored_secrets(self) -> None:
+        """Write settings.json again if it has a secret in it. It is not upgraded, since the run must stay as begun."""
+        stored = read_json(self.path / "settings.json") if self.settings() else {}
+        if stored != redacted(stored):
+            self.write("settings.json", stored)
 
 
 @contextmanager
-def locked(folder: Path, command: str | None = None, data_summary: dict[str, Any] | None = None) -> Iterator[Path]:
-    """Create a run folder and lock out other jobs.
-
-    A `command` that writes a report names itself, and is refused where it would overwrite another's. It may give the
-    `data_summary` for data.json.
-    """
-    with ExitStack() as held:
-        ranks.on_main(lambda: _claim(folder, held))
-        require(folder.is_dir(), f"Rank {ranks.rank()} does not see {folder}. Put run.dir where all nodes share it.")
-        if command and (owner := ranks.on_main(lambda: _owner(folder))) not in (None, command):
-            raise UserError(
-                f"{folder} belongs to {_OWNERS[str(owner)]}, whose report would be lost. Choose another run.dir."
-            )
+def locked(  # HANDOVER
+    folder: Path, command: str | None = None, data_summary: dict[str, Any] | None = None
+) -> Iterator[Path]:
+    with RunFolder(folder).locked(command) as run:
         if data_summary is not None:
-            ranks.on_main(lambda: write_json(folder / "data.json", data_summary))
+            ranks.on_main(lambda: run.write("data.json", data_summary))
         yield folder
 
 
-def _owner(folder: Path) -> str | None:
-    if (folder / SETTINGS_FILE).exists():
-        return "distill"
-    with suppress(UserError):
-        report = read_json(folder / "report.json")
-        return "engine" if "per_prompt" in report else "distill" if "checkpoint" in report else "eval"
-    return None
+def read_settings(folder: Path) -> dict[str, Any]:  # HANDOVER
+    return read_json(folder / "settings.json") if RunFolder(folder).settings() else {}
 
 
-def _claim(folder: Path, held: ExitStack) -> None:
-    require(folder.is_dir() or not folder.exists(), f"run.dir is {folder}, which is a file. Name a folder.")
-    _require_ours(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        held.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
-    except Timeout:
-        raise UserError(f"Another job is running in {folder}. Wait for it, or choose another run.dir.") from None
-    for part in (".", "checkpoints", "states"):
-        remove_leftovers(folder / part)
+def write_settings(  # HANDOVER
+    folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any], **more: Any
+) -> None:
+    RunFolder(folder).write("settings.json", {"settings": settings, "weights": weights, "config": config} | more)
 
 
-def _require_ours(folder: Path) -> None:
-    """Refuse to overwrite a user's own files. A job writes data.json first, so that marks a run folder."""
-    with suppress(UserError):
-        if {"format_version", "rejected"} <= read_json(folder / "data.json").keys():
-            return
-    with suppress(OSError):  # A damaged data.json is written again.
-        start = (folder / "data.json").read_bytes().rstrip(b"\0")[: len(_DATA_START)]
-        if _DATA_START.startswith(start):
-            return
-    with suppress(UserError):
-        if read_settings(folder):
-            return
-    was_claimed = (folder / ".lock").exists()  # A plan writes no data.json, but leaves the files of its engine.
-    others = (name for name in _WRITTEN if not (was_claimed and name.startswith(("engine/", "plan.json"))))
-    taken = ", ".join(name for name in others if (folder / name).exists())
-    require(not taken, f"{folder} is not a run folder, and its {taken} would be overwritten. Choose another run.dir.")
-
-
-def read_settings(folder: Path) -> dict[str, Any]:
-    """Return the `settings`, `weights` and `config` that a run began with; empty if no run has begun there."""
-    record = read_json(folder / SETTINGS_FILE, _FORMAT_VERSION) if (folder / SETTINGS_FILE).exists() else {}
-    return record if {"settings", "weights", "config"} <= record.keys() else {}
-
-
-def write_settings(folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any], **more: Any) -> None:
-    """Record what a run begins with: the settings that identify it, a hash of the weights, and every key."""
-    record = {"format_version": _FORMAT_VERSION, "settings": settings, "weights": weights, "config": config}
-    write_json(folder / SETTINGS_FILE, record | more, is_model=True)  # Whoever uses the draft reads it.
-
-
-def require_same_weights(folder: Path, fingerprint: str) -> None:
-    """Refuse to continue a run whose target or starting draft has changed."""
+def require_same_weights(folder: Path, fingerprint: str) -> None:  # HANDOVER
     same = read_settings(folder).get("weights", fingerprint) == fingerprint
     require(same, f"{folder} holds a run on other weights of the target or the starting draft. Choose another run.dir.")
 
 
-def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the whole rows of a metrics.jsonl. A node that dies can leave half a line, or zeros."""
-    for line in path.read_text(errors="replace").replace("\0", "\n").splitlines() if path.exists() else ():
-        with suppress(ValueError):
-            if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
-                yield row
+def read_metrics(path: Path) -> list[dict[str, Any]]:  # HANDOVER
+    return RunFolder(path.parent).metrics()

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from distill import Finding, Prompt, atomic
-from distill.checksums import FORMAT_VERSION, find_damage
+from distill.checksums import HASHES_FILE, find_damage
 from distill.data import Conversation, Renderer, Turn
 from distill.data.linking import Linker, hash_of
 from distill.data.similar import words_of
 from distill.data.splits import unseen
 from distill.drafters import LOOKUP, open_draft
 
-HASHES_FILE = "training_prompts.npy"  # Not safetensors, which an engine would load as weights.
 Hashes = NDArray[np.uint64]
 
 
@@ -103,15 +102,6 @@ def _whole_hashes(turns: Sequence[str], system: str) -> tuple[int, int]:
     return int.from_bytes(alone, "little"), int.from_bytes(with_system, "little")
 
 
-def read_hashes(path: Path) -> Hashes | None:
-    """Read a file of hashes, or return None if it is damaged. They are stored in ascending order."""
-    try:
-        hashes = np.load(path)
-    except (ValueError, EOFError, SyntaxError, PermissionError):
-        return None
-    return hashes if hashes.dtype == np.uint64 and hashes.ndim == 1 and (hashes[1:] > hashes[:-1]).all() else None
-
-
 def write_hashes(folder: Path, hashes: Hashes) -> None:
     with atomic(folder / HASHES_FILE) as scratch, scratch.open("wb") as file:
         np.save(file, np.unique(hashes))
@@ -124,15 +114,15 @@ def trained_on(draft: str, renderer: Renderer) -> Hashes | None:
     """
     pretrained = None if draft == LOOKUP else open_draft(draft)[0]
     path = pretrained and pretrained.file(HASHES_FILE)
-    if path and (hashes := read_hashes(path)) is not None:
-        return hashes
+    if path and not find_damage(path):
+        return np.load(path)
     hashes = hashes_of(_corpus_prompts(pretrained.folder) if pretrained else (), renderer)
     return None if path and not len(hashes) else hashes
 
 
 def _corpus_prompts(draft: Path) -> Iterator[Prompt]:
     path = draft.parent / "corpus.safetensors"
-    if draft.name == "best" and os.access(path, os.R_OK) and not find_damage(path, FORMAT_VERSION):
+    if draft.name == "best" and os.access(path, os.R_OK) and not find_damage(path, needs_checksum=True):
         with safe_open(path, "np") as file:
             tokens = file.get_tensor("tokens")
             bounds = file.get_tensor("bounds")

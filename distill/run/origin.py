@@ -1,32 +1,34 @@
 """Reads what a saved draft was trained for, and finds the run that it came from."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from distill import read_json, write_json
+from distill import write_json
 from distill.drafters import LOOKUP, open_draft
 from distill.drafters.tables import ORIGIN_FILE
-from distill.run.folder import read_settings
-from distill.run.upgrade import with_findings
+from distill.run.folder import RunFolder, read_stored
+from distill.run.upgrade import upgrade
 from distill.targets import Pretrained
 from distill.targets.ends import PARTIAL, Ends
-
-_FORMAT_VERSION = 1
 
 
 def record_selection(folder: Path, selection: dict[str, Any]) -> None:
     """Store the selected shape and the calibration with the draft, so that they travel with the draft's folder."""
     shape = {key: selection[key] for key in ("depth", "nodes", "min_confidence")}
-    record = {"selected": shape, "lookup_weights": selection.get("lookup_weights", {})}
+    record = {"selected": shape, "lookup_weights": selection["lookup_weights"]}
     write_json(folder / ORIGIN_FILE, (origin_of(str(folder)) or {}) | record, is_model=True)
 
 
-def origin_of(draft: str) -> dict[str, Any] | None:
-    """Return the record of what a draft was trained for, or None for prompt lookup or a draft trained elsewhere."""
+def origin_of(draft: str, target: Pretrained | None = None) -> dict[str, Any] | None:
+    """Return the record of what a draft was trained for, or None for prompt lookup or a draft trained elsewhere.
+
+    Give the `target` to be sure of `stop_tokens` in it.
+    """
     path = None if draft == LOOKUP else open_draft(draft)[0].file(ORIGIN_FILE)
-    return read_json(path, _FORMAT_VERSION) if path else None
+    return read_stored(path, target=target) if path else None
 
 
 def fingerprint_of(draft: str) -> str:
@@ -40,9 +42,9 @@ def run_report(draft: str, elsewhere: str | None = None) -> tuple[Path | None, d
     pretrained = open_draft(draft)[0]
     folder = Path(elsewhere).expanduser() if elsewhere else Path(pretrained.name).expanduser().absolute().parent
     path = folder / "report.json"
-    report = read_json(path, _FORMAT_VERSION) if os.access(path, os.R_OK) else {}  # It is as private as the prompts.
+    report = read_stored(path) if os.access(path, os.R_OK) else {}  # It is as private as the prompts.
     about = (report.get("draft_identity") or {}).get("fingerprint")
-    return (folder, with_findings(report)) if about and about == pretrained.fingerprint else (None, {})
+    return (folder, report) if about and about == pretrained.fingerprint else (None, {})
 
 
 def was_measured_on(report: dict[str, Any], target: Pretrained) -> bool:
@@ -56,9 +58,9 @@ def was_measured_on(report: dict[str, Any], target: Pretrained) -> bool:
     return is_same and has_same_stops(report, target)
 
 
-def has_same_stops(record: dict[str, Any], target: Pretrained) -> bool:
-    """Return whether a record was made with the target's stop tokens. One that lists none used those declared."""
-    return set(record.get("stop_tokens", target.declared_stop_tokens)) == target.stop_tokens
+def has_same_stops(report: dict[str, Any], target: Pretrained) -> bool:
+    """Return whether a report was made with the target's stop tokens."""
+    return set(upgrade("report.json", report, target=target)["stop_tokens"]) == target.stop_tokens
 
 
 def full_name(pretrained: Pretrained) -> str:
@@ -68,14 +70,18 @@ def full_name(pretrained: Pretrained) -> str:
 
 def names_of(drafts: Sequence[str]) -> dict[str, str]:
     """Name drafts by the overrides in which their runs differ. One that this does not tell apart gets no name."""
-    runs = {draft: Path(open_draft(draft)[0].name).expanduser().parent for draft in drafts if draft != LOOKUP}
-    known = {draft: record["overrides"] for draft, run in runs.items() if "overrides" in (record := read_settings(run))}
-    differing = {
-        draft: " ".join(
-            each
-            for each in own
-            if not each.startswith("run.dir=") and not all(each in other for other in known.values())
-        )
-        for draft, own in known.items()
-    }
-    return {draft: name for draft, name in differing.items() if name and list(differing.values()).count(name) == 1}
+    overrides = {}
+    for draft in drafts:
+        if draft != LOOKUP:
+            run = RunFolder(Path(open_draft(draft)[0].name).expanduser().parent)
+            own = run.settings().get("overrides")
+            if own is not None:
+                overrides[draft] = own
+
+    def is_telling(override: str) -> bool:
+        is_shared = all(override in others for others in overrides.values())
+        return not is_shared and not override.startswith("run.dir=")
+
+    names = {draft: " ".join(filter(is_telling, own)) for draft, own in overrides.items()}
+    uses = Counter(names.values())
+    return {draft: name for draft, name in names.items() if name and uses[name] == 1}

@@ -1,30 +1,122 @@
-"""Gives a report that was stored without findings those that its own fields show."""
+"""Fills in what the first release did not store, so that the rest of the code sees the present fields only.
 
-from collections.abc import Iterable
-from dataclasses import asdict
+The files themselves stay as they are: `distill.run.folder.read_stored` calls `upgrade` on what it has read.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from distill import Finding
+from distill import Finding, UserError, read_json
+from distill.data import Conversation, Renderer
+from distill.data.linking import Linker
+from distill.drafters.tables import ORIGIN_FILE
 from distill.findings import OUTPUT_CHANGED, ROUNDING, UNCHECKED, distinct
+from distill.targets import Pretrained
+
+Record = dict[str, Any]
+
+_ENGINE_UNCHECKED = Finding(
+    UNCHECKED,
+    "The engine's outputs differ from the plain server's, and were not checked. Measure the draft again.",
+    blocks=True,
+)
 
 
-def with_findings(report: dict[str, Any], others: Iterable[Finding] = ()) -> dict[str, Any]:
-    """Return the report as it is, if it has `findings`, and otherwise with them and the `others`."""
+def upgrade(
+    name: str,
+    record: Record,
+    folder: Path | None = None,
+    *,
+    target: Pretrained | None = None,
+    findings: Iterable[Finding] = (),
+) -> Record:
+    """Return the content of the stored file `name`, or one of its lines, with every field of the present format.
+
+    Three things are not in the file itself. The shape of a selected draft comes from the other files around its
+    `folder`, `stop_tokens` from the `target`, and a report that has no findings also gets these `findings`.
+    """
+    if target and name in ("settings.json", "report.json", ORIGIN_FILE):
+        record = {"stop_tokens": sorted(target.declared_stop_tokens)} | record  # The tokenizer's EOS ended no reply.
+    if name == "settings.json":
+        return _upgrade_settings(record)
+    if name == "report.json":
+        return _upgrade_report(record, findings)
+    if name == "samples.jsonl":
+        return _upgrade_sample(record)
+    if name == "selection.json" and folder:
+        return _upgrade_selection(record, folder)
+    if name == ORIGIN_FILE and folder:
+        return _upgrade_origin(record, folder)
+    return record
+
+
+def upgrade_prompts(prompts: Sequence[Conversation], renderer: Renderer) -> list[Conversation]:
+    """Number the conversations of held-out prompts that were stored without those numbers."""
+    if all(prompt.group is not None for prompt in prompts):
+        return list(prompts)
+    linker = Linker()
+    for prompt in prompts:
+        linker.add(prompt, renderer.said(prompt))
+    groups = linker.link().groups.tolist()
+    return [replace(prompt, group=group) for prompt, group in zip(prompts, groups, strict=True)]
+
+
+def needs_measuring_again(report: Record) -> bool:
+    """Return whether an upgraded report lacks a check that only a new measurement can make."""
+    return asdict(_ENGINE_UNCHECKED) in report["findings"]
+
+
+def _upgrade_settings(settings: Record) -> Record:
+    """Mark a run of the first release, which keeps its own split of the prompts. Its command line is unknown."""
+    unknown: Record = {"given": [], "presets": None, "overrides": None}
+    return unknown | settings | {"is_first_release": "given" not in settings}
+
+
+def _upgrade_report(report: Record, others: Iterable[Finding]) -> Record:
+    """Give a report the findings that its own fields show."""
     if "findings" in report:
         return report
-    findings = [
-        Finding("trained_on_test", text, blocks=True)
-        if "were in the training data" in text
-        else Finding("warning", text)
-        for text in report.get("warnings", ())
-    ]
-    gaps = [difference["logit_gap"] for difference in (report.get("losslessness") or {}).get("differences", ())]
-    if any(gap > ROUNDING[report["runtime"]["precision"]] for gap in gaps):
+    findings = []
+    for text in report.get("warnings", ()):
+        is_leak = "were in the training data" in text
+        findings.append(Finding("trained_on_test" if is_leak else "warning", text, blocks=is_leak))
+    differences = (report.get("losslessness") or {}).get("differences", ())
+    if any(difference["logit_gap"] > ROUNDING[report["runtime"]["precision"]] for difference in differences):
         text = "An output differs from plain decoding's by more than rounding explains."
         findings.append(Finding(OUTPUT_CHANGED, text, blocks=True))
     levels = report["concurrency"] if "loop" in report else ()
     if any(level["best_draft"]["same_outputs"] < level["requests"] for level in levels):
-        text = "The engine's outputs differ from the plain server's, and were not checked. Measure the draft again."
-        findings.append(Finding(UNCHECKED, text, blocks=True))
+        findings.append(_ENGINE_UNCHECKED)
     findings = distinct([*findings, *others])
     return report | {"findings": list(map(asdict, findings)), "warnings": [finding.text for finding in findings]}
+
+
+def _upgrade_sample(row: Record) -> Record:
+    row = {"category": None, "source": None} | row
+    if "weight" in row:
+        return row
+    return row | {"conversation": None, "weight": 1.0}  # Its `conversation` only numbered the rows of the data.
+
+
+def _upgrade_selection(selection: Record, run: Path) -> Record:
+    if "min_confidence" not in selection:
+        settings = read_json(run / "settings.json") if (run / "settings.json").exists() else {}
+        selection = selection | {"min_confidence": settings.get("config", {}).get("eval.min_confidence", 0.0)}
+    return {"nodes": 0, "lookup_weights": {}} | selection
+
+
+def _upgrade_origin(origin: Record, draft: Path) -> Record:
+    """Give a run's best/ the shape that only the run's selection.json has."""
+    if "selected" in origin or draft.name != "best":
+        return origin
+    with suppress(UserError, KeyError):  # The folder may have been copied without its run.
+        selection = _upgrade_selection(read_json(draft.parent / "selection.json"), draft.parent)
+        return origin | {"selected": {key: selection[key] for key in ("depth", "nodes", "min_confidence")}}
+    return origin
+
+
+def with_findings(report: Record, others: Iterable[Finding] = ()) -> Record:  # HANDOVER
+    return upgrade("report.json", report, findings=others)

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from distill import log, require
-from distill.checksums import FORMAT_VERSION, find_damage, has_checksum, save_with_checksum
+from distill.checksums import find_damage, save_with_checksum
 from distill.files import remove_leftovers
 from distill.progress import progress
 from distill.run import ranks
@@ -21,7 +21,6 @@ from distill.run import ranks
 _SHARD_BYTES = 1 << 30
 _OPEN_SHARDS = 8192  # Many ranks leave many small shards. An open one holds a mapping, and no descriptor.
 _SHARD_SECONDS = 30  # The most work that a killed job loses.
-_ZEROED_BYTES = 32  # What a crash leaves. No reply or feature ends so, which exposes old shards with no checksum.
 
 
 class Store:
@@ -97,7 +96,7 @@ class Store:
     def flush(self) -> None:
         if self._pending:
             path = self.folder / f"{uuid.uuid4().hex}.safetensors"
-            save_with_checksum(path, self._pending, {}, FORMAT_VERSION)
+            save_with_checksum(path, self._pending, {})
             self._shards |= dict.fromkeys(self._pending, path)
             self._known.add(path)
         self._pending = {}
@@ -129,11 +128,7 @@ def _is_whole(path: Path) -> bool:
     """Check a shard. A damaged one is renamed, so that it is reported only once."""
     if not os.access(path, os.R_OK):  # Another job has set it aside, or another user keeps it private.
         return False
-    reason = find_damage(path, FORMAT_VERSION, needs_checksum=False)
-    if not reason and not has_checksum(path):
-        with path.open("rb") as file:
-            file.seek(-_ZEROED_BYTES, os.SEEK_END)
-            reason = None if any(file.read()) else "it ends in zeros"
+    reason = find_damage(path)
     if reason:
         log.error("Warning: %s is damaged (%s); what it held will be computed again.", path, reason)  # On any rank.
         with suppress(OSError):

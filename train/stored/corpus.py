@@ -22,7 +22,6 @@ from distill.drafters import Corpus
 from distill.files import writing
 from distill.images import KEY_BYTES
 
-FORMAT_VERSION = 1
 CORPUS = "corpus.safetensors"
 # Each tensor's type code. The bounds are offsets into the tensor before them. An earlier turn is its shared length, its
 # prompt's length, and the start and end of its tail. Only a corpus with dialogues or images has those tensors.
@@ -116,10 +115,10 @@ def keep_corpus(folder: Path, corpus: Corpus) -> None:
         counts = tally(corpus.documents)
         tensors |= {"prompt_counts": torch.tensor(sorted(counts.prompts.items())), "totals": torch.tensor(counts[2:])}
         tensors["reply_counts"] = torch.tensor(sorted(counts.replies.items()))
-        save_with_checksum(folder / CORPUS, tensors, {"corpus": corpus.key}, FORMAT_VERSION)
+        save_with_checksum(folder / CORPUS, tensors, {"corpus": corpus.key})
 
 
-def mapped(folder: Path, corpus: Corpus) -> Corpus:
+def use_stored_documents(folder: Path, corpus: Corpus) -> Corpus:
     """Return a corpus that has just been stored, with its documents in the stored file."""
     if isinstance(corpus.documents, KeptDocuments) or not (folder / CORPUS).exists():
         return corpus
@@ -130,6 +129,13 @@ def mapped(folder: Path, corpus: Corpus) -> Corpus:
 def stored_corpus(folder: Path) -> Path | None:
     """Return the path of the run's stored documents, unless they are missing or damaged."""
     path = folder / CORPUS
-    if reason := path.exists() and find_damage(path, FORMAT_VERSION):
+    if not path.exists():
+        return None
+    reason = find_damage(path, needs_checksum=True)
+    if reason:
         log.warning("Warning: %s is damaged (%s). It is made again from the reply cache.", path, reason)
-    return path if reason is None else None
+        return None
+    return path
+
+
+mapped = use_stored_documents  # HANDOVER

@@ -6,33 +6,37 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from distill import UserError, digest, read_json, write_json
+from distill import UserError, digest
+from distill.checksums import find_damage
 from distill.data import Chat, Conversation, Data, Renderer, Splits, Turn
-from distill.data.linking import with_groups
+from distill.run import RunFolder
+from distill.run.upgrade import upgrade_prompts
 
-FORMAT_VERSION = 1
 PROMPTS = "prompts.json"
 
 
 def keep_data(folder: Path, data: Data, inputs: str) -> None:
     """Write the selection and test prompts to prompts.json. The stored corpus stands in for the training prompts."""
-    held = {name: list(map(asdict, getattr(data.splits, name))) for name in ("selection", "test")}
-    kept = {"inputs": inputs, "key": data.key, "summary": data.summary} | held
+    kept = {
+        "inputs": inputs,
+        "key": data.key,
+        "summary": data.summary,
+        "selection": [asdict(prompt) for prompt in data.splits.selection],
+        "test": [asdict(prompt) for prompt in data.splits.test],
+    }
     with suppress(TypeError, ValueError):  # A row may hold what JSON cannot, such as a date. It is then read again.
-        record = {"format_version": FORMAT_VERSION, "checksum": digest(kept), "kept": kept}
-        write_json(folder / PROMPTS, record, verbatim=True)
+        RunFolder(folder).write(PROMPTS, {"checksum": digest(kept), "kept": kept})
 
 
 def load_data(folder: Path, inputs: Container[str], renderer: Renderer) -> Data | None:
     """Return the stored selection and test prompts, if they are whole and were read from any of these inputs."""
+    if find_damage(folder / PROMPTS):
+        return None
     with suppress(UserError):
-        record = read_json(folder / PROMPTS, FORMAT_VERSION)
-        kept = record.get("kept", {})
-        if record.get("checksum") == digest(kept) and kept["inputs"] in inputs:
-            selection, test = (list(map(_conversation, kept[name])) for name in ("selection", "test"))
-            if any(each.group is None for each in test):
-                selection = with_groups(selection, renderer)
-                test = with_groups(test, renderer)
+        kept = RunFolder(folder).read(PROMPTS)["kept"]
+        if kept["inputs"] in inputs:
+            selection = upgrade_prompts([_conversation(fields) for fields in kept["selection"]], renderer)
+            test = upgrade_prompts([_conversation(fields) for fields in kept["test"]], renderer)
             return Data(Splits((), selection, test), kept["summary"], kept["key"])
     return None
 
