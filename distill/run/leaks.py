@@ -13,10 +13,7 @@ from safetensors import safe_open
 
 from distill import Finding, Prompt, atomic
 from distill.checksums import HASHES_FILE, find_damage
-from distill.data import Conversation, Renderer, Turn
-from distill.data.linking import Linker, hash_of
-from distill.data.similar import words_of
-from distill.data.splits import unseen
+from distill.data import Conversation, Linker, Renderer, Turn, hash_words, plain_words, unseen_rows
 from distill.drafters import LOOKUP, open_draft
 
 Hashes = NDArray[np.uint64]
@@ -39,7 +36,7 @@ class Seen:
         if not self._records:
             return []
         turns, system = self._renderer.said(_bare(conversation.prompt))
-        own = np.array([*_whole_hashes(turns, system), *(hash_of(words_of(turn)) for turn in turns)], np.uint64)
+        own = np.array([*_whole_hashes(turns, system), *(hash_words(plain_words(turn)) for turn in turns)], np.uint64)
         return [
             draft
             for draft, hashes in self._records.items()
@@ -58,7 +55,7 @@ def without_seen(prompts: Sequence[Conversation], drafts: Sequence[str], rendere
     seen = Seen(drafts, renderer)
     seers = list(map(seen.by, prompts))
     groups = [place if each.group is None else each.group for place, each in enumerate(prompts)]
-    kept = unseen(groups, map(bool, seers))
+    kept = unseen_rows(groups, map(bool, seers))
     counts = {draft: sum(draft in seers[place] for place in kept) for draft in drafts}
     findings = [seen_prompts(len(prompts) - len(kept))] if len(kept) < len(prompts) else []
     for draft, count in counts.items():

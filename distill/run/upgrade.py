@@ -5,13 +5,12 @@ The files themselves stay as they are: `distill.run.folder.read_stored` calls `u
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from distill import Finding, UserError, read_json
-from distill.data import Conversation, Renderer
-from distill.data.linking import Linker
+from distill.data import Conversation, Renderer, assign_groups
 from distill.drafters.tables import ORIGIN_FILE
 from distill.findings import OUTPUT_CHANGED, ROUNDING, UNCHECKED, distinct
 from distill.targets import Pretrained
@@ -23,6 +22,28 @@ _ENGINE_UNCHECKED = Finding(
     "The engine's outputs differ from the plain server's, and were not checked. Measure the draft again.",
     blocks=True,
 )
+# The first release did not store what its user had set. So its runs need a list of what the shipped experiments have
+# changed since, as key, old value and new value.
+_RETUNED: list[tuple[str, Any, Any]] = [
+    ("data.limit", 512, 700),
+    ("data.limit", 3072, 6720),
+    ("drafter.deep_share", 0.0, 0.4),
+    ("drafter.depth", 3, 2),
+    ("drafter.late_taps", False, True),
+    ("drafter.vocab_size", 4096, 6144),
+    ("eval.depths", [3, 5], [7]),
+    ("eval.limit", 100, 48),
+    ("eval.lookup", False, True),
+    ("select.evaluations", 3, 1),
+    ("select.evaluations", 3, 2),
+    ("select.finalists", 2, 1),
+    ("train.epochs", 3.0, 3.5),
+    ("train.epochs", 3.5, 4.0),
+    ("train.lr", None, 0.006),
+    ("train.momentum", 0.9, 0.8),
+    ("train.state_weight", 0.0, 2.5),
+    ("train.weight_decay", 0.1, 0.2),
+]
 
 
 def upgrade(
@@ -55,13 +76,13 @@ def upgrade(
 
 def upgrade_prompts(prompts: Sequence[Conversation], renderer: Renderer) -> list[Conversation]:
     """Number the conversations of held-out prompts that were stored without those numbers."""
-    if all(prompt.group is not None for prompt in prompts):
-        return list(prompts)
-    linker = Linker()
-    for prompt in prompts:
-        linker.add(prompt, renderer.said(prompt))
-    groups = linker.link().groups.tolist()
-    return [replace(prompt, group=group) for prompt, group in zip(prompts, groups, strict=True)]
+    are_numbered = all(prompt.group is not None for prompt in prompts)
+    return list(prompts) if are_numbered else assign_groups(prompts, renderer)
+
+
+def was_retuned(settings: Record, key: str, old: Any, new: Any) -> bool:
+    """Return whether a shipped experiment has changed this value since the first release stored the run."""
+    return "runtime.training_precision" not in settings["config"] and (key, old, new) in _RETUNED
 
 
 def needs_measuring_again(report: Record) -> bool:

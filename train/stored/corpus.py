@@ -16,7 +16,7 @@ from torch import Tensor
 
 from distill import Dialogue, Document, image_key, log, tally, unmarked
 from distill.checksums import find_damage, save_with_checksum
-from distill.data.spool import Lazy
+from distill.data import Lazy
 from distill.documents import EarlierTurn, Tally, marked
 from distill.drafters import Corpus
 from distill.files import writing
