@@ -1,29 +1,269 @@
-"""Times decoding on this device, and forecasts the speedup that an accept length would give."""
+"""Models what rounds cost, which gives a draft's speedup, and times those costs in our own loop."""
 
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Any
 
 import numpy as np
 import torch
 
-from distill import Document, image_key, unmarked
+from distill import Document, Prompt, image_key, unmarked
 from distill.data import Conversation
 from distill.drafters import Corpus, Drafter, Proposer, Recipe, Shape
 from distill.targets import Features, ReplyWriter, Target
-from eval.decode import Decoded, Decoding
+from eval.decode import PLAIN, Decoding
 from eval.measure import Bench
+from eval.replay import Round
 
-_STEADY_STARTS = 3
-_STEADY_REPEATS = 6
 _REPLIES = 8  # Written to see how long replies are.
 _LONGEST_PASS = 1.0  # Seconds. Larger batches are not tried once a pass takes this long.
 
+PassCosts = dict[int, dict[int, float]]  # The seconds of the target's pass, by batch size and then by tokens in a row.
 
+
+@dataclass(frozen=True)
+class RoundCosts:
+    """Holds the seconds that one request costs, with one draft and without, in our loop or in an engine.
+
+    A reply costs its prefill, which yields its first token, and the rounds that emit the others.
+    """
+
+    plain: float  # A step of plain decoding.
+    rounds: Mapping[int, float]  # A round with a whole chain, by ascending depth.
+    plain_prefill: float
+    prefill: float  # With the draft.
+    # Only our own loop gives the rest.
+    drafting: Mapping[int, float] = field(default_factory=dict)  # The draft's part of `rounds`.
+    trees: Mapping[Shape, float] = field(default_factory=dict)  # A round with a tree.
+    parallel: bool = False  # Whether the draft proposes a whole block in one pass.
+    min_confidence: float = 0.0
+
+    def speedup(self, depth: int, accept_length: float, reply_tokens: float) -> float:
+        """Forecast the speedup, prefill included, of chains of a timed depth that reach this accept length."""
+        tokens = reply_tokens - 1
+        rounds = tokens / accept_length * self.mean_round(depth, accept_length)
+        return (self.plain_prefill + tokens * self.plain) / (self.prefill + rounds)
+
+    def break_even(self, depth: int, reply_tokens: float) -> float | None:
+        """Return the accept length above which chains of a timed depth beat plain decoding, or None if none can."""
+        tokens = reply_tokens - 1
+        allowed = self.plain_prefill + tokens * self.plain - self.prefill  # Seconds, for all of a reply's rounds.
+        # The gain is linear in the accept length between these points, so where it is 0 follows from two of them.
+        lengths = [1, *self._cut_accept_lengths(depth), depth + 1]
+        gains = [length * allowed - tokens * self.mean_round(depth, length) for length in lengths]
+        if gains[0] > 0:
+            return 1.0
+        for (low, loss), (high, gain) in itertools.pairwise(zip(lengths, gains, strict=True)):
+            if gain > 0:
+                return low + (high - low) * loss / (loss - gain)
+        return None
+
+    def counted_speedup(self, replies: Iterable[Iterable[Round]], tree: Shape | None = None) -> float:
+        """Forecast the speedup, prefill included, of replies that take these rounds: chains, or else a timed `tree`."""
+        depths = [0, *self.rounds]
+        seconds = [self.plain, *self.rounds.values()]
+        # No depth adds less to a round than the draft's own step, which is what a dropped token costs.
+        draft_step = max(0.0, float(min(np.diff(seconds) / np.diff(depths))))
+        plain = drafted = 0.0
+        for rounds in replies:
+            plain += self.plain_prefill
+            drafted += self.prefill
+            for each in rounds:
+                cost = self.trees[tree] if tree else float(np.interp(each.proposed, depths, seconds))
+                if each.is_cut:
+                    cost += draft_step
+                plain += each.chance * each.emitted * self.plain
+                drafted += each.chance * cost
+        return plain / drafted if drafted else 1.0
+
+    def mean_round(self, depth: int, accept_length: float) -> float:
+        """Return the seconds of a mean round. It is cheaper than a whole one if `min_confidence` cuts its chain."""
+        return sum(self._split_round(depth, accept_length)) if self.min_confidence else self.rounds[depth]
+
+    def widening(self, depth: int) -> float:
+        """Return the seconds by which verifying a whole chain exceeds a plain step."""
+        return self.rounds[depth] - self.drafting[depth] - self.plain
+
+    def stops_paying(self, depth: int, accept_length: float, passes: PassCosts) -> int | None:
+        """Return the smallest batch size in `passes` at which the draft gives no speedup, or None if there is none.
+
+        Drafts decode one row, so their cost is taken to grow as the target's does at the same width.
+        """
+        drafting, verifying = self._split_round(depth, accept_length)
+        draft_width = depth + 1 if self.parallel else 1
+        for batch, seconds in passes.items():
+            growth = {width: seconds[width] / passes[1][width] for width in (1, depth + 1)}
+            cost = drafting * growth[draft_width] + verifying * growth[depth + 1]
+            if accept_length * self.plain * growth[1] <= cost:
+                return batch
+        return None
+
+    def record(self, depth: int) -> dict[str, float]:
+        """Return the `seconds` that plan.json gives for one depth."""
+        return {
+            "round": self.rounds[depth],
+            "draft": self.drafting[depth],
+            "start": self.prefill - self.plain_prefill,
+            "plain": self.plain,
+            "prefill": self.plain_prefill,
+        }
+
+    def _split_round(self, depth: int, accept_length: float) -> tuple[float, float]:
+        """Return the seconds of a mean round in two parts: the draft's, and the rest."""
+        share = 1.0  # Of the whole chain.
+        if self.min_confidence:
+            share = float(np.interp(accept_length, self._cut_accept_lengths(depth), range(1, depth + 1))) / depth
+        drafting = self.drafting[depth] if self.parallel else share * self.drafting[depth]
+        return drafting, self.plain + share * self.widening(depth)
+
+    def _cut_accept_lengths(self, depth: int) -> list[float]:
+        """Return the accept lengths at which `min_confidence` cuts after 1 to `depth` tokens, at a steady rate."""
+        rates = {length: self.min_confidence ** (1 / length) for length in range(1, depth + 1)}
+        return [sum(rate**place for place in range(length + 1)) for length, rate in rates.items()]
+
+
+def loop_costs(
+    bench: Bench,
+    draft: Proposer,
+    depths: Sequence[int],
+    document: Document,
+    *,
+    repeats: int,
+    trees: Sequence[Shape] = (),
+    starts: int = 1,
+) -> RoundCosts:
+    """Time real rounds of the decode loop, with whole chains and any `trees`, from the middle of the document's reply.
+
+    Each round is measured against the plain step before it, so that a machine's changing speed favours no shape. Each
+    of several `starts` goes back to the middle, which keeps the context near its mean length.
+    """
+    target = bench.target
+    context = target.pretrained.context_length  # A target with learnt positions cannot go past it.
+    chains = {depth: Shape(depth) for depth in sorted(depths)}
+    shapes = [*chains.values(), *trees]
+    tokens_per_repeat = sum(max(shape.depth, shape.nodes) + 1 for shape in shapes)
+    repeats = max(1, min(repeats, (context - 2) // tokens_per_repeat - 1))
+    room = max(1, context - (repeats + 1) * tokens_per_repeat - 1)
+    prompt = document.prompt[: context - 1]
+    middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
+    sampler = bench.sampler(document.prompt)
+
+    steps = []
+    rounds = defaultdict(list)  # In plain steps, like `drafting`.
+    drafting = defaultdict(list)
+    for _ in range(starts):
+        plain = Decoding(target, middle, sampler, verifier=bench.verifier)
+        drafted = Decoding(target, middle, sampler, draft, verifier=bench.verifier)
+        for repeat, shape in itertools.product(range(repeats + 1), shapes):
+            step = timed(target, functools.partial(plain.round, PLAIN))
+            before = drafted.result.draft_seconds
+            seconds = timed(target, functools.partial(drafted.round, shape))
+            if repeat > 0:  # The first is a warm-up.
+                steps.append(step)
+                rounds[shape].append(seconds / step)
+                drafting[shape].append((drafted.result.draft_seconds - before) / step)
+
+    step = median(steps)
+    prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
+    costs = RoundCosts(
+        plain=step,
+        rounds={depth: step * median(rounds[shape]) for depth, shape in chains.items()},
+        plain_prefill=prefill,
+        prefill=prefill + _time_draft_prefill(target, draft, prompt),
+        drafting={depth: step * median(drafting[shape]) for depth, shape in chains.items()},
+        trees={shape: step * median(rounds[shape]) for shape in trees},
+        parallel=isinstance(draft, Drafter) and draft.parallel,
+        min_confidence=bench.min_confidence,
+    )
+    return target.broadcast(costs)
+
+
+def _time_draft_prefill(target: Target, draft: Proposer, prompt: Prompt) -> float:
+    taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
+    start = functools.partial(draft.start, [*unmarked(prompt), prompt[-1]], taps)
+    return min(timed(target, start) for _ in range(2))
+
+
+def pass_costs(target: Target, widths: Sequence[int], batches: Sequence[int], context: int) -> PassCosts:
+    """Time the target's pass over `width` tokens in each of `batch` rows, after so many tokens of `context`."""
+    costs: PassCosts = {}
+    context = min(context, target.pretrained.context_length - max(widths))
+    capacity = context + max(widths)
+    for batch in batches:
+        if costs and (batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS):
+            break
+        cache = target.new_cache(batch, capacity)
+        seconds = defaultdict(list)
+        if target.is_general:  # This cache has to hold the context, and to roll back even a pass of one token.
+            target.prefill(cache, [0] * context)
+            cache.select(torch.zeros(batch, dtype=torch.long, device=target.runtime.device))
+            cache.rewind(context, 2)
+        for _, width in itertools.product(range(6 if batch < 16 else 3), widths):
+            # Varied tokens, since the experts of a mixture that a pass must read depend on them.
+            tokens = torch.randint(target.vocab_size, (batch, width), device=target.runtime.device)
+            seconds[width].append(timed(target, functools.partial(_score, target, cache, tokens, context)))
+        costs[batch] = target.broadcast({width: median(times[1:]) for width, times in seconds.items()})
+    return costs
+
+
+def _score(target: Target, cache: Any, tokens: torch.Tensor, context: int) -> None:
+    target.logits(target.forward(cache, tokens, [context] * len(tokens)).final)
+
+
+def timed(target: Target, call: Callable[[], object]) -> float:
+    """Return the seconds that a call takes on the target's device."""
+    began = target.runtime.clock()
+    call()
+    return target.runtime.clock() - began
+
+
+def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
+    """Make a document with a prompt of the mean length and a reply of `reply_tokens`. Content does not affect cost."""
+    tokens = itertools.cycle(token for document in documents for token in unmarked(document.prompt + document.reply))
+    prompt = tuple(itertools.islice(tokens, round(fmean(len(document.prompt) for document in documents))))
+    reply = tuple(itertools.islice(tokens, max(2, round(reply_tokens))))
+    with_images = sorted((each.prompt for each in documents if image_key(each.prompt) is not None), key=len)
+    # Reading an image costs much, so where most prompts have one, a real prompt stands for them.
+    if 2 * len(with_images) > len(documents):
+        prompt = with_images[len(with_images) // 2]
+    return Document(prompt, reply)
+
+
+def typical_documents(
+    bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
+) -> list[Document]:
+    """Return a typical test document and a typical training document, whose replies have separate length limits."""
+    prompts = [conversation.prompt for conversation in conversations]
+    limits = (bench.max_new_tokens, reply_tokens)
+    writer = ReplyWriter(bench.target, bench.sampling, max(limits), seed=bench.seed, batch_size=batch_size)
+    lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
+    bare = [Document(prompt, ()) for prompt in prompts]
+    return [typical(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
+
+
+def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
+    """Build a corpus of a few documents, whose features are computed once and kept in memory."""
+
+    @functools.cache
+    def read(document: Document) -> Features:
+        return target.features_of(target.new_cache(), document, taps)
+
+    def features(chosen: Sequence[Document]) -> Features:
+        return Features(*(torch.cat(parts) for parts in zip(*map(read, chosen), strict=True)))
+
+    return Corpus(documents, features)
+
+
+def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
+    """Build an untrained draft to time. A draft's cost does not depend on what it has learnt."""
+    return recipe.build(target, corpus_of(target, [document], recipe.feature_layers(target.pretrained)))
+
+
+# HANDOVER: all below
 @dataclass(frozen=True)
 class RoundCost:
     """Holds the seconds that one draft's round takes at one depth, and those of plain decoding, timed interleaved."""
@@ -63,141 +303,6 @@ class RoundCost:
         return next((n / 100 for n in range(100, 100 * self.depth + 101) if self.speedup(n / 100) > 1), None)
 
 
-def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
-    """Make a document with a prompt of the mean length and a reply of `reply_tokens`. Content does not affect cost."""
-    lengths = round(fmean(len(document.prompt) for document in documents)), max(2, round(reply_tokens))
-    tokens = itertools.cycle(token for document in documents for token in unmarked(document.prompt + document.reply))
-    made = Document(*(tuple(itertools.islice(tokens, length)) for length in lengths))
-    with_images = sorted((each.prompt for each in documents if image_key(each.prompt) is not None), key=len)
-    # Reading an image costs much, so where most prompts have one, a real prompt stands for them.
-    return Document(with_images[len(with_images) // 2], made.reply) if 2 * len(with_images) > len(documents) else made
-
-
-def typical_documents(
-    bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
-) -> list[Document]:
-    """Return a typical test document and a typical training document, whose replies have separate length limits."""
-    prompts = [c.prompt for c in conversations]
-    limits = (bench.max_new_tokens, reply_tokens)
-    writer = ReplyWriter(bench.target, bench.sampling, max(limits), bench.seed, batch_size)
-    lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
-    bare = [Document(prompt, ()) for prompt in prompts]
-    return [typical(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
-
-
-def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
-    """Build a corpus of a few documents, whose features are computed once and kept in memory."""
-
-    @functools.cache
-    def read(document: Document) -> Features:
-        return target.features_of(target.new_cache(), document, taps)
-
-    def features(chosen: Sequence[Document]) -> Features:
-        return Features(*(torch.cat(parts) for parts in zip(*map(read, chosen), strict=True)))
-
-    return Corpus(documents, features)
-
-
-def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
-    """Build an untrained draft to time. A draft's cost does not depend on what it has learnt."""
-    return recipe.build(target, corpus_of(target, [document], recipe.feature_layers(target.pretrained)))
-
-
-def round_costs(
-    bench: Bench, draft: Proposer, depths: Sequence[int], document: Document, repeats: int
-) -> list[RoundCost]:
-    """Time real rounds of the decode loop at each depth, with uncut chains, from the middle of the document's reply."""
-    target = bench.target
-    sampler = bench.sampler(document.prompt)
-    context = target.pretrained.context_length
-    each_repeat = sum(depth + 1 for depth in depths)
-    prompt = document.prompt[: context - 1]  # A target with learnt positions cannot go past its context.
-    repeats = max(1, min(repeats, (context - 2) // each_repeat - 1))
-    room = max(1, context - (repeats + 1) * each_repeat - 1)
-    middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
-    plain, drafted = (Decoding(target, middle, sampler, each, bench.verifier) for each in (None, draft))
-    seconds = defaultdict(list)
-    drafting = defaultdict(list)
-    for _, depth in itertools.product(range(repeats + 1), depths):  # The first repeat is a warm-up.
-        seconds[0].append(timed(target, functools.partial(plain.round, Shape(0))))
-        before = drafted.result.draft_seconds
-        seconds[depth].append(timed(target, functools.partial(drafted.round, Shape(depth))))
-        drafting[depth].append(drafted.result.draft_seconds - before)
-    prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
-    taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
-    start = min(timed(target, functools.partial(draft.start, [*unmarked(prompt), prompt[-1]], taps)) for _ in range(2))
-    plain_step = median(seconds[0][1:])
-    parallel = isinstance(draft, Drafter) and draft.parallel
-    shared = start, plain_step, prefill, len(document.reply), parallel, bench.min_confidence
-    return [RoundCost(depth, median(seconds[depth][1:]), median(drafting[depth][1:]), *shared) for depth in depths]
-
-
-def steady_speedups(bench: Bench, draft: Proposer, runs: Sequence[tuple[int, int, Sequence[Decoded]]]) -> list[float]:
-    """Return the speedup of each depth, tree size and its replies, as their rounds times the cost of such a round.
-
-    The shapes take turns round by round, and the median of each over the plain step beside it is not moved by a
-    machine's changing speed.
-    """
-    target = bench.target
-    replies = runs[0][2]
-    document = typical(
-        [Document(tuple(each.prompt_ids), tuple(each.output_ids)) for each in replies], bench.max_new_tokens
-    )
-    shapes = sorted({(1, 0), *((depth, 0) for depth, _, _ in runs), *((depth, nodes) for depth, nodes, _ in runs)})
-    room = max(1, target.pretrained.context_length - _STEADY_REPEATS * sum(max(shape) + 1 for shape in shapes) - 1)
-    middle = (document.prompt + document.reply[: len(document.reply) // 2])[:room]
-    ratios = defaultdict(list)
-    steps = []
-    for _ in range(_STEADY_STARTS):  # Starting anew keeps the context near its mean length.
-        plain, drafted = (Decoding(target, middle, bench.sampler(middle), d, bench.verifier) for d in (None, draft))
-        for depth, nodes in shapes * _STEADY_REPEATS:
-            steps.append(timed(target, functools.partial(plain.round, Shape(0))))
-            seconds = timed(target, functools.partial(drafted.round, Shape(depth, nodes=nodes)))
-            ratios[depth, nodes].append(seconds / steps[-1])
-    costs = {shape: median(each) for shape, each in ratios.items()}  # In plain steps.
-    chains = {0: 1.0} | {depth: cost for (depth, nodes), cost in costs.items() if not nodes}
-    prefill = median(each.prefill_seconds for *_, own in runs for each in own) / median(steps)
-
-    def speedup(depth: int, nodes: int, own: Sequence[Decoded]) -> float:
-        proposed = [count for each in own for count in each.proposed]
-        rounds = (
-            len(proposed) * costs[depth, nodes]
-            if nodes
-            else np.interp(proposed, list(chains), list(chains.values())).sum()
-        )
-        return float((len(own) * prefill + sum(sum(each.rounds) for each in own)) / (len(own) * prefill + rounds))
-
-    return target.broadcast([speedup(*each) for each in runs])
-
-
-def pass_costs(
-    target: Target, widths: Sequence[int], batches: Sequence[int], context: int
-) -> dict[int, dict[int, float]]:
-    """Time the target's pass over `width` tokens in each of `batch` rows. Return the seconds by batch and width."""
-    costs: dict[int, dict[int, float]] = {}
-    context = min(context, target.pretrained.context_length - max(widths))
-    capacity = context + max(widths)
-    for batch in batches:
-        if costs and (batch > target.rows_that_fit(2 * capacity) or max(costs[max(costs)].values()) > _LONGEST_PASS):
-            break
-        cache = target.new_cache(batch, capacity)
-        seconds = defaultdict(list)
-        if target.is_general:  # This cache has to hold the context, and to roll back even a pass of one token.
-            target.prefill(cache, [0] * context)
-            cache.select(torch.zeros(batch, dtype=torch.long, device=target.runtime.device))
-            cache.rewind(context, 2)
-        for _, width in itertools.product(range(6 if batch < 16 else 3), widths):
-            # Varied tokens, since the experts of a mixture that a pass must read depend on them.
-            tokens = torch.randint(target.vocab_size, (batch, width), device=target.runtime.device)
-            seconds[width].append(timed(target, functools.partial(_score, target, cache, tokens, context)))
-        costs[batch] = target.broadcast({width: median(times[1:]) for width, times in seconds.items()})
-    return costs
-
-
-def _score(target: Target, cache: Any, tokens: torch.Tensor, context: int) -> None:
-    target.logits(target.forward(cache, tokens, [context] * len(tokens)).final)
-
-
 def stops_paying(cost: RoundCost, accept_length: float, passes: dict[int, dict[int, float]]) -> int | None:
     """Return the smallest measured batch size at which the draft gives no speedup, or None if there is none.
 
@@ -214,7 +319,13 @@ def stops_paying(cost: RoundCost, accept_length: float, passes: dict[int, dict[i
     return None
 
 
-def timed(target: Target, call: Callable[[], object]) -> float:
-    began = target.runtime.clock()
-    call()
-    return target.runtime.clock() - began
+def round_costs(
+    bench: Bench, draft: Proposer, depths: Sequence[int], document: Document, repeats: int
+) -> list[RoundCost]:
+    costs = loop_costs(bench, draft, depths, document, repeats=repeats)
+    rest: Any = {
+        "reply_tokens": len(document.reply),
+        "parallel": costs.parallel,
+        "min_confidence": costs.min_confidence,
+    }
+    return [RoundCost(depth, **(rest | costs.record(depth))) for depth in depths]

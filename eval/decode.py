@@ -59,7 +59,7 @@ class Decoding:
         self.began = target.runtime.clock()
         features = target.prefill(self.cache, prompt, self.taps)
         self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
-        self.state = draft.start([*unmarked(prompt), *self.result.output_ids], features.taps[0]) if draft else None
+        self.drafting = draft.start([*unmarked(prompt), *self.result.output_ids], features.taps[0]) if draft else None
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
 
     @torch.no_grad()
@@ -67,9 +67,9 @@ class Decoding:
         """Run one round: the draft proposes, the target verifies, and the emitted tokens are added to the result."""
         target = self.target
         result = self.result
-        clock = self.target.runtime.clock
-        drafting = clock()
-        proposal = self.state.propose(shape, self.sampler) if self.state and shape.depth else self.nothing
+        clock = target.runtime.clock
+        began = clock()
+        proposal = self.drafting.propose(shape, self.sampler) if self.drafting and shape.depth else self.nothing
         verifying = clock()
         tokens = torch.cat([torch.full((1,), result.output_ids[-1], device=target.runtime.device), proposal.tokens])
         visible = None if proposal.parents is None else ancestry([-1, *proposal.rows], tokens.device)
@@ -77,16 +77,16 @@ class Decoding:
         anchor = len(result.prompt_ids) + len(result.output_ids) - 1
         features = target.forward(self.cache, tokens[None], [anchor], self.taps, visible=visible)
         logits = target.logits(features.final[0])
-        result.draft_seconds += verifying - drafting
+        result.draft_seconds += verifying - began
         result.verify_seconds += clock() - verifying
 
         path, own = self.verifier(logits, proposal, self.sampler)
         proposed = proposal.tokens.tolist()
-        emitted = _until_stop([*(proposed[node] for node in path), own], target.stop_tokens)
+        emitted = _cut_after_stop([*(proposed[node] for node in path), own], target.stop_tokens)
         rows = [0, *(node + 1 for node in path)][: len(emitted)]
         self.cache.keep(anchor, rows)
-        if self.state:
-            self.state.commit(emitted, features.taps[0, slice(len(rows)) if visible is None else rows])
+        if self.drafting:
+            self.drafting.commit(emitted, features.taps[0, slice(len(rows)) if visible is None else rows])
         result.output_ids += emitted
         result.rounds.append(len(emitted))
         result.proposed.append(len(proposed))
@@ -106,12 +106,12 @@ def decode(
 ) -> Decoded:
     """Decode one reply. With a draft and no `shape`, each round proposes a chain of the default depth."""
     shape = shape or (Shape(DEFAULT_DEPTH) if draft else PLAIN)
-    decoding = Decoding(target, prompt, sampler, draft, verifier)
+    decoding = Decoding(target, prompt, sampler, draft, verifier=verifier)
     output = decoding.result.output_ids
     while len(output) < max_new_tokens and output[-1] not in target.stop_tokens:
         decoding.round(replace(shape, depth=min(shape.depth, max_new_tokens - len(output) - 1)))
     return decoding.result
 
 
-def _until_stop(tokens: list[int], stops: frozenset[int]) -> list[int]:
+def _cut_after_stop(tokens: list[int], stops: frozenset[int]) -> list[int]:
     return next((tokens[: index + 1] for index, token in enumerate(tokens) if token in stops), tokens)

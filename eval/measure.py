@@ -37,7 +37,10 @@ class Bench:
 
         def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
             shape = Shape(depth, self.min_confidence, nodes)
-            return decode(self.target, prompt, max_new_tokens, self.sampler(prompt), draft, shape, self.verifier)
+            sampler = self.sampler(prompt)
+            return decode(
+                self.target, prompt, max_new_tokens, sampler=sampler, draft=draft, shape=shape, verifier=self.verifier
+            )
 
         return run
 
@@ -51,20 +54,21 @@ class Bench:
     def count(self, decoder: Decoder, prompts: Prompts, label: str) -> list[Decoded]:
         """Decode every prompt to count its rounds. There is no warm-up, so the timings are not reliable."""
         runs: list[Decoded] = []
-        for prompt, place in self._turns(prompts, runs, label, leave=False, delay=2):
-            runs.append(replace(decoder(prompt, self.max_new_tokens), **place))
+        for prompt, labels in self._turns(prompts, runs, label, leave=False, delay=2):
+            runs.append(replace(decoder(prompt, self.max_new_tokens), **labels))
         return runs
 
     def time(self, decoders: Mapping[Key, Decoder], prompts: Prompts, label: str) -> dict[Key, list[Decoded]]:
         """Time the decoders, interleaved. Later turns follow the first decoder's reply, so all get equal prompts."""
         keys = list(decoders)
         runs: dict[Key, list[Decoded]] = {key: [] for key in keys}
-        for index, (prompt, place) in enumerate(self._turns(prompts, runs[keys[0]], label)):
-            for decoder in decoders.values() if index == 0 else ():
-                decoder(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
+        for index, (prompt, labels) in enumerate(self._turns(prompts, runs[keys[0]], label)):
+            if index == 0:
+                for decoder in decoders.values():
+                    decoder(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
             first = index % len(keys)  # Each decoder takes each place in the order equally often.
             for key in keys[first:] + keys[:first]:
-                runs[key].append(replace(self._warm(decoders[key], prompt), **place))
+                runs[key].append(replace(self._decode_warm(decoders[key], prompt), **labels))
         return self.target.broadcast(runs)
 
     def _turns(
@@ -74,16 +78,21 @@ class Bench:
         for number, given in enumerate(progress(label, prompts, **bar)):
             conversation = given if isinstance(given, Conversation) else Conversation(given)
             turn = 0
-            place = {"category": conversation.category, "source": conversation.source, "weight": conversation.weight}
-            place["conversation"] = number if conversation.group is None else conversation.group
+            labels = {
+                "category": conversation.category,
+                "source": conversation.source,
+                "weight": conversation.weight,
+                "conversation": number if conversation.group is None else conversation.group,
+            }
             while True:
-                yield conversation.prompt, place | {"turn": turn}
-                if not (following := self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)):
+                yield conversation.prompt, labels | {"turn": turn}
+                following = self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)
+                if not following:
                     break
                 conversation = following
-                turn = turn + 1
+                turn += 1
 
-    def _warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
+    def _decode_warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
         """Decode a prompt, and repeat that while a run records a CUDA graph, since such a run is still warming up."""
         while True:
             recordings = Graphs.recordings

@@ -4,14 +4,18 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
-from distill.drafters import LOOKUP, Proposer
+from distill import Document
+from distill.drafters import LOOKUP, Proposer, Shape
 from distill.drafters.lookup.proposer import Lookup
-from eval.costs import steady_speedups
+from eval.costs import loop_costs, typical
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
+from eval.replay import Round
 from eval.stats import accept_length, decode_only_speedup, speedup, totals
 
 _CLOSE = 1.1  # A speedup lead of this ratio wins outright, since with few prompts an interval separates nothing.
+_STARTS = 3
+_REPEATS = 6  # Of each timed round, from each start.
 
 
 class Candidate(NamedTuple):
@@ -19,15 +23,35 @@ class Candidate(NamedTuple):
     depth: int
     nodes: int = 0  # The size of a tree; 0 means a chain.
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.depth, nodes=self.nodes)
+
 
 def candidates_of(draft: str, depths: Sequence[int], nodes: Sequence[int]) -> list[Candidate]:
-    return [Candidate(draft, depth, size) for size in ((0,) if draft == LOOKUP else nodes) for depth in depths]
+    """Return a draft at each depth and tree size. Prompt lookup proposes only chains."""
+    sizes = [0] if draft == LOOKUP else nodes
+    return [Candidate(draft, depth, size) for size in sizes for depth in depths]
 
 
 def paired_chains(draft: str, depths: Sequence[int], lookup_depth: int) -> list[Candidate]:
     """Return a draft's chains with lookup. The pair ends them by their cost, so its deepest is as deep as lookup's."""
     *shallower, deepest = sorted(depths)
     return candidates_of(draft, [*shallower, max(deepest, lookup_depth)], [0])
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """Says what a comparison times beside plain decoding: each draft at each depth and tree size, and some others."""
+
+    drafts: Mapping[str, Proposer]
+    depths: Sequence[int]
+    nodes: Sequence[int] = (0,)
+    lookup: bool = False  # Whether prompt lookup is timed too.
+    lookup_depth: int = 0  # How deep prompt lookup and the pairs may go, if that is beyond `depths`.
+    # Drafts together with lookup. They take the place of those drafts' chains, but not of their trees.
+    pairs: Mapping[str, Proposer] = field(default_factory=dict)
+    rivals: Mapping[str, Mapping[Candidate, Proposer]] = field(default_factory=dict)  # By role.
 
 
 @dataclass(frozen=True)
@@ -55,35 +79,29 @@ class Comparison:
         rivals: Mapping[str, Mapping[Candidate, Proposer]] | None = None,
         lookup_depth: int = 0,
     ) -> "Comparison":
-        """Time plain decoding and each draft at each depth and tree size. `lookup` adds prompt lookup beside them.
+        lineup = Lineup(drafts, depths, nodes, lookup, lookup_depth, pairs or {}, rivals or {})  # HANDOVER
+        return compare(bench, lineup, prompts, label)
 
-        `pairs` holds drafts together with lookup. They take the place of those drafts' chains, but not of their trees.
+    def by_round_costs(self, bench: Bench, drafts: Mapping[str, Proposer]) -> "Comparison":  # HANDOVER
+        return self.rank_by_round_costs(bench, next(iter(drafts.values())))
+
+    def rank_by_round_costs(self, bench: Bench, draft: Proposer) -> "Comparison":
+        """Rank one run's checkpoints by their exact rounds times a round's cost, which is steadier than wall time.
+
+        All of them cost the same, so `draft` is any one.
         """
-        candidates = [each for name in drafts for each in candidates_of(name, depths, nodes)]
-        pairs = pairs or {}
-        decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
-        for candidate in candidates:
-            decoders[candidate] = bench.decoder(drafts[candidate.draft], candidate.depth, candidate.nodes)
-        chains = [each for name in pairs for each in paired_chains(name, depths, lookup_depth)]
-        decoders |= {(LOOKUP, each): bench.decoder(pairs[each.draft], each.depth) for each in chains}
-        free = Candidate(LOOKUP, max(lookup_depth, *depths)) if lookup and LOOKUP not in drafts else None
-        if free:
-            decoders[free] = bench.decoder(Lookup(), free.depth)
-        others = [(role, shape, draft) for role, own in (rivals or {}).items() for shape, draft in own.items()]
-        decoders |= {(role, shape): bench.decoder(draft, shape.depth, shape.nodes) for role, shape, draft in others}
-        runs = bench.time(decoders, prompts, label)
-        alone = cls(runs[None], {candidate: runs[candidate] for candidate in candidates}, free and (free, runs[free]))
-        alone.rivals.update({role: {shape: runs[role, shape] for shape in own} for role, own in (rivals or {}).items()})
-        if not pairs:
-            return alone
-        unpaired = {each: runs[each] for each in candidates if each.nodes or each.draft not in pairs}
-        return replace(alone, runs={each: runs[LOOKUP, each] for each in chains} | unpaired, alone=alone)
-
-    def by_round_costs(self, bench: Bench, drafts: Mapping[str, Proposer]) -> "Comparison":
-        """Rank one run's checkpoints by their exact rounds times a round's cost, which is steadier than wall time."""
-        runs = {candidate: (candidate.depth, candidate.nodes, each) for candidate, each in self.runs.items()}
-        speedups = steady_speedups(bench, next(iter(drafts.values())), list(runs.values()))
-        return replace(self, steady=dict(zip(runs, speedups, strict=True)))
+        replies = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in self.baseline]
+        document = typical(replies, bench.max_new_tokens)
+        depths = sorted(
+            {1, *(candidate.depth for candidate in self.runs)}
+        )  # A cut chain costs what a shorter one does.
+        trees = list(dict.fromkeys(candidate.shape for candidate in self.runs if candidate.nodes))
+        costs = loop_costs(bench, draft, depths, document, repeats=_REPEATS, trees=trees, starts=_STARTS)
+        steady = {}
+        for candidate, runs in self.runs.items():
+            rounds = [map(Round, run.proposed, run.rounds) for run in runs]
+            steady[candidate] = costs.counted_speedup(rounds, candidate.shape if candidate.nodes else None)
+        return replace(self, steady=steady)
 
     @property
     def winner(self) -> Candidate:
@@ -95,8 +113,10 @@ class Comparison:
         rows = list[dict[str, Any]]()
         while left:
             best = self._best(left)
-            against = self._against_winner(self.runs[best]) if rows else None
-            rows.append(self._row(best, self.runs[best]) | {"against_winner": against})
+            if rows:
+                rows.append(self._row_against_winner(best, self.runs[best]))
+            else:
+                rows.append(self._row(best, self.runs[best]) | {"against_winner": None})
             left = [candidate for candidate in left if candidate.draft != best.draft]
         return rows
 
@@ -105,35 +125,38 @@ class Comparison:
         return [self._row(candidate, runs) | steady.get(candidate, {}) for candidate, runs in self.runs.items()]
 
     def lookup_row(self) -> dict[str, Any] | None:
-        return self.lookup and self._row(*self.lookup) | {"against_winner": self._against_winner(self.lookup[1])}
+        if self.lookup is None:
+            return None
+        candidate, runs = self.lookup
+        return self._row_against_winner(candidate, runs)
 
     def rival_rows(self) -> dict[str, dict[str, Any]]:
         """Return a row for each rival in its fastest shape, by its role."""
-        best = {role: (replace(self, runs=runs, steady={}).winner, runs) for role, runs in self.rivals.items()}
-        return {
-            role: self._row(shape, runs[shape]) | {"against_winner": self._against_winner(runs[shape])}
-            for role, (shape, runs) in best.items()
-        }
+        rows = {}
+        for role, runs in self.rivals.items():
+            best = Comparison(self.baseline, runs).winner
+            rows[role] = self._row_against_winner(best, runs[best])
+        return rows
 
     def alone_row(self) -> dict[str, Any] | None:
         """Return the row of the winning draft without lookup, in its best shape, if the winner is with lookup."""
         if self.alone is None or self.winner.draft == LOOKUP or self.winner.nodes:
             return None
         best = self.alone._best([candidate for candidate in self.alone.runs if candidate.draft == self.winner.draft])
-        runs = self.alone.runs[best]
-        return self._row(best, runs) | {"against_winner": self._against_winner(runs)}
+        return self._row_against_winner(best, self.alone.runs[best])
 
     def _best(self, candidates: list[Candidate]) -> Candidate:
         """Pick the fastest. Accept length breaks a tie within one shape only: a deeper chain always accepts more."""
         if self.steady:
             return max(candidates, key=self.steady.__getitem__)
         fastest, *others = sorted(candidates, key=lambda candidate: -speedup(self.baseline, self.runs[candidate]).value)
-        leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in others if other[1:] == fastest[1:]}
+        alike = [other for other in others if other.shape == fastest.shape]
+        leads = {other: speedup(self.runs[other], self.runs[fastest]) for other in alike}
         close = [other for other, lead in leads.items() if lead.low and not lead.above_one and lead.value < _CLOSE]
         return max([fastest, *close], key=lambda candidate: accept_length(self.runs[candidate]))
 
-    def _against_winner(self, runs: list[Decoded]) -> dict[str, Any]:
-        return asdict(speedup(self.runs[self.winner], runs))
+    def _row_against_winner(self, candidate: Candidate, runs: list[Decoded]) -> dict[str, Any]:
+        return self._row(candidate, runs) | {"against_winner": asdict(speedup(self.runs[self.winner], runs))}
 
     def _row(self, candidate: Candidate, runs: list[Decoded]) -> dict[str, Any]:
         decode_only = decode_only_speedup(self.baseline, runs)
@@ -143,3 +166,35 @@ class Comparison:
             "decode_only_speedup": decode_only and asdict(decode_only),
             "speculative": totals(runs),
         }
+
+
+def compare(bench: Bench, lineup: Lineup, prompts: Prompts, label: str) -> Comparison:
+    """Time plain decoding and the whole lineup, interleaved on the same prompts."""
+    candidates = [each for name in lineup.drafts for each in candidates_of(name, lineup.depths, lineup.nodes)]
+    paired = [each for name in lineup.pairs for each in paired_chains(name, lineup.depths, lineup.lookup_depth)]
+    lookup = None
+    if lineup.lookup and LOOKUP not in lineup.drafts:
+        lookup = Candidate(LOOKUP, max(lineup.lookup_depth, *lineup.depths))
+
+    decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
+    for each in candidates:
+        decoders[each] = bench.decoder(lineup.drafts[each.draft], each.depth, each.nodes)
+    for each in paired:
+        decoders[LOOKUP, each] = bench.decoder(lineup.pairs[each.draft], each.depth)
+    if lookup:
+        decoders[lookup] = bench.decoder(Lookup(), lookup.depth)
+    for role, rival in lineup.rivals.items():
+        for each, draft in rival.items():
+            decoders[role, each] = bench.decoder(draft, each.depth, each.nodes)
+    runs = bench.time(decoders, prompts, label)
+
+    alone = Comparison(
+        baseline=runs[None],
+        runs={each: runs[each] for each in candidates},
+        lookup=(lookup, runs[lookup]) if lookup else None,
+        rivals={role: {each: runs[role, each] for each in rival} for role, rival in lineup.rivals.items()},
+    )
+    if not paired:
+        return alone
+    unpaired = {each: runs[each] for each in candidates if each.nodes or each.draft not in lineup.pairs}
+    return replace(alone, runs={each: runs[LOOKUP, each] for each in paired} | unpaired, alone=alone)

@@ -1,7 +1,7 @@
 """Computes accept length, acceptance rates and speedup, as docs/evaluation.md defines them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -37,10 +37,16 @@ class Estimate:
         return self.high is not None and self.high < 1
 
 
+def pooled_accept_length(counts: Iterable[tuple[float, float]]) -> float:
+    """Return the tokens emitted per round, from pairs of (tokens, rounds). With no round at all it is 1."""
+    counts = list(counts)
+    all_rounds = sum(rounds for _, rounds in counts)
+    return sum(tokens for tokens, _ in counts) / all_rounds if all_rounds else 1.0
+
+
 def accept_length(runs: Sequence[Decoded]) -> float:
-    """Return the tokens emitted per round, pooled over all rounds, each with its prompt's weight."""
-    rounds = sum(run.weight * len(run.rounds) for run in runs)
-    return sum(run.weight * sum(run.rounds) for run in runs) / rounds if rounds else 1.0
+    """Return the accept length of decoded replies, each with its prompt's weight."""
+    return pooled_accept_length((run.weight * sum(run.rounds), run.weight * len(run.rounds)) for run in runs)
 
 
 def totals(runs: Sequence[Decoded]) -> dict[str, Any]:

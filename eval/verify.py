@@ -28,7 +28,7 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
         best = argmax(logits).tolist()
         for node, token in enumerate(tokens):
             if rows[node] == row and token == best[row]:
-                path = [*path, node]
+                path.append(node)
                 row = node + 1
         return Verified(path, best[row])
     p, q = _distributions(logits, proposal, sampler)
@@ -38,7 +38,7 @@ def verify(logits: Tensor, proposal: Proposal, sampler: Sampler) -> Verified:
     for node, token in enumerate(tokens):
         if rows[node] == row:
             if firsts[node] if leftover is None else accepts(leftover[None, token], q[node, None, token], sampler)[0]:
-                path = [*path, node]
+                path.append(node)
                 row = node + 1
                 leftover = None
             else:

@@ -4,12 +4,13 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
-from distill import Prompt
+from distill import Prompt, shared_length
 
 _TRIES = 100  # After so many splices that are not new, the prompts are too short to give more.
+_DIGITS = 3  # Of a prompt's number.
 
 
-def distinct(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
+def distinct_prompts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
     """Yield the prompts, and then endlessly the start of one joined to the end of another.
 
     Equal requests flatter an engine: they share their experts, and a lookup can copy one reply from another.
@@ -25,11 +26,19 @@ def distinct(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
         yield prompt
 
 
+def number_prompts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
+    """Yield prompts endlessly, each with a number written over its start, so that none can use another's prefill."""
+    digits = sorted({token for prompt in prompts for token in prompt})
+    for number, prompt in enumerate(distinct_prompts(prompts)):
+        mark = [digits[number // len(digits) ** place % len(digits)] for place in range(min(_DIGITS, len(prompt) - 1))]
+        yield (prompt[0], *mark, *prompt[1 + len(mark) :])  # Many models write nonsense without their first token.
+
+
 def _splices(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
     """Yield splices that keep what all prompts begin and end with, such as the template's tokens."""
     if len(prompts) > 1:
-        head = _shared_start(prompts)
-        tail = _shared_start([prompt[head:][::-1] for prompt in prompts])
+        head = shared_length(*prompts)
+        tail = shared_length(*(prompt[head:][::-1] for prompt in prompts))
     else:
         head = tail = len(prompts[0]) // 4
     longest = max(map(len, prompts))
@@ -40,8 +49,3 @@ def _splices(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
         # It is no longer than the longest prompt, for which the servers are sized.
         start = first[: min(rng.randint(head, len(first) - tail), longest - len(end))]
         yield (*start, *end) or second
-
-
-def _shared_start(prompts: Sequence[Prompt]) -> int:
-    columns = zip(*prompts, strict=False)
-    return len(list(itertools.takewhile(lambda tokens: len(set(tokens)) == 1, columns)))

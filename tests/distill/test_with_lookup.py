@@ -13,16 +13,17 @@ import draftsmith
 from distill import Sampler, shared_length
 from distill.drafters import Shape, load_draft
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.drafters.lookup.chances import PRIOR, Chances, fit, joint_options
-from distill.drafters.lookup.matches import Match, Matches
-from distill.drafters.lookup.pair import Costs, WithLookup
 from eval.costs import RoundCost
 from eval.decode import decode
 from eval.measure import Bench
 from eval.with_lookup import with_lookup
+from eval.with_lookup.chances import PRIOR, Chances, fit, joint_options
+from eval.with_lookup.matches import Match, Matches
+from eval.with_lookup.pair import WithLookup
+from eval.with_lookup.prices import Prices
 from tests import tiny
 
-FREE = Costs(1e-4, 1e-4, 1e-4)
+FREE = Prices(1e-4, 1e-4, 1e-4)
 texts = st.lists(st.integers(0, 2), max_size=12)
 
 
@@ -55,7 +56,7 @@ def test_the_fit_recovers_the_weights_that_made_the_data():
     assert fit([]) == PRIOR
 
 
-@pytest.mark.parametrize("costs", [FREE, Costs(0.1, 0.1, 0.01)], ids=["free", "costly"])
+@pytest.mark.parametrize("costs", [FREE, Prices(0.1, 0.1, 0.01)], ids=["free", "costly"])
 def test_greedy_output_is_the_targets_with_every_family(target, model, recipe, tmp_path, costs):
     draft = tiny.reloaded(tiny.trained(target, recipe).drafter, tmp_path, target)
     prompt = tiny.prompts(1)[0] * 2
@@ -65,7 +66,7 @@ def test_greedy_output_is_the_targets_with_every_family(target, model, recipe, t
 
 
 def test_a_perfect_draft_still_fills_every_round(target, model):
-    pair = WithLookup(load_draft(str(model), target), Costs(0, 0, 0), {"favourite": 4, "bias": 4, "match": -4})
+    pair = WithLookup(load_draft(str(model), target), Prices(0, 0, 0), {"favourite": 4, "bias": 4, "match": -4})
     assert decode(target, tiny.prompts(1)[0], 21, Sampler(tiny.GREEDY), pair, Shape(4)).rounds == [5] * 4
 
 
@@ -91,7 +92,7 @@ def test_lookup_supplies_tokens_outside_the_drafts_vocabulary(lost):
 
 def test_a_lost_draft_is_seldom_run_unless_it_is_free(target, lost):
     passes = []
-    for costs in (FREE, Costs(0.15, 0.1, 0.02)):
+    for costs in (FREE, Prices(0.15, 0.1, 0.02)):
         lost.passes.clear()
         result = decode(target, tiny.prompts(1)[0], 150, Sampler(tiny.GREEDY), WithLookup(lost, costs, {}), Shape(7))
         passes.append(len(lost.passes) / len(result.rounds))

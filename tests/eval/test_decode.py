@@ -9,13 +9,14 @@ from distill.drafters.block import Dflash2Recipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
-from distill.drafters.lookup.pair import Costs, WithLookup
 from distill.drafters.lookup.proposer import Lookup
 from distill.drafters.proposal import Shape
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler, Sampling
 from eval import verify
 from eval.decode import decode
+from eval.with_lookup.pair import WithLookup
+from eval.with_lookup.prices import Prices
 from tests import tiny
 
 
@@ -122,7 +123,7 @@ def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, rec
 
 @pytest.mark.parametrize(
     ("costs", "verifier"),
-    [(Costs(0, 0, 0), verify.verify), (Costs(0.1, 0.1, 0.04), verify.verify_block)],
+    [(Prices(0, 0, 0), verify.verify), (Prices(0.1, 0.1, 0.04), verify.verify_block)],
     ids=["free", "cut-block"],
 )
 def test_sampled_output_is_exact_with_lookup(narrow, tmp_path, costs, verifier):

@@ -1,1 +1,1 @@
-"""Implements prompt lookup, which needs no weights, and its pairing with a draft."""
+"""Implements prompt lookup, which needs no weights."""

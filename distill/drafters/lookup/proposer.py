@@ -17,13 +17,15 @@ class Lookup:
     def __init__(self, longest_match: int = 4) -> None:
         self.longest_match = longest_match
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
-        state = _State(self.longest_match, features.device)
-        state.commit(tokens, features)
-        return state
+    def start(self, tokens: Sequence[int], features: Tensor) -> "LookupDrafting":
+        drafting = LookupDrafting(self.longest_match, features.device)
+        drafting.commit(tokens, features)
+        return drafting
 
 
-class _State:
+class LookupDrafting:
+    """Indexes one sequence by its n-grams, as it is decoded."""
+
     def __init__(self, longest_match: int, device: torch.device) -> None:
         self.sizes = range(longest_match, 0, -1)
         self.device = device

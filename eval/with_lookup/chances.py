@@ -3,14 +3,14 @@
 The model is a softmax over the tokens and "none of them". A token's score is a weighted sum of its features.
 """
 
-import math
 from collections.abc import Mapping, Sequence
+from math import log
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from distill.drafters.lookup.matches import Match
+from eval.with_lookup.matches import Match
 
 Array = NDArray[np.float64]
 
@@ -62,8 +62,10 @@ def joint_options(matches: Mapping[int, Match], q: Mapping[int, float | None], d
     rest = max(_TINY, 1 - sum(filter(None, q.values())))
     rows = list[list[float]]()
     for token, probability in q.items():
-        odds = 0.0 if probability is None else min(_MOST_ODDS, max(-_MOST_ODDS, math.log(probability / rest + _TINY)))
-        drafted = [1, odds, not rows, probability is None, depth > 0, odds * (depth > 0)]
+        odds = 0.0 if probability is None else min(_MOST_ODDS, max(-_MOST_ODDS, log(probability / rest + _TINY)))
+        is_favourite = not rows
+        is_deep = depth > 0
+        drafted = [1, odds, is_favourite, probability is None, is_deep, odds if is_deep else 0]
         rows.append(drafted + _match_features(matches.get(token)) + [0] * 5)
     return Options(list(q), np.array(rows))
 
@@ -71,8 +73,7 @@ def joint_options(matches: Mapping[int, Match], q: Mapping[int, float | None], d
 def _match_features(match: Match | None) -> list[float]:
     if match is None:
         return [0.0] * 5
-    length, repeats, share, distance = map(math.log, (match.length, match.repeats, match.share, match.distance / 50))
-    return [1, length, repeats, share / 2, distance]
+    return [1, log(match.length), log(match.repeats), log(match.share) / 2, log(match.distance / 50)]
 
 
 class Chances:
@@ -86,21 +87,21 @@ class Chances:
         self.weights = np.array([[given.get(name, PRIOR[name]) for name in PRIOR] for given in (weights, PRIOR)])
         self.shares = np.array([_CALIBRATED_SHARE, 1 - _CALIBRATED_SHARE])
 
-    def of(self, options: Options) -> Array:
+    def estimate(self, options: Options) -> Array:
         """Return each token's chance of coming next. They sum to less than 1."""
-        return self.shares @ self._by_model(options)[:, :-1] if options.tokens else np.zeros(0)
+        return self.shares @ self._estimate_each(options)[:, :-1] if options.tokens else np.zeros(0)
 
     def learn(self, options: Options, token: int) -> None:
         """Update the shares by Bayes' rule, and the weights by a gradient step, on the token that really came."""
         if not options.tokens:
             return
-        chances = self._by_model(options)
+        chances = self._estimate_each(options)
         came = np.equal(options.tokens, token)
         shares = self.shares * chances[:, came.argmax() if came.any() else -1]
         self.shares = _LEAST_SHARE + (1 - 2 * _LEAST_SHARE) * shares / shares.sum()
         self.weights += _LEARNING_RATE * (came - chances[:, :-1]) @ options.features
 
-    def _by_model(self, options: Options) -> Array:
+    def _estimate_each(self, options: Options) -> Array:
         """Return each model's chances [2, tokens + 1], with that of "none of them" last."""
         odds = np.ones((2, len(options.tokens) + 1))
         odds[:, :-1] = np.exp(self.weights @ options.features.T)
