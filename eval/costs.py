@@ -264,6 +264,9 @@ def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
 
 
 # HANDOVER: all below
+_STEADY_STARTS = _STEADY_REPEATS = 0  # tests/shortcuts.py patches these
+
+
 @dataclass(frozen=True)
 class RoundCost:
     """Holds the seconds that one draft's round takes at one depth, and those of plain decoding, timed interleaved."""

@@ -14,8 +14,8 @@ from eval.replay import Round
 from eval.stats import accept_length, decode_only_speedup, speedup, totals
 
 _CLOSE = 1.1  # A speedup lead of this ratio wins outright, since with few prompts an interval separates nothing.
-_STARTS = 3
-_REPEATS = 6  # Of each timed round, from each start.
+STARTS = 3
+REPEATS = 6  # Of each timed round, from each start.
 
 
 class Candidate(NamedTuple):
@@ -96,7 +96,7 @@ class Comparison:
             {1, *(candidate.depth for candidate in self.runs)}
         )  # A cut chain costs what a shorter one does.
         trees = list(dict.fromkeys(candidate.shape for candidate in self.runs if candidate.nodes))
-        costs = loop_costs(bench, draft, depths, document, repeats=_REPEATS, trees=trees, starts=_STARTS)
+        costs = loop_costs(bench, draft, depths, document, repeats=REPEATS, trees=trees, starts=STARTS)
         steady = {}
         for candidate, runs in self.runs.items():
             rounds = [map(Round, run.proposed, run.rounds) for run in runs]
