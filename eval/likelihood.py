@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distill import Document, Sampling
-from distill.targets import Target
+from distill.targets import Ends, Target
 
 Values = NDArray[np.float32]
 
@@ -29,8 +29,12 @@ class Scores(NamedTuple):
     rank: Values  # The probability of the likelier tokens, and half of its own: 1/2 on average.
 
     @classmethod
-    def joined(cls, parts: Iterable["Scores"]) -> "Scores":
+    def concatenate(cls, parts: Iterable["Scores"]) -> "Scores":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    @classmethod
+    def joined(cls, parts: Iterable["Scores"]) -> "Scores":  # HANDOVER
+        return cls.concatenate(parts)
 
     def first(self, count: int) -> "Scores":
         return Scores(*(values[:count] for values in self))
@@ -61,7 +65,7 @@ def reply_states(target: Target, document: Document) -> Tensor:
 
 
 @torch.no_grad()
-def score(target: Target, states: Tensor, reply: tuple[int, ...], sampling: Sampling) -> Scores:
+def score(target: Ends, states: Tensor, reply: tuple[int, ...], sampling: Sampling) -> Scores:
     """Score a reply, given its `reply_states`. Where the target's logits are not numbers, neither are the scores."""
     tokens = torch.tensor(reply, device=states.device)[:, None]
     parts = []
@@ -79,4 +83,4 @@ def score(target: Target, states: Tensor, reply: tuple[int, ...], sampling: Samp
             rank = (chances * (1 + (logits - own).sign()) / 2).sum(-1)
         columns = expected - own[:, 0], variance, expected - logits.median(-1).values, rank
         parts.append(Scores(*(column.cpu().numpy() for column in columns)))
-    return Scores.joined(parts)
+    return Scores.concatenate(parts)

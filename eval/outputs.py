@@ -19,10 +19,12 @@ from distill.targets import Target
 from eval.likelihood import CONFIDENT, OPENING, Scores, Values, reply_states, score
 
 NOT_NUMBERS = "logits_not_numbers"
-ENGINE_ROUNDING = 0.5  # The same for any engine. It is raised where the plain server's own outputs show more noise.
+ENGINE_ROUNDING = 0.5  # In logits, for any engine. It is raised where the plain server's own outputs show more noise.
 _MOST_NOISE = 8.0
 _SIGMAS = 4.5
-_LEAST_SHIFT = {"shortfall": 0.03, "rank": 0.015}  # With very many tokens, rounding alone would reach the sigmas.
+# With very many tokens, rounding alone would reach the sigmas, so a mean must also shift by this much.
+_LEAST_SHORTFALL_SHIFT = 0.03
+_LEAST_RANK_SHIFT = 0.015
 _LEAST_LENGTH_SHIFT = 0.2
 _OTHER_MODEL = 0.15  # Of the way from the target's tokens to blind ones. Weights of 4 bits stay far below it.
 
@@ -45,60 +47,67 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Checked:
+class OutputCheck:
     differences: list[Difference]
     findings: list[Finding]
 
 
-def check_outputs(target: Target, sampling: Sampling, pairs: Sequence[Pair], rounding: float, where: str) -> Checked:
-    """Hold each output with speculation against the one without. `where` names the decoder in the findings."""
+def check_outputs(
+    target: Target, sampling: Sampling, pairs: Sequence[Pair], rounding: float, where: str
+) -> OutputCheck:
+    """Hold each output with speculation against the one without.
 
-    def changed(evidence: str) -> Finding:
+    `rounding` is the largest gap between two logits that the decoder may reverse. `where` names it in the findings.
+    """
+
+    def output_changed(evidence: str) -> Finding:
         return Finding(OUTPUT_CHANGED, f"Speculation changes the output in {where}: {evidence}.", blocks=True)
 
     if not all(0 <= token < target.vocab_size for pair in pairs for token in pair.plain + pair.speculative):
-        return Checked([], [changed("a reply holds ids that are not in the target's vocabulary")])
+        return OutputCheck([], [output_changed("a reply holds ids that are not in the target's vocabulary")])
 
     @functools.cache
-    def scored(document: Document) -> Scores:
+    def score_reply(document: Document) -> Scores:
         return score(target, reply_states(target, document), document.reply, sampling)
 
     # A repeated prompt can have the same seed, and its output must not count twice.
-    plain = list(map(scored, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
-    speculative = list(map(scored, dict.fromkeys(Document(pair.prompt, pair.speculative) for pair in pairs)))
+    plain = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
+    speculative = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.speculative) for pair in pairs)))
     if not all(np.isfinite(each.shortfall).all() for each in (*plain, *speculative)):
         text = "The target's logits are not numbers on some test prompts. Check its weights and runtime.precision."
-        return Checked([], [Finding(NOT_NUMBERS, text, blocks=True)])
+        return OutputCheck([], [Finding(NOT_NUMBERS, text, blocks=True)])
 
-    findings = list(_other_model(plain, pairs, where))
-    differences = list(_differences(target, pairs)) if sampling.greedy else []
-    noise = 0.0 if findings else min(_MOST_NOISE, 3 * float(Scores.joined(plain).shortfall.max()))
+    findings = list(_other_model_findings(plain, pairs, where))
+    differences = list(_locate_differences(target, pairs)) if sampling.greedy else []
+    noise = 0.0 if findings else min(_MOST_NOISE, 3 * float(Scores.concatenate(plain).shortfall.max()))
     if beyond := [each.logit_gap for each in differences if each.logit_gap > max(rounding, noise)]:
         gaps = f"logits up to {max(beyond):.3g} apart, where rounding explains {max(rounding, noise):.2g}"
-        findings.append(changed(f"{len(beyond)} of {len(pairs)} greedy replies turn off between tokens with {gaps}"))
-    elif evidence := next(_other_distribution(plain, speculative), None):
-        findings.append(changed(evidence))
-    return Checked(differences, findings)
+        share = f"{len(beyond)} of {len(pairs)} greedy replies"
+        findings.append(output_changed(f"{share} turn off between tokens with {gaps}"))
+    elif evidence := next(_distribution_evidence(plain, speculative), None):
+        findings.append(output_changed(evidence))
+    return OutputCheck(differences, findings)
 
 
-def _other_distribution(plain: Sequence[Scores], speculative: Sequence[Scores]) -> Iterator[str]:
+def _distribution_evidence(plain: Sequence[Scores], speculative: Sequence[Scores]) -> Iterator[str]:
     """Yield evidence that the replies with speculation are not drawn as those without are."""
-    without = Scores.joined(plain)
-    with_draft = Scores.joined(speculative)
-    if any(_shifts(getattr(without, name), getattr(with_draft, name), least) for name, least in _LEAST_SHIFT.items()):
+    without = Scores.concatenate(plain)
+    with_draft = Scores.concatenate(speculative)
+    shortfalls_differ = _means_differ(without.shortfall, with_draft.shortfall, _LEAST_SHORTFALL_SHIFT)
+    if shortfalls_differ or _means_differ(without.rank, with_draft.rank, _LEAST_RANK_SHIFT):
         shift = float(with_draft.shortfall.mean() - without.shortfall.mean())
         likely = f"{abs(shift):.2f} nats {'less' if shift > 0 else 'more'} likely"
         yield f"by the target's logits, its tokens are {likely} than those of plain decoding"
     before, after = (np.array([len(each.rank) for each in side], np.float32) for side in (plain, speculative))
-    if _shifts(before, after, _LEAST_LENGTH_SHIFT * float(before.mean())):
+    if _means_differ(before, after, _LEAST_LENGTH_SHIFT * float(before.mean())):
         yield f"its replies have {after.mean():.0f} tokens on average, and those of plain decoding {before.mean():.0f}"
     if not any(each.is_nonsense for each in plain) and (count := sum(each.is_nonsense for each in speculative)):
         yield f"{count} of its replies are nonsense by the target's logits"
 
 
-def _other_model(plain: Sequence[Scores], pairs: Sequence[Pair], where: str) -> Iterator[Finding]:
+def _other_model_findings(plain: Sequence[Scores], pairs: Sequence[Pair], where: str) -> Iterator[Finding]:
     """Say if even the output without speculation is not the target's, so that its logits cannot judge the other."""
-    parts = Scores.joined(plain), Scores.joined(each.first(OPENING) for each in plain)
+    parts = Scores.concatenate(plain), Scores.concatenate(each.first(OPENING) for each in plain)
     differs = any(pair.plain != pair.speculative for pair in pairs)
     if any(part.is_near_chance(_OTHER_MODEL) and (differs or part.exceeds(CONFIDENT)) for part in parts):
         fault = f"Even without a draft, {where} writes tokens that the target would not."
@@ -106,7 +115,7 @@ def _other_model(plain: Sequence[Scores], pairs: Sequence[Pair], where: str) -> 
 
 
 @torch.no_grad()
-def _differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Difference]:
+def _locate_differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Difference]:
     for index, (prompt, plain, speculative) in enumerate(pairs):
         if plain != speculative:
             position = shared_length(plain, speculative)
@@ -117,7 +126,7 @@ def _differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Difference]:
             yield Difference(index, position, first, second, abs(float(logits[first] - logits[second])))
 
 
-def _shifts(first: Values, second: Values, least: float) -> bool:
+def _means_differ(first: Values, second: Values, least: float) -> bool:
     """Return whether two samples' means differ by more than `least`, and by more than chance explains."""
     error = math.sqrt(first.var() / len(first) + second.var() / len(second))
     return len(first) + len(second) >= 16 and abs(float(first.mean() - second.mean())) > max(least, _SIGMAS * error)

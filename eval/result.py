@@ -6,11 +6,17 @@ from typing import Any
 
 from distill import Finding, Sampling
 from distill.data import Conversation
+from distill.drafters import LOOKUP
+from distill.drafters.loading import NATIVE
 from eval.decode import Decoded
 from eval.outputs import Difference
 from eval.select import Comparison
 from eval.served.levels import Level
 from eval.stats import accept_length
+
+SIBLING = "sibling"
+INCUMBENT = "incumbent"
+RIVALS = (LOOKUP, NATIVE, SIBLING, INCUMBENT)  # The roles of a draft's alternatives, and their keys in a report.
 
 
 @dataclass(frozen=True)
@@ -65,9 +71,13 @@ class InEngine:
     predicted: Sequence[Decoded] = ()  # For those, our own loop's replies at their depth.
 
     @property
+    def is_tuned(self) -> bool:
+        return self.tuning is not None
+
+    @property
     def headline(self) -> Level:
         """Return the level that the verdict is for: the highest that was tuned, or else a lone request."""
-        return self.levels[0] if self.tuning is None else self.levels[-1]
+        return self.levels[-1] if self.is_tuned else self.levels[0]
 
 
 @dataclass(frozen=True)
@@ -95,8 +105,11 @@ class Result:
     names: dict[str, str] = field(default_factory=dict)  # Of several drafts, by the overrides in which they differ.
     confirm_with: list[str] | None = None  # The overrides that repeat the test in an engine.
 
-    def noting(self, *findings: Finding) -> "Result":
+    def add_findings(self, *findings: Finding) -> "Result":
+        """Return a copy that has these findings too."""
         return replace(self, findings=[*self.findings, *findings])
+
+    noting = add_findings  # HANDOVER
 
     @property
     def own_accept_length(self) -> float | None:

@@ -11,21 +11,22 @@ from typing import Any, Self
 
 from conf.runs import FREE_TEXT, flatten
 from conf.schema import Config
-from distill import Document, Finding, first_line, log, read_json, redacted, without_prose, write_json, write_text
+from distill import Document, Finding, first_line, log, redacted, without_prose, write_text
 from distill.files import keep_private, writing
 from distill.findings import distinct
-from distill.run import CollectiveExit, ranks
-from distill.run.folder import read_metrics
+from distill.run import CollectiveExit, RunFolder, ranks
 from distill.run.leaks import HASHES_FILE
 from eval.report.files import write_report
+from eval.report.tables import describe_speculation
+from eval.report.view import Record, Report
+from eval.result import RIVALS
 from eval.stored import TEMPLATE_FILE
-from eval.verdict import describe_speculation
 
-_FORMAT_VERSION = 1
 _START_SECONDS = 30
 _FINISH_SECONDS = 120
 _REPLY_SECONDS = 10  # Between two logs of the replies' progress.
-_RIVALS = ("alone", "lookup", "native", "sibling", "incumbent", "loop")
+_SUMMARY = ("accept_length", "depth", "verdict", "verdict_for", "replace")
+_FROM_PROMPTS = (HASHES_FILE, TEMPLATE_FILE)  # The files of a draft that can give a prompt away.
 
 
 class ReplyProgress:
@@ -42,9 +43,10 @@ class ReplyProgress:
 
     def add(self, document: Document, copies: int, is_last: bool) -> dict[str, float]:
         """Count a reply so many times. Return the metrics after the first and the last, and every few seconds."""
-        self.written = self.written + copies
-        self._tokens = self._tokens + copies * len(document.reply)
-        if (seconds := time.monotonic() - self._began) < self._due and not is_last:
+        self.written += copies
+        self._tokens += copies * len(document.reply)
+        seconds = time.monotonic() - self._began
+        if seconds < self._due and not is_last:
             return {}
         self._due = seconds + _REPLY_SECONDS
         metrics = {"written": self.written, "tokens_per_second": self._tokens / seconds, "seconds": seconds}
@@ -56,6 +58,7 @@ class Tracker:
 
     def __init__(self, config: Config, folder: Path) -> None:
         self.path = folder / "metrics.jsonl"
+        self._folder = RunFolder(folder)
         self._wandb = WandbRun(config, folder)
         self.rewind()
         ranks.on_main(self._wandb.start)
@@ -75,28 +78,16 @@ class Tracker:
         if ranks.is_main():
             self._wandb.show_findings(findings)
 
-    def conclude(self, step: int, report: dict[str, Any]) -> None:
-        speedup = report["speedup"]
-        metrics = {f"test/{key}": report[key] for key in ("accept_length", "depth")}
-        rows = {name: report[name] for name in _RIVALS if report.get(name)}
-        rows |= {f"concurrency_{row['concurrency']}": row for row in report.get("concurrency", ())}
-        for name, row in rows.items():
-            metrics |= {
-                f"test/{name}/{key}": row[key] for key in ("accept_length", "depth", "seconds_per_token") if key in row
-            }
-            metrics |= {
-                f"test/{name}/{key}": row[key]["value"] for key in ("speedup", "against_winner") if row.get(key)
-            }
-        if speedup:
-            metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
-            metrics["test/speedup"] = speedup["value"]
-        self.log(step, metrics)
+    def conclude(self, step: int, record: Record) -> None:
+        """Log the test's result from the content of report.json. Call it on rank 0."""
+        report = Report(record)
+        self.log(step, _test_metrics(report))
         self._wandb.conclude(report)
 
     def rewind(self, step: float = float("inf")) -> None:
         """Drop any broken line, and the rows after `step`: a resumed run takes the steps since its last save again."""
         if ranks.is_main() and self.path.exists():
-            kept = (row for row in read_metrics(self.path) if row["step"] <= step)
+            kept = (row for row in self._folder.metrics() if row["step"] <= step)
             write_text(self.path, "".join(json.dumps(row) + "\n" for row in kept))
 
     def __enter__(self) -> Self:
@@ -118,17 +109,20 @@ class WandbRun:
         self._failed: set[str] = set()
 
     def start(self) -> None:
+        """Start the run in the mode that the user has set, and offline if that fails."""
         mode = "offline"
-        with self._tolerated("read its settings"):
+        with self._tolerate_failure("read its settings"):
             mode = wandb_mode(self.config.wandb.mode)
-        for attempt in dict.fromkeys([mode, "offline"]) if mode != "disabled" else ():
-            if self._run is None:
-                with self._tolerated(f"start {attempt}"):
-                    self._run = _start(self.config, self.folder, attempt)
+        if mode == "disabled":
+            return
+        for attempt in dict.fromkeys([mode, "offline"]):
+            with self._tolerate_failure(f"start {attempt}"):
+                self._run = _start_run(self.config, self.folder, attempt)
+                return
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._run is not None:
-            with self._tolerated("log"):
+            with self._tolerate_failure("log"):
                 self._run.log(metrics)
 
     def show_findings(self, findings: Iterable[Finding]) -> None:
@@ -136,25 +130,22 @@ class WandbRun:
         if self._run is not None:
             found = distinct(findings)
             blocked_by = [finding.name for finding in found if finding.blocks]
-            with self._tolerated("log the findings"):
+            with self._tolerate_failure("log the findings"):
                 self._run.summary.update({"findings": redacted(list(map(str, found))), "blocked_by": blocked_by})
 
-    def conclude(self, report: dict[str, Any]) -> None:
+    def conclude(self, report: Report) -> None:
+        """Log the verdict, the table of the selection, and the artifacts that the user has asked for."""
         if self._run is None:
             return
         import wandb
 
-        self.show_findings(Finding(**each) for each in report["findings"])
-        with self._tolerated("log the result"):
-            headline = {
-                key: report[key]
-                for key in ("accept_length", "depth", "verdict", "verdict_for", "replace")
-                if key in report
-            }
+        self.show_findings(report.findings)
+        with self._tolerate_failure("log the result"):
+            headline = {key: report[key] for key in _SUMMARY if key in report}
             self._run.summary.update(headline | {"speedup": (report["speedup"] or {}).get("value")})
             self._run.log({"select/table": wandb.Table(*_selection_table(report))})
         for kind in self.config.wandb.artifacts:
-            with self._tolerated(f"log the {kind}"):
+            with self._tolerate_failure(f"log the {kind}"):
                 artifact = wandb.Artifact(f"{kind}-{self._run.id}", type="model" if kind == "draft" else kind)
                 for path in self._draft_files() if kind == "draft" else self._report_files(report):
                     artifact.add_file(str(path))
@@ -162,11 +153,9 @@ class WandbRun:
 
     def _draft_files(self) -> list[Path]:
         paths = sorted((self.folder / "best").iterdir())
-        return [
-            path for path in paths if path.name not in (HASHES_FILE, TEMPLATE_FILE) or self.config.wandb.prompt_text
-        ]
+        return [path for path in paths if self.config.wandb.prompt_text or path.name not in _FROM_PROMPTS]
 
-    def _report_files(self, report: dict[str, Any]) -> list[Path]:
+    def _report_files(self, report: Record) -> list[Path]:
         if self.config.wandb.prompt_text:
             return [self.folder / name for name in ("report.json", "report.html", "samples.jsonl")]
         folder = self.folder / "wandb" / "report"
@@ -175,13 +164,14 @@ class WandbRun:
 
     def finish(self, error: type | None) -> None:
         if self._run is not None:
-            with self._tolerated("finish"):
+            with self._tolerate_failure("finish"):
                 if error and issubclass(error, SystemExit):  # A signal, after which the job is meant to go on.
                     self._run.mark_preempting()
                 self._run.finish(exit_code=int(error is not None))
 
     @contextmanager
-    def _tolerated(self, action: str) -> Iterator[None]:
+    def _tolerate_failure(self, action: str) -> Iterator[None]:
+        """Turn an error into a warning, given once for each action."""
         try:
             yield
         except Exception as error:  # Whatever it is, the run is worth more than its dashboard.
@@ -190,9 +180,27 @@ class WandbRun:
             self._failed.add(action)
 
 
-def _selection_table(report: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+def _test_metrics(report: Report) -> dict[str, float]:
+    """Return the headline's figures, and those of each alternative and each level of concurrency."""
+    metrics = {"test/accept_length": report["accept_length"], "test/depth": report["depth"]}
+    rows = {name: report[name] for name in ("alone", *RIVALS, "loop") if report.get(name)}
+    rows |= {f"concurrency_{row['concurrency']}": row for row in report.get("concurrency", ())}
+    for name, row in rows.items():
+        for key in ("accept_length", "depth", "seconds_per_token"):
+            if key in row:
+                metrics[f"test/{name}/{key}"] = row[key]
+        for key in ("speedup", "against_winner"):
+            if row.get(key):
+                metrics[f"test/{name}/{key}"] = row[key]["value"]
+    if speedup := report["speedup"]:
+        metrics |= {f"test/speedup_{side}": speedup[side] for side in ("low", "high") if speedup[side] is not None}
+        metrics["test/speedup"] = speedup["value"]
+    return metrics
+
+
+def _selection_table(report: Report) -> tuple[list[Any], list[Any]]:
     """Return the columns and rows of all that was timed to choose the winner, in the engine or in our own loop."""
-    if "tuning" in report:
+    if report.is_tuned:
         columns = ["concurrency", "checkpoint", "setting", "predicted", "speedup"]
         return columns, [
             [level["concurrency"], Path(row["draft"]).name, describe_speculation(row), row["predicted"], row["speedup"]]
@@ -200,13 +208,16 @@ def _selection_table(report: dict[str, Any]) -> tuple[list[Any], list[Any]]:
             for row in level["timed"]
         ]
     columns = ["checkpoint", "depth", "nodes", "accept_length", "speedup", "low", "high"]
-    keys = "draft", "depth", "nodes", "accept_length"
-    return columns, [[*(row[key] for key in keys), *row["speedup"].values()] for row in report["selection"]]
+    return columns, [
+        [row["draft"], row["depth"], row["nodes"], row["accept_length"], *row["speedup"].values()]
+        for row in report["selection"]
+    ]
 
 
 def wandb_mode(mode: str) -> str:
     """Return the W&B mode to use. Online becomes offline without a login, since W&B would ask for one and wait."""
-    mode = os.environ.get("WANDB_MODE") or mode if mode == "auto" else mode
+    if mode == "auto":
+        mode = os.environ.get("WANDB_MODE") or mode
     if mode in ("disabled", "offline"):
         return mode
     import wandb  # Slow to import.
@@ -215,14 +226,15 @@ def wandb_mode(mode: str) -> str:
     settings = wandb.Settings(silent=True, settings_system=str(folder / "settings"))
     settings.update_from_system_settings()  # The files that `wandb offline` and `wandb login --host` write.
     settings.update_from_env_vars(dict(os.environ))
-    mode = settings.mode if mode == "auto" else mode
-    if mode in ("online", "run", "shared") and not _logged_in(settings):
+    if mode == "auto":
+        mode = settings.mode
+    if mode in ("online", "run", "shared") and not _has_login(settings):
         log.info("No W&B login, so it logs offline; `wandb sync` uploads the run later.")
         return "offline"
     return "offline" if mode == "dryrun" else mode
 
 
-def _logged_in(settings: Any) -> bool:
+def _has_login(settings: Any) -> bool:
     from wandb.sdk.lib.wbauth import read_netrc_auth  # It knows the hosts' older names.
 
     return bool(settings.api_key or settings.identity_token_file or read_netrc_auth(host=settings.base_url))
@@ -230,30 +242,45 @@ def _logged_in(settings: Any) -> bool:
 
 def _run_id(folder: Path) -> str:
     """Return the W&B run's id, kept in the folder so that a resumed job continues it. A W&B sweep sets its own."""
-    path = folder / "wandb.json"
     if os.environ.get("WANDB_SWEEP_ID") and os.environ.get("WANDB_RUN_ID"):
         return os.environ["WANDB_RUN_ID"]
-    if not path.exists():
-        write_json(path, {"format_version": _FORMAT_VERSION, "id": uuid.uuid4().hex[:12]})
-    return read_json(path, _FORMAT_VERSION)["id"]
+    run = RunFolder(folder)
+    if not run.read("wandb.json"):
+        run.write("wandb.json", {"id": uuid.uuid4().hex[:12]})
+    return run.read("wandb.json")["id"]
 
 
-def _start(config: Config, folder: Path, mode: Any) -> Any:
+def _start_run(config: Config, folder: Path, mode: Any) -> Any:
     if mode == "offline":
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb  # Slow to import, and it reads the variable above.
 
-    timeouts: dict[str, Any] = {"init_timeout": _START_SECONDS, "finish_timeout": _FINISH_SECONDS}
-    # The console, the command line and the working tree can all quote a prompt.
-    private: dict[str, Any] = {"console": "off", "x_disable_meta": True, "disable_git": True, "save_code": False}
+    settings = wandb.Settings(
+        mode=mode,
+        silent=mode == "offline",
+        init_timeout=_START_SECONDS,
+        finish_timeout=_FINISH_SECONDS,
+        # The console, the command line and the working tree can all quote a prompt.
+        console="off",
+        x_disable_meta=True,
+        disable_git=True,
+        save_code=False,
+    )
     hidden = () if config.wandb.prompt_text else FREE_TEXT
     values = {key: without_prose(value) if key.startswith(hidden) else value for key, value in flatten(config).items()}
-    settings = wandb.Settings(mode=mode, silent=mode == "offline", **timeouts, **private)
-    place: Any = {key: getattr(config.wandb, key) for key in ("project", "entity", "group")} | {"dir": folder}
-    name = config.label or folder.name
     (folder / "wandb").mkdir(exist_ok=True)
     keep_private(folder / "wandb")
-    run = wandb.init(id=_run_id(folder), resume="allow", name=name, config=redacted(values), settings=settings, **place)
+    run = wandb.init(
+        id=_run_id(folder),
+        resume="allow",
+        name=config.label or folder.name,
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        group=config.wandb.group,
+        dir=folder,
+        config=redacted(values),
+        settings=settings,
+    )
     run.define_metric("*", step_metric="step")  # W&B's own counter runs on where a resumed job repeats steps.
     run.define_metric("replies/*", step_metric="replies/seconds")
     return run

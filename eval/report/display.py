@@ -1,72 +1,108 @@
 """Shows a report in the terminal, and as report.html: one file with no script, in which all text is escaped."""
 
 import base64
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import rich.table
-from rich import box
-from rich.console import Console
-from rich.text import Text
 
-from distill import printable, redacted
-from eval.report import engine, served, words
-from eval.verdict import explain_verdict
+from eval.report import engine, words
+from eval.report.tables import Table, describe_shape, print_tables, ratio
+from eval.report.verdict import explain_verdict
+from eval.report.view import Record, Report
 
-
-def render_page(report: dict[str, Any]) -> str:
-    from eval.report.plots import plots  # Slow to import.
-
-    if "per_prompt" in report:
-        notes = list(engine.notes(report))
-        return render(
-            "engine.html", r=report, tables=engine.tables(report), notes=notes, verdict=explain_verdict(report)
-        )
-    if "replayed" in report:
-        lines = [*words.notes(report), *(f"{levels}: {line}" for levels, line in _commands(report))]
-        return render(
-            "engine.html", r=report, tables=words.comparisons(report), notes=lines, verdict=explain_verdict(report)
-        )
-    images = [(title, base64.b64encode(svg).decode()) for title, svg in plots(report)]
-    return render("page.html", r=report, verdict=explain_verdict(report), images=images, commands=_commands(report))
+_ALTERNATIVES = {
+    "alone": "Without lookup, as engines serve it",
+    "lookup": "Prompt lookup, untrained",
+    "sibling": "The sibling, untrained",
+    "incumbent": "The incumbent",
+}
 
 
-def _commands(report: dict[str, Any]) -> list[tuple[str, str]]:
-    return list(served.commands(report)) if "loop" in report else []
+@dataclass
+class Contents:
+    """Holds the tables and sentences of a report, whichever parts it has."""
+
+    tables: list[Table]
+    notes: list[str]
+    slices: list[Table] = field(default_factory=list)
+    commands: list[tuple[str, str]] = field(default_factory=list)  # Each with its caption.
+    ranked_drafts: int = 1
 
 
-def render(template: str, **values: Any) -> str:
-    loader = jinja2.PackageLoader(__package__, ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template(template).render(words=words, **values)
+def contents_of(report: Report) -> Contents:
+    if report.is_of_running_servers:
+        return Contents(tables=list(engine.engine_tables(report)), notes=list(engine.prediction_notes(report)))
+    contents = Contents(
+        tables=[words.replay_table(report)] if report.is_replayed else list(words.loop_tables(report)),
+        notes=list(words.own_notes(report)),
+        slices=list(words.slice_tables(report)),
+        ranked_drafts=len(report.get("ranking", ())),
+    )
+    if report.is_tuned:
+        contents.tables += engine.engine_tables(report)
+        contents.notes += engine.tuned_notes(report)
+        contents.commands = engine.measured_commands(report)
+        contents.ranked_drafts = len(engine.tuning_ranking(report))
+    return contents
 
 
-def print_tables(tables: Iterable[words.Table], lines: Iterable[str]) -> None:
-    """Print tables and then lines of text. Nothing is read as markup, and no figure is cut to fit."""
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else 120
-    for title, columns, rows in tables:
-        headings = (rich.table.Column(Text(column), overflow="fold") for column in columns)
-        style: dict[str, Any] = {"title_justify": "left", "box": box.SIMPLE_HEAD, "pad_edge": False}
-        table = rich.table.Table(*headings, title=Text(title), **style)
-        for row in rows:
-            table.add_row(*(Text(printable(cell)) for cell in row))
-        console.print(table)
-    console.print(printable(redacted("\n".join(lines))), soft_wrap=True)
-
-
-def print_report(report: dict[str, Any], folder: Path) -> None:
-    if "per_prompt" in report:
-        tables = engine.tables(report)
-        lines = list(engine.notes(report))
-    else:
-        tables = [*words.comparisons(report), *(table for table in words.slices(report) if len(table.rows) > 1)]
-        lines = list(words.notes(report))
-    lines += map(str, words.findings(report))
-    if len(served.ranking(report) if "loop" in report else report.get("ranking", ())) > 1:
+def print_report(record: Record, folder: Path) -> None:
+    report = Report(record)
+    contents = contents_of(report)
+    lines = [*contents.notes, *map(str, words.shown_findings(report))]
+    if contents.ranked_drafts > 1:
         name = report.get("names", {}).get(report["draft"])
         lines.append(f"Winner: {name}, in {report['draft']}" if name else f"Winner: {report['draft']}")
-    lines += [f"{levels}: {command}" for levels, command in _commands(report)]
-    print_tables(tables, [*lines, f"Verdict: {explain_verdict(report)}", f"Report: {folder / 'report.html'}"])
+    lines += [f"{caption}: {command}" for caption, command in contents.commands]
+    lines += [f"Verdict: {explain_verdict(report)}", f"Report: {folder / 'report.html'}"]
+    print_tables([*contents.tables, *(table for table in contents.slices if len(table.rows) > 1)], lines)
+
+
+def render_page(record: Record) -> str:
+    from eval.report.plots import plots  # Slow to import.
+
+    report = Report(record)
+    contents = contents_of(report)
+    if report.is_of_running_servers:
+        contents.tables.append(engine.per_prompt_table(report))
+    if report.is_decoded:
+        title = words.draft_name(report["draft"], report)
+        heading = f"{title} for {report['target']['model']}"
+        images = [(caption, base64.b64encode(svg).decode()) for caption, svg in plots(report)]
+    else:
+        title = report.get("engine", "Replay")
+        heading = f"{report.get('draft') or 'A draft'} in {report.get('engine', 'replay')}"
+        images = []
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template("page.html").render(
+        report=report,
+        title=title,
+        heading=heading,
+        verdict=explain_verdict(report),
+        tiles=_tiles(report),
+        findings=words.shown_findings(report),
+        contents=contents,
+        images=images,
+        ratio=ratio,
+    )
+
+
+def _tiles(report: Report) -> dict[str, str]:
+    """Return the figures that head the page, by their caption."""
+    where = "our loop at batch size 1"
+    if "engine" in report:
+        where = f"{report['engine']} at concurrency {report['verdict_for']['concurrency']}"
+    tiles = {
+        f"Speedup in {where}, with its 95% interval": ratio(report["speedup"]),
+        f"Accept length at depth {describe_shape(report)}": f"{report['accept_length']:.2f}",
+    }
+    if report.get("predicted_accept_length"):
+        tiles["Predicted"] = f"{report['predicted_accept_length']:.2f}"
+    if report.is_tuned:
+        own = report.own_headline
+        tiles[f"In our loop at batch size 1, depth {own['depth']}"] = ratio(own["speedup"])
+    tiles["Decode only"] = ratio(report.get("decode_only_speedup"))
+    tiles |= {caption: ratio(report[key]["speedup"]) for key, caption in _ALTERNATIVES.items() if report.get(key)}
+    return {caption: figure for caption, figure in tiles.items() if figure}

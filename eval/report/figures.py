@@ -36,7 +36,7 @@ def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
     return tables
 
 
-def looping(comparison: Comparison) -> dict[str, Any]:
+def looping_replies(comparison: Comparison) -> dict[str, Any]:
     """Count the replies that loop, which flatters a draft, and give the figures for pairs in which neither does."""
     runs = comparison.runs[comparison.winner]
     repeats = [loops(run.output_ids) for run in runs]
@@ -46,12 +46,17 @@ def looping(comparison: Comparison) -> dict[str, Any]:
     return {"count": sum(repeats), "share": sum(repeats) / len(runs), "without": without}
 
 
-def by_context(runs: Sequence[Decoded]) -> list[dict[str, Any]]:
+def rounds_by_context(runs: Sequence[Decoded]) -> list[dict[str, Any]]:
     """Return the accept length by each round's context length, which in a long reply far exceeds the prompt's."""
-    contexts = (n for run in runs for n in list(itertools.accumulate(run.rounds, initial=len(run.prompt_ids) + 1))[:-1])
+    rounds = []
+    for run in runs:
+        context = len(run.prompt_ids) + 1  # With the prefill's token.
+        for emitted in run.rounds:
+            rounds.append((context, emitted))
+            context += emitted
     groups = defaultdict(list)
-    for context, count in sorted(zip(contexts, (count for run in runs for count in run.rounds), strict=True)):
-        groups[_bucket(context)].append(count)
+    for context, emitted in sorted(rounds):
+        groups[_bucket(context)].append(emitted)
     return [{"name": name, "rounds": len(each), "accept_length": fmean(each)} for name, each in groups.items()]
 
 
@@ -61,14 +66,16 @@ def _bucket(length: int) -> str:
 
 
 def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:
-    sides = comparison.baseline, comparison.runs[comparison.winner]
-    baseline, runs = ([side[index] for index in part] for side in sides)
+    """Return the winner's figures for the prompts with these indices."""
+    all_runs = comparison.runs[comparison.winner]
+    runs = [all_runs[index] for index in part]
+    baseline = [comparison.baseline[index] for index in part]
     estimate = speedup(baseline, runs)
     decode_only = decode_only_speedup(baseline, runs)
     lookup = comparison.lookup and [comparison.lookup[1][index] for index in part]
     return {
         "prompts": len(part),
-        "share": sum(run.weight for run in runs) / sum(run.weight for run in sides[1]),
+        "share": sum(run.weight for run in runs) / sum(run.weight for run in all_runs),
         "accept_length": accept_length(runs),
         "speedup": asdict(estimate),
         "decode_only_speedup": decode_only and asdict(decode_only),
@@ -92,9 +99,9 @@ def _example(tokenizer: Any, run: Decoded) -> dict[str, Any]:
         kinds += ["accepted"] * accepted + ["corrected" if corrected else "own"] * (emitted - accepted)
     spans = [(kind, len(list(group))) for kind, group in itertools.groupby(kinds)]
     texts = pieces(tokenizer, run.output_ids, list(itertools.accumulate(size for _, size in spans)))
-    ending = unmarked(run.prompt_ids[-_PROMPT_TOKENS:])
+    ending = tokenizer.decode(unmarked(run.prompt_ids[-_PROMPT_TOKENS:]))
     return {
         "category": run.category,
-        "prompt": "... " * (len(run.prompt_ids) > _PROMPT_TOKENS) + tokenizer.decode(ending),
+        "prompt": f"... {ending}" if len(run.prompt_ids) > _PROMPT_TOKENS else ending,
         "reply": [{"kind": kind, "text": text} for (kind, _), text in zip(spans, texts, strict=True)],
     }

@@ -12,55 +12,67 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from distill import printable
+from eval.report.engine import pays
+from eval.report.view import Record, Report
 from eval.report.words import draft_name
-
-Report = dict[str, Any]
 
 _BLUE = "#2563a8"
 _ORANGE = "#d9822b"
 _GREEN = "#2f8f5b"
 _GREY = "#8a929c"
-_STYLE: Any = {"svg.fonttype": "none", "font.size": 9, "legend.fontsize": 8}
-_STYLE |= dict.fromkeys(("axes.spines.top", "axes.spines.right", "legend.frameon"), False)
-_STYLE["text.parse_math"] = False  # Drafts' names are the user's text.
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "legend.fontsize": 8,
+    "legend.frameon": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "text.parse_math": False,  # Drafts' names are the user's text.
+}
+
+Plot = Callable[[Axes, Report], None]
 
 
 def plots(report: Report) -> Iterator[tuple[str, bytes]]:
     """Yield the title and SVG of each plot that the report has the figures for."""
-    chosen: list[tuple[str, str, Callable[[Axes, Report], None]]] = [
-        (f"Speedup by concurrency, in {report.get('engine')}", "loop", _by_concurrency),
-        (f"Per-user latency by concurrency, in {report.get('engine')}", "loop", _latency),
-        ("Speedup by depth" + ", in our loop" * ("loop" in report), "test", _by_depth),
-        ("Acceptance by position", "positions", _positions),
-        ("Tokens per round", "histogram", _histogram),
-        ("Accept length per prompt", "accept_lengths", _per_prompt),
-        ("Where the time goes", "speculative", _time),
-        ("Training", "training_curve", _training),
-    ]
-    for title, needed, draw in chosen:
-        if report.get(needed):
-            with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
-                figure = Figure((4.4, 2.8))
-                svg = io.BytesIO()
-                figure.subplots_adjust(0.15, 0.17, 0.87, 0.95)
-                draw(figure.subplots(), report)
-                figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-            yield title, svg.getvalue()
+    if report.is_tuned:
+        yield f"Speedup by concurrency, in {report['engine']}", _render(_draw_by_concurrency, report)
+        yield f"Per-user latency by concurrency, in {report['engine']}", _render(_draw_latency, report)
+    by_field: dict[str, tuple[str, Plot]] = {
+        "test": ("Speedup by depth, in our loop" if report.is_tuned else "Speedup by depth", _draw_by_depth),
+        "positions": ("Acceptance by position", _draw_positions),
+        "histogram": ("Tokens per round", _draw_histogram),
+        "accept_lengths": ("Accept length per prompt", _draw_per_prompt),
+        "speculative": ("Where the time goes", _draw_time),
+        "training_curve": ("Training", _draw_training),
+    }
+    for field, (title, plot) in by_field.items():
+        if report.get(field):
+            yield title, _render(plot, report)
 
 
-def _speedups(rows: list[Report]) -> tuple[list[float], list[list[float]]]:
+def _render(plot: Plot, report: Report) -> bytes:
+    svg = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
+        figure = Figure((4.4, 2.8))
+        figure.subplots_adjust(left=0.15, bottom=0.17, right=0.87, top=0.95)
+        plot(figure.subplots(), report)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return svg.getvalue()
+
+
+def _speedups(rows: list[Record]) -> tuple[list[float], list[list[float]]]:
     """Return the rows' speedups, and how far their intervals reach below and above."""
-    values = [row["speedup"]["value"] for row in rows]
-    bounds = [[row["speedup"][side] for row in rows] for side in ("low", "high")]
-    return values, [
-        [abs((bound or value) - value) for bound, value in zip(each, values, strict=True)] for each in bounds
-    ]
+    estimates = [row["speedup"] for row in rows]
+    below = [each["value"] - (each["low"] or each["value"]) for each in estimates]
+    above = [(each["high"] or each["value"]) - each["value"] for each in estimates]
+    return [each["value"] for each in estimates], [below, above]
 
 
-def _by_concurrency(axes: Axes, report: Report) -> None:
+def _draw_by_concurrency(axes: Axes, report: Report) -> None:
     rows = report["concurrency"]
-    levels = _levels(axes, report)
+    levels = _draw_levels(axes, report)
     if any(not row["depth"] for row in rows):
         best = _speedups([row["best_draft"] for row in rows])
         axes.errorbar(levels, *best, linestyle=":", marker="x", capsize=3, color=_ORANGE, label="the draft at its best")
@@ -72,30 +84,31 @@ def _by_concurrency(axes: Axes, report: Report) -> None:
     axes.legend()
 
 
-def _latency(axes: Axes, report: Report) -> None:
+def _draw_latency(axes: Axes, report: Report) -> None:
     rows = report["concurrency"]
-    levels = _levels(axes, report)
+    levels = _draw_levels(axes, report)
     axes.plot(levels, [1e3 * row["baseline"]["seconds_per_token"] for row in rows], "s-", color=_GREY, label="no draft")
     axes.plot(levels, [1e3 * row["seconds_per_token"] for row in rows], "o-", color=_BLUE, label="chosen")
     axes.set(ylabel="ms per token", ylim=(0, None))
     axes.legend()
 
 
-def _levels(axes: Axes, report: Report) -> list[int]:
+def _draw_levels(axes: Axes, report: Report) -> list[int]:
     """Put the levels of concurrency on the x axis, and shade those at which speculation does not pay."""
     rows = report["concurrency"]
+    levels = [row["concurrency"] for row in rows]
     label = "does not pay"
     axes.set_xscale("log", base=2)
-    axes.set_xticks(levels := [row["concurrency"] for row in rows], list(map(str, levels)))
+    axes.set_xticks(levels, list(map(str, levels)))
     axes.set(xlabel="concurrency", xlim=(levels[0] / 1.3, levels[-1] * 1.3))
     axes.minorticks_off()
-    for level in (row["concurrency"] for row in rows if not row["depth"] or row["speedup"]["value"] < 1):
+    for level in (row["concurrency"] for row in rows if not pays(row)):
         axes.axvspan(level / 1.25, level * 1.25, color=_ORANGE, alpha=0.12, linewidth=0, label=label)
         label = ""
     return levels
 
 
-def _by_depth(axes: Axes, report: Report) -> None:
+def _draw_by_depth(axes: Axes, report: Report) -> None:
     chosen_earlier = len(report["test"]) == 1 and report.get("selection")
     lines = defaultdict(list)
     for row in report["selection"] if chosen_earlier else report["test"]:
@@ -108,12 +121,12 @@ def _by_depth(axes: Axes, report: Report) -> None:
         decode_only = [(row.get("decode_only_speedup") or {}).get("value", float("nan")) for row in rows]
         axes.plot(depths, decode_only, ":x", color=colour, label=None if place else " decode only")
     axes.axhline(1, color=_GREY, linewidth=1)
-    axes.set(xlabel="depth" + ", on the selection prompts" * bool(chosen_earlier), ylabel="speedup")
+    axes.set(xlabel="depth, on the selection prompts" if chosen_earlier else "depth", ylabel="speedup")
     axes.set_xticks(sorted({row["depth"] for rows in lines.values() for row in rows}))
     axes.legend()
 
 
-def _positions(axes: Axes, report: Report) -> None:
+def _draw_positions(axes: Axes, report: Report) -> None:
     rows = report["positions"]
     places = [row["position"] for row in rows]
     axes.bar(places, [row["cumulative"] or 0 for row in rows], color=_BLUE, label="cumulative")
@@ -125,21 +138,22 @@ def _positions(axes: Axes, report: Report) -> None:
     axes.legend(ncols=2, loc="upper center")
 
 
-def _histogram(axes: Axes, report: Report) -> None:
-    axes.bar(*([row[key] for row in report["histogram"]] for key in ("tokens", "rounds")), color=_BLUE)
+def _draw_histogram(axes: Axes, report: Report) -> None:
+    rows = report["histogram"]
+    axes.bar([row["tokens"] for row in rows], [row["rounds"] for row in rows], color=_BLUE)
     axes.set(xlabel="tokens emitted", ylabel="rounds")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _per_prompt(axes: Axes, report: Report) -> None:
+def _draw_per_prompt(axes: Axes, report: Report) -> None:
     axes.hist(list(filter(None, report["accept_lengths"]["per_prompt"])), bins=16, color=_BLUE, rwidth=0.9)
-    axes.axvline(report.get("loop", report)["accept_length"], color=_ORANGE, label="pooled")
+    axes.axvline(report.own_headline["accept_length"], color=_ORANGE, label="pooled")
     axes.set(xlabel="accept length", ylabel="prompts")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     axes.legend()
 
 
-def _time(axes: Axes, report: Report) -> None:
+def _draw_time(axes: Axes, report: Report) -> None:
     sides = (report["speculative"], report["baseline"])
     left = [0.0, 0.0]
     for part, colour in zip(("prefill", "draft", "verify", "rest"), (_GREEN, _ORANGE, _BLUE, _GREY), strict=True):
@@ -150,16 +164,16 @@ def _time(axes: Axes, report: Report) -> None:
     axes.legend(ncols=4, loc="upper center", columnspacing=1, handlelength=1)
 
 
-def _training(axes: Axes, report: Report) -> None:
+def _draw_training(axes: Axes, report: Report) -> None:
     rows = report["training_curve"]
     right = axes.twinx()
     axes.plot([row["step"] for row in rows], [row["train/loss"] for row in rows], color=_GREY, linewidth=1)
     axes.set(xlabel="step", ylabel="loss")
     rows = [row for row in rows if "select/accept_length" in row]
-    for key, style, label in (("accept_length", "o-", "decoded"), ("predicted_accept_length", "x", "predicted")):
-        colour = _BLUE if label == "decoded" else _ORANGE
-        lengths = [row[f"select/{key}"] for row in rows]
-        right.plot([row["step"] for row in rows], lengths, style, color=colour, label=label)
-    right.set(ylabel="accept length", ylim=(1, 1.1 * max([1, *(row["select/accept_length"] for row in rows)])))
+    steps = [row["step"] for row in rows]
+    decoded = [row["select/accept_length"] for row in rows]
+    right.plot(steps, decoded, "o-", color=_BLUE, label="decoded")
+    right.plot(steps, [row["select/predicted_accept_length"] for row in rows], "x", color=_ORANGE, label="predicted")
+    right.set(ylabel="accept length", ylim=(1, 1.1 * max([1, *decoded])))
     right.spines.right.set_visible(True)
     right.legend(loc="center right")

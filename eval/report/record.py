@@ -2,20 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
 
 from distill import redacted, unmarked
+from distill.files import FORMAT_VERSION
 from distill.findings import distinct
 from distill.run.origin import fingerprint_of
 from eval.decode import Decoded
 from eval.report import figures
-from eval.result import ByReplay, InEngine, InLoop, Result
+from eval.report.engine import pays
+from eval.report.verdict import with_verdict
+from eval.report.view import OUR_LOOP, Record
+from eval.result import INCUMBENT, ByReplay, InEngine, InLoop, Result
 from eval.served.levels import Level, Served
 from eval.stats import accept_length, acceptance, totals
-from eval.verdict import INCUMBENT, OUR_LOOP, with_verdict
-
-FORMAT_VERSION = 1
-Record = dict[str, Any]
 
 _ACCEPT_LENGTH = {
     "accept_length": "Tokens emitted per verification by the target, its own token included, pooled over all rounds, "
@@ -42,6 +41,7 @@ _TUNED_DEFINITIONS = {
     "seconds_per_token": "Per-user latency: the mean over requests of their wall time, prefill included, per token.",
 }
 _HEADLINE = ("accept_length", "depth", "speedup", "decode_only_speedup")
+_RATES = ("requests", "predicted_accept_length", "tokens_per_second", "baseline_tokens_per_second", "speculative")
 
 
 def report_of(result: Result, min_speedup: float | None) -> Record:
@@ -60,7 +60,7 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
         definitions |= _LOOP_DEFINITIONS
     if result.replay:
         report |= _replay_fields(result.replay, report["draft"])
-    if result.engine and result.engine.tuning is not None:
+    if result.engine and result.engine.is_tuned:
         report["loop"] = {key: report[key] for key in _HEADLINE}
         report["tuned_on_test"] = result.tuned_on_test
         definitions |= _TUNED_DEFINITIONS
@@ -104,8 +104,8 @@ def _loop_fields(measured: InLoop) -> Record:
         "lookup": comparison.lookup_row(),
         **comparison.rival_rows(),
         "slices": figures.slices(comparison),
-        "rounds_by_context": figures.by_context(runs),
-        "loops": figures.looping(comparison),
+        "rounds_by_context": figures.rounds_by_context(runs),
+        "loops": figures.looping_replies(comparison),
         "examples": measured.examples,
     }
 
@@ -127,16 +127,9 @@ def engine_fields(measured: InEngine) -> Record:
     fields: Record = {"engine": measured.engine, "concurrency": list(rows.values()), "decode_only_speedup": None}
     fields["verdict_for"] = {"engine": measured.engine, "concurrency": level.concurrency}
     fields |= {key: top[key] for key in ("accept_length", "depth", "speedup")}
-    if measured.tuning is None:
-        rates = (
-            "requests",
-            "predicted_accept_length",
-            "tokens_per_second",
-            "baseline_tokens_per_second",
-            "speculative",
-        )
-        return fields | {key: top[key] for key in rates} | {"per_prompt": _per_prompt(level, measured.predicted)}
-    slower = (count for count, row in rows.items() if not row["depth"] or row["speedup"]["value"] < 1)
+    if not measured.is_tuned:
+        return fields | {key: top[key] for key in _RATES} | {"per_prompt": _per_prompt(level, measured.predicted)}
+    slower = (concurrency for concurrency, row in rows.items() if not pays(row))
     fields |= {key: top[key] for key in ("speculation", "command")}
     fields |= {"tuning": measured.tuning, "stops_paying": min(slower, default=None)}
     for role, served in level.rivals.items():

@@ -1,27 +1,30 @@
-"""Sends the same requests to servers with different settings, and stores each result.
+"""Sends the same waves of requests to servers with different settings: ones that it starts, or ones that are running.
 
-Only one server runs at a time, since an engine takes all the memory of its devices. Settings still take turns, so
-that a drifting machine slows all alike: after every wave if the engine starts quickly, or else in the order A B B A.
+The settings take turns, so that a drifting machine slows all alike: after every wave if a change of server is quick,
+or else in the order A B B A.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from conf.schema import ServerConfig
+from conf.schema import Config, ServerConfig
 from distill import Prompt, Sampling, UserError, digest, log, read_json, require, write_json
 from distill.drafters import LOOKUP
+from distill.engines import connect, engines
 from distill.engines.client import Client
 from distill.engines.process import EngineFailed, Process, running
 from distill.engines.server import Counters, Server, Wave
+from distill.files import FORMAT_VERSION
 from distill.progress import progress
 from distill.run.origin import fingerprint_of
 from eval.served.commands import PLAIN, Commands, Setting
 
-FORMAT_VERSION = 1
+GIVEN_DRAFT = Setting("given")  # Stands for the setting of a running server that speculates, which it does not tell.
 _METHOD = 2  # It is raised when requests are sent in another way, so that stored waves are not reused.
 QUICK_START = 10.0  # Seconds.
 _WARM_UP_TOKENS = 8
@@ -50,11 +53,123 @@ class Trial(NamedTuple):
 Results = dict[Setting, list[list[Wave]]]  # For each setting and turn, the waves.
 
 
-class EngineBench:
-    """Starts servers as they are needed. Leaving its `with` block stops the last one."""
+class WaveSender(ABC):
+    """Sends trials to an engine's servers. They never work at once, and take turns in going first."""
+
+    title: str  # The engine's.
+
+    @property
+    @abstractmethod
+    def starts_quickly(self) -> bool:
+        """Return whether it costs little to change from one server to another."""
+
+    @abstractmethod
+    def serve(self, setting: Setting, loads: Sequence[Load], name: str) -> list[Wave]:
+        """Send one turn's waves to the server with this setting. `name` tells the turn from all others."""
+
+    def run(self, label: str, trials: Sequence[Trial], optional: bool = False) -> list[Results]:
+        """Return each trial's results. If drafts are `optional`, a setting that the engine fails on is left out."""
+        order = _alternate(trials, after_every_turn=self.starts_quickly)
+        results: list[Results] = [{setting: [] for setting in trial.settings} for trial in trials]
+        names = [self._name_trial(label, trial) for trial in trials]
+        failed = set()
+        for setting, index, turn in progress(f"{label} in {self.title}", order):
+            if setting in failed:
+                continue
+            try:
+                results[index][setting].append(self.serve(setting, trials[index].turns[turn], f"{names[index]} {turn}"))
+            except EngineFailed as error:
+                if not optional or setting == PLAIN:
+                    raise
+                log.warning("Warning: a setting is left out. %s", error)
+                failed.add(setting)
+        return [{setting: turns for setting, turns in each.items() if setting not in failed} for each in results]
+
+    def _name_trial(self, label: str, trial: Trial) -> str:
+        return label
+
+
+def _alternate(trials: Sequence[Trial], after_every_turn: bool) -> list[tuple[Setting, int, int]]:
+    """Return each setting with the index of a trial and of one of its turns, in the order in which to send them.
+
+    Every setting serves a block of turns, and in the next block their order is reversed. A block is one turn, or else
+    one half of every trial.
+    """
+    places = [(index, turn) for index, trial in enumerate(trials) for turn in range(len(trial.turns))]
+    if after_every_turn:
+        blocks = [[place] for place in places]
+    else:
+        first_half = [(index, turn) for index, turn in places if 2 * turn < len(trials[index].turns)]
+        blocks = [first_half, [place for place in places if place not in first_half]]
+    settings = list(dict.fromkeys(setting for trial in trials for setting in trial.settings))
+    order = []
+    for block in blocks:
+        for setting in settings:
+            order += [(setting, index, turn) for index, turn in block if setting in trials[index].settings]
+        settings.reverse()
+    return order
+
+
+class RunningServers(WaveSender):
+    """Sends trials to servers that the user has started: one with a draft, and perhaps one with none."""
+
+    starts_quickly = True
+
+    def __init__(self, engine: str, drafting: Server, plain: Server | None = None) -> None:
+        self.engine = engine
+        self.title = engines()[engine].title
+        self.drafting = drafting
+        self.plain = plain
+        self._servers = {GIVEN_DRAFT: drafting, PLAIN: plain} if plain else {GIVEN_DRAFT: drafting}
+        self._warm = set[tuple[Setting, int]]()
+
+    @classmethod
+    def connect(cls, config: Config) -> Self:
+        """Reach the servers at `server.url` and `serve.baseline_url`."""
+        urls = filter(None, (config.server.url, config.serve.baseline_url))
+        names, clients = zip(*(connect(url, config.server, config.serve.engine) for url in urls), strict=True)
+        fault = f"The servers are {names[0]} and {names[-1]}. The baseline needs the same engine."
+        require(names[0] == names[-1], fault)
+        kind: Any = engines()[names[0]].server
+        return cls(
+            names[0], *(kind(client, config.sampling, config.eval.max_new_tokens, config.seed) for client in clients)
+        )
+
+    def require_roles(self, prompts: Sequence[Prompt]) -> None:
+        """Require that only one server speculates. Try several prompts, as a reply may end before its first round."""
+        drafts = any(self.drafting.serve([prompt]).counters.proposed for prompt in prompts[:8])
+        fix = "Start it with the command in the draft's README.md, and see its log."
+        require(drafts, f"{self.drafting.client.root} drafted no token, so speculation is off there. {fix}")
+        if self.plain and self.plain.serve(prompts[:2]).counters.proposed:
+            raise UserError(f"serve.baseline_url, {self.plain.client.root}, speculates too. Start it without a draft.")
+
+    def usable_levels(self, concurrency: Sequence[int]) -> list[int]:
+        """Return the levels that the servers have slots for, and always 1: only a lone request has own counters."""
+        slots = min(server.slots() for server in self._servers.values())
+        asked = sorted({1, *concurrency})
+        if asked[-1] > slots:
+            effect = f"so higher levels of concurrency are left out. Raise its {self.drafting.slots_flag}."
+            log.warning("Warning: a server has %d slots, %s", slots, effect)
+        return [count for count in asked if count <= slots]
+
+    def serve(self, setting: Setting, loads: Sequence[Load], name: str) -> list[Wave]:
+        server = self._servers[setting]
+        concurrency = loads[0].concurrency
+        if (setting, concurrency) not in self._warm:
+            server.serve(loads[0].prompts[:concurrency], concurrency)
+            self._warm.add((setting, concurrency))
+        return [send_wave(server, load, name) for load in loads]
+
+
+class EngineBench(WaveSender):
+    """Starts servers as they are needed, and stores each result. Leaving its `with` block stops the last server.
+
+    Only one server runs at a time, since an engine takes all the memory of its devices.
+    """
 
     def __init__(self, commands: Commands, sampling: Sampling, seed: int, client: ServerConfig, hardware: str) -> None:
         self.commands = commands
+        self.title = commands.engine.title
         self.sampling = sampling
         self.seed = seed
         self.hardware = hardware
@@ -79,39 +194,11 @@ class EngineBench:
             with self._serving(PLAIN):
                 return time.monotonic() - began
 
-        return self._stored(PLAIN, _START, start)
+        return self._load_or_measure(PLAIN, _START, start)
 
     @property
     def starts_quickly(self) -> bool:
         return self.start_seconds < QUICK_START
-
-    def run(self, label: str, trials: Sequence[Trial], optional: bool = False) -> list[Results]:
-        """Return each trial's results. If drafts are `optional`, a setting that the engine fails on is left out."""
-        places = [(index, turn) for index, trial in enumerate(trials) for turn in range(len(trial.turns))]
-        halves = [[(i, turn) for i, turn in places if 2 * turn // len(trials[i].turns) == half] for half in (0, 1)]
-        settings = list(dict.fromkeys(setting for trial in trials for setting in trial.settings))
-        order = [
-            (setting, index, turn)
-            for number, block in enumerate([[place] for place in places] if self.starts_quickly else halves)
-            for setting in (reversed(settings) if number % 2 else settings)
-            for index, turn in block
-            if setting in trials[index].settings
-        ]
-        results: list[Results] = [{setting: [] for setting in trial.settings} for trial in trials]
-        # A result is reused only beside the same others, or the two sides would come from different days.
-        names = [f"{label} {digest(list(map(self._identity, trial.settings)))}" for trial in trials]
-        failed = set()
-        for setting, index, turn in progress(f"{label} in {self.commands.engine.title}", order):
-            try:
-                if setting not in failed:
-                    waves = self.serve(setting, trials[index].turns[turn], f"{names[index]} {turn}")
-                    results[index][setting].append(waves)
-            except EngineFailed as error:
-                if not optional or setting == PLAIN:
-                    raise
-                log.warning("Warning: a setting is left out. %s", error)
-                failed.add(setting)
-        return [{setting: turns for setting, turns in each.items() if setting not in failed} for each in results]
 
     def serve(self, setting: Setting, loads: Sequence[Load], name: str) -> list[Wave]:
         """Send waves to the server with this setting, unless their results are stored under this `name` already."""
@@ -119,14 +206,21 @@ class EngineBench:
         def send() -> list[dict[str, Any]]:
             with self._serving(setting) as server:
                 self._warm_up(server, loads[0])
-                salt = digest([name, loads])
-                waves = [_send(server, load, salt) for load in loads]
+                cache_name = digest([name, loads])
+                waves = [send_wave(server, load, cache_name) for load in loads]
             is_fair = setting.draft or not any(wave.counters.proposed for wave in waves)
             require(is_fair, "The server with no draft speculates. Turn that off in serve.args or its environment.")
             return [asdict(wave) | {"prompts": None} for wave in waves]
 
-        stored = zip(loads, self._stored(setting, [name, loads], send), strict=True)
-        return [Wave(**row | {"prompts": x.prompts, "counters": Counters(*row["counters"])}) for x, row in stored]
+        rows = self._load_or_measure(setting, [name, loads], send)
+        return [
+            Wave(**row | {"prompts": load.prompts, "counters": Counters(*row["counters"])})
+            for load, row in zip(loads, rows, strict=True)
+        ]
+
+    def _name_trial(self, label: str, trial: Trial) -> str:
+        # A result is reused only beside the same others, or the two sides would come from different days.
+        return f"{label} {digest(list(map(self._identity, trial.settings)))}"
 
     def _warm_up(self, server: Server, load: Load) -> None:
         if load.concurrency not in self._warm:
@@ -139,7 +233,7 @@ class EngineBench:
     def _identity(self, setting: Setting) -> tuple[list[str], str | None]:
         return self.commands.of(setting), setting.draft and fingerprint_of(setting.draft)
 
-    def _stored(self, setting: Setting, inputs: Any, measure: Callable[[], Any]) -> Any:
+    def _load_or_measure(self, setting: Setting, inputs: Any, measure: Callable[[], Any]) -> Any:
         conditions = _METHOD, self.commands.key, self.hardware, asdict(self.sampling), self.seed
         key = digest([conditions, self._identity(setting), inputs])
         path = self.commands.folder / "measurements" / f"{key}.json"
@@ -149,7 +243,8 @@ class EngineBench:
                 log.info("Reusing measurements from %s. Delete that folder to measure again.", path.parent)
                 self._has_reused = True
             return result
-        write_json(path, {"format_version": FORMAT_VERSION, "result": (result := measure())})
+        result = measure()
+        write_json(path, {"format_version": FORMAT_VERSION, "result": result})
         return result
 
     @contextmanager
@@ -183,7 +278,8 @@ class EngineBench:
         client = Client(process.url, replace(self._client, model=listed[0].get("id") if listed else None))
         server = kind(client, self.sampling, _WARM_UP_TOKENS, self.seed)
         needed = commands.workload.concurrency
-        if (slots := server.slots()) < needed:  # A draft takes memory, so its server can have fewer.
+        slots = server.slots()
+        if slots < needed:  # A draft takes memory, so its server can have fewer.
             self._stop()
             fix = f"Raise its {server.slots_flag} or its memory in serve.args."
             raise EngineFailed(f"The engine has {slots} slots, and serve.concurrency asks for {needed}. {fix}")
@@ -212,11 +308,13 @@ class EngineBench:
         self._held.close()
 
 
-def _send(server: Server, load: Load, salt: str) -> Wave:
+def send_wave(server: Server, load: Load, cache_name: str) -> Wave:
     """Serve one wave. A steady one is sent at least twice, since a kernel can be compiled during any first use."""
-    server = replace(server, max_new_tokens=load.tokens, cache_name=salt if load.cached else None)
+    server = replace(server, max_new_tokens=load.tokens, cache_name=cache_name if load.cached else None)
     waves = [server.serve(load.prompts, load.concurrency)]
-    while load.steady and len(waves) < _MOST_SENDINGS and sum(w.seconds for w in waves[:-1]) < _STEADY_SECONDS:
+    while load.steady and len(waves) < _MOST_SENDINGS:
+        if sum(wave.seconds for wave in waves[:-1]) >= _STEADY_SECONDS:
+            break
         waves.append(server.serve(load.prompts, load.concurrency))
         waves.sort(key=lambda wave: wave.seconds)  # The slowest comes last, and does not count towards the time.
     return waves[(len(waves) - 1) // 2]

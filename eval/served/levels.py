@@ -19,7 +19,9 @@ FILL = 2  # A wave's requests for each of the server's slots, so that it runs mo
 Requests = list[Conversation]
 
 
-def waves_of(prompts: Sequence[Conversation], concurrency: int, least: int = 4, fill: int = FILL) -> list[Requests]:
+def split_into_waves(
+    prompts: Sequence[Conversation], concurrency: int, *, least: int = 4, fill: int = FILL
+) -> list[Requests]:
     """Split prompts into waves of about `fill` times the concurrency, keeping each conversation in one wave.
 
     Prompts repeat only in a wave that would otherwise leave slots empty. The copies then share their weight.
@@ -36,10 +38,10 @@ def waves_of(prompts: Sequence[Conversation], concurrency: int, least: int = 4, 
     waves: list[Requests] = [[] for _ in range(min(len(groups), max(least, len(prompts) // size)))]
     for group in groups.values():
         min(waves, key=len).extend(group)
-    return [wave if len(wave) >= concurrency else _filled(wave, size) for wave in waves]
+    return [wave if len(wave) >= concurrency else _fill_with_copies(wave, size) for wave in waves]
 
 
-def _filled(wave: Requests, size: int) -> Requests:
+def _fill_with_copies(wave: Requests, size: int) -> Requests:
     copies = itertools.islice(itertools.cycle(wave), size)
     return [replace(each, weight=each.weight * len(wave) / size) for each in copies]
 
@@ -81,7 +83,7 @@ class Level:
     rivals: Mapping[str, Served] = field(default_factory=dict)
 
     @property
-    def repeats(self) -> bool:
+    def repeats_prompts(self) -> bool:
         return any(len({each.prompt for each in wave}) < len(wave) for wave in self.requests)
 
     @property
@@ -100,18 +102,19 @@ class Level:
         if first is second:
             return Estimate(1.0, 1.0, 1.0)
         rows = defaultdict[int | None, np.ndarray](lambda: np.zeros(5))
-        for unit, requests, *waves in zip(self.units, self.requests, first.waves, second.waves, strict=True):
+        for unit, requests, one, other in zip(self.units, self.requests, first.waves, second.waves, strict=True):
             weights = np.array([each.weight for each in requests])
-            rows[unit] += [*_weighted(waves[0], weights), *_weighted(waves[1], weights), weights.sum()]
+            rows[unit] += [*_weigh(one, weights), *_weigh(other, weights), weights.sum()]
         table = np.array(list(rows.values()))
         return paired_ratio(table[:, :2], table[:, 2:4], table[:, 4])
 
     def pairs(self, served: Served) -> Iterator[Pair]:
+        """Yield each request's output from this server beside the plain server's, or beside itself if there is none."""
         prompts = (each.prompt for wave in self.requests for each in wave)
         yield from map(Pair, prompts, (self.plain or served).outputs, served.outputs)
 
 
-def _weighted(wave: Wave, weights: np.ndarray) -> tuple[float, float]:
+def _weigh(wave: Wave, weights: np.ndarray) -> tuple[float, float]:
     """Return a wave's weighted seconds and tokens. Its requests share its time in proportion to their latencies."""
     seconds = wave.seconds * np.average(weights, weights=wave.latencies or None)
     return float(seconds), float(weights @ list(map(len, wave.outputs)))

@@ -1,15 +1,36 @@
-"""Measures the tuned settings on the test prompts, each beside the same server with no draft."""
+"""Measures servers on the test prompts, each beside the one with no draft: tuned ones, or ones that are running."""
 
 import itertools
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from distill.data import Conversation
 from distill.engines.launcher import Speculation
-from eval.served.bench import EngineBench, Load, Trial
+from distill.engines.server import Wave
+from eval.served.bench import GIVEN_DRAFT, EngineBench, Load, RunningServers, Trial, WaveSender
 from eval.served.commands import PLAIN, Setting
-from eval.served.levels import FILL, Level, Served, waves_of
+from eval.served.levels import FILL, Level, Requests, Served, split_into_waves
 from eval.served.tune import Tuned
+
+_LEAST_RUNNING_WAVES = 3
+
+
+@dataclass(frozen=True)
+class _LevelPlan:
+    """Names the waves of one `Level`, and the setting behind each of its servers."""
+
+    concurrency: int
+    requests: Sequence[Requests]
+    plain: Setting | None
+    chosen: Setting
+    best: Setting
+    rivals: Mapping[str, Setting] = field(default_factory=dict)
+
+    def trial(self, tokens: int) -> Trial:
+        settings = [self.plain, self.chosen, self.best, *self.rivals.values()]
+        turns = [[Load([each.prompt for each in wave], self.concurrency, tokens)] for wave in self.requests]
+        return Trial([setting for setting in dict.fromkeys(settings) if setting is not None], turns)
 
 
 def measure_tuned(
@@ -26,40 +47,86 @@ def measure_tuned(
 
     Where the tuning chose no draft, the draft's best setting is measured all the same, to show what it would cost.
     """
-    best = {level: chosen[level] if each.pays else each.setting for level, each in tuned.items()}
-    others = {level: rivals if level == max(tuned) else {} for level in tuned}
-    requests = {level: waves_of(prompts, level, fill=fill) for level in tuned}
-    trials = [
-        Trial(
-            list(dict.fromkeys([PLAIN, chosen[level], best[level], *others[level].values()])),
-            [[Load([each.prompt for each in wave], level, tokens)] for wave in requests[level]],
+
+    def describe(setting: Setting, concurrency: int, waves: list[Wave]) -> Served:
+        return Served(
+            waves=waves,
+            depth=_scheduled_depth(setting.speculation, concurrency),
+            draft=setting.draft,
+            speculation=setting.speculation,
+            command=shlex.join(bench.commands.of(setting)),
         )
-        for level in tuned
+
+    plans = [
+        _LevelPlan(
+            concurrency=concurrency,
+            requests=split_into_waves(prompts, concurrency, fill=fill),
+            plain=PLAIN,
+            chosen=chosen[concurrency],
+            best=chosen[concurrency] if each.pays else each.setting,
+            rivals=rivals if concurrency == max(tuned) else {},
+        )
+        for concurrency, each in tuned.items()
     ]
-    levels = []
-    for level, results in zip(tuned, bench.run("Testing", trials), strict=True):
-        served = {
-            setting: Served(
-                waves=list(itertools.chain(*turns)),
-                depth=_depth_at(setting.speculation, level),
-                draft=setting.draft,
-                speculation=setting.speculation,
-                command=shlex.join(bench.commands.of(setting)),
-            )
-            for setting, turns in results.items()
-        }
-        levels.append(
-            Level(
-                concurrency=level,
-                requests=requests[level],
-                plain=served[PLAIN],
-                chosen=served[chosen[level]],
-                best=served[best[level]],
-                rivals={role: served[setting] for role, setting in others[level].items()},
-            )
+    return _measure_levels(bench, plans, tokens=tokens, describe=describe)
+
+
+def measure_running(
+    servers: RunningServers,
+    prompts: Sequence[Conversation],
+    concurrency: Sequence[int],
+    *,
+    draft: str | None,
+    depth: int | None,
+) -> list[Level]:
+    """Measure each concurrency that the servers have slots for. With no `depth`, lone requests' counters give it."""
+    servers.require_roles([each.prompt for each in prompts])
+    plans = [
+        _LevelPlan(
+            concurrency=count,
+            requests=split_into_waves(prompts, count, least=_LEAST_RUNNING_WAVES),
+            plain=PLAIN if servers.plain else None,
+            chosen=GIVEN_DRAFT,
+            best=GIVEN_DRAFT,
         )
+        for count in servers.usable_levels(concurrency)
+    ]
+    tokens = servers.drafting.max_new_tokens
+    levels = _measure_levels(servers, plans, tokens=tokens, describe=lambda _, __, waves: Served(waves))
+    depth = depth or servers.drafting.depth(levels[0].best.waves)
+    drafted = [replace(level.best, draft=draft, depth=depth) for level in levels]
+    return [replace(level, chosen=each, best=each) for level, each in zip(levels, drafted, strict=True)]
+
+
+def _measure_levels(
+    sender: WaveSender,
+    plans: Sequence[_LevelPlan],
+    *,
+    tokens: int,
+    describe: Callable[[Setting, int, list[Wave]], Served],
+) -> list[Level]:
+    """Send every wave to each server in turn. `describe` adds what is known of a server to its waves at one level."""
+    results = sender.run("Testing", [plan.trial(tokens) for plan in plans])
+    levels = []
+    for plan, result in zip(plans, results, strict=True):
+        served = {
+            setting: describe(setting, plan.concurrency, list(itertools.chain(*turns)))
+            for setting, turns in result.items()
+        }
+        level = Level(
+            concurrency=plan.concurrency,
+            requests=plan.requests,
+            plain=None if plan.plain is None else served[plan.plain],
+            chosen=served[plan.chosen],
+            best=served[plan.best],
+            rivals={role: served[setting] for role, setting in plan.rivals.items()},
+        )
+        levels.append(level)
     return levels
 
 
-def _depth_at(speculation: Speculation, level: int) -> int:
-    return next((depth for first, last, depth in speculation.schedule if first <= level <= last), speculation.depth)
+def _scheduled_depth(speculation: Speculation, concurrency: int) -> int:
+    for first, last, depth in speculation.schedule:
+        if first <= concurrency <= last:
+            return depth
+    return speculation.depth

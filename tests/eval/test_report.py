@@ -49,10 +49,10 @@ def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
     drafted.append(run(0.5, [4] * 10, output_ids=[7] * 41, category="fast"))
     comparison = Comparison([run()] * 6, {Candidate("a", 3): drafted})
     tables = figures.slices(comparison)
-    looping = figures.looping(comparison)
+    looping = figures.looping_replies(comparison)
     assert [(row["name"], row["slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
     assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
-    assert [row["rounds"] for row in figures.by_context([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
+    assert [row["rounds"] for row in figures.rounds_by_context([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
     assert "by category: slow (0.48x)." in words.findings({"slices": tables})[0].text
     assert (looping["count"], looping["without"]["prompts"], looping["without"]["accept_length"]) == (1, 5, 2)
 

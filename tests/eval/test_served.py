@@ -26,11 +26,11 @@ from distill.engines.launcher import Speculation
 from distill.engines.server import Counters, Server
 from distill.targets import Target
 from draftsmith.configs import compose_config
-from eval.report.served import ranking
+from eval.report.engine import tuning_ranking
 from eval.served import bench
 from eval.served.commands import Setting
 from eval.served.costs import EngineCosts
-from eval.served.levels import waves_of
+from eval.served.levels import split_into_waves
 from eval.served.replay import Replay, Round, replay
 from eval.served.tune import Tuner
 from eval.stored import for_measuring
@@ -213,7 +213,7 @@ def test_a_stored_wave_is_not_paired_with_a_fresh_one(engine, runs):
     [(1, 4, [8]), (12, 8, [16] * 4), (40, 8, [10] * 4), (22, 2, [5, 5, 4, 4, 4]), (3, 1, [1] * 3)],
 )
 def test_waves_fill_the_slots_and_repeat_a_prompt_only_for_that(count, level, sizes):
-    found = waves_of([Conversation((n,)) for n in range(count)], level)
+    found = split_into_waves([Conversation((n,)) for n in range(count)], level)
     assert list(map(len, found)) == sizes
     assert sorted(each.prompt for wave in found for each in set(wave)) == [(n,) for n in range(count)]
     assert sum(each.weight for wave in found for each in wave) == pytest.approx(count)
@@ -221,8 +221,8 @@ def test_waves_fill_the_slots_and_repeat_a_prompt_only_for_that(count, level, si
 
 def test_a_conversation_stays_in_one_wave_and_a_lower_fill_shortens_the_waves():
     prompts = [Conversation((n,), group=n % 6) for n in range(24)]
-    assert [{each.group for each in wave} for wave in waves_of(prompts, 2)] == [{n} for n in range(6)]
-    assert list(map(len, waves_of(prompts[:4], 8, fill=1))) == [8] * 4
+    assert [{each.group for each in wave} for wave in split_into_waves(prompts, 2)] == [{n} for n in range(6)]
+    assert list(map(len, split_into_waves(prompts[:4], 8, fill=1))) == [8] * 4
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -274,7 +274,7 @@ def test_every_named_draft_is_ranked_and_a_users_readme_is_kept(engine, runs, ca
     other = served.with_a_wrong_part(runs["eagle3"], Path("other"), "fc.weight")
     keys = *engine.keys("vllm"), "eval.depths=[3]", "run.dir=out", "runtime.device=cpu"
     report = draftsmith.evaluate(f"draft=['{other}','{runs['eagle3']}']", f"eval.path={runs.data}", *keys)
-    assert [(row["draft"], bool(row["speedup"])) for row in ranking(report)] == [
+    assert [(row["draft"], bool(row["speedup"])) for row in tuning_ranking(report)] == [
         (str(runs["eagle3"]), True),
         ("other", False),
     ]
