@@ -37,25 +37,29 @@ class Batch:
         chosen = list(anchors or [document.anchors for document in documents])
         lengths = [document.length for document in documents]
         segments = [document.segments for document in documents]
-        ends = [_ends(document.spans, picked) for document, picked in zip(documents, chosen, strict=True)]
+        ends = [_reply_ends(document.spans, picked) for document, picked in zip(documents, chosen, strict=True)]
         offsets = list(itertools.accumulate(lengths, initial=0))
 
         def tensor(values: Iterable[int]) -> Tensor:
             return torch.tensor(list(values), dtype=torch.long, device=device)
 
-        columns = (
-            (token for document in documents for token in document.tokens),
-            (token for document in documents for token in document.labels),
-            (position for own in segments for fork, rows in own for position in range(fork, fork + rows)),
-            (offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked),
-            (end - a for own, picked in zip(ends, chosen, strict=True) for end, a in zip(own, picked, strict=True)),
+        batch = cls(
+            tokens=tensor(token for document in documents for token in document.tokens),
+            labels=tensor(token for document in documents for token in document.labels),
+            positions=tensor(place for own in segments for fork, rows in own for place in range(fork, fork + rows)),
+            anchors=tensor(offset + a for offset, picked in zip(offsets, chosen, strict=False) for a in picked),
+            remaining=tensor(
+                end - a for own, picked in zip(ends, chosen, strict=True) for end, a in zip(own, picked, strict=True)
+            ),
+            lengths=lengths,
+            anchor_positions=chosen,
         )
-        tokens, labels, positions, indices, left = map(tensor, columns)
-        batch = cls(tokens, labels, positions, indices, left, lengths, chosen)
         if all(len(document.spans) == 1 for document in documents):
             return batch
         trunks = tensor(offset for offset, picked in zip(offsets, chosen, strict=False) for _ in picked)
-        forks = tensor(fork for own, picked in zip(segments, chosen, strict=True) for _, fork in _places(own, picked))
+        forks = tensor(
+            fork for own, picked in zip(segments, chosen, strict=True) for _, fork in _segment_starts(own, picked)
+        )
         return replace(batch, segments=segments, anchor_ends=ends, trunks=trunks, forks=forks)
 
     def pinned(self) -> "Batch":
@@ -86,20 +90,10 @@ class Batch:
         for first in range(0, len(spans), size):
             count = reached = 0
             for start, end in spans[first : first + size]:
-                count = count + end - max(start, reached)
+                count += end - max(start, reached)
                 reached = end
             chunks.append((slice(first, first + size), count))
         return chunks
-
-    def runs(self, size: int) -> Iterator[tuple[slice, slice]]:
-        """Yield slices (context, anchors) for up to `size` anchors of a document. The context ends before the last."""
-        row = anchor = 0
-        for length, positions in zip(self.lengths, self.anchor_positions, strict=True):
-            for first in range(0, len(positions), size):
-                run = positions[first : first + size]
-                yield slice(row, row + run[-1]), slice(anchor, anchor + len(run))
-                anchor += len(run)
-            row += length
 
     def contexts(self, size: int, window: int | None = None) -> Iterator[tuple[int, list[slice], slice]]:
         """Yield for up to `size` anchors of a document: its index, the slices of it that they see, and the anchors."""
@@ -107,28 +101,23 @@ class Batch:
         for index, positions in enumerate(self.anchor_positions):
             for first in range(0, len(positions), size):
                 run = positions[first : first + size]
-                places = _places(self.segments[index], run) if self.segments else [(0, 0)] * len(run)
+                places = _segment_starts(self.segments[index], run) if self.segments else [(0, 0)] * len(run)
                 reach = [(fork if row else a, a - row + fork) for a, (row, fork) in zip(run, places, strict=True)]
                 start = 0 if window is None else max(0, min(position for _, position in reach) - window)
                 seen = [slice(start, max(start, max(end for end, _ in reach)))]
-                seen += [slice(min(row for row, _ in places if row), run[-1])] if places[-1][0] else []
+                if places[-1][0]:  # The run reaches into a branch.
+                    seen.append(slice(min(row for row, _ in places if row), run[-1]))
                 yield index, seen, slice(anchor, anchor + len(run))
                 anchor += len(run)
 
-    def replies(self) -> list[Sequence[int]]:
-        """Split the anchors' places by the reply that they belong to."""
-        if not self.anchor_ends:
-            return self.anchor_positions
-        pairs = (zip(*own, strict=True) for own in zip(self.anchor_ends, self.anchor_positions, strict=True))
-        return [[a for _, a in run] for own in pairs for _, run in itertools.groupby(own, lambda pair: pair[0])]
 
-
-def _ends(spans: Sequence[range], anchors: Sequence[int]) -> list[int]:
+def _reply_ends(spans: Sequence[range], anchors: Sequence[int]) -> list[int]:
+    """Return for each anchor the place at which its reply ends."""
     stops = [span.stop for span in spans]
     return [stops[bisect.bisect_right(stops, anchor, hi=len(stops) - 1)] for anchor in anchors]
 
 
-def _places(segments: Sequence[tuple[int, int]], anchors: Sequence[int]) -> list[tuple[int, int]]:
+def _segment_starts(segments: Sequence[tuple[int, int]], anchors: Sequence[int]) -> list[tuple[int, int]]:
     """Return for each anchor where its segment begins: the place in the document, and the position."""
     rows = list(itertools.accumulate((length for _, length in segments), initial=0))
     return [(rows[index], segments[index][0]) for index in (bisect.bisect_right(rows, a) - 1 for a in anchors)]

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from distill.files import digest
 
@@ -16,12 +16,14 @@ _ID_BITS = 32
 
 
 def marked(token: int, key: int) -> int:
+    """Return the mark that stands for an image token and the key to a prompt's images."""
     return ~(key << _ID_BITS | token)
 
 
 def image_key(ids: Sequence[int]) -> int | None:
     """Return the key to the images of a prompt, or None if it has none."""
-    return ~mark >> _ID_BITS if (mark := min(ids, default=0)) < 0 else None
+    mark = min(ids, default=0)
+    return ~mark >> _ID_BITS if mark < 0 else None
 
 
 def unmarked(ids: Sequence[int]) -> list[int]:
@@ -108,6 +110,7 @@ class Dialogue(Document):
 
     @classmethod
     def of(cls, turns: Sequence[Document]) -> Document:
+        """Join the turns of a conversation into a dialogue. A single turn is returned as it is."""
         *others, last = sorted(turns, key=lambda turn: len(turn.prompt))
         trunk = last.prompt + last.reply
         inside = []
@@ -117,7 +120,8 @@ class Dialogue(Document):
             text = turn.prompt + turn.reply
             start = len(turn.prompt)
             if free <= start and len(text) <= len(last.prompt) and trunk[: len(text)] == text:
-                inside.append(EarlierTurn(free := len(text), (), start))
+                inside.append(EarlierTurn(len(text), (), start))
+                free = len(text)
             else:  # A draft pairs each row with the token after it, so the last shared row is repeated too.
                 fork = max(0, shared_length(turn.prompt, trunk) - 1)
                 branches.append(EarlierTurn(fork, text[fork:], start))
@@ -169,9 +173,18 @@ class Tally(NamedTuple):
     turns: int
 
 
+@runtime_checkable
+class Tallied(Protocol):
+    """Declares a sequence of documents that may know its own tally."""
+
+    @property
+    def tally(self) -> Tally | None: ...
+
+
 def tally(documents: Sequence[Document]) -> Tally:
-    if known := getattr(documents, "tally", None):
-        return known
+    """Count the tokens and turns of a corpus, unless it knows them."""
+    if isinstance(documents, Tallied) and documents.tally:
+        return documents.tally
     prompts = Counter[int]()
     replies = Counter[int]()
     tokens = 0
@@ -180,11 +193,11 @@ def tally(documents: Sequence[Document]) -> Tally:
     for document in documents:
         prompts.update(unmarked(document.prompt))
         replies.update(document.reply)
-        for turn in getattr(document, "earlier", ()):
+        for turn in document.earlier if isinstance(document, Dialogue) else ():
             start = turn.prompt_length - turn.shared
             prompts.update(turn.tail[: max(0, start)])
             replies.update(turn.tail[start:] if turn.tail else document.prompt[turn.prompt_length : turn.shared])
-        tokens = tokens + document.length
+        tokens += document.length
         longest = max(longest, *map(sum, document.segments))
         turns += len(document.spans)
-    return Tally(prompts, replies, tokens, longest, turns)
+    return Tally(prompts=prompts, replies=replies, tokens=tokens, longest=longest, turns=turns)

@@ -1,7 +1,7 @@
 """Trains a draft that was written for one device on many, with DDP or with FSDP2."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,13 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from distill import Batch
-from distill.drafters import Drafter
+from distill.drafters import Drafter, copy_draft
 from distill.objectives.loss import Loss
 from distill.run import ranks
-from distill.runtime.bucketed import bucketed_linears
-from distill.runtime.int16 import Int16Linear
 from distill.targets import Features
 from train.optim import whole
+
+Forward = Callable[..., Any]
 
 
 class _Pass(nn.Module):
@@ -41,15 +41,13 @@ class Parallel:
     """Averages a draft's gradients over the ranks. Build optimisers after this, since FSDP2 replaces the parameters."""
 
     def __init__(
-        self, drafter: Drafter, loss: Loss, fsdp: bool = False, recompute: bool = False, compiles: bool = False
+        self, drafter: Drafter, loss: Loss, *, fsdp: bool = False, recompute: bool = False, compiles: bool = False
     ) -> None:
         self.drafter = drafter
         self.sharded = fsdp and ranks.count() > 1
         self._recompute = recompute
         self._pass: Any = _Pass(drafter, loss)
-        # Shapes and the documents' lengths change with every micro-batch, so only parts that go by rows are compiled.
-        by_rows = (m for name, m in drafter.named_modules() if name.endswith(".mlp") or "Norm" in type(m).__name__)
-        self._compiled = {module: torch.compile(module.forward, dynamic=True) for module in by_rows if compiles}
+        self._compiled = _compile_parts(drafter) if compiles else {}
         if compiles:
             loss.compile()
         if ranks.count() > 1:
@@ -59,8 +57,8 @@ class Parallel:
         if self.sharded:
             from torch.distributed.fsdp import fully_shard  # Slow to import.
 
-            self._twin = drafter.copy()
-            _empty(self._twin)
+            self._twin = copy_draft(drafter)
+            _free_parameters(self._twin)
             mesh = init_device_mesh(drafter.runtime.device.type, (ranks.count(),))
             for module in (*drafter.blocks(), self._pass):
                 fully_shard(module, mesh=mesh)
@@ -69,21 +67,15 @@ class Parallel:
             self._pass = DistributedDataParallel(self._pass, init_sync=False, find_unused_parameters=True)
 
     def backward(
-        self, batch: Batch, features: Features, progress: float, scale: float, last: bool
+        self, batch: Batch, features: Features, *, progress: float, scale: float, last: bool
     ) -> tuple[Tensor, Tensor]:
         """Add one micro-batch's gradients, times `scale`. Return its summed loss and its acceptance counts."""
         with ExitStack() as stack:
             if isinstance(self._pass, DistributedDataParallel) and not last:
                 stack.enter_context(self._pass.no_sync())
-            if batch.tokens.is_cpu and self.drafter.runtime.training_dtype == torch.bfloat16 and not self._compiled:
-                stack.enter_context(bucketed_linears(self.drafter))
-            if self.drafter.runtime.training_precision == "int16" and not self._compiled:
-                for layer in (layer for layer in self.drafter.modules() if type(layer) is nn.Linear):
-                    stack.enter_context(_running(layer, Int16Linear(layer)))
-            for module, compiled in self._compiled.items():
-                stack.enter_context(_running(module, compiled))
-            for block in self.drafter.blocks() if self._recompute else ():
-                stack.enter_context(_running(block, functools.partial(checkpoint, block.forward, use_reentrant=False)))
+            stack.enter_context(replace_forwards(self._compiled or self.drafter.runtime.linear_forwards(self.drafter)))
+            if self._recompute:
+                stack.enter_context(replace_forwards(_recomputing_forwards(self.drafter)))
             loss, counts = self._pass(batch, features, progress)
             (loss * scale).backward()
         return loss.detach(), counts
@@ -99,19 +91,31 @@ class Parallel:
         try:
             yield self._twin
         finally:
-            _empty(self._twin)
+            _free_parameters(self._twin)
 
 
-def _empty(module: nn.Module) -> None:
+def _free_parameters(module: nn.Module) -> None:
     for parameter in module.parameters():
         parameter.data = torch.empty(0, device=parameter.device)
 
 
+def _compile_parts(drafter: Drafter) -> dict[nn.Module, Forward]:
+    """Compile the MLPs and the norms. They go by rows, while the shapes of all else change with every micro-batch."""
+    parts = (part for name, part in drafter.named_modules() if name.endswith(".mlp") or "Norm" in type(part).__name__)
+    return {part: torch.compile(part.forward, dynamic=True) for part in parts}
+
+
+def _recomputing_forwards(drafter: Drafter) -> dict[nn.Module, Forward]:
+    return {block: functools.partial(checkpoint, block.forward, use_reentrant=False) for block in drafter.blocks()}
+
+
 @contextmanager
-def _running(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """Replace a module's `forward` within this context only, so the draft's names and copies are unchanged."""
-    module.forward = forward
+def replace_forwards(forwards: Mapping[nn.Module, Forward]) -> Iterator[None]:
+    """Replace each module's `forward` within this context only, so the draft's names and copies are unchanged."""
+    for module, forward in forwards.items():
+        module.forward = forward
     try:
         yield
     finally:
-        vars(module).pop("forward", None)
+        for module in forwards:
+            vars(module).pop("forward", None)

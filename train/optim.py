@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from distill.drafters import Drafter
+from conf.schema import TrainConfig
+from distill.drafters import Drafter, hidden_linears
 from distill.run import ranks
-from distill.runtime import int16
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
@@ -20,17 +21,19 @@ class Muon(torch.optim.Optimizer):
     def __init__(
         self,
         parameters: Iterable[Tensor],
+        *,
         lr: float,
         weight_decay: float,
         dtype: torch.dtype,
         momentum: float = 0.9,
-        in_int16: bool = False,
         block: int | None = None,
+        library: ModuleType = torch,
     ) -> None:
+        """Orthogonalise in parts of at most `block` rows, with the `matmul` and `addmm` of `library`."""
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay, "momentum": momentum})
         self.dtype = dtype  # torch's Muon always uses bf16, which most CPUs run a hundred times slower than fp32.
-        self._library = int16 if in_int16 else torch
         self._block = block
+        self._library = library
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -45,11 +48,13 @@ class Muon(torch.optim.Optimizer):
                     state["momentum"] = torch.zeros_like(parameter)
                 state["momentum"].lerp_(parameter.grad, 1 - group["momentum"])
                 direction = whole(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
-                updates |= {index: direction} if owners[index] == ranks.rank() else {}
+                if owners[index] == ranks.rank():
+                    updates[index] = direction
             for index, direction in updates.items():
                 updates[index] = _orthogonalise_blocks(direction, self._block, self._library)
             for index, parameter in enumerate(parameters):
-                if (update := updates.pop(index, None)) is None:
+                update = updates.pop(index, None)
+                if update is None:
                     update = torch.empty(parameter.shape, dtype=self.dtype, device=parameter.device)
                 if ranks.count() > 1:
                     torch.distributed.broadcast(update, owners[index])
@@ -88,16 +93,16 @@ def placed_like(value: Tensor, like: Any) -> Tensor:
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
-def _orthogonalise_blocks(matrix: Tensor, block: int | None, library: Any) -> Tensor:
+def _orthogonalise_blocks(matrix: Tensor, block: int | None, library: ModuleType) -> Tensor:
     """Cut the shorter side into parts of at most `block`, and orthogonalise each. The cost is in proportion to that."""
-    side = int(matrix.shape[0] > matrix.shape[1])
+    side = 1 if matrix.shape[0] > matrix.shape[1] else 0
     parts = matrix.tensor_split(math.ceil(matrix.shape[side] / block) if block else 1, side)
     updates = [_orthogonalise(part, library) for part in parts]
     return torch.cat(updates, side) if len(updates) > 1 else updates[0].contiguous()
 
 
-def _orthogonalise(matrix: Tensor, library: Any) -> Tensor:
-    """Run Newton-Schulz with the `matmul` and `addmm` of `library`."""
+def _orthogonalise(matrix: Tensor, library: ModuleType) -> Tensor:
+    """Run five steps of the Newton-Schulz iteration."""
     a, b, c = _NEWTON_SCHULZ
     tall = matrix.shape[0] > matrix.shape[1]
     x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
@@ -107,24 +112,33 @@ def _orthogonalise(matrix: Tensor, library: Any) -> Tensor:
     return x.T if tall else x
 
 
-def build_optimizers(
-    drafter: Drafter, name: str, lr: float, weight_decay: float, momentum: float = 0.9, block: int | None = None
-) -> list[torch.optim.Optimizer]:
-    """Build Muon for the hidden layers' matrices and AdamW for the rest, or AdamW for all if `name` is not muon."""
-    hidden = {layer.weight for layer in drafter.hidden_linears().values() if name == "muon"}
+def build_optimizers(drafter: Drafter, config: TrainConfig, lr: float) -> list[torch.optim.Optimizer]:
+    """Build Muon for the hidden layers' matrices and AdamW for the rest, or with `optimizer=adamw`, AdamW for all."""
+    hidden = {layer.weight for layer in hidden_linears(drafter).values()} if config.optimizer == "muon" else set()
     trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
+    matrices = [parameter for parameter in trainable if parameter in hidden]
+    rest = [parameter for parameter in trainable if parameter not in hidden]
     optimizers: list[torch.optim.Optimizer] = []
-    if matrices := [parameter for parameter in trainable if parameter in hidden]:
-        dtype = drafter.runtime.training_dtype
-        in_int16 = drafter.runtime.training_precision == "int16"
-        optimizers.append(Muon(matrices, lr, weight_decay, dtype, momentum, in_int16, block))
-    if rest := [parameter for parameter in trainable if parameter not in hidden]:
-        groups = [{"params": [p for p in rest if p.ndim >= 2], "weight_decay": weight_decay}]
-        groups.append({"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0})
+    if matrices:
+        muon = Muon(
+            matrices,
+            lr=lr,
+            weight_decay=config.weight_decay,
+            dtype=drafter.runtime.training_dtype,
+            momentum=config.momentum,
+            block=config.muon_block,
+            library=drafter.runtime.matrix_library,
+        )
+        optimizers.append(muon)
+    if rest:
+        groups = [
+            {"params": [p for p in rest if p.ndim >= 2], "weight_decay": config.weight_decay},
+            {"params": [p for p in rest if p.ndim < 2], "weight_decay": 0.0},
+        ]
         optimizers.append(torch.optim.AdamW(groups, lr, betas=(0.9, 0.95), fused=True))
     return optimizers
 
 
-def lr_factor(step: int, steps: int, warmup: float, decay: float) -> float:
+def lr_factor(step: int, steps: int, *, warmup: float, decay: float) -> float:
     """Return the rate's factor: linear warm-up, plateau, linear decay over the last `decay`. No step is wasted at 0."""
     return min(1.0, (step + 1) / max(1.0, warmup * steps), (steps - step) / max(1.0, decay * steps))

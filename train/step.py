@@ -8,7 +8,7 @@ import torch
 
 from conf.schema import TrainConfig
 from distill import digest, require, tally
-from distill.drafters import Corpus, Drafter
+from distill.drafters import Corpus, Deepening, Drafter
 from distill.objectives.loss import Loss
 from distill.run import ranks
 from distill.runtime import needing_memory, returning_memory
@@ -38,10 +38,10 @@ class Trainer:
         lr: float,
         seed: int,
         fsdp: bool = False,
-        deepening: tuple[int, float] | None = None,
+        deepening: Deepening | None = None,
     ) -> None:
-        """Set up training. `deepening` holds a depth, and the share of steps at the end that are unrolled so far."""
-        if (turns := tally(corpus.documents).turns) > len(corpus.documents):  # The batch size counts replies.
+        turns = tally(corpus.documents).turns
+        if turns > len(corpus.documents):  # The batch size counts replies.
             config = replace(config, batch_size=max(1, round(config.batch_size * len(corpus.documents) / turns)))
         self.drafter = drafter
         self.loss = loss
@@ -49,15 +49,16 @@ class Trainer:
         self.config = config
         self.lr = lr
         self.seed = seed
-        self.parallel = Parallel(drafter, loss, fsdp, config.checkpoint_activations, config.compile)
+        self.parallel = Parallel(
+            drafter, loss, fsdp=fsdp, recompute=config.checkpoint_activations, compiles=config.compile
+        )
         self.feed = Feed(
             corpus, config, seed, drafter.runtime.device, self.parallel.sharded, bool(drafter.feature_layers)
         )
-        muon = config.momentum, config.muon_block
-        self.optimizers = build_optimizers(drafter, config.optimizer, lr, config.weight_decay, *muon)
+        self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
         self._first_depth = loss.depth
-        self._final_depth, self._deep_share = deepening or (loss.depth, 0.0)
+        self._deepening = deepening or Deepening(loss.depth, share=0.0)
 
     def pace(self, taken: int, seconds: float) -> None:
         """Under `train.minutes`, plan as many steps as fit at the speed so far. The schedule follows the plan."""
@@ -97,14 +98,17 @@ class Trainer:
         samples, plan = self.feed.step(step)
         device = self.drafter.runtime.device
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
-        weight = sum(self.loss.weight_of(*sample) for sample in samples)
+        weight = sum(self.loss.total_weight(sample.document, sample.anchors) for sample in samples)
         total = torch.zeros((), device=device)
         counts = torch.zeros(3, self.loss.depth, device=device)
         has_long_document = device.type == "cpu" and any(micro.continues for micro in plan)
         with returning_memory() if has_long_document else nullcontext():
             for index, (batch, features) in enumerate(self.feed.load(step)):
-                scale = plan[index].counts * ranks.replicas() / weight
-                loss, own = self.parallel.backward(batch, features, step / self.steps, scale, index == len(plan) - 1)
+                # A micro-batch that does not count only keeps this rank in step with the others.
+                scale = ranks.replicas() / weight if plan[index].counts else 0.0
+                loss, own = self.parallel.backward(
+                    batch, features, progress=step / self.steps, scale=scale, last=index == len(plan) - 1
+                )
                 if plan[index].counts:
                     total = total + loss / weight
                     counts = counts + own
@@ -112,13 +116,14 @@ class Trainer:
 
     def _deepen(self, step: int) -> None:
         """Set the step's depth. Deeper steps take fewer anchors, so that they need the same time and memory."""
-        is_deep = self._deep_share and step >= (1 - self._deep_share) * self.steps
-        self.loss.depth = self._final_depth if is_deep else self._first_depth
+        share = self._deepening.share
+        is_deep = share and step >= (1 - share) * self.steps
+        self.loss.depth = self._deepening.depth if is_deep else self._first_depth
         self.feed.thin(self._first_depth / self.loss.depth)
 
     def update(self, step: int) -> float:
         """Step the optimisers at the scheduled learning rate, clear the gradients, and return that rate."""
-        lr = self.lr * lr_factor(step, self.steps, self.config.warmup, self.config.decay)
+        lr = self.lr * lr_factor(step, self.steps, warmup=self.config.warmup, decay=self.config.decay)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr

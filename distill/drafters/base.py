@@ -6,12 +6,13 @@ target's output at `a + d`.
 """
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +22,22 @@ from distill.drafters.layers import merge_lora
 from distill.drafters.proposal import Level, Proposal, Reader, Shape, chain, tree
 from distill.drafters.traits import Traits
 from distill.runtime import CachePool
-from distill.runtime.fused import use_fast_kernels
-from distill.targets import Features, Pretrained, Target
+from distill.runtime.cpu.fused import use_fast_kernels
+from distill.targets import Ends, Features, Pretrained
+
+D = TypeVar("D", bound="Drafter")
 
 
 @dataclass(frozen=True)
 class Unroll:
+    """Holds a draft's states at every anchor and depth of a batch."""
+
     states: Tensor  # [anchors, depth, hidden]
     valid: Tensor  # [anchors, depth]: the document reaches that far
     confidence: Tensor | None = None  # [anchors, depth]: the logit of the draft's own estimate of acceptance
 
 
-class DraftState(Protocol):
+class Drafting(Protocol):
     """Drafts for one sequence during decoding. It holds the KV cache, so the module stays stateless."""
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal: ...
@@ -41,12 +46,15 @@ class DraftState(Protocol):
         """Record a round's tokens, with the target's taps [len(tokens), ...] at the position before each."""
 
 
+DraftState = Drafting  # HANDOVER
+
+
 class Proposer(Protocol):
     """Declares all that decoding needs from a draft."""
 
     feature_layers: tuple[int, ...]
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> DraftState:
+    def start(self, tokens: Sequence[int], features: Tensor) -> Drafting:
         """Begin from a prompt and its first anchor, with the target's taps [len(tokens) - 1, ...] on the prompt."""
 
 
@@ -55,8 +63,9 @@ class Drafter(nn.Module, ABC):
 
     vocabulary: Tensor  # [draft vocabulary]: the ascending target ids that `logits` scores
     parallel = False  # Whether one pass drafts all depths, so that a shorter proposal costs the draft no less.
+    is_fallback: ClassVar[bool] = False  # It takes a checkpoint that it recognises only if no other family does.
 
-    def __init__(self, target: Target, feature_layers: Sequence[int], vocabulary: Tensor) -> None:
+    def __init__(self, target: Ends, feature_layers: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__()
         self.feature_layers = tuple(feature_layers)
         self.runtime = target.runtime
@@ -73,7 +82,7 @@ class Drafter(nn.Module, ABC):
         """Map states [..., hidden] and tokens [...] to logits [..., draft vocabulary], in training and decoding."""
 
     @abstractmethod
-    def start(self, tokens: Sequence[int], features: Tensor) -> DraftState:
+    def start(self, tokens: Sequence[int], features: Tensor) -> Drafting:
         """Begin decoding a sequence, as `Proposer.start` describes."""
 
     @abstractmethod
@@ -87,7 +96,7 @@ class Drafter(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Ends) -> Self:
         """Load a saved draft as a trainable fp32 module on the target's device."""
 
     @classmethod
@@ -105,12 +114,8 @@ class Drafter(nn.Module, ABC):
         """Return the family's own loss [...] per prediction, if any, from `training_logits` and the chunk's labels."""
         return None
 
-    def head_input(self, states: Tensor) -> Tensor | None:
-        """Return what the head reads, if `train.state_weight` should pull that towards the target's final state."""
-        return None
-
-    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
-        """Score other tokens from now on, and keep what was learnt about those that stay. A family may lack this."""
+    def change_vocabulary(self, vocabulary: Tensor, target: Ends) -> None:
+        """Score other tokens, and keep what was learnt about those that stay. A family may lack this."""
         raise NotImplementedError
 
     def prepare_for_inference(self) -> Self:
@@ -120,25 +125,9 @@ class Drafter(nn.Module, ABC):
         use_fast_kernels(self.requires_grad_(False).eval(), self.runtime.kernels)
         return self
 
-    def hidden_linears(self) -> dict[str, nn.Linear]:
-        """Return the linear layers that are not heads, by name. Muon and LoRA apply to these."""
-        modules = self.named_modules()
-        return {name: module for name, module in modules if isinstance(module, nn.Linear) and "head" not in name}
-
     def blocks(self) -> list[nn.Module]:
         """List the units that FSDP2 gathers and checkpointing recomputes. Only their `forward` uses their weights."""
         return [module for name, module in self.named_modules() if name.endswith(".mlp")]
-
-    def copy(self) -> Self:
-        """Return a copy that has its own parameters, and shares all else, such as buffers and caches."""
-        shared = [self.caches, *self.buffers(), *(x for x in vars(self).values() if isinstance(x, Tensor | Pretrained))]
-        return copy.deepcopy(self, {id(value): value for value in shared})
-
-    def merged(self) -> Self:
-        """Return a copy to save from, with any LoRA adapters folded in."""
-        draft = self.copy()
-        merge_lora(draft)
-        return draft
 
     @torch.no_grad()
     def grow(
@@ -149,13 +138,49 @@ class Drafter(nn.Module, ABC):
         if shape.grower:
             return shape.grower(root, logits_at)
         if shape.nodes:
-            proposal = tree(root, shape, sampler, self.vocabulary, logits_at)
+            proposal = tree(root, shape, sampler, vocabulary=self.vocabulary, logits_at=logits_at)
         else:
-            proposal = chain(root, shape, sampler, self.vocabulary, logits_at, confidence_at)
+            proposal = chain(
+                root, shape, sampler, vocabulary=self.vocabulary, logits_at=logits_at, confidence_at=confidence_at
+            )
         if proposal.probabilities is None:
             return proposal
         widened = proposal.probabilities.new_zeros(len(proposal.tokens), self.target_vocab_size)
         return replace(proposal, probabilities=widened.index_copy_(1, self.vocabulary, proposal.probabilities))
+
+
+class HasHeadInput(ABC):
+    """Marks a draft that `train.state_weight` applies to."""
+
+    @abstractmethod
+    def head_input(self, states: Tensor) -> Tensor:
+        """Return what the head reads, which that loss pulls towards the target's final state."""
+
+
+def recognising_classes(config: dict[str, Any]) -> list[type[Drafter]]:
+    """Return the imported classes that take a draft with this config.json. Users' classes and subclasses come first."""
+    found = [each for each in _subclasses(Drafter) if not inspect.isabstract(each) and each.recognises(config)]
+    return [each for each in found if not each.is_fallback] or found
+
+
+def _subclasses(parent: Any) -> Iterator[type[Drafter]]:
+    ours_first = sorted(parent.__subclasses__(), key=lambda each: not each.__module__.startswith("distill."))
+    for child in reversed(ours_first):
+        yield from _subclasses(child)
+        yield child
+
+
+def copy_draft(draft: D) -> D:
+    """Return a copy that has its own parameters, and shares all else, such as buffers and caches."""
+    frozen = [value for value in vars(draft).values() if isinstance(value, Tensor | Pretrained)]
+    return copy.deepcopy(draft, {id(value): value for value in (draft.caches, *draft.buffers(), *frozen)})
+
+
+def merged_copy(draft: D) -> D:
+    """Return a copy to save from, with any LoRA adapters folded in."""
+    twin = copy_draft(draft)
+    merge_lora(twin)
+    return twin
 
 
 def cast_parameters(module: nn.Module, dtype: torch.dtype) -> None:

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import safe_open
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import LlamaConfig, Qwen3Config
 
 from distill import UserError, read_json, require, write_json
-from distill.checksums import FORMAT_VERSION, find_damage, has_checksum, save_weights
-from distill.drafters.pickles import unpickled
-from distill.drafters.tables import MASK, MASK_FILE, OWN_TABLES, mark_own_tables
+from distill.checksums import find_damage, save_weights
+from distill.drafters.tables import MASK, MASK_FILE, OWN_TABLES, mark_own_tables, read_pickle
 from distill.targets import Pretrained
 
 DECODERS = {"llama": LlamaConfig, "qwen3": Qwen3Config}
@@ -83,37 +81,25 @@ def weight_files(pretrained: Pretrained) -> list[Path]:
 def require_whole(pretrained: Pretrained) -> None:
     """Refuse a draft whose weights are damaged, as far as their files can tell."""
     for path in (path for path in pretrained.weight_files() if path.suffix == ".safetensors"):
-        if reason := weights_damage(path):
+        if reason := find_damage(path):
             fix = "Copy or download it again. In a run's best/, repeating the training command restores it."
             raise UserError(f"{path} is damaged ({reason}). {fix}")
 
 
-def weights_damage(path: Path) -> str | None:
-    """Return why a draft's safetensors are damaged, or None. With no checksum, a run's report may still tell."""
-    reason = find_damage(path, FORMAT_VERSION, needs_checksum=False)
-    report = path.parent / "../report.json"
-    if reason or path.parent.name != "best" or not report.exists() or has_checksum(path):
-        return reason
-    measured = read_json(report).get("draft_identity") or {}
-    if measured.get("fingerprint") in (None, Pretrained(str(path.parent)).fingerprint):
-        return None
-    matrices = (tensor for tensor in load_file(path).values() if tensor.ndim == 2)
-    return "it has changed, and has rows of zeros" if any((~m.any(-1)).any() for m in matrices) else None
-
-
 def stored_tensors(pretrained: Pretrained) -> Iterator[tuple[str, Tensor]]:
+    """Yield a draft's tensors under their stored names."""
     require_whole(pretrained)
     for path in weight_files(pretrained):
         if path.suffix == ".bin":
-            yield from _unpickled(path).items()
+            yield from _read_bin(path).items()
             continue
         with safe_open(path, "pt") as file:
             names = file.keys()
             yield from ((name, file.get_tensor(name)) for name in names)
 
 
-def _unpickled(path: Path) -> dict[str, Tensor]:
-    tensors = unpickled(path)
+def _read_bin(path: Path) -> dict[str, Tensor]:
+    tensors = read_pickle(path)
     is_plain = isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())
     require(is_plain, f"{path} is damaged, or holds more than tensors. Copy or download it again.")
     return {name: tensor.clone() for name, tensor in tensors.items()}  # Safetensors cannot save shared memory.
@@ -156,29 +142,14 @@ def is_reduced(pretrained: Pretrained, target: Pretrained) -> bool:
 
 def decoder_config(pretrained: Pretrained, fields: dict[str, Any], kind: str, own: Collection[str]) -> Any:
     """Build the decoder's config. `own` lists the keys that the family reads; other options that are on are refused."""
-    known = {*DECODERS[kind]().to_dict(), *_HARMLESS, *own, *_NEUTRAL, OWN_HEAD}
-    rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
-    window = fields.get("sliding_window")
-    usual_kind = SLIDING if window and fields.get("use_sliding_window", True) else FULL
-    kinds = fields.get("layer_types") or [usual_kind] * fields.get("num_hidden_layers", 1)
-    options = {
-        **{key: value for key, value in fields.items() if key not in known and _is_option(key, value)},
-        **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
-        "sliding layers with no sliding_window": SLIDING in kinds and not window,
-        **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
-        "a truncated_vocab_size other than its draft_vocab_size": fields.get("truncated_vocab_size")
-        not in (None, fields.get("draft_vocab_size") or fields.get("vocab_size")),
-        "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
-        "multimodal RoPE": rope.get("mrope_section"),
-        "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
-    }
-    refuse_options(pretrained, options)
+    refuse_options(pretrained, _unimplemented_options(fields, known={*DECODERS[kind]().to_dict(), *own}))
     usual = {*DECODERS[kind]().to_dict(), "rope_theta", "rope_scaling", OWN_HEAD}
     usual -= {"model_type", "sliding_window", "use_sliding_window"}
     settings = {key: value for key, value in fields.items() if key in usual and value is not None}
     settings.setdefault("num_key_value_heads", fields.get("num_attention_heads"))
+    kinds = _layer_kinds(fields)
     if SLIDING in kinds:
-        settings |= {"sliding_window": window, "use_sliding_window": True, "layer_types": kinds}
+        settings |= {"sliding_window": fields["sliding_window"], "use_sliding_window": True, "layer_types": kinds}
     try:
         config = DECODERS[kind].from_dict(settings)
     except (StrictDataclassError, LookupError, TypeError, ValueError) as error:
@@ -192,6 +163,30 @@ def decoder_config(pretrained: Pretrained, fields: dict[str, Any], kind: str, ow
     return config
 
 
+def _layer_kinds(fields: dict[str, Any]) -> list[str]:
+    slides = fields.get("sliding_window") and fields.get("use_sliding_window", True)
+    return fields.get("layer_types") or [SLIDING if slides else FULL] * fields.get("num_hidden_layers", 1)
+
+
+def _unimplemented_options(fields: dict[str, Any], known: set[str]) -> dict[str, Any]:
+    """Name each option that we do not compute, with a value that is true if the config turns it on."""
+    known = {*known, *_HARMLESS, *_NEUTRAL, OWN_HEAD}
+    rope = fields | (fields.get("rope_parameters") or fields.get("rope_scaling") or {})
+    kinds = _layer_kinds(fields)
+    head_size = fields.get("draft_vocab_size") or fields.get("vocab_size")
+    is_truncated = fields.get("truncated_vocab_size") not in (None, head_size)
+    return {
+        **{key: value for key, value in fields.items() if key not in known and _is_option(key, value)},
+        **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
+        "sliding layers with no sliding_window": SLIDING in kinds and not fields.get("sliding_window"),
+        **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
+        "a truncated_vocab_size other than its draft_vocab_size": is_truncated,
+        "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
+        "multimodal RoPE": rope.get("mrope_section"),
+        "another width than its target's": fields.get("target_hidden_size") not in (None, fields.get("hidden_size")),
+    }
+
+
 def _is_option(key: str, value: Any) -> bool:
     """Return whether a key's name, or a name in the config nested under it, says that it changes what is computed."""
     if not key.isidentifier() or key.startswith("_"):
@@ -201,5 +196,6 @@ def _is_option(key: str, value: Any) -> bool:
 
 
 def refuse_options(pretrained: Pretrained, options: dict[str, Any]) -> None:
+    """Refuse a draft that uses any of these options, each given by its name and a value that is true if it is on."""
     used = [name for name, present in options.items() if present]
     require(not used, f"{pretrained.name} uses {' and '.join(used)}, which is not implemented. Use a draft without.")

@@ -1,4 +1,7 @@
-"""Decodes with a draft that reads the target's features at depth 0, and its own output at each later depth."""
+"""Serves drafts that read the target's features at depth 0, and their own output at each later depth.
+
+Such a draft has to end its training as deep as it decodes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,11 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill import Sampler
+from distill import Sampler, require
 from distill.drafters.proposal import Level, Proposal, Shape
 
+DEEP_SHARE = 0.3  # The default of `drafter.deep_share`.
 
-class FeedbackState:
+
+def require_deepening(depth: int, final_depth: int | None, deep_share: float) -> None:
+    require(0 <= deep_share <= 1, f"drafter.deep_share is {deep_share}; use a value from 0 to 1.")
+    is_deeper = final_depth is None or final_depth >= depth
+    require(is_deeper, f"drafter.final_depth is {final_depth}; use drafter.depth ({depth}) or more.")
+
+
+class FeedbackDrafting:
     """Drafts for one sequence. Rows from the target's features stay cached; the next round overwrites guessed ones.
 
     The draft has one layer. Its `from_taps` and `from_hidden` each take a step, tokens [1, width] and the features or
@@ -34,9 +45,13 @@ class FeedbackState:
         def logits_at(level: Level) -> Tensor:
             nonlocal hidden
             if level.depth:
-                inputs = (level.tokens[None], hidden[:, level.parents])
-                start = [self.length + level.offset]
-                (hidden,) = self.cache.run(self.draft.from_hidden, *inputs, start=start, visible=level.visible)
+                (hidden,) = self.cache.run(
+                    self.draft.from_hidden,
+                    level.tokens[None],
+                    hidden[:, level.parents],
+                    start=[self.length + level.offset],
+                    visible=level.visible,
+                )
             return self.draft.logits(hidden[0], level.tokens)
 
         return self.draft.grow(anchor, shape, sampler, logits_at)
@@ -47,9 +62,12 @@ class FeedbackState:
 
     def _read(self, count: int, only_stores: bool = False) -> Tensor:
         tokens = torch.tensor([self.tokens[:count]], device=self.taps.device)
-        inputs = tokens, self.taps[None, :count]
-        (hidden,) = self.cache.run(self.draft.from_taps, *inputs, start=[self.length], only_stores=only_stores)
+        taps = self.taps[None, :count]
+        (hidden,) = self.cache.run(self.draft.from_taps, tokens, taps, start=[self.length], only_stores=only_stores)
         self.tokens = self.tokens[count:]
         self.taps = self.taps[count:]
-        self.length = self.length + count
+        self.length += count
         return hidden
+
+
+FeedbackState = FeedbackDrafting  # HANDOVER

@@ -1,21 +1,20 @@
-"""Builds a draft's layers: sized like the target's, copied from the target's, or adapted with LoRA."""
+"""Builds a draft's layers: sized like the target's, or adapted with LoRA."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import rotate_half
 
 from distill import require
-from distill.targets import Pretrained, decoder_layers
+from distill.targets import Pretrained
 from distill.targets.pretrained import attention_sizes, layer_configs
 
 Rope = tuple[Tensor, Tensor]
-_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def checked_taps(taps: Sequence[int], target: Pretrained) -> tuple[int, ...]:
+    """Return the taps, and refuse any that the target lacks."""
     layers = target.config.num_hidden_layers
     require(
         taps and list(taps) == sorted(set(taps)) and taps[0] >= 0 and taps[-1] < layers,
@@ -41,46 +40,29 @@ def decoder_settings(target: Any) -> dict[str, Any]:
         "num_key_value_heads": kv_heads,
         "head_dim": dim,
         "rms_norm_eps": getattr(target, "rms_norm_eps", 1e-6),
-        "max_position_embeddings": context_of(target),
+        "max_position_embeddings": max_positions(target),
         "rope_parameters": rope,
         "tie_word_embeddings": False,
         **{name: getattr(target, name, None) for name in ("bos_token_id", "eos_token_id")},
     }
 
 
-def context_of(target: Any) -> int:
+def max_positions(target: Any) -> int:
     """Return the context length for a draft's config. A recurrent target may have no limit."""
     return getattr(target, "max_position_embeddings", None) or 1 << 20
 
 
-def heads(projection: Any, x: Tensor, dim: int, rope: Rope | None = None, norm: Any = None) -> Tensor:
+def heads(projection: Any, x: Tensor, dim: int, *, rope: Rope | None = None, norm: Any = None) -> Tensor:
     """Project x [length, inputs] to attention heads [1, heads, length, dim], normed and rotated if asked."""
     y = projection(x).view(1, len(x), -1, dim)
     y = (y if norm is None else norm(y)).transpose(1, 2)
     return y if rope is None else (y * rope[0] + rotate_half(y) * rope[1]).to(y.dtype)
 
 
-def require_copyable(target: Pretrained, first: int | None, count: int) -> None:
-    if first is not None:
-        kind = target.config.model_type
-        last = target.config.num_hidden_layers - count
-        known = ", ".join(_LLAMA_LIKE)
-        require(kind in _LLAMA_LIKE, f"drafter.init_layer takes a {known} target, not {kind}. Unset it.")
-        require(0 <= first <= last, f"drafter.init_layer is {first}; for {count} layers, use a value from 0 to {last}.")
-
-
-@torch.no_grad()
-def copy_layers(target: Pretrained, first: int | None, layers: Sequence[nn.Module]) -> None:
-    """Copy the target's weights into `layers`, from its layer `first` on. Skip what one side lacks, such as a bias."""
-    if first is None:
-        return
-    # Loaded afresh, since the running target's weights may be packed.
-    for layer, donor in zip(layers, decoder_layers(target.load().get_decoder())[first:], strict=False):
-        weights = donor.state_dict()
-        weights["hidden_norm.weight"] = weights["input_layernorm.weight"]
-        for name, parameter in layer.named_parameters():
-            if name in weights:  # A draft's attention may have a wider input, which ends with the hidden state.
-                parameter[..., -weights[name].shape[-1] :] = weights[name]
+def hidden_linears(draft: nn.Module) -> dict[str, nn.Linear]:
+    """Return the linear layers that are not heads, by name. Muon and LoRA apply to these."""
+    modules = draft.named_modules()
+    return {name: module for name, module in modules if isinstance(module, nn.Linear) and "head" not in name}
 
 
 def add_lora(module: nn.Module, rank: int, layers: list[str]) -> None:

@@ -1,34 +1,34 @@
-"""Finds the families, and opens a saved draft of any of them."""
+"""Lists the shipped families, and opens a saved draft of any family. No other file imports a family's folder."""
 
-import functools
-import importlib
-import inspect
-import pkgutil
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from distill import UserError
-from distill.drafters.base import Drafter, Proposer
+from distill.drafters.base import Drafter, Proposer, recognising_classes
+from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
 from distill.drafters.checkpoint import open_draft, require_whole, weight_files
+from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters.lm import LmRecipe
 from distill.drafters.lookup.proposer import Lookup
+from distill.drafters.mtp import MtpRecipe, extract_head, ships_head
 from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits
-from distill.targets import Pretrained, Target
+from distill.targets import Ends, Pretrained
 
 LOOKUP = "lookup"
 NATIVE = "native"
+# In the order in which messages and the plan list them.
+_RECIPES: tuple[type[Recipe], ...] = (Eagle3Recipe, DflashRecipe, Dflash2Recipe, DsparkRecipe, LmRecipe, MtpRecipe)
 
 
-@functools.cache
 def shipped_families() -> dict[str, tuple[type[Recipe], Traits]]:
-    """Import each folder beside this file, and return the recipes found there, by their family's name."""
-    folders = [f"{__package__}.{m.name}" for m in pkgutil.iter_modules([str(Path(__file__).parent)]) if m.ispkg]
-    values: list[Any] = [value for folder in folders for value in vars(importlib.import_module(folder)).values()]
-    found = [(v, v.family_traits) for v in values if getattr(v, "__dict__", {}).get("family_traits")]
-    found.sort(key=lambda each: (each[1].native, each[1].standalone, each[1].parallel, each[1].family))
-    return {each[1].family: each for each in found}
+    """Return each shipped family's recipe and traits, by the family's name."""
+    return {each.family_traits.family: (each, each.family_traits) for each in _RECIPES if each.family_traits}
+
+
+def untrained_sibling(recipe: Recipe) -> str | None:
+    """Return the model that a standalone draft starts from, which could itself serve as a draft."""
+    return recipe.sibling if isinstance(recipe, LmRecipe) else None
 
 
 def is_native(name: str | None) -> bool:
@@ -37,30 +37,20 @@ def is_native(name: str | None) -> bool:
 
 
 def has_native(target: Pretrained) -> bool:
-    return any(recipe.ships_with(target) for recipe, _ in shipped_families().values())
+    """Return whether the target's files hold a head of its own."""
+    return ships_head(target)
 
 
 def extract_native(target: Pretrained, cache: Path) -> str:
     """Copy the target's own head into the cache, where it is a draft like any other, and return its folder."""
-    recipes = [recipe for recipe, traits in shipped_families().values() if traits.native]
-    recipe = next((each for each in recipes if each.ships_with(target)), recipes[0])  # Which then says why not.
-    return str(recipe.extract(target, cache.absolute() / "heads-v1"))
-
-
-def drafter_classes(base: Any = Drafter) -> Iterator[type[Drafter]]:
-    """Yield the imported classes that load drafts. Subclasses and users' classes come before ours."""
-    shipped_families()
-    for family in reversed(sorted(base.__subclasses__(), key=lambda c: not c.__module__.startswith("distill."))):  # noqa: C413
-        yield from drafter_classes(family)
-        if not inspect.isabstract(family) and "recognises" in vars(family):
-            yield family
+    return str(extract_head(target, cache.absolute() / "heads-v1"))
 
 
 def locate(name: str) -> tuple[type[Drafter], Pretrained]:
     """Find the class and the files of a draft folder, a run folder or a hub id. No weights are read."""
     pretrained, config = open_draft(name)
-    for family in drafter_classes():
-        if family.recognises(config):
+    for family in recognising_classes(config):
+        if "recognises" in vars(family):  # A subclass that only inherits the method has no format of its own.
             return family, pretrained
     raise UserError(
         f"{name} is no kind of draft that is known here (architectures: {config.get('architectures')}). "
@@ -68,7 +58,7 @@ def locate(name: str) -> tuple[type[Drafter], Pretrained]:
     )
 
 
-def load_draft(name: str, target: Target) -> Proposer:
+def load_draft(name: str, target: Ends) -> Proposer:
     """Load a draft for decoding, in the target's precision and on its kernels."""
     if name == LOOKUP:
         return Lookup()
@@ -101,4 +91,4 @@ def require_loadable(name: str, target: Pretrained) -> None:
     """Check that a draft has exactly the tensors of its architecture. The target's weights are not read."""
     family, pretrained = locate(name)
     require_whole(pretrained)
-    family.load(pretrained, Target.outline(target))
+    family.load(pretrained, Ends.outline(target))

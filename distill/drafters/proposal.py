@@ -19,6 +19,8 @@ _SHARPNESS = 2.0
 
 @dataclass(frozen=True)
 class Shape:
+    """Says what to propose: a chain or a tree, and of which size."""
+
     depth: int  # The longest branch.
     min_confidence: float = 0.0  # A branch ends once its estimated chance of acceptance falls below this.
     nodes: int = 0  # The most tokens in a tree; 0 asks for a chain.
@@ -63,7 +65,7 @@ Reader = Callable[[Level], Tensor]
 
 
 def chain(
-    level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logits_at: Reader, confidence_at: Reader | None
+    level: Level, shape: Shape, sampler: Sampler, *, vocabulary: Tensor, logits_at: Reader, confidence_at: Reader | None
 ) -> Proposal:
     """Grow a chain. `confidence_at` estimates the next token's chance of acceptance, by default the top probability."""
     tokens = []
@@ -74,7 +76,7 @@ def chain(
         if shape.min_confidence:
             survival *= float(confidence_at(level) if confidence_at else logits.float().softmax(-1).max())
         index, probabilities = sampler.pick(logits)
-        level = Level(depth + 1, vocabulary[index], depth)
+        level = Level(depth + 1, vocabulary[index], offset=depth)
         tokens.append(level.tokens)
         if probabilities is not None:
             distributions.append(probabilities)
@@ -91,7 +93,7 @@ class _Node:
     probabilities: Tensor | None = None  # The distribution that the first sibling was drawn from.
 
 
-def tree(level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logits_at: Reader) -> Proposal:
+def tree(level: Level, shape: Shape, sampler: Sampler, *, vocabulary: Tensor, logits_at: Reader) -> Proposal:
     """Grow a tree of the `shape.nodes` places with the highest estimated chance of acceptance.
 
     The k-th child is scored from the k-th highest sharpened probability. When sampling, its place is filled with
@@ -103,7 +105,7 @@ def tree(level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logit
     kept = list[_Node]()
     read = list[_Node]()
     for depth in range(1, shape.depth + 1):
-        children = _children(frontier, logits_at(level), sampler, min(shape.nodes, len(vocabulary)))
+        children = _children(frontier, logits_at(level), sampler, count=min(shape.nodes, len(vocabulary)))
         # The sort is stable, so that a tie never parts a node from its parent or an elder sibling.
         kept = sorted([*kept, *children], key=lambda node: -node.score)[: shape.nodes]
         rows: dict[_Node | None, int] = {node: row for row, node in enumerate(frontier)}
@@ -112,10 +114,11 @@ def tree(level: Level, shape: Shape, sampler: Sampler, vocabulary: Tensor, logit
         if not frontier or depth == shape.depth:
             break
         visible = ancestry(_parents([*read, *frontier]), device)[len(read) :]
-        level = Level(depth, _tokens(frontier, vocabulary), len(read), [rows[n.parent] for n in frontier], visible)
+        parents = [rows[node.parent] for node in frontier]
+        level = Level(depth, _tokens(frontier, vocabulary), offset=len(read), parents=parents, visible=visible)
         read += frontier
     nodes = list(_descendants(root, kept))
-    return Proposal(_tokens(nodes, vocabulary), _drawn_from(nodes), _parents(nodes))
+    return Proposal(_tokens(nodes, vocabulary), _draw_distributions(nodes), _parents(nodes))
 
 
 def _children(frontier: list[_Node], logits: Tensor, sampler: Sampler, count: int) -> Iterator[_Node]:
@@ -125,9 +128,9 @@ def _children(frontier: list[_Node], logits: Tensor, sampler: Sampler, count: in
     if probabilities is not None:
         indices = sampler.distinct(probabilities, count)
     for row, (parent, ranked, drawn) in enumerate(zip(frontier, shares.tolist(), indices.tolist(), strict=True)):
-        source = None if probabilities is None else probabilities[row]
-        for k, share in enumerate(filter(None, ranked if source is None else _acceptance_estimates(ranked))):
-            yield _Node(parent.score * share, parent, drawn[: k + 1], source)
+        distribution = None if probabilities is None else probabilities[row]
+        for k, share in enumerate(filter(None, ranked if distribution is None else _acceptance_estimates(ranked))):
+            yield _Node(parent.score * share, parent, draws=drawn[: k + 1], probabilities=distribution)
 
 
 def _acceptance_estimates(shares: list[float]) -> Iterator[float]:
@@ -137,8 +140,8 @@ def _acceptance_estimates(shares: list[float]) -> Iterator[float]:
         # A draw is often accepted even where the draft is unsure, since the target is mostly unsure there too.
         rate = max(0.5, share / max(mass, share))
         yield left * rate
-        left = left * (1 - rate)
-        mass = mass - share
+        left *= 1 - rate
+        mass -= share
 
 
 def _descendants(node: _Node, kept: list[_Node]) -> Iterator[_Node]:
@@ -158,11 +161,12 @@ def _parents(nodes: list[_Node]) -> list[int]:
     return [places.get(node.parent, -1) for node in nodes]
 
 
-def _drawn_from(nodes: list[_Node]) -> Tensor | None:
-    sources = [node.probabilities for node in nodes if node.probabilities is not None]
-    if not sources:
+def _draw_distributions(nodes: list[_Node]) -> Tensor | None:
+    """Return the distribution that each node was drawn from, which is without its elder siblings."""
+    distributions = [node.probabilities for node in nodes if node.probabilities is not None]
+    if not distributions:
         return None
-    left = torch.stack(sources)
+    left = torch.stack(distributions)
     for row, node in enumerate(nodes):
         if elders := node.draws[:-1]:
             left[row, elders] = 0

@@ -3,23 +3,29 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
 from distill import require
-from distill.drafters.base import Corpus, Drafter
+from distill.drafters.base import Corpus, Drafter, recognising_classes
 from distill.drafters.checkpoint import open_draft, weight_files
-from distill.drafters.layers import add_lora
+from distill.drafters.layers import add_lora, hidden_linears
 from distill.drafters.traits import Traits
 from distill.drafters.vocab import choose_vocabulary, refreshed_vocabulary
-from distill.targets import Pretrained, Target
+from distill.targets import Ends, Pretrained
 
 
 def _kept_vocabulary(stored: dict[str, Any]) -> bool | None:
     """Return the value under which a run from before `drafter.new_vocabulary` has the vocabulary that it began with."""
     return False if stored.get("drafter.init") else None
+
+
+class Deepening(NamedTuple):
+    """Says how training ends: the last `share` of its steps are unrolled to `depth`."""
+
+    depth: int
+    share: float
 
 
 @dataclass
@@ -55,7 +61,7 @@ class Recipe(ABC):
         """Return the taps. This runs before any weights load, so it is also the place to refuse a target."""
 
     @abstractmethod
-    def new(self, target: Target, corpus: Corpus) -> Drafter:
+    def new(self, target: Ends, corpus: Corpus) -> Drafter:
         """Build a new draft, as a trainable fp32 module on the target's device."""
 
     def traits(self, target: Pretrained) -> Traits:
@@ -78,28 +84,30 @@ class Recipe(ABC):
         """Describe the draft that `warm` would make of a saved one."""
         return saved
 
-    def deepening(self, decoded_depth: int) -> tuple[int, float]:
-        """Return the depth that training ends at, and the share of steps at that depth. Most families keep `depth`."""
-        return self.depth, 0.0
+    def deepening(self, decoded_depth: int) -> Deepening:
+        """Return how training ends for a draft that will propose `decoded_depth` tokens. Most families keep `depth`."""
+        return Deepening(self.depth, share=0.0)
 
-    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+    def warm(self, pretrained: Pretrained, target: Ends, corpus: Corpus) -> Drafter:
         """Load a saved draft to train further, as a trainable fp32 module on the target's device."""
         return self.family.load(pretrained, target)
 
     def freeze(self, draft: Drafter) -> None:  # noqa: B027  Most families train all that they own.
         """Freeze the heads and embeddings that should not train."""
 
-    def build(self, target: Target, corpus: Corpus) -> Drafter:
-        pretrained = self.saved()
-        draft = self.warm(pretrained, target, corpus) if pretrained else self.new(target, corpus)
-        if pretrained:
+    def build(self, target: Ends, corpus: Corpus) -> Drafter:
+        """Build the draft that training starts from."""
+        if pretrained := self.open_init():
+            draft = self.warm(pretrained, target, corpus)
             self._fit_vocabulary(draft, target, corpus)
+        else:
+            draft = self.new(target, corpus)
         if self.lora_rank:
-            add_lora(draft, self.lora_rank, list(draft.hidden_linears()))
+            add_lora(draft, self.lora_rank, list(hidden_linears(draft)))
         self.freeze(draft)
         return draft
 
-    def _fit_vocabulary(self, draft: Drafter, target: Target, corpus: Corpus) -> None:
+    def _fit_vocabulary(self, draft: Drafter, target: Ends, corpus: Corpus) -> None:
         """Give a saved draft the vocabulary that `new_vocabulary` asks for."""
         learnt = draft.vocabulary.cpu()
         if self.new_vocabulary:
@@ -118,47 +126,28 @@ class Recipe(ABC):
 
     def origin(self, target: Pretrained) -> Pretrained | None:
         """Return the checkpoint whose weights the draft starts from, if any."""
-        return self.saved()
+        return self.open_init()
+
+    def keys_needing_layers(self, target: Pretrained) -> list[str]:
+        """List the settings under which a new draft copies the target's layers, which a server cannot hand over."""
+        return []
 
     @property
-    def sibling(self) -> str | None:
-        """Return the untrained model that could serve as a draft in this one's place, if the recipe knows one."""
+    def sibling(self) -> str | None:  # HANDOVER
         return None
 
     @classmethod
-    def ships_with(cls, target: Pretrained) -> bool:
-        """Return whether the target's own files hold a draft of this family."""
+    def ships_with(cls, target: Pretrained) -> bool:  # HANDOVER
         return False
 
-    @classmethod
-    def extract(cls, target: Pretrained, root: Path) -> Path:
-        """Copy the draft in the target's files to a folder under `root`, unless it is there, and return that."""
-        raise NotImplementedError
-
-    def saved(self) -> Pretrained | None:
+    def open_init(self) -> Pretrained | None:
+        """Return the saved draft that `init` names, if any, and refuse one of another family."""
         if self.init is None:
             return None
         pretrained, config = open_draft(self.init)
         kind = config.get("architectures")
-        fits = self.family.recognises(config)
+        fits = self.family in recognising_classes(config)
         require(fits, f"drafter.init is a {kind}, not of the chosen family. Set drafter= to match it.")
         if not pretrained.base:
             weight_files(pretrained)  # A draft with no safetensors is refused before the replies are written.
         return pretrained
-
-
-@dataclass(kw_only=True)
-class FeedbackRecipe(Recipe):
-    """Holds the settings of a family that feeds its own state back, and so has to train as deep as it decodes."""
-
-    final_depth: int | None = field(default=None, metadata={"absent": None})
-    deep_share: float = field(default=0.3, metadata={"absent": 0.0})
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(0 <= self.deep_share <= 1, f"drafter.deep_share is {self.deep_share}; use a value from 0 to 1.")
-        deeper = self.final_depth is None or self.final_depth >= self.depth
-        require(deeper, f"drafter.final_depth is {self.final_depth}; use drafter.depth ({self.depth}) or more.")
-
-    def deepening(self, decoded_depth: int) -> tuple[int, float]:
-        return self.final_depth or max(self.depth, decoded_depth), self.deep_share

@@ -3,6 +3,7 @@
 A draft's config lists under `own_tables` those that it does not share with its target.
 """
 
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,6 @@ import torch
 from torch import Tensor
 
 from distill import read_json, require
-from distill.drafters.pickles import unpickled
 from distill.drafters.traits import Rules, Traits
 from distill.targets import Pretrained
 
@@ -59,11 +59,20 @@ def trained_for_other_weights(pretrained: Pretrained, target: Pretrained) -> boo
     return origin is not None and read_json(origin).get("fingerprint") != target.fingerprint
 
 
+def read_pickle(path: Path) -> Any:
+    """Return a torch.save file's content, or None if it is damaged or holds code. `weights_only` runs none of it."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
+        return None
+
+
 def read_mask(pretrained: Pretrained, token: int, size: int) -> Tensor | None:
     """Return the vector [size] that a draft has learnt for its mask `token`, or None if it has none."""
-    if (path := pretrained.file(MASK_FILE)) is None:
+    path = pretrained.file(MASK_FILE)
+    if path is None:
         return None
-    saved = unpickled(path)
+    saved = read_pickle(path)
     fields = saved if isinstance(saved, dict) else {"embedding": saved}  # vLLM takes a bare tensor too.
     vector = fields.get("embedding")
     is_whole = isinstance(vector, Tensor) and vector.numel() == size and not fields.get("per_position")
@@ -83,5 +92,6 @@ def copy_mask(pretrained: Pretrained, folder: Path, draft: Traits) -> None:
     if MASK not in own_tables(draft.config):
         return
     token = draft.layout.mask_token
-    if (vector := read_mask(pretrained, token, draft.config.hidden_size)) is not None:
+    vector = read_mask(pretrained, token, draft.config.hidden_size)
+    if vector is not None:
         write_mask(folder, token, vector)

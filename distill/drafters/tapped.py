@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from distill import require, tally
-from distill.drafters.base import Corpus, Drafter
+from distill.drafters.base import Corpus, Drafter, merged_copy
 from distill.drafters.checkpoint import FULL, SLIDING
-from distill.drafters.layers import checked_taps, context_of
+from distill.drafters.layers import checked_taps, max_positions
 from distill.drafters.recipe import Recipe
 from distill.drafters.tables import (
     EMBEDDING,
@@ -24,8 +24,7 @@ from distill.drafters.tables import (
 )
 from distill.drafters.traits import Traits
 from distill.drafters.vocab import carry_head
-from distill.targets import Pretrained, Target
-from distill.targets.head import linear_of
+from distill.targets import Ends, Pretrained, linear_of
 
 _CALIBRATION_DOCUMENTS = 16
 _CALIBRATION_ROWS = 1024
@@ -58,53 +57,52 @@ class TappedDrafter(Drafter):
     norm: Any  # The last one, before the head.
     lm_head: Any  # A family that has none overrides `change_vocabulary`.
 
-    def __init__(self, target: Target, taps: Sequence[int], vocabulary: Tensor) -> None:
+    def __init__(self, target: Ends, taps: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__(target, taps, vocabulary)
         self.embedding = target.embedding.weight.detach()  # Frozen, since SGLang swaps in the target's.
         self.fc = TapProjection(len(taps) * target.config.hidden_size, target.config.hidden_size)
 
-    @classmethod
-    def saved_taps(cls, pretrained: Pretrained, target: Pretrained) -> tuple[int, ...]:
-        """Read the taps from a checkpoint's config, and check that config against the target."""
-        return cls.traits(pretrained, target).layout.taps
-
-    def normed(self, taps: Tensor) -> Tensor:
+    def norm_taps(self, taps: Tensor) -> Tensor:
         """Return the taps as `fc` reads them. A family overrides this to norm them first."""
         return taps
 
     @torch.no_grad()
     def calibrate(self, corpus: Corpus, new: bool) -> None:
         """Set the taps' scales from their size on some replies. Unless the draft is `new`, its output is unchanged."""
-        rows: tuple[list[Tensor], list[Tensor]] = [], []
+        tap_rows = []
+        final_rows = []
         for document in corpus.documents[:_CALIBRATION_DOCUMENTS]:
             features = corpus.features([document])
-            for kept, part in zip(rows, (self.normed(features.taps), features.final), strict=True):
-                kept.append(part[len(document.prompt) - 1 :][:_CALIBRATION_ROWS].float().clone())
-        taps, final = (torch.cat(kept).square().mean(0).sqrt() for kept in rows)
+            start = len(document.prompt) - 1
+            reply = slice(start, start + _CALIBRATION_ROWS)
+            tap_rows.append(self.norm_taps(features.taps)[reply].float().clone())
+            final_rows.append(features.final[reply].float().clone())
+        taps = torch.cat(tap_rows).square().mean(0).sqrt()
+        final = torch.cat(final_rows).square().mean(0).sqrt()
         self.fc.scale.copy_(1 / taps.clamp(min=1e-2 * float(taps.median()) + 1e-8))
         if new:
             self.norm.weight.copy_(_FIRST_OUTPUT_SIZE * final)
         else:
             self.fc.linear.weight.div_(self.fc.scale)
 
-    def differing_tables(self, target: Target) -> set[str]:
+    def differing_tables(self, target: Ends) -> set[str]:
         """Name the frozen tables in which this draft differs from the target."""
         return set() if is_copy(self.embedding, target.embedding.weight) else {EMBEDDING}
 
-    def keep_tables(self, kept: Collection[str], target: Target) -> None:
+    def keep_tables(self, kept: Collection[str], target: Ends) -> None:
         """Keep these frozen tables as the draft's own, and take the target's for the others."""
         mark_own_tables(self.config, kept)
         if EMBEDDING not in kept:
             self.embedding = target.embedding.weight.detach()
 
-    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+    def change_vocabulary(self, vocabulary: Tensor, target: Ends) -> None:
         rows = carry_head(self.lm_head.weight, self.vocabulary, vocabulary, target_head=target.head_weight)
         self.lm_head = linear_of(rows).requires_grad_()
         self.vocabulary = vocabulary
 
     def saved_tensors(self) -> dict[str, Tensor]:
         """Return the weights under the engines' names, with LoRA and the taps' scales folded in."""
-        tensors = self.merged().state_dict()
+        tensors = merged_copy(self).state_dict()
         tensors["fc.weight"] = tensors.pop("fc.linear.weight") * tensors.pop("fc.scale")
         return tensors
 
@@ -116,8 +114,9 @@ class TappedDrafter(Drafter):
         require(embedding.shape == self.embedding.shape, f"In {pretrained.name}, embed_tokens.weight is misshapen.")
         if not torch.equal(embedding, self.embedding):
             self.embedding = embedding
-        shapes = [{(name, tensor.shape) for name, tensor in side.items()} for side in (self.state_dict(), tensors)]
-        wrong = sorted({name for name, _ in shapes[0] ^ shapes[1]})
+        expected = {(name, tensor.shape) for name, tensor in self.state_dict().items()}
+        found = {(name, tensor.shape) for name, tensor in tensors.items()}
+        wrong = sorted({name for name, _ in expected ^ found})
         require(not wrong, f"{pretrained.name} has missing, unknown or misshapen tensors: {', '.join(wrong[:5])}.")
         self.load_state_dict(tensors)
         self.to(self.runtime.device)
@@ -162,13 +161,17 @@ class TappedRecipe(Recipe):
         return 1e-3 if self.init else 3e-3
 
     @abstractmethod
-    def usual_taps(self, layers: int) -> list[int]: ...
+    def usual_taps(self, layers: int) -> list[int]:
+        """Return the taps for a target of so many layers, where `taps` names none."""
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        if pretrained := self.saved():
-            return self.family.saved_taps(pretrained, target)
+        if pretrained := self.open_init():
+            return self.family.traits(pretrained, target).layout.taps
         layers = target.config.num_hidden_layers
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
+
+    def keys_needing_layers(self, target: Pretrained) -> list[str]:
+        return [] if self.init_layer is None else ["drafter.init_layer"]
 
     def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
         """Train a saved draft with the tables that the engine will give it.
@@ -188,7 +191,7 @@ class TappedRecipe(Recipe):
         """Name the tables that an engine takes from the target, whatever the draft holds."""
         return ignored_by(engine)
 
-    def windowed(self, config: Any) -> Any:
+    def apply_window(self, config: Any) -> Any:
         """Give all layers in a draft's config the sliding window of `window`, or with 0, take a saved draft's away."""
         if self.window:
             config.use_sliding_window = True
@@ -201,15 +204,15 @@ class TappedRecipe(Recipe):
         return config
 
     def warm_traits(self, saved: Traits) -> Traits:
-        return replace(saved, config=self.windowed(saved.config))
+        return replace(saved, config=self.apply_window(saved.config))
 
-    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+    def warm(self, pretrained: Pretrained, target: Ends, corpus: Corpus) -> Drafter:
         draft = self.family.load(pretrained, target)
         own = draft.differing_tables(target)
         if own and trained_for_other_weights(pretrained, target.pretrained):  # What it does not list is that target's.
             own &= set(own_tables(draft.config))
         draft.keep_tables(own - set(self.shared_tables or ()), target)
-        draft.config.max_position_embeddings = context_of(target.config)  # Or engines stop at its own.
-        self.windowed(draft.config)
+        draft.config.max_position_embeddings = max_positions(target.config)  # Or engines stop at its own.
+        self.apply_window(draft.config)
         draft.calibrate(corpus, new=False)
         return draft

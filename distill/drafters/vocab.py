@@ -22,7 +22,9 @@ def choose_vocabulary(
     """
     if size is None or size >= target_size:
         return torch.arange(target_size)
-    prompts, replies, *_ = tally(documents)
+    counts = tally(documents)
+    prompts = counts.prompts
+    replies = counts.replies
     known = set() if learnt is None else set(learnt.tolist())
     # Other ties go by counts in prompts, which replies quote, then to the lower id: BPE numbers merges by frequency.
     ranked = sorted(range(target_size), key=lambda token: (-replies[token], token not in known, -prompts[token], token))

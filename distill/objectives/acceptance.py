@@ -44,7 +44,7 @@ class Accept(Objective):
     kl_weight: float = 0.1
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name, value in (("warmup", self.warmup), ("kl_weight", self.kl_weight)):
             require(0 <= value <= 1, f"objective.{name} is {value}; use a value from 0 to 1.")
 
     def __call__(self, chunk: Chunk) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distill import Sampling, argmax
 from distill.objectives.cross_entropy import SoftCrossEntropy
-from distill.targets import Target
+from distill.targets import Ends
 
 TINY = 1e-12
 _WARPED_ROWS = 8  # On a CPU, so that the copies of the target's whole logits stay in its caches.
@@ -32,7 +32,7 @@ def cached_property(compute: Callable[[Any], Any]) -> Any:
 class Teacher:
     """Computes the target's side of the loss, for one draft vocabulary and sampling setting."""
 
-    target: Target
+    target: Ends
     vocabulary: Tensor
     sampling: Sampling
     greedy_temperature: float = 1.0
@@ -63,10 +63,10 @@ class Teacher:
             return (self._head(final) / self.temperature).softmax(-1)
         logits = self.target.logits(final)
         if not logits.is_cpu or torch.compiler.is_compiling():  # Each number of pieces would compile anew.
-            return self._sampled(logits)
-        return torch.cat([*map(self._sampled, logits.split(_WARPED_ROWS))])
+            return self._probabilities(logits)
+        return torch.cat([*map(self._probabilities, logits.split(_WARPED_ROWS))])
 
-    def _sampled(self, logits: Tensor) -> Tensor:
+    def _probabilities(self, logits: Tensor) -> Tensor:
         probabilities = self.sampling.probabilities(logits)
         return probabilities if len(self.vocabulary) == self.target.vocab_size else probabilities[:, self.vocabulary]
 
@@ -115,8 +115,10 @@ class Chunk:
         """Return the cross-entropy of q against p."""
         if not (self.logits.is_cpu and self.logits.dtype == torch.bfloat16):
             return -(self.p * self.log_q).sum(-1)
-        inputs = self.logits.flatten(0, 1), self._p, self.rows.flatten(), self.teacher.temperature
-        return SoftCrossEntropy.apply(*inputs).view_as(self.rows)
+        losses = SoftCrossEntropy.apply(
+            self.logits.flatten(0, 1), self._p, self.rows.flatten(), self.teacher.temperature
+        )
+        return losses.view_as(self.rows)
 
     @cached_property
     def q(self) -> Tensor:

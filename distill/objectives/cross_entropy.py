@@ -19,8 +19,8 @@ class SoftCrossEntropy(torch.autograd.Function):
     def forward(context: Any, logits: Tensor, p: Tensor, rows: Tensor, temperature: float) -> Tensor:
         losses = p.new_empty(len(logits))
         context.slopes = torch.empty_like(logits)
-        size = max(1, _PIECE // logits.shape[1])
         context.temperature = temperature
+        size = max(1, _PIECE // logits.shape[1])
         pieces = (x.split(size) for x in (logits, rows, losses, context.slopes))
         for scores, teachers, loss, slope in zip(*pieces, strict=True):
             scores = scores.to(torch.float32, copy=True).mul_(1 / temperature)

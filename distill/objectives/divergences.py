@@ -30,6 +30,8 @@ class ReverseKl(Objective):
 
 @dataclass
 class JensenShannon(Objective):
+    """Minimises the Jensen-Shannon divergence."""
+
     def __call__(self, chunk: Chunk) -> Tensor:
         log_middle = ((chunk.p + chunk.q) / 2).clamp(min=TINY).log()
         both = (chunk.q * (chunk.log_q - log_middle) - chunk.p * log_middle).sum(-1) - chunk.entropy

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distill import Batch, Document
-from distill.drafters import Drafter
+from distill.drafters import Drafter, HasHeadInput
 from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
-from distill.objectives.rounds import round_weights
+from distill.objectives.on_policy import anchor_weights
 from distill.objectives.states import StateLoss
 from distill.targets import Features
 
@@ -34,9 +34,10 @@ class Loss:
         self._compiled = torch.compile(self.objective.__call__, dynamic=True)
 
     def weights(self, valid: Tensor) -> Tensor:
+        """Return the decay by depth [anchors, depth], which is 0 past the end of a reply."""
         return valid * self.depth_decay ** torch.arange(self.depth, device=valid.device)
 
-    def weight_of(self, document: Document, anchors: Sequence[int]) -> float:
+    def total_weight(self, document: Document, anchors: Sequence[int]) -> float:
         """Return the sum of `weights` for a document's ascending anchors, computed on the host."""
         spans = [(bisect_left(anchors, span.start), span.stop) for span in document.spans]
         counts = (sum(bisect_left(anchors, end - d, first) - first for first, end in spans) for d in range(self.depth))
@@ -60,24 +61,32 @@ class Loss:
         acceptance, survival = torch.empty(2, *chain.shape, device=chain.device)
         for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
             states = unroll.states[part].detach().requires_grad_()
-            chunk = self.view(drafter, batch, features, states, chain[part], unroll.valid[part], progress, distinct)
-            value = (self._compiled or self.objective)(chunk)
             previous = batch.tokens[chain[part]]
-            extra = drafter.extra_loss(states, previous, chunk.logits, chunk.labels, self.teacher.temperature)
-            value = value if extra is None else value + chunk.weighted(extra)
-            if self.state_loss and (read := drafter.head_input(states)) is not None:
-                value = value + chunk.weighted(self.state_loss(read, chunk.final, chunk.rows))
+            positions, rows = _unique(chain[part], distinct)
+            chunk = Chunk(
+                logits=drafter.training_logits(states, previous),
+                labels=self.teacher.draft_index[batch.labels[chain[part]]],
+                valid=unroll.valid[part],
+                weights=self.weights(unroll.valid[part]),
+                progress=progress,
+                teacher=self.teacher,
+                final=features.final[positions],
+                rows=rows,
+            )
+            value = self._chunk_loss(drafter, chunk, states, previous)
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
             for index, gradient in enumerate(gradients):
                 if gradient is not None:
                     head_gradients[index] = head_gradients[index] + gradient if index in head_gradients else gradient
             total += value.detach()
-            acceptance[part], survival[part] = measured = chunk.measured
-            rates = torch.ones_like(measured[0]), measured[0], chain_acceptance(*measured)
-            counts += (torch.stack(rates) * chunk.valid).sum(1)
-            del chunk, value, extra
-        if self.on_policy:  # The rounds are known only now, so this reaches the states and not the head's own weights.
-            state_gradients *= (1 + self.on_policy * (round_weights(batch, survival) - 1))[:, None, None]
+            accepted, survived = chunk.measured
+            acceptance[part] = accepted
+            survival[part] = survived
+            rates = torch.stack([torch.ones_like(accepted), accepted, chain_acceptance(accepted, survived)])
+            counts += (rates * chunk.valid).sum(1)
+            del chunk, value  # Or two chunks' logits would exist at once.
+        if self.on_policy:  # The rounds are known only here, so this reaches the states and not the head's own weights.
+            state_gradients *= anchor_weights(batch, survival, self.on_policy)[:, None, None]
         surrogate = (unroll.states * state_gradients).sum()
         for index, gradient in head_gradients.items():
             surrogate = surrogate + (trainable[index] * gradient).sum()
@@ -86,23 +95,15 @@ class Loss:
             total = total + F.binary_cross_entropy_with_logits(unroll.confidence, acceptance, weights, reduction="sum")
         return total + (surrogate - surrogate.detach()), counts
 
-    def view(
-        self,
-        drafter: Drafter,
-        batch: Batch,
-        features: Features,
-        states: Tensor,
-        chain: Tensor,
-        valid: Tensor,
-        progress: float,
-        distinct: int | None = None,
-    ) -> Chunk:
-        """Build the objective's chunk for `states`, whose teachers are at the indices `chain`, `distinct` in all."""
-        positions, rows = chain.unique(return_inverse=True) if distinct is None else _unique(chain, distinct)
-        logits = drafter.training_logits(states, batch.tokens[chain])
-        labels = self.teacher.draft_index[batch.labels[chain]]
-        weights = self.weights(valid)
-        return Chunk(logits, labels, valid, weights, progress, self.teacher, features.final[positions], rows)
+    def _chunk_loss(self, drafter: Drafter, chunk: Chunk, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        """Add up the objective and any further losses of a chunk."""
+        value = (self._compiled or self.objective)(chunk)
+        extra = drafter.extra_loss(states, previous_tokens, chunk.logits, chunk.labels, self.teacher.temperature)
+        if extra is not None:
+            value = value + chunk.weighted(extra)
+        if self.state_loss and isinstance(drafter, HasHeadInput):
+            value = value + chunk.weighted(self.state_loss(drafter.head_input(states), chunk.final, chunk.rows))
+        return value
 
 
 def _unique(chain: Tensor, count: int) -> tuple[Tensor, Tensor]:

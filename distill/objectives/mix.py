@@ -14,7 +14,7 @@ from distill.objectives.divergences import ForwardKl
 
 @dataclass
 class Auto(Objective):
-    """Uses forward KL for greedy decoding and `Accept` for sampling, which won the comparison in docs/recipes.md."""
+    """Uses forward KL for greedy decoding and `Accept` for sampling, which won the comparison in docs/results.md."""
 
     stable_name = "distill.objectives.auto.Auto"
 
@@ -24,6 +24,8 @@ class Auto(Objective):
 
 @dataclass
 class Mix(Objective):
+    """Minimises a weighted sum of other objectives."""
+
     weights: dict[str, float] = field(default_factory=dict)
     terms: dict[str, Any] = field(default_factory=dict)  # Objectives, by the same names.
 

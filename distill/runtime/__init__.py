@@ -1,13 +1,6 @@
 """Provides the device, the precision, KV caches and the fast paths."""
 
-from distill.runtime.attention import (
-    IMPLEMENTATION,
-    Layer,
-    PackedStep,
-    Step,
-    masked_attention,
-    window_of,
-)
+from distill.runtime.attention import IMPLEMENTATION, Layer, PackedStep, Step, masked_attention, sliding_window
 from distill.runtime.cache import CachedStep, CachePool, KVCache
 from distill.runtime.device import Runtime, needing_memory, returning_memory
 from distill.runtime.unrolled import UnrolledAttention, in_blocks

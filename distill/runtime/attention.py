@@ -17,8 +17,8 @@ from transformers import AttentionInterface
 IMPLEMENTATION = "draftsmith"
 CHUNKED = "chunked_attention"
 _LEAST_WIDTH = 64
-_PASS_WIDTH = 1024
-_PASS_SCORES = 1 << 22
+PASS_WIDTH = 1024
+PASS_SCORES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -38,25 +38,28 @@ class Layer:
 
 
 class Step(Protocol):
+    """Decides what the queries of one pass attend to."""
+
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Attend from queries [rows, heads, width, dim], also the result's shape. Keys and values have kv_heads."""
 
 
-def window_of(attention: Any) -> int | None:
+def sliding_window(attention: Any) -> int | None:
+    """Return the window of a transformers attention module, or None if it sees all earlier tokens."""
     kinds = getattr(attention.config, "layer_types", None)
     slides = kinds is None or kinds[attention.layer_idx] == "sliding_attention"
     return getattr(attention.config, "sliding_window", None) if slides else None
 
 
-def _chunk_of(attention: Any) -> int | None:
+def _chunk_size(attention: Any) -> int | None:
     kinds = getattr(attention.config, "layer_types", None)
     return attention.config.attention_chunk_size if kinds and kinds[attention.layer_idx] == CHUNKED else None
 
 
 def pass_width(span: int, device: torch.device) -> int:
     """Return the most tokens of one pass in a context of `span`. Pieces so small bound the attention's memory."""
-    scores = _PASS_SCORES * (8 if device.type == "cuda" else 1)
-    return min(_PASS_WIDTH, max(_LEAST_WIDTH, scores // span))
+    scores = PASS_SCORES * (8 if device.type == "cuda" else 1)
+    return min(PASS_WIDTH, max(_LEAST_WIDTH, scores // span))
 
 
 def causal_mask(query_positions: Tensor, length: int, window: int | None, chunk: int | None = None) -> Tensor:
@@ -108,38 +111,51 @@ class PackedStep:
             pieces = (x.split([rows for _, rows in segments], 2) for x in document)
             for (fork, _), q, k, v in zip(segments, *pieces, strict=True):
                 if fork:  # Kept for the backward pass, each branch's copy of the trunk would add up quadratically.
-                    trunk = (x[:, :, :fork] for x in document[1:])
-                    parts.append(checkpoint(_after_trunk, layer, q, k, v, *trunk, use_reentrant=False))
+                    trunk_keys, trunk_values = (x[:, :, :fork] for x in document[1:])
+                    parts.append(
+                        checkpoint(_attend_in_branch, layer, q, k, v, trunk_keys, trunk_values, use_reentrant=False)
+                    )
                 elif layer.is_plain:
                     parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
                 else:
-                    parts.append(_causal(layer, q, k, v))
+                    parts.append(_attend_causally(layer, q, k, v))
         return torch.cat(parts, 2)
 
 
-def _causal(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+def _attend_causally(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Attend from queries that belong to the last of the keys, a few at a time, so that the scores stay small."""
     length = keys.shape[2]
-    if queries.shape[2] > (width := pass_width(length, queries.device)):
+    width = pass_width(length, queries.device)
+    if queries.shape[2] > width:
         parts = []
         end = length - queries.shape[2]
         for piece in queries.split(width, 2):
             end += piece.shape[2]
-            parts.append(checkpoint(_causal, layer, piece, keys[:, :, :end], values[:, :, :end], use_reentrant=False))
+            parts.append(
+                checkpoint(_attend_causally, layer, piece, keys[:, :, :end], values[:, :, :end], use_reentrant=False)
+            )
         return torch.cat(parts, 2)
     positions = torch.arange(length - queries.shape[2], length, device=queries.device)[None]
     return masked_attention(layer, queries, keys, values, causal_mask(positions, length, layer.window, layer.chunk))
 
 
-def _after_trunk(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, *trunk: Tensor) -> Tensor:
-    return _causal(layer, queries, torch.cat([trunk[0], keys], 2), torch.cat([trunk[1], values], 2))
+def _attend_in_branch(
+    layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, trunk_keys: Tensor, trunk_values: Tensor
+) -> Tensor:
+    return _attend_causally(layer, queries, torch.cat([trunk_keys, keys], 2), torch.cat([trunk_values, values], 2))
 
 
 def _attend(
     module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, *, step: Step, **options: Any
 ) -> tuple[Tensor, None]:
-    scale, softcap, sinks = map(options.get, ("scaling", "softcap", "s_aux"))
-    layer = Layer(module.layer_idx, scale, window_of(module), softcap, sinks, _chunk_of(module))
+    layer = Layer(
+        index=module.layer_idx,
+        scale=options.get("scaling"),
+        window=sliding_window(module),
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+        chunk=_chunk_size(module),
+    )
     return step.attend(layer, queries, keys, values).transpose(1, 2), None
 
 

@@ -51,7 +51,8 @@ class KVCache:
             raise ValueError(f"{rows} rows from row {row} at positions {start} do not fit a cache of {self.rows} rows")
         span = max(start) + width
         self._reserve(span)
-        if width > (most := pass_width(span, self.runtime.device)) and visible is None:
+        most = pass_width(span, self.runtime.device)
+        if width > most and visible is None:
             run = functools.partial(self.run, forward, row=row, options=options, only_stores=only_stores)
             pieces = [
                 run(*piece, start=[s + i * most for s in start])
@@ -62,13 +63,13 @@ class KVCache:
         # Unlike a copy from the host, a fill does not wait for the GPU.
         first = torch.full((1,), start[0], device=device) if rows == 1 else torch.tensor(start, device=device)
 
-        # Padding gives trees of all sizes few shapes, and so few graphs.
-        tree = [] if visible is None else [F.pad(visible, (-visible.shape[1] % _GRAPH_WIDTH, 0), value=True)]
-        tree = [mask.contiguous() for mask in tree]
+        tree = []
+        if visible is not None:  # Padding gives trees of all sizes few shapes, and so few graphs.
+            tree.append(F.pad(visible, (-visible.shape[1] % _GRAPH_WIDTH, 0), value=True).contiguous())
 
         def call(first: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-            step = CachedStep(self, row, first, width, span, *tensors[len(inputs) :])
-            step.only_stores = only_stores
+            mask = tensors[-1] if tree else None
+            step = CachedStep(self, first, row=row, width=width, span=span, visible=mask, only_stores=only_stores)
             return forward(step, *tensors[: len(inputs)], *options)
 
         if self._graphs is None or (width > _GRAPH_WIDTH and not tree) or row > 0:
@@ -80,16 +81,17 @@ class KVCache:
 
     def keep(self, start: int, path: Sequence[int]) -> None:
         """Move the slots `start + path[i]` of row 0 together, which turns a branch of a tree into plain context."""
-        if moves := [(start + place, start + slot) for place, slot in enumerate(path) if place != slot]:
+        moves = [(start + place, start + slot) for place, slot in enumerate(path) if place != slot]
+        if moves:
             places, slots = torch.tensor(moves, device=self.runtime.device).unbind(1)
             for tensors in self.layers.values():
                 for tensor in tensors:
                     tensor.index_copy_(2, places, tensor.index_select(2, slots))
 
-    def copy_row(self, source: int, destination: int | slice, length: int) -> None:
+    def copy_row(self, row: int, destination: int | slice, length: int) -> None:
         for tensors in self.layers.values():
             for tensor in tensors:
-                tensor[destination, :, :length] = tensor[source, :, :length]
+                tensor[destination, :, :length] = tensor[row, :, :length]
 
     def size(self, tokens: int) -> int:
         """Return the bytes that one row of so many tokens takes in the layers that have been written."""
@@ -113,16 +115,24 @@ def _round_up(length: int) -> int:
 class CachedStep:
     """Attends for one pass over some rows of a cache. Its shapes are fixed, and a tensor says where it writes."""
 
-    only_stores = False  # See `KVCache.run`.
-
     def __init__(
-        self, cache: KVCache, row: int, start: Tensor, width: int, span: int, visible: Tensor | None = None
+        self,
+        cache: KVCache,
+        start: Tensor,
+        *,
+        row: int,
+        width: int,
+        span: int,
+        visible: Tensor | None,
+        only_stores: bool,
     ) -> None:
+        """Take the arguments of `KVCache.run`. `span` is how many of a row's slots the pass may read."""
         self.cache = cache
         self.row = row
         self.start = start
         self.span = span
         self.visible = visible
+        self.only_stores = only_stores
         self.slots = start[:, None] + torch.arange(width, device=start.device)
         # In a tree, a token's position is the number of others that it sees.
         self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)
@@ -137,7 +147,7 @@ class CachedStep:
             keys = torch.zeros(cache.rows, kv_heads, cache.capacity, dim, dtype=dtype, device=self.start.device)
             cache.layers[layer] = keys, keys.new_zeros(*keys.shape[:-1], value_dim or dim)
         keys, values = cache.layers[layer]
-        if keys.dtype != dtype:  # The native kernels read raw memory.
+        if keys.dtype != dtype:  # The compiled kernels read raw memory.
             raise TypeError(f"this cache holds {keys.dtype}, not {dtype}: a cache serves one model")
         return (keys[self.row :], values[self.row :]) if self.row else (keys, values)
 
@@ -154,8 +164,9 @@ class CachedStep:
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = self.write(layer.index, keys, values)
-        if (limits := (layer.window, layer.chunk)) not in self._masks:
-            self._masks[limits] = self._mask(*limits)
+        limits = layer.window, layer.chunk
+        if limits not in self._masks:
+            self._masks[limits] = self._mask(layer.window, layer.chunk)
         return masked_attention(layer, queries, keys, values, self._masks[limits])
 
     def _mask(self, window: int | None, chunk: int | None) -> Tensor:

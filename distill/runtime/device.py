@@ -4,21 +4,25 @@ import ctypes
 import platform
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import torch
+from torch import Tensor, nn
 
 from distill import UserError, require
-from distill.runtime import native
-from distill.runtime.matmul import fastest_products, processor
-from distill.runtime.packed import has_onednn
+from distill.runtime.cpu import compiled, int16
+from distill.runtime.cpu.bucketed import bucketed_forwards
+from distill.runtime.cpu.compiled import COMPILED
+from distill.runtime.cpu.matmul import fastest_products, processor
+from distill.runtime.cpu.onednn import has_onednn
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
-KERNELS = ("native", "onednn", "stock")
+KERNELS = (COMPILED, "onednn", "stock")  # The fastest first.
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Runtime:
         training_precision: str | None = None,
     ) -> "Runtime":
         """Resolve each `auto` to the fastest thing that works here."""
-        place = _device(device)
+        place = _find_device(device)
         on_gpu = place.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(place)
@@ -54,22 +58,23 @@ class Runtime:
         probes = precision == "auto" and not on_gpu  # A precision that the user chose holds for training too.
         if precision == "auto":
             precision = "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-        tunable = not on_gpu and precision == "fp32"
-        works = {
-            "native": lambda: tunable and native.library() is not None,
-            "onednn": lambda: tunable and has_onednn(),
-            "stock": lambda: True,
-        }
-        if kernels == "auto":
-            kernels = next(name for name in KERNELS if works[name]())
-        require(works[kernels](), f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
-        has_int16 = kernels == "native" and native.loaded().has_int16()
+        usable = (name for name in (KERNELS if kernels == "auto" else [kernels]) if _can_run(name, place, precision))
+        chosen = next(usable, "")
+        require(chosen, f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
+        has_int16 = chosen == COMPILED and compiled.loaded().has_int16()
         if training_precision == "auto":
             training_precision = fastest_products(has_int16) if probes else None
         needs = "needs the native kernels and a CPU with AVX2"
         require(training_precision != "int16" or has_int16, f"runtime.training_precision=int16 {needs}. Use auto.")
         require(on_gpu or attention == "sdpa", "FlexAttention has no backward on a CPU. Use runtime.attention=sdpa.")
-        return cls(place, PRECISIONS[precision], kernels, cuda_graphs and on_gpu, attention, training_precision)
+        return cls(
+            device=place,
+            dtype=PRECISIONS[precision],
+            kernels=chosen,
+            cuda_graphs=cuda_graphs and on_gpu,
+            attention=attention,
+            training_precision=training_precision,
+        )
 
     @property
     def training_dtype(self) -> torch.dtype:
@@ -79,13 +84,26 @@ class Runtime:
     @property
     def has_bf16_kernels(self) -> bool:
         """Return whether a target that is evaluated in fp32 can multiply in bf16 for training."""
-        return self.kernels == "native" and native.loaded().has_bf16()
+        return self.kernels == COMPILED and compiled.loaded().has_bf16()
 
     @property
     def rounded_products(self) -> str | None:
-        """Return what the target's native layers multiply in for training, if that is not fp32."""
-        offered = {"int16": self.kernels == "native", "bf16": self.has_bf16_kernels}
+        """Return what the target's compiled layers multiply in for training, if that is not fp32."""
+        offered = {"int16": self.kernels == COMPILED, "bf16": self.has_bf16_kernels}
         return self.training_precision if offered.get(self.training_precision or "") else None
+
+    @property
+    def matrix_library(self) -> ModuleType:
+        """Return the module whose `matmul` and `addmm` the optimiser multiplies with."""
+        return int16 if self.training_precision == "int16" else torch
+
+    def linear_forwards(self, module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+        """Return what replaces the `forward` of a module's linear layers in one training pass, where that is faster."""
+        if self.training_precision == "int16":
+            return int16.int16_forwards(module)
+        if self.device.type == "cpu" and self.training_dtype == torch.bfloat16:
+            return bucketed_forwards(module)
+        return {}
 
     def autocast(self, training: bool = True) -> AbstractContextManager[object]:
         """Return a context in which an fp32 module computes in the precision of training, or else of evaluation."""
@@ -123,13 +141,25 @@ def needing_memory(stage: str, fix: str) -> Iterator[None]:
         raise UserError(f"The GPU ran out of memory {stage}. {fix}") from None
 
 
-def _device(name: str) -> torch.device:
+def _can_run(kernels: str, device: torch.device, precision: str) -> bool:
+    if kernels == "stock":
+        return True
+    if device.type == "cuda" or precision != "fp32":
+        return False
+    return compiled.library() is not None if kernels == COMPILED else has_onednn()
+
+
+def _find_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device(name)
     count = torch.cuda.device_count()
-    index = int(name[5:]) if ":" in name else count and torch.cuda.current_device()  # Each rank has set its own.
+    index = 0
+    if ":" in name:
+        index = int(name.removeprefix("cuda:"))
+    elif count:
+        index = torch.cuda.current_device()  # Each rank has set its own.
     if index >= count:
         raise UserError(f"runtime.device={name}, but torch sees {count} GPUs. Use runtime.device=auto.")
     return torch.device("cuda", index)
@@ -141,7 +171,8 @@ def _memory_limit() -> int:
     with suppress(OSError):
         group = Path(Path("/proc/self/cgroup").read_text().splitlines()[-1].split(":")[-1].lstrip("/"))
         files = [Path("/sys/fs/cgroup") / folder / "memory.max" for folder in (group, *group.parents)]
-        limits += [int(text) for file in files if file.exists() and (text := file.read_text().strip()).isdigit()]
+        texts = [file.read_text().strip() for file in files if file.exists()]
+        limits += [int(text) for text in texts if text.isdigit()]
     return min(limits)
 
 

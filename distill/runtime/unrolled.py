@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from distill import Batch
 from distill.runtime.attention import Layer, masked_attention
 
-_QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
+QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
 _LONG = 2048  # The tokens of a document beyond which its attention is computed again in the backward pass.
 _ROWS = 8192  # Likewise the rows of a batch, for the keys and values of its context.
 
@@ -23,11 +23,11 @@ def in_blocks(compute: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequen
     """
     if len(rows[0]) <= _ROWS:
         return compute(*rows)
-    blocks = [_recomputed(compute)(*block) for block in zip(*(x.split(_ROWS // 4) for x in rows), strict=True)]
+    blocks = [_with_recomputation(compute)(*block) for block in zip(*(x.split(_ROWS // 4) for x in rows), strict=True)]
     return [torch.cat(parts, -2) for parts in zip(*blocks, strict=True)]
 
 
-def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_recomputation(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(checkpoint, function, use_reentrant=False)
 
 
@@ -40,6 +40,7 @@ class UnrolledAttention:
     def __init__(
         self,
         batch: Batch,
+        *,
         slots: int,
         extras: int,
         kernel: str = "sdpa",
@@ -88,7 +89,7 @@ class UnrolledAttention:
     def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         """Attend one document at a time, so that no work is spent across documents."""
         lengths = self.batch.lengths
-        runs = list(self.batch.contexts(max(1, _QUERIES // self.slots), self.window))
+        runs = list(self.batch.contexts(max(1, QUERIES // self.slots), self.window))
         indices = torch.arange(len(self._names), device=queries.device).split([k.shape[2] for k in keys])
         # A slice's gradient is as large as the tensor that it was cut from. The pieces of a split share one.
         sizes = [(anchors.stop - anchors.start) * self.slots for *_, anchors in runs]
@@ -108,23 +109,29 @@ class UnrolledAttention:
             return masked_attention(layer, asking[run], k, v, mask[None])
 
         # Kept for the backward pass, a long document's masks and copied keys would grow with the square of its length.
-        calls = (_recomputed(attend) if lengths[document] > _LONG else attend for document, *_ in runs)
+        calls = (_with_recomputation(attend) if lengths[document] > _LONG else attend for document, *_ in runs)
         return torch.cat([call(run) for run, call in enumerate(calls)], 2)
 
     def _flex(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # Slow to import.
 
         if self._block_mask is None:
-            sizes = len(self._own), len(self._names)
             # Uncompiled, it would hold the whole mask at once.
-            create: Any = _compiled(create_block_mask) if queries.is_cuda else create_block_mask
-            self._block_mask = create(lambda _, __, q, k: self.sees(q, k), None, None, *sizes, device=queries.device)
+            create: Any = _compile(create_block_mask) if queries.is_cuda else create_block_mask
+            self._block_mask = create(
+                lambda _, __, q, k: self.sees(q, k),
+                B=None,
+                H=None,
+                Q_LEN=len(self._own),
+                KV_LEN=len(self._names),
+                device=queries.device,
+            )
         dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
         k, v = (torch.cat([part.to(dtype) for part in parts], 2) for parts in (keys, values))
-        attend: Any = _compiled(flex_attention) if queries.is_cuda else flex_attention
+        attend: Any = _compile(flex_attention) if queries.is_cuda else flex_attention
         return attend(queries.to(dtype), k, v, block_mask=self._block_mask, scale=layer.scale, enable_gqa=True)
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=True)  # Every micro-batch has other lengths.

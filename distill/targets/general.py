@@ -27,7 +27,7 @@ class ModelCache:
 
     def begin(self, mask: Tensor | None = None) -> None:
         """Empty the cache. `mask` [rows, width] tells the tokens of the first pass from their padding."""
-        self.states = DynamicCache(config=self._config)
+        self.stock = DynamicCache(config=self._config)
         self.length = 0
         self.records = False
         self.mask = None if mask is None or mask.all() else mask
@@ -40,17 +40,17 @@ class ModelCache:
             self.begin()
             return
         if self.records or start != self.length:
-            self.states.crop(start - self.length)  # Even a crop of none, which frees what was recorded.
+            self.stock.crop(start - self.length)  # Even a crop of none, which frees what was recorded.
         self.length = start
         if self.records or width > 1:  # Plain decoding never rolls back, and so does not pay for the record.
-            self.states.activate_past_recording(recurrent_states_to_keep=width)
+            self.stock.activate_past_recording(recurrent_states_to_keep=width)
             self.records = True
 
     def arguments(self, tokens: Tensor) -> dict[str, Any]:
         """Return the decoder's arguments for appending tokens [rows, width], and count those as cached."""
         start = self.length
-        self.length = self.length + tokens.shape[1]
-        arguments = {self._argument: self.states, "use_cache": True}
+        self.length += tokens.shape[1]
+        arguments = {self._argument: self.stock, "use_cache": True}
         if self.mask is not None:
             arguments["attention_mask"] = F.pad(self.mask, (0, self.length - self.mask.shape[1]), value=1)
         if self._takes_positions:
@@ -61,25 +61,27 @@ class ModelCache:
     @contextmanager
     def reading_images(self, decoder: Any, mask: Tensor) -> Iterator[dict[str, Any]]:
         """Yield the arguments for a first pass through a vision-language wrapper, and go on from its last positions."""
+        width = mask.shape[1]
 
         def note(_: Any, __: Any, arguments: dict[str, Any]) -> None:
             positions = arguments.get("position_ids")  # [..., rows, width]; an image may take fewer than it has tokens.
             self.shifts = None if positions is None else positions[..., -1].reshape(-1, len(mask), 1)[-1] + 1 - width
 
         self.begin(mask)
-        self.length = width = mask.shape[1]
+        self.length = width
         with decoder.register_forward_pre_hook(note, with_kwargs=True):
-            yield {self._argument: self.states, "use_cache": True}
+            yield {self._argument: self.stock, "use_cache": True}
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin.states = copy.deepcopy(self.states)
+        twin.stock = copy.deepcopy(self.stock)
         return twin
 
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order."""
-        self.states.reorder_cache(rows)
-        self.mask, self.shifts = (None if part is None else part[rows] for part in (self.mask, self.shifts))
+        self.stock.reorder_cache(rows)
+        self.mask = None if self.mask is None else self.mask[rows]
+        self.shifts = None if self.shifts is None else self.shifts[rows]
 
     def keep(self, start: int, path: Sequence[int]) -> None:
         """Do nothing: the accepted tokens of a chain are in their places already."""
@@ -87,7 +89,7 @@ class ModelCache:
     def size(self, tokens: int) -> int:
         """Estimate the bytes of one row of so many tokens, from what is held. Only keys and values grow."""
         total = 0.0
-        for layer in self.states.layers:
+        for layer in self.stock.layers:
             for name, value in vars(layer).items():
                 for part in value.values() if isinstance(value, dict) else [value]:
                     if isinstance(part, Tensor) and part.ndim > 1:

@@ -27,7 +27,7 @@ from transformers.utils import cached_file
 from distill import UserError, digest, file_digest, first_line, log, read_json, require
 from distill.sampling import NO_PENALTIES
 from distill.targets.adapter import ADAPTER_WEIGHTS, adapted_vocab_size, merge_adapter
-from distill.targets.quantised import for_loading, is_unpacked_here, quantisation, require_scales_used, unpacked_awq
+from distill.targets.quantised import is_unpacked_here, loading_config, require_scales_used, unpack_awq
 from distill.targets.tables import resize_tables
 
 _TOKENIZER_FILES = (
@@ -78,7 +78,8 @@ class Pretrained:
             if not self.base:
                 return AutoConfig.from_pretrained(self._location, **self._options)
             config = copy.deepcopy(self.base.whole_config)
-            if (weights := self.file(ADAPTER_WEIGHTS)) and (size := adapted_vocab_size(weights)):
+            weights = self.file(ADAPTER_WEIGHTS)
+            if weights and (size := adapted_vocab_size(weights)):
                 config.get_text_config().vocab_size = size
             return config
 
@@ -110,7 +111,7 @@ class Pretrained:
 
     @cached_property
     def tokenizer(self) -> Any:
-        pretrained = self._tokenizer_source
+        pretrained = self._tokenizer_owner
         has_one = pretrained.file("tokenizer_config.json") or pretrained.file("tokenizer.json")
         require(has_one, f"{self.name} holds no tokenizer. Save the model's tokenizer there.")
         with self.reading():
@@ -122,7 +123,7 @@ class Pretrained:
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """Return the tokens that end a reply: the generation config's, and the tokenizer's EOS, as in the engines."""
-        has_tokenizer = any(map(self._tokenizer_source.file, ("tokenizer_config.json", "tokenizer.json")))
+        has_tokenizer = any(map(self._tokenizer_owner.file, ("tokenizer_config.json", "tokenizer.json")))
         own = self.tokenizer.eos_token_id if has_tokenizer else None
         return self.declared_stop_tokens if own is None else self.declared_stop_tokens | {own}
 
@@ -147,9 +148,17 @@ class Pretrained:
         return {name: defaults[name] for name, off in NO_PENALTIES.items() if defaults.get(name) not in (None, off)}
 
     @cached_property
+    def quantisation(self) -> dict[str, Any]:
+        """Return the quantisation settings, which a wrapper's config, its text config or a file of ModelOpt's holds."""
+        if self.base:
+            return self.base.quantisation
+        fields = read_json(self.folder / "config.json")
+        found = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
+        return found or ({"quant_method": "modelopt"} if self.file("hf_quant_config.json") else {})
+
+    @property
     def is_quantised(self) -> bool:
-        """Return whether the weights are quantised, which a wrapper's config or a file of ModelOpt's may say."""
-        return bool(quantisation(self.base or self))
+        return bool(self.quantisation)
 
     @property
     def context_length(self) -> int:
@@ -172,22 +181,16 @@ class Pretrained:
         """
         with self.reading():
             if self.base:
-                path = self.file(ADAPTER_WEIGHTS)
-                require(path, f"{self.name} holds no {ADAPTER_WEIGHTS}.")
-                with safe_open(str(path), "pt") as file:
-                    is_for_whole = ".language_model." in " ".join(file.keys())
-                model = self.base.load(dtype, device, attention, whole or is_for_whole)
-                resize_tables(model, self.config.vocab_size)
-                is_for_text = not is_for_whole and any(n.endswith("language_model") for n, _ in model.named_modules())
-                merge_adapter(model, self.folder, decoder_of(model) if is_for_text else None)
+                model = self.base.load(dtype, device, attention, whole=self._adapts_whole_model or whole)
+                self._merge_into(model)
                 return model.eval()
             options = self._options | {"use_safetensors": True, "output_loading_info": True, "dtype": dtype}
             options |= {"attn_implementation": attention, "device_map": None if str(device) == "cpu" else device}
-            if settings := quantisation(self):
-                options["config"] = for_loading(self.whole_config, settings, device)
-            if is_unpacked_here(settings, device):  # Only a model's own class takes tensors in place of files.
+            if self.quantisation:
+                options["config"] = loading_config(self.whole_config, self.quantisation, device)
+            if is_unpacked_here(self.quantisation, device):  # Only a model's own class takes tensors in place of files.
                 mapping = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if self._is_wrapper else MODEL_FOR_CAUSAL_LM_MAPPING
-                tensors = unpacked_awq(self.weight_files(), None if isinstance(dtype, str) else dtype)
+                tensors = unpack_awq(self.weight_files(), None if isinstance(dtype, str) else dtype)
                 model, report = mapping[type(self.whole_config)].from_pretrained(None, state_dict=tensors, **options)
             else:
                 whole = self._is_wrapper and (whole or type(self.whole_config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
@@ -197,6 +200,20 @@ class Pretrained:
         missing = sorted(report["missing_keys"])
         require(not missing, f"{self.name} lacks {len(missing)} of its model's tensors, such as {missing[:2]}.")
         return model.eval()
+
+    @cached_property
+    def _adapts_whole_model(self) -> bool:
+        """Return whether this adapter was trained on a vision-language model, and not on its text model alone."""
+        path = self.file(ADAPTER_WEIGHTS)
+        require(path, f"{self.name} holds no {ADAPTER_WEIGHTS}.")
+        with safe_open(str(path), "pt") as file:
+            return ".language_model." in " ".join(file.keys())
+
+    def _merge_into(self, model: Any) -> None:
+        """Merge this adapter into its loaded base model."""
+        resize_tables(model, self.config.vocab_size)
+        is_wrapper = any(name.endswith("language_model") for name, _ in model.named_modules())
+        merge_adapter(model, self.folder, decoder_of(model) if is_wrapper and not self._adapts_whole_model else None)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -210,7 +227,8 @@ class Pretrained:
         """Map each tensor of the checkpoint to its file. With an index, no weights are downloaded."""
         if index := self.file("model.safetensors.index.json"):
             return read_json(index)["weight_map"]
-        if not (path := self.file("model.safetensors")):
+        path = self.file("model.safetensors")
+        if path is None:
             return {}
         with self.reading(), safe_open(path, "pt") as file:
             return dict.fromkeys(file.keys(), path.name)
@@ -250,12 +268,12 @@ class Pretrained:
 
     @property
     def tokenizer_key(self) -> str:
-        return digest([file_digest(path) for name in _TOKENIZER_FILES if (path := self._tokenizer_source.file(name))])
+        return digest([file_digest(path) for name in _TOKENIZER_FILES if (path := self._tokenizer_owner.file(name))])
 
     def copy_tokenizer(self, folder: Path) -> None:
         """Copy the tokenizer's files as they are: one saved by a newer transformers may not load in an engine."""
         for name in _TOKENIZER_FILES:
-            if path := self._tokenizer_source.file(name):
+            if path := self._tokenizer_owner.file(name):
                 shutil.copyfile(path, folder / name)
 
     def copy_processor(self, folder: Path) -> None:
@@ -267,7 +285,7 @@ class Pretrained:
         return type(self.whole_config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
     @property
-    def _tokenizer_source(self) -> "Pretrained":
+    def _tokenizer_owner(self) -> "Pretrained":
         return self.base if self.base and not self.file("tokenizer_config.json") else self
 
     @property
@@ -285,7 +303,7 @@ class Pretrained:
             yield
         except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
             is_remote = isinstance(error, OSError) and not Path(self._location).is_dir()
-            fix = "\nCheck the folder or hub id; a gated model needs `hf auth login`." * is_remote
+            fix = "\nCheck the folder or hub id; a gated model needs `hf auth login`." if is_remote else ""
             raise UserError(f"Cannot load {self.name}: {first_line(error)}{fix}") from error
 
 

@@ -1,59 +1,53 @@
-"""Says how a checkpoint is quantised, how transformers is to load it, and refuses what would load wrongly."""
+"""Says how transformers is to load a quantised checkpoint, and refuses what would load wrongly."""
 
 import copy
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import is_gptqmodel_available
 
-from distill import UserError, first_line, read_json, require
-
-if TYPE_CHECKING:
-    from distill.targets.pretrained import Pretrained
+from distill import UserError, first_line, require
 
 _OTHERWISE = "Train on the model that it was made from, and measure in your engine with serve.model set to this one."
 _AWQ_ORDER = 0, 4, 1, 5, 2, 6, 3, 7  # Which four bits of an integer hold each of its eight outputs.
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|qweight|weight_packed)$|_(scales|scale_inv)$")
 
 
-def quantisation(pretrained: "Pretrained") -> dict[str, Any]:
-    """Return the quantisation settings, which a wrapper's config, its text config or a file of ModelOpt's holds."""
-    fields = read_json(pretrained.folder / "config.json")
-    found = fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config")
-    return found or ({"quant_method": "modelopt"} if pretrained.file("hf_quant_config.json") else {})
+def quantisation(pretrained: Any) -> dict[str, Any]:  # HANDOVER
+    return pretrained.quantisation
 
 
-def require_readable(pretrained: "Pretrained") -> None:
-    """Refuse a quantised checkpoint that transformers cannot load here, or would load without its scales."""
-    if not (settings := quantisation(pretrained)) or is_unpacked_here(settings, "cpu"):
+def require_readable(name: str, settings: dict[str, Any]) -> None:
+    """Refuse a checkpoint with these settings if transformers cannot load it here, or would leave out its scales."""
+    if not settings or is_unpacked_here(settings, "cpu"):
         return
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AutoHfQuantizer  # Slow to import.
 
     method = settings.get("quant_method") or ("bitsandbytes" if settings.keys() & {"load_in_4bit"} else "no method")
-    fault = f"{pretrained.name} is quantised with {method}"
+    fault = f"{name} is quantised with {method}"
     is_known = method == "bitsandbytes" or method in AUTO_QUANTIZATION_CONFIG_MAPPING
     require(is_known, f"{fault}, which transformers would load without its scales. {_OTHERWISE}")
     require(method != "nvfp4", f"{fault}, which transformers applies while loading, and cannot read. {_OTHERWISE}")
     try:
-        quantiser = AutoHfQuantizer.from_config(_dequantising(settings), pre_quantized=True)
+        quantiser = AutoHfQuantizer.from_config(_dequantising_settings(settings), pre_quantized=True)
         quantiser.validate_environment(device_map=None, weights_only=True)
     except (ImportError, RuntimeError, ValueError, TypeError, NotImplementedError) as error:
         raise UserError(f"{fault}, which transformers cannot load here: {first_line(error)}") from error
 
 
 def is_unpacked_here(settings: dict[str, Any], device: torch.device | str) -> bool:
-    """Return whether these are AWQ weights for `unpacked_awq`. transformers only runs them on gptqmodel's kernels."""
+    """Return whether these are AWQ weights for `unpack_awq`. transformers only runs them on gptqmodel's kernels."""
     form = str(settings.get("version") or settings.get("format") or "gemm").lower()
     is_awq = (settings.get("quant_method"), settings.get("bits", 4), form) == ("awq", 4, "gemm")
     return is_awq and (torch.device(device).type == "cpu" or not is_gptqmodel_available())
 
 
-def unpacked_awq(paths: Iterable[Path], dtype: torch.dtype | None) -> dict[str, Tensor]:
+def unpack_awq(paths: Iterable[Path], dtype: torch.dtype | None) -> dict[str, Tensor]:
     """Read an AWQ checkpoint's tensors, with each packed linear layer turned into plain weights."""
 
     def codes(packed: Tensor) -> Tensor:
@@ -63,24 +57,25 @@ def unpacked_awq(paths: Iterable[Path], dtype: torch.dtype | None) -> dict[str, 
     for layer in [name.removesuffix("qweight") for name in tensors if name.endswith(".qweight")]:
         weight, zeros, scales = (tensors.pop(layer + part) for part in ("qweight", "qzeros", "scales"))
         groups = codes(weight).unflatten(0, (len(scales), -1)) - codes(zeros)[:, None]
-        tensors[f"{layer}weight"] = (
-            (groups * scales[:, None].float()).flatten(0, 1).T.to(dtype or scales.dtype).contiguous()
-        )
+        plain = (groups * scales[:, None].float()).flatten(0, 1).T
+        tensors[f"{layer}weight"] = plain.to(dtype or scales.dtype).contiguous()
     return tensors
 
 
-def for_loading(config: Any, settings: dict[str, Any], device: torch.device | str) -> Any:
+def loading_config(config: Any, settings: dict[str, Any], device: torch.device | str) -> Any:
     """Return a copy of a config with these quantisation settings. A CPU has no kernels for them, so it dequantises."""
     config = copy.deepcopy(config)
     if is_unpacked_here(settings, device):
         for each in (config, config.get_text_config()):
             vars(each).pop("quantization_config", None)
     elif settings:
-        config.quantization_config = _dequantising(settings) if torch.device(device).type == "cpu" else dict(settings)
+        config.quantization_config = (
+            _dequantising_settings(settings) if torch.device(device).type == "cpu" else dict(settings)
+        )
     return config
 
 
-def _dequantising(settings: dict[str, Any]) -> dict[str, Any]:
+def _dequantising_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return copy.deepcopy(settings) | {"dequantize": True}  # A method that cannot dequantise ignores it.
 
 

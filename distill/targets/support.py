@@ -16,12 +16,14 @@ _STATIC_LAYERS = {"full_attention", "sliding_attention", CHUNKED}
 
 
 def refusal(pretrained: Pretrained) -> str:
+    """Return the opening of a message that refuses a target."""
     return f"{pretrained.name} ({pretrained.config.model_type}) is not supported as a target"
 
 
 def require_supported(pretrained: Pretrained) -> None:
     """Refuse a model whose config shows that it cannot be a target."""
-    require_readable(pretrained.base or pretrained)
+    weights = pretrained.base or pretrained
+    require_readable(weights.name, weights.quantisation)
     whole = pretrained.whole_config
     fault = refusal(pretrained)
     require(not whole.is_encoder_decoder, f"{fault}: it is an encoder-decoder, and a target is a causal model.")

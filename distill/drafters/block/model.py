@@ -20,11 +20,11 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding
 
 from distill import Batch, Sampler, require
-from distill.drafters import Proposal, Shape, Unroll
+from distill.drafters.base import Unroll
 from distill.drafters.block.config import BlockLayout, BlockTraits, read_layout
 from distill.drafters.checkpoint import OWN_HEAD, is_reduced, read_tensors, save_flat
 from distill.drafters.layers import heads
-from distill.drafters.proposal import Level, Reader
+from distill.drafters.proposal import Level, Proposal, Reader, Shape
 from distill.drafters.tables import EMBEDDING, HEAD, MASK, is_copy, own_tables, read_mask, write_mask
 from distill.drafters.tapped import TappedDrafter
 from distill.drafters.vocab import carry_head, carry_rows, vocabulary_maps
@@ -36,10 +36,9 @@ from distill.runtime import (
     UnrolledAttention,
     in_blocks,
     masked_attention,
-    window_of,
+    sliding_window,
 )
-from distill.targets import Pretrained, Target
-from distill.targets.head import linear_of
+from distill.targets import Ends, Pretrained, linear_of
 
 
 class BlockLayer(Qwen3DecoderLayer):
@@ -52,7 +51,7 @@ class Block(TappedDrafter):
     parallel = True
     read_layout = staticmethod(read_layout)
 
-    def __init__(self, config: Qwen3Config, target: Target, layout: BlockLayout, vocabulary: Tensor) -> None:
+    def __init__(self, config: Qwen3Config, target: Ends, layout: BlockLayout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
         self.config = config
@@ -62,13 +61,15 @@ class Block(TappedDrafter):
         rank = layout.markov_rank
         self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
         self.mask_vector: Tensor | None = None  # In a draft from elsewhere, it may replace the mask token's embedding.
-        self.hidden_norm, self.norm = (Qwen3RMSNorm(size, config.rms_norm_eps) for _ in range(2))
+        self.hidden_norm = Qwen3RMSNorm(size, config.rms_norm_eps)
+        self.norm = Qwen3RMSNorm(size, config.rms_norm_eps)
         self.layers = nn.ModuleList(self.new_layer(index) for index in range(config.num_hidden_layers))
         self.causal = layout.causal_layers(config)
         self.rope = Qwen3RotaryEmbedding(config)
         self.markov_head: Any = nn.ModuleDict()
         if rank:
-            self.markov_head["markov_w1"] = previous = nn.Embedding(target.vocab_size, rank)
+            previous = nn.Embedding(target.vocab_size, rank)
+            self.markov_head["markov_w1"] = previous
             self.markov_head["markov_w2"] = nn.Linear(rank, len(vocabulary), bias=False)
             nn.init.normal_(previous.weight, std=0.1)
         self.confidence_head = nn.ModuleDict({"proj": nn.Linear(size + rank, 1)} if layout.confidence else {})
@@ -99,16 +100,21 @@ class Block(TappedDrafter):
 
     def block(self, anchors: Tensor, depth: int) -> Tensor:
         """Pad tokens [anchors] with masks to [anchors, slots], only as wide as the depth needs, as the engines do."""
-        return F.pad(anchors[:, None], (0, depth - self.layout.from_anchor), value=self.layout.mask_token)
+        masks = depth - 1 if self.layout.from_anchor else depth
+        return F.pad(anchors[:, None], (0, masks), value=self.layout.mask_token)
 
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         chain, valid = batch.chain(depth)
         tokens = self.block(batch.tokens[batch.anchors], depth)
         slots = tokens.shape[1]
         positions = batch.positions[batch.anchors, None] + torch.arange(slots, device=tokens.device)
-        kinds = [(window_of(layer.self_attn), causal) for layer, causal in zip(self.layers, self.causal, strict=True)]
+        kinds = [
+            (sliding_window(layer.self_attn), causal) for layer, causal in zip(self.layers, self.causal, strict=True)
+        ]
         rules = {
-            (window, causal): UnrolledAttention(batch, slots, 1, self.runtime.attention, window and window - 1, causal)
+            (window, causal): UnrolledAttention(
+                batch, slots=slots, extras=1, kernel=self.runtime.attention, window=window and window - 1, causal=causal
+            )
             for window, causal in dict.fromkeys(kinds)
         }
         context = in_blocks(lambda x, at: [*itertools.chain(*self._context(x, at[None]))], features, batch.positions)
@@ -116,8 +122,8 @@ class Block(TappedDrafter):
         states = self._states(step, tokens, positions.view(1, -1)).view(len(tokens), slots, -1)[:, -depth:]
         return Unroll(states, valid, self.confidence(states, batch.tokens[chain]) if self.confidence_head else None)
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
-        return _State(self, tokens, features)
+    def start(self, tokens: Sequence[int], features: Tensor) -> "BlockDrafting":
+        return BlockDrafting(self, tokens, features)
 
     def write_context(self, step: CachedStep, taps: Tensor) -> tuple[Tensor, ...]:
         for index, (keys, values) in enumerate(self._context(taps[0].to(self.norm.weight.dtype), step.positions)):
@@ -133,7 +139,9 @@ class Block(TappedDrafter):
         dim = self.config.head_dim
         rope = self.rope(context, positions)
         attentions = [layer.get_submodule("self_attn") for layer in self.layers]
-        return [(heads(a.k_proj, context, dim, rope, a.k_norm), heads(a.v_proj, context, dim)) for a in attentions]
+        return [
+            (heads(a.k_proj, context, dim, rope=rope, norm=a.k_norm), heads(a.v_proj, context, dim)) for a in attentions
+        ]
 
     def _states(self, step: Step, tokens: Tensor, positions: Tensor) -> Tensor:
         """Run blocks of tokens [blocks, slots] end to end in one row, and return its states [1, length, hidden]."""
@@ -145,7 +153,7 @@ class Block(TappedDrafter):
             hidden = layer(hidden, position_embeddings=rope, step=step, slots=tokens.shape[1])
         return self.norm(hidden)
 
-    def differing_tables(self, target: Target) -> set[str]:
+    def differing_tables(self, target: Ends) -> set[str]:
         tables = super().differing_tables(target)
         if not is_copy(self.head.weight, target.frozen_head(self.vocabulary).weight):
             tables.add(HEAD)
@@ -153,14 +161,14 @@ class Block(TappedDrafter):
             tables.add(MASK)
         return tables
 
-    def keep_tables(self, kept: Collection[str], target: Target) -> None:
+    def keep_tables(self, kept: Collection[str], target: Ends) -> None:
         super().keep_tables(kept, target)
         if HEAD not in kept:
             self.head = target.frozen_head(self.vocabulary)
         if MASK not in kept:
             self.mask_vector = None
 
-    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+    def change_vocabulary(self, vocabulary: Tensor, target: Ends) -> None:
         head = target.frozen_head(vocabulary)
         if HEAD in own_tables(self.config):
             rows = carry_head(self.head.weight, self.vocabulary, vocabulary, target_head=target.head_weight)
@@ -200,17 +208,19 @@ class Block(TappedDrafter):
     @classmethod
     def traits(cls, pretrained: Pretrained, target: Pretrained) -> BlockTraits:
         config, layout = read_layout(pretrained, target)
-        return BlockTraits(layout.family, is_reduced(pretrained, target), config, layout)
+        return BlockTraits(layout.family, reduced=is_reduced(pretrained, target), config=config, layout=layout)
 
     @classmethod
-    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Ends) -> Self:
         config, layout = cls.read_layout(pretrained, target.pretrained)
         tensors, vocabulary = read_tensors(pretrained, target.vocab_size)
         vars(config).pop(OWN_HEAD, None)  # Saving sets it anew, for the head and vocabulary that the draft has then.
         draft = cls(config, target, layout, vocabulary)
-        if (mask := read_mask(pretrained, layout.mask_token, config.hidden_size)) is not None:
+        mask = read_mask(pretrained, layout.mask_token, config.hidden_size)
+        if mask is not None:
             draft.mask_vector = mask.to(target.runtime.device)
-        if (head := tensors.pop("lm_head.weight", None)) is not None:
+        head = tensors.pop("lm_head.weight", None)
+        if head is not None:
             require(head.shape == draft.head.weight.shape, f"In {pretrained.name}, lm_head.weight is misshapen.")
             draft.head = draft.head.replaced(head)
         draft.load_saved(tensors, pretrained)
@@ -239,7 +249,9 @@ class _DecodeStep:
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = self.step.write(layer.index, keys, values)
-        window, causal = kind = layer.window, self.causal[layer.index]
+        window = layer.window
+        causal = self.causal[layer.index]
+        kind = window, causal
         if kind not in self.masks:
             distance = self.step.slots[..., None] - torch.arange(self.step.span, device=keys.device)
             seen = (distance if causal else distance[:, -1:].expand_as(distance)) >= 0
@@ -247,7 +259,7 @@ class _DecodeStep:
         return masked_attention(layer, queries, keys, values, self.masks[kind])
 
 
-class _State:
+class BlockDrafting:
     """Drafts for one sequence. The context stays in the cache, and the next round's context overwrites the block."""
 
     def __init__(self, draft: Block, tokens: Sequence[int], features: Tensor) -> None:
@@ -279,5 +291,5 @@ class _State:
     def _catch_up(self) -> None:
         if len(self.taps):
             self.cache.run(self.draft.write_context, self.taps[None], start=[self.length])
-            self.length = self.length + len(self.taps)
+            self.length += len(self.taps)
             self.taps = self.taps[:0]

@@ -7,14 +7,16 @@ import torch
 from transformers import Qwen3Config
 
 from distill import require, tally
-from distill.drafters import Corpus, Drafter, Traits
+from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block.config import BlockLayout, BlockTraits
 from distill.drafters.block.model import Block
 from distill.drafters.block.tables import ignored_tables
-from distill.drafters.layers import copy_layers, decoder_settings, require_copyable
+from distill.drafters.init_layer import copy_layers, require_copyable
+from distill.drafters.layers import decoder_settings
 from distill.drafters.tapped import TappedRecipe
+from distill.drafters.traits import Traits
 from distill.drafters.vocab import choose_vocabulary
-from distill.targets import Pretrained, Target
+from distill.targets import Ends, Pretrained
 
 
 @dataclass
@@ -47,11 +49,11 @@ class DflashRecipe(TappedRecipe):
         mask = self.mask_token_id
         size = target.config.vocab_size
         require(mask is None or 0 <= mask < size, f"drafter.mask_token_id is {mask}; use an id below {size}.")
-        require_copyable(target, self.init_layer, self.layers)
+        require_copyable(target, self.init_layer, count=self.layers)
         return super().feature_layers(target)
 
     def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
-        return BlockLayout(taps, mask, self.depth + 1)
+        return BlockLayout(taps, mask, block_size=self.depth + 1)
 
     def traits(self, target: Pretrained) -> Traits:
         layout = self.layout(self.feature_layers(target), 0)
@@ -66,18 +68,18 @@ class DflashRecipe(TappedRecipe):
         is_causal = all(saved.layout.causal_layers(saved.config))
         return super().warm_traits(replace(saved, layout=replace(saved.layout, causal=is_causal)))
 
-    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+    def warm(self, pretrained: Pretrained, target: Ends, corpus: Corpus) -> Drafter:
         draft: Any = super().warm(pretrained, target, corpus)
-        draft.layout = replace(draft.layout, block_size=self.depth + 1 - draft.layout.from_anchor)
+        draft.layout = replace(draft.layout, block_size=self.depth if draft.layout.from_anchor else self.depth + 1)
         if self.window is not None and draft.layout.causal is None:  # Engines would go by which layers slide.
             draft.causal = [all(draft.causal)] * len(draft.causal)
             draft.layout = replace(draft.layout, causal=draft.causal[0])
         return draft
 
     @torch.no_grad()
-    def new(self, target: Target, corpus: Corpus) -> Block:
-        sizes = {"num_hidden_layers": self.layers, "vocab_size": target.vocab_size}
-        config = self.windowed(Qwen3Config(**decoder_settings(target.config), **sizes))
+    def new(self, target: Ends, corpus: Corpus) -> Block:
+        settings = decoder_settings(target.config)
+        config = self.apply_window(Qwen3Config(**settings, num_hidden_layers=self.layers, vocab_size=target.vocab_size))
         mask = self._mask_token(target, corpus)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = self.layout(self.feature_layers(target.pretrained), mask)
@@ -88,16 +90,17 @@ class DflashRecipe(TappedRecipe):
             draft.markov_head["markov_w2"].weight.zero_()  # The head starts by changing nothing.
         return draft
 
-    def _mask_token(self, target: Target, corpus: Corpus) -> int:
+    def _mask_token(self, target: Ends, corpus: Corpus) -> int:
         """Return the given mask token or choose one. Its embedding must not be empty, as an untrained one may be."""
         norms = target.embedding.weight.norm(dim=-1).float()
         is_usable = (norms >= self.min_mask_norm * norms.nanmean()).tolist()
         if self.mask_token_id is None:
             return _unused_token(target, corpus, is_usable)
-        fault = (
-            f"drafter.mask_token_id is {self.mask_token_id}, whose embedding in {target.pretrained.name} is near zero"
+        require(
+            is_usable[self.mask_token_id],
+            f"drafter.mask_token_id is {self.mask_token_id}, whose embedding in {target.pretrained.name} is near zero, "
+            "so the draft could not tell its masks apart. Unset it.",
         )
-        require(is_usable[self.mask_token_id], f"{fault}, so the draft could not tell its masks apart. Unset it.")
         return self.mask_token_id
 
 
@@ -116,10 +119,17 @@ class DsparkRecipe(DflashRecipe):
         require(self.markov_rank >= 1, f"drafter.markov_rank is {self.markov_rank}; use 1 or more, or drafter=dflash.")
 
     def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
-        return BlockLayout(taps, mask, self.depth, True, self.markov_rank, self.confidence)
+        return BlockLayout(
+            taps,
+            mask,
+            block_size=self.depth,
+            from_anchor=True,
+            markov_rank=self.markov_rank,
+            confidence=self.confidence,
+        )
 
 
-def _unused_token(target: Target, corpus: Corpus, is_usable: list[bool]) -> int:
+def _unused_token(target: Ends, corpus: Corpus, is_usable: list[bool]) -> int:
     """Choose the mask token, a row of the target's embedding. Prefer a special token that the data never uses."""
     counts = tally(corpus.documents)
     used = {*counts.prompts, *counts.replies, *target.stop_tokens}

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distill import Document
-from distill.drafters import Corpus
+from distill.drafters.base import Corpus
 from distill.drafters.eagle3.model import Eagle3
-from distill.runtime import window_of
+from distill.runtime import sliding_window
 
 # The most positions of the corpus, and rows of the head, that the fits use.
 _ROWS = 16384
@@ -63,14 +63,14 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
         return
 
     longest = max(sum(segment) for document in documents for segment in document.segments)
-    slow = _slow_channels(draft.rope.inv_freq, min(longest, window_of(attention) or longest))
+    slow = _slow_channels(draft.rope.inv_freq, min(longest, sliding_window(attention) or longest))
     matched = codes[0, : len(slow)]
     gain = unit * math.sqrt(_COPY_SCORE / len(slow))
-    reader, hidden_size = _carry(draft, taps, _embedded(draft, tokens) @ matched.T, head)
+    reader, hidden_size = _carry(draft, taps, _embed(draft, tokens) @ matched.T, head)
     q[selfs : selfs + copies, slow, 0] += gain * matched
     k[selfs : selfs + copies, slow, 1] += gain * reader
 
-    copied = _embedded(draft, draft.vocabulary[known]) @ codes[:copies].flatten(0, 1).T
+    copied = _embed(draft, draft.vocabulary[known]) @ codes[:copies].flatten(0, 1).T
     copied -= copied.mean(0)
     output = _regress(head, copied, _HEAD_RIDGE)  # Maps a token's code to a state in which that token scores highest.
     output *= _COPIED * hidden_size / _VALUE / ((head @ output) * copied).sum(1).mean()
@@ -87,7 +87,7 @@ def _sample(draft: Eagle3, corpus: Corpus) -> tuple[list[Document], Tensor, Tens
     return documents, tokens.to(taps.device), F.rms_norm(taps, taps.shape[1:])
 
 
-def _embedded(draft: Eagle3, tokens: Tensor) -> Tensor:
+def _embed(draft: Eagle3, tokens: Tensor) -> Tensor:
     return draft.midlayer.input_layernorm(F.embedding(tokens, draft.embedding).float())
 
 
@@ -97,7 +97,7 @@ def _coder(draft: Eagle3, seen: Tensor, others: Tensor) -> Tensor:
     counts[others] += 0.05
     (tokens,) = counts.nonzero(as_tuple=True)
     weights = F.normalize(counts[tokens].sqrt(), p=1, dim=0)
-    embedded = _embedded(draft, tokens)
+    embedded = _embed(draft, tokens)
     common = F.normalize(weights @ embedded, dim=0)  # All tokens share this direction, so it would match any two.
     centre = torch.eye(len(common), device=common.device) - torch.outer(common, common)
     embedded = embedded @ centre

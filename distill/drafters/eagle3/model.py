@@ -11,14 +11,14 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMS
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 
 from distill import Batch
-from distill.drafters import Unroll
+from distill.drafters.base import HasHeadInput, Unroll
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
 from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, flat_parts, read_layout
-from distill.drafters.feedback import FeedbackState
+from distill.drafters.feedback import FeedbackDrafting
 from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
-from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, in_blocks, window_of
-from distill.targets import Pretrained, Target
+from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, in_blocks, sliding_window
+from distill.targets import Ends, Pretrained
 
 
 class Eagle3Layer(LlamaDecoderLayer):
@@ -57,10 +57,10 @@ class NormedResidualLayer(Eagle3Layer):
         return self.hidden_norm(hidden)
 
 
-class Eagle3(TappedDrafter):
+class Eagle3(TappedDrafter, HasHeadInput):
     """Drafts with one decoder layer, which reads three of the target's layers at depth 0, then its own output."""
 
-    def __init__(self, config: Any, target: Target, layout: Eagle3Layout, vocabulary: Tensor) -> None:
+    def __init__(self, config: Any, target: Ends, layout: Eagle3Layout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION
         self.config = config
@@ -74,15 +74,15 @@ class Eagle3(TappedDrafter):
         self.norm = LlamaRMSNorm(size, eps)
         self.lm_head = nn.Linear(size, len(vocabulary), bias=False)
         self.input_norm = LlamaRMSNorm(taps * size, eps) if layout.norm_before_fc else None
-        self.fc_norm = nn.ModuleList(LlamaRMSNorm(size, eps) for _ in range(taps * layout.fc_norm))
+        self.fc_norm = nn.ModuleList(LlamaRMSNorm(size, eps) for _ in range(taps if layout.fc_norm else 0))
 
-    def normed(self, taps: Tensor) -> Tensor:
+    def norm_taps(self, taps: Tensor) -> Tensor:
         taps = taps if self.input_norm is None else self.input_norm(taps)
         if not self.fc_norm:
             return taps
         return torch.cat([norm(x) for norm, x in zip(self.fc_norm, taps.chunk(len(self.fc_norm), -1), strict=True)], -1)
 
-    def fed_back(self, hidden: Tensor) -> Tensor:
+    def feed_back(self, hidden: Tensor) -> Tensor:
         return self.norm(hidden) if self.layout.norm_output else hidden
 
     def head_input(self, states: Tensor) -> Tensor:
@@ -94,20 +94,20 @@ class Eagle3(TappedDrafter):
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll from each anchor. Every row gives keys and values at depth 0; all other work is for anchors only."""
         layer = self.midlayer
-        attention = self.midlayer.self_attn
+        attention = layer.self_attn
         dim = self.config.head_dim
         chain, valid = batch.chain(depth)
         rows = batch.anchors - 1
-        window = window_of(attention)
+        window = sliding_window(attention)
 
         def project(hidden: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
             x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
             rope = self.rope(hidden, positions[None])
             norm = getattr(attention, "k_norm", None)
-            return [hidden, x, heads(attention.k_proj, x, dim, rope, norm), heads(attention.v_proj, x, dim)]
+            return [hidden, x, heads(attention.k_proj, x, dim, rope=rope, norm=norm), heads(attention.v_proj, x, dim)]
 
         def from_taps(taps: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-            return project(self.fc(self.normed(taps)).float(), tokens, positions)
+            return project(self.fc(self.norm_taps(taps)).float(), tokens, positions)
 
         hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
         hidden = hidden[rows]
@@ -118,24 +118,27 @@ class Eagle3(TappedDrafter):
         states: list[Tensor] = []
         for d in range(depth):
             if d:
-                hidden, x, key, value = project(self.fed_back(states[-1]), batch.labels[chain[:, d - 1]], positions + d)
+                hidden, x, key, value = project(
+                    self.feed_back(states[-1]), batch.labels[chain[:, d - 1]], positions + d
+                )
                 keys = [*keys, key]
                 values = [*values, value]
             rope = self.rope(hidden, positions[None] + d)
-            attend = UnrolledAttention(batch, 1, d, self.runtime.attention, window and max(0, window - d))
-            queries = heads(attention.q_proj, x, dim, rope, getattr(attention, "q_norm", None))
+            context = window and max(0, window - d)  # The chain's own keys take the rest of the window.
+            attend = UnrolledAttention(batch, slots=1, extras=d, kernel=self.runtime.attention, window=context)
+            queries = heads(attention.q_proj, x, dim, rope=rope, norm=getattr(attention, "q_norm", None))
             mixed = attend(Layer(0, None), queries, keys, values)[0].transpose(0, 1).flatten(1)
             states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))
         return Unroll(torch.stack(states, 1), valid)
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackState:
-        return FeedbackState(self, tokens, features)
+    def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackDrafting:
+        return FeedbackDrafting(self, tokens, features)
 
     def from_taps(self, step: CachedStep, tokens: Tensor, taps: Tensor) -> tuple[Tensor]:
-        return self._advance(step, tokens, self.fc(self.normed(taps.to(self.norm.weight.dtype))))
+        return self._advance(step, tokens, self.fc(self.norm_taps(taps.to(self.norm.weight.dtype))))
 
     def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
-        return self._advance(step, tokens, self.fed_back(hidden))
+        return self._advance(step, tokens, self.feed_back(hidden))
 
     def _advance(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
         embedded = F.embedding(tokens, self.embedding).to(hidden.dtype)
@@ -155,16 +158,16 @@ class Eagle3(TappedDrafter):
 
     @classmethod
     def traits(cls, pretrained: Pretrained, target: Pretrained) -> Eagle3Traits:
-        return Eagle3Traits("eagle3", is_reduced(pretrained, target), *read_layout(pretrained, target))
+        config, layout = read_layout(pretrained, target)
+        return Eagle3Traits("eagle3", reduced=is_reduced(pretrained, target), config=config, layout=layout)
 
     @classmethod
-    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Ends) -> Self:
         config, layout = read_layout(pretrained, target.pretrained)
         tensors, vocabulary = read_tensors(pretrained, target.vocab_size)
         if "lm_head.weight" not in tensors and len(vocabulary) == target.vocab_size:  # The engines take the target's.
             tensors["lm_head.weight"] = target.head_weight
         draft = cls(config, target, layout, vocabulary)
-        draft.load_saved(
-            {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}, pretrained
-        )
+        renamed = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+        draft.load_saved(renamed, pretrained)
         return draft

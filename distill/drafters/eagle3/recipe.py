@@ -8,30 +8,35 @@ from typing import Any, Self
 from transformers import LlamaConfig
 
 from distill import require
-from distill.drafters import Corpus, Drafter, Traits
+from distill.drafters.base import Corpus, Drafter
 from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, usual_taps
 from distill.drafters.eagle3.heads import write_heads
 from distill.drafters.eagle3.model import Eagle3
-from distill.drafters.layers import copy_layers, decoder_settings, require_copyable
-from distill.drafters.recipe import FeedbackRecipe
+from distill.drafters.feedback import DEEP_SHARE, require_deepening
+from distill.drafters.init_layer import copy_layers, require_copyable
+from distill.drafters.layers import decoder_settings
+from distill.drafters.recipe import Deepening
 from distill.drafters.tapped import TappedRecipe
+from distill.drafters.traits import Traits
 from distill.drafters.vocab import choose_vocabulary
-from distill.targets import Pretrained, Target
+from distill.targets import Ends, Pretrained
 
 _MOST_DEVICES = 16  # Of an engine's tensor parallelism.
 
 
 @dataclass
-class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
+class Eagle3Recipe(TappedRecipe):
     """Builds an EAGLE-3 draft, whose head starts as the target's and stays frozen unless `train_head` is set."""
 
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
     family = Eagle3
     family_traits = Eagle3Traits("eagle3")
     takes_dialogues = True
-    _resumes = False
+    _resumes = False  # A snapshot is about to replace the weights, so the heads need not be written.
 
     depth: int = 3
+    final_depth: int | None = field(default=None, kw_only=True, metadata={"absent": None})
+    deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0})
     vocab_size: int | None = 32000
     train_head: bool = False
     copy_heads: bool = field(default=True, metadata={"absent": False})
@@ -42,6 +47,7 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_deepening(self.depth, self.final_depth, self.deep_share)
         three = self.taps is None or len(self.taps) == 3
         require(three, f"drafter.taps is {self.taps}; the layout that all engines load takes three.")
         for name, size in (("heads", self.heads), ("mlp_size", self.mlp_size)):
@@ -53,11 +59,14 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
         recipe._resumes = True
         return recipe
 
+    def deepening(self, decoded_depth: int) -> Deepening:
+        return Deepening(self.final_depth or max(self.depth, decoded_depth), self.deep_share)
+
     def usual_taps(self, layers: int) -> list[int]:
         return [2, 3 * layers // 4, layers - 1] if self.late_taps and layers >= 7 else usual_taps(layers)
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        require_copyable(target, self.init_layer, 1)
+        require_copyable(target, self.init_layer, count=1)
         width = target.config.hidden_size
         heads = self.heads or 1
         require(self.init or width % heads == 0, f"drafter.heads is {heads}; it must divide the width, {width}.")
@@ -68,11 +77,11 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
         return replace(super().traits(target), config=self._config(target), layout=layout)
 
     def _config(self, target: Pretrained) -> LlamaConfig:
-        sizes = {"num_hidden_layers": 1, "vocab_size": target.config.vocab_size}
-        config = LlamaConfig(**self._layer_settings(target.config), **sizes)
+        settings = self._layer_settings(target.config)
+        config = LlamaConfig(**settings, num_hidden_layers=1, vocab_size=target.config.vocab_size)
         if self._writes_heads:
             config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
-        return self.windowed(config)
+        return self.apply_window(config)
 
     @property
     def _writes_heads(self) -> bool:
@@ -91,7 +100,7 @@ class Eagle3Recipe(TappedRecipe, FeedbackRecipe):
         step = math.gcd(most, width, _MOST_DEVICES) if self.splittable_heads else 1
         return next(heads for heads in range(most, 0, -step) if width % heads == 0)
 
-    def new(self, target: Target, corpus: Corpus) -> Eagle3:
+    def new(self, target: Ends, corpus: Corpus) -> Eagle3:
         config = self._config(target.pretrained)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = Eagle3Layout(self.feature_layers(target.pretrained))

@@ -11,21 +11,16 @@ from torch import Tensor
 
 from distill import Batch, Sampler, read_json, require, shared_length, write_json
 from distill.checksums import add_checksums
-from distill.drafters import Proposal, Shape
-from distill.drafters.base import Drafter, Unroll, cast_parameters
+from distill.drafters.base import Drafter, Unroll, cast_parameters, merged_copy
 from distill.drafters.lm.config import VOCABULARY_FILE, LmTraits
-from distill.drafters.loading import drafter_classes
-from distill.drafters.proposal import Level
+from distill.drafters.proposal import Level, Proposal, Shape
 from distill.drafters.vocab import require_same_tokens
+from distill.files import FORMAT_VERSION
 from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep, Step
-from distill.targets import Pretrained
-from distill.targets.head import linear_of
+from distill.targets import Ends, Pretrained, after_head, decoder_layers, linear_of
 from distill.targets.pretrained import decoder_of
 from distill.targets.support import require_supported, why_general
 from distill.targets.tables import resize_tables
-from distill.targets.target import Target, after_head, decoder_layers
-
-_FORMAT_VERSION = 1
 
 
 def require_standalone(pretrained: Pretrained) -> None:
@@ -35,29 +30,33 @@ def require_standalone(pretrained: Pretrained) -> None:
     require(not reason, f"{pretrained.name} cannot be a standalone draft, since {reason}. Choose another drafter=.")
 
 
-def load_model(pretrained: Pretrained, target: Target, layers: int | None = None) -> Any:
+def load_model(pretrained: Pretrained, target: Ends, layers: int | None = None) -> Any:
     """Load a model in fp32, keeping `layers` of its layers, spread evenly from first to last."""
     model = pretrained.load(attention=IMPLEMENTATION)
-    decoder = decoder_of(model)
-    config = model.config.get_text_config()
-    if layers is not None and layers < config.num_hidden_layers:
-        kept = torch.linspace(0, config.num_hidden_layers - 1, layers).round().long().tolist()
-        stack = decoder_layers(decoder)
-        for index in sorted(set(range(len(stack))) - set(kept), reverse=True):
-            del stack[index]
-        for index, layer in enumerate(stack):
-            for module in layer.modules():
-                if hasattr(module, "layer_idx"):
-                    module.layer_idx = index
-        for name, values in vars(config).items():  # Such as layer_types and no_rope_layers.
-            if "layer" in name and isinstance(values, list) and len(values) == config.num_hidden_layers:
-                setattr(config, name, [values[index] for index in kept])
-        config.num_hidden_layers = layers
+    if layers is not None and layers < model.config.get_text_config().num_hidden_layers:
+        _keep_layers(model, layers)
         fix = "Name a small sibling in drafter.model, or choose another drafter=."
         require(_is_described(model), f"The config of {pretrained.name} cannot describe {layers} of its layers. {fix}")
     cast_parameters(model, torch.float32)
     resize_tables(model, target.vocab_size)  # Only padding differs, and vLLM wants equal sizes.
     return model
+
+
+def _keep_layers(model: Any, count: int) -> None:
+    """Delete all but `count` of a model's layers, and make its config agree."""
+    config = model.config.get_text_config()
+    kept = torch.linspace(0, config.num_hidden_layers - 1, count).round().long().tolist()
+    stack = decoder_layers(decoder_of(model))
+    for index in sorted(set(range(len(stack))) - set(kept), reverse=True):
+        del stack[index]
+    for index, layer in enumerate(stack):
+        for module in layer.modules():
+            if hasattr(module, "layer_idx"):
+                module.layer_idx = index
+    for name, values in vars(config).items():  # Such as layer_types and no_rope_layers.
+        if "layer" in name and isinstance(values, list) and len(values) == config.num_hidden_layers:
+            setattr(config, name, [values[index] for index in kept])
+    config.num_hidden_layers = count
 
 
 def _is_described(model: Any) -> bool:
@@ -74,7 +73,9 @@ def _is_described(model: Any) -> bool:
 class Lm(Drafter):
     """Drafts with an ordinary language model that has the target's tokenizer. It reads no taps."""
 
-    def __init__(self, model: Any, pretrained: Pretrained, target: Target, vocabulary: Tensor) -> None:
+    is_fallback = True  # Some published drafts that read the target's layers are named like language models too.
+
+    def __init__(self, model: Any, pretrained: Pretrained, target: Ends, vocabulary: Tensor) -> None:
         super().__init__(target, (), vocabulary)
         self.model = model
         self.pretrained = pretrained
@@ -99,7 +100,7 @@ class Lm(Drafter):
         head = self.model.get_output_embeddings()
         return after_head(self.config, F.linear(states, *self._head_rows()) if self.reduced else head(states))
 
-    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+    def change_vocabulary(self, vocabulary: Tensor, target: Ends) -> None:
         self.vocabulary = vocabulary  # The head is whole, so it has a row for any token.
         self.reduced = len(vocabulary) < target.vocab_size
 
@@ -110,8 +111,8 @@ class Lm(Drafter):
         head = self.model.get_output_embeddings()
         return head.weight[self.vocabulary], None if head.bias is None else head.bias[self.vocabulary]
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> "_State":
-        return _State(self, tokens)
+    def start(self, tokens: Sequence[int], features: Tensor) -> "LmDrafting":
+        return LmDrafting(self, tokens)
 
     def forward_cached(self, step: CachedStep, tokens: Tensor) -> tuple[Tensor]:
         return (self._states(step, tokens, step.positions),)
@@ -124,39 +125,38 @@ class Lm(Drafter):
 
     def save(self, folder: Path) -> None:
         """Write an ordinary checkpoint with the whole head. A reduced vocabulary goes beside it; engines ignore it."""
-        model = self.merged().model
+        model = merged_copy(self).model
         cast_parameters(model, self.runtime.dtype)
         model.save_pretrained(folder)
         add_checksums(folder)
         self.pretrained.copy_tokenizer(folder)
         if self.reduced:
-            write_json(folder / VOCABULARY_FILE, {"format_version": _FORMAT_VERSION, "ids": self.vocabulary.tolist()})
+            write_json(folder / VOCABULARY_FILE, {"format_version": FORMAT_VERSION, "ids": self.vocabulary.tolist()})
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
         endings = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
         is_model = any(name.endswith(endings) for name in config.get("architectures") or ())
-        # Some published drafts that read the target's layers have such a name too.
-        others = (each for each in drafter_classes() if not issubclass(each, Lm))
-        is_tapped = "speculators_config" in config or any(each.recognises(config) for each in others)
-        return is_model and not is_tapped
+        return is_model and "speculators_config" not in config
 
     @classmethod
     def traits(cls, pretrained: Pretrained, target: Pretrained) -> LmTraits:
         require_same_tokens(pretrained, target)
-        return LmTraits("lm", pretrained.file(VOCABULARY_FILE) is not None, pretrained.config)
+        return LmTraits("lm", reduced=pretrained.file(VOCABULARY_FILE) is not None, config=pretrained.config)
 
     @classmethod
-    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Ends) -> Self:
         require_standalone(pretrained)
         require_same_tokens(pretrained, target.pretrained)
         listed = pretrained.file(VOCABULARY_FILE)
-        ids = read_json(listed, _FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)
+        ids = read_json(listed, FORMAT_VERSION)["ids"] if listed else range(target.vocab_size)
         vocabulary = torch.tensor([token for token in ids if token < target.vocab_size])
         return cls(load_model(pretrained, target), pretrained, target, vocabulary).to(target.runtime.device)
 
 
-class _State:
+class LmDrafting:
+    """Drafts for one sequence. The accepted tokens of a chain stay in the cache from when they were proposed."""
+
     def __init__(self, draft: Lm, tokens: Sequence[int]) -> None:
         self.draft = draft
         self.cache = draft.caches.lend(self)

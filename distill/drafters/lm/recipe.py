@@ -5,10 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from distill import require
-from distill.drafters import Corpus, Drafter, Recipe, Traits, choose_vocabulary, require_same_tokens
+from distill.drafters.base import Corpus, Drafter
 from distill.drafters.lm.config import LmTraits
 from distill.drafters.lm.model import Lm, load_model, require_standalone
-from distill.targets import Pretrained, Target
+from distill.drafters.recipe import Recipe
+from distill.drafters.traits import Traits
+from distill.drafters.vocab import choose_vocabulary, require_same_tokens
+from distill.targets import Ends, Pretrained
 
 _TARGET_LAYERS = 4
 
@@ -32,10 +35,13 @@ class LmRecipe(Recipe):
 
     @property
     def default_lr(self) -> float:
-        return 1e-3 if self.lora_rank else 8e-5 if self.model or self.init else 5e-4
+        if self.lora_rank:
+            return 1e-3
+        return 8e-5 if self.model or self.init else 5e-4
 
     @property
     def sibling(self) -> str | None:
+        """Return `model` as a name that is valid in any working directory."""
         local = Path(self.model or "").expanduser()
         return str(local.absolute()) if self.model and local.is_dir() else self.model
 
@@ -44,15 +50,14 @@ class LmRecipe(Recipe):
         require_standalone(pretrained)
         require_same_tokens(pretrained, target)
         available = pretrained.config.num_hidden_layers
-        require(
-            (self.layers or 0) <= available, f"drafter.layers is {self.layers}, and {pretrained.name} has {available}."
-        )
+        fits = self.layers is None or self.layers <= available
+        require(fits, f"drafter.layers is {self.layers}, and {pretrained.name} has {available}.")
         return ()
 
     def traits(self, target: Pretrained) -> Traits:
         return replace(super().traits(target), config=self.origin(target).config)
 
-    def new(self, target: Target, corpus: Corpus) -> Lm:
+    def new(self, target: Ends, corpus: Corpus) -> Lm:
         pretrained = self.origin(target.pretrained)
         available = pretrained.config.num_hidden_layers
         layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
@@ -67,4 +72,7 @@ class LmRecipe(Recipe):
 
     def origin(self, target: Pretrained) -> Pretrained:
         sibling = Pretrained(self.model, trust_remote_code=target.trust_remote_code) if self.model else None
-        return self.saved() or sibling or target
+        return self.open_init() or sibling or target
+
+    def keys_needing_layers(self, target: Pretrained) -> list[str]:
+        return [] if self.model or self.init else ["drafter.model=null"]

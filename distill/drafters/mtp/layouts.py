@@ -10,7 +10,9 @@ _OWN = ("fc.", "embedding_norm.", "hidden_norm.")
 
 
 @dataclass(frozen=True)
-class Layout:
+class HeadLayout:
+    """Says how one maker stores its head."""
+
     root: str  # What the names of the head's tensors begin with, after any prefix of the model. {} counts its layers.
     names: Mapping[str, str]  # Our name for each part, and the maker's. The first match counts.
     settings: Mapping[str, Any]  # What turns the target's config into that of the head's decoder.
@@ -36,27 +38,27 @@ _NO_VOCABULARY = {"vocab_size": 1, "pad_token_id": None, "bos_token_id": None, "
 # These attend to the keys that an indexer picks, which are all of them in a context of up to `index_topk` tokens.
 _DENSE_TWINS = {"glm_moe_dsa": "deepseek_v3", "deepseek_v32": "deepseek_v3", "glm4_moe_lite": "deepseek_v3"}
 
-QWEN = Layout(
+_QWEN = HeadLayout(
     "mtp.",
     _names(("fc.", "pre_fc_norm_embedding.", "pre_fc_norm_hidden."), {"decoder.": ""}),
     {"num_hidden_layers": 1, "layer_types": ["full_attention"], "mlp_only_layers": [], "decoder_sparse_step": 1},
     second="mtp.layers.1.",
 )
-_DEEPSEEK = Layout(
+_DEEPSEEK = HeadLayout(
     "layers.{}.",
     _names(("eh_proj.", "enorm.", "hnorm."), {"decoder.norm.": "shared_head.norm.", "decoder.layers.0.": ""}),
     {"num_hidden_layers": 1, "first_k_dense_replace": 0},
     second="layers.{}.eh_proj.",
     zeroes_first=True,
 )
-_NEMOTRON = Layout(
+_NEMOTRON = HeadLayout(
     "mtp.layers.",
     _names(("0.eh_proj.", "0.enorm.", "0.hnorm."), {"decoder.norm_f.": "1.final_layernorm.", "decoder.layers.": ""}),
     {"layers_block_type": ["full_attention", "moe"]},
     second="mtp.layers.2.",
 )
 LAYOUTS = {
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), QWEN),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _QWEN),
     **dict.fromkeys(("deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm_moe_dsa"), _DEEPSEEK),
     "nemotron_h": _NEMOTRON,
 }

@@ -13,26 +13,27 @@ from torch import Tensor, nn
 from transformers import AutoModel
 
 from distill import Batch, require
-from distill.drafters import Drafter, Unroll
+from distill.drafters.base import Drafter, Unroll, merged_copy
 from distill.drafters.checkpoint import require_fit
-from distill.drafters.feedback import FeedbackState
+from distill.drafters.feedback import FeedbackDrafting
 from distill.drafters.mtp.config import MtpTraits
 from distill.drafters.mtp.files import MARK, HeadFiles
 from distill.runtime import IMPLEMENTATION, CachedStep, Layer, Step, UnrolledAttention, in_blocks
-from distill.targets import FINAL, Pretrained, Target
+from distill.targets import FINAL, Ends, Pretrained
 
 
 class Mtp(Drafter):
     """Drafts with the target's own kind of layer, embedding and head. Each later depth reads its normed output."""
 
-    def __init__(self, files: HeadFiles, target: Target) -> None:
+    def __init__(self, files: HeadFiles, target: Ends) -> None:
         super().__init__(target, (FINAL,), torch.arange(target.vocab_size))
         self.files = files
         self.config = files.layout.decoder_config(files.pretrained.config)
         self.decoder = AutoModel.from_config(self.config, attn_implementation=IMPLEMENTATION, dtype=torch.float32)
         self.decoder.set_input_embeddings(None)
         *_, norm = (child for child in self.decoder.children() if "Norm" in type(child).__name__)
-        self.embedding_norm, self.hidden_norm = (copy.deepcopy(norm) for _ in range(2))
+        self.embedding_norm = copy.deepcopy(norm)
+        self.hidden_norm = copy.deepcopy(norm)
         self.fc = nn.Linear(2 * self.config.hidden_size, self.config.hidden_size, bias=False)
         self.embedding = target.embedding.weight.detach()
         self.head = target.frozen_head(self.vocabulary)
@@ -59,7 +60,7 @@ class Mtp(Drafter):
         tokens = batch.labels[rows]
         states = []
         for d in range(depth):
-            step.attention = UnrolledAttention(batch, 1, d, self.runtime.attention)
+            step.attention = UnrolledAttention(batch, slots=1, extras=d, kernel=self.runtime.attention)
             step.depth = d
             states.append(self.advance(step, tokens[None], hidden[None], batch.positions[None, rows] + d)[0])
             hidden = states[-1]
@@ -73,8 +74,8 @@ class Mtp(Drafter):
             self.advance(step, tokens[None], states[None], positions[None])
         return [*step.keys, *step.values]
 
-    def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackState:
-        return FeedbackState(self, tokens, features)
+    def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackDrafting:
+        return FeedbackDrafting(self, tokens, features)
 
     def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
         return (self.advance(step, tokens, hidden, step.positions),)
@@ -86,12 +87,8 @@ class Mtp(Drafter):
         return super().prepare_for_inference()
 
     def save(self, folder: Path) -> None:
-        weights = self.merged().named_parameters()
-        self.files.write(
-            folder,
-            {name: weight.to(self.runtime.dtype) for name, weight in weights},
-            (self.embedding, self.head.weight),
-        )
+        weights = {name: weight.to(self.runtime.dtype) for name, weight in merged_copy(self).named_parameters()}
+        self.files.write(folder, weights, ends=(self.embedding, self.head.weight))
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
@@ -99,22 +96,22 @@ class Mtp(Drafter):
 
     @classmethod
     def traits(cls, pretrained: Pretrained, target: Pretrained) -> MtpTraits:
-        kinds = pretrained.config.model_type, target.config.model_type
-        require(
-            kinds[0] == kinds[1], f"{pretrained.name} is the head of a {kinds[0]}, and {target.name} is a {kinds[1]}."
-        )
-        require_fit(
-            pretrained, pretrained.config.to_dict() | {"num_target_layers": pretrained.config.num_hidden_layers}, target
-        )
+        config = pretrained.config
+        kind = target.config.model_type
+        fault = f"{pretrained.name} is the head of a {config.model_type}, and {target.name} is a {kind}."
+        require(config.model_type == kind, fault)
+        require_fit(pretrained, config.to_dict() | {"num_target_layers": config.num_hidden_layers}, target)
         HeadFiles(pretrained).require_head()
-        return MtpTraits("mtp", config=pretrained.config, is_quantised=pretrained.is_quantised)
+        return MtpTraits("mtp", config=config, is_quantised=pretrained.is_quantised)
 
     @classmethod
-    def load(cls, pretrained: Pretrained, target: Target) -> Self:
+    def load(cls, pretrained: Pretrained, target: Ends) -> Self:
         """Load a saved head, or the one in a target's own files."""
         cls.traits(pretrained, target.pretrained)
-        draft = cls(files := HeadFiles(pretrained), target)
-        unread = files.unread(list(own := draft.state_dict()))
+        files = HeadFiles(pretrained)
+        draft = cls(files, target)
+        own = draft.state_dict()
+        unread = files.unread(list(own))
         require(not unread, f"The MTP head of {pretrained.name} has unknown tensors: {', '.join(unread[:5])}.")
         for name, tensor in own.items():
             stored = files.read(name)

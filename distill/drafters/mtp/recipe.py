@@ -1,21 +1,20 @@
 """Holds the settings for fine-tuning the MTP head that a target ships with."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
-from filelock import FileLock
-
-from distill import atomic, require
-from distill.drafters import Corpus, Traits
+from distill import require
+from distill.drafters.base import Corpus
+from distill.drafters.feedback import DEEP_SHARE, require_deepening
 from distill.drafters.mtp.config import MtpTraits
-from distill.drafters.mtp.files import HeadFiles
+from distill.drafters.mtp.files import ships_head
 from distill.drafters.mtp.model import Mtp
-from distill.drafters.recipe import FeedbackRecipe
-from distill.targets import FINAL, Pretrained, Target
+from distill.drafters.recipe import Deepening, Recipe
+from distill.drafters.traits import Traits
+from distill.targets import FINAL, Ends, Pretrained
 
 
 @dataclass
-class MtpRecipe(FeedbackRecipe):
+class MtpRecipe(Recipe):
     """Starts from the target's own head, or from `init`. The embedding and the output head stay the target's."""
 
     stable_name = "distill.drafters.mtp.MtpRecipe"
@@ -24,37 +23,31 @@ class MtpRecipe(FeedbackRecipe):
     takes_dialogues = True
 
     depth: int = 3
+    final_depth: int | None = field(default=None, kw_only=True, metadata={"absent": None})
+    deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0})
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_deepening(self.depth, self.final_depth, self.deep_share)
         require(self.vocab_size is None, "Engines give an MTP head the target's vocabulary. Unset drafter.vocab_size.")
 
     @property
     def default_lr(self) -> float:
         return 1e-3 if self.lora_rank else 1e-4
 
+    def deepening(self, decoded_depth: int) -> Deepening:
+        return Deepening(self.final_depth or max(self.depth, decoded_depth), self.deep_share)
+
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        self.traits(target)
+        self.traits(target)  # Refuses a target that has no head.
         return (FINAL,)
 
     def traits(self, target: Pretrained) -> Traits:
-        return Mtp.traits(self.saved() or target.base or target, target)
+        return Mtp.traits(self.open_init() or target.base or target, target)
 
-    def new(self, target: Target, corpus: Corpus) -> Mtp:
+    def new(self, target: Ends, corpus: Corpus) -> Mtp:
         return Mtp.load(target.pretrained.base or target.pretrained, target)
 
     @classmethod
-    def ships_with(cls, target: Pretrained) -> bool:
-        return HeadFiles(target.base or target).seem_to_hold_one
-
-    @classmethod
-    def extract(cls, target: Pretrained, root: Path) -> Path:
-        (files := HeadFiles(target.base or target)).require_head()
-        folder = root / files.key / "native"
-        with FileLock(folder.parent / "lock"):
-            if not folder.exists():
-                with atomic(folder, is_model=True) as scratch:
-                    scratch.mkdir()
-                    files.write(scratch, {})
-                    target.copy_tokenizer(scratch)
-        return folder
+    def ships_with(cls, target: Pretrained) -> bool:  # HANDOVER
+        return ships_head(target)

@@ -15,7 +15,7 @@ from distill.drafters.block.dflash2.selector import Candidates, Selector
 from distill.drafters.block.model import Block
 from distill.drafters.checkpoint import is_reduced
 from distill.drafters.proposal import Reader
-from distill.targets import Pretrained, Target
+from distill.targets import Ends, Pretrained
 
 _SUCCESSORS = "candidate_selector.successor_codebook"
 
@@ -26,15 +26,19 @@ class Dflash2(Block):
     layout: Dflash2Layout
     read_layout = staticmethod(read_layout)
 
-    def __init__(self, config: Qwen3Config, target: Target, layout: Dflash2Layout, vocabulary: Tensor) -> None:
+    def __init__(self, config: Qwen3Config, target: Ends, layout: Dflash2Layout, vocabulary: Tensor) -> None:
         super().__init__(config, target, layout, vocabulary)
-        rank = layout.sizes.selector_rank
-        top_k = layout.sizes.selector_top_k
-        self.candidate_selector = Selector(config.hidden_size, target.vocab_size, len(vocabulary), rank, top_k)
+        self.candidate_selector = Selector(
+            config.hidden_size,
+            target_tokens=target.vocab_size,
+            draft_tokens=len(vocabulary),
+            rank=layout.sizes.selector_rank,
+            top_k=layout.sizes.selector_top_k,
+        )
 
     def new_layer(self, index: int) -> nn.Module:
         sizes = self.layout.sizes
-        return ConvolvedLayer(self.config, index, sizes.conv_kernel_size, sizes.conv_group_size)
+        return ConvolvedLayer(self.config, index, kernel_size=sizes.conv_kernel_size, group_size=sizes.conv_group_size)
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         selector = self.candidate_selector
@@ -46,7 +50,9 @@ class Dflash2(Block):
     def extra_loss(
         self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
     ) -> Tensor:
-        return self.candidate_selector.loss(states, previous_tokens, logits, labels, temperature)
+        return self.candidate_selector.loss(
+            states, previous_tokens, logits=logits, labels=labels, temperature=temperature
+        )
 
     def reader(self, states: Tensor) -> Reader:
         selector = self.candidate_selector
@@ -54,7 +60,7 @@ class Dflash2(Block):
         slots = [Candidates(*parts) for parts in zip(*selector.candidates(states, self.head(states)), strict=True)]
         return lambda level: selector.logits(slots[level.depth], level.tokens)
 
-    def change_vocabulary(self, vocabulary: Tensor, target: Target) -> None:
+    def change_vocabulary(self, vocabulary: Tensor, target: Ends) -> None:
         self.candidate_selector.change_vocabulary(self.vocabulary, vocabulary)
         super().change_vocabulary(vocabulary, target)
 
@@ -78,4 +84,4 @@ class Dflash2(Block):
     @classmethod
     def traits(cls, pretrained: Pretrained, target: Pretrained) -> Dflash2Traits:
         config, layout = read_layout(pretrained, target)
-        return Dflash2Traits(layout.family, is_reduced(pretrained, target), config, layout)
+        return Dflash2Traits(layout.family, reduced=is_reduced(pretrained, target), config=config, layout=layout)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from distill import require
-from distill.drafters import Corpus, Drafter, Traits, open_draft
+from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block.config import BlockLayout
 from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Traits, Sizes
 from distill.drafters.block.dflash2.model import Dflash2
 from distill.drafters.block.model import Block
 from distill.drafters.block.recipe import DflashRecipe
-from distill.drafters.checkpoint import read_fields
-from distill.targets import Pretrained, Target
+from distill.drafters.checkpoint import open_draft, read_fields
+from distill.drafters.traits import Traits
+from distill.targets import Ends, Pretrained
 
 
 @dataclass
@@ -42,14 +43,11 @@ class Dflash2Recipe(DflashRecipe):
         return Block if self.init and Block.recognises(open_draft(self.init)[1]) else Dflash2
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
-        pretrained = self.saved()
-        tokens = (
-            read_fields(pretrained).get("draft_vocab_size")
-            if pretrained and not self.new_vocabulary
-            else self.vocab_size
-        )
+        tokens = self.vocab_size
         sizes = self.sizes
-        if pretrained:
+        if pretrained := self.open_init():
+            if not self.new_vocabulary:
+                tokens = read_fields(pretrained).get("draft_vocab_size")
             saved = self.family.traits(pretrained, target)
             is_dspark = saved.family == "dspark"
             require(not is_dspark, "drafter.init is a dspark, which dflash2 cannot extend. Set drafter=dspark.")
@@ -59,18 +57,20 @@ class Dflash2Recipe(DflashRecipe):
         return super().feature_layers(target)
 
     def layout(self, taps: tuple[int, ...], mask: int) -> BlockLayout:
-        return self._extended(super().layout(taps, mask))
+        return self._extend_layout(super().layout(taps, mask))
 
     def warm_traits(self, saved: Traits) -> Traits:
-        if (saved := super().warm_traits(saved)).family != "dflash":
+        saved = super().warm_traits(saved)
+        if saved.family != "dflash":
             return saved
-        return Dflash2Traits("dflash2", saved.reduced, saved.config, self._extended(saved.layout))
+        layout = self._extend_layout(saved.layout)
+        return Dflash2Traits("dflash2", reduced=saved.reduced, config=saved.config, layout=layout)
 
-    def warm(self, pretrained: Pretrained, target: Target, corpus: Corpus) -> Drafter:
+    def warm(self, pretrained: Pretrained, target: Ends, corpus: Corpus) -> Drafter:
         saved: Any = super().warm(pretrained, target, corpus)
         if isinstance(saved, Dflash2):
             return saved
-        draft = Dflash2(saved.config, target, self._extended(saved.layout), saved.vocabulary)
+        draft = Dflash2(saved.config, target, self._extend_layout(saved.layout), saved.vocabulary)
         draft.load_state_dict(draft.state_dict() | saved.state_dict())
         draft.embedding = saved.embedding
         draft.head = saved.head
@@ -83,5 +83,5 @@ class Dflash2Recipe(DflashRecipe):
                 if name.endswith(("_codebook", "base_kernel")):
                     parameter.requires_grad_()
 
-    def _extended(self, layout: BlockLayout) -> Dflash2Layout:
+    def _extend_layout(self, layout: BlockLayout) -> Dflash2Layout:
         return Dflash2Layout(**vars(layout), sizes=self.sizes)

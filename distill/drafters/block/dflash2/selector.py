@@ -25,7 +25,7 @@ class Selector(nn.Module):
     A has a row for each of the target's tokens, since any of them can be the anchor. B covers the draft's vocabulary.
     """
 
-    def __init__(self, size: int, target_tokens: int, draft_tokens: int, rank: int, top_k: int) -> None:
+    def __init__(self, size: int, *, target_tokens: int, draft_tokens: int, rank: int, top_k: int) -> None:
         super().__init__()
         self.top_k = top_k
         self.draft_tokens = draft_tokens
@@ -61,7 +61,7 @@ class Selector(nn.Module):
         return logits.scatter_(-1, candidates.indices.expand_as(scores), scores)
 
     def loss(
-        self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
+        self, states: Tensor, previous_tokens: Tensor, *, logits: Tensor, labels: Tensor, temperature: float
     ) -> Tensor:
         """Return the cross-entropy [...] of each label among the candidates, or 0 where the label is -1."""
         known = labels.clamp(min=0)

@@ -1,4 +1,4 @@
-"""Provides inference-only linear layers whose weights are laid out once for the CPU.
+"""Provides an inference-only linear layer whose weights are laid out once for the compiled kernels.
 
 Stock `F.linear` repacks its weight on every call with more than one row, so verifying a few tokens
 costs several times as much as decoding one, and speculation loses.
@@ -6,7 +6,6 @@ costs several times as much as decoding one, and speculation loses.
 
 import contextlib
 import copy
-import functools
 import mmap
 from typing import Self
 
@@ -14,37 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distill.runtime import native
-from distill.runtime.int16 import Rounded
-from distill.runtime.native import LANES, PANEL
+from distill.runtime.cpu import compiled
+from distill.runtime.cpu.compiled import LANES, PANEL
+from distill.runtime.cpu.int16 import Rounded
 
 _HUGE_PAGE = 2 << 20
 
 
-@functools.cache
-def has_onednn() -> bool:
-    """Return whether oneDNN's packed linear operators work. They are private to torch, so this tries them."""
-    try:
-        layer = nn.Linear(16, 16, device="meta")
-        x = torch.ones(2, 16)
-        layer.weight = nn.Parameter(torch.eye(16))
-        layer.bias = nn.Parameter(torch.ones(16))
-        return torch.equal(OneDnnLinear(layer)(x), x + 1)
-    except (AttributeError, RuntimeError, TypeError):
-        return False
-
-
-class OneDnnLinear(nn.Module):
-    def __init__(self, layer: nn.Linear) -> None:
-        super().__init__()
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 8)
-        self.offset = None if layer.bias is None else layer.bias.detach()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), self.packed, self.offset, "none", [], "")
-
-
-class NativeLinear(nn.Module):
+class CompiledLinear(nn.Module):
     """Runs linear layers that share an input as one. Outputs are side by side, or silu(first) * second if `gated`."""
 
     def __init__(self, *layers: nn.Linear, gated: bool = False) -> None:
@@ -57,7 +33,13 @@ class NativeLinear(nn.Module):
         if any(layer.bias is not None for layer in layers):
             biases = [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in layers]
             self.offset = self._pack([bias[:, None] for bias in biases])
-        self.matrix = native.Matrix(address(self.panels), address(self.offset), self.inputs, self.outputs, gated)
+        self.matrix = compiled.Matrix(
+            panels=address(self.panels),
+            bias=address(self.offset),
+            inputs=self.inputs,
+            outputs=self.outputs,
+            gated=gated,
+        )
 
     @torch.no_grad()
     def _pack(self, weights: list[Tensor]) -> Tensor:
@@ -66,12 +48,12 @@ class NativeLinear(nn.Module):
             panels = torch.cat([_groups(weight, LANES) for weight in weights], dim=1)
         else:
             panels = _groups(torch.cat(weights) if len(weights) > 1 else weights[0], PANEL)
-        return _on_huge_pages(panels.transpose(1, 2))
+        return _copy_to_huge_pages(panels.transpose(1, 2))
 
     def rounded(self, products: str) -> Self:
         """Return a copy that multiplies in bf16 or int16. Its panels are [panels, pairs of inputs, PANEL, 2]."""
         layer = copy.copy(self)
-        layer.matrix = native.Matrix.from_buffer_copy(self.matrix)
+        layer.matrix = compiled.Matrix.from_buffer_copy(self.matrix)
         if products == "int16":
             whole = Rounded(self.panels.transpose(1, 2).flatten(0, 1))
             panels = whole.panels
@@ -80,19 +62,19 @@ class NativeLinear(nn.Module):
         else:
             panels = F.pad(self.panels.bfloat16(), (0, 0, 0, self.inputs % 2)).unflatten(1, (-1, 2)).transpose(2, 3)
             layer.matrix.bf16 = True
-        layer.panels = _on_huge_pages(panels)
+        layer.panels = _copy_to_huge_pages(panels)
         layer.matrix.panels = address(layer.panels)
         return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        x = checked(x, self.inputs)
+        x = contiguous_rows(x, self.inputs)
         y = x.new_empty((*x.shape[:-1], self.outputs))
         rows = x.numel() // self.inputs
-        native.loaded().linear(self.matrix, x.data_ptr(), None, y.data_ptr(), rows, torch.get_num_threads())
+        compiled.loaded().linear(self.matrix, x.data_ptr(), None, y.data_ptr(), rows, torch.get_num_threads())
         return y
 
 
-def checked(x: Tensor, width: int) -> Tensor:
+def contiguous_rows(x: Tensor, width: int) -> Tensor:
     """Return x contiguous, and refuse all but fp32 rows of `width` on the CPU, since the kernels read raw memory."""
     if x.dtype != torch.float32 or not x.is_cpu or x.shape[-1] != width:
         raise TypeError(f"expected fp32 rows of {width} on the CPU, got {x.dtype} {tuple(x.shape)} on {x.device}")
@@ -104,12 +86,13 @@ def address(tensor: Tensor | None) -> int | None:
 
 
 def _groups(weight: Tensor, size: int) -> Tensor:
-    if padding := -len(weight) % size:
+    padding = -len(weight) % size
+    if padding:
         weight = F.pad(weight, (0, 0, 0, padding))
     return weight.reshape(-1, size, weight.shape[1])
 
 
-def _on_huge_pages(values: Tensor) -> Tensor:
+def _copy_to_huge_pages(values: Tensor) -> Tensor:
     """Return a contiguous copy that streams with few TLB misses, and goes back to the system when freed."""
     size = values.nbytes + -values.nbytes % _HUGE_PAGE if values.nbytes > _HUGE_PAGE // 2 else values.nbytes
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -5,8 +5,7 @@ has another number of rows. So the rows are padded to a multiple of `_BUCKET`.
 """
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,18 +15,10 @@ from torch import Tensor, nn
 _BUCKET = 128
 
 
-@contextmanager
-def bucketed_linears(module: nn.Module) -> Iterator[None]:
-    """Pad the inputs of the module's linear layers within this context, in which the weights must not change."""
-    layers = [layer for layer in module.modules() if type(layer) is nn.Linear]
+def bucketed_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Return a `forward` that pads its input for each of the module's linear layers. They serve for one pass."""
     products = _Products()
-    for layer in layers:
-        layer.forward = functools.partial(products, layer)  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+    return {layer: functools.partial(products, layer) for layer in module.modules() if type(layer) is nn.Linear}
 
 
 class _Products:

@@ -44,7 +44,7 @@ constexpr int BLOCK = 192;                                  // inputs per pass: 
 // the first release did, whose runs resume bit for bit.
 constexpr int LONG_CONTEXT = 512;
 
-// These two mirror the ctypes structures in native.py.
+// These two mirror the ctypes structures in compiled.py.
 struct Matrix {
   const float *panels, *bias;  // [panels, inputs, PANEL]; [panels, PANEL] or null
   i64 inputs, outputs, gated;  // A gated panel holds LANES gate and LANES up columns, and yields silu(gate) * up.
