@@ -11,7 +11,7 @@ from distill.drafters.block import Block, DflashRecipe, DsparkRecipe
 from distill.drafters.loading import load_draft
 from distill.drafters.proposal import Shape
 from distill.errors import UserError
-from distill.runtime.attention import window_of
+from distill.runtime.attention import sliding_window
 from distill.sampling import Sampler
 from distill.targets import Pretrained
 from eval.decode import decode
@@ -103,5 +103,5 @@ def test_windows_and_causality_are_read_as_vllm_does_and_survive_a_save(target, 
     (tmp_path / "config.json").write_text(json.dumps(config | fields))
     for _ in range(2):
         draft = Block.load(Pretrained(str(tmp_path)), target)
-        assert ([window_of(layer.self_attn) for layer in draft.layers], draft.causal) == (windows, causal)
+        assert ([sliding_window(layer.self_attn) for layer in draft.layers], draft.causal) == (windows, causal)
         draft.save(tmp_path)

@@ -78,7 +78,9 @@ def test_a_step_and_a_round_stay_on_the_device(model, name):
     with Strays() as strays:
         trainer.loss(trainer.drafter, batch, features, 0.5)[0].backward()
         torch.nn.utils.clip_grad_norm_(trainer.drafter.parameters(), 1.0)
-        Muon([p for p in trainer.drafter.parameters() if p.ndim == 2], 0.1, 0.1, torch.float32).step()
+        Muon(
+            [p for p in trainer.drafter.parameters() if p.ndim == 2], lr=0.1, weight_decay=0.1, dtype=torch.float32
+        ).step()
         logits = round_of(target, trainer.drafter, META)()
     assert (strays.found, logits.shape) == (set(), (4, 64))
     assert all(p.grad is not None for p in trainer.drafter.parameters() if p.requires_grad)

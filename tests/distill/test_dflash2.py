@@ -54,7 +54,7 @@ def test_the_convolution_follows_its_formula_within_each_block(slots):
 
 
 def test_the_selector_scores_the_top_tokens_and_learns_a_label_that_is_not_among_them():
-    selector = randomised(Selector(4, 9, 5, 3, top_k=2))
+    selector = randomised(Selector(4, target_tokens=9, draft_tokens=5, rank=3, top_k=2))
     states = torch.randn(4).expand(3, 4)
     logits = torch.tensor([0.0, 3, 1, 4, 2]).expand(3, 5)
     previous = torch.full((3,), 8)  # It lies outside the draft's vocabulary.
@@ -64,7 +64,8 @@ def test_the_selector_scores_the_top_tokens_and_learns_a_label_that_is_not_among
     found = selector.logits(selector.candidates(states, logits), previous)
     assert_close(found[0], scores.masked_fill(logits[0] < 3, -torch.inf))
     expected = [F.cross_entropy(scores[pair] / 2, torch.tensor(1)) for pair in ([3, 1], [3, 2])] + [torch.tensor(0.0)]
-    assert_close(selector.loss(states, previous, logits, torch.tensor([1, 2, -1]), 2.0), torch.stack(expected))
+    losses = selector.loss(states, previous, logits=logits, labels=torch.tensor([1, 2, -1]), temperature=2.0)
+    assert_close(losses, torch.stack(expected))
 
 
 def test_it_is_saved_in_the_engines_layout(target, tmp_path):

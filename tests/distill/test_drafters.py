@@ -93,7 +93,7 @@ def test_some_anchors_in_small_blocks_predict_as_all_anchors_do(target, recipe, 
     taps = trainer.corpus.features(documents).taps
     picks = [0, 3, 4, 9, 18]
     whole = unroll_logits(trainer.drafter, documents, taps)
-    monkeypatch.setattr("distill.runtime.unrolled._QUERIES", 2 if isinstance(trainer.drafter, eagle3.Eagle3) else 8)
+    monkeypatch.setattr("distill.runtime.unrolled.QUERIES", 2 if isinstance(trainer.drafter, eagle3.Eagle3) else 8)
     some = unroll_logits(trainer.drafter, documents, taps, [[d.anchors[i] for i in picks] for d in documents])
     assert_close(some, whole[picks + [19 + i for i in picks]], atol=1e-4, rtol=1e-4)
 
@@ -148,7 +148,7 @@ def test_each_branch_of_a_tree_gets_the_logits_of_its_own_chain(target, recipe, 
             seen.update(zip(branches, logits, strict=True))
             return logits
 
-        return tree(root, shape, sampler, vocabulary, read)
+        return tree(root, shape, sampler, vocabulary=vocabulary, logits_at=read)
 
     monkeypatch.setattr(base, "tree", recording)
     taps = trainer.corpus.features([Document(prompt, (7,))]).taps

@@ -9,8 +9,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from distill import UserError
-from distill.runtime import Runtime, int16
-from distill.runtime.packed import NativeLinear
+from distill.runtime import Runtime
+from distill.runtime.cpu import int16
+from distill.runtime.cpu.packed import CompiledLinear
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(not tiny.HAS_INT16, reason="needs AVX2")
@@ -79,7 +80,7 @@ def test_a_gated_layer_with_biases_follows_stock():
     gate = nn.Linear(33, 43)
     up = nn.Linear(33, 43)
     x = torch.randn(9, 33)
-    assert_close(NativeLinear(gate, up, gated=True).rounded("int16")(x), F.silu(gate(x)) * up(x), atol=1e-3, rtol=0)
+    assert_close(CompiledLinear(gate, up, gated=True).rounded("int16")(x), F.silu(gate(x)) * up(x), atol=1e-3, rtol=0)
 
 
 def test_a_compiled_caller_is_one_graph():

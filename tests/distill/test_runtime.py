@@ -11,15 +11,17 @@ from torch.testing import assert_close
 
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.errors import UserError
-from distill.runtime import cache, device, int16, matmul, native, packed
+from distill.runtime import cache, device
 from distill.runtime.cache import KVCache
+from distill.runtime.cpu import compiled, int16, matmul, onednn
+from distill.runtime.cpu.fused import FusedLayer
+from distill.runtime.cpu.onednn import OneDnnLinear
+from distill.runtime.cpu.packed import CompiledLinear
 from distill.runtime.device import Runtime
-from distill.runtime.fused import FusedLayer
-from distill.runtime.packed import NativeLinear, OneDnnLinear
 from tests import jobs, tiny
 
 
-@pytest.mark.parametrize("kind", [NativeLinear, OneDnnLinear])
+@pytest.mark.parametrize("kind", [pytest.param(CompiledLinear, marks=pytest.mark.compiler), OneDnnLinear])
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 13, 133, 300])
 @pytest.mark.parametrize(("inputs", "outputs", "bias"), [(32, 48, False), (401, 37, True), (7, 1, True)])
 def test_packed_linear_equals_stock(kind, rows, inputs, outputs, bias):
@@ -28,23 +30,26 @@ def test_packed_linear_equals_stock(kind, rows, inputs, outputs, bias):
     assert_close(kind(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
 
 
-def test_native_gated_linear_equals_stock_over_a_wide_range():
+@pytest.mark.compiler
+def test_compiled_gated_linear_equals_stock_over_a_wide_range():
     gate = nn.Linear(24, 43)
     up = nn.Linear(24, 43)
     x = torch.randn(9, 24) * torch.logspace(-2, 2.5, 9)[:, None]
-    assert_close(NativeLinear(gate, up, gated=True)(x), F.silu(gate(x)) * up(x), atol=1e-4, rtol=2e-4)
+    assert_close(CompiledLinear(gate, up, gated=True)(x), F.silu(gate(x)) * up(x), atol=1e-4, rtol=2e-4)
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize("x", [torch.ones(2, 9), torch.ones(2, 8, dtype=torch.bfloat16)])
-def test_native_linear_refuses_what_it_would_misread(x):
+def test_compiled_linear_refuses_what_it_would_misread(x):
     with pytest.raises(TypeError):
-        NativeLinear(nn.Linear(8, 8))(x)
+        CompiledLinear(nn.Linear(8, 8))(x)
 
 
-def test_native_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
+@pytest.mark.compiler
+def test_compiled_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
     assert Runtime.choose("cpu").kernels == "native"
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))
-    monkeypatch.setattr(native, "library", native.library.__wrapped__)
+    monkeypatch.setattr(compiled, "library", compiled.library.__wrapped__)
     assert Runtime.choose("cpu").kernels == "onednn"
     assert "did not build" in caplog.text
 
@@ -52,21 +57,22 @@ def test_native_kernels_fall_back_in_turn(monkeypatch, tmp_path, caplog):
         pass
 
     monkeypatch.setattr(torch.ops, "mkldnn", NoOperators())
-    monkeypatch.setattr(device, "has_onednn", packed.has_onednn.__wrapped__)
+    monkeypatch.setattr(device, "has_onednn", onednn.has_onednn.__wrapped__)
     assert Runtime.choose("cpu").kernels == "stock"
     with pytest.raises(UserError, match="kernels=onednn cannot run"):
         Runtime.choose("cpu", kernels="onednn")
 
 
-def test_the_target_runs_on_native_layers(target):
+@pytest.mark.compiler
+def test_the_target_runs_on_compiled_layers(target):
     assert all(isinstance(layer, FusedLayer) for layer in target.decoder.layers)
 
 
-@pytest.mark.parametrize("kernels", device.KERNELS)
+@pytest.mark.parametrize("kernels", [pytest.param("native", marks=pytest.mark.compiler), "onednn", "stock"])
 @pytest.mark.parametrize("head_dim", [16, 80, 24])
 def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head_dim):
     """Across a pass that is cut in pieces, a rollback, and a cache that has to grow."""
-    monkeypatch.setattr("distill.runtime.attention._PASS_WIDTH", 100)
+    monkeypatch.setattr("distill.runtime.attention.PASS_WIDTH", 100)
     target = tiny.load_target(tiny.save_model(tmp_path, head_dim=head_dim), kernels)
     tokens = torch.randint(3, 64, (1, 270))
     kv = KVCache(target.runtime)
@@ -81,6 +87,7 @@ def test_cached_passes_equal_one_stock_pass(tmp_path, monkeypatch, kernels, head
     assert_close(taps, torch.cat([expected.hidden_states[0], expected.hidden_states[2]], -1), atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.compiler
 def test_a_pass_that_only_stores_fills_the_cache_alike_and_skips_the_rest(target, tmp_path):
     draft = tiny.reloaded(tiny.trainer(target, Eagle3Recipe()).drafter, tmp_path, target)
     inputs = torch.arange(20)[None], torch.randn(1, 20, 96)
@@ -110,8 +117,9 @@ def test_caches_are_reused_but_never_shared(target):
     assert pool.lend(second) is lent
 
 
+@pytest.mark.compiler
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(6, 2, 64), (4, 2, 16), (2, 2, 64)])
-def test_native_attention_over_a_long_context_equals_stock_at_any_width(tmp_path, heads, kv_heads, head_dim):
+def test_compiled_attention_over_a_long_context_equals_stock_at_any_width(tmp_path, heads, kv_heads, head_dim):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "hidden_size": 48}
     target = tiny.load_target(tiny.save_model(tmp_path, **sizes))
     tokens = torch.randint(3, 64, (1, 531))
@@ -127,11 +135,11 @@ needs_bf16 = pytest.mark.skipif(not Runtime.choose("cpu").has_bf16_kernels, reas
 @needs_bf16
 @pytest.mark.parametrize("rows", [1, 17, 140])
 @pytest.mark.parametrize(("inputs", "outputs"), [(32, 48), (64, 40), (801, 37), (7, 1)])
-def test_native_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, outputs):
+def test_compiled_bf16_products_round_the_inputs_and_sum_in_fp32(rows, inputs, outputs):
     layer = nn.Linear(inputs, outputs)
     x = torch.randn(rows, inputs)
     expected = F.linear(x.bfloat16().float(), layer.weight.bfloat16().float(), layer.bias)
-    assert_close(NativeLinear(layer).rounded("bf16")(x), expected, atol=2e-5, rtol=1e-5)
+    assert_close(CompiledLinear(layer).rounded("bf16")(x), expected, atol=2e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("precision", tiny.ROUNDED)
@@ -154,7 +162,7 @@ def test_the_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, 
 
 
 @needs_bf16
-def test_a_native_cache_of_one_precision_is_refused_in_the_other(model):
+def test_a_compiled_cache_of_one_precision_is_refused_in_the_other(model):
     target = tiny.load_target(model, training_precision="bf16")
     tokens = torch.randint(3, 64, (1, 5))
     target.for_training().forward(rounded := KVCache(target.runtime), tokens, [0])
@@ -199,11 +207,11 @@ def test_the_kernels_built_by_clang_run_a_model_on_unaligned_rows(model, tmp_pat
 
 def run_on_own_kernels(environment, model):
     os.environ.update(environment)
-    native.library.cache_clear()
+    compiled.library.cache_clear()
     tiny.load_target(model, "native")  # It checks its logits against those of transformers.
     layer = nn.Linear(33, 37)
     x = torch.randn(5, 33)
-    assert_close(NativeLinear(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
+    assert_close(CompiledLinear(layer)(x), layer(x), atol=2e-5, rtol=1e-5)
     if tiny.HAS_INT16:
-        assert_close(NativeLinear(layer).rounded("int16")(x), layer(x), atol=1e-3, rtol=0)
+        assert_close(CompiledLinear(layer).rounded("int16")(x), layer(x), atol=1e-3, rtol=0)
         assert_close(int16.matmul(x.T, x), x.T @ x, atol=3e-3, rtol=0)

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from distill import Batch, Document
+from distill.drafters import Deepening
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.objectives.rounds import round_weights
+from distill.objectives.on_policy import anchor_weights
 from tests import tiny
 from train.step import Trainer
 
@@ -31,7 +32,9 @@ def test_the_unroll_deepens_to_the_largest_proposal_depth(command, small_job, se
 def test_deep_steps_make_no_more_predictions_and_do_not_depend_on_the_steps_before(target):
     def predictions(steps):
         plain = tiny.trainer(target, EAGLE3, tiny.corpus(target, EAGLE3, length=13), max_steps=4)
-        trainer = Trainer(plain.drafter, plain.loss, plain.corpus, plain.config, 0.01, 0, deepening=(6, 0.5))
+        trainer = Trainer(
+            plain.drafter, plain.loss, plain.corpus, plain.config, lr=0.01, seed=0, deepening=Deepening(6, 0.5)
+        )
         return [trainer.accumulate(step) for step in steps]
 
     _, (_, shallow), (loss, deep) = predictions([0, 1, 2])
@@ -42,7 +45,7 @@ def test_deep_steps_make_no_more_predictions_and_do_not_depend_on_the_steps_befo
 def test_round_weights_are_where_replayed_rounds_begin():
     batch = Batch.pack([Document((1, 1), (1,) * 7), Document((1,), (1,) * 3)], torch.device("cpu"))
     hits = [[1, 0], [1, 1], [1, 1], [0, 0], [0, 0], [0, 1], [0.25, 0], [0, 0]]
-    weights = round_weights(batch, torch.tensor(hits))
+    weights = anchor_weights(batch, torch.tensor(hits), share=1.0)
     assert weights.tolist() == pytest.approx([2, 0, 2, 0, 0, 2, 1 / 0.875, 0.75 / 0.875])
 
 

@@ -10,8 +10,9 @@ import torch
 from torch.testing import assert_close
 
 from distill.objectives.cross_entropy import SoftCrossEntropy
-from distill.runtime.bucketed import bucketed_linears
+from distill.runtime.cpu.bucketed import bucketed_forwards
 from tests import tiny
+from train.distributed import replace_forwards
 
 COUNT_THREADS = """
 import os, sys, torch
@@ -54,7 +55,10 @@ def test_padded_rows_change_neither_outputs_nor_gradients(rows):
             y = layers(x)
         return y, *torch.autograd.grad(y.square().sum(), [x, *layers[0].parameters()])
 
-    with bucketed_linears(layers), mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear:
+    with (
+        replace_forwards(bucketed_forwards(layers)),
+        mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear,
+    ):
         padded = results()
     assert {len(call.args[0]) % 128 for call in linear.call_args_list} == {0}
     assert_close(padded, results(), atol=0.02, rtol=0.02)

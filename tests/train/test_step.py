@@ -4,10 +4,11 @@ from torch.testing import assert_close
 
 from distill.batch import Batch
 from distill.errors import UserError
-from distill.objectives.loss import _unique
+from distill.objectives.divergences import ForwardKl
+from distill.runtime.cpu import int16
 from tests import tiny
 from train.optim import Muon, lr_factor
-from train.stored.resume import Progress, Saver, load_state
+from train.stored.resume import Progress, Saver, load_snapshot
 
 
 def weights(trainer):
@@ -44,7 +45,7 @@ def test_gradients_are_clipped(target):
 
 def test_an_epoch_visits_each_document_once(target):
     trainer = tiny.trainer(target, tiny.RECIPES["lm"], max_steps=None, epochs=2)
-    seen = [sample.document for step in range(trainer.steps) for sample in trainer.feed.samples(step)]
+    seen = [sample.document for step in range(trainer.steps) for sample in trainer.feed.step(step).samples]
     assert len(seen) == 12
     assert set(seen[:6]) == set(seen[6:]) == set(trainer.corpus.documents)
     assert seen[:6] != seen[6:]
@@ -77,7 +78,7 @@ def test_ten_steps_equal_five_and_five(target, recipe, tmp_path):
     for step in range(5):
         first.step(step)
     Saver(tmp_path, first).save(Progress(5, {"step-5": 1.5}))
-    assert load_state(tmp_path, second) == Progress(5, {"step-5": 1.5})
+    assert load_snapshot(tmp_path, second) == Progress(5, {"step-5": 1.5})
     for step in range(5, 10):
         second.step(step)
     assert_close(weights(second), weights(whole), atol=0, rtol=0)
@@ -96,7 +97,7 @@ def test_a_loss_that_is_not_finite_stops_before_the_update(target):
 def test_muon_follows_torchs(shape):
     ours, theirs = (torch.nn.Parameter(torch.ones(shape)) for _ in "ab")
     optimizers = (
-        Muon([ours], 0.1, 0.1, torch.float32),
+        Muon([ours], lr=0.1, weight_decay=0.1, dtype=torch.float32),
         torch.optim.Muon([theirs], 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
     )
     for seed in range(3):
@@ -108,24 +109,35 @@ def test_muon_follows_torchs(shape):
     assert (ours - theirs).norm() < 0.03 * (theirs - 1).norm()
 
 
-@pytest.mark.parametrize("in_int16", [False, True][: 1 + tiny.HAS_INT16])
+@pytest.mark.parametrize("library", [torch, int16] if tiny.HAS_INT16 else [torch])
 @pytest.mark.parametrize("is_tall", [False, True])
-def test_muon_in_blocks_updates_each_as_if_it_were_a_matrix(is_tall, in_int16):
+def test_muon_in_blocks_updates_each_as_if_it_were_a_matrix(is_tall, library):
     def updated(gradient, **settings):
         weight = torch.nn.Parameter(torch.zeros_like(gradient))
         weight.grad = gradient
-        Muon([weight], 0.1, 0, torch.float32, **settings).step()
+        Muon([weight], lr=0.1, weight_decay=0, dtype=torch.float32, **settings).step()
         return weight.detach()
 
     gradient = torch.randn(21, 40, generator=torch.Generator().manual_seed(0))
     expected = torch.cat([updated(part) for part in gradient.split(7)])
-    found = updated(gradient.T if is_tall else gradient, block=8, in_int16=in_int16)
+    found = updated(gradient.T if is_tall else gradient, block=8, library=library)
     assert_close(found.T if is_tall else found, expected, atol=1e-4, rtol=0)
     assert (updated(gradient) - expected).norm() > 0.1 * expected.norm()
 
 
 def test_the_schedule_warms_up_holds_and_decays():
-    assert [lr_factor(step, 10, 0.2, 0.4) for step in range(10)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+    assert [lr_factor(step, 10, warmup=0.2, decay=0.4) for step in range(10)] == [
+        0.5,
+        1,
+        1,
+        1,
+        1,
+        1,
+        1,
+        0.75,
+        0.5,
+        0.25,
+    ]
 
 
 def test_a_micro_batch_holds_no_more_anchors_than_asked(target):
@@ -136,15 +148,15 @@ def test_a_micro_batch_holds_no_more_anchors_than_asked(target):
 def test_online_features_are_the_same_packed_as_one_by_one(model):
     target = tiny.load_target(model, "stock")
     corpus = tiny.corpus(target, tiny.RECIPES["eagle3"])
-    alone = [torch.cat(corpus.features._compute(document), -1) for document in corpus.documents]
+    alone = [torch.cat(corpus.features([document]), -1) for document in corpus.documents]
     torch.testing.assert_close(torch.cat(corpus.features(corpus.documents), -1), torch.cat(alone), rtol=0.01, atol=1e-4)
 
 
-def test_a_state_is_not_resumed_on_other_replies(target, tmp_path):
+def test_a_snapshot_is_not_resumed_on_other_replies(target, tmp_path):
     recipe = tiny.RECIPES["eagle3"]
     Saver(tmp_path, tiny.trainer(target, recipe)).save(Progress(1))
     with pytest.raises(UserError, match="other replies"):
-        load_state(tmp_path, tiny.trainer(target, recipe, data=tiny.corpus(target, recipe, length=13)))
+        load_snapshot(tmp_path, tiny.trainer(target, recipe, data=tiny.corpus(target, recipe, length=13)))
 
 
 def test_recomputing_activations_saves_fewer_and_changes_nothing(target, recipe):
@@ -163,12 +175,22 @@ def test_recomputing_activations_saves_fewer_and_changes_nothing(target, recipe)
 
 @pytest.mark.parametrize("anchors", [None, 4])
 def test_the_hosts_counts_equal_the_devices(target, anchors):
-    trainer = tiny.trainer(target, tiny.RECIPES["dflash"], max_anchors=anchors)
-    samples = trainer.feed.samples(0)
+    chunks = []
+    trainer = tiny.trainer(
+        target,
+        tiny.RECIPES["dflash"],
+        objective=lambda chunk: chunks.append(chunk) or ForwardKl()(chunk),
+        max_anchors=anchors,
+        chunk=15,
+    )
+    samples = trainer.feed.step(0).samples
     loss = trainer.loss
     documents, picked = zip(*samples, strict=True)
     batch = Batch.pack(documents, "cpu", picked)
     chain, valid = batch.chain(loss.depth)
-    assert sum(loss.weight_of(*sample) for sample in samples) == pytest.approx(float(loss.weights(valid).sum()))
-    for part, distinct in batch.chunks(5, loss.depth):
-        assert_close(_unique(chain[part], distinct), chain[part].unique(return_inverse=True))
+    assert sum(loss.total_weight(*sample) for sample in samples) == pytest.approx(float(loss.weights(valid).sum()))
+    features = trainer.corpus.features(documents)
+    loss(trainer.drafter, batch, features)
+    for chunk, part in zip(chunks, chain.split(5), strict=True):
+        positions, rows = part.unique(return_inverse=True)
+        assert_close((chunk.final, chunk.rows), (features.final[positions], rows))
