@@ -1,7 +1,6 @@
 """Untrained drafts of every shape that an engine has to read, in both layouts, and the commands that serve them."""
 
 import json
-import shlex
 from pathlib import Path
 
 import torch
@@ -10,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from distill.drafters import saved_traits, vocabulary_maps
 from distill.drafters.block import DflashRecipe
 from distill.engines import engines
-from distill.engines.base import Deployment
-from distill.formats.layouts import write_native, write_speculators
+from distill.engines.launcher import Deployment
+from distill.formats.layouts import write_flat, write_speculators
 from distill.targets import Pretrained
 from tests import tiny
 
@@ -46,12 +45,12 @@ def save(folder, target, recipe):
 def export(draft, target, form):
     folder = draft.with_name(f"{draft.name}-{form}")
     folder.mkdir(exist_ok=True)
-    source = Pretrained(str(draft))
+    pretrained = Pretrained(str(draft))
     traits = saved_traits(str(draft), target)
     if form == "speculators":
-        write_speculators(folder, source, traits, target, DEPTH)
+        write_speculators(folder, pretrained, traits, target, depth=DEPTH)
     else:
-        write_native(folder, source, traits, target)
+        write_flat(folder, pretrained, traits, target)
     target.copy_tokenizer(folder)
     return folder
 
@@ -67,10 +66,11 @@ def as_first_saved(folder):
     return folder
 
 
-def card_commands(engine, draft, target, **options):
-    """The words of each command that the card of the draft in this folder gives for an engine."""
-    deployment = Deployment(saved_traits(str(draft), target), target, str(draft), DEPTH, folder=draft, **options)
-    return [shlex.split(line) for line in engines()[engine].instructions(deployment)[1].splitlines()]
+def instructions(engine, draft, target, **options):
+    """What the card of the draft in this folder says for an engine."""
+    traits = saved_traits(str(draft), target)
+    deployment = Deployment(traits, target, place=str(draft), depth=DEPTH, folder=draft, **options)
+    return engines()[engine].instructions(deployment)
 
 
 def value_of(flag, words):

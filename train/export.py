@@ -2,8 +2,8 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from conf.entry import run_command
 from conf.runs import run_folder
@@ -13,88 +13,143 @@ from distill.drafters import DEFAULT_DEPTH, Traits, open_draft
 from distill.drafters.loading import LOOKUP, require_loadable, saved_traits
 from distill.drafters.tables import ORIGIN_FILE
 from distill.engines import engines
-from distill.engines.launcher import Speculation
-from distill.formats.layouts import write_native, write_speculators
+from distill.engines.base import Engine
+from distill.files import FORMAT_VERSION
+from distill.formats.layouts import write_flat, write_speculators
 from distill.formats.merged import MERGED, write_merged
 from distill.run import locked, ranks
 from distill.run.leaks import HASHES_FILE
 from distill.run.origin import origin_of, run_report, was_measured_on
 from distill.targets import Pretrained
 from eval.inputs import Inputs, open_drafts
-from eval.report.card import CARD, copy_cards, write_card
-from eval.report.served import tuned_for
+from eval.report.card import CARD, Card, copy_cards, write_card
+from eval.report.verdict import with_verdict
+from eval.report.view import Report
 from eval.stored import TEMPLATE_FILE
-from eval.verdict import with_verdict
 
 _MARKER = "export.json"
-_FORMAT_VERSION = 1
 _SMALL = 1 << 26  # Bytes.
 _UNPUBLISHED = HASHES_FILE, TEMPLATE_FILE  # They tell of the prompts.
 
 
 def export(config: Config) -> None:
     """Check that the draft can be served in the chosen format, then write it with its model card."""
-    form = config.format
-    settings = config.export
     config, drafts = open_drafts(config)
     require(len(drafts) == 1 and drafts != [LOOKUP], "Export takes one draft with weights. Pass draft=<folder>.")
     require(ranks.count() == 1, "Export is one process. Start it without torchrun.")
+    (name,) = drafts
+    form = config.format
     target = Inputs(config).pretrained
-    pretrained = open_draft(drafts[0])[0]
-    draft = saved_traits(drafts[0], target)
-    report = _report(settings.report, drafts[0], target)
-    depth, *others = config.eval.depths
-    measured = report.get("alone") or report.get("loop", report)
-    selected = measured.get("depth") or (origin_of(drafts[0]) or {}).get("selected", {}).get("depth")
-    depth = (selected or draft.max_depth or DEFAULT_DEPTH) if others else depth
+    pretrained = open_draft(name)[0]
+    draft = saved_traits(name, target)
+    report = _read_report(config.export.report, name, target)
+    depth = _choose_depth(config.eval.depths, name, draft=draft, report=report)
     if not report:
         fix = "Run `draftsmith eval` and set export.report, or choose with eval.depths=[N]."
         fault = "no report is about this draft on this target's present weights and stop tokens"
         log.warning("Warning: %s, so the card has depth %d and no figures. %s", fault, depth, fix)
     if form == "native" and "checkpoint" in report:  # The card's command names the export, which holds no prompts.
         report["confirm_with"] = ["eval.path=YOUR_PROMPTS", *report.get("confirm_with", ["serve.engine=vllm"])]
-    # An engine that loads only this format must be the one that the export is for, so its limits are checked.
-    meant = [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
-    for engine in dict.fromkeys([*meant, *filter(None, [engines().get(str(config.serve.engine))])]):
-        found = engine.limits(draft, target, depth)
-        require(not found.refused, f"{engine.name} cannot serve {'; nor '.join(found.refused)}.")
-        for text in found.ignored:
-            log.warning("Warning: %s ignores %s.", engine.name, text)
+    card = Card(draft=draft, target=target, report=report, depth=depth, place=name, format=form)
+    _require_servable(card, config.serve.engine)
     if config.dry_run:
         return
-    require_loadable(drafts[0], target)
-    tuned = next(filter(None, (tuned_for(report, engine.name, depth) for engine in meant)), None)
+    require_loadable(name, target)
     with locked(run_folder(config, "export")) as run:
         folder = run.absolute() / form
-        _require_replaceable(folder, pretrained)
-        with atomic(folder, is_model=True) as scratch:
-            scratch.mkdir()
-            _write(scratch, form, settings, pretrained, draft, target, depth, tuned)
-            stamps = _stamps(scratch)
-            copy_cards(folder, scratch)
-            write_card(scratch, draft, target, report, depth, str(folder), form)
-            record = {"from": pretrained.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
-            write_json(scratch / _MARKER, {"format_version": _FORMAT_VERSION, **record, "stamps": stamps})
+        card = replace(card, place=str(folder))
+        _write_export(folder, pretrained, card, config.export)
         log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)
-        if settings.push:
-            write_card(folder, draft, target, report, depth, settings.push, form)
+        if config.export.push:
+            write_card(folder, replace(card, place=config.export.push))
             try:
-                _push(folder, settings.push, settings.private)
+                _push(folder, config.export.push, config.export.private)
             finally:
-                write_card(folder, draft, target, report, depth, str(folder), form)
+                write_card(folder, card)
 
 
-def _report(named: str | None, draft: str, target: Pretrained) -> dict[str, Any]:
+def _read_report(named: str | None, draft: str, target: Pretrained) -> Report:
     """Return the report of this draft on this target, from the `named` folder or the draft's run; empty if none."""
     report = run_report(draft, named)[1]
     fits = bool(report) and was_measured_on(report, target)
     require(fits or not named, f"export.report is {named}, which holds no report of this draft on this target.")
-    return with_verdict(report, report.get("min_speedup")) if fits else {}
+    return Report(with_verdict(report, report.get("min_speedup")) if fits else {})
+
+
+def _choose_depth(depths: list[int], name: str, *, draft: Traits, report: Report) -> int:
+    """Return the only depth that is asked for, or else the one that was measured, selected or trained."""
+    if len(depths) == 1:
+        return depths[0]
+    if report and report.chain_depth:
+        return report.chain_depth
+    selected = (origin_of(name) or {}).get("selected", {})
+    return selected.get("depth") or draft.max_depth or DEFAULT_DEPTH
+
+
+def _implied_engines(form: str) -> list[Engine]:
+    """List the engines that load only this format, one of which an export in it must be for."""
+    return [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
+
+
+def _require_servable(card: Card, named: str | None) -> None:
+    """Refuse a draft that the format's engine or the `named` one cannot serve, and warn of what they ignore."""
+    meant = _implied_engines(card.format)
+    if named and engines()[named] not in meant:
+        meant.append(engines()[named])
+    for engine in meant:
+        limits = engine.limits(card.draft, card.target, card.depth)
+        require(not limits.refused, f"{engine.name} cannot serve {'; nor '.join(limits.refused)}.")
+        for text in limits.ignored:
+            log.warning("Warning: %s ignores %s.", engine.name, text)
+
+
+def _write_export(folder: Path, pretrained: Pretrained, card: Card, settings: ExportConfig) -> None:
+    """Write the whole export, with its card and a record of its files, in place of any earlier one."""
+    _require_replaceable(folder, pretrained)
+    with atomic(folder, is_model=True) as scratch:
+        scratch.mkdir()
+        if card.format == "gguf":
+            _write_ggufs(scratch, pretrained, card, settings)
+        elif card.format == "speculators":
+            write_speculators(scratch, pretrained, card.draft, card.target, depth=card.depth)
+        else:
+            write_flat(scratch, pretrained, card.draft, card.target)
+        if card.format != "gguf" and card.target.base and settings.target:
+            write_merged(scratch / MERGED, card.target)
+        (pretrained if card.draft.standalone else card.target).copy_tokenizer(scratch)
+        for path in filter(None, map(pretrained.file, (ORIGIN_FILE, *_UNPUBLISHED))):
+            if os.access(path, os.R_OK):
+                shutil.copy(path, scratch / path.name)
+        stamps = _stamps(scratch)
+        copy_cards(folder, scratch)
+        write_card(scratch, card)
+        record = {"from": pretrained.fingerprint, "files": sorted(path.name for path in scratch.iterdir())}
+        write_json(scratch / _MARKER, {"format_version": FORMAT_VERSION, **record, "stamps": stamps})
+
+
+def _write_ggufs(folder: Path, pretrained: Pretrained, card: Card, settings: ExportConfig) -> None:
+    """Write draft.gguf, in any type that a tuning chose. Also write target.gguf, if it is wanted and possible."""
+    from distill.formats import gguf_file  # Only this format needs the gguf package.
+
+    dtype = settings.dtype
+    for engine in _implied_engines(card.format):
+        tuned = Report(card.report).tuned_speculation(engine.name, card.depth)
+        if tuned and tuned.dtype and settings.dtype == "auto":
+            dtype = tuned.dtype
+    gguf_file.write_draft_gguf(folder / "draft.gguf", pretrained, card.draft, target=card.target, dtype=dtype)
+    if not settings.target:
+        return
+    try:
+        gguf_file.require_writable(card.target)
+    except UserError as reason:
+        log.warning("Warning: only the draft is written. %s", reason)
+    else:
+        gguf_file.write_target_gguf(folder / "target.gguf", card.target, settings.dtype)
 
 
 def _require_replaceable(folder: Path, pretrained: Pretrained) -> None:
     """Refuse to overwrite `folder` if it holds anything but an earlier export of the same draft, as it was written."""
-    record = read_json(folder / _MARKER, _FORMAT_VERSION) if (folder / _MARKER).exists() else {}
+    record = read_json(folder / _MARKER, FORMAT_VERSION) if (folder / _MARKER).exists() else {}
     ours = {_MARKER, *record.get("files", ())} if record.get("from") == pretrained.fingerprint else set()
     cards = {path.name for path in folder.glob("README*.md")} if ours else set()  # They are carried over.
     others = [folder.name] if folder.is_file() else sorted({path.name for path in folder.glob("*")} - ours - cards)
@@ -113,33 +168,6 @@ def _stamps(folder: Path) -> dict[str, str]:
         for path in files
         if path.name != _MARKER
     }
-
-
-def _write(
-    folder: Path,
-    form: str,
-    settings: ExportConfig,
-    pretrained: Pretrained,
-    draft: Traits,
-    target: Pretrained,
-    depth: int,
-    tuned: Speculation | None,
-) -> None:
-    if form == "gguf":
-        from distill.formats.gguf_file import export_gguf  # Only this format needs the gguf package.
-
-        draft_dtype = tuned.dtype if tuned and settings.dtype == "auto" else None
-        export_gguf(folder, pretrained, draft, target, settings.dtype, settings.target, draft_dtype)
-    elif form == "speculators":
-        write_speculators(folder, pretrained, draft, target, depth)
-    else:
-        write_native(folder, pretrained, draft, target)
-    if form != "gguf" and target.base and settings.target:
-        write_merged(folder / MERGED, target)
-    (pretrained if draft.standalone else target).copy_tokenizer(folder)
-    for path in filter(None, map(pretrained.file, (ORIGIN_FILE, *_UNPUBLISHED))):
-        if os.access(path, os.R_OK):
-            shutil.copy(path, folder / path.name)
 
 
 def _push(folder: Path, name: str, private: bool) -> None:

@@ -1,30 +1,40 @@
-"""Defines an engine: the drafts that it can serve, the exports that it loads, and the command that starts it."""
+"""Defines an engine: the drafts that it serves, the command that starts it, and the requests that measure it."""
 
-import re
+import copy
+import math
 import shlex
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import multimode
 from typing import Any, ClassVar, Protocol
 
-from distill import Sampling, require
-from distill.drafters import Rules, Traits, shipped_families
-from distill.engines.launcher import Host, Launcher, Speculation
-from distill.engines.server import Server
+from distill import Sampling, require, tally
+from distill.drafters import Corpus, Recipe, TappedRecipe, Traits, shipped_families
+from distill.drafters.tables import own_tables
+from distill.engines.client import Client
+from distill.engines.launcher import (
+    EXPORT_FOLDER,
+    Deployment,
+    Flags,
+    Instructions,
+    Launch,
+    Speculation,
+    Workload,
+    flag_words,
+    read_size,
+)
+from distill.engines.rules import EngineLimits, Family, Host, LoopSettings, Taps, refuse_unsplit_heads
+from distill.engines.waves import Counters, EngineRequest, Totals, Wave, usual_sampling_fields
 from distill.formats.merged import MERGED
 from distill.targets import Pretrained
-from distill.targets.pretrained import attention_sizes, layer_configs
 from distill.targets.support import why_general
 
-# Types of target whose layers every engine lets a draft read, and common ones where none does.
-OPEN_TARGETS = (
-    *("llama", "mistral", "qwen3", "qwen3_moe", "gpt_oss", "gemma4_text"),
-    *("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"),
-    *("gemma4", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"),
-)
-CLOSED_TARGETS = ("gemma2", "olmo2", "gpt2")
-_EXPORTED = "export/native"
+
+def hydra_text(text: str) -> str:  # HANDOVER
+    import re
+
+    return text if re.fullmatch(r"[\w./-]+", text) else "'" + text.replace("'", "\\'").replace("${", "\\${") + "'"
 
 
 class ServeSettings(Protocol):
@@ -34,101 +44,72 @@ class ServeSettings(Protocol):
     args: Any
 
 
-@dataclass(frozen=True)
-class Limits:
-    refused: list[str]  # Each completes "The engine cannot serve ...".
-    ignored: list[str]  # Each completes "The engine ignores ...".
+class Engine:
+    """Describes a serving engine. docs/results.md lists the versions that the shipped ones were checked against.
 
-
-@dataclass(frozen=True)
-class Deployment:
-    """Describes a draft and its target, to be served with a chain of `depth` tokens."""
-
-    draft: Traits
-    target: Pretrained
-    place: str  # The draft's absolute path or hub id.
-    depth: int
-    dtype: str = "bfloat16"
-    format: str = "native"
-    folder: Path = Path()  # Where the draft's files are now.
-    samples: bool = False  # The draft was measured with sampling.
-    verifies_blocks: bool = False
-    tuned: Speculation | None = None  # What the engine's tuning chose at this depth.
-
-    @property
-    def short_context(self) -> int | None:
-        """Return the draft's context length, if it is shorter than the target's."""
-        context: int | None = getattr(self.draft.config, "max_position_embeddings", None)
-        return context if context and context < self.target.context_length else None
-
-    @property
-    def speculation(self) -> Speculation:
-        return self.tuned or Speculation(self.depth, samples=self.samples, verifies_blocks=self.verifies_blocks)
-
-    def export_command(self, form: str) -> list[str]:
-        """Return the command that exports this draft and its target to export/<form>."""
-        model = self.target
-        names = [f"draft={hydra_text(self.place)}", f"target.model={hydra_text(model.name)}"]
-        names += [f"target.revision={hydra_text(model.revision)}"] if model.revision else []
-        names += ["target.trust_remote_code=true"] * model.trust_remote_code
-        return ["draftsmith", "export", *names, f"format={form}", "run.dir=export"]
-
-    def for_engine(self, engine: str) -> tuple[str, "Deployment"]:
-        """Return any line that must export the files first, and the deployment of the files that are then served.
-
-        An adapter has to be merged, and a draft that the engine would misread has to be written anew.
-        """
-        is_misread = self._is_misread_by(engine)
-        has_merged = (self.folder / MERGED).is_dir() and Path(self.place).is_absolute()
-        needs_export = is_misread or (self.target.base and not has_merged)
-        served = replace(self, place=_EXPORTED) if is_misread else self
-        if self.target.base:
-            model = Path(_EXPORTED if needs_export else self.place, MERGED)
-            served = replace(served, target=replace(self.target, name=str(model), revision=None))
-        return shlex.join(self.export_command("native")) + "\n" if needs_export else "", served
-
-    def _is_misread_by(self, engine: str) -> bool:
-        folders = (folder for folder in (self.folder, Path(self.place)) if (folder / "config.json").is_file())
-        folder = next(folders, None)
-        return folder is not None and self.draft.is_misread(engine, Pretrained(str(folder)), self.target)
-
-    def model_flags(self) -> list[str]:
-        """Return the flags for the precision and the target's version, which several engines spell alike."""
-        revision = ["--revision", self.target.revision] if self.target.revision else []
-        return ["--dtype", self.dtype, *revision, *["--trust-remote-code"] * self.target.trust_remote_code]
-
-
-def hydra_text(text: str) -> str:
-    """Quote a text, if need be, so that Hydra reads it as it is."""
-    return text if re.fullmatch(r"[\w./-]+", text) else "'" + text.replace("'", "\\'").replace("${", "\\${") + "'"
-
-
-class Engine(ABC):
-    """Describes a serving engine. docs/serving.md lists the versions that these rules were checked against."""
+    One with a server sets `name`, `title`, `families`, `program` and `owner`, and implements `draft_flags` and
+    `generate`. A library sets no `program`, and implements `instructions`. All else has a default.
+    """
 
     name: ClassVar[str]  # As in serve.engine.
     title: ClassVar[str]  # As on a model card.
     position: ClassVar[int] = 100  # Among the engines on a card.
     formats: ClassVar[tuple[str, ...]] = ("native",)  # The export formats that it loads.
-    server: ClassVar[type[Server] | None] = None  # None for a library.
-    launcher: ClassVar[Launcher | None] = None  # None if serve.launch cannot start it.
+    families: ClassVar[Mapping[str, Family]]  # The shipped families that it serves.
     grows_trees: ClassVar[bool] = False
 
-    @abstractmethod
-    def instructions(self, deployment: Deployment) -> tuple[str, str]:
-        """Return the language and the text of the commands that serve a draft."""
+    program: ClassVar[str] = ""  # Its server's name on PATH.
+    parts: ClassVar[tuple[str, ...]] = ()  # Globs, from the program's folder, of other files that an upgrade changes.
+    model_flag: ClassVar[str] = "--model"
+    own_flags: ClassVar[tuple[str, ...]] = ()  # Those that the user may not pass, as the measurement depends on them.
+    devices_flags: ClassVar[tuple[str, ...]] = ()  # The names of its flag for tensor parallelism.
+    slots_flag: ClassVar[str] = "limit on requests"
+    owner: ClassVar[str] = ""  # What its server calls itself in /v1/models.
+
+    dtypes: ClassVar[tuple[str | None, ...]] = (None,)  # For a draft, the most promising first.
+    cuts_chains: ClassVar[bool] = False
+    adds_lookup: ClassVar[bool] = False  # It can try prompt lookup before a draft.
+
+    @property
+    def has_server(self) -> bool:
+        return bool(self.program)
+
+    @property
+    def launcher(self) -> Any:  # HANDOVER
+        return self if self.has_server else None
+
+    @property
+    def server(self) -> Any:  # HANDOVER
+        from distill.engines.server import Server
+
+        return (lambda *settings: Server(self, *settings)) if self.has_server else None
+
+    # What it serves.
+
+    def support(self, draft: Traits) -> Family | None:
+        """Return how this engine serves the draft's family, or None. A user's family says so in its `methods`."""
+        if self.name in draft.methods:
+            return Family(draft.methods[self.name])
+        return None if draft.methods else self.families.get(draft.family)
 
     def method(self, draft: Traits) -> str | None:
         """Return this engine's name for the draft's family, or None if it does not serve that family."""
-        return draft.methods.get(self.name)
+        family = self.support(draft)
+        return family.method if family else None
 
-    def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]] | None:
-        """Return the model types whose layers the draft is known to get, and known not to; None if it gets all."""
+    def tapped_targets(self, draft: Traits) -> Taps | None:
+        """Return the targets whose layers the draft is known to get, and known not to; None if it gets all."""
         return None
 
-    def ignored(self, draft: Traits, target: Pretrained) -> Rules:
-        """List what this engine ignores in a draft of any family."""
-        return {}
+    def shared_tables(self, draft: Traits, target: Pretrained) -> tuple[str, ...]:
+        """Name the tables that this engine takes from the target, whatever the draft holds."""
+        family = self.support(draft)
+        return family.shared_tables if family else ()
+
+    def misreads(self, draft: Traits, pretrained: Pretrained, target: Pretrained) -> bool:
+        """Return whether this engine would misread the draft's own files, but not a flat export of them."""
+        family = self.support(draft)
+        return bool(family and family.misreads and family.misreads(draft, pretrained, target))
 
     def verifies_blocks(self, draft: Traits) -> bool:
         """Return whether this engine has block verification for the draft's family."""
@@ -138,90 +119,215 @@ class Engine(ABC):
         """Return whether this engine can draw the draft's tokens from its distribution, as our loop does."""
         return False
 
+    def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
+        """Yield what a user should know before training a draft for this engine."""
+        kind = target.whole_config.model_type
+        taps = self.tapped_targets(draft)
+        if draft.layout and taps and kind not in taps.open:
+            yield f"{self.name} may give a draft no access to the layers of a {kind}. Try it after one step."
+
+    def host(self, target: Pretrained, serve: ServeSettings) -> Host:
+        """Describe the server that the `serve` keys start."""
+        is_copy = serve.model and "native" in self.formats
+        model = replace(target, name=str(serve.model), revision=None) if is_copy else target
+        return Host(model, self.devices(serve.args) if self.has_server else 1)
+
+    def limits(self, draft: Traits, target: Pretrained, depth: int, host: Host | None = None) -> EngineLimits:
+        """Work out what stops this engine from serving a draft, and what it would ignore."""
+        host = host or Host(target)
+        family = self.support(draft)
+        if family is None:
+            others = " or ".join(each.family for each in self._alternatives())
+            return EngineLimits([f"the {draft.family} family; use {others}"], [])
+        taps = self.tapped_targets(draft)
+        if draft.layout and taps and taps.hides(target):
+            fault = f"{draft.family}, which reads the layers of a {target.whole_config.model_type} target"
+            return EngineLimits([f"{fault}; {self._fix_for_hidden_layers(target)}"], [])
+        model = host.model if draft.native else target  # A native head is built like the very model that is served.
+        refused = [phrase for rule in family.refuses for phrase in rule(draft, model)]
+        refused += refuse_unsplit_heads(draft, target, host.devices)
+        return EngineLimits(refused, self._list_ignored(draft, target, depth))
+
+    def check(self, draft: Traits, target: Pretrained, *old: Any, serve: Any = None) -> list[str]:  # HANDOVER
+        keys = {key.removeprefix("eval."): bool(value) for key, value in old[2].items()}
+        return self.check_plan(draft, target, LoopSettings(depth=old[0], samples=not old[1].greedy, **keys), serve)
+
+    def check_plan(
+        self, draft: Traits, target: Pretrained, loop: LoopSettings, serve: ServeSettings | None = None
+    ) -> list[str]:
+        """Refuse a planned draft that this engine cannot serve. Return the warnings about it."""
+        if draft.standalone and draft.config:  # Training pads it to the target's vocabulary.
+            draft = replace(draft, config=copy.copy(draft.config))
+            draft.config.vocab_size = target.config.vocab_size
+        found = self.limits(draft, target, loop.depth, host=self.host(target, serve) if serve else None)
+        require(not found.refused, f"serve.engine is {self.name}, which cannot serve {'; nor '.join(found.refused)}.")
+        ignored = list(found.ignored)
+        if loop.tree_nodes:
+            has_own_trees = self.grows_trees and not draft.parallel
+            ignored.append("eval.tree_nodes, and grows trees by its own rule" if has_own_trees else "eval.tree_nodes")
+        if loop.min_confidence:
+            ignored.append("eval.min_confidence")
+        if loop.block_verification and loop.samples and not self.verifies_blocks(draft):
+            ignored.append("eval.block_verification")
+        warnings = list(self.warnings(draft, target))
+        for phrase in ignored:
+            warnings.append(f"{self.name} ignores {phrase}. Its accept length will differ from the report's.")
+        if self.has_server and loop.samples and not self.samples_drafts(draft):
+            effect = "which changes the accept length. Check with eval.engine."
+            warnings.append(f"{self.name} may draft greedily when it samples, {effect}")
+        return warnings
+
+    def adapt(self, recipe: Recipe, target: Pretrained, corpus: Corpus) -> Recipe:
+        """Fill in the defaults of a recipe that depend on this engine.
+
+        A saved draft trains with the tables that the engine will give it. A new one gets a window that holds the
+        longest document and a proposal, so that training is unchanged, unless the engine would ignore the window.
+        """
+        if not self.has_server:
+            return recipe
+        recipe = recipe.for_engine(self.name, target, corpus)
+        if not isinstance(recipe, TappedRecipe):
+            return recipe
+        if recipe.init:
+            shared = self.shared_tables(recipe.family_traits, target) if recipe.family_traits else ()
+            return replace(recipe, shared_tables=sorted({*(recipe.shared_tables or ()), *shared}))
+        if recipe.window is not None:
+            return recipe
+        windowed = replace(recipe, window=tally(corpus.documents).longest + recipe.depth + 1)
+        with_window = self._list_ignored(windowed.traits(target), target, recipe.depth)
+        without = self._list_ignored(recipe.traits(target), target, recipe.depth)
+        return windowed if set(with_window) <= set(without) else recipe
+
+    def _list_ignored(self, draft: Traits, target: Pretrained, depth: int) -> list[str]:
+        family = self.support(draft)
+        replaced = [table for table in self.shared_tables(draft, target) if table in own_tables(draft.config)]
+        phrases = [phrase for rule in family.ignores for phrase in rule(draft, depth)] if family else []
+        return [f"the draft's own {table}" for table in replaced] + phrases
+
+    def _alternatives(self) -> list[Traits]:
+        """List the shipped families that this engine serves and that any target can have, standalone ones first."""
+        served = [traits for _, traits in shipped_families().values() if self.support(traits) and not traits.native]
+        return sorted(served, key=lambda traits: not traits.standalone)
+
+    def _fix_for_hidden_layers(self, target: Pretrained) -> str:
+        alternatives = self._alternatives()
+        for other in alternatives:
+            taps = self.tapped_targets(other)
+            if not other.standalone and taps and target.whole_config.model_type in taps.open:
+                return f"use drafter={other.family}"
+        if why_general(target.config):
+            return "use the target's native head, if it has one"
+        return f"use drafter={alternatives[0].family}"
+
+    # How it is started.
+
+    def command(self, launch: Launch) -> list[str]:
+        """Return the command of a server, without its address. Cards print it, and `serve.launch` runs it."""
+        start = self.entry_words(list(launch.program), launch.model)
+        limits = self.limit_flags(launch.workload)
+        drafting = self.draft_flags(launch, launch.speculation) if launch.speculation else []
+        if not launch.is_timed:
+            return [*start, *launch.flags, *drafting, *flag_words(limits)]
+        usual = flag_words(self.timing_flags(launch.workload) | limits, unless_in=launch.flags)
+        return [*start, *usual, *launch.flags, *drafting]  # A draft's server is the plain one, and then some flags.
+
+    def entry_words(self, program: list[str], model: str) -> list[str]:
+        """Return the start of the command that serves `model`."""
+        return [*program, self.model_flag, model]
+
+    def draft_flags(self, launch: Launch, speculation: Speculation) -> list[str]:
+        """Return the flags that turn speculation on: with the launch's draft, or if it has none, with lookup."""
+        raise NotImplementedError
+
+    def limit_flags(self, workload: Workload) -> Flags:
+        """Return the flags that keep any server within what the workload's drafts can take."""
+        return {}
+
+    def timing_flags(self, workload: Workload) -> Flags:
+        """Return the flags that a server needs to be measured, such as enough slots."""
+        return {}
+
+    def devices(self, arguments: Any) -> int:
+        """Return among how many devices `serve.args` splits each layer's heads."""
+        return read_size(arguments, self.devices_flags)
+
+    def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
+        """List the changes to a `Speculation` that may raise the accept length when sampling."""
+        return []
+
+    def schedules(self, draft: Traits) -> bool:
+        """Return whether one server can choose this draft's depth by the batch size."""
+        return False
+
+    # What a model card says.
+
+    def instructions(self, deployment: Deployment) -> Instructions:
+        """Return the command that serves a draft.
+
+        An adapter has to be merged first, and a draft that the engine would misread has to be written anew.
+        """
+        exported = Path(EXPORT_FOLDER, "native")
+        folders = [each for each in (deployment.folder, Path(deployment.place)) if (each / "config.json").is_file()]
+        is_misread = bool(folders) and self.misreads(deployment.draft, Pretrained(str(folders[0])), deployment.target)
+        has_merged = (deployment.folder / MERGED).is_dir() and Path(deployment.place).is_absolute()
+        needs_export = is_misread or (deployment.target.base and not has_merged)
+        served = replace(deployment, place=str(exported)) if is_misread else deployment
+        if deployment.target.base:
+            merged = Path(exported if needs_export else deployment.place, MERGED)
+            served = replace(served, target=replace(deployment.target, name=str(merged), revision=None))
+        launch = Launch(
+            program=self.card_program(),
+            model=served.target.name,
+            workload=deployment.workload,
+            flags=self.card_flags(served),
+            speculation=served.speculation,
+            draft=served.draft,
+            place=served.place,
+        )
+        return Instructions(shlex.join(self.command(launch)), export="native" if needs_export else None)
+
+    def card_program(self) -> list[str]:
+        return [self.program]
+
+    def card_flags(self, deployment: Deployment) -> list[str]:
+        """Return the flags with which a card's command loads the target as it was measured."""
+        return []
+
     def needed_version(self, draft: Traits) -> str:
         """Say which version of the engine serves this draft, if that is known."""
         return ""
 
     def notes(self, deployment: Deployment) -> Iterator[str]:
         """Yield what a reader of the commands should know."""
-        yield from filter(None, [self.needed_version(deployment.draft)])
+        if version := self.needed_version(deployment.draft):
+            yield version
 
-    def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
-        """Yield what a user should know before training a draft for this engine."""
-        kind = target.whole_config.model_type
-        if draft.layout and (known := self.tapped_targets(draft)) and kind not in known[0]:
-            yield f"{self.name} may give a draft no access to the layers of a {kind}. Try it after one step."
+    # How it is measured.
 
-    def families(self) -> list[Traits]:
-        """List the shipped families that this engine serves and that any target can have, standalone ones first."""
-        served = [traits for _, traits in shipped_families().values() if self.method(traits) and not traits.native]
-        return sorted(served, key=lambda traits: not traits.standalone)
+    def generate(self, client: Client, request: EngineRequest) -> tuple[list[int], Counters]:
+        """Return a reply's tokens, and any counters that come with it."""
+        raise NotImplementedError
 
-    def host(self, target: Pretrained, serve: ServeSettings) -> Host:
-        """Describe the server that the `serve` keys start."""
-        is_copy = serve.model and "native" in self.formats
-        model = replace(target, name=str(serve.model), revision=None) if is_copy else target
-        return Host(model, self.launcher.devices(serve.args) if self.launcher else 1)
+    def sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
+        """Return the fields of a request that ask for this sampling, and turn the server's own defaults off."""
+        return usual_sampling_fields(sampling)
 
-    def limits(self, draft: Traits, target: Pretrained, depth: int, host: Host | None = None) -> Limits:
-        """Work out what stops this engine from serving a draft, and what it would ignore."""
-        host = host or Host(target)
-        kind = target.whole_config.model_type
-        if not self.method(draft):
-            return Limits([f"the {draft.family} family; use {' or '.join(t.family for t in self.families())}"], [])
-        if draft.layout and self._hides_layers(draft, target):
-            usable = (t for t in self.families() if not t.standalone and kind in (self.tapped_targets(t) or [()])[0])
-            other = next(usable, None if why_general(target.config) else self.families()[0])
-            fix = f"use drafter={other.family}" if other else "use the target's native head, if it has one"
-            return Limits([f"{draft.family}, which reads the layers of a {kind} target; {fix}"], [])
-        ignored = {**draft.ignored(self.name, target, depth), **self.ignored(draft, target)}
-        # A native head is built like the layers of the very model that is served.
-        refused = {**draft.refused(self.name, host.model if draft.native else target), **_unsplit(draft, target, host)}
-        return Limits(*([phrase for phrase, holds in rules.items() if holds] for rules in (refused, ignored)))
+    def forget_replies(self, client: Client) -> None:
+        """Keep the server from drafting out of earlier replies, since a measurement sends some prompts again."""
 
-    def _hides_layers(self, draft: Traits, target: Pretrained) -> bool:
-        """Return whether the engine is known to give the draft no taps.
-
-        The engine's class for the whole model decides, so a vision-language model can hide an open text model.
-        """
-        opened, closed = self.tapped_targets(draft) or ((), ())
-        kind = target.whole_config.model_type
-        return kind in closed or (kind not in opened and target.config.model_type in closed)
-
-    def check(
-        self,
-        draft: Traits,
-        target: Pretrained,
-        depth: int,
-        sampling: Sampling,
-        decoding: Rules,
-        serve: ServeSettings | None = None,
-    ) -> list[str]:
-        """Refuse a planned draft that this engine cannot serve. Return the warnings about it.
-
-        `decoding` holds the config keys that only our own loop honours, with their values.
-        """
-        draft = draft.after_training(target)
-        found = self.limits(draft, target, depth, host=self.host(target, serve) if serve else None)
-        require(not found.refused, f"serve.engine is {self.name}, which cannot serve {'; nor '.join(found.refused)}.")
-        warnings = list(self.warnings(draft, target))
-        decoding = {**decoding, "eval.block_verification": False} if self.verifies_blocks(draft) else decoding
-        for text in (*found.ignored, *(key for key, used in decoding.items() if used)):
-            if self.grows_trees and not draft.parallel and text.endswith("tree_nodes"):
-                text += ", and grows trees by its own rule"
-            warnings.append(f"{self.name} ignores {text}. Its accept length will differ from the report's.")
-        if self.server and not sampling.greedy and not self.samples_drafts(draft):
-            effect = "which changes the accept length. Check with eval.engine."
-            warnings.append(f"{self.name} may draft greedily when it samples, {effect}")
-        return warnings
-
-
-def _unsplit(draft: Traits, target: Pretrained, host: Host) -> Rules:
-    """Refuse a draft whose heads cannot be split among the server's devices. No engine keeps a draft on one of them."""
-    if host.devices == 1:
+    def totals(self, client: Client) -> Totals:
+        """Fetch the server's counters before a wave, if `counters` needs them."""
         return {}
-    heads, kv_heads, _ = attention_sizes(layer_configs(draft.config or target.config)[0])
-    are_keys_split = kv_heads % host.devices == 0 or host.devices % kv_heads == 0
-    fault = f"a draft with {heads} heads and {kv_heads} key-value heads on {host.devices} devices"
-    fix = "choose a draft whose heads they divide, or a tensor parallel size in serve.args that does"
-    return {f"{fault}; {fix}": heads % host.devices or not are_keys_split}
+
+    def counters(self, client: Client, before: Totals, replies: Counters, tokens: int) -> Counters:
+        """Return a wave's counters, given the totals before it, and the sums of its replies' counters and tokens."""
+        return replies
+
+    def slots(self, client: Client) -> float:
+        """Return how many requests the server works on at once, or infinity if it does not tell."""
+        return math.inf
+
+    def infer_depth(self, alone: Sequence[Wave], max_new_tokens: int) -> int:
+        """Infer the proposal depth, which no two engines tell alike. Replies vote: a last round may go uncounted."""
+        depths = [math.ceil(wave.counters.proposed / wave.rounds) for wave in alone if wave.rounds]
+        return max(multimode(filter(None, depths)), default=1)

@@ -76,9 +76,10 @@ class Client:
         self.retried = Counter[str]()  # By cause.
         self._lock = threading.Lock()
         self._shown = dict[str, float]()
+        self._model = config.model
 
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
-        return self._with_retries(lambda: self._within_timeout(path, body, _MAX_BYTES))
+        return self._retry(lambda: self._request_in_time(path, body, _MAX_BYTES))
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         return self.checked(path, body, lambda value: value)
@@ -90,34 +91,37 @@ class Client:
 
         def attempt() -> R:
             try:
-                value = json.loads(self._within_timeout(path, body, max_bytes))
+                value = json.loads(self._request_in_time(path, body, max_bytes))
             except (ValueError, RecursionError):
                 value = None
             if not isinstance(value, dict):
                 raise Unusable("malformed", f"{self.root}{path} did not answer with a JSON object. Check the URL.")
             return read(value)
 
-        return self._with_retries(attempt)
+        return self._retry(attempt)
 
     def quoted(self, text: str) -> str:
         """Return the start of a server's text for a message, without the key."""
-        return repr(self._hidden(" ".join(text.split()))[:300])
+        return repr(self._hide_key(" ".join(text.split()))[:300])
 
-    def _with_retries(self, attempt: Callable[[], R]) -> R:
+    def _retry(self, attempt: Callable[[], R]) -> R:
         for number in range(self.config.retries):
             try:
                 return attempt()
             except (_Passing, Unusable) as fault:
                 pause = _BACKOFF * (2 ** min(number, 10) + random.random())
-                # A server that answers at once is not overloaded.
-                pause = min(_LONGEST_PAUSE, fault.retry_after or pause if isinstance(fault, _Passing) else pause / 16)
+                if isinstance(fault, Unusable):
+                    pause /= 16  # A server that answers at once is not overloaded.
+                elif fault.retry_after:
+                    pause = fault.retry_after
+                pause = min(_LONGEST_PAUSE, pause)
                 with self._lock:
                     self.retried[fault.kind] += 1
                 self._show(fault.kind, f"Retrying in {pause:.1f} s ({number + 1} of {self.config.retries}): {fault}")
                 time.sleep(pause)
         return attempt()
 
-    def _within_timeout(self, path: str, body: dict[str, Any] | None, max_bytes: int) -> str:
+    def _request_in_time(self, path: str, body: dict[str, Any] | None, max_bytes: int) -> str:
         """Make one request. It runs in a thread, since a socket's time-out restarts with each byte that drips in."""
         url = self.root + path
         began = time.monotonic()
@@ -126,14 +130,14 @@ class Client:
 
         def work() -> None:
             try:
-                answer.set_result(self._request(url, body, max_bytes, deadline))
+                answer.set_result(self._request(url, body, max_bytes=max_bytes, deadline=deadline))
             except Exception as error:  # The waiting thread raises it.
                 answer.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
         while not wait([answer], min(_QUIET_SECONDS, deadline - time.monotonic())).done:
             if time.monotonic() >= deadline:
-                raise self._silent(url, f"no whole answer in {self.config.timeout:g} s")
+                raise self._no_answer(url, f"no whole answer in {self.config.timeout:g} s")
             waited = f"{time.monotonic() - began:.0f} s of the {self.config.timeout:g} that server.timeout allows"
             self._show("waiting", f"Waiting for {url}: {waited}.")
         return answer.result()
@@ -148,9 +152,9 @@ class Client:
                 if len(data) > max_bytes or time.monotonic() > deadline:
                     response.close()
                     too_long = Unusable("too long", f"{url} sent more than {max_bytes:,} bytes.")
-                    raise too_long if len(data) > max_bytes else self._silent(url, "its answer is too slow")
+                    raise too_long if len(data) > max_bytes else self._no_answer(url, "its answer is too slow")
         except urllib3.exceptions.HTTPError as error:
-            raise self._silent(url, self._hidden(first_line(error))) from None
+            raise self._no_answer(url, self._hide_key(first_line(error))) from None
         text = data.decode(errors="replace")
         status = response.status
         if status == 200:
@@ -158,10 +162,10 @@ class Client:
         fix = self._key_fix if status in (401, 403) else ""
         message = f"{url} answered {status}: {self.quoted(text)}.{fix}"
         if status in _PASSING:
-            raise _Passing(f"status {status}", message, _seconds(response.headers.get("Retry-After", "")))
+            raise _Passing(f"status {status}", message, _parse_retry_after(response.headers.get("Retry-After", "")))
         raise (Refused if status in (400, 413, 422) else UserError)(message)
 
-    def _silent(self, url: str, cause: str) -> _Passing:
+    def _no_answer(self, url: str, cause: str) -> _Passing:
         fix = "Is the server up? For a slow one, raise server.timeout."
         return _Passing("no answer", f"{url} does not answer ({cause}). {fix}")
 
@@ -177,13 +181,14 @@ class Client:
 
     def model(self) -> str:
         """Return the name of the configured model, or else of the only one that the server offers."""
-        if self.config.model:
-            return self.config.model
-        names = [str(model.get("id")) for model in self.models()]
-        require(len(names) == 1, f"{self.root} serves {', '.join(names[:8]) or 'no named model'}. Set server.model.")
-        return names[0]
+        if not self._model:
+            names = [str(model.get("id")) for model in self.models()]
+            served = ", ".join(names[:8]) or "no named model"
+            require(len(names) == 1, f"{self.root} serves {served}. Set server.model.")
+            self._model = names[0]
+        return self._model
 
-    def _hidden(self, text: str) -> str:
+    def _hide_key(self, text: str) -> str:
         return text.replace(self._key, "<key>") if self._key else text
 
 
@@ -194,7 +199,7 @@ def _default_key_variable(url: str) -> str | None:
     return "OPENAI_API_KEY" if (ours.scheme, ours.netloc) == (theirs.scheme, theirs.netloc) else None
 
 
-def _seconds(retry_after: str) -> float:
+def _parse_retry_after(retry_after: str) -> float:
     """Parse Retry-After, allowing the non-standard fractions that servers send. Return 0 if it is unreadable."""
     with suppress(urllib3.exceptions.InvalidHeader):
         return urllib3.Retry().parse_retry_after(retry_after)

@@ -1,20 +1,19 @@
-"""Defines how an engine is started: its command, and the settings of speculation that it offers."""
+"""Defines what an engine's command is built from, for a job's own servers and for a model card."""
 
 import argparse
 import re
 import shlex
-import shutil
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from distill import UserError, require
-from distill.drafters import Traits
+from distill.drafters.traits import Traits
 from distill.targets import Pretrained
 
 Flags = dict[tuple[str, ...], list[str]]  # The names of each flag, and the words that follow it.
+EXPORT_FOLDER = "export"  # Where a card tells its reader to export to. Each format has a folder in it.
 
 
 @dataclass(frozen=True)
@@ -31,92 +30,100 @@ class Speculation:
 
 
 @dataclass(frozen=True)
-class Host:
-    """Describes the server that a draft is to join."""
-
-    model: Pretrained  # The target, or the copy of it that is served.
-    devices: int = 1  # Each layer's heads are split among them.
-
-
-@dataclass(frozen=True)
 class Workload:
-    """Describes what every server of a measurement must hold, with a draft or without."""
+    """Describes what a server must hold. All servers of a measurement get the same, with a draft or without."""
 
     target: Pretrained
-    concurrency: int
-    longest: int  # The tokens of the longest prompt with its reply.
-    short_context: int | None = None  # A draft's context, if it is shorter than the target's.
+    concurrency: int = 1
+    longest: int = 0  # The tokens of the longest prompt with its reply.
     serves_target: bool = True  # False if the model is another copy, to which the target's revision does not apply.
     drafts: tuple[Traits, ...] = ()  # Those that the servers take turns with.
     devices: int = 1  # Each layer's heads are split among them.
 
+    @property
+    def short_context(self) -> int | None:
+        """Return the shortest context of the drafts, if it is shorter than the target's."""
+        contexts = [getattr(draft.config, "max_position_embeddings", None) for draft in self.drafts]
+        return min((each for each in contexts if each and each < self.target.context_length), default=None)
+
     def hub_flags(self) -> Flags:
-        flags: Flags = {("--trust-remote-code",): []} if self.target.trust_remote_code else {}
-        return flags | (
-            {("--revision",): [self.target.revision]} if self.target.revision and self.serves_target else {}
-        )
+        """Return the flags for the target's code and version, which several engines spell alike."""
+        flags: Flags = {}
+        if self.target.trust_remote_code:
+            flags["--trust-remote-code",] = []
+        if self.target.revision and self.serves_target:
+            flags["--revision",] = [self.target.revision]
+        return flags
 
 
-class Launcher(ABC):
-    """Writes the commands with which `serve.launch` starts one engine."""
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Describes one server to start. `Engine.command` turns it into words."""
 
-    program: ClassVar[str]  # Its name on PATH.
-    parts: ClassVar[tuple[str, ...]] = ()  # Globs, from the program's folder, of other files that an upgrade changes.
-    model_flag: ClassVar[str]
-    own_flags: ClassVar[tuple[str, ...]]  # Flags that the user may not pass, since the measurement depends on them.
-    devices_flags: ClassVar[tuple[str, ...]] = ()  # The names of its flag for tensor parallelism.
-    dtypes: ClassVar[tuple[str | None, ...]] = (None,)  # For a draft, the most promising first.
-    cuts_chains: ClassVar[bool] = False
-    adds_lookup: ClassVar[bool] = False  # It can try prompt lookup before a draft.
-
-    @abstractmethod
-    def usual_flags(self, workload: Workload) -> Flags:
-        """Return the flags that every server gets, unless the user passes them."""
-
-    @abstractmethod
-    def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:
-        """Return the flags for the draft at `place`, or with None for lookup alone. Other files go to `folder`."""
-
-    @abstractmethod
-    def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
-        """List the changes to a `Speculation` that may raise the accept length when sampling."""
-
-    def schedules(self, draft: Traits) -> bool:
-        """Return whether one server can choose this draft's depth by the batch size."""
-        return False
-
-    def serving(self, program: list[str], model: str) -> list[str]:
-        """Return the start of the command that serves `model`."""
-        return [*program, self.model_flag, model]
-
-    def find_program(self, command: Any) -> list[str]:
-        """Return the words of `serve.command`, or else the program on PATH."""
-        is_path = isinstance(command, str) and Path(command).expanduser().is_file()
-        first, *rest = [command] if is_path else words_of(command, "serve.command") or [self.program]
-        found = shutil.which(first) or shutil.which(Path(first).expanduser().absolute())
-        require(found, f"{first} is not a program, or not on PATH. Install the engine, or set serve.command.")
-        return [str(Path(str(found)).absolute()), *rest]
-
-    def users_flags(self, arguments: Any) -> list[str]:
-        """Return the words of `serve.args`. Refuse flags that the measurement sets."""
-        words = words_of(arguments, "serve.args")
-        taken = ", ".join(sorted(_names(words) & {*self.own_flags, "--host", "--port"}))
-        fix = "The job chooses the address and the speculation, reads the counters, and serves serve.model."
-        require(not taken, f"Remove {taken} from serve.args. {fix}")
-        return words
-
-    def devices(self, arguments: Any) -> int:
-        """Return among how many devices `serve.args` splits each layer's heads."""
-        return size_in(arguments, self.devices_flags)
-
-    def command(self, program: list[str], model: str, workload: Workload, users: Sequence[str]) -> list[str]:
-        """Return the command of the server with no draft."""
-        usual = self.usual_flags(workload).items()
-        added = [word for names, words in usual if not _names(users) & set(names) for word in (names[0], *words)]
-        return [*self.serving(program, model), *added, *users]
+    program: Sequence[str]
+    model: str  # The path or hub id of what is served.
+    workload: Workload
+    flags: Sequence[str] = ()  # Passed on as they are: `serve.args`, or a card's precision and revision.
+    is_timed: bool = False  # A job measures it, so it needs the slots for the workload, and counters.
+    speculation: Speculation | None = None  # None is plain decoding.
+    draft: Traits | None = None  # None with a `speculation` is prompt lookup alone.
+    place: str = ""  # The path or hub id of the draft.
+    folder: Path = Path()  # For files that the flags have to name.
 
 
-def words_of(value: Any, key: str) -> list[str]:
+@dataclass(frozen=True)
+class Deployment:
+    """Describes a draft and its target, for which a card says how to serve a chain of `depth` tokens."""
+
+    draft: Traits
+    target: Pretrained
+    place: str  # The draft's absolute path or hub id.
+    depth: int
+    dtype: str = "bfloat16"
+    format: str = "native"
+    folder: Path = Path()  # Where the draft's files are as the card is written.
+    samples: bool = False  # The draft was measured with sampling.
+    verifies_blocks: bool = False
+    tuned: Speculation | None = None  # What the engine's tuning chose at this depth.
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.target, drafts=(self.draft,))
+
+    @property
+    def speculation(self) -> Speculation:
+        return self.tuned or Speculation(self.depth, samples=self.samples, verifies_blocks=self.verifies_blocks)
+
+    def model_flags(self) -> list[str]:
+        """Return the flags for the precision and the target's version, which several engines spell alike."""
+        flags = ["--dtype", self.dtype]
+        if self.target.revision:
+            flags += ["--revision", self.target.revision]
+        if self.target.trust_remote_code:
+            flags.append("--trust-remote-code")
+        return flags
+
+
+@dataclass(frozen=True)
+class Instructions:
+    """Holds the commands, or the code, with which a reader of a card serves the draft."""
+
+    text: str
+    language: str = "bash"
+    export: str | None = None  # The format in which the draft has to be exported to `EXPORT_FOLDER` first.
+
+
+def flag_words(flags: Flags, unless_in: Sequence[str] = ()) -> list[str]:
+    """Spell out flags, and leave out those that the words `unless_in` hold under any of their names."""
+    given = flag_names(unless_in)
+    return [word for names, values in flags.items() if not given.intersection(names) for word in (names[0], *values)]
+
+
+def flag_names(words: Sequence[str]) -> set[str]:
+    return {re.split("[=.]", word)[0].replace("_", "-") for word in words if word.startswith("-")}
+
+
+def split_words(value: Any, key: str) -> list[str]:
     """Split a setting that is either a list of words, or a text as a shell would read it."""
     require(not isinstance(value, dict), f"{key} must be a text or a list of words.")
     try:
@@ -125,22 +132,19 @@ def words_of(value: Any, key: str) -> list[str]:
         raise UserError(f"{key} cannot be split into words: {error}.") from None
 
 
-def size_in(arguments: Any, flags: Sequence[str]) -> int:
+def read_size(arguments: Any, flags: Sequence[str]) -> int:
     """Return the size that `serve.args` gives to a flag with these names, or else 1."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.set_defaults(size=1)
     if flags:
         underscored = (flag[:2] + flag[2:].replace("-", "_") for flag in flags)
         parser.add_argument(*{*flags, *underscored}, dest="size", type=int)
     try:
-        known = parser.parse_known_args(words_of(arguments, "serve.args"))[0]
+        known = parser.parse_known_args(split_words(arguments, "serve.args"))[0]
     except argparse.ArgumentError as error:
         raise UserError(f"In serve.args, {flags[0]} is wrong: {error.message}.") from None
-    return max(1, vars(known).get("size") or 1)
+    return max(1, known.size)
 
 
 def is_python(program: Sequence[str]) -> bool:
     return bool(re.fullmatch(r"python[\d.]*", Path(program[-1]).name))
-
-
-def _names(words: Sequence[str]) -> set[str]:
-    return {re.split("[=.]", word)[0].replace("_", "-") for word in words if word.startswith("-")}

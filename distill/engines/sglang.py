@@ -1,20 +1,23 @@
 """Describes SGLang: what it serves, its command, and its counters."""
 
 import math
-import shlex
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from distill import Prompt, UserError, digest, write_json
+from distill import UserError, digest, read_json, write_json
 from distill.drafters import Traits
-from distill.engines.base import CLOSED_TARGETS, OPEN_TARGETS, Deployment, Engine
-from distill.engines.launcher import Flags, Launcher, Speculation, Workload, is_python, size_in, words_of
-from distill.engines.server import Counters, Server, count_in
+from distill.drafters.tables import EMBEDDING, HEAD, MASK, OWN_TABLES, TABLES, own_tables
+from distill.engines import rules
+from distill.engines.base import Engine
+from distill.engines.client import Client
+from distill.engines.launcher import Deployment, Flags, Launch, Speculation, Workload, is_python, read_size, split_words
+from distill.engines.rules import Family, Taps
+from distill.engines.waves import Counters, EngineRequest, read_count
+from distill.formats.scaled import gets_scaled_embeddings
 from distill.targets import Pretrained
 from distill.targets.pretrained import attention_sizes, layer_configs
 
@@ -23,54 +26,53 @@ _UNCOUNTED_BYTES = 2 << 30  # Of a draft's cache. They come out of the memory th
 _VALUE_BYTES = 2
 
 
-class SglangServer(Server):
-    owner = "sglang"
-    slots_flag = "--max-running-requests"
-
-    def generate(self, prompt: Prompt, seed: int) -> tuple[list[int], Counters]:
-        # A seed would send the baseline to a slower sampler, and be dropped by the server that speculates.
-        options = self.sampling_fields(self.sampling) | {"max_new_tokens": self.max_new_tokens}
-        body = {"input_ids": prompt, "sampling_params": options, "cache_salt": self.cache_name or uuid.uuid4().hex}
-        reply = self.client.json("/generate", body)
-        names = ("spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")
-        return reply["output_ids"], Counters(*(count_in(reply["meta_info"], name) for name in names))
-
-    def forget_replies(self) -> None:
-        if self._info.get("speculative_algorithm") == "NGRAM":  # Its lookup searches all that it has served.
-            self.client.text("/flush_cache?timeout=10", {})
-
-    def slots(self) -> float:
-        """Return the slots that its schedulers have, which memory can hold below the number that was asked for."""
-        states = self._info.get("internal_states") or ()
-        actual = sum(count_in(state, "effective_max_running_requests_per_dp") for state in states)
-        is_plain = self._info and not self._info.get("speculative_algorithm")
-        asked = self._info.get("max_running_requests") or (math.inf if is_plain else _SPECULATIVE_SLOTS)
-        return min(actual or asked, self._info.get("max_running_requests_cap") or math.inf)
-
-    @cached_property
-    def _info(self) -> dict[str, Any]:
-        for path in ("/server_info", "/get_server_info"):  # The second is the older name.
-            with suppress(UserError):
-                return self.client.json(path)
-        return {}
+def _refuse_eagle3_options(draft: Traits, target: Pretrained) -> Iterator[str]:
+    if draft.layout.norm_before_residual:
+        yield "norm_before_residual, which it would skip"
+    if len(draft.layout.taps) == 1:
+        yield "EAGLE-3 with only one tap, whose projection it would skip"
 
 
-def pool_limit(draft: Traits, target: Pretrained, devices: int = 1) -> int | None:
+def _refuse_tap_zero(draft: Traits, target: Pretrained) -> Iterator[str]:
+    if 0 in draft.layout.taps:
+        yield "a block drafter that taps layer 0; raise drafter.taps"
+
+
+def _refuse_unscaled_mask(draft: Traits, target: Pretrained) -> Iterator[str]:
+    if MASK in own_tables(draft.config) and gets_scaled_embeddings(draft, target):
+        yield "dspark with its own mask vector on a Gemma"
+
+
+def _ignore_first_token(draft: Traits, depth: int) -> Iterator[str]:
+    yield "the prompt's first token in a standalone draft"
+
+
+def _reads_other_taps(draft: Traits, pretrained: Pretrained, target: Pretrained) -> bool:
+    stored = read_json(pretrained.folder / "config.json").get("eagle_config") or {}
+    return stored.get("eagle_aux_hidden_state_layer_ids") != draft.layout.sglang_ids(target.config.model_type)
+
+
+def _is_unscaled(draft: Traits, pretrained: Pretrained, target: Pretrained) -> bool:
+    stored = read_json(pretrained.folder / "config.json")
+    return gets_scaled_embeddings(draft, target) and EMBEDDING not in stored.get(OWN_TABLES, ())
+
+
+def _pool_limit(draft: Traits, target: Pretrained, devices: int = 1) -> int | None:
     """Return how many tokens the KV pool may hold beside this draft, or None if SGLang's own size is right.
 
     SGLang fills the memory with its pool, and counts each layer of a draft that is not parallel as one of the target's.
     """
     if draft.parallel or draft.native or draft.config is None:
         return None
-    counted = max(_cached_values(layer, devices) for layer in layer_configs(target.config))
-    uncounted = sum(_cached_values(layer, devices) - counted for layer in layer_configs(draft.config))
+    counted = max(_count_cached_values(layer, devices) for layer in layer_configs(target.config))
+    uncounted = sum(_count_cached_values(layer, devices) - counted for layer in layer_configs(draft.config))
     if uncounted <= 0:
         return None
-    context = Deployment(draft, target, "", 1).short_context or target.context_length
+    context = Workload(target, drafts=(draft,)).short_context or target.context_length
     return max(_UNCOUNTED_BYTES // (_VALUE_BYTES * uncounted), context)
 
 
-def _cached_values(layer: Any, devices: int) -> int:
+def _count_cached_values(layer: Any, devices: int) -> int:
     """Count the values that one token takes in a layer's cache on each device."""
     if rank := getattr(layer, "kv_lora_rank", None):
         return int(rank + layer.qk_rope_head_dim)
@@ -78,87 +80,89 @@ def _cached_values(layer: Any, devices: int) -> int:
     return 2 * max(1, kv_heads // devices) * dim
 
 
-class SglangLauncher(Launcher):
-    program = "sglang"
-    model_flag = "--model-path"
-    parts = ("../lib/python*/*-packages/sglang*.dist-info/RECORD",)
-    own_flags = (
-        *("--model", "--model-path", "--speculative-algorithm", "--speculative-draft-model-path"),
-        *("--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"),
-        *("--speculative-draft-model-quantization", "--speculative-ngram-max-bfs-breadth"),
-    )
-    devices_flags = "--tp-size", "--tensor-parallel-size", "--tp"
-    dtypes = None, "fp8"
+def _chain_options(draft: Traits, depth: int) -> dict[str, str]:
+    """Return the options that ask for a chain of `depth` tokens, without their prefix `--speculative-`."""
+    if draft.family == "dspark":
+        return {"dspark-block-size": str(depth)}  # Unlike its count of draft tokens, this leaves out the anchor.
+    options = {} if draft.parallel else {"num-steps": str(depth), "eagle-topk": "1"}
+    options["num-draft-tokens"] = str(depth + 1)
+    window = getattr(draft.config, "sliding_window", None)
+    if draft.family == "eagle3" and window:  # It reads none from the config, and leaves out the token itself.
+        options["draft-window-size"] = str(window - 1)
+    return options
 
-    def serving(self, program: list[str], model: str) -> list[str]:
-        entry = (
-            ["-m", "sglang.launch_server"] if is_python(program) else ["serve"] * (Path(program[-1]).name == "sglang")
-        )
-        return super().serving([*program, *entry], model)
 
-    def devices(self, arguments: Any) -> int:
-        """Return the size of one attention group, of which data parallel attention makes several."""
-        is_grouped = "--enable-dp-attention" in words_of(arguments, "serve.args")
-        groups = size_in(arguments, ("--dp-size", "--data-parallel-size", "--dp")) if is_grouped else 1
-        return max(1, super().devices(arguments) // groups)
-
-    def usual_flags(self, workload: Workload) -> Flags:
-        flags = workload.hub_flags() | {("--dtype",): ["bfloat16"]}  # Or an fp32 draft would run in fp16.
-        if workload.concurrency > _SPECULATIVE_SLOTS:
-            flags["--max-running-requests",] = [str(workload.concurrency)]
-        limits = (pool_limit(draft, workload.target, workload.devices) for draft in workload.drafts)
-        if limit := min(filter(None, limits), default=None):
-            flags["--max-total-tokens",] = [str(max(limit, workload.concurrency * workload.longest))]
-        return flags | ({("--context-length",): [str(workload.short_context)]} if workload.short_context else {})
-
-    def draft_flags(self, draft: Traits | None, place: str, speculation: Speculation, folder: Path) -> list[str]:
-        depth = speculation.depth
-        engine = Sglang()
-        width = {"num-draft-tokens": str(depth + 1)}  # With the anchor.
-        flags = {"algorithm": "NGRAM", "ngram-max-bfs-breadth": "1"} | width  # A chain, and not a tree.
-        switches: list[str] = []
-        if draft:
-            flags = {"algorithm": str(engine.method(draft)), "draft-model-path": place}
-            flags |= {} if draft.parallel else {"num-steps": str(depth), "eagle-topk": "1"}
-            flags |= draft.engine_options(engine.name, depth) or width
-            flags |= {"draft-model-quantization": speculation.dtype or "unquant"}  # Or it takes --quantization.
-            switches += ["use-rejection-sampling"] * (speculation.samples and engine.samples_drafts(draft))
-            switches += ["use-block-verification"] * (speculation.verifies_blocks and engine.verifies_blocks(draft))
-        if speculation.schedule:  # With one candidate per batch size, its adaptation has nothing to choose.
-            steps = {str(first): {"candidate_steps": [depth]} for first, _, depth in speculation.schedule}
-            write_json(path := folder / f"depths-{digest(steps)[:8]}.json", steps, is_model=True)
-            flags["adaptive-config"] = str(path)
-            switches = [*switches, "adaptive"]
-        words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", value)]
-        return words + [f"--speculative-{switch}" for switch in switches]
-
-    def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
-        samples = {"samples": True} if Sglang().samples_drafts(draft) else {}
-        return [samples] * bool(samples) + [samples | {"verifies_blocks": True}] * Sglang().verifies_blocks(draft)
-
-    def schedules(self, draft: Traits) -> bool:
-        return not draft.standalone and not draft.parallel
+def _fetch_info(client: Client) -> dict[str, Any]:
+    for path in ("/server_info", "/get_server_info"):  # The second is the older name.
+        with suppress(UserError):
+            return client.json(path)
+    return {}
 
 
 class Sglang(Engine):
     name = "sglang"
     title = "SGLang"
     position = 2
-    server = SglangServer
-    launcher = SglangLauncher()
+    families: ClassVar = {
+        "eagle3": Family(
+            "EAGLE3",
+            refuses=(_refuse_eagle3_options, rules.refuse_qwen3_layer),
+            shared_tables=(EMBEDDING,),
+            misreads=_reads_other_taps,
+        ),
+        "dflash": Family(
+            "DFLASH", refuses=(_refuse_tap_zero,), ignores=(rules.ignore_reduced,), shared_tables=(EMBEDDING,)
+        ),
+        "dflash2": Family(
+            "DFLASH",  # Its config tells it from DFlash.
+            refuses=(_refuse_tap_zero, rules.refuse_from_anchor),
+            ignores=(rules.ignore_reduced,),
+            shared_tables=(EMBEDDING, HEAD),
+        ),
+        "dspark": Family(
+            "DSPARK",
+            refuses=(rules.refuse_reduced, _refuse_tap_zero, rules.refuse_no_markov_head, _refuse_unscaled_mask),
+            shared_tables=TABLES,
+            misreads=_is_unscaled,
+        ),
+        "lm": Family(
+            "STANDALONE", refuses=(rules.refuse_other_vocab_size,), ignores=(rules.ignore_reduced, _ignore_first_token)
+        ),
+        "mtp": Family("NEXTN"),
+    }
     grows_trees = True
 
-    def tapped_targets(self, draft: Traits) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        opened = (*OPEN_TARGETS, "phi3", "deepseek_v3", "glm_moe_dsa")
+    program = "sglang"
+    parts = ("../lib/python*/*-packages/sglang*.dist-info/RECORD",)
+    model_flag = "--model-path"
+    own_flags = (
+        *("--model", "--model-path", "--speculative-algorithm", "--speculative-draft-model-path"),
+        *("--speculative-num-steps", "--speculative-eagle-topk", "--speculative-num-draft-tokens"),
+        *("--speculative-draft-model-quantization", "--speculative-ngram-max-bfs-breadth"),
+    )
+    devices_flags = ("--tp-size", "--tensor-parallel-size", "--tp")
+    slots_flag = "--max-running-requests"
+    owner = "sglang"
+    dtypes = (None, "fp8")
+
+    def tapped_targets(self, draft: Traits) -> Taps:
+        opened = (*rules.OPEN_TARGETS, "phi3", "deepseek_v3", "glm_moe_dsa")
         closed = (
-            *CLOSED_TARGETS,
+            *rules.CLOSED_TARGETS,
             *("cohere", "granite", "mixtral", "glm4", "phi", "gemma", "smollm3", "granitemoehybrid"),
             *("llava", "mistral3", "qwen2_vl"),
         )
-        # These lack the hook that parallel drafts use.
-        some = ("qwen2", "qwen2_moe", "gemma3_text", "gemma3", "qwen2_5_vl")
-        others = ("nemotron_h", "lfm2")  # These have only that hook.
-        return (opened + others, closed + some) if draft.parallel else (opened + some, closed + others)
+        # Parallel drafts get their taps through another hook, and these targets have only one of the two.
+        only_serial = ("qwen2", "qwen2_moe", "gemma3_text", "gemma3", "qwen2_5_vl")
+        only_parallel = ("nemotron_h", "lfm2")
+        if draft.parallel:
+            return Taps(opened + only_parallel, closed + only_serial)
+        return Taps(opened + only_serial, closed + only_parallel)
+
+    def shared_tables(self, draft: Traits, target: Pretrained) -> tuple[str, ...]:
+        if gets_scaled_embeddings(draft, target):
+            return HEAD, MASK  # An export's embedding is the very one that SGLang gives it.
+        return super().shared_tables(draft, target)
 
     def samples_drafts(self, draft: Traits) -> bool:
         return not draft.standalone and not draft.parallel
@@ -166,25 +170,114 @@ class Sglang(Engine):
     def verifies_blocks(self, draft: Traits) -> bool:
         return not draft.standalone
 
+    def entry_words(self, program: list[str], model: str) -> list[str]:
+        if is_python(program):
+            program = [*program, "-m", "sglang.launch_server"]
+        elif Path(program[-1]).name == "sglang":
+            program = [*program, "serve"]
+        return super().entry_words(program, model)
+
+    def draft_flags(self, launch: Launch, speculation: Speculation) -> list[str]:
+        switches = []
+        if draft := launch.draft:
+            options = {"algorithm": str(self.method(draft)), "draft-model-path": launch.place}
+            options |= _chain_options(draft, speculation.depth)
+            options["draft-model-quantization"] = speculation.dtype or "unquant"  # Or it takes --quantization.
+            if speculation.samples and self.samples_drafts(draft):
+                switches.append("use-rejection-sampling")
+            if speculation.verifies_blocks and self.verifies_blocks(draft):
+                switches.append("use-block-verification")
+        else:  # A chain with its anchor, and not a tree.
+            width = str(speculation.depth + 1)
+            options = {"algorithm": "NGRAM", "ngram-max-bfs-breadth": "1", "num-draft-tokens": width}
+        if speculation.schedule:  # With one candidate per batch size, its adaptation has nothing to choose.
+            steps = {str(first): {"candidate_steps": [depth]} for first, _, depth in speculation.schedule}
+            path = launch.folder / f"depths-{digest(steps)[:8]}.json"
+            write_json(path, steps, is_model=True)
+            options["adaptive-config"] = str(path)
+            switches.append("adaptive")
+        words = [word for name, value in options.items() for word in (f"--speculative-{name}", value)]
+        return words + [f"--speculative-{switch}" for switch in switches]
+
+    def limit_flags(self, workload: Workload) -> Flags:
+        flags: Flags = {}
+        limits = (_pool_limit(draft, workload.target, workload.devices) for draft in workload.drafts)
+        if limit := min(filter(None, limits), default=None):
+            flags["--max-total-tokens",] = [str(max(limit, workload.concurrency * workload.longest))]
+        if workload.short_context:
+            flags["--context-length",] = [str(workload.short_context)]  # Or it refuses to start.
+        return flags
+
+    def timing_flags(self, workload: Workload) -> Flags:
+        flags = workload.hub_flags() | {("--dtype",): ["bfloat16"]}  # Or an fp32 draft would run in fp16.
+        if workload.concurrency > _SPECULATIVE_SLOTS:
+            flags["--max-running-requests",] = [str(workload.concurrency)]
+        return flags
+
+    def devices(self, arguments: Any) -> int:
+        """Return the size of one attention group, of which data parallel attention makes several."""
+        is_grouped = "--enable-dp-attention" in split_words(arguments, "serve.args")
+        groups = read_size(arguments, ("--dp-size", "--data-parallel-size", "--dp")) if is_grouped else 1
+        return max(1, super().devices(arguments) // groups)
+
+    def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
+        options = []
+        change = {}
+        if self.samples_drafts(draft):
+            change = {"samples": True}
+            options.append(change)
+        if self.verifies_blocks(draft):
+            options.append(change | {"verifies_blocks": True})
+        return options
+
+    def schedules(self, draft: Traits) -> bool:
+        return not draft.standalone and not draft.parallel
+
+    def card_program(self) -> list[str]:
+        return ["python"]
+
+    def card_flags(self, deployment: Deployment) -> list[str]:
+        # Its GPU kernels take no fp32. Without --dtype, it would run an fp32 draft in fp16 beside a bf16 target.
+        dtype = "bfloat16" if deployment.dtype == "float32" else deployment.dtype
+        return replace(deployment, dtype=dtype).model_flags()
+
     def needed_version(self, draft: Traits) -> str:
         return "The commands are for SGLang 1.0.1, whose parser takes them. They have not run on a GPU."
 
     def notes(self, deployment: Deployment) -> Iterator[str]:
         yield from super().notes(deployment)
-        if pool_limit(deployment.draft, deployment.target):
+        if _pool_limit(deployment.draft, deployment.target):
             yield (
                 "SGLang reserves too little memory for this draft's cache, so --max-total-tokens limits its pool. "
                 "To raise that limit, or if the server runs out of memory, lower --mem-fraction-static."
             )
 
-    def instructions(self, deployment: Deployment) -> tuple[str, str]:
-        exporting, model = deployment.for_engine(self.name)
-        # Its GPU kernels take no fp32. Without --dtype, it would run an fp32 draft in fp16 beside a bf16 target.
-        model = replace(model, dtype="bfloat16") if model.dtype == "float32" else model
-        words = [*self.launcher.serving(["python"], model.target.name), *model.model_flags()]
-        words += self.launcher.draft_flags(model.draft, model.place, model.speculation, Path())
-        if limit := pool_limit(deployment.draft, deployment.target):
-            words += ["--max-total-tokens", str(limit)]
-        if deployment.short_context:
-            words += ["--context-length", str(deployment.short_context)]  # Or it refuses to start.
-        return "bash", exporting + shlex.join(words)
+    def generate(self, client: Client, request: EngineRequest) -> tuple[list[int], Counters]:
+        # A seed would send the baseline to a slower sampler, and be dropped by the server that speculates.
+        body = {
+            "input_ids": request.prompt,
+            "sampling_params": self.sampling_fields(request.sampling) | {"max_new_tokens": request.max_new_tokens},
+            "cache_salt": request.cache_name or uuid.uuid4().hex,
+        }
+        reply = client.json("/generate", body)
+        return reply["output_ids"], Counters(
+            steps=read_count(reply["meta_info"], "spec_verify_ct"),
+            proposed=read_count(reply["meta_info"], "spec_num_proposed_drafts"),
+            accepted=read_count(reply["meta_info"], "spec_num_correct_drafts"),
+        )
+
+    def forget_replies(self, client: Client) -> None:
+        if _fetch_info(client).get("speculative_algorithm") == "NGRAM":  # Its lookup searches all that it has served.
+            client.text("/flush_cache?timeout=10", {})
+
+    def slots(self, client: Client) -> float:
+        """Return the slots that its schedulers have, which memory can hold below the number that was asked for."""
+        info = _fetch_info(client)
+        schedulers = info.get("internal_states") or ()
+        actual = sum(read_count(each, "effective_max_running_requests_per_dp") for each in schedulers)
+        is_plain = info and not info.get("speculative_algorithm")
+        asked = info.get("max_running_requests") or (math.inf if is_plain else _SPECULATIVE_SLOTS)
+        return min(actual or asked, info.get("max_running_requests_cap") or math.inf)
+
+
+ENGINE = Sglang()

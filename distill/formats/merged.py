@@ -6,8 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from distill import log
 from distill.targets import Pretrained
+from distill.targets.partial import load_ends
 
 MERGED = "target"  # Its folder in an export.
 
@@ -23,7 +27,7 @@ def write_merged(folder: Path, adapter: Pretrained) -> None:
 
 
 @contextmanager
-def merged(model: Pretrained, scratch: Path) -> Iterator[Pretrained]:
+def merged_copy(model: Pretrained, scratch: Path) -> Iterator[Pretrained]:
     """Yield `model`, or if it is an adapter, a merged copy that lasts for the block in the folder `scratch`."""
     if not model.base:
         yield model
@@ -31,3 +35,10 @@ def merged(model: Pretrained, scratch: Path) -> Iterator[Pretrained]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         write_merged(Path(folder), model)
         yield replace(model, name=folder, revision=None)
+
+
+def load_embedding(model: Pretrained) -> Tensor:
+    """Return a model's embedding table [vocabulary, hidden], with any adapter merged in."""
+    if model.base:
+        return model.load().get_input_embeddings().weight.detach()
+    return load_ends(model, torch.float32, torch.device("cpu"))[0].weight.detach()

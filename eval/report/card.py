@@ -1,27 +1,56 @@
 """Writes a draft's model card, README.md, which says what was measured and how to serve it. It quotes no prompt."""
 
+import functools
 import re
+import shlex
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import jinja2
 
 from distill import printable, require
 from distill.drafters import Traits
 from distill.engines import engines
-from distill.engines.base import Deployment
+from distill.engines.base import Engine
+from distill.engines.launcher import EXPORT_FOLDER, Deployment
+from distill.engines.rules import EngineLimits
 from distill.targets import Pretrained
 from eval.findings import target_findings
-from eval.report import served, words
+from eval.overrides import hydra_text
+from eval.report import engine as engine_words
+from eval.report import tables, words
 from eval.report.edits import write_keeping_edits
-from eval.verdict import blocking, explain_verdict
+from eval.report.verdict import verdict_and_command
+from eval.report.view import Record, Report
 
 CARD = "README.md"
-_TAGS = "tags: [speculative-decoding, draftsmith, "
-_UNMEASURED = "Nothing yet. Run `draftsmith eval`, and name its folder in `export.report` when you export."
-_NOT_MEASURED = "This command has not been measured."
-_LIKE_MEASURED = "This command has the tuned flags of speculation. Take your model and other flags from the one above."
+_TAGS = "tags: [speculative-decoding, draftsmith, "  # They also tell a card of ours from any other README.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """Holds what a model card is about."""
+
+    draft: Traits
+    target: Pretrained
+    report: Record  # Empty if the draft has not been measured.
+    depth: int
+    place: str  # How the commands name the draft's folder: by its absolute path, or a hub id.
+    format: str = "native"
+    is_measured: bool = False  # The report's engine ran these very files, so its section holds the commands that ran.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EngineSection:
+    engine: Engine
+    limits: EngineLimits
+    code: str = ""  # None of the rest is set for a draft that is refused.
+    language: str = ""
+    is_tuned: bool = False
+    notes: Sequence[str] = ()
 
 
 def require_no_other_readme(folder: Path) -> None:
@@ -36,98 +65,100 @@ def copy_cards(old: Path, new: Path) -> None:
         shutil.copy(path, new)
 
 
-def write_card(
-    folder: Path,
-    draft: Traits,
-    target: Pretrained,
-    report: dict[str, Any],
-    depth: int,
-    place: str,
-    form: str = "native",
-    is_measured: bool = False,
-) -> None:
-    """Write the model card into `folder`. Its commands name the folder as `place`: an absolute path, or a hub id.
+def write_card(folder: Path, card: Any, *old: Any, **more: Any) -> None:
+    """Write the model card into `folder`, and keep what the user has added to an earlier one."""
+    if old:  # HANDOVER: make the signature (folder: Path, card: Card), and delete this block.
+        card = Card(draft=card, **dict(zip(("target", "report", "depth", "place"), old, strict=False)), **more)
+    local = Path(card.target.name).expanduser()
+    if local.is_dir():
+        card = replace(card, target=replace(card.target, name=str(local.absolute())))
+    report = Report(card.report)
+    findings = list(target_findings(card.target, None))
+    verdict = confirming_command = None
+    if report:
+        findings = [*words.shown_findings(report), *findings]
+        verdict, confirming_command = verdict_and_command(report, card.place if card.format == "native" else None)
+    # A draft in the flat layout can be exported for every other engine.
+    loading = [engine for engine in engines().values() if card.format in ("native", *engine.formats)]
+    text = _template().render(
+        card=card,
+        report=report,
+        base_model=None if local.is_dir() else card.target.name,
+        verdict=verdict,
+        confirming_command=confirming_command,
+        findings=list(dict.fromkeys(findings)),
+        sections=[_build_section(engine, card, folder) for engine in loading],
+    )
+    write_keeping_edits(folder / CARD, text, _TAGS)
 
-    If the report's engine `is_measured` with these very files, its section holds the commands that were measured.
-    """
-    local = Path(target.name).expanduser()
-    target = replace(target, name=str(local.absolute())) if local.is_dir() else target
-    promise = "" if report and blocking(report) else " The output stays that of the model."
-    lines = [
-        "---",
-        *([] if local.is_dir() else [f"base_model: {target.name}"]),
-        f"{_TAGS}{draft.family}]",
-        "---",
-        f"# A draft for {_code(target.name)}",
-        f"\nThis {draft.family} draft proposes tokens for speculative decoding.{promise}",
-        "\n## Measured\n",
-        *(_figures(report, place if form == "native" else None) if report else [_UNMEASURED]),
-    ]
-    lines += [] if is_measured or "loop" not in report else _measured_commands(report)
-    if findings := dict.fromkeys([*(words.findings(report) if report else ()), *target_findings(target, None)]):
-        lines += ["\n## Findings\n", *(f"- {_plain(str(finding))}" for finding in findings)]
-    lines.append("\n## Serving" if is_measured else f"\n## Serving at depth {depth}")
-    dtype = "float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16"
+
+def _build_section(engine: Engine, card: Card, folder: Path) -> _EngineSection:
+    limits = engine.limits(card.draft, card.target, card.depth)
+    if limits.refused:
+        return _EngineSection(engine=engine, limits=limits)
+    report = Report(card.report)
     samples = bool(report.get("sampling", {}).get("temperature"))
-    verifying = samples, samples and bool(report.get("block_verification"))
-    deployment = Deployment(draft, target, place, depth, dtype, form, folder, *verifying)
-    for engine in (engine for engine in engines().values() if form in ("native", *engine.formats)):
-        found = engine.limits(draft, target, depth)
-        lines.append(f"\n### {engine.title}\n")
-        if is_measured and engine.name == report["engine"]:
-            lines += _measured_commands(report)
-            continue
-        refusal = f"It cannot serve {'; nor '.join(found.refused)}."
-        own = replace(deployment, tuned=served.tuned_for(report, engine.name, depth))
-        lines.append(refusal if found.refused else _block(*engine.instructions(own)))
-        lines += [f"\n{_LIKE_MEASURED if own.tuned else _NOT_MEASURED}"] * ("loop" in report and not found.refused)
-        lines += [f"\nIt ignores {text}." for text in found.ignored if not found.refused]
-        lines += [f"\n{note}" for note in engine.notes(deployment) if not found.refused]
-    write_keeping_edits(folder / CARD, "\n".join(lines) + "\n", _TAGS)
+    deployment = Deployment(
+        draft=card.draft,
+        target=card.target,
+        place=card.place,
+        depth=card.depth,
+        dtype="float32" if report.get("runtime", {}).get("precision") == "fp32" else "bfloat16",
+        format=card.format,
+        folder=folder,
+        samples=samples,
+        verifies_blocks=samples and bool(report.get("block_verification")),
+        tuned=report.tuned_speculation(engine.name, card.depth),
+    )
+    instructions = engine.instructions(deployment)
+    exporting = [_export_command(card, instructions.export)] if instructions.export else []
+    return _EngineSection(
+        engine=engine,
+        limits=limits,
+        code="\n".join([*exporting, instructions.text]),
+        language=instructions.language,
+        is_tuned=deployment.tuned is not None,
+        notes=list(engine.notes(deployment)),
+    )
 
 
-def _measured_commands(report: dict[str, Any]) -> list[str]:
-    return [
-        f"{_block('bash', command)}\n\n{levels}, with a loopback address added.\n"
-        for levels, command in served.commands(report)
-    ]
+def _export_command(card: Card, form: str) -> str:
+    """Return the command that exports the draft and its target to where an engine's instructions look for them."""
+    target = card.target
+    overrides = [f"draft={hydra_text(card.place)}", f"target.model={hydra_text(target.name)}"]
+    if target.revision:
+        overrides.append(f"target.revision={hydra_text(target.revision)}")
+    if target.trust_remote_code:
+        overrides.append("target.trust_remote_code=true")
+    return shlex.join(["draftsmith", "export", *overrides, f"format={form}", f"run.dir={EXPORT_FOLDER}"])
 
 
-def _figures(report: dict[str, Any], place: str | None) -> Iterator[str]:
-    if "loop" in report:
-        for title, columns, rows in served.tables(report):
-            yield f"{title}:\n"
-            yield from (f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows))
-            yield ""
-        yield f"{next(words.notes(report))} {' '.join(served.notes(report))} {_plain(explain_verdict(report))}\n"
-        return
-    yield "| Depth | Accept length | Speedup (95% interval) |\n|---|---|---|"
-    for row, note in ((report["alone"], ""), (report, ", with lookup")) if report.get("alone") else ((report, ""),):
-        yield f"| {words.shape(row)}{note} | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
-    if row := report.get("native"):
-        yield f"| {words.shape(row)}, the native head | {row['accept_length']:.2f} | {words.ratio(row['speedup'])} |"
-    yield ""
-    verdict, _, command = explain_verdict(report, place).partition(": draftsmith eval ")
-    confirming = f":\n\n{_block('bash', f'draftsmith eval {command}')}" if command else ""
-    yield f"{next(words.notes(report))} {_plain(verdict)}{confirming}"
-    if report.get("nodes") or report["min_confidence"]:
-        yield "\nThe commands below draft whole chains, so their figures will differ."
-    if report.get("alone"):
-        yield "\nThe commands below serve the draft without lookup, as in the first row."
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."), trim_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"plain": _escape, "inline_code": _inline_code, "code_block": _code_block}
+    environment.globals |= {"tags": _TAGS, "words": words, "engine_words": engine_words, "tables": tables}
+    return environment.get_template("card.jinja")
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max(least, 1 + max(map(len, re.findall("`+", text)), default=0))
-
-
-def _plain(text: str) -> str:
+def _escape(text: str) -> str:
     """Escape what Markdown would read as a link, an image, code or HTML. A finding can name a user's file."""
     return re.sub(r"[\\`*<\[]", r"\\\g<0>", " ".join(printable(text).split()))
 
 
-def _code(text: str) -> str:
-    return f"{_fence(text, 1)} {' '.join(printable(text).split())} {_fence(text, 1)}"
+def _inline_code(text: str) -> str:
+    fence = _fence(text, least=1)
+    return f"{fence} {' '.join(printable(text).split())} {fence}"
 
 
-def _block(language: str, text: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+def _code_block(text: str, language: str) -> str:
+    fence = _fence(text, least=3)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def _fence(text: str, least: int) -> str:
+    """Return a run of backticks that is longer than any in the text."""
+    longest = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(least, longest + 1)

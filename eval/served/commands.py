@@ -1,5 +1,6 @@
 """Builds the command of each server that a job starts, and exports the files that it loads."""
 
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,11 +11,10 @@ from conf.schema import ServeConfig
 from distill import UserError, atomic, digest, log, require
 from distill.drafters import LOOKUP, Traits, open_draft, saved_traits
 from distill.engines import engines
-from distill.engines.base import Deployment, Engine
-from distill.engines.launcher import Launcher, Speculation, Workload
+from distill.engines.base import Engine
+from distill.engines.launcher import Launch, Speculation, Workload, flag_names, split_words
 from distill.files import remove
-from distill.formats.gguf_models import Model
-from distill.formats.layouts import write_native
+from distill.formats.layouts import write_flat
 from distill.formats.merged import write_merged
 from distill.run.origin import origin_of
 from distill.targets import Pretrained
@@ -42,13 +42,14 @@ class Commands:
 
     def __post_init__(self) -> None:
         self.engine: Engine = engines()[str(self.serve.engine)]
-        launcher: Any = self.engine.launcher
-        self.launcher: Launcher = launcher
         self._exported: list[Path] = []
-        self.flags = launcher.users_flags(self.serve.args)
+        self.flags = split_words(self.serve.args, "serve.args")
+        taken = ", ".join(sorted(flag_names(self.flags) & {*self.engine.own_flags, "--host", "--port"}))
+        fix = "The job chooses the address and the speculation, reads the counters, and serves serve.model."
+        require(not taken, f"Remove {taken} from serve.args. {fix}")
         self.folder = self.folder.absolute()
         self.needs_gguf = "native" not in self.engine.formats
-        self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.launcher.dtypes
+        self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.engine.dtypes
         if self.needs_gguf and not self.serve.model:
             from distill.formats.gguf_file import require_writable  # Only this format needs the gguf package.
 
@@ -59,7 +60,20 @@ class Commands:
 
     @cached_property
     def program(self) -> list[str]:
-        return self.launcher.find_program(self.serve.command)
+        """Return the words of `serve.command`, or else the engine's program on PATH."""
+        command = self.serve.command
+        is_path = isinstance(command, str) and Path(command).expanduser().is_file()
+        first, *rest = [command] if is_path else split_words(command, "serve.command") or [self.engine.program]
+        found = shutil.which(first) or shutil.which(Path(first).expanduser().absolute())
+        require(found, f"{first} is not a program, or not on PATH. Install the engine, or set serve.command.")
+        return [str(Path(str(found)).absolute()), *rest]
+
+    @property
+    def launcher(self) -> Any:  # HANDOVER
+        return self.engine
+
+    def of(self, setting: Setting) -> list[str]:  # HANDOVER
+        return self.command(setting)
 
     @property
     def _local(self) -> Path:
@@ -71,7 +85,7 @@ class Commands:
         if self.needs_gguf and self.serve.model:
             require(self._local.is_file(), f"serve.model is {self.serve.model}. {self.engine.name} needs a GGUF file.")
         program = Path(self.program[0])
-        paths = [program, *(path for pattern in self.launcher.parts for path in sorted(program.parent.glob(pattern)))]
+        paths = [program, *(path for pattern in self.engine.parts for path in sorted(program.parent.glob(pattern)))]
         paths += [self._local, *sorted(self._local.glob("*"))] if self.serve.model else []
         files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
         served = self.serve.model, self.target.fingerprint, self.dtype
@@ -79,43 +93,49 @@ class Commands:
 
     def prepare_for(self, drafts: Iterable[Traits], longest: int) -> None:
         """Size the servers for these drafts, and for texts of up to `longest` tokens."""
-        serves_target = not (self.serve.model or self.target.base)
-        devices = self.launcher.devices(self.serve.args)
-        concurrency = max(self.serve.concurrency)
-        self.workload = Workload(self.target, concurrency, longest, serves_target=serves_target, devices=devices)
-        self.workload = self._workload_with(drafts)
-
-    def _workload_with(self, drafts: Iterable[Traits]) -> Workload:
-        drafts = (*self.workload.drafts, *drafts)
-        own = (Deployment(draft, self.target, "", 1).short_context for draft in drafts)
-        shortest = min(filter(None, own), default=None)
-        return replace(self.workload, short_context=shortest, drafts=drafts)
+        self.workload = Workload(
+            self.target,
+            concurrency=max(self.serve.concurrency),
+            longest=longest,
+            serves_target=not (self.serve.model or self.target.base),
+            drafts=tuple(drafts),
+            devices=self.engine.devices(self.serve.args),
+        )
 
     def traits(self, draft: str) -> Traits:
         return saved_traits(draft, self.target)
 
     def require_servable(self, draft: str, depth: int) -> None:
+        if draft == LOOKUP:
+            return
         host = self.engine.host(self.target, self.serve)
-        refused = draft != LOOKUP and self.engine.limits(self.traits(draft), self.target, depth, host=host).refused
-        require(not refused, f"{self.engine.name} cannot serve {'; nor '.join(refused or ())} ({draft}).")
+        refused = self.engine.limits(self.traits(draft), self.target, depth, host=host).refused
+        require(not refused, f"{self.engine.name} cannot serve {'; nor '.join(refused)} ({draft}).")
 
-    def of(self, setting: Setting) -> list[str]:
+    def command(self, setting: Setting) -> list[str]:
         """Return the command of a server with this setting, without its address."""
-        draft, speculation = setting
-        traits = None
-        place = ""
-        if draft and draft != LOOKUP:
-            traits = self.traits(draft)
-            place = self._draft(draft, speculation.dtype)
-        workload = self._workload_with([traits] if traits else [])
-        plain = self.launcher.command(self.program, self._model, workload, self.flags)
-        return plain + (self.launcher.draft_flags(traits, place, speculation, self.folder) if draft else [])
+        launch = Launch(
+            program=self.program,
+            model=self._model,
+            workload=self.workload,
+            flags=self.flags,
+            is_timed=True,
+            speculation=setting.speculation if setting.draft else None,
+            folder=self.folder,
+        )
+        if setting.draft and setting.draft != LOOKUP:
+            traits = self.traits(setting.draft)
+            workload = replace(self.workload, drafts=(*self.workload.drafts, traits))
+            place = self._export_draft(setting.draft, setting.speculation.dtype)
+            launch = replace(launch, workload=workload, draft=traits, place=place)
+        return self.engine.command(launch)
 
     @staticmethod
     def place_of(draft: str) -> str:
         """Return the absolute path or the hub id of a draft's own files."""
         name = open_draft(draft)[0].name
-        return str(local.absolute()) if (local := Path(name).expanduser()).is_dir() else name
+        local = Path(name).expanduser()
+        return str(local.absolute()) if local.is_dir() else name
 
     def remove_unused(self, commands: Iterable[str]) -> None:
         """Delete the drafts that this job has exported and none of these commands names. A card may name any other."""
@@ -126,14 +146,14 @@ class Commands:
 
     def export(self, draft: str, dtypes: Iterable[str | None]) -> list[str]:
         """Return the paths of the model and of the draft in each of these types, and write those that are missing."""
-        return [self._model, *(self._draft(draft, dtype) for dtype in dtypes)]
+        return [self._model, *(self._export_draft(draft, dtype) for dtype in dtypes)]
 
     @cached_property
     def _model(self) -> str:
         """Return what the engine serves: `serve.model`, or the target, exported or merged if it has to be."""
         if self.serve.model or not (self.needs_gguf or self.target.base):
             return str(self._local) if self._local.exists() else self.serve.model or self.target.name
-        path = self.folder / f"target-{self.target.fingerprint[:10]}{f'-{self.dtype}.gguf' * self.needs_gguf}"
+        path = self._export_path("target", self.target, self.dtype)
         if not path.exists():
             log.info("Writing the target for %s to %s.", self.engine.name, path)
             with atomic(path, is_model=True) as scratch:
@@ -145,22 +165,26 @@ class Commands:
                     write_merged(scratch, self.target)
         return str(path)
 
-    def _draft(self, name: str, dtype: str | None) -> str:
+    def _export_draft(self, name: str, dtype: str | None) -> str:
         """Return the path from which the engine loads a draft. One that we saved mostly needs no export."""
         pretrained = open_draft(name)[0]
         traits = self.traits(name)
         is_plain = origin_of(name) or traits.standalone
-        if is_plain and not self.needs_gguf and not traits.is_misread(self.engine.name, pretrained, self.target):
+        if is_plain and not self.needs_gguf and not self.engine.misreads(traits, pretrained, self.target):
             return self.place_of(name)
-        path = self.folder / f"draft-{pretrained.fingerprint[:10]}{f'-{dtype}.gguf' * self.needs_gguf}"
+        path = self._export_path("draft", pretrained, dtype)
         if not path.exists():
             self._exported.append(path)
             with atomic(path, is_model=True) as scratch:
                 if self.needs_gguf:
-                    from distill.formats.gguf_file import write_gguf
+                    from distill.formats.gguf_file import write_draft_gguf
 
-                    write_gguf(scratch, Model.of_draft(pretrained, self.traits(name), self.target), dtype or "auto")
+                    write_draft_gguf(scratch, pretrained, traits, target=self.target, dtype=dtype or "auto")
                 else:
                     scratch.mkdir()
-                    write_native(scratch, pretrained, self.traits(name), self.target)
+                    write_flat(scratch, pretrained, traits, self.target)
         return str(path)
+
+    def _export_path(self, role: str, pretrained: Pretrained, dtype: str | None) -> Path:
+        name = f"{role}-{pretrained.fingerprint[:10]}"
+        return self.folder / (f"{name}-{dtype}.gguf" if self.needs_gguf else name)

@@ -1,17 +1,16 @@
-"""Reads and writes the config.json of DFlash and DSpark, and says what it means for each engine and export."""
+"""Reads and writes the config.json of DFlash and DSpark, and translates it for each export."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 from transformers import Qwen3Config
 
-from distill import read_json, require
-from distill.drafters import FULL_VOCABULARY, Rules, Traits, checked_taps, vocabulary_maps
-from distill.drafters.block.scaled import for_scaled_embeddings, is_scaled
-from distill.drafters.block.tables import ignored_tables
+from distill import require
 from distill.drafters.checkpoint import NESTED, SLIDING, decoder_config, read_fields, refuse_options, require_fit
-from distill.drafters.tables import EMBEDDING, MASK, OWN_TABLES, own_tables, replaced_tables
+from distill.drafters.layers import checked_taps
+from distill.drafters.traits import GgufDraft, Traits
+from distill.drafters.vocab import vocabulary_maps
 from distill.targets import Pretrained
 
 _KEYS = (
@@ -19,10 +18,13 @@ _KEYS = (
     *("markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"),
     *("sliding_window_non_causal", "is_causal", "causal", "use_swa", "swa_window_size", "projector_type"),
 )
-_TRANSFORMERS = """\
-names = {{"^fc": "encoder.fc", "^hidden_norm": "encoder.output_norm_enc"}}
-draft = MuseGlimmerAssistantModel.from_pretrained({draft!r}, key_mapping=names, block_size={width}).to(target.device)
-options = {{"assistant_model": draft, "speculation_type": "dflash"}}"""
+_GGUF_NAMES = {
+    "fc": "fc",
+    "hidden_norm": "enc.output_norm",
+    "confidence_head.proj": "conf_proj",
+    "markov_head.markov_w1": "markov_w1",
+    "markov_head.markov_w2": "markov_w2",
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,14 @@ class BlockLayout:
         return [kind == SLIDING if self.causal is None else self.causal for kind in config.layer_types]
 
     def heads(self) -> dict[str, Any]:
+        """Return the fields of config.json that describe what the family adds to DFlash."""
         if self.family == "dflash":
             return {}
         confidence = dict.fromkeys(("enable_confidence_head", "confidence_head_with_markov"), self.confidence)
         return {"markov_rank": self.markov_rank, "markov_head_type": "vanilla"} | confidence
 
     def fields(self, target_layers: int) -> dict[str, Any]:
+        """Return the family's fields of config.json in the flat layout."""
         shared = {"mask_token_id": self.mask_token, "target_layer_ids": [tap - 1 for tap in self.taps]}
         fields = shared | {"dflash_config": shared, "block_size": self.block_size, "num_target_layers": target_layers}
         if self.causal is not None:
@@ -86,7 +90,7 @@ def parse_layout(pretrained: Pretrained, target: Pretrained, fields: dict[str, A
         "confidence without the Markov head": confidence and not (rank and fields.get("confidence_head_with_markov")),
     }
     refuse_options(pretrained, unsupported)
-    config, causal = _attention(pretrained, fields, is_nested)
+    config, causal = _read_attention(pretrained, fields, is_nested)
     require_fit(pretrained, fields, target)
     # The flat layout counts layers' outputs.
     taps = fields.get("aux_hidden_state_layer_ids") or [layer + 1 for layer in fields.get("target_layer_ids") or ()]
@@ -97,9 +101,16 @@ def parse_layout(pretrained: Pretrained, target: Pretrained, fields: dict[str, A
     require(not missing, f"The config.json of {pretrained.name} lacks {', '.join(missing)}.")
     window = config.sliding_window
     refuse_options(pretrained, {"a window no wider than its block": window and window <= fields["block_size"]})
-    from_anchor = fields.get("sample_from_anchor", is_dspark and not is_nested)
-    sizes = fields["mask_token_id"], fields["block_size"]
-    return config, BlockLayout(checked_taps(taps, target), *sizes, from_anchor, rank, confidence, causal)
+    layout = BlockLayout(
+        taps=checked_taps(taps, target),
+        mask_token=fields["mask_token_id"],
+        block_size=fields["block_size"],
+        from_anchor=fields.get("sample_from_anchor", is_dspark and not is_nested),
+        markov_rank=rank,
+        confidence=confidence,
+        causal=causal,
+    )
+    return config, layout
 
 
 def _first_taps(target_layers: int, layers: int) -> list[int]:
@@ -116,7 +127,7 @@ def _first_mask(target: Pretrained) -> int | None:
     return token if token < target.config.vocab_size else None
 
 
-def _attention(pretrained: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:
+def _read_attention(pretrained: Pretrained, fields: dict[str, Any], is_nested: bool) -> tuple[Qwen3Config, bool | None]:
     """Return the decoder's config with its windows, and `BlockLayout.causal`. Each trainer spells them its own way."""
     causal = next((bool(fields[key]) for key in ("is_causal", "causal") if fields.get(key) is not None), None)
     if is_nested and fields.get("sliding_window_non_causal") and causal is None:
@@ -131,79 +142,21 @@ def _attention(pretrained: Pretrained, fields: dict[str, Any], is_nested: bool) 
 
 class BlockTraits(Traits):
     parallel = True
-    gguf_names: ClassVar = {"fc": "fc", "hidden_norm": "enc.output_norm", "confidence_head.proj": "conf_proj"}
-    gguf_names |= {"markov_head.markov_w1": "markov_w1", "markov_head.markov_w2": "markov_w2"}
-
-    @property
-    def methods(self) -> dict[str, str]:
-        methods = {"vllm": self.family, "sglang": self.family.upper(), "llama.cpp": f"draft-{self.family}"}
-        return methods | ({"transformers": "dflash"} if self.family == "dflash" else {})
 
     @property
     def max_depth(self) -> int:
-        return self.layout.block_size - 1 + self.layout.from_anchor
+        return self.layout.block_size if self.layout.from_anchor else self.layout.block_size - 1
 
-    def refused(self, engine: str, target: Pretrained) -> Rules:
-        is_dspark = self.family == "dspark"
-        is_gemma = target.config.model_type.startswith("gemma")
-        has_mask = MASK in own_tables(self.config)
-        needs_all_tokens = engine == ("sglang" if is_dspark else "transformers")
-        return {
-            f"{self.family} with a reduced vocabulary{FULL_VOCABULARY}": needs_all_tokens and self.reduced,
-            "a block drafter that taps layer 0; raise drafter.taps": engine == "sglang" and 0 in self.layout.taps,
-            "dspark with no Markov head": engine != "vllm" and is_dspark and not self.layout.markov_rank,
-            "dspark with its own mask vector on a Gemma": engine == "sglang" and has_mask and self._is_scaled(target),
-            "dflash on a Gemma, whose embedding it would scale; use drafter=lm": engine == "transformers" and is_gemma,
-        }
-
-    def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
-        causal = self.layout.causal_layers(self.config) if self.config else []
-        has_fixed_block = engine in ("llama.cpp", "transformers")
-        return {
-            **replaced_tables(self.config, ignored_tables(engine, self.family, target)),
-            f"the reduced vocabulary{FULL_VOCABULARY}": self.reduced and (engine, self.family) == ("sglang", "dflash"),
-            f"depths above the block's {self.max_depth}; lower eval.depths": has_fixed_block and depth > self.max_depth,
-            "that layers of the block are causal": any(causal)
-            and (engine == "transformers" or (engine == "llama.cpp" and not all(causal))),
-        }
-
-    def _is_scaled(self, target: Pretrained) -> bool:
-        """Return whether SGLang gives this draft scaled embeddings. For DFlash, it undoes the scale."""
-        return self.family == "dspark" and is_scaled(target)
-
-    def is_misread(self, engine: str, pretrained: Pretrained, target: Pretrained) -> bool:
-        stored = read_json(pretrained.folder / "config.json")
-        if engine == "sglang":
-            return self._is_scaled(target) and EMBEDDING not in stored.get(OWN_TABLES, ())
-        if engine != "vllm" or NESTED not in stored or "is_causal" in stored[NESTED]:
-            return False
-        # Without that key, vLLM makes DSpark's sliding layers causal, and all or none of DFlash's.
-        if self.family == "dspark":
-            served = [kind == SLIDING for kind in self.config.layer_types]
-        else:
-            served = [not stored.get("sliding_window_non_causal", True)] * self.config.num_hidden_layers
-        return served != self.layout.causal_layers(self.config)
-
-    def engine_options(self, engine: str, depth: int) -> dict[str, str]:
-        if engine == "transformers":
-            return {"class": "MuseGlimmerAssistantModel", "code": _TRANSFORMERS}
-        # Unlike SGLang's count of draft tokens, this size leaves out the anchor.
-        return {"dspark-block-size": str(depth)} if (engine, self.family) == ("sglang", "dspark") else {}
-
-    def flat_checkpoint(
-        self, tensors: dict[str, Tensor], vocabulary: Tensor, target: Pretrained
+    def to_flat(
+        self, tensors: dict[str, Tensor], vocabulary: Tensor, target_config: Any
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        fields = self.layout.fields(target.config.num_hidden_layers)
-        size = target.config.vocab_size
-        own = own_tables(self.config)
-        if self._is_scaled(target) and MASK not in own:
-            tensors = for_scaled_embeddings(tensors, target) or tensors
-            fields[OWN_TABLES] = sorted({*own, EMBEDDING})
-        if not self.reduced:
-            return fields, tensors
-        return fields | {"draft_vocab_size": len(vocabulary)}, tensors | vocabulary_maps(vocabulary, size)
+        fields = self.layout.fields(target_config.num_hidden_layers)
+        if len(vocabulary) < target_config.vocab_size:
+            fields["draft_vocab_size"] = len(vocabulary)
+            tensors = tensors | vocabulary_maps(vocabulary, target_config.vocab_size)
+        return fields, tensors
 
-    def speculators_fields(self) -> dict[str, Any]:
+    def to_speculators(self) -> dict[str, Any]:
         layout = self.layout
         causal = self.layout.causal_layers(self.config)
         slides = [kind == SLIDING for kind in self.config.layer_types]
@@ -218,7 +171,7 @@ class BlockTraits(Traits):
             "architectures": ["DSparkDraftModel" if self.family == "dspark" else "DFlashDraftModel"],
         }
 
-    def gguf_metadata(self, target: Pretrained) -> tuple[str, dict[str, Any]]:
+    def to_gguf(self, pretrained: Pretrained, target: Pretrained) -> GgufDraft:
         layout = self.layout
         own = {"target_layers": list(layout.taps), "block_size": layout.block_size}
         if self.family == "dspark":
@@ -229,4 +182,4 @@ class BlockTraits(Traits):
             slides = [kind == SLIDING for kind in self.config.layer_types]
             own |= {"attention.sliding_window": window, "attention.sliding_window_pattern": slides}
         mask = {"tokenizer.ggml.mask_token_id": layout.mask_token}
-        return "dflash", {f"dflash.{key}": value for key, value in own.items()} | mask
+        return GgufDraft("dflash", {f"dflash.{key}": value for key, value in own.items()} | mask, _GGUF_NAMES)

@@ -1,12 +1,11 @@
-"""Says which of a block drafter's own tables each engine passes over in favour of the target's."""
+"""HANDOVER"""
 
-from distill.drafters.block.scaled import is_scaled
 from distill.drafters.tables import EMBEDDING, HEAD, MASK, TABLES
 from distill.targets import Pretrained
 
 
 def ignored_tables(engine: str, family: str, target: Pretrained) -> tuple[str, ...]:
-    if engine == "sglang" and family == "dspark" and is_scaled(target):
+    if engine == "sglang" and family == "dspark" and target.config.model_type == "gemma4_text":
         return HEAD, MASK  # An export's embedding is the very one that SGLang gives it.
     if engine == "sglang":
         return {"dflash": (EMBEDDING,), "dflash2": (EMBEDDING, HEAD)}.get(family, TABLES)

@@ -1,20 +1,23 @@
-"""Reads and writes the config.json of EAGLE-3, and says what it means for each engine and export."""
+"""Reads and writes the config.json of EAGLE-3, and translates it for each export."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
-from distill import read_json, require
-from distill.drafters import Rules, Traits, checked_taps, vocabulary_maps
+from distill import require
 from distill.drafters.checkpoint import DECODERS, NESTED, decoder_config, read_fields, refuse_options, require_fit
-from distill.drafters.tables import ignored_by, replaced_tables
+from distill.drafters.layers import checked_taps
+from distill.drafters.traits import GgufDraft, Traits
+from distill.drafters.vocab import vocabulary_maps
 from distill.targets import Pretrained
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 VARIANTS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 _ALWAYS_ON = ("use_aux_hidden_state", "use_input_layernorm_in_first_layer", "use_last_layernorm")
 _TAP_COUNT = "num_aux_hidden_states"
+_KEYS = (TAPS, _TAP_COUNT, "target_layer_ids", *VARIANTS, *_ALWAYS_ON)
+_GGUF_NAMES = {"fc": "fc", "input_norm": "enc.output_norm", "layers.0.hidden_norm": "blk.0.attn_norm_2"}
 # The targets that SGLang runs with DeepSeek's code.
 _DEEPSEEKS = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm_moe_dsa", "glm4_moe_lite")
 
@@ -41,25 +44,9 @@ class Eagle3Layout:
             return [tap - 1 for tap in self.taps]
         return list(reversed(self.taps) if self.taps[0] == 1 else self.taps)
 
-    def fields(self, decoder: str, target: str = "llama") -> dict[str, Any]:
-        return {name: True for name, used in self.variants.items() if used} | {
-            "architectures": ["LlamaForCausalLMEagle3" if decoder == "llama" else "Eagle3Qwen3ForCausalLM"],
-            "tie_word_embeddings": False,
-            TAPS: list(self.taps),
-            "eagle_config": {TAPS: self.sglang_ids(target)},
-        }
 
-
-def flat_parts(
-    layout: Eagle3Layout, config: Any, target: Any, vocabulary: Tensor
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Return the flat layout's own fields and its vocabulary maps, given the draft's config and the target's.
-
-    With the full vocabulary, vLLM refuses the maps, and SGLang needs the size, or it takes the target's head.
-    """
-    fields = layout.fields(config.model_type, target.model_type) | {"draft_vocab_size": len(vocabulary)}
-    is_reduced = len(vocabulary) < target.vocab_size
-    return fields, vocabulary_maps(vocabulary, target.vocab_size) if is_reduced else {}
+def flat_parts(layout: Eagle3Layout, config: Any, target: Any, vocabulary: Tensor) -> Any:  # HANDOVER
+    return Eagle3Traits("eagle3", config=config, layout=layout).to_flat({}, vocabulary, target)
 
 
 def usual_taps(layers: int) -> list[int]:
@@ -76,58 +63,43 @@ def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Any, Eagle3
     unsupported = {f"a layer of type {kind}": kind not in DECODERS}
     unsupported["more than one layer"] = fields.get("num_hidden_layers", 1) != 1
     refuse_options(pretrained, unsupported | {f"{name}=false": not fields.get(name, True) for name in _ALWAYS_ON})
-    config = decoder_config(pretrained, fields, kind, (TAPS, _TAP_COUNT, "target_layer_ids", *VARIANTS, *_ALWAYS_ON))
+    config = decoder_config(pretrained, fields, kind, _KEYS)
     require_fit(pretrained, fields, target)
     taps = fields.get(TAPS) or [layer + 1 for layer in outputs or ()] or usual_taps(target.config.num_hidden_layers)
-    return config, Eagle3Layout(checked_taps(taps, target), *(bool(fields.get(name)) for name in VARIANTS))
+    variants = {name: bool(fields.get(name)) for name in VARIANTS}
+    return config, Eagle3Layout(checked_taps(taps, target), **variants)
 
 
 class Eagle3Traits(Traits):
-    gguf_names: ClassVar = {"fc": "fc", "input_norm": "enc.output_norm", "layers.0.hidden_norm": "blk.0.attn_norm_2"}
-    methods: ClassVar = {"vllm": "eagle3", "sglang": "EAGLE3", "llama.cpp": "draft-eagle3"}
-
-    def refused(self, engine: str, target: Pretrained) -> Rules:
+    def to_flat(
+        self, tensors: dict[str, Tensor], vocabulary: Tensor, target_config: Any
+    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
         layout = self.layout
-        is_qwen3 = self.config and self.config.model_type != "llama"
-        return {
-            "norm_before_residual, which it would skip": engine == "sglang" and layout.norm_before_residual,
-            "fc_norm": engine == "llama.cpp" and layout.fc_norm,
-            "norm_output, which it would skip": engine == "llama.cpp" and layout.norm_output,
-            "EAGLE-3 with other than three taps": engine == "llama.cpp" and len(layout.taps) != 3,
-            "EAGLE-3 with only one tap, whose projection it would skip": engine == "sglang" and len(layout.taps) == 1,
-            "EAGLE-3 on a Qwen3 layer": engine != "vllm" and is_qwen3,
+        architecture = "LlamaForCausalLMEagle3" if self.config.model_type == "llama" else "Eagle3Qwen3ForCausalLM"
+        fields = {name: True for name, used in layout.variants.items() if used} | {
+            "architectures": [architecture],
+            "tie_word_embeddings": False,
+            TAPS: list(layout.taps),
+            "eagle_config": {TAPS: layout.sglang_ids(target_config.model_type)},
+            "draft_vocab_size": len(vocabulary),  # Even with all tokens, or SGLang takes the target's head.
+        }
+        tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+        if len(vocabulary) < target_config.vocab_size:  # With all tokens, vLLM refuses the maps.
+            tensors |= vocabulary_maps(vocabulary, target_config.vocab_size)
+        return fields, tensors
+
+    def to_speculators(self) -> dict[str, Any]:
+        return self.layout.variants | {
+            TAPS: list(self.layout.taps),
+            NESTED: {_TAP_COUNT: len(self.layout.taps)},  # Or vLLM expects three.
+            "architectures": ["Eagle3DraftModel"],
         }
 
-    def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
-        window = engine == "llama.cpp" and getattr(self.config, "sliding_window", None)
-        return {"the draft's sliding window": window, **replaced_tables(self.config, ignored_by(engine))}
-
-    def is_misread(self, engine: str, pretrained: Pretrained, target: Pretrained) -> bool:
-        if engine == "vllm":
-            return not self.reduced and "d2t" in pretrained.shards
-        stored = read_json(pretrained.folder / "config.json").get("eagle_config") or {}
-        return engine == "sglang" and stored.get(TAPS) != self.layout.sglang_ids(target.config.model_type)
-
-    def engine_options(self, engine: str, depth: int) -> dict[str, str]:
-        window = engine == "sglang" and getattr(self.config, "sliding_window", None)  # It reads none from the config.
-        # Its size leaves out the token itself.
-        return {"num-draft-tokens": str(depth + 1), "draft-window-size": str(window - 1)} if window else {}
-
-    def standard_name(self, tensor: str) -> str:
-        return tensor.replace("midlayer.", "layers.0.")
-
-    def flat_checkpoint(
-        self, tensors: dict[str, Tensor], vocabulary: Tensor, target: Pretrained
-    ) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        renamed = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
-        fields, maps = flat_parts(self.layout, self.config, target.config, vocabulary)
-        return fields, renamed | maps
-
-    def speculators_fields(self) -> dict[str, Any]:
-        taps = {TAPS: list(self.layout.taps), NESTED: {_TAP_COUNT: len(self.layout.taps)}}  # Or vLLM expects three.
-        return self.layout.variants | taps | {"architectures": ["Eagle3DraftModel"]}
-
-    def gguf_metadata(self, target: Pretrained) -> tuple[str, dict[str, Any]]:
-        own = {name: self.layout.variants[name] for name in ("norm_before_residual", "norm_before_fc")}
-        own |= {"target_hidden_size": target.config.hidden_size, "target_layers": list(self.layout.taps)}
-        return "eagle3", {f"eagle3.{key}": value for key, value in own.items()}
+    def to_gguf(self, pretrained: Pretrained, target: Pretrained) -> GgufDraft:
+        metadata = {
+            "eagle3.norm_before_residual": self.layout.norm_before_residual,
+            "eagle3.norm_before_fc": self.layout.norm_before_fc,
+            "eagle3.target_hidden_size": target.config.hidden_size,
+            "eagle3.target_layers": list(self.layout.taps),
+        }
+        return GgufDraft("eagle3", metadata, _GGUF_NAMES)

@@ -1,16 +1,14 @@
-"""Says what an MTP head means for each engine, and translates Qwen's to GGUF."""
+"""Describes an MTP head, and translates Qwen's to GGUF."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from torch import Tensor
 
 from distill import require
-from distill.drafters import Traits
 from distill.drafters.mtp.files import HeadFiles
-from distill.drafters.traits import Rules
+from distill.drafters.traits import GgufDraft, Traits
 from distill.targets import Pretrained
 from distill.targets.quantised import quantisation
 
@@ -36,28 +34,23 @@ class MtpTraits(Traits):
     is_quantised: bool = False
 
     native = True
-    methods: ClassVar = {"vllm": "mtp", "sglang": "NEXTN", "llama.cpp": "draft-mtp"}
 
-    def refused(self, engine: str, target: Pretrained) -> Rules:
-        # vLLM builds the head with the served model's quantisation. SGLang goes by the head's own config.
-        differs = engine == "vllm" and self.config and not self._is_stored_like(target)
-        fix = "train it with that model as target.model"
-        return {f"a head that is quantised otherwise than the served model's; {fix}": differs}
+    @property
+    def has_gguf(self) -> bool:
+        """Return whether `to_gguf` knows the head's architecture."""
+        return self.config.model_type in _ARCHITECTURES
 
-    def _is_stored_like(self, served: Pretrained) -> bool:
+    def is_stored_like(self, served: Pretrained) -> bool:
+        """Return whether the head is quantised if and only if the served model's own is."""
         if served.base or not served.is_quantised:  # An adapter is served merged, and so is not quantised.
             return not self.is_quantised
         return self.is_quantised or _has_plain_head(served)
 
-    def engine_options(self, engine: str, depth: int) -> dict[str, str]:
-        is_converted = engine == "llama.cpp" and self.config.model_type not in _ARCHITECTURES
-        return {"converter": "--mtp"} if is_converted else {}
-
-    def gguf_contents(self, pretrained: Pretrained) -> tuple[str, dict[str, Any], Iterator[tuple[str, Tensor]]]:
+    def to_gguf(self, pretrained: Pretrained, target: Pretrained) -> GgufDraft:
         config = pretrained.config
-        rope = pretrained.config.rope_parameters
+        rope = config.rope_parameters
         fix = f"Run llama.cpp's convert_hf_to_gguf.py with --mtp on {pretrained.name}."
-        require(config.model_type in _ARCHITECTURES, f"The head of a {config.model_type} is not written here. {fix}")
+        require(self.has_gguf, f"The head of a {config.model_type} is not written here. {fix}")
         require(rope["rope_type"] == "default", f"This head has {rope['rope_type']} RoPE. {fix}")
         fields = {
             "block_count": config.num_hidden_layers + 1,
@@ -84,7 +77,8 @@ class MtpTraits(Traits):
             "ssm.inner_size": config.linear_value_head_dim * config.linear_num_value_heads,
         }
         name = _ARCHITECTURES[config.model_type]
-        return name, {f"{name}.{key}": value for key, value in fields.items() if value}, _tensors(HeadFiles(pretrained))
+        metadata = {f"{name}.{key}": value for key, value in fields.items() if value}
+        return GgufDraft(name, metadata, tensors=lambda: _gguf_tensors(HeadFiles(pretrained)))
 
 
 def _has_plain_head(model: Pretrained) -> bool:
@@ -95,7 +89,7 @@ def _has_plain_head(model: Pretrained) -> bool:
     return bool(root and is_left_out and not is_packed)
 
 
-def _tensors(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
+def _gguf_tensors(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
     """Yield the head as the block after the target's last. Qwen's norms scale by 1 + w, and llama.cpp's by w."""
     config = files.pretrained.config
     mlp = f"{_LAYER}mlp."

@@ -1,15 +1,14 @@
-"""Reads and writes the config.json of DFlash2, and says what it means for each engine and export."""
+"""Reads and writes the config.json of DFlash2, and translates it for each export."""
 
-import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from transformers import Qwen3Config
 
 from distill import require
-from distill.drafters import FULL_VOCABULARY, Rules
 from distill.drafters.block.config import BlockLayout, BlockTraits, block_fields, parse_layout
 from distill.drafters.checkpoint import refuse_options
+from distill.drafters.traits import GgufDraft
 from distill.targets import Pretrained
 
 ARCHITECTURE = "DFlash2DraftModel"
@@ -28,7 +27,7 @@ _GGUF_CONVOLUTION = {
 
 
 @dataclass(frozen=True)
-class Sizes:
+class Dflash2Sizes:
     """Holds the sizes that DFlash2 adds, under the names that the recipe, config.json and GGUF all use."""
 
     conv_kernel_size: int = 2
@@ -49,9 +48,12 @@ class Sizes:
         require(top_k <= tokens, f"{owner}selector_top_k is {top_k}; use at most the draft's {tokens} tokens.")
 
 
+Sizes = Dflash2Sizes  # HANDOVER
+
+
 @dataclass(frozen=True)
 class Dflash2Layout(BlockLayout):
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: Dflash2Sizes = field(default_factory=Dflash2Sizes)
 
     @property
     def family(self) -> str:
@@ -69,12 +71,12 @@ class Dflash2Layout(BlockLayout):
 def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Qwen3Config, BlockLayout]:
     """Read a DFlash2 config.json in either layout, and refuse what is not implemented or does not fit the target."""
     fields = block_fields(pretrained)
-    usual = asdict(Sizes())
+    usual = asdict(Dflash2Sizes())
     if "speculators_model_type" in fields:  # The defaults of speculators' own class.
         fields = usual | {"sliding_window_non_causal": True} | fields
     missing = [name for name in usual if fields.get(name) is None]
     require(not missing, f"The config.json of {pretrained.name} lacks {', '.join(missing)}.")
-    sizes = Sizes(**{name: fields.pop(name) for name in usual})
+    sizes = Dflash2Sizes(**{name: fields.pop(name) for name in usual})
     owner = f"In {pretrained.name}, "
     scales = {name: fields.pop(name, None) not in (None, 1) for name in _SCALES}
     refuse_options(pretrained, scales | {"a Markov head beside the selector": fields.get("markov_rank")})
@@ -85,38 +87,17 @@ def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Qwen3Config
 
 
 class Dflash2Traits(BlockTraits):
-    @property
-    def methods(self) -> dict[str, str]:
-        # vLLM and SGLang tell it from DFlash by the architecture in its config.
-        return {"vllm": "dflash", "sglang": "DFLASH", "llama.cpp": "draft-dflash2"}
+    def to_speculators(self) -> dict[str, Any]:
+        fix = "set drafter.vocab_size=null"
+        require(not self.reduced, f"The speculators layout has no dflash2 with a reduced vocabulary; {fix}.")
+        return super().to_speculators() | {"architectures": [ARCHITECTURE]}
 
-    def refused(self, engine: str, target: Pretrained) -> Rules:
-        # llama.cpp returns a slot's candidates and all their pairs' scores in one row of the hidden size.
-        top_k = self.layout.sizes.selector_top_k
-        size = target.config.hidden_size
-        widest = max((k for k in range(1, top_k + 1) if k * (k + 1) <= size), default=1)
-        too_many = f"{top_k} candidates at a hidden size of {size}; set drafter.selector_top_k={widest}"
-        return {
-            **super().refused(engine, target),
-            # vLLM would take the candidates' rows in the reduced head for the target's ids.
-            f"dflash2 with a reduced vocabulary{FULL_VOCABULARY}": self.reduced and engine == "vllm",
-            "a dflash2 that predicts from the anchor's slot": self.layout.from_anchor and engine != "vllm",
-            too_many: engine == "llama.cpp" and widest < top_k,
+    def to_gguf(self, pretrained: Pretrained, target: Pretrained) -> GgufDraft:
+        block = super().to_gguf(pretrained, target)
+        sizes = {f"{block.architecture}.{name}": value for name, value in self.layout.heads().items()}
+        convolutions = {
+            f"layers.{layer}.{ours}": f"blk.{layer}.{theirs}"
+            for layer in range(self.config.num_hidden_layers)
+            for ours, theirs in _GGUF_CONVOLUTION.items()
         }
-
-    def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:
-        uses_targets_head = self.reduced and engine == "sglang"
-        return {**super().ignored(engine, target, depth), f"the reduced vocabulary{FULL_VOCABULARY}": uses_targets_head}
-
-    def speculators_fields(self) -> dict[str, Any]:
-        require(not self.reduced, f"The speculators layout has no dflash2 with a reduced vocabulary{FULL_VOCABULARY}.")
-        return super().speculators_fields() | {"architectures": [ARCHITECTURE]}
-
-    def gguf_name(self, tensor: str) -> str | None:
-        if (found := re.fullmatch(r"layers\.(\d+)\.(.+)", tensor)) and found[2] in _GGUF_CONVOLUTION:
-            return f"blk.{found[1]}.{_GGUF_CONVOLUTION[found[2]]}"
-        return _GGUF_SELECTOR.get(tensor)
-
-    def gguf_metadata(self, target: Pretrained) -> tuple[str, dict[str, Any]]:
-        architecture, own = super().gguf_metadata(target)
-        return architecture, own | {f"{architecture}.{name}": value for name, value in self.layout.heads().items()}
+        return GgufDraft(block.architecture, block.metadata | sizes, {**block.names, **_GGUF_SELECTOR, **convolutions})
