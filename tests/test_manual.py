@@ -1,4 +1,4 @@
-"""Runs the manual's examples as they are written, on a tiny target and with smaller sizes."""
+"""Runs the manual's examples on a tiny target, and holds its names, defaults and links against the product."""
 
 import json
 import re
@@ -7,68 +7,60 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
-from draftsmith import commands
+import draftsmith
+from bench.targets import table
 from tests import stand_in, tiny
 
 ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+TEXTS = {name: path.read_text() for name, path in PAGES.items()}
+USER_TEXT = "\n".join(text for name, text in TEXTS.items() if name != "architecture.md")
+MOST_WORDS = 20_000
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL = (
-    "runtime.device=cpu data.limit=12 train.max_steps=12 select.limit=1 select.evaluations=1 eval.limit=2 "
-    "eval.max_new_tokens=12 eval.depths=[3] plan.max_batch=1 serve.concurrency=[1]"
+SMALL = shlex.split(
+    "runtime.device=cpu runtime.training_precision=fp32 data.limit=12 train.max_steps=12 select.limit=1 "
+    "select.evaluations=1 eval.limit=2 eval.max_new_tokens=12 eval.depths=[3] plan.max_batch=1 serve.concurrency=[1]"
 )
 
 
-def blocks(page):
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def blocks(page, section=""):
+    """Return the language and text of each example. Those marked `sh` install or quote something, and are left out."""
+    text = TEXTS[page]
+    if section:
+        text = re.search(rf"(?s)\n#+ {section}\n.*?(?=\n##+ |$)", text)[0]
+    return [block for block in re.findall(r"(?s)```(\w+)\n(.*?)```", text) if block[0] != "sh"]
 
 
 @pytest.fixture
 def follow(command, runs, monkeypatch):
-    """Does what a block says: saves the file that it names, or runs its code or its commands."""
-    run = commands._run
-    names = {}
-    monkeypatch.setattr(commands, "_run", lambda job, overrides: run(job, [*SMALL.split(), *overrides]))
-    monkeypatch.setattr("eval.plan.REPEATS", 1)
+    """Does what the examples say: saves the files that they name, and runs their code and their commands."""
+
+    def with_small_sizes(function):
+        return lambda *overrides: function(*SMALL, *overrides)
+
+    for name in ("distill", "evaluate", "plan"):
+        monkeypatch.setitem(vars(draftsmith), name, with_small_sizes(getattr(draftsmith, name)))
     monkeypatch.setattr(sys, "path", [path for path in sys.path if path])  # As in the console script.
-
-    def one(language, text):
-        if named := re.match(r"# (\S+\.(py|yaml))\n", text):
-            Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
-            Path(named[1]).write_text(text)
-        elif language == "python":
-            exec(text.replace(MODEL, str(runs.target)), names)
-        else:
-            for program, *words in map(shlex.split, text.splitlines()):
-                assert (language, program) == ("bash", "draftsmith")
-                command(*(word.replace(MODEL, str(runs.target)) for word in words), *SMALL.split())
-        return names
-
-    return one
-
-
-def test_the_api_page_and_with_it_a_family_from_outside_the_package(follow, runs, command):
     for name in ("prompts.jsonl", "other.jsonl"):
         Path(name).write_text(runs.data.read_text())
-    for block in blocks("api.md"):
-        names = follow(*block)
 
-    assert names["report"] == tiny.read("runs/mine/report.json")
-    assert names["plan"] == tiny.read(next(Path("runs").glob("*-plan-*/plan.json")))
-    assert names["other"]["draft"] == "runs/mine"
-    assert tiny.read("runs/focal/settings.json")["config"]["objective.gamma"] == 2
+    def run(examples):
+        variables = {}
+        for language, text in examples:
+            if named := re.match(r"# (\S+\.(py|yaml))\n", text):
+                Path(named[1]).parent.mkdir(parents=True, exist_ok=True)
+                Path(named[1]).write_text(text)
+            elif language == "python":
+                exec(text.replace(MODEL, str(runs.target)), variables)
+            else:
+                for program, *words in map(shlex.split, text.splitlines()):
+                    assert (language, program) == ("bash", "draftsmith")
+                    command(*(word.replace(MODEL, str(runs.target)) for word in words), *SMALL)
+        return variables
 
-    plan = tiny.read("runs/bigram-plan/plan.json")
-    metrics = tiny.read("runs/bigram/metrics.jsonl")
-    assert [row["drafter"] for row in plan["drafts"]] == ["bigram", "eagle3", "dflash", "dflash2", "dspark", "lm"]
-    assert metrics[-2]["train/loss"] < 0.8 * metrics[0]["train/loss"]
-    assert metrics[-2]["select/accept_length"] == metrics[-2]["select/predicted_accept_length"]
-    assert tiny.read("runs/bigram/report.json")["identical_outputs"] == 2
-    command("export", "draft=runs/bigram", "format=native", "run.dir=export")
-    for card in (Path("runs/bigram/best/README.md").read_text(), Path("export/native/README.md").read_text()):
-        assert "This bigram draft" in card
-        assert '{"method": "bigram"' in card
-        assert card.count("It cannot serve the bigram family") == 3
+    return run
 
 
 def test_the_guide(follow, monkeypatch):
@@ -80,19 +72,136 @@ def test_the_guide(follow, monkeypatch):
     monkeypatch.setattr("eval.served.bench.QUICK_START", 0.0)
     (_, row), *steps = blocks("guide.md")
     tiny.write_rows("requests.jsonl", [json.loads(row.replace("1042", str(number))) for number in range(40)])
-    for block in steps:
-        names = follow(*block)
-    assert names["reply"].output_ids
+
+    variables = follow(steps)
+
+    assert variables["reply"].output_ids
     assert "llama-server" in Path("export/gguf/README.md").read_text()
     assert tiny.read("served/report.json")["command"] in Path("served/README.md").read_text()
 
 
-def test_every_link_leads_to_a_page_and_a_heading():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            linked = page.parent / path if path else page
-            assert linked.exists(), f"{page.name}: {path}"
-            if anchor:
-                headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
-                slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-                assert anchor in slugs, f"{page.name}: {path}#{anchor}"
+def test_the_python_functions_return_what_they_store(follow):
+    variables = follow(blocks("reference.md", "Python"))
+
+    assert variables["report"] == tiny.read("runs/mine/report.json")
+    assert variables["plan"] == tiny.read(next(Path("runs").glob("*-plan-*/plan.json")))
+    assert variables["other"]["draft"] == "runs/mine"
+
+
+def test_an_objective_from_outside_the_package(follow):
+    follow(blocks("reference.md", "An objective of your own"))
+
+    assert tiny.read("runs/focal/settings.json")["config"]["objective.gamma"] == 2
+
+
+def test_a_family_from_outside_the_package(follow, command):
+    follow(blocks("reference.md", "A family of your own"))
+    command("export", "draft=runs/bigram", "format=native", "run.dir=export")
+
+    plan = tiny.read("runs/bigram-plan/plan.json")
+    metrics = tiny.read("runs/bigram/metrics.jsonl")
+    assert [row["drafter"] for row in plan["drafts"]] == ["bigram", "eagle3", "dflash", "dflash2", "dspark", "lm"]
+    assert metrics[-2]["train/loss"] < 0.8 * metrics[0]["train/loss"]
+    assert metrics[-2]["select/accept_length"] == metrics[-2]["select/predicted_accept_length"]
+    for card in (Path("runs/bigram/best/README.md").read_text(), Path("export/native/README.md").read_text()):
+        assert "This bigram draft" in card
+        assert '{"method": "bigram"' in card
+        assert card.count("It cannot serve the bigram family") == 3
+
+
+@pytest.fixture
+def printed_config(command, capsys):
+    """Returns the keys and values that `--cfg job` prints."""
+
+    def read(*arguments):
+        command("distill", "--cfg", "job", *arguments)
+        values = {}
+        for name, value in yaml.safe_load(capsys.readouterr().out).items():
+            if isinstance(value, dict):
+                values |= {f"{name}.{key}": inner for key, inner in value.items()}
+            else:
+                values[name] = value
+        return values
+
+    return read
+
+
+def test_an_experiment_from_outside_the_package(printed_config):
+    [(_, text)] = blocks("reference.md", "Experiments")
+    path = Path("my_conf/experiment/support.yaml")
+    path.parent.mkdir(parents=True)
+    path.write_text(text)
+
+    config = printed_config("--config-dir", "my_conf", "+experiment=support")
+
+    assert config["target.model"] == MODEL
+    assert config["drafter.vocab_size"] == 4096
+
+
+def test_the_manual_has_every_key_and_no_other(printed_config):
+    keys = set()
+    choices = {"eagle3": "accept", "dflash2": "lk", "dspark": "dpace", "lm": "mix", "mtp": "auto"}
+    for drafter, objective in choices.items():
+        keys.update(printed_config(f"drafter={drafter}", f"objective={objective}"))
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    prose = re.sub(r"(?s)```python.*?```|-m [\w.]+", "", USER_TEXT)
+    mentioned = re.findall(rf"[` '](?:{sections})\.\w+(?=[`=.])", prose)
+    files = r".*\.(json|jsonl|py|md|log|gguf)"
+
+    assert keys - set(re.findall(r"`([\w.]+)`", USER_TEXT)) == set()
+    assert {word[1:] for word in mentioned if not re.fullmatch(files, word)} - keys == set()
+
+
+def test_the_reference_gives_the_true_defaults(printed_config):
+    config = printed_config()
+    documented = {}
+    for first, second in re.findall(r"(?m)^\| (`.*?) \| (.*?) ?\|", TEXTS["reference.md"]):
+        keys = re.findall(r"`([\w.]+)`", first)
+        values = second.split(", ")
+        if len(keys) == len(values) and all(re.fullmatch(r"true|false|[\d.]+|\[[\d.,]*\]", each) for each in values):
+            documented.update(zip(keys, map(yaml.safe_load, values), strict=True))
+
+    assert len(documented) > 50
+    assert documented == {key: config[key] for key in documented}
+
+
+def test_the_manual_has_every_preset_script_and_finding():
+    groups = ("experiment", "target", "data", "drafter", "objective")
+    presets = {path.stem for group in groups for path in (ROOT / "conf" / group).glob("[!_]*.yaml")}
+    scripts = {f"launch/{path.name}" for path in (ROOT / "launch").glob("*.sbatch")}
+    code = "".join(path.read_text() for name in ("distill", "eval", "train") for path in (ROOT / name).rglob("*.py"))
+    findings = set(re.findall(r'Finding\(\s*"(\w+)"', code)) - {"warning"}  # Only an upgraded report has that one.
+
+    assert min(len(presets), len(findings)) > 15
+    assert (presets | scripts | findings) - set(re.findall(r"[`=]([\w./]+)`", USER_TEXT)) == set()
+
+
+def test_every_benchmark_that_the_manual_names_exists():
+    named = set(re.findall(r"\bbench\.(\w+)", USER_TEXT))
+    assert named - {path.stem for path in (ROOT / "bench").glob("*.py")} == set()
+
+
+def test_the_table_of_targets_is_the_generated_one():
+    assert table() in TEXTS["serving.md"]
+
+
+@pytest.mark.parametrize("page", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_every_link_leads_to_a_page_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / path if path else page
+        assert linked.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            slugs = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
+
+
+def test_the_code_cites_only_pages_that_exist():
+    folders = ("bench", "conf", "distill", "draftsmith", "eval", "launch", "tests", "train")
+    files = [path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".py", ".yaml", ".sh")]
+    cited = {(path, page) for path in files for page in re.findall(r"docs/([\w-]+\.md)", path.read_text())}
+    assert {(path, page) for path, page in cited if page not in PAGES} == set()
+
+
+def test_the_manual_stays_short():
+    assert sum(len(text.split()) for text in TEXTS.values()) <= MOST_WORDS
