@@ -8,7 +8,7 @@ from typing import Any
 from distill import Prompt
 from distill.engines.launcher import Speculation
 from distill.engines.process import EngineFailed
-from distill.engines.server import Wave
+from distill.engines.waves import Wave
 from eval.costs import RoundCosts
 from eval.served.bench import EngineBench, Load, Results, Trial
 from eval.served.commands import PLAIN, Setting

@@ -14,7 +14,7 @@ from typing import Any
 from distill import Prompt, digest, log, require
 from distill.drafters import LOOKUP, open_draft
 from distill.engines.launcher import Speculation
-from distill.engines.server import Wave
+from distill.engines.waves import Wave
 from eval.costs import RoundCosts
 from eval.replay import Replay
 from eval.served.bench import EngineBench, Load, Results, Trial
@@ -31,7 +31,7 @@ _HOPELESS = 0.85  # Below this predicted speedup, no other option is tried.
 _NEAR_BEST = 0.85  # The best setting without lookup is timed if it is predicted to reach this share of the best.
 
 Speedups = dict[Setting, float]
-Options = Sequence[Sequence[dict[str, Any]]]  # Groups of changes to a setting. Those of one group exclude each other.
+OptionGroups = Sequence[Sequence[dict[str, Any]]]  # Changes to a setting. Those of one group exclude each other.
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Tuner:
         depths = {level: setting.speculation.depth for level, setting in chosen.items()}
         commands = self.bench.commands
         draft = str(tuned[max(tuned)].setting.draft)
-        if len(set(depths.values())) == 1 or draft == LOOKUP or not commands.launcher.schedules(commands.traits(draft)):
+        if len(set(depths.values())) == 1 or draft == LOOKUP or not commands.engine.schedules(commands.traits(draft)):
             return chosen
         schedule = tuple((lower + 1, level, depths[level]) for lower, level in itertools.pairwise([0, *depths]))
         busiest = chosen[max(level for level in depths if depths[level])].speculation
@@ -145,8 +145,8 @@ class Tuner:
     def _predict(self, draft: str, replays: Sequence[Replay], costs: RoundCosts) -> Speedups:
         """Return the speedup of each depth, confidence cut and use of lookup that the engine offers, simplest first."""
         commands = self.bench.commands
-        cuts = (0.0, *_CUTS) if commands.launcher.cuts_chains else (0.0,)
-        matches = (0, *_MATCHES) if commands.launcher.adds_lookup else (0,)
+        cuts = (0.0, *_CUTS) if commands.engine.cuts_chains else (0.0,)
+        matches = (0, *_MATCHES) if commands.engine.adds_lookup else (0,)
         predicted = {}
         for depth, cut, match in itertools.product(self.depths, cuts, matches):
             if match <= depth:
@@ -155,10 +155,10 @@ class Tuner:
                 predicted[Setting(draft, speculation)] = costs.counted_speedup(rounds)
         return predicted
 
-    def _options(self, draft: str) -> Options:
+    def _options(self, draft: str) -> OptionGroups:
         """Return the changes that a replay cannot judge: the type of the draft's matrices, and how it samples."""
         commands = self.bench.commands
-        sampling = [] if self.bench.sampling.greedy else commands.launcher.sampling_options(commands.traits(draft))
+        sampling = [] if self.bench.sampling.greedy else commands.engine.sampling_options(commands.traits(draft))
         return [[{"dtype": dtype} for dtype in commands.dtypes[1:]], sampling]
 
     def _lookup_settings(self) -> list[Setting]:
@@ -193,7 +193,7 @@ class Tuner:
         require(served, f"{self.bench.commands.engine.name} failed with every setting; the warnings above say why.")
 
 
-def settings_to_time(predicted: Speedups, timed_depths: Container[int], options: Options) -> list[Setting]:
+def settings_to_time(predicted: Speedups, timed_depths: Container[int], options: OptionGroups) -> list[Setting]:
     """Return the best predicted setting, two plain chains, the best without lookup, and the best with each option.
 
     The chains have `timed_depths`, since kernels can be slower between those widths. The second is timed however far

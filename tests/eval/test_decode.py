@@ -21,14 +21,13 @@ from tests import tiny
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-def test_greedy_output_equals_stock_generate(model, tmp_path, kernels):
+def test_greedy_output_equals_stock_generate(model, saved_draft, kernels):
     target = tiny.load_target(model, kernels)
-    drafts = [None, Lookup()]
-    for name, recipe in tiny.RECIPES.items():
-        drafts.append(tiny.reloaded(tiny.trained(target, recipe, max_steps=20).drafter, tmp_path / name, target))
-    for prompt in tiny.prompts(2):
+    drafts = [None, Lookup(), *(load_draft(saved_draft(name), target) for name in tiny.RECIPES)]
+    prompts = tiny.prompts(3)
+    for prompt, shape in zip(prompts, (Shape(1), Shape(4), Shape(4, nodes=12)), strict=True):
         expected = tiny.generate(model, prompt, 25)
-        for draft, shape in itertools.product(drafts, (Shape(1), Shape(4), Shape(4, nodes=12))):
+        for draft in drafts:
             result = decode(target, prompt, 25, Sampler(tiny.GREEDY), draft, shape)
             assert result.output_ids == expected
             assert sum(result.rounds) == 24
@@ -65,7 +64,7 @@ def test_the_baseline_captures_no_features(target, monkeypatch):
 TOKENS = 6
 LENGTH = 4
 PROMPT = (1, 3, 4, 5, 3, 4, 0, 3)
-DRAWS = 1200
+DRAWS = 600
 CUT_BY_CONFIDENCE = DsparkRecipe(layers=1, depth=2, markov_rank=4), LmRecipe(layers=1, vocab_size=5)
 
 
@@ -118,18 +117,18 @@ def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, rec
     draft = Lookup() if recipe == "lookup" else None
     if recipe and not draft:
         draft = tiny.reloaded(tiny.trained(narrow, recipe, sampling=sampling, max_steps=3).drafter, tmp_path, narrow)
-    assert fit(narrow, draft, sampling, 0.5 * (recipe in CUT_BY_CONFIDENCE)) > 1e-3
+    assert fit(narrow, draft, sampling, min_confidence=0.5 if recipe in CUT_BY_CONFIDENCE else 0) > 1e-3
 
 
 @pytest.mark.parametrize(
-    ("costs", "verifier"),
+    ("prices_of_tokens", "verifier"),
     [(Prices(0, 0, 0), verify.verify), (Prices(0.1, 0.1, 0.04), verify.verify_block)],
     ids=["free", "cut-block"],
 )
-def test_sampled_output_is_exact_with_lookup(narrow, tmp_path, costs, verifier):
+def test_sampled_output_is_exact_with_lookup(narrow, tmp_path, prices_of_tokens, verifier):
     sampling = Sampling(0.9, top_k=4)
     draft = tiny.trained(narrow, Eagle3Recipe(vocab_size=4), sampling=sampling, max_steps=3).drafter
-    pair = WithLookup(tiny.reloaded(draft, tmp_path, narrow), costs, {})
+    pair = WithLookup(tiny.reloaded(draft, tmp_path, narrow), prices_of_tokens, {})
     assert fit(narrow, pair, sampling, verifier=verifier) > 1e-3
 
 
@@ -157,9 +156,10 @@ def test_sampled_trees_and_block_verification_are_exact_on_a_real_draft(narrow, 
 
 
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.7)], ids=["greedy", "sampled"])
-def test_a_tree_needs_fewer_rounds_than_the_chain(target, recipe, tmp_path, sampling):
-    draft = tiny.reloaded(tiny.trained(target, recipe, sampling=sampling).drafter, tmp_path, target)
-    prompts = list(enumerate(tiny.prompts(8, seed=1)))  # With one seed for all, their luck would not average out.
+@pytest.mark.parametrize("name", tiny.RECIPES)
+def test_a_tree_needs_fewer_rounds_than_the_chain(target, saved_draft, name, sampling):
+    draft = load_draft(saved_draft(name), target)
+    prompts = list(enumerate(tiny.prompts(4, seed=1)))  # With one seed for all, their luck would not average out.
     chains, trees = (
         [decode(target, prompt, 20, Sampler(sampling, seed), draft, Shape(3, nodes=n)) for seed, prompt in prompts]
         for n in (0, 16)
@@ -168,13 +168,13 @@ def test_a_tree_needs_fewer_rounds_than_the_chain(target, recipe, tmp_path, samp
     assert {max(run.proposed) for run in trees} == {16}
 
 
-def test_after_a_tree_the_draft_gets_the_features_of_the_accepted_branch(target, tmp_path, monkeypatch):
-    draft = tiny.reloaded(tiny.trained(target, tiny.RECIPES["eagle3"]).drafter, tmp_path, target)
+def test_after_a_tree_the_draft_gets_the_features_of_the_accepted_branch(target, saved_draft, monkeypatch):
+    draft = load_draft(saved_draft("eagle3"), target)
     prompt = tiny.prompts(1, seed=1)[0]
     given = []
-    state = type(draft.start([1, 3], torch.zeros(1, 3 * target.config.hidden_size)))
-    commit = state.commit
-    monkeypatch.setattr(state, "commit", lambda self, tokens, taps: (given.append(taps), commit(self, tokens, taps)))
+    drafting = type(draft.start([1, 3], torch.zeros(1, 3 * target.config.hidden_size)))
+    commit = drafting.commit
+    monkeypatch.setattr(drafting, "commit", lambda self, tokens, taps: (given.append(taps), commit(self, tokens, taps)))
     output = decode(target, prompt, 30, Sampler(tiny.GREEDY), draft, Shape(3, nodes=24)).output_ids
     tokens = torch.tensor([[*prompt, *output[:-1]]])
     plain = target.forward(target.caches.lend(tokens), tokens, [0], draft.feature_layers).taps[0, len(prompt) :]

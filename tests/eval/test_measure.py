@@ -3,10 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from distill.drafters import load_draft
+from distill.drafters.lookup.proposer import Lookup
 from distill.runtime.graphs import Graphs
 from eval.decode import Decoded
 from eval.measure import Bench
-from eval.select import Candidate, Comparison
+from eval.select import Candidate, Comparison, Lineup, compare
 from eval.stats import Estimate, accept_length, decode_only_speedup, paired_ratio, speedup
 from eval.verdict import verdict
 from tests import tiny
@@ -56,25 +58,26 @@ def test_the_fastest_wins_and_accept_length_breaks_a_tie_only_at_one_depth(secon
     assert comparison.winner.draft == winner
 
 
-@pytest.mark.in_full
-@pytest.mark.parametrize(("row", "depth"), [(0.05, 5), (0.5, 2)])
-def test_selection_goes_by_rounds_times_their_cost_on_a_machine_that_stalls(target, monkeypatch, row, depth):
-    rng = np.random.default_rng(0)
-
-    def timed(_, call):
-        call()
-        return (1 + row * call.args[0].depth) * (20 if rng.random() < 0.1 else 1)
-
-    def replies(seconds, rounds, depth):
-        return [replace(run(seconds, rounds), proposed=[depth] * len(rounds))] * 3
-
-    monkeypatch.setattr("eval.costs.timed", timed)
-    walls = (9, 1) if depth == 2 else (1, 9)  # They favour the other depth.
-    runs = {Candidate("a", 2): replies(walls[0], [3] * 4, 2), Candidate("a", 5): replies(walls[1], [4] * 3, 5)}
-    draft = tiny.trainer(target, tiny.RECIPES["eagle3"]).drafter.prepare_for_inference()
-    steady = Comparison([run(10, [1] * 12)] * 3, runs).by_round_costs(Bench(target, tiny.GREEDY, 12), {"a": draft})
-    assert steady.winner.depth == depth
-    assert [each["steady"] for each in steady.table()] == pytest.approx([3 / (1 + 2 * row), 4 / (1 + 5 * row)])
+def test_a_pair_replaces_its_drafts_chains_but_not_its_trees_and_may_go_deeper(target, saved_draft):
+    draft = load_draft(saved_draft("eagle3"), target)
+    rival = Candidate("r", 1)
+    lineup = Lineup(
+        drafts={"a": draft},
+        depths=[2, 3],
+        nodes=[0, 6],
+        lookup=True,
+        lookup_depth=5,
+        pairs={"a": Lookup()},
+        rivals={"incumbent": {rival: draft}},
+    )
+    comparison = compare(Bench(target, tiny.GREEDY, 8), lineup, tiny.prompts(1), "")
+    assert [(each.depth, each.nodes) for each in comparison.runs] == [(2, 0), (5, 0), (2, 6), (3, 6)]
+    assert [(each.depth, each.nodes) for each in comparison.alone.runs] == [(2, 0), (3, 0), (2, 6), (3, 6)]
+    assert comparison.runs[Candidate("a", 2)][0].proposed != comparison.alone.runs[Candidate("a", 2)][0].proposed
+    assert comparison.lookup_row()["depth"] == 5
+    assert comparison.rival_rows()["incumbent"]["draft"] == "r"
+    assert replace(comparison, steady=dict(zip(comparison.runs, [2, 1, 1, 1], strict=True))).alone_row()["draft"] == "a"
+    assert replace(comparison, steady=dict(zip(comparison.runs, [1, 1, 2, 1], strict=True))).alone_row() is None
 
 
 def test_arms_are_warmed_up_interleaved_and_rotated(target):

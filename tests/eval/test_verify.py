@@ -12,6 +12,7 @@ from distill.sampling import Sampler, Sampling
 from eval.verify import verify, verify_block
 
 TOKENS = 3
+SHARPNESS = 2  # A tree ranks by this power of the draft's probabilities.
 
 
 class Scripted:
@@ -79,8 +80,10 @@ def propose(draft, shape, sampler):
             prefixes = [(*parent, token) for parent, token in zip(parents, level.tokens.tolist(), strict=True)]
         return torch.stack([draft[prefix] for prefix in prefixes])
 
-    arguments = Level(0, torch.tensor([0])), shape, sampler, vocabulary, logits_at
-    return growth.tree(*arguments) if shape.nodes else growth.chain(*arguments, None)
+    anchor = Level(0, torch.tensor([0]))
+    if shape.nodes:
+        return growth.tree(anchor, shape, sampler, vocabulary=vocabulary, logits_at=logits_at)
+    return growth.chain(anchor, shape, sampler, vocabulary=vocabulary, logits_at=logits_at, confidence_at=None)
 
 
 def branches(proposal):
@@ -157,7 +160,7 @@ def test_a_tree_holds_the_likeliest_branches(nodes):
     draft = table(2, tokens=5)
     scores = {(): 1.0}
     for prefix in (prefix for prefix in draft if prefix):
-        scores[prefix] = scores[prefix[:-1]] * float((growth._SHARPNESS * draft[prefix[:-1]]).softmax(0)[prefix[-1]])
+        scores[prefix] = scores[prefix[:-1]] * float((SHARPNESS * draft[prefix[:-1]]).softmax(0)[prefix[-1]])
     proposal = propose(draft, Shape(4, nodes=nodes), Sampler(Sampling()))
     assert set(branches(proposal)) == set(sorted(scores, key=scores.get, reverse=True)[: nodes + 1])
 
