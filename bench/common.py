@@ -22,9 +22,9 @@ from distill.runtime.device import Runtime
 from distill.runtime.fused import use_fast_kernels
 from distill.runtime.matmul import fastest_products, products
 from distill.sampling import Sampler, Sampling
-from distill.targets import Target
-from distill.targets.head import linear_of
-from train.inputs import TrainingInputs
+from distill.targets import Ends, Target, linear_of
+from eval.inputs import Inputs
+from train.build import build_trainer
 from train.step import Trainer
 
 
@@ -91,11 +91,9 @@ def drafting(draft: Proposer, tokens: Sequence[int], taps: Tensor, depth: int) -
     return one_round
 
 
-def trainer_on(target: Target, config: Config, corpus: Corpus) -> Trainer:
+def trainer_on(target: Ends, config: Config, corpus: Corpus) -> Trainer:
     """Build the config's trainer on a target that is loaded already."""
-    inputs = TrainingInputs(config)
-    inputs.target = target
-    return inputs.trainer(corpus)
+    return build_trainer(Inputs(config, ends_only=not isinstance(target, Target), loaded=target), corpus, config.train)
 
 
 def show(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

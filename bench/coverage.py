@@ -6,13 +6,14 @@ import statistics
 from bench.common import run_benchmark, show
 from conf.schema import Config
 from eval.inputs import Inputs
+from eval.prompts import read_test_data
 from eval.stats import speedup
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     pretrained = inputs.pretrained
-    prompts = inputs.read_test_data().splits.test
+    prompts = read_test_data(inputs).splits.test
     bench = inputs.bench
     chosen = [prompts[index % len(prompts)].prompt for index in range(options.pairs)]
     first, second = bench.time({"first": bench.decoder(), "second": bench.decoder()}, chosen, "Timing").values()

@@ -11,11 +11,11 @@ import numpy as np
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
-from distill.batch import Document
+from distill import Document
 from distill.files import read_json
-from eval.costs import round_costs, typical, untrained
+from eval.costs import loop_costs, typical, untrained
 from eval.inputs import Inputs
-from eval.plan import REPEATS
+from train.plan import REPEATS
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
@@ -28,8 +28,8 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     document = typical(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
     depth = report["depth"]
     draft = untrained(config.drafter, bench.target, document).prepare_for_inference()
-    (cost,) = round_costs(bench, draft, [depth], document, REPEATS)
-    predicted = cost.speedup(report["accept_length"])
+    costs = loop_costs(bench, draft, [depth], document, repeats=REPEATS)
+    predicted = costs.speedup(depth, report["accept_length"], len(document.reply))
     measured = report["speedup"]["value"]
     row = [depth, report["accept_length"], predicted, measured, f"{predicted / measured - 1:+.1%}"]
     show(str(folder), ["Depth", "Accept length", "Predicted", "Measured", "Error"], [row])

@@ -6,17 +6,19 @@ and the tuning share the first timing of the draft's rounds. `--fill 1` halves t
 
 import argparse
 from dataclasses import replace
+from typing import Any
 
 from bench.common import run_benchmark, show
 from conf.runs import run_folder
 from conf.schema import Config
 from distill import digest, require, write_json
 from eval.inputs import Inputs, open_drafts
+from eval.judges import EngineJudge, LoopJudge
+from eval.prompts import read_test_data
 from eval.report.record import engine_fields
+from eval.report.tables import describe_speculation
 from eval.served.levels import FILL
-from eval.served.session import Session
 from eval.stats import Estimate
-from eval.verdict import describe_speculation
 
 _COLUMNS = (
     "Concurrency",
@@ -33,24 +35,31 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     require(config.serve.launch, "This benchmark runs in an engine. Set serve.launch=true and serve.engine.")
     config, drafts = open_drafts(config)
     folder = run_folder(config, "eval")
-    splits = Inputs(config).read_test_data().splits
-    tuning = [each.prompt for each in splits.selection]
+    splits = read_test_data(Inputs(config)).splits
+    limit = config.select.timed_limit
     for model in options.models.split() or [config.serve.model]:
         own = folder / digest(model)[:10]
-        session = Session(Inputs(replace(config, serve=replace(config.serve, model=model))), own)
-        plan = session.plan(tuning[: config.select.timed_limit], config.eval.max_new_tokens, drafts[0])
-        found = engine_fields(session.test(session.tune(drafts, tuning), {}, tuning, splits.test, options.fill))
+        inputs = Inputs(replace(config, serve=replace(config.serve, model=model)))
+        judge = EngineJudge(LoopJudge(inputs), own)
+        plan = judge.plan(splits.selection[:limit], config.eval.max_new_tokens, drafts[0])["served"]
+        choice = judge.select({draft: draft for draft in drafts}, splits.selection, limit)
+        found = engine_fields(judge.measure(choice, {}, splits, fill=options.fill))
         write_json(own / "result.json", found | {"plan": plan})
-        rows = [
-            [
-                *(row["concurrency"], row["baseline"]["tokens_per_second"], describe_speculation(best)),
-                *(best["accept_length"], Estimate(**best["speedup"]), "That" if row["draft"] else "No draft"),
-                f"{'Yes' if forecast['can_pay'] else 'No'}, {forecast['best']['speedup']:.2f}x",
-            ]
-            for row, forecast in zip(found["concurrency"], plan["concurrency"], strict=True)
-            for best in [row["best_draft"]]
-        ]
-        show(model or session.inputs.pretrained.name, _COLUMNS, rows)
+        rows = list(map(_row, found["concurrency"], plan["concurrency"]))
+        show(model or inputs.pretrained.name, _COLUMNS, rows)
+
+
+def _row(level: dict[str, Any], forecast: dict[str, Any]) -> list[object]:
+    best = level["best_draft"]
+    return [
+        level["concurrency"],
+        level["baseline"]["tokens_per_second"],
+        describe_speculation(best),
+        best["accept_length"],
+        Estimate(**best["speedup"]),
+        "That" if level["draft"] else "No draft",
+        f"{'Yes' if forecast['can_pay'] else 'No'}, {forecast['best']['speedup']:.2f}x",
+    ]
 
 
 if __name__ == "__main__":

@@ -30,8 +30,7 @@ from conf.schema import Config
 from distill import Document
 from distill.drafters import Corpus, shipped_families
 from distill.runtime import Runtime
-from distill.targets import Features, Pretrained, Target
-from distill.targets.head import linear_of
+from distill.targets import Ends, Features, Pretrained, linear_of
 from eval.report.tables import ratio
 from train.distributed import Parallel
 
@@ -125,13 +124,10 @@ def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[
     runtime = Runtime.choose(scale.device)
     attention, compiles = PATHS[path]
     pretrained = Pretrained(str(config.target.model))
-    target = Target.outline(pretrained)
     recipe = shipped_families()[family][0](**TIMED[family])
-    target.runtime = runtime
-    shape = (target.vocab_size, pretrained.config.hidden_size)
-    target.head_weight = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
-    target.embedding = torch.nn.Embedding.from_pretrained(target.head_weight)
-    target._head = linear_of(target.head_weight)
+    shape = (pretrained.config.vocab_size, pretrained.config.hidden_size)
+    table = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
+    target = Ends(pretrained, runtime, torch.nn.Embedding.from_pretrained(table), linear_of(table))
     target.stop_tokens = frozenset()
     documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
     train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)

@@ -9,13 +9,14 @@ import torch
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
-from distill.data.conversation import Prompt
+from distill import Prompt
 from distill.drafters.loading import load_draft
 from distill.errors import require
 from distill.targets import Pretrained
 from eval.decode import Decoded
 from eval.inputs import Inputs
 from eval.measure import Decoder
+from eval.prompts import read_test_data
 from eval.stats import accept_length, speedup
 
 
@@ -37,7 +38,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     )
     inputs = Inputs(config)
     pretrained = inputs.pretrained
-    prompts = inputs.read_test_data().splits.test
+    prompts = read_test_data(inputs).splits.test
     bench = inputs.bench
     target = bench.target
     runtime = bench.target.runtime

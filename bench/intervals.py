@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.common import show
-from distill.data.held_out import Request, sample
-from distill.data.splits import held_out_count
+from distill.data import HeldOutRow, held_out_count, sample_held_out
 from eval.decode import Decoded
 from eval.stats import Estimate, speedup
 
@@ -54,10 +53,10 @@ def trial(traffic: Traffic, rng: np.random.Generator, limit: int = 48) -> tuple[
     seconds = tokens / np.exp(levels[groups] + rng.normal(0, _SPREAD, len(groups)))
     totals = np.bincount(categories[groups], requests).tolist()
     rows = [
-        Request(row, groups[row], (0, str(categories[groups[row]])), requests[row], 1 - rng.random())
+        HeldOutRow(row, groups[row], (0, str(categories[groups[row]])), requests[row], 1 - rng.random())
         for row in np.flatnonzero(groups < held_out_count(count)).tolist()
     ]
-    weights = sample(rows, {(0, str(category)): total for category, total in enumerate(totals)}, limit)
+    weights = sample_held_out(rows, {(0, str(category)): total for category, total in enumerate(totals)}, limit)
 
     def runs(times: np.ndarray) -> list[Decoded]:
         return [

@@ -16,18 +16,22 @@ from conf.schema import Config
 from distill.drafters.base import Corpus
 from distill.progress import progress
 from distill.runtime.cache import KVCache
-from train.inputs import TrainingInputs
-from train.predict import Replay, pooled
+from eval.inputs import Inputs
+from eval.prompts import read_data
+from eval.replay import replay
+from eval.stats import pooled_accept_length
+from train.build import require_trainable
+from train.data.corpus import CorpusBuilder
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    inputs = TrainingInputs(config)
-    inputs.check()
+    inputs = Inputs(config)
+    require_trainable(inputs)
     pretrained = inputs.pretrained
-    data = inputs.read_data()
+    data = read_data(inputs)
     target = inputs.target
     depths = config.eval.depths
-    corpus = inputs.corpus(data.splits.training)
+    corpus = CorpusBuilder(inputs).from_prompts(data.splits.training)
     seen = corpus.documents[: -options.replies]
     unseen = corpus.documents[-options.replies :]
     prompt = seen[0].prompt
@@ -46,9 +50,11 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         trainer = trainer_on(target, settings, Corpus(seen, corpus.features))
         for step in progress(f"Training {shape}", range(steps or 0)):
             trainer.step(step)
+        replays = replay(
+            trainer.drafter, unseen, corpus.features, max(depths), sampling=config.sampling, target_logits=target.logits
+        )
         for depth in depths:
-            replies = Corpus(unseen, corpus.features)
-            lengths[shape, depth] = pooled(Replay(target, config.sampling).counts(trainer.drafter, replies, depth))
+            lengths[shape, depth] = pooled_accept_length([each.count(depth) for each in replays])
         calls[shape] = drafting(
             trainer.drafter.prepare_for_inference(), prompt, torch.zeros(len(prompt), 0), depths[-1]
         )

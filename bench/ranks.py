@@ -15,10 +15,13 @@ import torch
 from bench.common import run_benchmark, show
 from conf.schema import Config
 from distill import Document
-from distill.data.spool import Lazy
+from distill.data import Lazy
 from distill.drafters import Corpus
+from distill.run import RunFolder
 from draftsmith.configs import compose_config
-from train.job import Job
+from train.budget import Budget
+from train.data.features import FeatureSource
+from train.stages.start import open_run, record_start
 from train.stored.corpus import CORPUS, keep_corpus
 
 
@@ -55,13 +58,24 @@ def first_step(overrides: list[str], folder: Path, count: int) -> tuple[float, f
             if any(rank.poll() is not None for rank in ranks):
                 raise SystemExit("A rank has stopped before the first step.")
             time.sleep(0.1)
-        states = (Path(f"/proc/{rank.pid}/status").read_text() for rank in ranks)
-        return time.perf_counter() - began, max(int(re.findall(r"RssAnon:\s+(\d+)", s)[0]) for s in states) * 1024 / 1e6
+        statuses = (Path(f"/proc/{rank.pid}/status").read_text() for rank in ranks)
+        return time.perf_counter() - began, max(
+            int(re.findall(r"RssAnon:\s+(\d+)", s)[0]) for s in statuses
+        ) * 1024 / 1e6
     finally:
         for rank in ranks:
-            rank.terminate()  # They save a state, from which the next start resumes.
+            rank.terminate()  # They save a snapshot, from which the next start resumes.
         for rank in ranks:
             rank.wait()
+
+
+def store_corpus(config: Config, count: int, tokens: int) -> None:
+    """Begin a run, and give it a made-up corpus of so many documents."""
+    run = RunFolder(Path(str(config.run.dir)))
+    with open_run(config, run, Budget(config, run)) as (inputs, data):
+        record_start(run, config, inputs=inputs, data=data)
+        documents = Repeated(count, tokens, inputs.target.vocab_size)
+        keep_corpus(run.path, Corpus(documents, FeatureSource(inputs.target, ()), "made up"))
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
@@ -70,12 +84,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         with tempfile.TemporaryDirectory() as folder:
             overrides = [*config.overrides, f"run.dir={folder}", "wandb.mode=disabled", "features.mode=online"]
             overrides += ["train.log_every=1"]
-            with Job(compose_config(overrides, {})) as job:
-                job.open_folder(job.read_data())
-                job.load_target()
-                documents = Repeated(count, options.tokens, job.target.vocab_size)
-                keep_corpus(job.folder, Corpus(documents, job.corpus_builder().features, "made up"))
-            (start, _), (restart, memory) = (first_step(overrides, Path(folder), options.ranks) for _ in range(2))
+            store_corpus(compose_config(overrides, {}), count, options.tokens)
+            start, _ = first_step(overrides, Path(folder), options.ranks)
+            restart, memory = first_step(overrides, Path(folder), options.ranks)
             rows.append([count, round(Path(folder, CORPUS).stat().st_size / 1e6), start, restart, round(memory)])
     columns = ["Documents", "Corpus, MB", "Until the first step, s", "After a restart, s", "A rank's own memory, MB"]
     show(f"{options.ranks} ranks, documents of {options.tokens} tokens", columns, rows)

@@ -1,11 +1,10 @@
-"""Trains the variants in recipes.yaml with Hydra multirun, scores them, and writes the tables in docs/recipes.md.
+"""Trains the variants in recipes.yaml with Hydra multirun, scores them, and prints the tables.
 
 Finished runs and scores are reused. Other arguments are overrides for every run, such as data.path.
 """
 
 import argparse
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,13 +18,13 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from conf.runs import run_folder
 from conf.schema import Config
-from distill.drafters.loading import locate
 from distill.files import read_json, write_json
 from draftsmith.configs import compose_config
 from eval.inputs import Inputs
+from eval.prompts import read_data
+from eval.replay import load_for_replay, replay
 from eval.stats import paired_ratio
-from train.inputs import TrainingInputs
-from train.predict import Replay
+from train.data.corpus import CorpusBuilder
 
 _COLUMNS = ("Change", "Steps", "Minutes", "Selection", "Against the first row", "Test", "Against the first row")
 
@@ -42,13 +41,22 @@ class Scorer:
         folder = run_folder(config)
         path = folder / f"replay-{self.depth}-{'-'.join(map(str, self.prompts.values()))}.json"
         if not path.exists():
-            replay, splits = self._inputs(config)
-            family, pretrained = locate(str(folder))
-            draft = family.load(pretrained, replay.target)
-            inputs = TrainingInputs(config)
-            inputs.target = replay.target
-            corpora = {name: inputs.corpus(getattr(splits, name)) for name in self.prompts}
-            write_json(path, {name: replay.counts(draft, corpus, self.depth) for name, corpus in corpora.items()})
+            inputs, splits = self._inputs(config)
+            inputs = inputs.with_config(config)
+            draft = load_for_replay(str(folder), inputs.target)
+            counts = {}
+            for name in self.prompts:
+                corpus = CorpusBuilder(inputs).from_prompts(getattr(splits, name))
+                replays = replay(
+                    draft,
+                    corpus.documents,
+                    corpus.features,
+                    self.depth,
+                    sampling=config.sampling,
+                    target_logits=inputs.target.logits,
+                )
+                counts[name] = [each.count(self.depth) for each in replays]
+            write_json(path, counts)
         logged = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
         return read_json(path) | [row for row in logged if "train/seconds" in row][-1]
 
@@ -56,12 +64,12 @@ class Scorer:
         if (key := str(config.sampling)) not in self._shared:
             select = replace(config.select, limit=self.prompts["selection"])
             wider = replace(config, select=select, eval=replace(config.eval, limit=self.prompts["test"]))
-            replay = Replay(Inputs(config).target, config.sampling)
-            self._shared[key] = replay, Inputs(wider).read_data().splits
+            inputs = Inputs(wider)
+            self._shared[key] = inputs, read_data(inputs).splits
         return self._shared[key]
 
 
-def trained(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, Config]]:
+def train_sweep(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[str, Config]]:
     """Train a sweep's runs unless all are finished, and return each one's distinguishing overrides and config."""
     variants = (
         BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(list(sweep)), None)[0] if sweep else [[]]
@@ -77,7 +85,7 @@ def table(section: dict[str, Any], common: Sequence[str], scorer: Scorer) -> str
     rows = []
     reference = None
     for sweep in section["sweeps"]:
-        for label, config in trained([*common, *base], sweep.split()):
+        for label, config in train_sweep([*common, *base], sweep.split()):
             score = scorer.score(config)
             reference = reference or score
             cells = {
@@ -107,14 +115,11 @@ def _cells(counts: list[list[float]], reference: list[list[float]] | None) -> tu
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--plan", type=Path, default=Path(__file__).with_suffix(".yaml"))
-    parser.add_argument("--page", type=Path, default=Path(__file__).parents[1] / "docs" / "recipes.md")
     options, overrides = parser.parse_known_args()
     plan = yaml.safe_load(options.plan.read_text())
     common = [*plan["common"].split(), *overrides]
     scorer = Scorer(plan["prompts"], plan["depth"])
-    tables = "\n\n".join(table(section, common, scorer) for section in plan["sections"])
-    before, start, _, end, after = re.split("(<!-- /?tables -->)", options.page.read_text())
-    options.page.write_text(f"{before}{start}\n{tables}\n{end}{after}")
+    print("\n\n".join(table(section, common, scorer) for section in plan["sections"]))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# The variants of docs/recipes.md. Each sweep is one Hydra multirun; a table's first variant is its reference.
+# The variants of docs/results.md. Each sweep is one Hydra multirun; a table's first variant is its reference.
 common: +experiment=screen run.name=screen wandb.mode=disabled
 prompts: {selection: 48, test: 100}
 depth: 7

@@ -9,12 +9,13 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
-from distill.data.conversation import Prompt
+from distill import Prompt
 from distill.documents import shared_length
 from distill.sampling import Sampling
 from distill.targets import Target
 from distill.targets.generation import ReplyWriter
 from eval.inputs import Inputs
+from eval.prompts import read_data
 
 
 def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
@@ -48,7 +49,7 @@ def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     pretrained = inputs.pretrained
-    prompts = [c.prompt for c in inputs.read_data().splits.training]
+    prompts = [c.prompt for c in read_data(inputs).splits.training]
     target = inputs.target
     runtime = target.runtime
     taps = config.drafter.feature_layers(pretrained)

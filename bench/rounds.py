@@ -13,12 +13,13 @@ from distill.drafters.base import Drafter
 from distill.drafters.loading import LOOKUP, load_draft
 from distill.runtime.cache import KVCache
 from eval.inputs import Inputs
+from eval.prompts import read_test_data
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     pretrained = inputs.pretrained
-    prompts = inputs.read_test_data().splits.test[: options.prompts]
+    prompts = read_test_data(inputs).splits.test[: options.prompts]
     bench = inputs.bench
     target = bench.target
     draft = load_draft(config.draft or LOOKUP, bench.target)

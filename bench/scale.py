@@ -16,6 +16,7 @@ from typing import Any
 from bench.common import run_benchmark, show
 from conf.schema import Config
 from eval.inputs import Inputs
+from eval.prompts import read_data
 
 
 def _read(config: Config) -> tuple[float, float, int, int]:
@@ -23,7 +24,7 @@ def _read(config: Config) -> tuple[float, float, int, int]:
     pretrained = inputs.pretrained
     pretrained.tokenizer  # noqa: B018  Loading it is no part of the time.
     began = time.perf_counter()
-    data = inputs.read_data()
+    data = read_data(inputs)
     seconds = time.perf_counter() - began
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return (

@@ -7,22 +7,24 @@ from bench.common import run_benchmark, show
 from conf.schema import Config
 from distill.drafters import load_draft
 from eval.inputs import Inputs
-from eval.select import Candidate, Comparison
+from eval.prompts import read_test_data
+from eval.select import Candidate, Lineup, compare
 from eval.stats import speedup
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
-    prompts = inputs.read_test_data().splits.test
+    prompts = read_test_data(inputs).splits.test
     bench = inputs.bench
     size = config.select.timed_limit
-    drafts = {"draft": load_draft(config.draft, bench.target)}
+    draft = load_draft(config.draft, bench.target)
+    lineup = Lineup({"draft": draft}, config.eval.depths)
     chosen = Counter[Candidate]()
     for first in range(0, options.selections * size, size):
         own = [prompts[index % len(prompts)] for index in range(first, first + size)]
-        timed = Comparison.run(bench, drafts, config.eval.depths, own, "Selecting")
-        chosen[timed.by_round_costs(bench, drafts).winner] += 1
-    whole = Comparison.run(bench, drafts, config.eval.depths, prompts, "Timing")
+        timed = compare(bench, lineup, own, "Selecting")
+        chosen[timed.rank_by_round_costs(bench, draft).winner] += 1
+    whole = compare(bench, lineup, prompts, "Timing")
     speeds = {shape: speedup(whole.baseline, runs) for shape, runs in whole.runs.items()}
     best = max(each.value for each in speeds.values())
     rows = [[shape.depth, each, f"{each.value / best - 1:+.1%}", chosen[shape]] for shape, each in speeds.items()]

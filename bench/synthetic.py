@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from distill.batch import Document
 from distill.runtime.device import Runtime
-from distill.targets import Pretrained, Target
+from distill.targets import Ends, Pretrained, Target
 
 
 def random_target(folder: Path, runtime: Runtime, **sizes: Any) -> Target:
@@ -21,6 +21,6 @@ def random_target(folder: Path, runtime: Runtime, **sizes: Any) -> Target:
     return Target(Pretrained(str(folder)), runtime)
 
 
-def random_document(target: Target, prompt: int, reply: int) -> Document:
+def random_document(target: Ends, prompt: int, reply: int) -> Document:
     tokens = tuple(torch.randint(target.vocab_size, (prompt + reply,)).tolist())
     return Document(tokens[:prompt], tokens[prompt:])

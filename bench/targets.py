@@ -1,4 +1,4 @@
-"""Prints the table of targets in docs/targets.md, from the rules that the jobs themselves apply."""
+"""Prints the table of targets in docs/serving.md, from the rules that the jobs themselves apply."""
 
 import tempfile
 from collections.abc import Iterator

@@ -21,7 +21,10 @@ from distill.batch import Batch
 from distill.drafters.eagle3 import Eagle3
 from distill.drafters.vocab import vocabulary_maps
 from distill.errors import require
-from train.inputs import TrainingInputs
+from eval.inputs import Inputs
+from eval.prompts import read_data
+from train.build import build_trainer, require_trainable
+from train.data.corpus import CorpusBuilder
 from train.step import Trainer
 
 
@@ -80,20 +83,20 @@ def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> It
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    inputs = TrainingInputs(config)
-    inputs.check()
+    inputs = Inputs(config)
+    require_trainable(inputs)
     pretrained = inputs.pretrained
-    data = inputs.read_data()
+    data = read_data(inputs)
     target = inputs.target
     size = config.train.batch_size
-    whole = inputs.corpus(data.splits.training[:size])
+    whole = CorpusBuilder(inputs).from_prompts(data.splits.training[:size])
     trainers = {}
     for optimizer in ("adamw", "muon"):
         settings = replace(config, train=replace(config.train, optimizer=optimizer))
         trainers[optimizer] = trainer_on(target, settings, whole)
     if is_rounded := target.runtime.training_precision in ("bf16", "int16") and target.runtime.dtype == torch.float32:
-        exact = TrainingInputs(replace(settings, runtime=replace(config.runtime, training_precision=None)))
-        trainers["muon, fp32"] = exact.trainer(whole)
+        exact = Inputs(replace(settings, runtime=replace(config.runtime, training_precision=None)))
+        trainers["muon, fp32"] = build_trainer(exact, whole, settings.train)
     require(not (is_rounded and options.peer_python), "The peer runs in fp32. Set runtime.training_precision=fp32.")
     draft = trainers["adamw"].drafter
     limits = Limits(target.runtime)

@@ -15,7 +15,10 @@ from pathlib import Path
 from bench.common import run_benchmark, show
 from conf.schema import Config
 from distill import tally
-from train.inputs import TrainingInputs
+from eval.inputs import Inputs
+from eval.prompts import read_section
+from train.build import build_trainer
+from train.data.corpus import CorpusBuilder
 
 
 def chat(seed: int, turns: int) -> list[dict[str, str]]:
@@ -28,7 +31,8 @@ def chat(seed: int, turns: int) -> list[dict[str, str]]:
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
-    target = TrainingInputs(config).target
+    loaded = Inputs(config)
+    target = loaded.target
     rows = list[list[object]]()
     sizes = [int(size) for size in options.turns.split()]
     for form, source in itertools.product(("chats", "log"), ("logged", "target")):
@@ -43,12 +47,12 @@ def measure(config: Config, options: argparse.Namespace) -> None:
                 own.features = replace(config.features, mode="cache")
                 own.cache = replace(config.cache, dir=f"{folder}/cache")
                 own.train = replace(config.train, epochs=1, max_steps=None)
-                (inputs := TrainingInputs(own)).target = target
+                inputs = loaded.with_config(own)
                 began = time.perf_counter()
-                conversations = inputs.read_section("data").conversations
+                conversations = read_section(inputs, "data").conversations
                 reading = time.perf_counter() - began
-                corpus = inputs.corpus(conversations)
-                trainer = inputs.trainer(corpus)
+                corpus = CorpusBuilder(inputs).from_prompts(conversations)
+                trainer = build_trainer(inputs, corpus, inputs.config.train)
                 trainer.config.batch_size = len(corpus.documents)
                 trainer.step(0)
                 stored = sum(path.stat().st_size for path in Path(folder, "cache").rglob("*.safetensors"))

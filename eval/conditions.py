@@ -1,7 +1,7 @@
 """Records what a draft was trained for and what it is measured on, and warns where the two differ."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -9,74 +9,68 @@ from typing import Any
 from distill import Finding, without_prose, write_json
 from distill.drafters import LOOKUP, open_draft
 from distill.drafters.tables import ORIGIN_FILE
-from distill.run.folder import read_metrics
+from distill.files import FORMAT_VERSION
+from distill.run import RunFolder
 from distill.run.origin import full_name, origin_of
-from distill.targets import Pretrained
-from distill.targets.ends import PARTIAL
-from distill.targets.support import FAST, GENERAL
-from eval.measure import Bench
+from distill.targets.partial import PARTIAL
+from eval.inputs import Inputs
 from eval.result import Conditions
 
-_FORMAT_VERSION = 1
 _CURVE_POINTS = 300
 
 
-def setting(bench: Bench) -> dict[str, Any]:
-    """Describe the target, sampling, chat template, runtime and library versions that `bench` decodes with."""
-    pretrained = bench.target.pretrained
-    renderer = bench.renderer
+def describe_setting(inputs: Inputs) -> dict[str, Any]:
+    """Describe the target, sampling, chat template, runtime and library versions that a job decodes with."""
+    pretrained = inputs.pretrained
     return {
         "target": full_name(pretrained),
         "revision": pretrained.revision,
         "fingerprint": pretrained.fingerprint,
         "stop_tokens": sorted(pretrained.stop_tokens),
-        "sampling": asdict(bench.sampling),
-        "template": renderer and renderer.key,
-        "template_args": renderer and without_prose(renderer.template.options),
-        "runtime": bench.target.runtime.describe(),
+        "sampling": asdict(inputs.config.sampling),
+        "template": inputs.renderer.key,
+        "template_args": without_prose(inputs.renderer.template.options),
+        "runtime": inputs.ends.runtime.describe(),
         "versions": {name: version(name) for name in ("torch", "transformers")},
     }
 
 
-def write_origin(folder: Path, bench: Bench, longest_document: int, **others: Any) -> None:
-    record = {"format_version": _FORMAT_VERSION, "longest_document": longest_document} | setting(bench)
+def write_origin(folder: Path, inputs: Inputs, longest_document: int, **others: Any) -> None:
+    """Record with a draft what it was trained for."""
+    record = {"format_version": FORMAT_VERSION, "longest_document": longest_document} | describe_setting(inputs)
     write_json(folder / ORIGIN_FILE, record | others)
 
 
-def conditions_of(bench: Bench, draft: str) -> Conditions:
+def conditions_of(inputs: Inputs, draft: str) -> Conditions:
     """Describe a draft, and what it is measured on."""
-    now = setting(bench)
-    pretrained, config = (None, {}) if draft == LOOKUP else open_draft(draft)
-    folder = Path(pretrained.name if pretrained else "").expanduser()
-    identity = (
-        {"architectures": config.get("architectures"), "fingerprint": pretrained.fingerprint} if pretrained else None
-    )
-    path = GENERAL if bench.target.is_general else FAST
-    return Conditions(
+    config = inputs.config
+    now = describe_setting(inputs)
+    conditions = Conditions(
         draft=draft,
         target={"model": now["target"], "revision": now["revision"], "fingerprint": now["fingerprint"]},
-        sampling=bench.sampling,
-        max_new_tokens=bench.max_new_tokens,
-        min_confidence=bench.min_confidence,
-        block_verification=bench.block_verification,
-        draft_identity=identity,
-        trained_for=origin_of(draft),
-        target_path=path if bench.target.has_layers else None,
-        with_images=bool(bench.target.images),
-        training_curve=_curve(folder.parent) if folder.name == "best" else [],
+        sampling=config.sampling,
+        max_new_tokens=config.eval.max_new_tokens,
+        min_confidence=config.eval.min_confidence,
+        block_verification=config.eval.block_verification,
         **{key: now[key] for key in ("stop_tokens", "template", "template_args", "runtime", "versions")},
+    )
+    if draft == LOOKUP:
+        return conditions
+    pretrained, fields = open_draft(draft)
+    folder = Path(pretrained.name).expanduser()
+    return replace(
+        conditions,
+        draft_identity={"architectures": fields.get("architectures"), "fingerprint": pretrained.fingerprint},
+        trained_for=origin_of(draft),
+        training_curve=_curve(folder.parent) if folder.name == "best" else [],
     )
 
 
-def draft_findings(bench: Bench, drafts: Sequence[str], longest: int) -> Iterator[Finding]:
+def draft_findings(inputs: Inputs, drafts: Sequence[str], longest: int) -> Iterator[Finding]:
     """Say where the drafts are measured otherwise than they were trained. `longest` is the longest text's length."""
     for name in drafts:
-        for text in mismatches(_with_stops(origin_of(name), bench.target.pretrained), setting(bench), longest):
+        for text in mismatches(origin_of(name, inputs.pretrained) or {}, describe_setting(inputs), longest):
             yield Finding("trained_otherwise", f"{name}: {text}" if len(drafts) > 1 else text)
-
-
-def _with_stops(origin: dict[str, Any] | None, target: Pretrained) -> dict[str, Any]:
-    return {"stop_tokens": sorted(target.declared_stop_tokens)} | origin if origin else {}
 
 
 def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
@@ -101,9 +95,15 @@ def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Itera
 
 def _curve(run: Path) -> list[dict[str, float]]:
     """Read the training curve from a run's metrics.jsonl, thinned for plotting but with every evaluation kept."""
-    path = run / "metrics.jsonl"
-    keys = ("step", "train/loss", "select/accept_length", "select/predicted_accept_length")
-    rows = [row for row in read_metrics(path) if "train/loss" in row]
+    keys = "step", "train/loss", "select/accept_length", "select/predicted_accept_length"
+    rows = [row for row in RunFolder(run).metrics() if "train/loss" in row]
     stride = max(1, len(rows) // _CURVE_POINTS)
     kept = (row for index, row in enumerate(rows) if index % stride == 0 or "select/accept_length" in row)
     return [{key: row[key] for key in keys if key in row} for row in kept]
+
+
+def setting(bench: Any) -> dict[str, Any]:  # HANDOVER
+    from types import SimpleNamespace as N
+
+    fake: Any = N(pretrained=bench.target.pretrained, config=bench, renderer=bench.renderer, ends=bench.target)
+    return describe_setting(fake)

@@ -8,7 +8,7 @@ from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE, require_fitting
 from distill.run.origin import origin_of
 from distill.targets import Pretrained
-from eval.verdict import INCUMBENT, SIBLING
+from eval.result import INCUMBENT, SIBLING
 
 
 def named_rivals(settings: EvalConfig, target: Pretrained) -> dict[str, str]:

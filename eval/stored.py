@@ -35,7 +35,7 @@ def write_template(folder: Path, config: Config, renderer: Renderer) -> None:
         write_json(folder / TEMPLATE_FILE, {"format_version": _TEMPLATE_VERSION} | record, verbatim=True)
 
 
-def with_settings_of(draft: str, config: Config) -> Config:
+def inherit_sampling_and_template(draft: str, config: Config) -> Config:
     """Return the config with the draft's own sampling and chat template, where the user has set none."""
     if not (origin := origin_of(draft)):
         return config
@@ -44,9 +44,9 @@ def with_settings_of(draft: str, config: Config) -> Config:
     return replace(config, data=replace(config.data, **template))
 
 
-def for_measuring(draft: str, config: Config) -> Config:
-    """Do as `with_settings_of`. If the draft's run supplies the prompts, also take its reply length and depths."""
-    config = with_settings_of(draft, config)
+def inherit_test_settings(draft: str, config: Config) -> Config:
+    """Take the draft's sampling and template. If its run supplies the prompts, take its reply length and depths too."""
+    config = inherit_sampling_and_template(draft, config)
     folder, report = run_report(draft)
     if config.data.path or config.eval.path or folder is None:
         return config
@@ -136,3 +136,7 @@ def stored_selection(draft: str) -> list[Conversation]:
             kept = read_json(folder / "prompts.json")["kept"]["selection"]
             return [Conversation(tuple(each["prompt"])) for each in kept if image_key(each["prompt"]) is None]
     return []
+
+
+with_settings_of = inherit_sampling_and_template  # HANDOVER
+for_measuring = inherit_test_settings  # HANDOVER

@@ -9,9 +9,9 @@ from conf.runs import run_folder
 from conf.schema import Config
 from distill import UserError, first_line, require
 from distill.run import ranks
-from eval.report.display import print_tables
-from eval.report.tables import Table, ratio
-from eval.verdict import OUR_LOOP, exit_code
+from eval.report.tables import Table, print_tables, ratio
+from eval.report.verdict import exit_code
+from eval.report.view import OUR_LOOP
 
 _OWN_FOLDERS = "To compare the engine's settings, train once, and sweep them with `draftsmith eval` and no run.dir."
 
@@ -57,6 +57,5 @@ def sweep_table(results: list[tuple[str, dict[str, Any]]]) -> Table:
 def _scopes(results: list[dict[str, Any]]) -> list[str]:
     is_ours = any(result.get("verdict_for", OUR_LOOP) == OUR_LOOP for result in results if "verdict" in result)
     ours = "Figures without serve.launch are for our own loop at batch size 1; add serve.launch=true to confirm them."
-    return [ours] * is_ours + [
-        "Each job was timed by itself. `draftsmith eval draft=[A,B]` compares drafts in one run."
-    ]
+    apart = "Each job was timed by itself. `draftsmith eval draft=[A,B]` compares drafts in one run."
+    return [ours, apart] if is_ours else [apart]

@@ -21,7 +21,7 @@ from train.step import Trainer
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *("tests.jobs", "train.distill", "eval.plan", "eval.report.plots", "draftsmith.cli"),
+        *("tests.jobs", "train.distill", "train.plan", "eval.report.plots", "draftsmith.cli"),
         *("distill.drafters.eagle3", "distill.drafters.block", "distill.drafters.lm", "distill.drafters.mtp"),
         *("torch.distributed.fsdp", "torch._dynamo", "peft"),
     ]

@@ -5,9 +5,9 @@ import gc
 
 def take(patch):
     patch("eval.report.plots.plots", lambda report: ())
-    patch("eval.costs._STEADY_STARTS", 1)
-    patch("eval.costs._STEADY_REPEATS", 2)
-    patch("eval.plan.REPEATS", 2)
+    patch("eval.select.STARTS", 1)
+    patch("eval.select.REPEATS", 2)
+    patch("train.plan.REPEATS", 2)
     # Hydra composes each config one more time, only to see if a file asks for a sweep.
     patch("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
 

@@ -167,9 +167,9 @@ def trainer(target, recipe, data=None, sampling=GREEDY, objective=None, lr=1e-2,
     torch.manual_seed(0)
     drafter = recipe.build(target, data)
     config = TrainConfig(**{"max_steps": 8, "batch_size": 3} | settings)
-    teacher = Teacher(target, drafter.vocabulary, sampling, config.greedy_temperature)
+    teacher = Teacher(target, drafter.vocabulary, sampling, greedy_temperature=config.greedy_temperature)
     return Trainer(
-        drafter, Loss(objective or ForwardKl(), teacher, recipe.depth, chunk=config.chunk), data, config, lr, 0
+        drafter, Loss(objective or ForwardKl(), teacher, recipe.depth, chunk=config.chunk), data, config, lr=lr, seed=0
     )
 
 

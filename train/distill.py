@@ -1,32 +1,53 @@
-"""`python -m train.distill` runs the main job: it trains, selects and tests a draft. Repeating it resumes."""
+"""`draftsmith distill` runs the main job: it trains, selects and tests a draft. Repeating it resumes."""
 
 from typing import Any
 
+from conf.runs import as_begun, run_folder
 from conf.schema import Config
-from distill.run import run_stages
+from distill.run import RunFolder
+from eval.inputs import with_incumbent
+from eval.judges import open_judge
 from eval.sweep import run_reporting
-from train.job import Job
-from train.selection import EngineSelection, Selection
-from train.stages import Prompts, Replies, Training
-from train.testing import Test
+from train.budget import Budget
+from train.data.remote import RemoteTarget
+from train.stages.replies import get_corpus
+from train.stages.report import finished_report, report_on_draft, show_outcome
+from train.stages.selection import select_draft, stored_finalist, stored_selection
+from train.stages.start import open_run, record_start, run_findings, summary_of
+from train.stages.training import train_draft
+from train.tracking import Tracker
 
 
 def run_job(config: Config) -> dict[str, Any]:
     """Train, select and test a draft, and return the report. A dry run returns the content of data.json."""
-    with Job(config) as job:
-        prompts = run_stages(Prompts(job))
-        job.open_folder(prompts)
+    run = RunFolder(run_folder(config))
+    config = with_incumbent(as_begun(config, run.path))
+    budget = Budget(config, run)
+    with open_run(config, run, budget) as (inputs, data):
         if config.dry_run:
-            return job.summary
-        job.load_target()
-        report = run_stages(
-            Replies(job),  # The target answers the training prompts.
-            Training(job),  # The draft learns from its logits; accept length picks the finalists.
-            (EngineSelection if config.serve.launch else Selection)(job),  # Speed picks one finalist and its depth.
-            Test(job),  # The winner is measured on prompts that nothing else has seen.
-        )
-    job.show(report)
-    return report
+            return summary_of(inputs, data)
+        remote = RemoteTarget(inputs) if inputs.ends_only else None
+        judge = open_judge(inputs, run.path, remote)
+        judge.load()
+        record_start(run, config, inputs=inputs, data=data)
+        if report := finished_report(run, judge, data):
+            return show_outcome(run, report)
+        with Tracker(inputs.config, run.path) as tracker:
+            tracker.show_findings(run_findings(run, inputs, data))
+            selection = stored_selection(run, judge)
+            if not selection:
+                finalists = stored_finalist(run)
+                if not finalists:
+                    judge.rehearse(budget.selection_prompts(data))
+                    corpus = get_corpus(run, judge, data, remote=remote, budget=budget, tracker=tracker)
+                    finalists = train_draft(run, judge, corpus, data=data, budget=budget, tracker=tracker)
+                    del corpus  # It holds the target, whose memory an engine needs.
+                selection = select_draft(run, judge, finalists, data=data, budget=budget)
+            if not config.run.test:
+                return show_outcome(run, selection)
+            report = report_on_draft(run, judge, selection, data=data, budget=budget)
+            tracker.conclude(selection["steps"], report)
+        return show_outcome(run, report)
 
 
 def main() -> None:

@@ -16,38 +16,31 @@ import torch
 from conf.schema import Config
 from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
-from distill.drafters import Recipe
 from distill.drafters.loading import has_native
 from distill.run import ranks
-from distill.targets import FINAL, ReplyWriter, Target
-from eval.costs import RoundCost, corpus_of, pass_costs, round_costs, timed, typical, typical_documents, untrained
+from distill.targets import ReplyWriter, Target
+from eval.costs import RoundCosts, corpus_of, loop_costs, pass_costs, timed, typical_documents, untrained
 from eval.decode import Decoding
-from eval.measure import Bench
-from eval.report.words import CANNOT_PAY
-from train.inputs import TrainingInputs
+from eval.inputs import Inputs
+from eval.judges import Judge
+from train.build import build_trainer
+from train.data.features import is_cached, token_bytes
 
 _ACCEPT_LENGTH = 2.0  # Assumed for the decoding that selection and the test do.
-# Of run.minutes; the second includes all that an engine takes.
-_EVALUATION_SHARE = 0.2
-_MOST_SHARE = 0.5
+_EVALUATION_SHARE = 0.2  # Of run.minutes.
+_MOST_SHARE = 0.5  # The same, with all that an engine takes.
+_SAMPLE = 64  # About as many prompts stand for all.
 
 
-def log_round_costs(
-    recipe: Recipe, bench: Bench, prompts: Sequence[Conversation], depths: Sequence[int], lengths: Sequence[float]
-) -> None:
-    """Log what a round of the run's own draft costs at each depth, and its speedup at the accept `lengths`."""
-    document = typical([Document(each.prompt, each.prompt) for each in prompts[:64]], bench.max_new_tokens)
-    costs = round_costs(bench, untrained(recipe, bench.target, document).prepare_for_inference(), depths, document, 3)
-    log.info("Plan: a plain step takes %.1f ms.", 1e3 * costs[0].plain)
-    for cost in costs:
-        speedups = ", ".join(f"{cost.speedup(n):.2f}x at {n:g}" for n in lengths if n <= cost.depth + 1)
-        even = "never breaks even" if cost.break_even is None else f"breaks even at accept length {cost.break_even:.2f}"
-        log.info("  Depth %d: a whole round takes %.1f ms and %s; %s.", cost.depth, 1e3 * cost.round, even, speedups)
-    if all(cost.break_even is None for cost in costs):
-        log.warning("Warning: %s", CANNOT_PAY)
+@dataclass(frozen=True)
+class StepCost:
+    seconds: float
+    peak_bytes: int
+    draft_bytes: int
+    snapshot_bytes: int
 
 
-def step_cost(inputs: TrainingInputs, documents: Sequence[Document]) -> dict[str, float]:
+def step_cost(inputs: Inputs, documents: Sequence[Document]) -> StepCost:
     """Time the real training step on one micro-batch, and scale it up to the whole batch.
 
     Call it before other drafts are built, since it also reads the peak of memory, which only rises.
@@ -58,17 +51,20 @@ def step_cost(inputs: TrainingInputs, documents: Sequence[Document]) -> dict[str
     anchors = fmean(len(document.anchors[: train.max_anchors]) for document in documents)
     room = min(train.micro_batch_tokens / length, (train.micro_batch_anchors or math.inf) / max(1, anchors))
     count = max(1, min(train.batch_size, int(room)))
-    trainer = inputs.trainer(corpus_of(target, documents, inputs.taps), replace(train, batch_size=count, max_steps=3))
+    corpus = corpus_of(target, documents, inputs.config.drafter.feature_layers(inputs.pretrained))
+    short = replace(train, batch_size=count, max_steps=3)
+    trainer = build_trainer(inputs, corpus, short, engine=inputs.config.serve.engine)
     seconds = min(trainer.step(number)["train/step_seconds"] for number in range(2))
     if count < train.batch_size:  # The other micro-batches share the optimisers' update.
         seconds += (train.batch_size / count - 1) * timed(target, lambda: trainer.accumulate(2))
-    states = (value for each in trainer.optimizers for state in each.state.values() for value in state.values())
+    peak_bytes = _peak_bytes(target.runtime.device)
+    moments = (value for each in trainer.optimizers for own in each.state.values() for value in own.values())
     trainable = (parameter for parameter in trainer.drafter.parameters() if parameter.requires_grad)
-    cost = {"step_seconds": seconds, "peak_bytes": _peak_bytes(target.runtime.device)}
     with tempfile.TemporaryDirectory() as folder, trainer.parallel.gathered() as drafter:
         drafter.save(Path(folder))
-        cost["draft_bytes"] = sum(path.stat().st_size for path in Path(folder).iterdir())
-    return cost | {"state_bytes": sum(tensor.nbytes for tensor in (*trainable, *states))}
+        draft_bytes = sum(path.stat().st_size for path in Path(folder).iterdir())
+    snapshot_bytes = sum(tensor.nbytes for tensor in (*trainable, *moments))
+    return StepCost(seconds, peak_bytes=peak_bytes, draft_bytes=draft_bytes, snapshot_bytes=snapshot_bytes)
 
 
 def _peak_bytes(device: torch.device) -> int:
@@ -89,104 +85,132 @@ class Rates:
     has_native: bool = False  # Whether the target has a head of its own, which the test decodes with too.
 
 
-def _rates(config: Config, target: Target, typical: Document, count: int, step: float, cost: RoundCost) -> Rates:
-    prompt = len(typical.prompt)
-    reply = len(typical.reply)
-    fast = target.for_training()
-    rows = _rows(config, fast, typical, count)
-    prefill = min(Decoding(fast, typical.prompt, Sampler(Sampling())).result.seconds for _ in range(2))
-    reading = prefill * (prompt + reply) / prompt
-    is_cached = _features(config, target, typical, count)[0] > 0
-    writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
-    writing = writing if config.replies.source == "target" else is_cached * reading
-    step += (not is_cached) * config.train.batch_size * reading / ranks.replicas()
-    plain = cost.prefill + cost.reply_tokens * cost.plain
-    drafted = plain / cost.speedup(_ACCEPT_LENGTH)
-    return Rates(writing / ranks.replicas(), reading, step, plain, drafted, has_native(target.pretrained))
+@dataclass(frozen=True)
+class TypicalWork:
+    """Describes a run's work by a typical training document, and holds what has been timed on it."""
+
+    document: Document
+    count: int  # Of training prompts.
+    step: StepCost
+    costs: RoundCosts
+    tested_tokens: int  # In a typical test reply.
 
 
-def _rows(config: Config, target: Target, typical: Document, count: int) -> int:
-    writer = ReplyWriter(target, config.sampling, len(typical.reply), 0, config.replies.batch_size)
-    return min(count, writer.rows_for(len(typical.prompt + typical.reply)))
+def sample_of(conversations: Sequence[Conversation]) -> list[Conversation]:
+    return list(conversations[:: max(1, len(conversations) // _SAMPLE)])
 
 
-def _features(config: Config, target: Target, typical: Document, count: int) -> tuple[int, int]:
-    """Return the bytes of the feature cache, which are 0 if features are computed online, and the free bytes."""
-    taps = {*config.drafter.feature_layers(target.pretrained), *config.features.taps} - {FINAL}
-    size = (
-        count
-        * len(typical.prompt + typical.reply)
-        * (len(taps) + 1)
-        * target.config.hidden_size
-        * torch.bfloat16.itemsize
-    )
-    root = Path(config.cache.dir).expanduser().absolute()
-    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
-    fits = size <= min(config.features.max_gb * 1e9, free / 2)
-    return size * (config.features.mode == "cache" or (config.features.mode == "auto" and fits)), free
-
-
-def job_rates(inputs: TrainingInputs, conversations: Sequence[Conversation]) -> Rates:
+def job_rates(inputs: Inputs, conversations: Sequence[Conversation]) -> Rates:
     """Time each piece of a job on a sample of its prompts. Every rank must call this, and gets rank 0's figures."""
     config = inputs.config
     bench = inputs.bench
-    sample = conversations[:: max(1, len(conversations) // 64)]
     tested, trained = ranks.on_first_replica(
-        lambda: typical_documents(bench, sample, config.reply_tokens, config.replies.batch_size)
+        lambda: typical_documents(bench, sample_of(conversations), config.reply_tokens, config.replies.batch_size)
     )
-    step = step_cost(inputs, [trained])["step_seconds"]
+    step = step_cost(inputs, [trained])
 
     def measure() -> Rates:
         draft = untrained(config.drafter, bench.target, tested).prepare_for_inference()
-        (cost,) = round_costs(bench, draft, config.eval.depths[-1:], tested, 5)
-        return _rates(config, bench.target, trained, len(conversations), step, cost)
+        costs = loop_costs(bench, draft, config.eval.depths[-1:], tested, repeats=5)
+        work = TypicalWork(trained, len(conversations), step=step, costs=costs, tested_tokens=len(tested.reply))
+        return _rates(config, bench.target, work)
 
     return ranks.on_first_replica(measure)
+
+
+def _rates(config: Config, target: Target, work: TypicalWork) -> Rates:
+    prompt = len(work.document.prompt)
+    reply = len(work.document.reply)
+    fast = target.for_training()
+    prefill = min(Decoding(fast, work.document.prompt, Sampler(Sampling())).result.seconds for _ in range(2))
+    reading = prefill * (prompt + reply) / prompt
+    has_cache = _cache_bytes(config, target, work) > 0
+    if config.replies.source == "target":
+        rows = _writer_rows(config, fast, work)
+        writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
+    else:
+        writing = reading if has_cache else 0.0
+    step = work.step.seconds
+    if not has_cache:
+        step += config.train.batch_size * reading / ranks.replicas()
+    plain = work.costs.plain_prefill + work.tested_tokens * work.costs.plain
+    return Rates(
+        writing=writing / ranks.replicas(),
+        reading=reading,
+        step=step,
+        plain=plain,
+        drafted=plain / work.costs.speedup(config.eval.depths[-1], _ACCEPT_LENGTH, work.tested_tokens),
+        has_native=has_native(target.pretrained),
+    )
+
+
+def _writer_rows(config: Config, target: Target, work: TypicalWork) -> int:
+    document = work.document
+    writer = ReplyWriter(target, config.sampling, len(document.reply), batch_size=config.replies.batch_size)
+    return min(work.count, writer.rows_for(len(document.prompt + document.reply)))
+
+
+def _cache_bytes(config: Config, target: Target, work: TypicalWork) -> int:
+    """Return the size of the feature cache, which is 0 if features are computed online."""
+    taps = [*config.drafter.feature_layers(target.pretrained), *config.features.taps]
+    size = work.count * len(work.document.prompt + work.document.reply) * token_bytes(taps, target.config.hidden_size)
+    return size if is_cached(config.features, size / 1e9, _free_disk_bytes(config) / 1e9) else 0
+
+
+def _free_disk_bytes(config: Config) -> int:
+    root = config.cache.path.absolute()
+    return shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
 
 
 def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
     """Forecast the selection, with the evaluations during training, and the test, in our own loop."""
     select = config.select
     settings = config.eval
-    is_ours = not config.serve.launch
-    shapes = min(select.finalists, select.evaluations) * len(settings.depths) * (1 + len(settings.tree_nodes))
-    timing = min(select.timed_limit, select.limit) * (rates.plain + shapes * rates.drafted) * (shapes > 1 and is_ours)
-    decoding = select.evaluations * math.ceil(select.limit / ranks.replicas()) * (rates.drafted + rates.reading)
-    rivals = len(settings.depths) * sum(map(bool, (settings.incumbent, settings.sibling or config.drafter.sibling)))
-    rivals += len(settings.depths) * rates.has_native * settings.native
-    others = rates.plain * settings.lookup + rates.drafted * (settings.with_lookup + rivals)
-    test = (settings.limit or 0) * (rates.plain + rates.drafted + others * is_ours)
-    calibration = 2 * rates.plain
-    return {"selection": decoding + timing + calibration, "test": test * config.run.test}
-
-
-def no_engine(config: Config) -> float:
-    """Stand in for the forecast of an engine's seconds, in a job that starts none."""
-    return 0.0
+    selection = select.evaluations * math.ceil(select.limit / ranks.replicas()) * (rates.drafted + rates.reading)
+    if settings.with_lookup:
+        selection += 2 * rates.plain  # Its calibration.
+    test_prompt = rates.plain + rates.drafted
+    if not config.serve.launch:  # An engine would time the shapes and the rivals itself.
+        shapes = min(select.finalists, select.evaluations) * len(settings.depths) * (1 + len(settings.tree_nodes))
+        if shapes > 1:
+            selection += min(select.timed_limit, select.limit) * (rates.plain + shapes * rates.drafted)
+        rivals = [settings.incumbent, settings.sibling or config.drafter.sibling, rates.has_native and settings.native]
+        test_prompt += sum(map(bool, rivals)) * len(settings.depths) * rates.drafted
+        test_prompt += rates.plain if settings.lookup else 0
+        test_prompt += rates.drafted if settings.with_lookup else 0
+    return {"selection": selection, "test": (settings.limit or 0) * test_prompt if config.run.test else 0.0}
 
 
 def fit_evaluation(config: Config, rates: Rates, engine: Callable[[Config], float]) -> Config:
-    """Shrink the sizes that the user has not set, until evaluation takes at most its share of `run.minutes`."""
+    """Shrink the sizes that the user has not set, until evaluation takes at most its share of `run.minutes`.
 
-    def scaled(section: str, share: float, **least: int) -> Any:
-        sizes = {key: getattr(getattr(config, section), key) for key in least if f"{section}.{key}" not in config.given}
+    `engine` forecasts the seconds that an engine adds.
+    """
+
+    def shrink_section(section: str, share: float, **least: int) -> Any:
+        sizes = {
+            key: getattr(getattr(config, section), key) for key in least if not config.is_given(f"{section}.{key}")
+        }
         return replace(
             getattr(config, section), **{key: min(n, max(least[key], round(n * share))) for key, n in sizes.items()}
         )
 
-    def at(share: float) -> Config:
-        select = scaled("select", share, limit=2, timed_limit=2, evaluations=1)
-        return replace(config, select=select, eval=scaled("eval", share**0.5, limit=4))
+    def shrink(share: float) -> Config:
+        select = shrink_section("select", share, limit=2, timed_limit=2, evaluations=1)
+        return replace(config, select=select, eval=shrink_section("eval", share**0.5, limit=4))
 
     budget = 60 * (config.run.minutes or 0)
-    least = engine(at(0))
+    least = engine(shrink(0))
     if least > _EVALUATION_SHARE * budget:
         fix = "To leave more for training, raise run.minutes or name fewer and lower levels in serve.concurrency."
         log.warning("Warning: the engine needs at least %.0f of the %g minutes. %s", least / 60, budget / 60, fix)
     # Fewer prompts save nothing of the engine's least time, so that comes on top of the share.
     allowed = min(_EVALUATION_SHARE * budget + least, _MOST_SHARE * budget)
-    sizes = (at(0.9**power) for power in range(60))
-    return next((x for x in sizes if sum(evaluation_seconds(x, rates).values()) + engine(x) <= allowed), at(0))
+    for power in range(60):
+        smaller = shrink(0.9**power)
+        if sum(evaluation_seconds(smaller, rates).values()) + engine(smaller) <= allowed:
+            return smaller
+    return shrink(0)
 
 
 def affordable_prompts(config: Config, rates: Rates, seconds: float, written: int) -> int:
@@ -203,17 +227,13 @@ def unused_share(steps: int | None, batch_size: int, prompts: int) -> float:
     return share if share > 0.2 else 0.0
 
 
-def run_budget(
-    config: Config,
-    target: Target,
-    typical: Document,
-    count: int,
-    step: dict[str, float],
-    costs: Sequence[RoundCost],
-    engine: Callable[[Config], float] = no_engine,
-) -> dict[str, Any]:
-    """Forecast the time, memory and disk of every stage, for up to `count` training prompts and an empty cache."""
-    rates = _rates(config, target, typical, count, step["step_seconds"], costs[-1])
+def forecast_run(judge: Judge, work: TypicalWork) -> dict[str, Any]:
+    """Forecast the time, memory and disk of every stage, with an empty cache."""
+    config = judge.inputs.config
+    target = judge.inputs.target
+    engine = judge.extra_seconds
+    count = work.count
+    rates = _rates(config, target, work)
     train = config.train
     config = replace(config, eval=replace(config.eval, limit=config.eval.limit or count // 18))
     minutes = train.minutes
@@ -225,19 +245,22 @@ def run_budget(
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
     if minutes:
         steps = min(train.max_steps or sys.maxsize, math.ceil(60 * minutes / rates.step))
-    features, free = _features(config, target, typical, count)
-    disk = {"features": features, "replies": count * len(typical.reply) * 4}
-    # While a checkpoint and the state are saved anew, the old ones still exist.
-    disk["run"] = round((config.select.finalists + 2) * step["draft_bytes"] + 2 * step["state_bytes"])
-    caches = _rows(config, target, typical, count) * target.cache_bytes(len(typical.prompt) + config.reply_tokens)
+    work = replace(work, count=count)
+    seconds = {"replies": count * rates.writing, "training": steps * rates.step} | evaluation_seconds(config, rates)
+    if judge.engine_key:
+        seconds["engine"] = engine(config)
+    row_bytes = target.cache_bytes(len(work.document.prompt) + config.reply_tokens)
     return {
         "prompts": count,
         "steps": steps,
         "unused_share": unused_share(steps, train.batch_size, count),
-        "seconds": {"replies": count * rates.writing, "training": steps * rates.step}
-        | evaluation_seconds(config, rates)
-        | ({"engine": engine(config)} if config.serve.launch else {}),
-        "disk_bytes": disk,
-        "free_disk_bytes": free,
-        "memory_bytes": step["peak_bytes"] + caches,
+        "seconds": seconds,
+        "disk_bytes": {
+            "features": _cache_bytes(config, target, work),
+            "replies": count * len(work.document.reply) * 4,
+            # While a checkpoint and a snapshot are saved anew, the old ones still exist.
+            "run": (config.select.finalists + 2) * work.step.draft_bytes + 2 * work.step.snapshot_bytes,
+        },
+        "free_disk_bytes": _free_disk_bytes(config),
+        "memory_bytes": work.step.peak_bytes + _writer_rows(config, target, work) * row_bytes,
     }

@@ -1,7 +1,7 @@
-"""`python -m train.prepare` runs only the main job's data stages, and previews what training will see."""
+"""`draftsmith prepare` runs only the main job's data stages, and previews what training will see."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,11 +9,18 @@ from rich.console import Console
 from rich.text import Text
 
 from conf.entry import run_command
+from conf.runs import as_begun, run_folder
 from conf.schema import Config, ServeConfig
 from distill import Document, pieces, printable, require
-from distill.run import ranks
-from train.data.corpus import NOTHING_TO_LEARN
-from train.job import Job
+from distill.data import Conversation
+from distill.run import RunFolder, ranks
+from eval.inputs import Inputs, with_incumbent
+from eval.judges import open_judge
+from train.budget import Budget
+from train.data.corpus import NOTHING_TO_LEARN, CorpusBuilder, logged_documents
+from train.data.remote import RemoteTarget
+from train.stages.replies import build_corpus
+from train.stages.start import open_run
 
 _DOCUMENTS = 3
 _CHARACTERS = 400
@@ -25,32 +32,45 @@ def show_documents(documents: Iterable[Document], tokenizer: Any) -> None:
         # The reply's first token comes from the target's prefill, so no draft predicts it.
         ids = document.prompt + document.reply
         context = len(document.prompt) + 1
-        before, supervised = (_shortened(text) for text in pieces(tokenizer, ids, [context, len(ids)]))
+        before, supervised = (_shorten(text) for text in pieces(tokenizer, ids, [context, len(ids)]))
         note = f"{len(document.anchors)} supervised, in [[ ]]" if document.reply else "its reply is not written yet"
         console.print(Text(f"\nSample {number}: {len(ids)} tokens; {note}", "bold"))
         console.print(Text.assemble((before, "dim"), (f"[[{supervised}]]" if document.reply else "", "green")))
 
 
-def _shortened(text: str) -> str:
+def _shorten(text: str) -> str:
     half = _CHARACTERS // 2
     return printable(text if len(text) <= _CHARACTERS else f"{text[:half]} ... {text[-half:]}")
 
 
 def prepare(config: Config) -> None:
     """Read the prompts, fill the caches unless this is a dry run, and show a few training documents."""
-    serve = ServeConfig(engine=config.serve.engine)  # Preparing needs no engine on this node.
-    with Job(replace(config, serve=serve)) as job:
-        job.open_folder(job.read_prompts())
-        training = job.data.splits.training
-        if not config.dry_run:
-            shown: Iterable[Document] = (turn for each in job.training_corpus().documents for turn in each.turns())
-        elif config.replies.source == "logged":
-            turns = (turn for conversation in training for turn in job.renderer.turns(conversation, logged=True))
-            shown = list(itertools.islice(job.logged_documents(turns), 3))
-            require(shown, NOTHING_TO_LEARN)
+    config = replace(config, serve=ServeConfig(engine=config.serve.engine))  # Preparing needs no engine on this node.
+    run = RunFolder(run_folder(config))
+    config = with_incumbent(as_begun(config, run.path))
+    budget = Budget(config, run)
+    with open_run(config, run, budget, reread=True) as (inputs, data):
+        if config.dry_run:
+            documents = _documents_in_data(inputs, data.splits.training)
         else:
-            shown = (Document(conversation.prompt, ()) for conversation in training)
-        ranks.on_main(lambda: show_documents(shown, job.pretrained.tokenizer))
+            remote = RemoteTarget(inputs) if inputs.ends_only else None
+            judge = open_judge(inputs, run.path, remote)
+            judge.load()
+            corpus, _ = build_corpus(run, CorpusBuilder(inputs, remote), data, judge=judge, budget=budget)
+            documents = (turn for document in corpus.documents for turn in document.turns())
+        ranks.on_main(lambda: show_documents(documents, inputs.pretrained.tokenizer))
+
+
+def _documents_in_data(inputs: Inputs, conversations: Sequence[Conversation]) -> Iterable[Document]:
+    """Return the documents as far as the data gives them: with logged replies, or with none."""
+    replies = inputs.config.replies
+    if replies.source != "logged":
+        return (Document(conversation.prompt, ()) for conversation in conversations)
+    turns = ([turn] for conversation in conversations for turn in inputs.renderer.turns(conversation, logged=True))
+    groups = logged_documents(turns, inputs.pretrained.context_length, replies.max_new_tokens)
+    documents = list(itertools.islice(itertools.chain.from_iterable(groups), _DOCUMENTS))
+    require(documents, NOTHING_TO_LEARN)
+    return documents
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from distill import Document, Finding, Sampling
 from distill.drafters import Corpus
-from distill.targets import Target
+from distill.targets import Ends
 from eval.likelihood import BLIND, Scores, score
 from eval.outputs import NOT_NUMBERS
 
@@ -23,10 +23,10 @@ class ReplyCheck(NamedTuple):
     nonsense: float = 0.0  # The share of the replies of which the target is sure that they are.
 
 
-def check_replies(target: Target, corpus: Corpus, sampling: Sampling, source: str) -> ReplyCheck:
+def check_replies(target: Ends, corpus: Corpus, sampling: Sampling, source: str) -> ReplyCheck:
     """Score a sample of the replies, which came from `replies.source`."""
     scores = list(_scores(target, corpus, Sampling(max(1.0, sampling.temperature))))
-    whole = Scores.joined(scores)
+    whole = Scores.concatenate(scores)
     if not np.isfinite(whole.shortfall).all():
         text = "The target's logits are not numbers on some training prompts. Check its weights and runtime.precision."
         return ReplyCheck([Finding(NOT_NUMBERS, text, blocks=True)], nonsense=1.0)
@@ -43,7 +43,7 @@ def check_replies(target: Target, corpus: Corpus, sampling: Sampling, source: st
     return ReplyCheck([])
 
 
-def _scores(target: Target, corpus: Corpus, sampling: Sampling) -> Iterator[Scores]:
+def _scores(target: Ends, corpus: Corpus, sampling: Sampling) -> Iterator[Scores]:
     documents = corpus.documents
     for index in np.unique(np.linspace(0, len(documents) - 1, _REPLIES, dtype=int)).tolist():
         turn: Document = [*documents[index].turns()][-1]

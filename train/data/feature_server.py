@@ -45,19 +45,21 @@ def texts_of(document: Document) -> Iterator[Segment]:
         row += length
 
 
-class StateServers:
+class FeatureServers:
     """Sends token ids to the servers in turn. A file is deleted once read, so the disk holds one for each request."""
 
     def __init__(
         self,
         urls: Sequence[str],
         config: ServerConfig,
+        *,
         folder: str | None,
         layers: Sequence[int],
         hidden: int,
         start: str,
     ) -> None:
         """`start` says how to start a server that hands over these layers."""
+        self.urls = urls
         self.clients = [Client(url, config) for url in urls]
         self.are_layers_known = True
         self._models = [client.model() for client in self.clients]
@@ -76,14 +78,14 @@ class StateServers:
             fault = f"{client.root} takes {room} tokens, and the longest document needs {tokens + 1}."
             require(tokens < room, f"{fault} Raise its --max-model-len, or lower data.max_prompt_tokens.")
 
-    def expect(self, step: int, documents: Sequence[Document]) -> None:
+    def prefetch(self, step: int, documents: Sequence[Document]) -> None:
         """Ask for a step's states ahead of it. Only those of two steps are held."""
         segments = dict.fromkeys(segment for document in documents for segment in texts_of(document))
-        asked = {segment: self._asked(segment) or self._pool.submit(self._rows, segment) for segment in segments}
+        asked = {segment: self._pending(segment) or self._pool.submit(self._rows, segment) for segment in segments}
         self._ahead = {number: own for number, own in self._ahead.items() if number == step - 1} | {step: asked}
 
     def wait(self, step: int) -> str | None:
-        """Wait for the states of a step that was expected. Return the error if there is one, and then ask no more."""
+        """Wait for the states of a step that was prefetched. Return the error if there is one, and then ask no more."""
         try:
             for future in self._ahead.get(step, {}).values():
                 future.result()
@@ -94,7 +96,7 @@ class StateServers:
 
     def rows(self, text: Prompt, start: int) -> Tensor:
         """Return the states of some tokens from position `start` on."""
-        return future.result() if (future := self._asked((text, start))) else self._rows((text, start))
+        return future.result() if (future := self._pending((text, start))) else self._rows((text, start))
 
     def fetch(self, text: Prompt) -> States:
         """Ask the next server for the states of some tokens, and check that they are for exactly those."""
@@ -160,5 +162,5 @@ class StateServers:
         rows = self.fetch(segment[0]).rows
         return rows[segment[1] :].clone() if segment[1] else rows
 
-    def _asked(self, segment: Segment) -> Future[Tensor] | None:
+    def _pending(self, segment: Segment) -> Future[Tensor] | None:
         return next((own[segment] for own in self._ahead.values() if segment in own), None)

@@ -1,6 +1,7 @@
 """Supplies the target's features for training, from a memory-mapped cache or by computing them online."""
 
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -8,58 +9,82 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from distill import Document, digest, log, require
+from conf.schema import FeaturesConfig
+from distill import Document, digest, log, require, tally
+from distill.files import FORMAT_VERSION
 from distill.progress import progress
 from distill.run import ranks
 from distill.targets import FINAL, Features, Target, stored_form
 from train.data.store import Store
+from train.stored.corpus import KeptDocuments
 
-FORMAT_VERSION = 1
+
+class FeatureReader(ABC):
+    """Declares what a corpus and its feed ask of the target's features, wherever those come from."""
+
+    taps: tuple[int, ...]
+    store: Store | None = None  # The cache, if one is in use.
+
+    @abstractmethod
+    def __call__(self, documents: Sequence[Document]) -> Features:
+        """Return the documents' features, concatenated, in the runtime's precision."""
+
+    def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
+        """Do the work that any thread may do, and return a function that finishes it on the device."""
+        return lambda: self(documents)
+
+    def complete(self, documents: Sequence[Document]) -> None:  # noqa: B027
+        """Cache the features of replies that were written without them."""
+
+    def prefetch(self, step: int, documents: Sequence[Document]) -> None:  # noqa: B027
+        """Ask for a step's features ahead of it."""
+
+    def wait(self, step: int) -> str | None:
+        """Wait until all ranks have a step's features. If some rank cannot get them, return why."""
+        return None
 
 
-class FeatureSource:
-    """Supplies features, online unless `choose_storage` picks a cache. That also holds `spare` taps, for other runs."""
+class FeatureSource(FeatureReader):
+    """Computes features with the target, or reads them from a cache. That also holds `spare` taps, for other runs."""
 
     def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:
         self.target = target
         # The final state is kept anyway.
         self.taps = tuple(sorted({*taps, *spare} - {FINAL}))
         self._wanted = list(map([*self.taps, FINAL].index, (*taps, FINAL)))
-        self.store: Store | None = None
         self._cache = target.caches.lend(self)
 
-    def choose_storage(self, mode: str, root: Path, max_gb: float, documents: Iterable[Document | int]) -> None:
-        """Decide whether to cache features. `auto` does if what is missing fits `max_gb` and half of the free disk.
-
-        A document that is not written yet is given as the most tokens that it can have.
-        """
-        if mode in ("online", "server"):
+    def choose_storage(self, settings: FeaturesConfig, root: Path, documents: Iterable[Document | int]) -> None:
+        """Decide whether to cache the features. A document that is not written yet is given as its most tokens."""
+        if settings.mode == "online":
             return
         exact = [self.target.pretrained.fingerprint, str(self.target.runtime.dtype), self.taps]
         setting = [*exact, f"{self.target.products} products"] if self.target.products else exact
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting), also=digest(exact))
         store.sync()
-        size = (len(self.taps) + 1) * self.target.config.hidden_size * torch.bfloat16.itemsize / 1e9
-        # Hashing each document for its key is slow, and of no use if the store is empty or far too small.
-        is_empty = not store.names
-        known = getattr(documents, "tally", None)
-        if known and (is_empty or (mode == "auto" and known.tokens * size - store.size / 1e9 > max_gb)):
-            needed = known.tokens * size - store.size / 1e9
-        else:
-            needed = size * sum(
-                d if isinstance(d, int) else d.length * (is_empty or d.key not in store) for d in documents
-            )
+        needed = self._missing_gb(store, settings, documents)
         root.mkdir(parents=True, exist_ok=True)
         free = min(ranks.gather(shutil.disk_usage(root).free)) / 1e9
         fault = f"The feature cache needs up to {needed:.1f} GB, and {root} has {free:.1f} GB free."
-        require(mode == "auto" or needed <= free, f"{fault} Set features.mode=online, or move cache.dir.")
-        if mode == "cache" or needed <= min(max_gb, free / 2):
+        require(settings.mode == "auto" or needed <= free, f"{fault} Set features.mode=online, or move cache.dir.")
+        if is_cached(settings, needed, free):
             self.store = store
         choice = "cached" if self.store else "online"
         log.info("Features: %s (a cache takes up to %.2f GB more; %.0f GB are free).", choice, needed, free)
 
+    def _missing_gb(self, store: Store, settings: FeaturesConfig, documents: Iterable[Document | int]) -> float:
+        """Return the size of the features that the cache lacks."""
+        token_gb = token_bytes(self.taps, self.target.config.hidden_size) / 1e9
+        is_empty = not store.names
+        if isinstance(documents, KeptDocuments):
+            # Hashing each document for its key is slow, and of no use if the store is empty or far too small.
+            least = tally(documents).tokens * token_gb - store.size / 1e9
+            if is_empty or (settings.mode == "auto" and least > settings.max_gb):
+                return least
+        missing = (each for each in documents if isinstance(each, int) or is_empty or each.key not in store)
+        return token_gb * sum(each if isinstance(each, int) else each.length for each in missing)
+
     def complete(self, documents: Sequence[Document]) -> None:
-        """Cache the features of replies that were written without them."""
         if self.store is not None:
             self.store.sync()
             missing = [index for index, document in enumerate(documents) if document.key not in self.store]
@@ -69,11 +94,9 @@ class FeatureSource:
             self.store.sync()
 
     def __call__(self, documents: Sequence[Document]) -> Features:
-        """Return the documents' features, concatenated, in the runtime's precision."""
         return self.staged(documents)()
 
     def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
-        """Read cached features, which any thread may do, and return a function that finishes the work on the device."""
         store = self.store
         keys = [] if store is None else [document.key for document in documents]
         if store is None or not all(key in store for key in keys):
@@ -101,3 +124,13 @@ class FeatureSource:
 
     def _compute(self, document: Document) -> Features:
         return self.target.features_of(self._cache, document, self.taps)
+
+
+def token_bytes(taps: Iterable[int], hidden_size: int) -> int:
+    """Return the room that a token takes in the cache, which holds the taps and the final state."""
+    return len({*taps, FINAL}) * hidden_size * torch.bfloat16.itemsize
+
+
+def is_cached(settings: FeaturesConfig, needed_gb: float, free_gb: float) -> bool:
+    """Return whether features are cached. `auto` caches them if they fit `max_gb` and half of the free disk."""
+    return settings.mode == "cache" or (settings.mode == "auto" and needed_gb <= min(settings.max_gb, free_gb / 2))

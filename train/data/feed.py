@@ -18,8 +18,8 @@ from distill import Batch, Document, UserError
 from distill.drafters import Corpus
 from distill.run import ranks
 from distill.targets import Features
-from train.data.features import FeatureSource
-from train.data.served import ServedTarget
+from train.data.features import FeatureReader
+from train.stored.corpus import KeptDocuments
 
 _LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.
 
@@ -52,7 +52,7 @@ class NoFeatures(UserError):
     """A server has not given a step's features to some rank."""
 
 
-class Step(NamedTuple):
+class StepData(NamedTuple):
     samples: list[Sample]  # The samples of all replicas.
     plan: list[MicroBatch]  # This replica's micro-batches.
 
@@ -74,8 +74,7 @@ class Feed:
         With `splits`, a document's anchors may be spread over several micro-batches, and a dialogue's over replicas.
         """
         self.splits = splits
-        target = getattr(corpus.features, "target", None)
-        self._servers = target.servers if isinstance(target, ServedTarget) else None
+        self._reader = corpus.features if isinstance(corpus.features, FeatureReader) else None
         self.corpus = corpus
         self.config = config
         self.seed = seed
@@ -84,7 +83,7 @@ class Feed:
         # Pinning on a thread's default GPU would take memory from rank 0.
         on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, initializer=on_gpu)
-        self._steps: dict[int, Future[Step]] = {}
+        self._steps: dict[int, Future[StepData]] = {}
         self._ahead: tuple[tuple[int, int], Future[tuple[Batch, Callable[[], Features]]]] | None = None
         self._share = 1.0
 
@@ -95,38 +94,33 @@ class Feed:
             self._steps = {}
             self._ahead = None
 
-    def step(self, number: int) -> Step:
+    def step(self, number: int) -> StepData:
         """Return a step's samples and plan. A thread prepares the next, or a large batch would idle the device."""
         self._steps = {n: self._steps.get(n) or self._thread.submit(self._step, n) for n in (number, number + 1)}
         return self._steps[number].result()
 
-    def _step(self, number: int) -> Step:
+    def _step(self, number: int) -> StepData:
         samples = self._outlines(number)
         plan = [replace(m, samples=[s.whole() for s in m.samples]) for m in self._plan(samples)]
-        if self._servers:
-            self._servers.expect(number, [sample.document for micro in plan for sample in micro.samples])
-        return Step(samples, plan)
+        if self._reader:
+            self._reader.prefetch(number, [sample.document for micro in plan for sample in micro.samples])
+        return StepData(samples, plan)
 
     def await_features(self, number: int) -> None:
         """Wait until servers have given all ranks a step's features, so that a failure stops them all before it."""
-        if self._servers:
-            self.step(number)
-            if fault := next(filter(None, ranks.gather(self._servers.wait(number))), None):
-                raise NoFeatures(fault)
-
-    def samples(self, step: int) -> list[Sample]:
-        """Return the documents and anchors that a step trains on, for all replicas together."""
-        return [sample.whole() for sample in self._outlines(step)]
+        self.step(number)
+        if self._reader and (fault := self._reader.wait(number)):
+            raise NoFeatures(fault)
 
     def _outlines(self, step: int) -> list[Sample]:
-        """Return the same as `samples`, with no tokens read where the corpus can give sizes alone."""
+        """Return a step's samples, for all replicas. No tokens are read where the corpus can give sizes alone."""
         size = self.config.batch_size
         documents = self.corpus.documents
         samples = []
-        outline = getattr(documents, "outline", documents.__getitem__)
+        outline = documents.outline if isinstance(documents, KeptDocuments) else documents.__getitem__
         count = len(documents)
         for number in range(step * size, (step + 1) * size):
-            document = outline(_order(self.seed, number // count, count)[number % count])
+            document = outline(epoch_order(self.seed, number // count, count)[number % count])
             rng = random.Random(f"anchors {self.seed} {number}")
             parts = list[Sequence[int]]()
             for span in document.spans:
@@ -137,12 +131,12 @@ class Feed:
 
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
-        parts = list(_divided(samples, ranks.replicas())) if self.splits else samples
-        shares = [self._packed(share) for share in _balanced(parts, ranks.replicas())]
+        parts = list(_divide_dialogues(samples, ranks.replicas())) if self.splits else samples
+        shares = [self._pack(share) for share in _balance(parts, ranks.replicas())]
         own = shares[ranks.replica()]
         needed = max(map(len, shares)) if self.lockstep else 1
         shortest = min(samples, key=lambda sample: sample.document.length)
-        return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], False)] * (needed - len(own))
+        return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], counts=False)] * (needed - len(own))
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
         """Yield a step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
@@ -161,16 +155,14 @@ class Feed:
 
     def _read(self, micro: MicroBatch) -> tuple[Batch, Callable[[], Features]]:
         documents = [sample.document for sample in micro.samples]
-        source = self.corpus.features
         batch = Batch.pack(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
-        features = (
-            source.staged(documents)
-            if isinstance(source, FeatureSource) and not micro.continues
-            else lambda: source(documents)
-        )
-        return batch.pinned() if self.device.type == "cuda" else batch, features
+        if self.device.type == "cuda":
+            batch = batch.pinned()
+        if self._reader and not micro.continues:
+            return batch, self._reader.staged(documents)
+        return batch, lambda: self.corpus.features(documents)
 
-    def _packed(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+    def _pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         groups: list[list[Sample]] = []
         tokens = anchors = 0.0  # The room that is left in the last group.
         for sample in samples:
@@ -179,8 +171,8 @@ class Feed:
                 tokens = self.config.micro_batch_tokens
                 anchors = self._share * (self.config.micro_batch_anchors or math.inf)
             groups[-1].append(sample)
-            tokens = tokens - sample.document.length
-            anchors = anchors - len(sample.anchors)
+            tokens -= sample.document.length
+            anchors -= len(sample.anchors)
         return [micro for group in groups for micro in self._split(group)]
 
     def _split(self, group: list[Sample]) -> list[MicroBatch]:
@@ -201,18 +193,20 @@ class Feed:
         return [MicroBatch([Sample(sample.document, part)], continues=n > 0) for n, part in enumerate(parts)]
 
 
-def _divided(samples: Sequence[Sample], replicas: int) -> Iterator[Sample]:
+def _divide_dialogues(samples: Sequence[Sample], replicas: int) -> Iterator[Sample]:
     """Divide the replies of a dialogue that is work for several replicas, since a step may have only a few."""
     total = sum(sample.size for sample in samples)
     for sample in samples:
-        replies = sample.replies() if (count := round(replicas * sample.size / total)) > 1 else []
-        if (count := min(count, len(replies))) <= 1:
+        wanted = round(replicas * sample.size / total)
+        replies = sample.replies() if wanted > 1 else []
+        count = min(wanted, len(replies))
+        if count <= 1:
             yield sample
         else:
             yield from (Sample(sample.document, list(itertools.chain(*replies[n::count]))) for n in range(count))
 
 
-def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
+def _balance(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
     """Share out the samples, longest first, each to the least loaded replica: a step waits for its slowest rank."""
     sizes = [sample.size for sample in samples]
     loads = [0] * count
@@ -225,7 +219,7 @@ def _balanced(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
 
 
 @functools.lru_cache(maxsize=2)
-def _order(seed: int, epoch: int, count: int) -> Sequence[int]:
+def epoch_order(seed: int, epoch: int, count: int) -> Sequence[int]:
     """Return what `random.sample(range(count), count)` would, at four bytes a document and not forty."""
     rng = random.Random(f"order {seed} {epoch}")
     pool = array("i", range(count))

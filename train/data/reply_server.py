@@ -8,19 +8,13 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
-from conf.schema import ServerConfig
-from distill import Document, Prompt, Sampling, UserError, digest, log, require
-from distill.data import Chat, Renderer
-from distill.data.chat import as_request
-from distill.data.prefill import request_flags, with_reply
-from distill.data.render import has_reply
-from distill.data.responses import reply_of
-from distill.data.rows import BadRow
+from distill import Document, Prompt, UserError, digest, log, require
+from distill.data import BadRow, Chat, append_reply, has_reply, parse_choice, request_flags, request_form
 from distill.engines import engine_of, sampling_fields
 from distill.engines.client import Client, Refused, Unusable, concurrently
 from distill.sampling import NO_PENALTIES
-from distill.targets import Pretrained
-from train.data.feature_server import StateServers
+from eval.inputs import Inputs
+from train.data.feature_server import FeatureServers
 
 _HOPELESS = 20  # After this many failures and no reply, the fault is not the prompts'.
 # A response may hold each token with its log-probabilities.
@@ -31,22 +25,13 @@ _BYTES_PER_TOKEN = 1 << 12
 class ServerWriter:
     """Fetches replies. A prompt is left out if the server refuses it, or gives no usable reply in all its tries."""
 
-    def __init__(
-        self,
-        config: ServerConfig,
-        renderer: Renderer,
-        target: Pretrained,
-        sampling: Sampling,
-        length: int,
-        seed: int,
-        max_bad_share: float = 0.5,
-        servers: StateServers | None = None,
-    ) -> None:
+    def __init__(self, inputs: Inputs, length: int, seed: int, *, servers: FeatureServers | None = None) -> None:
         """Set up the requests. With `servers`, they go to all of those, and the states that each leaves are deleted."""
+        target = inputs.pretrained
         self._servers = servers
-        self.config = config
-        self.renderer = renderer
-        self.sampling = sampling
+        self.config = config = inputs.config.server
+        self.renderer = renderer = inputs.renderer
+        self.sampling = sampling = inputs.config.sampling
         self.seed = seed
         self._clients = servers.clients if servers else [Client(str(config.url), config)]
         self.client = self._clients[0]
@@ -55,10 +40,10 @@ class ServerWriter:
         self.context = target.context_length
         limits = map(({"max_tokens": length} | config.extra).get, ("max_completion_tokens", "n_predict", "max_tokens"))
         self.length = next((limit for limit in limits if isinstance(limit, int) and limit > 0), self.context)
-        self.max_bad_share = max_bad_share
+        self.max_bad_share = inputs.config.data.max_bad_share
         self._prompts = 0
         self.chats: dict[Prompt, Chat | None] = {}  # What the chat API is sent for each prompt.
-        self.has_served = False  # Whether the server has given a reply with these settings, in any job.
+        self.has_answered = False  # Whether the server has given a reply with these settings, in any job.
         self._other_template = False
         self._left_out = Counter[str]()
         # A server fills in its own top-k, min-p and penalties unless told, and the replies must follow the run's.
@@ -81,16 +66,16 @@ class ServerWriter:
         self._prompts += max(len(prompts), len(self.chats))  # Cached and earlier ones count.
         for result in concurrently(self._fetch, prompts, self.config.concurrency * len(self._clients), after_step):
             if isinstance(result, Document):
-                self.has_served = True
+                self.has_answered = True
                 yield result, None
                 continue
             failures.append(result)
             self._left_out[result.kind if isinstance(result, Unusable) else "refused"] += 1
-            if not self.has_served and len(failures) >= min(_HOPELESS, len(prompts)):
+            if not self.has_answered and len(failures) >= min(_HOPELESS, len(prompts)):
                 is_refused = self._left_out.keys() == {"refused"}
                 fix = "server.extra.<field>=null drops a field." if is_refused else "Check server.url and its log."
                 raise UserError(f"Every request is {'refused' if is_refused else 'answered badly'}. {result} {fix}")
-            if self.has_served:  # Until then, the message above may yet say more.
+            if self.has_answered:  # Until then, the message above may yet say more.
                 self._require_enough(result)
         if failures:
             self._require_enough(failures[-1])
@@ -126,7 +111,7 @@ class ServerWriter:
                 fix = "Unset server.api."
                 raise UserError(f"The chat API takes messages, and the data holds token ids or raw text. {fix}")
             options = self.renderer.template.options | chat.options
-            body |= {"messages": as_request(chat).messages, "tools": chat.tools} | request_flags(chat)
+            body |= {"messages": request_form(chat).messages, "tools": chat.tools} | request_flags(chat)
             body |= {"chat_template_kwargs": options or None, "tool_choice": chat.tools and self._tool_choice}
         else:
             chat = None
@@ -186,7 +171,7 @@ class ServerWriter:
         return document
 
     def _chat_ids(self, prompt: Prompt, chat: Chat, choice: dict[str, Any]) -> tuple[tuple[int, ...], bool]:
-        answered = with_reply(chat, reply_of(choice))
+        answered = append_reply(chat, parse_choice(choice))
         is_empty = not has_reply(answered.messages[-1])
         return () if is_empty else self.renderer.reply(answered, len(answered.messages) - 1, prompt), False
 

@@ -6,8 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from distill import Dialogue, Document, image_key
-from distill.data import Chat, Conversation, Turn
-from distill.data.render import Renderer, has_reply
+from distill.data import Chat, Conversation, Renderer, Turn, has_reply
 
 
 class Group(NamedTuple):
@@ -34,15 +33,12 @@ class Turns:
         self._held_out = held_out
         self.shares = shares
 
-    def of(self, conversations: Sequence[Conversation], logged: bool = False) -> Iterator[Turn]:
-        return (turn for group in self.groups(conversations, logged) for turn in group.turns)
-
     def groups(
         self, conversations: Sequence[Conversation], logged: bool = False, merges: bool = True
     ) -> Iterator[Group]:
         # A row's own response goes before its copies in later rows' history, which may have lost their reasoning.
         answered = {hash(c.prompt) for c in conversations if _ends_in_reply(c)} if logged else ()
-        continued = _continued(conversations) if self.shares and merges else {}
+        continued = _rows_by_dialogue(conversations) if self.shares and merges else {}
         later = set(itertools.chain(*(rows[1:] for rows in continued.values())))
         passes = Counter[int]()
         seen = set[int]()
@@ -64,7 +60,8 @@ class Turns:
             by_pass = defaultdict[int, list[Turn]](list)
             waiting = None
             for conversation in (conversations[index] for index in continued.get(first, [first])):
-                passes[row := hash(repr(conversation))] += 1  # A weighted source repeats whole rows, on purpose.
+                row = hash(repr(conversation))
+                passes[row] += 1  # A weighted source repeats whole rows, on purpose.
                 by_pass[passes[row]] += new_turns(conversation, passes[row])
                 waiting = conversation if pending_turns(conversation) else None
             yield from (Group(turns, waiting, first, not merges) for turns in by_pass.values())
@@ -76,7 +73,7 @@ class Turns:
         return [Dialogue.of(turns)] if joins else turns
 
 
-def _continued(conversations: Sequence[Conversation]) -> dict[int, list[int]]:
+def _rows_by_dialogue(conversations: Sequence[Conversation]) -> dict[int, list[int]]:
     """Find the rows that a longer one continues. Return all rows of each such conversation, by the first of them."""
     longest: dict[int, tuple[int, int]] = {}  # For a history: the turns and the last history of its longest sequel.
     lasts = []
@@ -95,7 +92,8 @@ def _continued(conversations: Sequence[Conversation]) -> dict[int, list[int]]:
 
 
 def _openings(conversation: Conversation) -> list[_Opening]:
-    if not isinstance(chat := conversation.content, Chat):
+    chat = conversation.content
+    if not isinstance(chat, Chat):
         return []
     said = [hash(repr((chat.tools, chat.options)))]
     exact = [hash(repr((chat.tools, chat.options, chat.raw)))]

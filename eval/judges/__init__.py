@@ -1,0 +1,15 @@
+"""Holds the three judges that choose and test a draft: our own loop, a replay, and the user's engine."""
+
+from pathlib import Path
+
+from eval.inputs import Inputs
+from eval.judges.base import Choice, Judge
+from eval.judges.engine import EngineJudge
+from eval.judges.loop import LoopJudge
+from eval.judges.replay import Remote, ReplayJudge
+
+
+def open_judge(inputs: Inputs, folder: Path, remote: Remote | None = None) -> Judge:
+    """Return the judge that the config asks for. `remote` is the server that has the target's layers, if one does."""
+    local = ReplayJudge(inputs, remote) if remote else LoopJudge(inputs)
+    return EngineJudge(local, folder) if inputs.config.serve.launch else local

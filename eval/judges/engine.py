@@ -1,0 +1,259 @@
+"""Judges drafts in the engine of `serve.launch`: it tunes them there, and tests them at the user's concurrency.
+
+In each method, the work that needs the target comes first. Then all ranks unload it, since the engine needs their
+devices, and rank 0 drives the engine.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from conf.schema import Config
+from distill import Document, Finding, Prompt, UserError, atomic, log, write_text
+from distill.data import Conversation, Splits
+from distill.drafters import LOOKUP, Corpus, Drafter
+from distill.engines.launcher import Speculation
+from distill.run import ranks
+from distill.run.origin import names_of
+from eval.costs import typical
+from eval.findings import count_findings, output_findings, repetition_findings
+from eval.judges.base import Choice, Contenders, FeaturesOf, Judge, LocalJudge
+from eval.replay import Replay, load_for_replay, replay
+from eval.result import INCUMBENT, InEngine, Result
+from eval.served.bench import QUICK_START, EngineBench, Load
+from eval.served.commands import PLAIN, Commands, Setting
+from eval.served.costs import engine_costs, is_close_call, level_plan, require_drafting, round_seconds
+from eval.served.levels import FILL
+from eval.served.measure import measure_tuned
+from eval.served.tune import TIMED_TOKENS, Tuned, Tuner
+
+T = TypeVar("T")
+
+_REHEARSAL_TOKENS = 12
+_TUNED_SETTINGS = 8  # About as many as are timed at each concurrency, their rounds and repeats included.
+
+
+class _Pace(NamedTuple):
+    """Holds the seconds that the engine takes to start, to prefill a prompt, and to write a token with no draft."""
+
+    start: float = 0.0
+    prefill: float = 0.0
+    token: float = 0.0
+
+
+class EngineJudge(Judge):
+    """Starts the user's engine, and keeps its files in the folder `engine` of the run."""
+
+    def __init__(self, local: LocalJudge, folder: Path) -> None:
+        self.local = local
+        self.inputs = local.inputs
+        config = self.inputs.config
+        self.commands = Commands(config.serve, self.inputs.pretrained, folder / "engine", config.export.dtype)
+        self.levels = sorted(set(config.serve.concurrency))
+        # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
+        every_depth = list(range(1, max(config.eval.depths) + 1))
+        self.depths = config.eval.depths if config.is_given("eval.depths") else every_depth
+        self.engine_key = ranks.on_main(lambda: f"{self.commands.key} {self.depths}")  # Other nodes need no engine.
+        self._pace = _Pace()
+
+    def load(self) -> None:
+        self.local.load()
+
+    def preview(self, prompts: Sequence[Conversation]) -> None:
+        self.local.preview(prompts)
+
+    def accept_length(
+        self, saved: str, drafter: Drafter, *, prompts: Sequence[Conversation], features: FeaturesOf
+    ) -> tuple[float, float | None]:
+        return self.local.accept_length(saved, drafter, prompts=prompts, features=features)
+
+    def require_servable(self, drafts: Sequence[str]) -> None:
+        for draft in drafts:
+            self.commands.require_servable(draft, self.depths[-1])
+
+    def rehearse(self, prompts: Sequence[Conversation]) -> None:
+        ids = _ids(prompts)
+        draft = self._save_untrained(ids)
+
+        def work(bench: EngineBench) -> _Pace:
+            log.info("Checking that %s serves this kind of draft.", self.commands.engine.title)
+            load = Load(ids[:2], 1, _REHEARSAL_TOKENS)
+            start = bench.start_seconds
+            first, whole = bench.serve(PLAIN, [load._replace(tokens=1), load], "check")
+            setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
+            require_drafting(bench, setting, bench.serve(setting, [load], "check"))
+            return _Pace(start, first.seconds / len(first.outputs), round_seconds([first, whole]))
+
+        self._pace = self._in_engine([draft], ids, work)
+
+    def extra_seconds(self, config: Config) -> float:
+        settings = config.eval
+        limit = settings.limit or 0
+        rivals = sum(map(bool, (settings.lookup, settings.incumbent, settings.sibling or config.drafter.sibling)))
+        seconds = 0.0
+        for level in self.levels:
+            others = rivals if level == self.levels[-1] else 0
+            tuning = (_TUNED_SETTINGS + 3 * others) * max(config.select.timed_limit, 2 * level)
+            tests = (2 + others) * (limit if level == 1 else max(limit, 8 * level))
+            tokens = tuning * min(TIMED_TOKENS, settings.max_new_tokens) + tests * settings.max_new_tokens
+            # A batch shares its steps, but hardly its prefills.
+            seconds += (tuning + tests) * self._pace.prefill + tokens * self._pace.token / level**0.5
+        starts = 40 * len(self.levels) + 2 * limit if self._pace.start < QUICK_START else 15 + 5 * rivals
+        return starts * self._pace.start + seconds
+
+    def plan(self, prompts: Sequence[Conversation], tokens: int, trained: str | None = None) -> dict[str, Any]:
+        """Forecast the speedup of replies of so many `tokens`, from the rounds of an untrained or a `trained` draft."""
+        ids = _ids(prompts)
+        draft = trained or self._save_untrained(ids)
+        acceptance = self.inputs.config.plan.acceptance
+
+        def work(bench: EngineBench) -> dict[str, Any]:
+            is_close = partial(is_close_call, acceptance=acceptance, tokens=tokens)
+            costs = engine_costs(bench, [draft], depths=self.depths, levels=self.levels, prompts=ids, is_close=is_close)
+            self.commands.remove_unused([])
+            rows = [level_plan(level, costs[draft, level], acceptance, tokens) for level in self.levels]
+            return {"engine": self.commands.engine.name, "acceptance": acceptance, "concurrency": rows}
+
+        return {"served": self._in_engine([draft], ids, work)}
+
+    def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
+        ids = _ids(prompts)
+        replays = ranks.on_first_replica(lambda: self._replays(drafts.values(), ids))
+
+        def work(bench: EngineBench) -> dict[int, Tuned]:
+            tuned = self._tuner(bench, ids, timed_limit).tune(replays, self.levels)
+            return self._tuner(bench, ids[::-1], timed_limit).confirm(tuned)  # The last have not been timed.
+
+        tuned = self._in_engine(drafts.values(), ids, work)
+        best = tuned[max(tuned)].setting
+        name = next(name for name, path in drafts.items() if path == best.draft)
+        tuning = [{"concurrency": level} | each.record() for level, each in tuned.items()]
+        return Choice(name, best.speculation.depth, tuning=tuning)
+
+    def test(self, choice: Choice, splits: Splits) -> Result:
+        """Test a tuned draft here and then in the engine, whose figures head the result."""
+        config = self.inputs.config
+        rivals = {LOOKUP: LOOKUP} if config.eval.lookup and choice.draft != LOOKUP else {}
+        rivals |= self.rivals([choice.draft])
+        contenders = Contenders([choice.draft], [choice.depth], rivals=rivals, alone=True)
+        result = self.local.measure_unseen(contenders, splits.test)
+        measured = self.measure(choice, rivals, replace(splits, test=result.prompts))
+        result = replace(result, engine=measured)
+        changes = ranks.on_first_replica(lambda: output_findings(measured, config.sampling, lambda: self.inputs.target))
+        return result.add_findings(
+            *changes, *repetition_findings(measured, self.inputs.pretrained), *count_findings(result)
+        )
+
+    def compare(self, drafts: Sequence[str], splits: Splits) -> Result:
+        select = self.inputs.config.select
+        prompts = splits.selection or splits.test[: select.limit]
+        choice = self.select({draft: draft for draft in drafts}, prompts, select.timed_limit)
+        result = replace(self.test(choice, replace(splits, selection=prompts)), names=names_of(drafts))
+        if splits.selection:
+            return result
+        text = "The settings were tuned on the test prompts, as there were no others, which flatters them a little."
+        return replace(result, tuned_on_test=True).add_findings(Finding("tuned_on_test", text))
+
+    def measure(self, choice: Choice, rivals: Mapping[str, str], splits: Splits, *, fill: int = FILL) -> InEngine:
+        """Tune the rivals at the highest concurrency, and measure them and the tuned draft on the test prompts."""
+        tuned = {row["concurrency"]: Tuned.from_record(choice.draft, row) for row in choice.tuning}
+        top = self.levels[-1]
+        ids = _ids(splits.selection)
+        replays = ranks.on_first_replica(lambda: self._replays(rivals.values(), ids))
+
+        def work(bench: EngineBench) -> InEngine:
+            tuner = partial(self._tuner, bench, ids, self.inputs.config.select.timed_limit)
+            settings = {}
+            for role, name in rivals.items():
+                try:
+                    self.require_servable([name])
+                    settings[role] = tuner().tune({name: replays[name]}, [top])[top].setting
+                except UserError as error:
+                    if role == INCUMBENT:
+                        raise
+                    log.warning("Warning: %s is not compared. %s", name, error)
+            chosen = tuner().settings_to_serve(tuned)
+            tokens = self.inputs.config.eval.max_new_tokens
+            levels = measure_tuned(bench, tuned, chosen, rivals=settings, prompts=splits.test, tokens=tokens, fill=fill)
+            served = (each for level in levels for each in (level.chosen, level.best, *level.rivals.values()))
+            self.commands.remove_unused(str(each.command) for each in served)
+            return InEngine(self.commands.engine.name, levels, choice.tuning)
+
+        return self._in_engine([choice.draft], [*ids, *_ids(splits.test)], work)
+
+    def restore_files(self, report: dict[str, Any], draft: str) -> None:
+        rows = [row["best_draft"] for row in report["concurrency"]]
+        self.commands.export(draft, {row["speculation"]["dtype"] for row in rows})
+
+    def _tuner(self, bench: EngineBench, prompts: Sequence[Prompt], limit: int) -> Tuner:
+        return Tuner(bench, prompts[:limit], self.depths, self.inputs.config.eval.max_new_tokens, spare=prompts[limit:])
+
+    def _replays(self, drafts: Iterable[str], prompts: Sequence[Prompt]) -> dict[str, list[Replay]]:
+        """Replay each draft along the target's replies. Lookup, which has no weights, gets an empty list."""
+        replays = {draft: list[Replay]() for draft in drafts}
+        trained = [name for name in replays if name != LOOKUP]
+        documents = self.local.replies_to(prompts) if trained else []
+        for name in trained:
+            draft = load_for_replay(name, self.inputs.ends)
+            replays[name] = replay(draft, documents, self.local.features(draft.feature_layers), self.depths[-1])
+        return replays
+
+    def _save_untrained(self, prompts: Sequence[Prompt]) -> str:
+        """Save a draft of the run's shape, which costs what the trained one will."""
+        path = self.commands.folder / "draft-untrained"
+        recipe = self.inputs.config.drafter
+
+        def save() -> None:
+            torch.manual_seed(self.inputs.config.seed)
+            document = typical([Document(prompt, prompt) for prompt in prompts], _REHEARSAL_TOKENS)
+            features = self.local.features(recipe.feature_layers(self.inputs.pretrained))
+            draft = recipe.build(self.inputs.ends, Corpus([document], features))
+            if ranks.is_main():
+                with atomic(path, is_model=True) as scratch:
+                    scratch.mkdir()
+                    draft.save(scratch)
+                    self.inputs.pretrained.copy_tokenizer(scratch)
+
+        ranks.on_first_replica(save)
+        return str(path)
+
+    def _in_engine(self, drafts: Iterable[str], prompts: Sequence[Prompt], work: Callable[[EngineBench], T]) -> T:
+        """Free the devices, and do some work on rank 0 with servers that are sized for these drafts and prompts."""
+        config = self.inputs.config
+        self.inputs.unload()
+        ranks.gather(None)  # Every rank has freed its device.
+
+        def drive() -> T:
+            traits = [self.commands.traits(draft) for draft in drafts if draft != LOOKUP]
+            self.commands.prepare_for(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
+            hardware = str(self.inputs.runtime.describe()["device"])
+            with (
+                _private_log(self.commands.folder / "server.log"),
+                EngineBench(
+                    self.commands, sampling=config.sampling, seed=config.seed, client=config.server, hardware=hardware
+                ) as bench,
+            ):
+                return work(bench)
+
+        return ranks.on_main(drive)
+
+
+def _ids(prompts: Sequence[Conversation]) -> list[Prompt]:
+    return [each.prompt for each in prompts]
+
+
+@contextmanager
+def _private_log(log_file: Path) -> Iterator[None]:
+    """Keep an engine's log to its owner while it is written, and then free it of secrets. Engines log their flags."""
+    log_file.parent.mkdir(parents=True, exist_ok=True)
+    log_file.touch()
+    log_file.chmod(0o600)
+    try:
+        yield
+    finally:
+        write_text(log_file, log_file.read_text(errors="replace"))

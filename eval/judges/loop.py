@@ -1,0 +1,169 @@
+"""Judges drafts by decoding with them in our own loop, at batch size 1."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from distill import Document, Finding, Prompt, image_key, log
+from distill.data import Conversation
+from distill.drafters import Drafter, Proposer, load_draft
+from distill.findings import ROUNDING
+from distill.run import ranks
+from distill.run.origin import origin_of
+from distill.targets import ReplyWriter
+from distill.targets.support import FAST, GENERAL
+from eval.conditions import conditions_of, draft_findings
+from eval.costs import corpus_of, loop_costs, typical, untrained
+from eval.inputs import Inputs
+from eval.judges.base import Choice, Contenders, FeaturesOf, LocalJudge
+from eval.outputs import Pair, check_outputs
+from eval.replay import replay
+from eval.report import figures
+from eval.report.plan import CANNOT_PAY
+from eval.result import InLoop, Result
+from eval.select import Candidate, Comparison, Lineup, candidates_of, compare, paired_chains
+from eval.stats import accept_length, pooled_accept_length, speedup
+from eval.with_lookup import WithLookup, pair_with_lookup
+
+_PREVIEW_PROMPTS = 64
+_PREVIEW_REPEATS = 3
+
+
+@dataclass
+class LoopJudge(LocalJudge):
+    """Decodes for real, and times each draft against plain decoding."""
+
+    inputs: Inputs
+
+    def load(self) -> None:
+        self.inputs.target  # noqa: B018
+
+    def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
+        config = self.inputs.config
+        writer = ReplyWriter(self.inputs.training_target, config.sampling, config.eval.max_new_tokens, seed=config.seed)
+        return [document for document, _ in writer.write(prompts)]
+
+    def features(self, taps: tuple[int, ...]) -> FeaturesOf:
+        return lambda documents: corpus_of(self.inputs.target, documents, taps).features(documents)
+
+    def preview(self, prompts: Sequence[Conversation]) -> None:
+        ranks.on_first_replica(lambda: self._log_round_costs(prompts[:_PREVIEW_PROMPTS]))
+
+    def _log_round_costs(self, prompts: Sequence[Conversation]) -> None:
+        config = self.inputs.config
+        document = typical([Document(each.prompt, each.prompt) for each in prompts], config.eval.max_new_tokens)
+        draft = untrained(config.drafter, self.inputs.target, document).prepare_for_inference()
+        costs = loop_costs(self.inputs.bench, draft, config.eval.depths, document, repeats=_PREVIEW_REPEATS)
+        tokens = len(document.reply)
+        log.info("Plan: a plain step takes %.1f ms.", 1e3 * costs.plain)
+        break_even = {depth: costs.break_even(depth, tokens) for depth in config.eval.depths}
+        for depth, needed in break_even.items():
+            lengths = [length for length in config.plan.accept_lengths if length <= depth + 1]
+            speedups = ", ".join(f"{costs.speedup(depth, length, tokens):.2f}x at {length:g}" for length in lengths)
+            even = "never breaks even" if needed is None else f"breaks even at accept length {needed:.2f}"
+            took = 1e3 * costs.rounds[depth]
+            log.info("  Depth %d: a whole round takes %.1f ms and %s; %s.", depth, took, even, speedups)
+        if all(needed is None for needed in break_even.values()):
+            log.warning("Warning: %s", CANNOT_PAY)
+
+    def accept_length(
+        self, saved: str, drafter: Drafter, *, prompts: Sequence[Conversation], features: FeaturesOf
+    ) -> tuple[float, float | None]:
+        # Both are off: cut chains trade accept length for time, and the prediction verifies token by token.
+        bench = replace(self.inputs.bench, min_confidence=0.0, block_verification=False)
+        depth = max(self.inputs.config.eval.depths)
+        runs = bench.count(bench.decoder(load_draft(saved, bench.target), depth), ranks.share(prompts), "Decoding")
+        documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
+        replays = replay(
+            drafter, documents, features, depth, sampling=bench.sampling, target_logits=bench.target.logits
+        )
+        predicted = pooled_accept_length(ranks.joined([each.count(depth) for each in replays]))
+        return accept_length(ranks.joined(runs)), predicted
+
+    def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
+        settings = self.inputs.config.eval
+        if len(drafts) == 1 and len(settings.depths) == 1 and not settings.tree_nodes:
+            return Choice(next(iter(drafts)), settings.depths[0])
+
+        def time_candidates() -> Choice:
+            bench = self.inputs.bench
+            loaded = {name: load_draft(path, bench.target) for name, path in drafts.items()}
+            lineup = Lineup(loaded, settings.depths, nodes=[0, *settings.tree_nodes])
+            timed = compare(bench, lineup, prompts[:timed_limit], "Selecting")
+            ranked = timed.rank_by_round_costs(bench, next(iter(loaded.values())))
+            winner = ranked.winner
+            return Choice(winner.draft, winner.depth, nodes=winner.nodes, table=ranked.table())
+
+        return ranks.on_first_replica(time_candidates)
+
+    def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
+        bench = self.inputs.bench
+        target = bench.target
+        lineup = self._lineup(contenders, [each.prompt for each in prompts])
+        comparison = compare(bench, lineup, prompts, "Testing")
+        runs = comparison.runs[comparison.winner]
+        outputs = [
+            Pair(tuple(run.prompt_ids), tuple(plain.output_ids), tuple(run.output_ids))
+            for plain, run in zip(comparison.baseline, runs, strict=True)
+        ]
+        rounding = ROUNDING[str(target.runtime.describe()["precision"])]
+        checked = check_outputs(target, bench.sampling, outputs, rounding=rounding, where="Draftsmith's own loop")
+        best_pair = next(filter(None, (lineup.pairs.get(row["draft"]) for row in comparison.ranking())), None)
+        with_images = {index: run for index, run in enumerate(runs) if image_key(run.prompt_ids) is not None}
+        measured = InLoop(
+            comparison=comparison,
+            differences=checked.differences if bench.sampling.greedy else None,
+            examples=figures.examples(target.pretrained.tokenizer, runs),
+            images={index: target.images.paths(run.prompt_ids) for index, run in with_images.items() if target.images},
+            with_lookup=best_pair.record() if isinstance(best_pair, WithLookup) else None,
+        )
+        longest = max(len(run.prompt_ids) + len(run.output_ids) for run in comparison.baseline)
+        mismatches = draft_findings(self.inputs, contenders.drafts, longest)
+        conditions = replace(
+            conditions_of(self.inputs, comparison.winner.draft),
+            target_path=GENERAL if target.is_general else FAST,
+            with_images=bool(target.images),
+        )
+        return Result(conditions, prompts, [*checked.findings, *mismatches, *_pair_findings(comparison)], loop=measured)
+
+    def _lineup(self, contenders: Contenders, tested: Sequence[Prompt]) -> Lineup:
+        """Load the drafts and their rivals, and pair each with lookup if `eval.with_lookup` asks for that."""
+        bench = self.inputs.bench
+        settings = self.inputs.config.eval
+        deepest = max(settings.depths)
+        drafts = {name: load_draft(name, bench.target) for name in contenders.drafts}
+        if contenders.alone:
+            return Lineup(drafts, contenders.depths, nodes=contenders.nodes)
+
+        def pair(name: str, draft: Proposer) -> WithLookup | None:
+            if not (settings.with_lookup and isinstance(draft, Drafter)):
+                return None
+            return pair_with_lookup(bench, name, draft, max(*contenders.depths, deepest), tested=tested)
+
+        def rival_candidates(name: str) -> dict[Candidate, Proposer]:
+            """Time a rival at our depths plus its selected depth, or plus `eval.depths` if it has none."""
+            selected = (origin_of(name) or {}).get("selected", {}).get("depth")
+            depths = sorted({*contenders.depths, *([selected] if selected else settings.depths)})
+            draft = load_draft(name, bench.target)
+            alone = dict.fromkeys(candidates_of(name, depths, contenders.nodes), draft)
+            paired = pair(name, draft)
+            if paired is None:
+                return alone
+            trees = {shape: draft for shape in alone if shape.nodes}
+            return dict.fromkeys(paired_chains(name, depths, deepest), paired) | trees
+
+        return Lineup(
+            drafts,
+            contenders.depths,
+            nodes=contenders.nodes,
+            lookup=settings.lookup,
+            lookup_depth=deepest,
+            pairs={name: paired for name, draft in drafts.items() if (paired := pair(name, draft))},
+            rivals={role: rival_candidates(name) for role, name in contenders.rivals.items()},
+        )
+
+
+def _pair_findings(comparison: Comparison) -> Iterator[Finding]:
+    if comparison.alone and (row := comparison.alone_row()):
+        alone = speedup(comparison.baseline, comparison.alone.runs[Candidate(row["draft"], row["depth"], row["nodes"])])
+        fault = "With eval.with_lookup, the verdict is for the draft together with lookup, which no engine serves."
+        yield Finding("with_lookup", f"{fault} Alone, it has accept length {row['accept_length']:.2f} and {alone}.")

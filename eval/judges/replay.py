@@ -1,0 +1,92 @@
+"""Judges drafts by replaying them along a server's replies, where nothing can be decoded. Nothing is timed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from distill import Document, Prompt
+from distill.data import Conversation
+from distill.drafters import Drafter
+from distill.run import ranks
+from distill.targets import Features
+from eval.conditions import conditions_of
+from eval.decode import Decoded
+from eval.inputs import Inputs
+from eval.judges.base import Choice, Contenders, FeaturesOf, LocalJudge
+from eval.replay import load_for_replay, replay
+from eval.result import ByReplay, Result
+from eval.stats import pooled_accept_length
+
+
+class Remote(Protocol):
+    """Declares what a replay needs of the server that has the target's layers."""
+
+    def check(self) -> None: ...
+
+    def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]: ...
+
+    def features(self, documents: Sequence[Document], taps: tuple[int, ...]) -> Features: ...
+
+
+@dataclass
+class ReplayJudge(LocalJudge):
+    """Counts the rounds that a draft would take, which gives its accept length but no speedup."""
+
+    inputs: Inputs
+    remote: Remote
+
+    def load(self) -> None:
+        self.remote.check()
+
+    def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
+        return self.remote.replies_to(prompts)
+
+    def features(self, taps: tuple[int, ...]) -> FeaturesOf:
+        return lambda documents: self.remote.features(documents, taps)
+
+    def preview(self, prompts: Sequence[Conversation]) -> None:
+        """Log nothing, since no round can be timed here."""
+
+    def accept_length(
+        self, saved: str, drafter: Drafter, *, prompts: Sequence[Conversation], features: FeaturesOf
+    ) -> tuple[float, float | None]:
+        config = self.inputs.config
+        ends = self.inputs.ends
+        depth = max(config.eval.depths)
+        documents = ranks.share(ranks.on_main(lambda: self.replies_to([each.prompt for each in prompts])))
+        draft = load_for_replay(saved, ends)
+        replays = replay(draft, documents, features, depth, sampling=config.sampling, target_logits=ends.logits)
+        return pooled_accept_length(ranks.joined([each.count(depth) for each in replays])), None
+
+    def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
+        """Take the first draft, which has the highest accept length, at the first depth."""
+        return Choice(next(iter(drafts)), self.inputs.config.eval.depths[0])
+
+    def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
+        """Replay the first draft, and the target's own head if it has one."""
+        draft = contenders.drafts[0]
+        depth = contenders.depths[0]
+        depths = sorted({depth, *self.inputs.config.eval.depths})
+        asked = {each.prompt: each for each in prompts}
+        documents = self.replies_to([each.prompt for each in prompts])
+
+        def runs_by_depth(name: str) -> dict[int, list[Decoded]]:
+            loaded = load_for_replay(name, self.inputs.ends)
+            replays = replay(loaded, documents, self.features(loaded.feature_layers), depths[-1])
+            return {
+                size: [
+                    Decoded(
+                        prompt_ids=list(each.document.prompt),
+                        output_ids=list(each.document.reply),
+                        rounds=[one.emitted for one in each.rounds(size)],
+                        conversation=asked[each.document.prompt].group,
+                        weight=asked[each.document.prompt].weight,
+                    )
+                    for each in replays
+                ]
+                for size in depths
+            }
+
+        native = self.inputs.native
+        measured = ByReplay(depth, runs_by_depth(draft), runs_by_depth(native) if native else {})
+        return Result(conditions_of(self.inputs, draft), prompts, replay=measured)

@@ -1,0 +1,114 @@
+"""Reads the prompts that a config names, the same way in every command, and says what is known about them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from conf.sources import DRAWINGS, SELF, rows_needed, sources_of
+from distill import Finding, UserError, log, require
+from distill.data import (
+    NEEDS_TEMPLATE,
+    Data,
+    IsSeen,
+    Limits,
+    Linker,
+    Reading,
+    SelfPrompts,
+    Source,
+    only_test,
+    read_prompts,
+    split_data,
+    write_drawings,
+)
+from distill.run import ranks
+from distill.run.leaks import Seen
+from eval.findings import data_findings, target_findings
+from eval.inputs import Inputs
+from eval.stored import stored_data, stored_selection
+
+
+def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool = False) -> Data:
+    """Read the training, selection and test prompts. `split_data` explains the arguments."""
+    config = inputs.config
+    require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
+    sources = [source for source in _sources_on_disk(inputs, "data") if source.path != SELF]
+    linker = Linker()
+    test = read_section(inputs, "eval", linker) if config.eval.path else None
+    if not sources:
+        return only_test(Reading(), Limits())
+    logged = config.replies.source == "logged"
+    reading = read_prompts(sources, inputs.renderer, logged, max_bad_share=config.data.max_bad_share, linker=linker)
+    limits = Limits(config.data.limit, config.select.limit, config.eval.limit)
+    return split_data(reading, test, limits, is_seen=is_seen, by_opening=by_opening)
+
+
+def read_test_data(inputs: Inputs, is_seen: IsSeen | None = None) -> Data:
+    """Read the same test prompts as `read_data`, and for `serve.launch` selection prompts to tune on.
+
+    The training data is read only if it supplies either.
+    """
+    config = inputs.config
+    require(config.eval.path or config.data.path, "No prompts are set. Pass eval.path=<file or hub data set>.")
+    tunes = config.serve.launch
+    if not config.eval.path or (tunes and config.data.path not in (None, SELF)):
+        return read_data(inputs, is_seen)
+    limits = Limits(selection=config.select.limit if tunes else None, test=config.eval.limit)
+    return only_test(read_section(inputs, "eval"), limits, is_seen)
+
+
+def read_section(inputs: Inputs, section: str, linker: Linker | None = None) -> Reading:
+    """Read all that `data.path` or `eval.path` holds, without splitting it."""
+    sources = _sources_on_disk(inputs, section)
+    return read_prompts(sources, inputs.renderer, max_bad_share=inputs.config.data.max_bad_share, linker=linker)
+
+
+def prompts_for_drafts(inputs: Inputs, drafts: Sequence[str], rivals: Sequence[str] = ()) -> tuple[Inputs, Data]:
+    """Return the prompts to measure stored drafts on, and the inputs with those prompts' sampling.
+
+    The first draft's run supplies the prompts that the config leaves unset.
+    """
+    if drafts and not (inputs.config.data.path or inputs.config.eval.path):
+        return inputs, stored_data(drafts[0], inputs)
+    data = read_test_data(inputs, Seen([*drafts, *rivals], inputs.renderer))
+    if inputs.config.serve.launch and not data.splits.selection:
+        tested = {each.prompt for each in data.splits.test}
+        kept = [each for each in stored_selection(drafts[0]) if each.prompt not in tested]
+        data = replace(data, splits=replace(data.splits, selection=kept))
+    return inputs.with_traffic(data.summary), data
+
+
+def known_findings(inputs: Inputs, summary: dict[str, Any]) -> list[Finding]:
+    """Return what is known before anything runs, given the content of data.json."""
+    config = inputs.config
+    findings = list(data_findings(summary, config.sampling, config.is_given("sampling.temperature")))
+    with suppress(UserError):  # A host that only talks to a server may have no copy of the target.
+        findings += target_findings(inputs.pretrained, inputs.renderer)
+    return findings
+
+
+def _sources_on_disk(inputs: Inputs, section: str) -> list[Source]:
+    """List the sources of `data` or `eval`. Those whose rows are made here are replaced by the file of those rows."""
+    makers = {DRAWINGS: _write_drawings, SELF: _write_own_prompts}
+    sources = sources_of(getattr(inputs.config, section), section)
+    return [makers[source.path](inputs, source) if source.path in makers else source for source in sources]
+
+
+def _write_drawings(inputs: Inputs, source: Source) -> Source:
+    config = inputs.config
+    count = rows_needed((config.eval if source.split == "test" else config.data).limit or 0)
+    path = ranks.on_main(lambda: write_drawings(config.cache.path, source.split, count))
+    return replace(source, path=str(path), fields={})
+
+
+def _write_own_prompts(inputs: Inputs, source: Source) -> Source:
+    config = inputs.config
+    if config.dry_run:  # Even finding them in the cache would read the weights, for their fingerprint.
+        require(inputs.renderer.template.jinja, NEEDS_TEMPLATE)
+        log.info("The target will write its own prompts, which a dry run leaves out.")
+        return source
+    count = rows_needed(config.data.limit or config.eval.limit or 0)
+    prompts = SelfPrompts(config.cache.path, inputs.renderer, inputs.pretrained.fingerprint, count, config.reply_seed)
+    if not ranks.on_main(prompts.path.exists):
+        ranks.on_first_replica(lambda: prompts.write(lambda: inputs.training_target))
+    return replace(source, path=str(prompts.path), fields={})
