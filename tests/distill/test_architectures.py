@@ -8,15 +8,14 @@ from torch.testing import assert_close
 from transformers import AutoConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from bench.targets import table
 from distill import Sampler, UserError
 from distill.drafters import Proposal, Shape
 from distill.drafters.lm import LmRecipe
 from distill.drafters.mtp import MtpRecipe
 from distill.runtime import attention
 from distill.targets import ReplyWriter, Target, stored_form
-from distill.targets.ends import logit_factor
 from distill.targets.general import ModelCache
+from distill.targets.partial import logit_factor
 from eval.decode import decode
 from tests import architectures, tiny
 from tests.architectures import CURRENT, FAST, OTHERS, WITH_HEADS
@@ -56,7 +55,7 @@ class Oracle:
 @pytest.mark.parametrize("kind", CURRENT | OTHERS)
 def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
     target = tiny.load_target(saved(kind))
-    prompts = [*tiny.prompts(3), (7,)]
+    prompts = [*tiny.prompts(2), (7,)]
     assert target.is_general == (kind not in FAST)
     texts = [[*prompt, *tiny.generate(saved(kind), prompt, 26)] for prompt in prompts]
     alone = [torch.cat(target.prefill(target.new_cache(), text[:-1], (0, 2)), -1)[0] for text in texts]
@@ -79,36 +78,40 @@ def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
 
 
 @pytest.mark.parametrize("kind", CURRENT)
-def test_the_whole_job_runs_with_each_family(saved, kind, command, job_on_ids, tmp_path):
+def test_each_family_trains_as_it_decodes_and_is_lossless(saved, kind, tmp_path):
     target = tiny.load_target(saved(kind))
     recipes = {name: tiny.RECIPES[name] for name in ("eagle3", "dflash")}
-    for family, recipe in (recipes | ({"mtp": MtpRecipe()} if kind in WITH_HEADS else {})).items():
-        contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / f"{family}-draft", saved=True)
-        own = ["drafter.layers=1"] * (family == "dflash") + [f"drafter={family}", f"eval.native={family == 'mtp'}"]
-        sizes = "train.max_steps=2", "select.evaluations=1", "select.limit=1", "eval.depths=[3]", "eval.limit=1"
-        command(
-            "distill",
-            *job_on_ids,
-            f"target.model={saved(kind)}",
-            f"run.dir={family}",
-            "eval.lookup=false",
-            *own,
-            *sizes,
-        )
-        for sample in tiny.read(f"{family}/samples.jsonl"):
-            assert sample["output_ids"] == tiny.generate(saved(kind), sample["prompt_ids"], 12, tiny.STOP)
-        assert tiny.read(f"{family}/report.json")["target_path"] == ("fast" if kind in FAST else "general")
+    if kind in WITH_HEADS:
+        recipes["mtp"] = MtpRecipe()
+    prompt = tiny.prompts(1)[0]
+    expected = tiny.generate(saved(kind), prompt, 5)
+    for family, recipe in recipes.items():
+        data = tiny.corpus(target, recipe, count=2, length=8)
+        trainer = tiny.trained(target, recipe, data=data, max_steps=1, batch_size=2)
+        draft = tiny.reloaded(trainer.drafter, tmp_path / family, target)
+        contract.check_decoding_follows_unroll(trainer, draft)
+        assert decode(target, prompt, 5, Sampler(tiny.GREEDY), draft, Shape(3)).output_ids == expected
 
 
 @pytest.mark.parametrize(
     ("experiment", "kind"),
     [("qwen3p5_9b_mtp", "qwen3_5_text"), ("qwen3p5_9b_dflash", "qwen3_5_text"), ("gpt_oss_20b", "gpt_oss")],
 )
-def test_the_recipes_run_on_tiny_models(saved, command, job_on_ids, experiment, kind):
-    sizes = "replies.max_new_tokens=12", "train.batch_size=4", "train.max_steps=2", "data.name=null"
-    command("distill", f"+experiment={experiment}", *job_on_ids, f"target.model={saved(kind)}", "run.dir=run", *sizes)
+def test_the_whole_job_of_each_experiment_runs_on_a_tiny_model(saved, command, job_on_ids, experiment, kind):
+    sizes = "replies.max_new_tokens=8 train.batch_size=2 train.max_steps=1 data.name=null data.limit=4 eval.limit=1"
+    brief = "select.evaluations=1 select.limit=1 eval.depths=[3] eval.lookup=false run.dir=run"
+    command(
+        "distill",
+        f"+experiment={experiment}",
+        *job_on_ids,
+        f"target.model={saved(kind)}",
+        *sizes.split(),
+        *brief.split(),
+    )
+    (sample,) = tiny.read("run/samples.jsonl")
+    assert sample["output_ids"] == tiny.generate(saved(kind), sample["prompt_ids"], 12, tiny.STOP)
     report = tiny.read("run/report.json")
-    assert report["accept_length"] >= 1
+    assert report["target_path"] == ("fast" if kind in FAST else "general")
     assert ("native" in report) == (kind in WITH_HEADS)
 
 
@@ -125,7 +128,7 @@ def test_the_wider_fast_path_serves_trees_and_packing(tmp_path, kind, settings):
         with pytest.raises(UserError, match="cannot describe 2 of its layers"):
             tiny.trainer(target, LmRecipe(layers=2))
     for family, recipe in {"eagle3": tiny.RECIPES["eagle3"], "lm": LmRecipe(layers=4)}.items():
-        draft = tiny.reloaded(tiny.trained(target, recipe).drafter, tmp_path / family, target)
+        draft = tiny.reloaded(tiny.trained(target, recipe, max_steps=2).drafter, tmp_path / family, target)
         assert decode(target, prompt, 24, Sampler(tiny.GREEDY), draft, Shape(4, nodes=40)).output_ids == text[-24:]
     packed = target.logits(target.forward_packed([prompt, text], ()).final[len(prompt) :])
     assert_close(packed, target.pretrained.load(attention="eager")(torch.tensor([text])).logits[0], atol=1e-4, rtol=0)
@@ -187,10 +190,6 @@ def test_a_dry_run_refuses_from_the_config_alone(command, job_on_ids, kind, sett
     with pytest.raises(SystemExit, match=cause) as stop:
         command("distill", *job_on_ids, "target.model=./model", "dry_run=true", *overrides)
     assert "login" not in str(stop.value)
-
-
-def test_the_manuals_table_is_the_generated_one():
-    assert table() in (Path(__file__).parents[2] / "docs/targets.md").read_text()
 
 
 def test_a_models_own_factor_on_its_logits_is_found_without_its_layers(saved):

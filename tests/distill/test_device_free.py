@@ -26,11 +26,9 @@ class Strays(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.found = set()
-        self.calls = 0
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         result = function(*arguments, **options or {})
-        self.calls = self.calls + 1
         if any(isinstance(x, torch.Tensor) and x.ndim and x.is_cpu for x in tree_leaves((arguments, result))):
             self.found.add(str(function))
         return result
@@ -44,7 +42,7 @@ def prepared(model, name, device=None):
     batch = Batch.pack(documents, "cpu")
     features = trainer.corpus.features(documents)
     if device:
-        for module in (target.decoder, target._head, drafter):
+        for module in (each for each in (*vars(target).values(), drafter) if isinstance(each, torch.nn.Module)):
             module.to(device)
         for owner in filter(None, (target, drafter, trainer.loss.teacher, getattr(drafter, "head", None))):
             vars(owner).update({k: v.to(device) for k, v in vars(owner).items() if isinstance(v, torch.Tensor)})
@@ -61,11 +59,13 @@ def round_of(target, drafter, device):
     cache = target.caches.lend(drafter)
     prompt = [1, 5, 4, 9]
     taps = drafter.feature_layers
-    state = drafter.start([*prompt, 7], target.forward(cache, torch.tensor([prompt], device=device), [0], taps).taps[0])
+    drafting = drafter.start(
+        [*prompt, 7], target.forward(cache, torch.tensor([prompt], device=device), [0], taps).taps[0]
+    )
     sampler = Sampler(tiny.GREEDY)
 
     def run():
-        proposal = state.propose(Shape(3), sampler)
+        proposal = drafting.propose(Shape(3), sampler)
         tokens = torch.cat([torch.full((1,), 7, device=device), proposal.tokens])
         return target.logits(target.forward(cache, tokens[None], [4], taps).final[0])
 
@@ -96,7 +96,7 @@ def test_a_step_and_a_round_trace_with_no_graph_break(model, name):
         gradients = torch.autograd.grad(loss, [p for p in trainer.drafter.parameters() if p.requires_grad])
         return [tensor.detach() for tensor in (loss, *gradients)]
 
-    torch._dynamo.reset()
+    torch.compiler.reset()
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         expected = step()
         assert_close(torch.compile(step, backend="eager", fullgraph=True)(), expected)

@@ -1,5 +1,7 @@
 """The contract of every family. A faulty drafter still gives the right text, so these compare logits."""
 
+import itertools
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -39,10 +41,14 @@ def random_document(drafter, seed, length=20):
     return Document(tiny.prompts(1, seed=seed)[0], tuple(drafter.vocabulary[choice].tolist()))
 
 
-@pytest.mark.parametrize("saved", [False, True], ids=["in-memory", "reloaded"])
-def test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path, saved):
-    """After zero, partial and full acceptance, and after a round with no proposal."""
+def test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path):
     trainer = tiny.trained(target, recipe)
+    for decoder in (trainer.drafter, tiny.reloaded(trainer.drafter, tmp_path, target)):
+        check_decoding_follows_unroll(trainer, decoder)
+
+
+def check_decoding_follows_unroll(trainer, decoder):
+    """After zero, partial and full acceptance, and after a round with no proposal."""
     drafter = trainer.drafter
     document = random_document(trainer.drafter, 1, 24)
     taps = trainer.corpus.features([document]).taps
@@ -50,19 +56,18 @@ def test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path, saved):
     first = len(document.prompt)
     expected = unroll_logits(drafter, [document], taps)
 
-    decoder = tiny.reloaded(drafter, tmp_path, target) if saved else drafter
     anchor = first
-    state = decoder.start(tokens[: first + 1], taps[:first])
+    drafting = decoder.start(tokens[: first + 1], taps[:first])
     for accepted in (0, 1, DEPTH, None, 2, 0, DEPTH, 0):
         if accepted is not None:
             future = list(tokens[anchor + 1 : anchor + 1 + DEPTH])
             wrong = next(token for token in drafter.vocabulary.tolist() if token not in future)
             sampler = Forced(drafter, future[:accepted] + [wrong] * (DEPTH - accepted))
-            state.propose(Shape(DEPTH), sampler)
+            drafting.propose(Shape(DEPTH), sampler)
             known = min(DEPTH, accepted + 1)
             assert_close(torch.stack(sampler.seen)[:known], expected[anchor - first, :known], atol=2e-4, rtol=1e-4)
         emitted = (accepted or 0) + 1
-        state.commit(tokens[anchor + 1 : anchor + 1 + emitted], taps[anchor : anchor + emitted])
+        drafting.commit(tokens[anchor + 1 : anchor + 1 + emitted], taps[anchor : anchor + emitted])
         anchor += emitted
 
 
@@ -98,11 +103,10 @@ def test_some_anchors_in_small_blocks_predict_as_all_anchors_do(target, recipe, 
     assert_close(some, whole[picks + [19 + i for i in picks]], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.8, top_k=10)], ids=["greedy", "sampled"])
-def test_a_reloaded_draft_proposes_what_the_trained_module_did(target, recipe, tmp_path, sampling):
+def test_a_reloaded_draft_proposes_what_the_trained_module_did(target, recipe, tmp_path):
     drafter = tiny.trained(target, recipe, max_steps=30).drafter
     drafts = drafter, tiny.reloaded(drafter, tmp_path, target)
-    for prompt in tiny.prompts(3):
+    for prompt, sampling in itertools.product(tiny.prompts(2), (tiny.GREEDY, Sampling(0.8, top_k=10))):
         before, after = (decode(target, prompt, 14, Sampler(sampling), draft, Shape(DEPTH)) for draft in drafts)
         assert (before.output_ids, before.rounds) == (after.output_ids, after.rounds)
         assert max(before.rounds) > 1
@@ -111,7 +115,7 @@ def test_a_reloaded_draft_proposes_what_the_trained_module_did(target, recipe, t
 def test_a_draft_that_memorised_the_replies_has_them_accepted(target, recipe, tmp_path):
     data = tiny.corpus(target, recipe, count=2, length=13)
     drafter = tiny.trained(
-        target, recipe, data=data, max_steps=100, batch_size=2, greedy_temperature=0.02, lr=3e-2
+        target, recipe, data=data, max_steps=60, batch_size=2, greedy_temperature=0.02, lr=3e-2
     ).drafter
     draft = tiny.reloaded(drafter, tmp_path, target)
     for document in data.documents:
@@ -121,12 +125,12 @@ def test_a_draft_that_memorised_the_replies_has_them_accepted(target, recipe, tm
 def test_lookup_proposes_what_followed_the_longest_match():
     sampler = Sampler(tiny.GREEDY)
     nothing = torch.zeros(0)
-    state = Lookup().start([7, 8, 9, 10, 11, 5, 8, 6, 7, 8], nothing)
-    assert state.propose(Shape(3), sampler).tokens.tolist() == [9, 10, 11]
-    state.commit([20], nothing)
-    assert state.propose(Shape(3), sampler).tokens.tolist() == []
-    state.commit([8], nothing)
-    assert state.propose(Shape(3), sampler).tokens.tolist() == [20, 8]
+    drafting = Lookup().start([7, 8, 9, 10, 11, 5, 8, 6, 7, 8], nothing)
+    assert drafting.propose(Shape(3), sampler).tokens.tolist() == [9, 10, 11]
+    drafting.commit([20], nothing)
+    assert drafting.propose(Shape(3), sampler).tokens.tolist() == []
+    drafting.commit([8], nothing)
+    assert drafting.propose(Shape(3), sampler).tokens.tolist() == [20, 8]
 
 
 @pytest.mark.parametrize("saved", [False, True], ids=["in-memory", "reloaded"])

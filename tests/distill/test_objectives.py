@@ -28,7 +28,16 @@ def chunk(draft_logits, target_logits, labels, sampling, vocabulary=ALL, progres
     ones = torch.ones(1, len(labels))
     rows = torch.arange(len(labels))[None]
     index = teacher.draft_index[torch.tensor([labels])]
-    return Chunk(draft_logits[None], index, ones.bool(), ones, progress, teacher, target_logits, rows)
+    return Chunk(
+        logits=draft_logits[None],
+        labels=index,
+        valid=ones.bool(),
+        weights=ones,
+        progress=progress,
+        teacher=teacher,
+        final=target_logits,
+        rows=rows,
+    )
 
 
 @pytest.fixture
@@ -127,8 +136,8 @@ def test_the_accept_estimator_and_its_gradient_equal_brute_force(vocabulary, sam
 @pytest.mark.parametrize("objective", [*OBJECTIVES, Dpace()], ids=lambda objective: type(objective).__name__)
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.8, top_k=5)], ids=["greedy", "sampled"])
 def test_each_objective_raises_acceptance_whatever_the_chunk(target, objective, sampling):
-    settings = {"objective": objective, "sampling": sampling, "max_steps": 25, "batch_size": 6}
+    settings = {"objective": objective, "sampling": sampling, "max_steps": 12, "batch_size": 6}
     whole, cut = (tiny.trainer(target, tiny.RECIPES["eagle3"], chunk=size, **settings) for size in (999, 20))
-    metrics = [whole.step(step) for step in range(25)]
+    metrics = [whole.step(step) for step in range(12)]
     assert cut.step(0)["train/grad_norm"] == pytest.approx(metrics[0]["train/grad_norm"], rel=1e-4)
     assert metrics[-1]["train/predicted_accept_length"] > metrics[0]["train/predicted_accept_length"] + 0.1

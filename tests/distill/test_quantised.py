@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distill import UserError
+from distill import Sampler, UserError
+from distill.drafters import Shape
+from eval.decode import decode
 from tests import architectures, quantised, tiny
 
 SIZES = {"hidden_size": 64, "intermediate_size": 96}
-BRIEF = "select.evaluations=1", "eval.depths=[3]", "eval.lookup=false"
 
 
 @pytest.mark.parametrize(
@@ -20,22 +21,26 @@ BRIEF = "select.evaluations=1", "eval.depths=[3]", "eval.lookup=false"
         (quantised.as_awq, "llama"),
     ],
 )
-def test_the_draft_learns_the_quantised_model(tmp_path, command, job_on_ids, quantise, kind):
+def test_the_draft_learns_the_quantised_model(tmp_path, quantise, kind):
     folder = tmp_path / "model"
     text = list(range(3, 30))
     tiny.save_model(folder, **SIZES) if kind == "llama" else architectures.save(folder, kind)
     original = tiny.load_target(folder)
     exact = quantise(folder, tmp_path / "exact")
+    target = tiny.load_target(folder)
     ours, theirs, before = (
-        each.logits(each.prefill(each.new_cache(), text).final)
-        for each in (tiny.load_target(folder), tiny.load_target(exact), original)
+        each.logits(each.prefill(each.new_cache(), text).final) for each in (target, tiny.load_target(exact), original)
     )
     assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     assert not torch.allclose(ours, before, atol=1e-2)
+    prompt = tiny.prompts(1)[0]
+    expected = tiny.generate(exact, prompt, 8)
     for family in ("eagle3", "lm") if kind == "llama" else ("eagle3",):
-        command("distill", *job_on_ids, *BRIEF, f"target.model={folder}", f"drafter={family}", f"run.dir={family}")
-        for sample in tiny.read(f"{family}/samples.jsonl"):
-            assert sample["output_ids"] == tiny.generate(exact, sample["prompt_ids"], 12, tiny.STOP)
+        recipe = tiny.RECIPES[family]
+        trainer = tiny.trained(target, recipe, data=tiny.corpus(target, recipe, count=3, length=8), max_steps=1)
+        assert list(next(d.reply for d in trainer.corpus.documents if d.prompt == prompt)) == expected
+        draft = tiny.reloaded(trainer.drafter, tmp_path / family, target)
+        assert decode(target, prompt, 8, Sampler(tiny.GREEDY), draft, Shape(3)).output_ids == expected
 
 
 @pytest.mark.parametrize(("has_file", "cause"), [(True, "quantised with modelopt"), (False, "weight_scale_inv")])

@@ -14,17 +14,17 @@ def test_it_is_the_cosine_distance_without_the_shared_direction():
     assert loss(states, final, torch.tensor([0, 1, 1])).tolist() == pytest.approx([0, 2, 4])
 
 
-@pytest.mark.parametrize(
-    ("settings", "differs"),
-    [("train.state_weight=2", True), ("train.momentum=0.5", True), ("train.state_weight=0", False)],
-)
-def test_the_key_changes_what_is_trained(command, small_job, settings, differs):
+def test_each_key_changes_what_is_trained(command, small_job):
     def losses(name, *more):
         short = "train.max_steps=4", "train.log_every=1", "select.evaluations=1", "eval.depths=[2]", "run.test=false"
         command("distill", *small_job, *short, f"run.dir={name}", *more)
         return [row["train/loss"] for row in tiny.read(f"{name}/metrics.jsonl") if "train/loss" in row]
 
-    assert (losses("usual") != losses("changed", settings)) == differs
+    usual = losses("usual")
+    assert losses("state", "train.state_weight=2")[0] > usual[0]
+    first, *later = losses("momentum", "train.momentum=0.5")
+    assert first == usual[0]
+    assert later != usual[1:]
 
 
 def test_training_pulls_the_state_towards_the_targets(target):

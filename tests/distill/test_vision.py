@@ -19,17 +19,17 @@ from transformers import AutoModelForCausalLM
 from transformers import AutoModelForImageTextToText as ImageTextToText
 
 import draftsmith
-from distill import image_key, unmarked
-from distill.data import Source
-from distill.data.drawings import write_drawings
-from distill.data.prompts import read_prompts
-from distill.data.shapes import parse
+from distill import Document, Sampler, image_key, unmarked
+from distill.data import Source, parse_row, read_prompts, write_drawings
+from distill.drafters import Corpus, Shape
 from distill.formats.merged import write_merged
 from distill.images import decoded
 from distill.targets import Pretrained, ReplyWriter, stored_form
 from draftsmith.configs import compose_config
+from eval.decode import decode
 from eval.inputs import Inputs
 from tests import jobs, tiny, vision
+from train.data.features import FeatureSource
 from train.stored.corpus import KeptDocuments
 
 
@@ -57,11 +57,15 @@ def read(inputs, folder, rows, **fields):
 
 
 @pytest.mark.parametrize("kind", vision.KINDS)
-def test_a_wrapper_works_on_text(saved, kind, command, job_on_ids):
-    command("distill", *job_on_ids, f"target.model={saved(kind)}", "run.dir=run", "select.evaluations=1")
-    assert tiny.read("run/report.json")["target_path"] == ("general" if kind == "qwen3_5" else "fast")
-    for sample in tiny.read("run/samples.jsonl"):
-        assert sample["output_ids"] == tiny.generate(saved(kind), sample["prompt_ids"], 12, tiny.STOP, ImageTextToText)
+def test_a_wrapper_works_on_text(saved, kind, tmp_path):
+    target = tiny.load_target(saved(kind))
+    assert target.is_general == (kind == "qwen3_5")
+    recipe = tiny.RECIPES["eagle3"]
+    prompt = (1, 5, 4, 9, 12)
+    data = Corpus([Document(prompt, (7, 8, 9, 10))], FeatureSource(target, recipe.feature_layers(target.pretrained)))
+    draft = tiny.reloaded(tiny.trained(target, recipe, data=data, max_steps=1, batch_size=1).drafter, tmp_path, target)
+    output = decode(target, prompt, 8, Sampler(tiny.GREEDY), draft, Shape(3)).output_ids
+    assert output == tiny.generate(saved(kind), prompt, 8, loader=ImageTextToText)
 
 
 @pytest.mark.parametrize("kind", vision.KINDS)
@@ -79,10 +83,33 @@ def test_replies_and_features_in_a_batch_are_those_of_each_row_alone(saved, kind
     assert not expected
 
 
-@pytest.mark.parametrize(("kind", "family"), [("idefics3", "eagle3"), ("gemma3", "dflash"), ("qwen3_5", "eagle3")])
-def test_the_whole_job_resumes_and_is_lossless_with_images(saved, kind, family, pictures, command, small_job):
+@pytest.mark.parametrize(("kind", "family"), [("gemma3", "dflash"), ("qwen3_5", "eagle3")])
+def test_a_draft_trains_and_is_lossless_with_images(saved, kind, family, pictures, tmp_path):
+    inputs = inputs_for(saved(kind), tmp_path)
+    chat = vision.asking("w5 w6", pictures[0])
+    (prompt,) = (each.prompt for each in read(inputs, tmp_path, [{"messages": chat}]).conversations)
+    target = inputs.target
+    _, reply = vision.generate(saved(kind), chat, 12)
+    recipe = tiny.RECIPES[family]
+    data = Corpus([Document(prompt, tuple(reply))], FeatureSource(target, recipe.feature_layers(target.pretrained)))
+    trainer = tiny.trained(target, recipe, data=data, max_steps=6, batch_size=1)
+    draft = tiny.reloaded(trainer.drafter, tmp_path / "draft", target)
+    run = decode(target, prompt, 12, Sampler(tiny.GREEDY), draft, Shape(3))
+    assert run.output_ids == reply
+    assert max(run.rounds) > 1
+
+
+def test_the_whole_job_resumes_and_is_lossless_with_images(saved, pictures, command, small_job):
+    kind = "idefics3"
     data = tiny.write_rows("data/rows.jsonl", [{"prompt": "w5 w6", "image": path.name} for path in pictures])
-    job = "distill", *small_job, f"target.model={saved(kind)}", f"data.path={data}", f"drafter={family}", "run.dir=run"
+    job = (
+        "distill",
+        *small_job,
+        f"target.model={saved(kind)}",
+        f"data.path={data}",
+        "select.evaluations=1",
+        "run.dir=run",
+    )
     jobs.interrupt(command, 3, *job, "features.mode=online")
     command(*job, "eval.with_lookup=true")
     report = tiny.read("run/report.json")
@@ -156,8 +183,8 @@ def test_json_that_speaks_of_images_stays_text_and_no_place_for_one_stays_empty(
     rows += [{"prompt": "w6", "usage": {"images": 2}, "response_format": {"properties": {"image": {"type": "string"}}}}]
     inputs = inputs_for(saved("idefics3"), tmp_path)
     seen = [each.content for each in read(inputs, tmp_path, rows).conversations]
-    assert seen[0] == parse(rows[0], {})[0]
-    assert all(chat in [parse(row, {})[0] for row in rows] for chat in seen)
+    assert seen[0] == parse_row(rows[0], {}).content
+    assert all(chat in [parse_row(row, {}).content for row in rows] for chat in seen)
     assert not inputs.images.used
     rows = [{"prompt": "<image> w4", "image": None}, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}]
     rows += [{"prompt": "w5", "image": "a caption " * 40}, {"prompt": "w5", "image": "0.png", "image_path": "0.png"}]

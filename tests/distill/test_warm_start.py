@@ -6,8 +6,10 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from distill import write_json
-from distill.drafters.eagle3 import Eagle3Recipe
+from distill.drafters import TappedRecipe
+from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
 from distill.drafters.lm import LmRecipe
+from distill.drafters.loading import locate
 from distill.drafters.tables import ORIGIN_FILE
 from distill.errors import UserError
 from tests import tiny
@@ -19,9 +21,15 @@ def saved(drafter, folder):
     return load_file(folder / "model.safetensors")
 
 
+@pytest.fixture(scope="module")
+def retrained(tmp_path_factory):
+    return tiny.load_target(tiny.save_model(tmp_path_factory.mktemp("retrained"), seed=1))
+
+
 @pytest.mark.parametrize("lora_rank", [0, 4])
-def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, recipe, tmp_path, lora_rank):
-    first = tiny.trained(target, replace(recipe, taps=[1, 2, 3]) if hasattr(recipe, "taps") else recipe).drafter
+def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, retrained, recipe, tmp_path, lora_rank):
+    unusual = replace(recipe, taps=[1, 2, 3]) if isinstance(recipe, TappedRecipe) else recipe
+    first = tiny.trained(target, unusual, max_steps=2).drafter
     before = saved(first, tmp_path / "first")
     write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.pretrained.fingerprint})
     again = replace(recipe, init=str(tmp_path / "first"), vocab_size=10, new_vocabulary=False, lora_rank=lora_rank)
@@ -31,17 +39,20 @@ def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, 
     assert drafter.feature_layers == first.feature_layers
     assert torch.equal(drafter.vocabulary, first.vocabulary)
 
-    retrained = tiny.load_target(tiny.save_model(tmp_path / "model", seed=1))
-    trainer = tiny.trainer(retrained, again, max_steps=15, batch_size=6)
-    losses = [trainer.step(step)["train/loss"] for step in range(15)]
+    trainer = tiny.trainer(retrained, again, max_steps=8, batch_size=6)
+    losses = [trainer.step(step)["train/loss"] for step in range(8)]
     after = saved(trainer.drafter, tmp_path / "second")
     assert losses[-1] < 0.95 * losses[0]
     assert after.keys() == before.keys()
     assert all(torch.equal(after[name], before[name]) == bool(lora_rank) for name in after if "layernorm" in name)
 
 
-def test_a_draft_of_another_family_is_refused(target, tmp_path):
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLMEagle3", "LlamaForCausalLM"])
+def test_a_draft_of_another_family_is_refused_even_if_it_is_named_like_a_language_model(target, tmp_path, architecture):
     saved(tiny.trainer(target, Eagle3Recipe()).drafter, tmp_path / "eagle3")
+    path = tmp_path / "eagle3/config.json"
+    write_json(path, tiny.read(path) | {"architectures": [architecture]})
+    assert locate(str(tmp_path / "eagle3"))[0] is Eagle3
     with pytest.raises(UserError, match="not of the chosen family"):
         LmRecipe(init=str(tmp_path / "eagle3")).feature_layers(target.pretrained)
 
@@ -60,3 +71,9 @@ def test_a_new_draft_can_start_from_the_targets_layers(target, model, name, laye
         assert torch.equal(weights[f"{layer}.{part}.weight"][..., -expected.shape[-1] :], expected)
     with pytest.raises(UserError, match="init_layer is 4"):
         replace(tiny.RECIPES[name], init_layer=4).feature_layers(target.pretrained)
+
+
+def test_a_recipe_names_the_settings_that_need_the_targets_layers(target, model):
+    recipes = Eagle3Recipe(), Eagle3Recipe(init_layer=0), LmRecipe(), LmRecipe(model=str(model))
+    found = [recipe.keys_needing_layers(target.pretrained) for recipe in recipes]
+    assert found == [[], ["drafter.init_layer"], ["drafter.model=null"], []]

@@ -13,28 +13,29 @@ from train.step import Trainer
 EAGLE3 = tiny.RECIPES["eagle3"]
 
 
+def deepened(plain, deepening):
+    return Trainer(plain.drafter, plain.loss, plain.corpus, plain.config, lr=0.01, seed=0, deepening=deepening)
+
+
 @pytest.mark.parametrize(
-    ("settings", "depths"),
+    ("settings", "decoded_depth", "depths"),
     [
-        ("eval.depths=[2,5]", [3] * 7 + [5] * 3),
-        ("eval.depths=[2]", [3] * 10),
-        ("drafter.depth=2 drafter.final_depth=4 drafter.deep_share=0.5", [2] * 5 + [4] * 5),
-        ("eval.depths=[5] drafter.deep_share=0", [3] * 10),
+        ({}, 5, [3] * 7 + [5] * 3),
+        ({}, 2, [3] * 10),
+        ({"depth": 2, "final_depth": 4, "deep_share": 0.5}, 3, [2] * 5 + [4] * 5),
+        ({"deep_share": 0}, 5, [3] * 10),
     ],
 )
-def test_the_unroll_deepens_to_the_largest_proposal_depth(command, small_job, settings, depths):
-    job = "train.max_steps=10 train.log_every=1 select.evaluations=1 run.test=false run.dir=run"
-    command("distill", *small_job, *job.split(), *settings.split())
-    steps = [row for row in tiny.read("run/metrics.jsonl") if "train/loss" in row]
-    assert [sum(key.startswith("train/acceptance_") for key in row) for row in steps] == depths
+def test_the_unroll_deepens_to_the_largest_proposal_depth(target, settings, decoded_depth, depths):
+    recipe = Eagle3Recipe(**settings)
+    trainer = deepened(tiny.trainer(target, recipe, max_steps=10), recipe.deepening(decoded_depth))
+    assert [sum(key.startswith("train/acceptance_") for key in trainer.step(step)) for step in range(10)] == depths
 
 
 def test_deep_steps_make_no_more_predictions_and_do_not_depend_on_the_steps_before(target):
     def predictions(steps):
         plain = tiny.trainer(target, EAGLE3, tiny.corpus(target, EAGLE3, length=13), max_steps=4)
-        trainer = Trainer(
-            plain.drafter, plain.loss, plain.corpus, plain.config, lr=0.01, seed=0, deepening=Deepening(6, 0.5)
-        )
+        trainer = deepened(plain, Deepening(6, share=0.5))
         return [trainer.accumulate(step) for step in steps]
 
     _, (_, shallow), (loss, deep) = predictions([0, 1, 2])

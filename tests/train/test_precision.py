@@ -1,7 +1,8 @@
 """Training in bf16 or int16 beside an exact evaluation."""
 
-import subprocess
+import functools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -9,27 +10,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from distill import Document
 from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.runtime.cpu.bucketed import bucketed_forwards
+from distill.targets import ReplyWriter
 from tests import tiny
-from train.distributed import replace_forwards
-
-COUNT_THREADS = """
-import os, sys, torch
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
-from distill import Document
 from train.data.features import FeatureSource
-
-torch.set_num_threads(2)
-source, document = object.__new__(FeatureSource), Document((1,), (2,))
-source.store = {document.key: torch.ones(4096, 512, dtype=torch.bfloat16)}
-source.target = SimpleNamespace(runtime=SimpleNamespace(device=torch.device("cpu")))
-thread = ThreadPoolExecutor(1)
-before = len(thread.submit(os.listdir, "/proc/self/task").result())
-thread.submit(source.staged, [document] * 4).result()
-print(len(os.listdir("/proc/self/task")) - before)
-"""
+from train.distributed import replace_forwards
 
 
 def test_the_cross_entropy_in_pieces_equals_autograds():
@@ -87,19 +74,37 @@ def test_steps_in_int16_follow_those_in_fp32(model, target, recipe, recomputes):
 
 
 @pytest.mark.parametrize("rounded", tiny.ROUNDED)
+def test_rounded_replies_are_told_from_exact_ones(model, target, rounded):
+    twin = tiny.load_target(model, training_precision=rounded).for_training()
+    exact = ReplyWriter(target, tiny.GREEDY, 8).setting
+    assert ReplyWriter(twin, tiny.GREEDY, 8).setting == exact | {"products": rounded} != exact
+
+
+@pytest.mark.parametrize("rounded", tiny.ROUNDED[:1])
 def test_rounded_replies_never_serve_an_exact_run_but_exact_ones_serve_both(command, small_job, rounded):
-    def shards_after(precision, cache):
+    def shards_after(precision, cache, tests=False):
         settings = f"runtime.training_precision={precision} cache.dir={cache} run.dir={cache}-{precision}"
-        command("distill", *small_job, *settings.split())
-        report = tiny.read(f"{cache}-{precision}/report.json")
-        assert (report["identical_outputs"], report["runtime"]["precision"]) == (3, "fp32")
+        brief = f"train.max_steps=1 select.evaluations=1 eval.depths=[2] eval.lookup=false run.test={tests}"
+        command("distill", *small_job, *settings.split(), *brief.split())
         return len(list(Path(cache).rglob("*.safetensors")))
 
     assert shards_after("fp32", "first") == shards_after(rounded, "first") == 2
-    assert (shards_after(rounded, "second"), shards_after("fp32", "second")) == (2, 4)
+    assert (shards_after(rounded, "second", tests=True), shards_after("fp32", "second")) == (2, 4)
+    report = tiny.read(f"second-{rounded}/report.json")
+    assert (report["identical_outputs"], report["runtime"]["precision"]) == (3, "fp32")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
-def test_reading_ahead_starts_no_workers_that_would_slow_the_trainers():
-    result = subprocess.run([sys.executable, "-c", COUNT_THREADS], capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["0"]
+def test_reading_ahead_starts_no_workers_that_would_slow_the_trainers(target, request):
+    def threads():
+        return {path.name for path in Path("/proc/self/task").iterdir()}
+
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    document = Document((1,), (2,))
+    features = FeatureSource(target, ())
+    features.store = {document.key: torch.ones(4096, 512, dtype=torch.bfloat16)}
+    with ThreadPoolExecutor(1) as reader:
+        before = reader.submit(threads).result()
+        reader.submit(features.staged, [document] * 4).result()
+        assert threads() <= before

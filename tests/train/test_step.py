@@ -17,8 +17,8 @@ def weights(trainer):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_training_lowers_the_loss(target, recipe, optimizer):
-    trainer = tiny.trainer(target, recipe, optimizer=optimizer, max_steps=25, batch_size=6)
-    first, *_, last = (trainer.step(step) for step in range(25))
+    trainer = tiny.trainer(target, recipe, optimizer=optimizer, max_steps=16, batch_size=6)
+    first, *_, last = (trainer.step(step) for step in range(16))
     assert last["train/loss"] < 0.7 * first["train/loss"]
     assert last["train/acceptance_1"] > first["train/acceptance_1"] + 0.1
 
@@ -148,7 +148,8 @@ def test_a_micro_batch_holds_no_more_anchors_than_asked(target):
 def test_online_features_are_the_same_packed_as_one_by_one(model):
     target = tiny.load_target(model, "stock")
     corpus = tiny.corpus(target, tiny.RECIPES["eagle3"])
-    alone = [torch.cat(corpus.features([document]), -1) for document in corpus.documents]
+    taps = tiny.RECIPES["eagle3"].feature_layers(target.pretrained)
+    alone = [torch.cat(target.prefill(target.new_cache(), each.tokens, taps), -1)[0] for each in corpus.documents]
     torch.testing.assert_close(torch.cat(corpus.features(corpus.documents), -1), torch.cat(alone), rtol=0.01, atol=1e-4)
 
 

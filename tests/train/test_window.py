@@ -19,14 +19,14 @@ def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(t
     if is_warm:
         tiny.reloaded(tiny.trainer(target, family(depth=3)).drafter, tmp_path / "full", target)
     recipe = family(depth=3, window=8, init=str(tmp_path / "full") if is_warm else None)
-    contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / "saved", saved=True)
+    trainer = tiny.trained(target, recipe, max_steps=3)
+    contract.check_decoding_follows_unroll(trainer, tiny.reloaded(trainer.drafter, tmp_path / "saved", target))
     traits = saved_traits(str(tmp_path / "saved"), target.pretrained)
     assert (traits.config.sliding_window, getattr(traits.layout, "causal", False)) == (8, False)
 
-    trainer = tiny.trained(target, recipe)
     document = Document(tuple(range(3, 23)), (5, 6, 7, 8))
     taps = trainer.corpus.features([document]).taps
-    oldest = 20 - 8 + trainer.drafter.parallel  # A block's first slot is the anchor, which takes a place.
+    oldest = 13 if trainer.drafter.parallel else 12  # A block's first slot is the anchor, which takes a place.
     whole, before, inside = (
         contract.unroll_logits(trainer.drafter, [document], torch.cat([0 * taps[:end] + 1, taps[end:]]))[0]
         for end in (0, oldest, oldest + 1)
@@ -68,6 +68,7 @@ def test_by_default_an_engine_that_serves_a_window_gets_one_that_leaves_training
 def test_a_saved_window_stays_unless_it_is_set_to_0(target, tmp_path, family, window, expected):
     tiny.reloaded(tiny.trainer(target, family(depth=3, window=8)).drafter, tmp_path / "first", target)
     recipe = family(depth=3, window=window, init=str(tmp_path / "first"))
-    contract.test_unroll_logits_equal_decoding_logits(target, recipe, tmp_path / "saved", saved=True)
+    trainer = tiny.trained(target, recipe, max_steps=3)
+    contract.check_decoding_follows_unroll(trainer, tiny.reloaded(trainer.drafter, tmp_path / "saved", target))
     traits = saved_traits(str(tmp_path / "saved"), target.pretrained)
     assert getattr(traits.config, "sliding_window", None) == expected
