@@ -53,7 +53,12 @@ class Trainer:
             drafter, loss, fsdp=fsdp, recompute=config.checkpoint_activations, compiles=config.compile
         )
         self.feed = Feed(
-            corpus, config, seed, drafter.runtime.device, self.parallel.sharded, bool(drafter.feature_layers)
+            corpus,
+            config,
+            seed,
+            drafter.runtime.device,
+            lockstep=self.parallel.sharded,
+            splits=bool(drafter.feature_layers),
         )
         self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)

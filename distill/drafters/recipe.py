@@ -136,10 +136,6 @@ class Recipe(ABC):
     def sibling(self) -> str | None:  # HANDOVER
         return None
 
-    @classmethod
-    def ships_with(cls, target: Pretrained) -> bool:  # HANDOVER
-        return False
-
     def open_init(self) -> Pretrained | None:
         """Return the saved draft that `init` names, if any, and refuse one of another family."""
         if self.init is None:

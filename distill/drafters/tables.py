@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from distill import read_json, require
-from distill.drafters.traits import Rules, Traits
 from distill.targets import Pretrained
 
 EMBEDDING = "embed_tokens"
@@ -35,16 +34,6 @@ def mark_own_tables(config: Any, tables: Iterable[str]) -> None:
     vars(config).pop(OWN_TABLES, None)
     if listed := sorted(set(tables)):
         setattr(config, OWN_TABLES, listed)
-
-
-def ignored_by(engine: str) -> tuple[str, ...]:
-    """Name the tables that an engine takes from the target for a draft of any family that reads the target's layers."""
-    return (EMBEDDING,) if engine == "sglang" else ()
-
-
-def replaced_tables(config: Any, ignored: Iterable[str]) -> Rules:
-    """List which of the tables that an engine ignores are the draft's own, as phrases for `Traits.ignored`."""
-    return {f"the draft's own {table}": table in own_tables(config) for table in ignored}
 
 
 def is_copy(table: Tensor, original: Tensor) -> bool:
@@ -85,13 +74,3 @@ def read_mask(pretrained: Pretrained, token: int, size: int) -> Tensor | None:
 def write_mask(folder: Path, token: int, vector: Tensor) -> None:
     """Save a mask vector in the one form that all engines read."""
     torch.save({"mask_token_id": token, "embedding": vector.to("cpu", copy=True)}, folder / MASK_FILE)
-
-
-def copy_mask(pretrained: Pretrained, folder: Path, draft: Traits) -> None:
-    """Give an export in `folder` the mask vector of the draft that it is made from, if that has one."""
-    if MASK not in own_tables(draft.config):
-        return
-    token = draft.layout.mask_token
-    vector = read_mask(pretrained, token, draft.config.hidden_size)
-    if vector is not None:
-        write_mask(folder, token, vector)

@@ -3,12 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from distill import require, tally
+from distill import require
 from distill.drafters.base import Corpus, Drafter, merged_copy
 from distill.drafters.checkpoint import FULL, SLIDING
 from distill.drafters.layers import checked_taps, max_positions
@@ -16,7 +16,6 @@ from distill.drafters.recipe import Recipe
 from distill.drafters.tables import (
     EMBEDDING,
     TABLES,
-    ignored_by,
     is_copy,
     mark_own_tables,
     own_tables,
@@ -59,6 +58,7 @@ class TappedDrafter(Drafter):
 
     def __init__(self, target: Ends, taps: Sequence[int], vocabulary: Tensor) -> None:
         super().__init__(target, taps, vocabulary)
+        self.target_config = target.config
         self.embedding = target.embedding.weight.detach()  # Frozen, since SGLang swaps in the target's.
         self.fc = TapProjection(len(taps) * target.config.hidden_size, target.config.hidden_size)
 
@@ -172,24 +172,6 @@ class TappedRecipe(Recipe):
 
     def keys_needing_layers(self, target: Pretrained) -> list[str]:
         return [] if self.init_layer is None else ["drafter.init_layer"]
-
-    def for_engine(self, engine: str, target: Pretrained, corpus: Corpus) -> Self:
-        """Train a saved draft with the tables that the engine will give it.
-
-        Give a new draft a window that holds the longest document and a proposal, so that training is unchanged.
-        """
-        if self.init:
-            shared = {*(self.shared_tables or ()), *self.ignored_tables(engine, target)}
-            return replace(self, shared_tables=sorted(shared))
-        if self.window is not None:
-            return self
-        windowed = replace(self, window=tally(corpus.documents).longest + self.depth + 1)
-        lost, usual = (each.traits(target).ignored(engine, target, self.depth) for each in (windowed, self))
-        return self if any(lost[rule] and not usual[rule] for rule in lost) else windowed
-
-    def ignored_tables(self, engine: str, target: Pretrained) -> tuple[str, ...]:
-        """Name the tables that an engine takes from the target, whatever the draft holds."""
-        return ignored_by(engine)
 
     def apply_window(self, config: Any) -> Any:
         """Give all layers in a draft's config the sliding window of `window`, or with 0, take a saved draft's away."""

@@ -12,8 +12,8 @@ from distill import Batch
 from distill.runtime.attention import Layer, masked_attention
 
 QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
-_LONG = 2048  # The tokens of a document beyond which its attention is computed again in the backward pass.
-_ROWS = 8192  # Likewise the rows of a batch, for the keys and values of its context.
+LONG = 2048  # The tokens of a document beyond which its attention is computed again in the backward pass.
+ROWS = 8192  # Likewise the rows of a batch, for the keys and values of its context.
 
 
 def in_blocks(compute: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequence[Tensor]:
@@ -21,9 +21,9 @@ def in_blocks(compute: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequen
 
     Of many rows, only the outputs are kept for the backward pass.
     """
-    if len(rows[0]) <= _ROWS:
+    if len(rows[0]) <= ROWS:
         return compute(*rows)
-    blocks = [_with_recomputation(compute)(*block) for block in zip(*(x.split(_ROWS // 4) for x in rows), strict=True)]
+    blocks = [_with_recomputation(compute)(*block) for block in zip(*(x.split(ROWS // 4) for x in rows), strict=True)]
     return [torch.cat(parts, -2) for parts in zip(*blocks, strict=True)]
 
 
@@ -109,7 +109,7 @@ class UnrolledAttention:
             return masked_attention(layer, asking[run], k, v, mask[None])
 
         # Kept for the backward pass, a long document's masks and copied keys would grow with the square of its length.
-        calls = (_with_recomputation(attend) if lengths[document] > _LONG else attend for document, *_ in runs)
+        calls = (_with_recomputation(attend) if lengths[document] > LONG else attend for document, *_ in runs)
         return torch.cat([call(run) for run, call in enumerate(calls)], 2)
 
     def _flex(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:

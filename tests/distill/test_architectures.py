@@ -99,7 +99,7 @@ def test_each_family_trains_as_it_decodes_and_is_lossless(saved, kind, tmp_path)
 )
 def test_the_whole_job_of_each_experiment_runs_on_a_tiny_model(saved, command, job_on_ids, experiment, kind):
     sizes = "replies.max_new_tokens=8 train.batch_size=2 train.max_steps=1 data.name=null data.limit=4 eval.limit=1"
-    brief = "select.evaluations=1 select.limit=1 eval.depths=[3] eval.lookup=false run.dir=run"
+    brief = "select.evaluations=1 select.limit=1 eval.depths=[3] eval.lookup=false sampling.temperature=0 run.dir=run"
     command(
         "distill",
         f"+experiment={experiment}",

@@ -86,16 +86,20 @@ def test_it_is_saved_in_the_engines_layout(target, tmp_path):
     successors = tensors["candidate_selector.successor_codebook"][draft.vocabulary]
     assert torch.equal(successors, draft.candidate_selector.successor_codebook)
     with pytest.raises(UserError, match=r"drafter\.vocab_size=null"):
-        saved_traits(str(tmp_path), target.pretrained).speculators_fields()
+        saved_traits(str(tmp_path), target.pretrained).to_speculators()
 
 
-def test_its_gguf_has_the_sizes_and_keeps_the_kernels_in_fp32(command, runs):
-    command("export", f"draft={runs['dflash2']}", "export.dtype=q8_0", "export.target=false", "run.dir=out")
+def test_its_gguf_has_the_sizes_and_keeps_the_kernels_in_fp32(command, runs, tmp_path):
+    target = tiny.load_target(runs.target)
+    recipe = replace(RECIPE, vocab_size=None, selector_rank=32, selector_top_k=7)
+    tiny.trainer(target, recipe).drafter.save(tmp_path)
+    settings = "export.dtype=q8_0", "export.target=false", "format=gguf", "run.dir=out"
+    command("export", f"draft={tmp_path}", f"target.model={runs.target}", *settings)
     reader = gguf.GGUFReader("out/gguf/draft.gguf")
     types = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
     names = "blk.1.attn_conv_base", "blk.1.ffn_conv_proj.weight", "selector_successor.weight"
     assert [types[name] for name in names] == ["F32", "Q8_0", "Q8_0"]
-    assert reader.get_field("dflash.selector_top_k").contents() == 8
+    assert reader.get_field("dflash.selector_top_k").contents() == 7
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])

@@ -14,6 +14,7 @@ from distill import Sampler, UserError, write_json
 from distill.drafters import Shape, load_draft, saved_traits
 from distill.drafters.loading import extract_native
 from distill.drafters.mtp import MtpRecipe
+from distill.engines import engines
 from distill.targets import Pretrained
 from draftsmith.configs import compose_config
 from eval.decode import decode
@@ -149,7 +150,7 @@ def test_every_command_takes_or_shows_the_native_head(tmp_path, command, small_j
     assert tuned["native"]["draft"] == tuned["incumbent"]["draft"] == alone["draft"]
     assert "the target&#39;s native head" in (tmp_path / "tuned/report.html").read_text()
 
-    monkeypatch.setattr("eval.plan.REPEATS", 1)
+    monkeypatch.setattr("train.plan.REPEATS", 1)
     plan = draftsmith.plan(*job, "plan.max_batch=2")
     assert [row["draft"] for row in plan["free"]] == ["native", "lookup"]
     assert "mtp" in {row["drafter"] for row in plan["drafts"]}
@@ -180,7 +181,7 @@ def test_a_head_that_cannot_be_read_whole_is_refused(tmp_path, change, cause):
     change(weights := load_file(other / "model.safetensors"))
     save_file(weights, other / "model.safetensors")
     with pytest.raises(UserError, match=cause):
-        load_draft(extract_native(type(target.pretrained)(str(other)), tmp_path), target)
+        load_draft(extract_native(Pretrained(str(other)), tmp_path), target)
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("qwen3_5_text", "unknown tensors"), ("deepseek_v4", "known here")])
@@ -198,4 +199,5 @@ def test_engines_refuse_a_head_that_is_quantised_otherwise_than_its_target(tmp_p
         other / "config.json", tiny.read(other / "config.json") | {"quantization_config": {"quant_method": "fp8"}}
     )
     traits = saved_traits(extract_native(plain, tmp_path), plain)
-    assert [any(traits.refused("vllm", each).values()) for each in (plain, Pretrained(str(other)))] == [False, True]
+    limits = [engines()["vllm"].limits(traits, each, 3) for each in (plain, Pretrained(str(other)))]
+    assert ["quantised otherwise" in " ".join(each.refused) for each in limits] == [False, True]

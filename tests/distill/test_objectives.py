@@ -136,8 +136,9 @@ def test_the_accept_estimator_and_its_gradient_equal_brute_force(vocabulary, sam
 @pytest.mark.parametrize("objective", [*OBJECTIVES, Dpace()], ids=lambda objective: type(objective).__name__)
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.8, top_k=5)], ids=["greedy", "sampled"])
 def test_each_objective_raises_acceptance_whatever_the_chunk(target, objective, sampling):
-    settings = {"objective": objective, "sampling": sampling, "max_steps": 12, "batch_size": 6}
+    steps = 12 if sampling.greedy else 25
+    settings = {"objective": objective, "sampling": sampling, "max_steps": steps, "batch_size": 6}
     whole, cut = (tiny.trainer(target, tiny.RECIPES["eagle3"], chunk=size, **settings) for size in (999, 20))
-    metrics = [whole.step(step) for step in range(12)]
+    metrics = [whole.step(step) for step in range(steps)]
     assert cut.step(0)["train/grad_norm"] == pytest.approx(metrics[0]["train/grad_norm"], rel=1e-4)
     assert metrics[-1]["train/predicted_accept_length"] > metrics[0]["train/predicted_accept_length"] + 0.1

@@ -28,6 +28,7 @@ from distill.targets import Pretrained, ReplyWriter, stored_form
 from draftsmith.configs import compose_config
 from eval.decode import decode
 from eval.inputs import Inputs
+from eval.prompts import read_test_data
 from tests import jobs, tiny, vision
 from train.data.features import FeatureSource
 from train.stored.corpus import KeptDocuments
@@ -199,10 +200,10 @@ def test_the_plan_and_a_target_that_was_loaded_first_take_images(saved, pictures
     )
     inputs = inputs_for(saved("idefics3"), tmp_path, f"eval.path={data}")
     assert not inputs.target.images
-    inputs.expect(inputs.read_test_data())
+    inputs.enable_vision_if_needed(read_test_data(inputs))
     assert inputs.target.images
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("eval.plan.REPEATS", 1)
+    monkeypatch.setattr("train.plan.REPEATS", 1)
     assert draftsmith.plan(*small_job, f"target.model={saved('idefics3')}", f"data.path={data}", "plan.max_batch=1")[
         "drafts"
     ]

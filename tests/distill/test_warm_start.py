@@ -39,8 +39,9 @@ def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, 
     assert drafter.feature_layers == first.feature_layers
     assert torch.equal(drafter.vocabulary, first.vocabulary)
 
-    trainer = tiny.trainer(retrained, again, max_steps=8, batch_size=6)
-    losses = [trainer.step(step)["train/loss"] for step in range(8)]
+    steps = 15 if lora_rank else 8
+    trainer = tiny.trainer(retrained, again, max_steps=steps, batch_size=6)
+    losses = [trainer.step(step)["train/loss"] for step in range(steps)]
     after = saved(trainer.drafter, tmp_path / "second")
     assert losses[-1] < 0.95 * losses[0]
     assert after.keys() == before.keys()

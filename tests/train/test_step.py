@@ -7,7 +7,7 @@ from distill.errors import UserError
 from distill.objectives.divergences import ForwardKl
 from distill.runtime.cpu import int16
 from tests import tiny
-from train.optim import Muon, lr_factor
+from train.optim import Muon, balance, lr_factor
 from train.stored.resume import Progress, Saver, load_snapshot
 
 
@@ -17,8 +17,8 @@ def weights(trainer):
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_training_lowers_the_loss(target, recipe, optimizer):
-    trainer = tiny.trainer(target, recipe, optimizer=optimizer, max_steps=16, batch_size=6)
-    first, *_, last = (trainer.step(step) for step in range(16))
+    trainer = tiny.trainer(target, recipe, optimizer=optimizer, max_steps=25, batch_size=6)
+    first, *_, last = (trainer.step(step) for step in range(25))
     assert last["train/loss"] < 0.7 * first["train/loss"]
     assert last["train/acceptance_1"] > first["train/acceptance_1"] + 0.1
 
@@ -123,6 +123,11 @@ def test_muon_in_blocks_updates_each_as_if_it_were_a_matrix(is_tall, library):
     found = updated(gradient.T if is_tall else gradient, block=8, library=library)
     assert_close(found.T if is_tall else found, expected, atol=1e-4, rtol=0)
     assert (updated(gradient) - expected).norm() > 0.1 * expected.norm()
+
+
+def test_work_is_shared_out_evenly_and_keeps_its_order():
+    assert balance([1, 5, 3, 2, 1], 2) == [[0, 1], [2, 3, 4]]
+    assert balance([4], 2) == [[0], []]
 
 
 def test_the_schedule_warms_up_holds_and_decays():

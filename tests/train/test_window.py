@@ -8,7 +8,8 @@ from distill import Document
 from distill.drafters import saved_traits
 from distill.drafters.block import Dflash2Recipe, DflashRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
-from tests import jobs, served, tiny
+from distill.engines import engines
+from tests import served, tiny
 from tests.distill import test_drafters as contract
 from train.stored.corpus import CORPUS, KeptDocuments
 
@@ -44,23 +45,32 @@ def test_each_engine_is_told_of_the_window_or_said_to_ignore_it(command, small_j
 
 
 @pytest.mark.parametrize(
-    ("settings", "has_window"),
+    ("engine", "recipe", "has_window"),
     [
-        ("serve.engine=vllm", True),
-        ("serve.engine=llama.cpp", False),
-        ("serve.engine=llama.cpp drafter=dflash_small", True),
-        ("serve.engine=vllm drafter.window=0", False),
+        ("vllm", Eagle3Recipe(), True),
+        ("llama.cpp", Eagle3Recipe(), False),
+        ("llama.cpp", DflashRecipe(layers=2), True),
+        ("vllm", Eagle3Recipe(window=0), False),
     ],
 )
 def test_by_default_an_engine_that_serves_a_window_gets_one_that_leaves_training_as_it_is(
-    command, small_job, settings, has_window
+    target, engine, recipe, has_window
 ):
-    command("distill", *small_job, *settings.split(), "run.dir=run")
-    command("distill", *small_job, *settings.split(), "serve.engine=null", "run.dir=plain")
+    data = tiny.corpus(target, recipe)
+    adapted, plain = (
+        tiny.trainer(target, each, data) for each in (engines()[engine].adapt(recipe, target.pretrained, data), recipe)
+    )
+    longest = max(document.length for document in data.documents)
+    windows = [getattr(each.drafter.config, "sliding_window", None) for each in (adapted, plain)]
+    assert windows == [longest + recipe.depth + 1 if has_window else None, None]
+    for step in range(2):
+        assert adapted.step(step)["train/loss"] == plain.step(step)["train/loss"]
+
+
+def test_a_job_gives_its_draft_the_window_that_suits_the_engine(command, small_job):
+    command("distill", *small_job, "serve.engine=vllm", "select.evaluations=1", "run.test=false", "run.dir=run")
     longest = max(document.length for document in KeptDocuments(Path("run", CORPUS)))
-    windows = [tiny.read(f"{run}/best/config.json").get("sliding_window") for run in ("run", "plain")]
-    assert windows == [longest + (8 if "dflash" in settings else 4) if has_window else None, None]
-    assert jobs.losses("run") == jobs.losses("plain")
+    assert tiny.read("run/best/config.json")["sliding_window"] == longest + 4
 
 
 @pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe])

@@ -27,7 +27,7 @@ from distill.drafters.layers import heads
 from distill.drafters.proposal import Level, Proposal, Reader, Shape
 from distill.drafters.tables import EMBEDDING, HEAD, MASK, is_copy, own_tables, read_mask, write_mask
 from distill.drafters.tapped import TappedDrafter
-from distill.drafters.vocab import carry_head, carry_rows, vocabulary_maps
+from distill.drafters.vocab import carry_head, carry_rows
 from distill.runtime import (
     IMPLEMENTATION,
     CachedStep,
@@ -56,7 +56,6 @@ class Block(TappedDrafter):
         config._attn_implementation = IMPLEMENTATION
         self.config = config
         self.layout = layout
-        self.target_layers = target.config.num_hidden_layers
         size = config.hidden_size
         rank = layout.markov_rank
         self.head = target.frozen_head(vocabulary)  # The engines take it from the target too.
@@ -185,12 +184,11 @@ class Block(TappedDrafter):
         return super().prepare_for_inference()
 
     def save(self, folder: Path) -> None:
-        tensors = self.saved_tensors()
-        fields = self.layout.fields(self.target_layers)
+        traits = BlockTraits(self.layout.family, config=self.config, layout=self.layout)
+        fields, tensors = traits.to_flat(self.saved_tensors(), self.vocabulary, self.target_config)
         own = own_tables(self.config)
         if len(self.vocabulary) < self.target_vocab_size:
-            tensors |= {"lm_head.weight": self.head.weight} | vocabulary_maps(self.vocabulary, self.target_vocab_size)
-            fields["draft_vocab_size"] = len(self.vocabulary)
+            tensors["lm_head.weight"] = self.head.weight
         elif HEAD in own:
             tensors["lm_head.weight"] = self.head.weight
             if self.layout.family == "dflash":  # SGLang refuses the key beside a selector.

@@ -10,7 +10,6 @@ from distill import require, tally
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block.config import BlockLayout, BlockTraits
 from distill.drafters.block.model import Block
-from distill.drafters.block.tables import ignored_tables
 from distill.drafters.init_layer import copy_layers, require_copyable
 from distill.drafters.layers import decoder_settings
 from distill.drafters.tapped import TappedRecipe
@@ -58,9 +57,6 @@ class DflashRecipe(TappedRecipe):
     def traits(self, target: Pretrained) -> Traits:
         layout = self.layout(self.feature_layers(target), 0)
         return replace(super().traits(target), family=layout.family, layout=layout)
-
-    def ignored_tables(self, engine: str, target: Pretrained) -> tuple[str, ...]:
-        return ignored_tables(engine, self.layout((), 0).family, target)
 
     def warm_traits(self, saved: Traits) -> Traits:
         if self.window is None:

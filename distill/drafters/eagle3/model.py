@@ -13,7 +13,7 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
 from distill import Batch
 from distill.drafters.base import HasHeadInput, Unroll
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
-from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, flat_parts, read_layout
+from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, read_layout
 from distill.drafters.feedback import FeedbackDrafting
 from distill.drafters.layers import heads
 from distill.drafters.tapped import TappedDrafter
@@ -65,7 +65,6 @@ class Eagle3(TappedDrafter, HasHeadInput):
         config._attn_implementation = IMPLEMENTATION
         self.config = config
         self.layout = layout
-        self.target_config = target.config
         size = config.hidden_size
         eps = config.rms_norm_eps
         taps = len(layout.taps)
@@ -147,8 +146,9 @@ class Eagle3(TappedDrafter, HasHeadInput):
 
     def save(self, folder: Path) -> None:
         tensors = self.saved_tensors() | {"embed_tokens.weight": self.embedding}
-        fields, maps = flat_parts(self.layout, self.config, self.target_config, self.vocabulary)
-        save_flat(folder, self.config, fields, tensors | maps, self.runtime.dtype)
+        traits = Eagle3Traits("eagle3", config=self.config, layout=self.layout)
+        fields, tensors = traits.to_flat(tensors, self.vocabulary, self.target_config)
+        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:

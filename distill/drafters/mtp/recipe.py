@@ -6,7 +6,6 @@ from distill import require
 from distill.drafters.base import Corpus
 from distill.drafters.feedback import DEEP_SHARE, require_deepening
 from distill.drafters.mtp.config import MtpTraits
-from distill.drafters.mtp.files import ships_head
 from distill.drafters.mtp.model import Mtp
 from distill.drafters.recipe import Deepening, Recipe
 from distill.drafters.traits import Traits
@@ -47,7 +46,3 @@ class MtpRecipe(Recipe):
 
     def new(self, target: Ends, corpus: Corpus) -> Mtp:
         return Mtp.load(target.pretrained.base or target.pretrained, target)
-
-    @classmethod
-    def ships_with(cls, target: Pretrained) -> bool:  # HANDOVER
-        return ships_head(target)

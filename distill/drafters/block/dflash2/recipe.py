@@ -7,7 +7,7 @@ from typing import Any
 from distill import require
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block.config import BlockLayout
-from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Traits, Sizes
+from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Sizes, Dflash2Traits
 from distill.drafters.block.dflash2.model import Dflash2
 from distill.drafters.block.model import Block
 from distill.drafters.block.recipe import DflashRecipe
@@ -24,18 +24,18 @@ class Dflash2Recipe(DflashRecipe):
     family_traits = Dflash2Traits("dflash2")
     block_class = Dflash2
 
-    conv_kernel_size: int = Sizes.conv_kernel_size
-    conv_group_size: int = Sizes.conv_group_size
-    selector_rank: int = Sizes.selector_rank
-    selector_top_k: int = Sizes.selector_top_k
+    conv_kernel_size: int = Dflash2Sizes.conv_kernel_size
+    conv_group_size: int = Dflash2Sizes.conv_group_size
+    selector_rank: int = Dflash2Sizes.selector_rank
+    selector_top_k: int = Dflash2Sizes.selector_top_k
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.sizes.require_positive("drafter.")
 
     @property
-    def sizes(self) -> Sizes:
-        return Sizes(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Sizes)})
+    def sizes(self) -> Dflash2Sizes:
+        return Dflash2Sizes(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Dflash2Sizes)})
 
     @property
     def family(self) -> type[Block]:  # type: ignore[override]
