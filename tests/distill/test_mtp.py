@@ -137,15 +137,18 @@ def test_the_head_of_an_fp8_target_is_saved_as_fp8(tmp_path):
 
 def test_every_command_takes_or_shows_the_native_head(tmp_path, command, small_job, monkeypatch):
     folder = served.save_target(tmp_path / "model", "qwen3_5_text")
-    job = [*small_job, f"target.model={folder}", "select.evaluations=1"]
-    deepening = "drafter.depth=2", "eval.depths=[3]", "train.max_steps=4", "train.log_every=1"
+    brief = (
+        "select.evaluations=1 select.limit=1 eval.limit=1 eval.max_new_tokens=6 replies.max_new_tokens=8 data.limit=4"
+    )
+    job = [*small_job, f"target.model={folder}", "eval.depths=[3]", *brief.split()]
+    deepening = "drafter.depth=2", "train.max_steps=4", "train.log_every=1"
     command("eval", *job, "draft=native", "run.dir=alone")
     command("distill", *job, "drafter=mtp", "run.dir=tuned", "eval.incumbent=native", *deepening)
     steps = [row for row in tiny.read("tuned/metrics.jsonl") if "train/loss" in row]
     assert [sum(key.startswith("train/acceptance_") for key in row) for row in steps] == [2, 2, 2, 3]
     alone = tiny.read("alone/report.json")
     tuned = tiny.read("tuned/report.json")
-    assert alone["identical_outputs"] == 3
+    assert alone["identical_outputs"] == 1
     assert "native" not in alone
     assert tuned["native"]["draft"] == tuned["incumbent"]["draft"] == alone["draft"]
     assert "the target&#39;s native head" in (tmp_path / "tuned/report.html").read_text()

@@ -29,7 +29,7 @@ def retrained(tmp_path_factory):
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, retrained, recipe, tmp_path, lora_rank):
     unusual = replace(recipe, taps=[1, 2, 3]) if isinstance(recipe, TappedRecipe) else recipe
-    first = tiny.trained(target, unusual, max_steps=2).drafter
+    first = tiny.trained(target, unusual).drafter
     before = saved(first, tmp_path / "first")
     write_json(tmp_path / "first" / ORIGIN_FILE, {"fingerprint": target.pretrained.fingerprint})
     again = replace(recipe, init=str(tmp_path / "first"), vocab_size=10, new_vocabulary=False, lora_rank=lora_rank)
