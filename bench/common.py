@@ -18,9 +18,9 @@ from conf.schema import Config
 from distill.drafters.base import Corpus, Proposer
 from distill.drafters.proposal import Shape
 from distill.progress import progress
+from distill.runtime.cpu.fused import use_fast_kernels
+from distill.runtime.cpu.matmul import fastest_products, products
 from distill.runtime.device import Runtime
-from distill.runtime.fused import use_fast_kernels
-from distill.runtime.matmul import fastest_products, products
 from distill.sampling import Sampler, Sampling
 from distill.targets import Ends, Target, linear_of
 from eval.inputs import Inputs

@@ -1,6 +1,5 @@
 """Takes from a stored draft the settings that it was trained for, and from its run the held-out prompts."""
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -14,16 +13,15 @@ from conf.sources import local_files
 from conf.traffic import with_stored_sampling
 from distill import UserError, image_key, read_json, require, write_json
 from distill.data import Conversation, Data, Renderer, Splits, Turn
-from distill.data.linking import with_groups
-from distill.data.splits import FORMAT_VERSION
 from distill.drafters import LOOKUP, open_draft
-from distill.run import read_settings
+from distill.files import FORMAT_VERSION
+from distill.run import RunFolder
 from distill.run.origin import origin_of, run_report
+from distill.run.upgrade import upgrade_prompts
 from eval.decode import Decoded
 from eval.inputs import NO_IMAGES_SENT, Inputs
 
 TEMPLATE_FILE = "training_template.json"
-_TEMPLATE_VERSION = 1
 
 
 def write_template(folder: Path, config: Config, renderer: Renderer) -> None:
@@ -32,7 +30,7 @@ def write_template(folder: Path, config: Config, renderer: Renderer) -> None:
     if config.data.template:
         record["chat_template"] = renderer.template.jinja
     if record:
-        write_json(folder / TEMPLATE_FILE, {"format_version": _TEMPLATE_VERSION} | record, verbatim=True)
+        write_json(folder / TEMPLATE_FILE, {"format_version": FORMAT_VERSION} | record, verbatim=True)
 
 
 def inherit_sampling_and_template(draft: str, config: Config) -> Config:
@@ -50,9 +48,9 @@ def inherit_test_settings(draft: str, config: Config) -> Config:
     folder, report = run_report(draft)
     if config.data.path or config.eval.path or folder is None:
         return config
-    begun = read_settings(folder)
+    begun = RunFolder(folder).settings()
     stored = begun.get("config", {})
-    chosen = begun.get("given") or chosen_by(begun.get("overrides", ()))[0]
+    chosen = begun.get("given") or chosen_by(begun.get("overrides") or ())[0]
     # On the run's own prompts, a temperature that its user chose is still a choice.
     config = replace(config, given=config.given | ({"sampling.temperature"} & set(chosen)))
     own = {"max_new_tokens": report["max_new_tokens"], "depths": stored.get("eval.depths", config.eval.depths)}
@@ -64,9 +62,9 @@ def _template_of(draft: str, origin: dict[str, Any]) -> dict[str, Any]:
     """Return the `data` keys that give a draft's template: from its own file, or its run's settings, or its record."""
     pretrained = open_draft(draft)[0]
     if (path := pretrained.file(TEMPLATE_FILE)) and os.access(path, os.R_OK):
-        record = read_json(path, _TEMPLATE_VERSION)
+        record = read_json(path, FORMAT_VERSION)
         found = {"template": "chat_template" in record and str(path), "template_args": record.get("template_args")}
-    elif stored := read_settings(Path(pretrained.name).expanduser().parent).get("config"):
+    elif stored := RunFolder(Path(pretrained.name).expanduser().parent).settings().get("config"):
         file = stored.get("data.template")
         found = {"template": file and Path(file).expanduser().is_file() and file}
         if any(key.startswith("data.template_args.") for key in stored):
@@ -100,12 +98,11 @@ def stored_data(draft: str, inputs: Inputs) -> Data:
         )
         for run in tested_runs(folder, inputs.config)
     ]
-    if any(each.group is None for each in test):
-        with suppress(UserError):  # A serving host may have no copy of the target's tokenizer.
-            test = with_groups(test, inputs.renderer)
+    with suppress(UserError):  # A serving host may have no copy of the target's tokenizer.
+        test = upgrade_prompts(test, inputs.renderer)
     summary = {"format_version": FORMAT_VERSION, "read": len(test), "kept": len(test), "rejected": {}}
     with suppress(UserError):
-        summary = read_json(folder / "data.json", FORMAT_VERSION)
+        summary = RunFolder(folder).read("data.json") or summary
     summary["used"] = {"training": 0, "selection": 0, "test": len(test)}
     return Data(Splits(selection=stored_selection(draft), test=test), summary)
 
@@ -113,8 +110,12 @@ def stored_data(draft: str, inputs: Inputs) -> Data:
 def tested_runs(folder: Path, config: Config) -> list[Decoded]:
     """Return the replies to a run's test prompts: all, or as many as the user's `eval.limit`."""
     try:
-        rows = [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
-        runs = [Decoded(row["prompt_ids"], row["output_ids"], row["rounds"], **_labels(row)) for row in rows]
+        rows = RunFolder(folder).samples()
+        labels = [{key: row[key] for key in ("category", "source", "conversation", "weight")} for row in rows]
+        runs = [
+            Decoded(row["prompt_ids"], row["output_ids"], row["rounds"], **own)
+            for row, own in zip(rows, labels, strict=True)
+        ]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / 'samples.jsonl'} is damaged. Pass the prompts as eval.path.") from None
     require(
@@ -123,17 +124,11 @@ def tested_runs(folder: Path, config: Config) -> list[Decoded]:
     return runs[: config.eval.limit] if config.is_given("eval.limit") else runs
 
 
-def _labels(row: dict[str, Any]) -> dict[str, Any]:
-    labels = {key: row.get(key) for key in ("category", "source")}
-    # In a file with no weights, `conversation` only numbers the rows of the data.
-    return labels | ({key: row[key] for key in ("conversation", "weight")} if "weight" in row else {})
-
-
 def stored_selection(draft: str) -> list[Conversation]:
     """Return the selection prompts of a draft's run, or none if it has not kept them."""
     with suppress(UserError, KeyError, TypeError):
         if folder := run_report(draft)[0]:
-            kept = read_json(folder / "prompts.json")["kept"]["selection"]
+            kept = RunFolder(folder).read("prompts.json")["kept"]["selection"]
             return [Conversation(tuple(each["prompt"])) for each in kept if image_key(each["prompt"]) is None]
     return []
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from distill.runtime import native
+from distill.runtime.cpu import compiled
 from draftsmith import cli
 from tests import clock, served, shortcuts, tiny
 
@@ -25,7 +25,7 @@ def pytest_runtest_setup(item):
     for group in ("cluster", "engines"):
         if item.get_closest_marker(group) and group not in item.config.getoption("markexpr"):
             pytest.skip(f"runs with `make test-{group}`")
-    if item.get_closest_marker("compiler") and not os.environ.get("CI") and native.library() is None:
+    if item.get_closest_marker("compiler") and not os.environ.get("CI") and compiled.library() is None:
         pytest.skip("needs a C++ compiler with OpenMP")
 
 

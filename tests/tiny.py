@@ -21,7 +21,7 @@ from distill.drafters.loading import load_draft
 from distill.objectives.base import Teacher
 from distill.objectives.divergences import ForwardKl
 from distill.objectives.loss import Loss
-from distill.runtime import native
+from distill.runtime.cpu import compiled
 from distill.runtime.device import Runtime
 from distill.sampling import Sampling
 from distill.targets import Pretrained, Target
@@ -75,7 +75,7 @@ RECIPES = {
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }
 _CPU = Runtime.choose("cpu")
-HAS_INT16 = _CPU.kernels == "native" and native.loaded().has_int16()
+HAS_INT16 = _CPU.kernels == "native" and compiled.loaded().has_int16()
 ROUNDED = ["bf16"] * _CPU.has_bf16_kernels + ["int16"] * HAS_INT16  # The products that this CPU's kernels offer.
 
 

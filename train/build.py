@@ -37,8 +37,7 @@ def _require_no_layers_needed(inputs: Inputs) -> None:
         "data=self": config.data.path == SELF,
         "eval.tree_nodes": bool(config.eval.tree_nodes),
         "eval.with_lookup": config.eval.with_lookup,
-        "drafter.init_layer": vars(config.drafter).get("init_layer") is not None,
-        "drafter.model=null": config.drafter.origin(inputs.pretrained) is inputs.pretrained,
+        **dict.fromkeys(config.drafter.keys_needing_layers(inputs.pretrained), True),
         "server.api=chat": config.server.api == "chat",
     }
     unusable = ", ".join(key for key, is_set in needs_layers.items() if is_set)

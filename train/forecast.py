@@ -16,6 +16,7 @@ import torch
 from conf.schema import Config
 from distill import Document, Sampler, Sampling, log
 from distill.data import Conversation
+from distill.drafters import untrained_sibling
 from distill.drafters.loading import has_native
 from distill.run import ranks
 from distill.targets import ReplyWriter, Target
@@ -174,7 +175,11 @@ def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
         shapes = min(select.finalists, select.evaluations) * len(settings.depths) * (1 + len(settings.tree_nodes))
         if shapes > 1:
             selection += min(select.timed_limit, select.limit) * (rates.plain + shapes * rates.drafted)
-        rivals = [settings.incumbent, settings.sibling or config.drafter.sibling, rates.has_native and settings.native]
+        rivals = [
+            settings.incumbent,
+            settings.sibling or untrained_sibling(config.drafter),
+            rates.has_native and settings.native,
+        ]
         test_prompt += sum(map(bool, rivals)) * len(settings.depths) * rates.drafted
         test_prompt += rates.plain if settings.lookup else 0
         test_prompt += rates.drafted if settings.with_lookup else 0

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distill.runtime import Runtime
-from distill.runtime.fused import use_fast_kernels
-from distill.runtime.int16 import Int16Linear
+from distill.runtime.cpu.fused import use_fast_kernels
+from distill.runtime.cpu.int16 import Int16Linear
 from distill.targets.pretrained import Pretrained
 
 

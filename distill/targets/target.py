@@ -15,7 +15,8 @@ from distill import Document, UserError, first_line, image_key, log, require, un
 from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
 from distill.runtime.attention import pass_width
-from distill.runtime.fused import use_fast_kernels, with_rounded_products
+from distill.runtime.cpu.compiled import COMPILED
+from distill.runtime.cpu.fused import use_fast_kernels, with_rounded_products
 from distill.targets.general import ModelCache, ModelCaches
 from distill.targets.head import Ends, after_head
 from distill.targets.pretrained import Pretrained, decoder_of
@@ -41,7 +42,6 @@ class Target(Ends):
 
     is_general = False  # Whether it runs on transformers' own cache, and not on our static one.
     pads = True  # Whether prompts of different lengths can share a batch.
-    has_layers = True  # HANDOVER
     images: Images | None = None
 
     @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
@@ -212,7 +212,7 @@ class Target(Ends):
 
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
         """Run whole sequences, giving [tokens, ...]. They share one pass only where that keeps them apart."""
-        if self.is_general or self.runtime.kernels == "native":  # A recurrent state would leak. Fused layers cache.
+        if self.is_general or self.runtime.kernels == COMPILED:  # A recurrent state would leak. Fused layers cache.
             parts = [self.prefill(self._spare, each, taps) for each in sequences]
             return Features(*(part[0] for part in _joined(parts)))
         rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]

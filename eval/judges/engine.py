@@ -16,7 +16,7 @@ import torch
 from conf.schema import Config
 from distill import Document, Finding, Prompt, UserError, atomic, log, write_text
 from distill.data import Conversation, Splits
-from distill.drafters import LOOKUP, Corpus, Drafter
+from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
 from distill.engines.launcher import Speculation
 from distill.run import ranks
 from distill.run.origin import names_of
@@ -94,7 +94,9 @@ class EngineJudge(Judge):
     def extra_seconds(self, config: Config) -> float:
         settings = config.eval
         limit = settings.limit or 0
-        rivals = sum(map(bool, (settings.lookup, settings.incumbent, settings.sibling or config.drafter.sibling)))
+        rivals = sum(
+            map(bool, (settings.lookup, settings.incumbent, settings.sibling or untrained_sibling(config.drafter)))
+        )
         seconds = 0.0
         for level in self.levels:
             others = rivals if level == self.levels[-1] else 0

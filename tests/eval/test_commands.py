@@ -24,14 +24,14 @@ def prepared(engine, draft, target, folder, **keys):
 def test_a_draft_of_ours_that_the_engine_would_misread_is_exported(target, tmp_path, monkeypatch):
     monkeypatch.setattr("eval.served.commands.origin_of", lambda name: {"fingerprint": "ours"})
     draft = exports.as_first_saved(exports.save(tmp_path / "draft", target, Eagle3Recipe()))
-    words = prepared("vllm", draft, target, tmp_path).of(Setting(str(draft), Speculation(3)))
+    words = prepared("vllm", draft, target, tmp_path).command(Setting(str(draft), Speculation(3)))
     assert "d2t" not in load_file(f"{json.loads(words[-1])['model']}/model.safetensors")
 
 
 def test_both_of_sglangs_servers_get_the_limit_on_the_pool(target, tmp_path):
     draft = exports.save(tmp_path / "draft", target, Eagle3Recipe())
     commands = prepared("sglang", draft, target, tmp_path)
-    assert all("--max-total-tokens" in commands.of(each) for each in (PLAIN, Setting(str(draft), Speculation(3))))
+    assert all("--max-total-tokens" in commands.command(each) for each in (PLAIN, Setting(str(draft), Speculation(3))))
 
 
 def test_a_saved_draft_is_checked_against_the_devices(target, tmp_path):

@@ -9,10 +9,10 @@ import pytest
 
 import draftsmith
 from distill import Sampling
-from distill.data.shapes import parse
+from distill.data import parse_row
 from distill.run.leaks import HASHES_FILE, Seen, hashes_of, write_hashes
 from eval.findings import data_findings
-from eval.verdict import exit_code, explain_verdict, with_verdict
+from eval.report.verdict import exit_code, explain_verdict, with_verdict
 from tests import chats, tiny
 
 FAST = {"speedup": {"value": 2, "low": 1.9, "high": 2.1}, "min_confidence": 0, "depth": 3, "prompts": 9}
@@ -150,7 +150,7 @@ def test_a_prompt_is_known_by_its_words_and_by_its_distinctive_turns(tmp_path):
     renderer = chats.renderer()
 
     def prompts(*rows):
-        return renderer.conversations([parse(row, {})[0] for row in rows])
+        return renderer.conversations([parse_row(row, {}).content for row in rows])
 
     def under(system, text):
         return {"system": system, "prompt": text}

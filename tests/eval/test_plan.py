@@ -1,47 +1,15 @@
-"""The plan's arithmetic, on a clock that only the models move."""
+"""The plan, on a clock that only the models move."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from distill.batch import Document
-from distill.drafters.loading import load_draft
-from eval.costs import RoundCost, round_costs, stops_paying
-from eval.measure import Bench
-from eval.stats import accept_length, speedup
+from distill import Document
+from draftsmith.configs import compose_config
+from eval.inputs import Inputs
 from tests import tiny
 from tests.tiny import read
-from train.step import Trainer
-
-COST = RoundCost(depth=3, round=15.0, draft=3.0, start=20.0, plain=10.0, prefill=100.0, reply_tokens=101)
-
-
-def test_the_speedup_is_one_at_the_break_even():
-    assert COST.speedup(3) == pytest.approx(1100 / 620)
-    assert COST.speedup(COST.break_even) == pytest.approx(1, abs=0.01)
-    assert replace(COST, round=40.0).break_even is None
-
-
-def test_a_chain_that_is_cut_costs_less_the_less_is_accepted():
-    cut = replace(COST, min_confidence=0.25)
-    assert [cut.drafted(length) for length in (1.25, 1.75, 4)] == [1, 2, 3]
-    assert cut.parts(1.75) == pytest.approx((2, 10 + 2 * 2 / 3))
-
-
-def test_speculation_stops_paying_where_wide_passes_stop_being_free():
-    passes = {batch: {width: max(10, batch * width) for width in (1, 4)} for batch in (1, 2, 4, 8, 16)}
-    assert [stops_paying(COST, length, passes) for length in (1.2, 2, 4, 9)] == [1, 4, 8, None]
-    assert [stops_paying(replace(COST, parallel=parallel), 2.3, passes) for parallel in (False, True)] == [8, 4]
-
-
-def test_fed_the_true_accept_length_the_forecast_is_what_decoding_measures(target, model, prices):
-    bench = Bench(target, tiny.GREEDY, 41)
-    draft = load_draft(str(model), target)
-    prompt = tiny.prompts(1)[0]
-    runs = bench.time({depth: bench.decoder(draft if depth else None, depth) for depth in (0, 3)}, [prompt], "")
-    (cost,) = round_costs(bench, draft, [3], Document(prompt, tuple(runs[0][0].output_ids)), 3)
-    assert cost.speedup(accept_length(runs[3])) == pytest.approx(speedup(runs[0], runs[3]).value, rel=0.01)
+from train.forecast import step_cost
 
 
 def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_job, prices, capsys):
@@ -90,10 +58,13 @@ def test_the_main_job_plans_first_and_warns_when_nothing_could_pay(command, smal
     assert ("No accept length could pay" in caplog.text) == (price > 1)
 
 
-def test_the_plan_times_the_real_step_and_scales_a_micro_batch_to_the_batch(command, small_job, prices, monkeypatch):
-    step = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda *arguments: step(*arguments) | {"train/step_seconds": 100.0})
-    monkeypatch.setattr("train.forecast.timed", lambda target, call: (call(), 10.0)[1])
-    monkeypatch.setattr("eval.plan.REPEATS", 1)
-    command("plan", *small_job, "plan.max_batch=1", "train.batch_size=5", "train.micro_batch_tokens=1", "run.dir=run")
-    assert read("run/plan.json")["run"]["seconds"]["training"] == 6 * (100 + 4 * 10)
+def test_the_plan_scales_a_micro_batch_to_the_batch(target, prices):
+    """A step of one micro-batch is timed, and each further one costs what the clock charges for a pass."""
+    prices["Target"] = 0
+    document = Document(tiny.prompts(1)[0], (5, 6, 7))
+    seconds = {}
+    for size in (1, 5):
+        overrides = [f"train.batch_size={size}", "train.micro_batch_tokens=1", "runtime.training_precision=fp32"]
+        config = compose_config([f"target.model={target.pretrained.name}", *overrides], {})
+        seconds[size] = step_cost(Inputs(config, loaded=target), [document]).seconds
+    assert seconds[5] == pytest.approx(5 * seconds[1], rel=0.01)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import draftsmith
-from eval.verdict import explain_verdict, with_verdict
+from eval.report.verdict import explain_verdict, with_verdict
 from tests import tiny
 
 
@@ -15,7 +15,7 @@ def judged(**rivals):
 
     rows = {role: {"speedup": estimate(1.5, 1.1), "against_winner": estimate(*each)} for role, each in rivals.items()}
     report = {"draft": "d", "depth": 3, "prompts": 9, "min_confidence": 0, "speedup": estimate(2, 1.1)}
-    return with_verdict(report | rows, None)
+    return with_verdict(report | rows | {"findings": []}, None)
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,14 @@ import pytest
 
 import draftsmith
 from conf.runs import run_folder
+from distill.data import Data, Splits
+from distill.run import RunFolder
 from draftsmith.configs import compose_config
 from eval.measure import Bench
 from tests import jobs, tiny
-from train import budget, job
-from train.forecast import Rates, fit_evaluation, no_engine
+from train import budget
+from train.data.replies import ReplyMeter
+from train.forecast import Rates, fit_evaluation
 from train.step import Trainer
 
 FORECAST = Rates(writing=1.0, reading=0.0, step=4.0, plain=4.0, drafted=2.0)
@@ -20,7 +23,7 @@ FORECAST = Rates(writing=1.0, reading=0.0, step=4.0, plain=4.0, drafted=2.0)
 def clock(monkeypatch):
     """Replies and steps cost what the test sets, whatever was forecast."""
     clock = SimpleNamespace(now=0.0, writing=1.0, step=4.0)
-    on_reply = job.Job.on_reply
+    add = ReplyMeter.add
     step = Trainer.step
     decoder = Bench.decoder
 
@@ -34,8 +37,8 @@ def clock(monkeypatch):
         return lambda prompt, tokens: spend(cost * tokens) and run(prompt, tokens)
 
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(job, "job_rates", lambda *_: FORECAST)
-    monkeypatch.setattr(job.Job, "on_reply", lambda *given: spend(clock.writing) and on_reply(*given))
+    monkeypatch.setattr(budget, "job_rates", lambda *_: FORECAST)
+    monkeypatch.setattr(ReplyMeter, "add", lambda *given, **named: spend(clock.writing) and add(*given, **named))
     monkeypatch.setattr(Trainer, "step", lambda *given: step(*given) | spend(clock.step))
     monkeypatch.setattr(Bench, "decoder", timed)
     return clock
@@ -76,13 +79,14 @@ def test_an_engines_fixed_time_does_not_shrink_the_evaluation(caplog):
     assert "the engine needs at least 17 of the 60 minutes" in caplog.text
 
 
-def test_a_job_after_prepare_allows_for_the_engine(tmp_path):
-    first, second = (budget.Budget(compose_config(["run.minutes=60"]), tmp_path) for _ in range(2))
-    first.size_evaluation(FORECAST, (32, 100), no_engine)
-    first.sizes.prompts = 50
-    first.save()
-    second.load()
-    second.size_evaluation(FORECAST, (32, 100), lambda _: 600)
+def test_a_job_after_prepare_allows_for_the_engine(tmp_path, clock):
+    data = Data(Splits(selection=[None] * 32, test=[None] * 100), {})
+    config = compose_config(["run.minutes=60"])
+    with budget.Budget(config, RunFolder(tmp_path)) as first:
+        first.size_evaluation(SimpleNamespace(inputs=None, extra_seconds=lambda _: 0), data, [])
+        assert first.first_prompts(FORECAST, 50) == 50
+    with budget.Budget(config, RunFolder(tmp_path)) as second:
+        second.size_evaluation(SimpleNamespace(inputs=None, extra_seconds=lambda _: 600), data, [])
     assert second.sizes.prompts == 50
     assert first.training().minutes - second.training().minutes == pytest.approx(10, abs=0.1)
 
@@ -93,8 +97,7 @@ def test_the_budget_identifies_a_run():
         compose_config(["run.minutes=5", "train.minutes=1"])
 
 
-def test_a_plan_fits_the_budget_and_without_one_warns_of_unused_replies(timed_job, monkeypatch, capsys):
-    monkeypatch.setattr("eval.plan.REPEATS", 1)
+def test_a_plan_fits_the_budget_and_without_one_warns_of_unused_replies(timed_job, capsys):
     planned = *timed_job, "plan.max_batch=1", "plan.prompts=100000000"
     run = draftsmith.plan(*planned)["run"]
     assert sum(run["seconds"].values()) == pytest.approx(8 * 60, rel=0.02)

@@ -1,20 +1,18 @@
 """Users' data through the commands."""
 
-import json
 import random
 from pathlib import Path
 
 import pytest
 
-from distill.batch import Document
-from distill.data import self_prompts
-from distill.data.shapes import parse
+from distill import Document
+from distill.data import parse_row
 from distill.targets import Pretrained
 from distill.targets.generation import ReplyWriter
 from tests import chats, tiny
 from tests.tiny import read, write_rows
 from train import prepare
-from train.data import corpus
+from train.data.turns import Turns
 
 WORDS = [f"w{token}" for token in range(10, 40)]
 
@@ -132,31 +130,13 @@ def test_the_target_writes_its_own_prompts_once(command, small_job, monkeypatch)
     assert read("again/samples.jsonl")[0]["prompt_ids"] == read("run/samples.jsonl")[0]["prompt_ids"]
 
 
-def test_attempts_at_one_prefix_differ_and_survive_an_interruption(target, tmp_path, monkeypatch):
-    prompts = self_prompts.SelfPrompts(tmp_path, chats.renderer("<s>{{ messages[0].content }}"), "weights", 9, 0)
-    block = prompts._block(target, 0, 5)
-    monkeypatch.setattr(ReplyWriter, "write", None)
-    assert prompts._block(target, 0, 5) == block
-    assert len(set(map(json.dumps, block))) == 5
-
-
-@pytest.mark.parametrize("closing", ["<|end|>", "[/INST]"])
-def test_a_users_turn_need_not_end_in_a_stop_token(tmp_path, closing):
-    renderer = chats.renderer("<s>{{ messages[0].content }}" + closing)
-    renderer.tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
-    prompts = self_prompts.SelfPrompts(tmp_path, renderer, "weights", 9, 0)
-    text = f"What is\nthe time now?{closing}" + "It is late" * (closing == "[/INST]")
-    assert list(prompts._texts([renderer.tokenizer.encode(text, add_special_tokens=False)])) == [
-        "What is\nthe time now?"
-    ]
-
-
 def test_a_rows_own_response_goes_before_its_stripped_copy_in_later_history():
     renderer = chats.renderer(chats.THINKING)
     first = chats.said("Q", "A")
     first[1]["reasoning"] = "so"
-    rows = renderer.conversations([parse(row, {})[0] for row in (chats.said("Q", "A", "R", "B"), first)])
-    replies = [renderer.tokenizer.decode(turn.reply) for turn in corpus.Turns(renderer, ()).of(rows, logged=True)]
+    rows = renderer.conversations([parse_row(row, {}).content for row in (chats.said("Q", "A", "R", "B"), first)])
+    groups = Turns(renderer, ()).groups(rows, logged=True)
+    replies = [renderer.tokenizer.decode(turn.reply) for group in groups for turn in group.turns]
     assert replies == ["<think></think>B</s>", "<think>so</think>A</s>"]
 
 

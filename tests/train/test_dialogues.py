@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from conf.schema import TrainConfig
 from distill import Batch, Dialogue, Document, Sampling, tally
-from distill.data.pieces import PieceTokenizer
+from distill.data import PieceTokenizer
 from distill.drafters import Corpus
 from distill.drafters.block import DflashRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
@@ -75,7 +75,9 @@ def test_the_batch_size_and_the_limit_on_anchors_count_by_the_turn(target):
     trainer = tiny.trainer(
         target, recipe, Corpus([Dialogue.of(turns)] * 5, FeatureSource(target, (0, 2, 3))), batch_size=8, max_anchors=4
     )
-    counts = [[len(set(span) & set(each.anchors)) for span in each.document.spans] for each in trainer.feed.samples(0)]
+    counts = [
+        [len(set(span) & set(each.anchors)) for span in each.document.spans] for each in trainer.feed.step(0).samples
+    ]
     assert counts == [[4, 2, 2, 2]] * 2
 
 
@@ -89,11 +91,13 @@ def test_so_it_does_on_a_hybrid_with_its_head(tmp_path):
 def test_a_long_document_in_parts_and_blocks_teaches_the_same(target, recipe, monkeypatch):
     documents = [Dialogue.of(turns_of(4, 12))]
     whole = gradients(target, recipe, documents)
-    for name, value in {"_LONG": 8, "_ROWS": 32, "_QUERIES": 8}.items():
+    for name, value in {"LONG": 8, "ROWS": 32, "QUERIES": 8}.items():
         monkeypatch.setattr(f"distill.runtime.unrolled.{name}", value)
     passes = []
-    compute = FeatureSource._online
-    monkeypatch.setattr(FeatureSource, "_online", lambda source, own: passes.append(own) or compute(source, own))
+    compute = FeatureSource.staged
+    monkeypatch.setattr(
+        FeatureSource, "staged", lambda reader, own: lambda: passes.append(own) or compute(reader, own)()
+    )
     assert_same(gradients(target, recipe, documents, micro_batch_tokens=20, micro_batch_anchors=11), whole)
     assert passes.count(documents) == 1
 
@@ -119,7 +123,7 @@ def test_flex_attention_sees_the_same_branches(window):
     queries, *extras = torch.randn(3, 1, 2, 2 * len(batch.anchors), 16)
     keys, values = ([torch.randn(1, 2, len(batch.tokens), 16), extra] for extra in extras)
     sdpa, flex = (
-        UnrolledAttention(batch, 2, 1, kernel, window)(Layer(0, None), queries, keys, values)
+        UnrolledAttention(batch, slots=2, extras=1, kernel=kernel, window=window)(Layer(0, None), queries, keys, values)
         for kernel in ("sdpa", "flex")
     )
     assert_close(sdpa, flex, atol=1e-5, rtol=0)
@@ -185,8 +189,8 @@ def test_more_turns_cost_in_proportion_and_give_the_same_corpus(
     read = []
     forward = Target.forward
     monkeypatch.setattr(Target, "forward", lambda t, c, x, *a, **k: read.append(x.numel()) or forward(t, c, x, *a, **k))
-    monkeypatch.setattr("train.stages.log_round_costs", lambda *_: None)
-    monkeypatch.setattr("train.inputs.TrainingInputs.trainer", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("eval.judges.LoopJudge.preview", lambda *_: None)
+    monkeypatch.setattr("train.stages.training.build_trainer", mock.Mock(side_effect=KeyboardInterrupt))
 
     def prepared(name, turns, *more):
         read.clear()
@@ -224,7 +228,7 @@ def test_a_job_on_dialogues_resumes_to_the_same_weights(command, small_job):
 def test_staged_writing_takes_more_rows_at_first_and_gives_the_same_replies(model, monkeypatch, sampling):
     target = tiny.load_target(model, stops=True)
     rows = []
-    monkeypatch.setattr("distill.targets.generation._FIRST_STAGE", 12)
+    monkeypatch.setattr("distill.targets.generation.FIRST_STAGE", 12)
     monkeypatch.setattr(target, "rows_that_fit", lambda capacity: 120 // capacity)
     writer = ReplyWriter(target, sampling, 48, taps=(1,))
     prompts = tiny.prompts(20)

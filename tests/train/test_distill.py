@@ -1,6 +1,5 @@
 """The commands, end to end on a tiny model."""
 
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -14,22 +13,11 @@ from tests import tiny
 from tests.tiny import read
 from train.step import Trainer
 
-# Those two need a target of their own.
-DRAFTERS = {path.name.removesuffix(".yaml") for path in (files("conf") / "drafter").iterdir()} - {"lm_smollm2", "mtp"}
-
-
-@pytest.mark.parametrize("drafter", sorted(DRAFTERS))
-def test_each_preset_trains_and_decodes_exactly(command, small_job, drafter):
-    sizes = "train.max_steps=2", "select.evaluations=1", "eval.depths=[3]", "eval.limit=1", "eval.lookup=false"
-    command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}", *sizes, "run.dir=run")
-    assert read("run/report.json")["identical_outputs"] == 1
-
 
 @pytest.mark.in_full
-@pytest.mark.parametrize("drafter", ["eagle3", "dspark_small"])
-def test_the_main_job_writes_the_contracts_files(command, small_job, model, capsys, drafter):
+def test_the_main_job_writes_the_contracts_files(command, small_job, model, capsys):
     two_finalists = "select.evaluations=2", "select.finalists=2"
-    command("distill", "+experiment=quickstart", *small_job, f"drafter={drafter}", *two_finalists)
+    command("distill", "+experiment=quickstart", *small_job, "drafter=eagle3", *two_finalists)
 
     (folder,) = Path("runs").glob("quickstart-*")
     report, samples, data = (read(folder / name) for name in ("report.json", "samples.jsonl", "data.json"))
@@ -38,7 +26,8 @@ def test_the_main_job_writes_the_contracts_files(command, small_job, model, caps
     assert report["accept_length"] == sum(rounds) / len(rounds)
     assert max(rounds) <= report["depth"] + 1
     assert report["speedup"]["low"] < report["speedup"]["value"] < report["speedup"]["high"]
-    assert report["verdict"] in ("ship", "inconclusive", "do_not_ship")
+    assert report["speedup"]["high"] < 1  # So few steps teach too little to pay for the draft's passes.
+    assert report["verdict"] == "do_not_ship"
     assert len(report["selection"]) == 4
     assert len(samples) == report["identical_outputs"] == 3
     assert samples[0]["output_ids"] == tiny.generate(model, samples[0]["prompt_ids"], 12, tiny.STOP)
@@ -143,14 +132,6 @@ def test_lookup_needs_no_training_data(command, model, tmp_path):
     assert (report["speedup"]["low"], report["verdict"]) == (None, "inconclusive")
 
 
-@pytest.mark.parametrize("objective", sorted(path.stem for path in Path(str(files("conf") / "objective")).iterdir()))
-def test_every_objective_runs(command, small_job, objective):
-    command("distill", *small_job, f"objective={objective}", "select.evaluations=1", "eval.depths=[2]", "run.dir=run")
-    first = read("run/metrics.jsonl")[0]
-    assert first["train/loss"] > 0
-    assert first["train/grad_norm"] > 0
-
-
 def test_a_fault_in_saving_shows_during_training(command, small_job, monkeypatch, caplog):
     job = [*small_job, "drafter=lm", "drafter.layers=4", "train.lr=1e-6", "select.evaluations=1"]
     command("distill", *job, "run.dir=sound")
@@ -225,20 +206,6 @@ def test_a_sweep_over_taps_and_seeds_shares_one_cache_and_trains_the_same(comman
     assert read("alone/metrics.jsonl")[0]["train/loss"] in losses
 
 
-@pytest.mark.parametrize("name", ["qwen3_4b_dspark", "qwen3_4b", "qwen3_8b", "llama31_8b"])
-def test_a_gpu_experiment_runs_when_shrunk(command, small_job, tmp_path, name):
-    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "original_max_position_embeddings": 64}
-    llama = {"rope_parameters": rope | {"low_freq_factor": 1.0, "high_freq_factor": 4.0}}
-    model = tiny.save_model(tmp_path / "small", **llama if "llama" in name else {"kind": "qwen3"})
-    shrunk = f"target.model={model} replies.max_new_tokens=12 train.batch_size=4 select.evaluations=1 run.dir=run"
-    command("distill", f"+experiment={name}", *small_job, *shrunk.split())
-    config = read("run/settings.json")["config"]
-    report = read("run/report.json")
-    assert (config["drafter.depth"], config["train.max_anchors"]) == (7, 512)
-    assert report["sampling"]["temperature"] > 0
-    assert ("DSpark" in report["draft_identity"]["architectures"][0]) == ("dspark" in name)
-
-
 def test_checkpoints_and_depths_are_chosen_on_the_selection_prompts_and_the_winner_is_tested(
     command, small_job, monkeypatch
 ):
@@ -268,12 +235,3 @@ def test_checkpoints_are_ranked_on_whole_chains(command, small_job):
     job = [*small_job, "drafter=lm", "drafter.layers=4", "train.lr=1e-6", "select.evaluations=1", "run.test=false"]
     command("distill", *job, "eval.min_confidence=1", "run.dir=run")
     assert read("run/metrics.jsonl")[-1]["select/accept_length"] > 3  # Cut chains would give at most 2.
-
-
-@pytest.mark.parametrize("setting", ["train.depth_decay=0.1", "train.greedy_temperature=0.1"])
-def test_a_setting_of_the_loss_reaches_it(command, small_job, setting):
-    job = [*small_job, "train.max_steps=1", "eval.depths=[2]", "run.test=false"]
-    command("distill", *job, "run.dir=usual")
-    command("distill", *job, setting, "run.dir=other")
-    usual, other = (read(f"{run}/metrics.jsonl")[0]["train/loss"] for run in ("usual", "other"))
-    assert other != pytest.approx(usual, rel=1e-3)

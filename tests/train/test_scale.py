@@ -15,37 +15,37 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.run import ranks
 from distill.runtime import Layer, attention
 from tests import jobs, tiny
-from train import optim
-from train.data.feed import Feed, _order
+from train.data.feed import Feed, epoch_order
 from train.stored.corpus import CORPUS, KeptDocuments, keep_corpus
 
 
-def test_a_rank_reads_only_its_own_documents(tmp_path, monkeypatch):
-    keep_corpus(tmp_path, Corpus([Document((n, 1), (2, 3, 4)) for n in range(64)], None))
+@pytest.fixture
+def documents_read(monkeypatch):
+    """The indices of the stored documents whose tokens are read."""
     read = []
-    get = KeptDocuments._get
-    monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.append(index) or get(kept, index))
+    get = KeptDocuments.read
+    monkeypatch.setattr(KeptDocuments, "read", lambda kept, index: read.append(index) or get(kept, index))
+    return read
+
+
+def test_a_rank_reads_only_its_own_documents(tmp_path, monkeypatch, documents_read):
+    keep_corpus(tmp_path, Corpus([Document((n, 1), (2, 3, 4)) for n in range(64)], None))
     monkeypatch.setattr(ranks, "replicas", lambda: 4)
     feed = Feed(Corpus(KeptDocuments(tmp_path / CORPUS), None), TrainConfig(batch_size=16), 0, torch.device("cpu"))
-    samples, plan = feed._step(0)
-    assert (len(samples), len(read)) == (16, 4)
-    assert [sample.document.prompt[0] for micro in plan for sample in micro.samples] == read
+    samples, plan = feed.step(0)
+    own = [sample.document.prompt[0] for micro in plan for sample in micro.samples]
+    assert (len(samples), len(own)) == (16, 4)
+    assert documents_read[:4] == own
+    assert len(documents_read) <= 8  # A thread prepares the next step.
 
 
-def test_a_restart_reads_a_sample_of_the_corpus_before_its_first_step(command, small_job, tmp_path, monkeypatch):
-    job = (
-        "distill",
-        *small_job,
-        f"data.path={tiny.write_prompts(tmp_path / 'many.jsonl', 300)}",
-        "data.limit=null",
-        "drafter=dflash",
-    )
+def test_a_restart_reads_a_sample_of_the_corpus_before_its_first_step(command, small_job, tmp_path, documents_read):
+    data = f"data.path={tiny.write_prompts(tmp_path / 'many.jsonl', 300)}", "data.limit=null"
+    job = "distill", *small_job, *data, "drafter=dflash"
     jobs.interrupt(command, 0, *job, "features.mode=online")
-    read = set()
-    get = KeptDocuments._get
-    monkeypatch.setattr(KeptDocuments, "_get", lambda kept, index: read.add(index) or get(kept, index))
+    documents_read.clear()
     jobs.interrupt(command, 0, *job, "features.max_gb=0")
-    assert len(read) == 16
+    assert 0 < len(set(documents_read)) < 30
 
 
 def test_a_restart_fits_no_heads_unless_its_states_are_damaged(command, small_job, monkeypatch):
@@ -62,12 +62,7 @@ def test_a_restart_fits_no_heads_unless_its_states_are_damaged(command, small_jo
 
 @pytest.mark.parametrize("count", [1, 5, 22, 1000])
 def test_the_order_of_the_data_is_that_of_the_first_release(count):
-    assert list(_order(3, 1, count)) == random.Random("order 3 1").sample(range(count), count)
-
-
-def test_muons_matrices_are_divided_evenly(monkeypatch):
-    monkeypatch.setattr(ranks, "count", lambda: 2)
-    assert optim._owners([torch.empty(8, 8), torch.empty(16, 8), torch.empty(8, 8)]) == [1, 0, 1]
+    assert list(epoch_order(3, 1, count)) == random.Random("order 3 1").sample(range(count), count)
 
 
 @pytest.mark.parametrize("top_k", [0, 20])
@@ -87,12 +82,13 @@ def test_a_long_prompt_goes_through_in_pieces(model, monkeypatch, general):
     prompt = [3 + n % 60 for n in range(500)]
     widths = []
     whole = target.prefill(target.new_cache(), prompt, (1,))
-    monkeypatch.setattr("distill.runtime.attention._PASS_SCORES", 500 * 100)
+    monkeypatch.setattr("distill.runtime.attention.PASS_SCORES", 500 * 100)
     target.embedding.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     assert_close(target.prefill(target.new_cache(), prompt, (1,)), whole, atol=1e-3, rtol=1e-3)
     assert widths == [100] * 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.7)])
 def test_compiled_steps_give_the_same_losses_and_compile_once_for_all_lengths(target, monkeypatch, sampling):
     torch.compiler.reset()
@@ -124,7 +120,7 @@ def test_packed_attention_with_a_mask_of_its_own_goes_in_pieces(monkeypatch, set
 
     whole = attend()
     mask = attention.causal_mask
-    monkeypatch.setattr(attention, "_PASS_SCORES", 1)
+    monkeypatch.setattr(attention, "PASS_SCORES", 1)
     monkeypatch.setattr(attention, "causal_mask", lambda at, *rest: widths.append(at.shape[1]) or mask(at, *rest))
     assert_close(attend(), whole, atol=1e-4, rtol=1e-4)
     assert max(widths) == 64

@@ -58,7 +58,7 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(client, "_BACKOFF", 0.001)
+    monkeypatch.setattr(client, "BACKOFF", 0.001)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
         mock.requests = []
@@ -247,7 +247,7 @@ def test_too_many_bad_replies_stop_the_run(fetch, server):
 
 
 def test_a_long_retry_after_is_cut_short_and_shown(fetch, server, monkeypatch, caplog):
-    monkeypatch.setattr(client, "_LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(client, "LONGEST_PAUSE", 0.1)
     server.answer = lambda number, _: (429, {"Retry-After": 3600}, {}) if number == 1 else completion()
     assert len(fetch()) == 12
     assert "Retrying in 0.1 s (1 of 6)" in caplog.text
@@ -261,7 +261,7 @@ def test_an_answer_that_drips_is_shown_and_then_given_up(monkeypatch, caplog, st
             while not done.wait(0.02):
                 connection.sendall(b"a")
 
-    monkeypatch.setattr(client, "_QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(client, "QUIET_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         done = threading.Event()
         threading.Thread(target=drip, daemon=True).start()

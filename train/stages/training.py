@@ -11,7 +11,7 @@ import numpy as np
 from distill import Finding, atomic, log, tally
 from distill.checksums import add_checksums
 from distill.data import Data
-from distill.drafters import Corpus, Drafter, coverage
+from distill.drafters import Corpus, Drafter, coverage, untrained_sibling
 from distill.files import keep_private
 from distill.run import RunFolder, ranks
 from distill.run.leaks import HASHES_FILE, Hashes, hashes_of, trained_on, write_hashes
@@ -97,7 +97,7 @@ class _CheckpointWriter:
     def save(self, drafter: Drafter, path: Path) -> None:
         inputs = self.inputs
         others = {"stop_tokens": self.run.settings(inputs.pretrained)["stop_tokens"]}
-        if sibling := inputs.config.drafter.sibling:
+        if sibling := untrained_sibling(inputs.config.drafter):
             others[SIBLING] = sibling
         with atomic(path, is_model=True) as scratch:
             scratch.mkdir()
