@@ -264,7 +264,6 @@ def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
 
 
 # HANDOVER: all below
-_STEADY_STARTS = _STEADY_REPEATS = 0  # tests/shortcuts.py patches these
 
 
 @dataclass(frozen=True)

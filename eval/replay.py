@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -149,7 +149,7 @@ def replay(
 def load_for_replay(name: str, ends: Ends) -> Drafter:
     """Load a saved draft so that it can be unrolled, which one that is prepared for decoding cannot."""
     family, pretrained = locate(name)
-    return family.load(pretrained, cast(Any, ends)).eval()  # HANDOVER: no cast once `load` takes Ends
+    return family.load(pretrained, ends).eval()
 
 
 def _target_probabilities(

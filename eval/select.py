@@ -65,26 +65,6 @@ class Comparison:
     rivals: dict[str, dict[Candidate, list[Decoded]]] = field(default_factory=dict)  # By role. They cannot win either.
     steady: dict[Candidate, float] = field(default_factory=dict)  # Speedups that count in place of the timed ones.
 
-    @classmethod
-    def run(
-        cls,
-        bench: Bench,
-        drafts: Mapping[str, Proposer],
-        depths: Sequence[int],
-        prompts: Prompts,
-        label: str,
-        nodes: Sequence[int] = (0,),
-        lookup: bool = False,
-        pairs: Mapping[str, Proposer] | None = None,
-        rivals: Mapping[str, Mapping[Candidate, Proposer]] | None = None,
-        lookup_depth: int = 0,
-    ) -> "Comparison":
-        lineup = Lineup(drafts, depths, nodes, lookup, lookup_depth, pairs or {}, rivals or {})  # HANDOVER
-        return compare(bench, lineup, prompts, label)
-
-    def by_round_costs(self, bench: Bench, drafts: Mapping[str, Proposer]) -> "Comparison":  # HANDOVER
-        return self.rank_by_round_costs(bench, next(iter(drafts.values())))
-
     def rank_by_round_costs(self, bench: Bench, draft: Proposer) -> "Comparison":
         """Rank one run's checkpoints by their exact rounds times a round's cost, which is steadier than wall time.
 

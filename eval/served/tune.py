@@ -131,9 +131,6 @@ class Tuner:
                 return chosen
         return dict.fromkeys(tuned, joint)
 
-    confirmed = confirm  # HANDOVER
-    to_serve = settings_to_serve  # HANDOVER
-
     def _time_groups(self, groups: Sequence[Sequence[str]], levels: Sequence[int]) -> dict[tuple[str, int], RoundCosts]:
         """Time the rounds of one draft of each group, and return those costs for all of its drafts."""
         if not groups:

@@ -9,7 +9,7 @@ from eval.with_lookup.calibration import calibrate, find_weights
 from eval.with_lookup.pair import WithLookup
 from eval.with_lookup.prices import measure_prices
 
-__all__ = ["calibrate", "pair_with_lookup"]
+__all__ = ["WithLookup", "calibrate", "pair_with_lookup"]
 
 
 def pair_with_lookup(

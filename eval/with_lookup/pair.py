@@ -41,10 +41,6 @@ class WithLookup:
         """Return the `with_lookup` of report.json."""
         return {"costs": asdict(self.prices), "calibrated": bool(self.weights)}
 
-    @property
-    def costs(self) -> Prices:  # HANDOVER
-        return self.prices
-
     def options(
         self, logits: Tensor, matches: Mapping[int, Match], *, depth: int, sampling: Sampling
     ) -> tuple[Options, Tensor]:

@@ -1,5 +1,0 @@
-"""HANDOVER: delete this file."""
-
-from eval.with_lookup import calibrate
-
-__all__ = ["calibrate"]
