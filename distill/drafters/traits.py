@@ -9,9 +9,6 @@ from torch import Tensor
 from distill import UserError
 from distill.targets import Pretrained
 
-Rules = Mapping[str, object]  # HANDOVER
-FULL_VOCABULARY = "; set drafter.vocab_size=null"  # HANDOVER
-
 
 @dataclass(frozen=True)
 class GgufDraft:
@@ -46,9 +43,6 @@ class Traits:
     def max_depth(self) -> int | None:
         """Return the deepest proposal that the draft was built for, if it has such a limit."""
         return None
-
-    def ignored(self, engine: str, target: Pretrained, depth: int) -> Rules:  # HANDOVER
-        return {"window": engine == "llama.cpp" and getattr(self.config, "sliding_window", None)}
 
     def to_flat(
         self, tensors: dict[str, Tensor], vocabulary: Tensor, target_config: Any

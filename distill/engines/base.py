@@ -148,10 +148,6 @@ class Engine:
         refused += refuse_unsplit_heads(draft, target, host.devices)
         return EngineLimits(refused, self._list_ignored(draft, target, depth))
 
-    def check(self, draft: Traits, target: Pretrained, *old: Any, serve: Any = None) -> list[str]:  # HANDOVER
-        keys = {key.removeprefix("eval."): bool(value) for key, value in old[2].items()}
-        return self.check_plan(draft, target, LoopSettings(depth=old[0], samples=not old[1].greedy, **keys), serve)
-
     def check_plan(
         self, draft: Traits, target: Pretrained, loop: LoopSettings, serve: ServeSettings | None = None
     ) -> list[str]:

@@ -23,9 +23,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PASSING = (408, 409, 425, 429, 500, 502, 503, 504, 529)
-_BACKOFF = 1.0  # Seconds, doubled with each retry.
-_LONGEST_PAUSE = 60.0  # Seconds between two tries, whatever Retry-After says.
-_QUIET_SECONDS = 30.0  # A wait that is longer is shown, and each cause of a retry at most this often.
+BACKOFF = 1.0  # Seconds, doubled with each retry.
+LONGEST_PAUSE = 60.0  # Seconds between two tries, whatever Retry-After says.
+QUIET_SECONDS = 30.0  # A wait that is longer is shown, and each cause of a retry at most this often.
 _MAX_BYTES = 1 << 26
 _NAME_THE_KEY = " Put its key in an environment variable, and name that variable in server.key_variable."
 
@@ -109,12 +109,12 @@ class Client:
             try:
                 return attempt()
             except (_Passing, Unusable) as fault:
-                pause = _BACKOFF * (2 ** min(number, 10) + random.random())
+                pause = BACKOFF * (2 ** min(number, 10) + random.random())
                 if isinstance(fault, Unusable):
                     pause /= 16  # A server that answers at once is not overloaded.
                 elif fault.retry_after:
                     pause = fault.retry_after
-                pause = min(_LONGEST_PAUSE, pause)
+                pause = min(LONGEST_PAUSE, pause)
                 with self._lock:
                     self.retried[fault.kind] += 1
                 self._show(fault.kind, f"Retrying in {pause:.1f} s ({number + 1} of {self.config.retries}): {fault}")
@@ -135,7 +135,7 @@ class Client:
                 answer.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()
-        while not wait([answer], min(_QUIET_SECONDS, deadline - time.monotonic())).done:
+        while not wait([answer], min(QUIET_SECONDS, deadline - time.monotonic())).done:
             if time.monotonic() >= deadline:
                 raise self._no_answer(url, f"no whole answer in {self.config.timeout:g} s")
             waited = f"{time.monotonic() - began:.0f} s of the {self.config.timeout:g} that server.timeout allows"
@@ -171,7 +171,7 @@ class Client:
 
     def _show(self, kind: str, message: str) -> None:
         with self._lock:
-            if time.monotonic() - self._shown.get(kind, -math.inf) >= _QUIET_SECONDS:
+            if time.monotonic() - self._shown.get(kind, -math.inf) >= QUIET_SECONDS:
                 self._shown[kind] = time.monotonic()
                 log.warning("%s", message)
 

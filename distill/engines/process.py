@@ -49,7 +49,9 @@ class Process:
         """Quote the log's end, and its first exception, since a worker's comes long before the server gives up."""
         lines = self.log.read_text(errors="replace").splitlines()
         first = next(filter(_EXCEPTION.search, lines[:-_LOG_LINES]), None)
-        shown = [*([first, "..."] if first else []), *lines[-_LOG_LINES:]]
+        shown = lines[-_LOG_LINES:]
+        if first:
+            shown = [first, "...", *shown]
         quoted = printable("\n".join(f"  {line[:300]}" for line in shown) or "  (nothing)")
         return EngineFailed(f"{cause}\nFrom its log, {self.log}:\n{quoted}")
 

@@ -17,6 +17,7 @@ _CUTS = {r"|\\p{N}{1,3}|": "llama-bpe", r"\\p{L}+|\\p{N}|": "qwen2", '"individua
 
 
 def tokenizer_metadata(target: Pretrained, size: int) -> dict[str, Any]:
+    """Return the tokenizer's metadata, with its tokens padded to the model's vocabulary `size`."""
     tokenizer = target.tokenizer
     saved = target.file("tokenizer.json")
     # transformers rebuilds some tokenizers from their class, and may drop a step of the saved one.
@@ -34,7 +35,9 @@ def tokenizer_metadata(target: Pretrained, size: int) -> dict[str, Any]:
     def kind(index: int) -> int:
         if index in added:
             return _CONTROL if added[index].special else _USER_DEFINED
-        return _UNUSED if index not in names else _BYTE if re.fullmatch("<0x[0-9A-F]{2}>", names[index]) else _NORMAL
+        if index not in names:
+            return _UNUSED
+        return _BYTE if re.fullmatch("<0x[0-9A-F]{2}>", names[index]) else _NORMAL
 
     ends = [index for index in (tokenizer.eos_token_id, *sorted(target.stop_tokens)) if index in target.stop_tokens]
     fields = {

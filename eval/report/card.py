@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -65,10 +64,8 @@ def copy_cards(old: Path, new: Path) -> None:
         shutil.copy(path, new)
 
 
-def write_card(folder: Path, card: Any, *old: Any, **more: Any) -> None:
+def write_card(folder: Path, card: Card) -> None:
     """Write the model card into `folder`, and keep what the user has added to an earlier one."""
-    if old:  # HANDOVER: make the signature (folder: Path, card: Card), and delete this block.
-        card = Card(draft=card, **dict(zip(("target", "report", "depth", "place"), old, strict=False)), **more)
     local = Path(card.target.name).expanduser()
     if local.is_dir():
         card = replace(card, target=replace(card.target, name=str(local.absolute())))

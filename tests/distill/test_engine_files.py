@@ -8,11 +8,16 @@ from torch.testing import assert_close
 from distill.drafters import load_draft, saved_traits
 from distill.drafters.block import DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
+from distill.engines import engines
 from tests import architectures, exports, tiny
 from tests.distill.test_own_tables import distributions
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 NESTED = "transformer_layer_config"
+
+
+def needs_export(engine, folder, target):
+    return exports.instructions(engine, folder, target.pretrained).export == "native"
 
 
 @pytest.fixture(scope="module")
@@ -26,16 +31,15 @@ def test_a_full_vocabulary_has_its_size_and_no_maps(target, tmp_path):
     for folder in (saved, exports.export(saved, target.pretrained, "native")):
         assert not {"d2t", "t2d"} & load_file(folder / "model.safetensors").keys()
         assert tiny.read(folder / "config.json")["draft_vocab_size"] == target.vocab_size
-        assert len(exports.card_commands("vllm", folder, target.pretrained)) == 1
+        assert not needs_export("vllm", folder, target)
 
 
 def test_an_earlier_draft_with_maps_opens_and_is_exported_for_vllm(target, tmp_path):
     saved = exports.as_first_saved(exports.save(tmp_path / "draft", target, Eagle3Recipe()))
     assert len(load_draft(str(saved), target).vocabulary) == target.vocab_size
-    export, serve = exports.card_commands("vllm", saved, target.pretrained)
-    assert "format=native" in export
-    assert '"model": "export/native"' in exports.value_of("--speculative-config", serve)
-    assert len(exports.card_commands("sglang", saved, target.pretrained)) == 1
+    assert needs_export("vllm", saved, target)
+    assert '"model": "export/native"' in exports.instructions("vllm", saved, target.pretrained).text
+    assert not needs_export("sglang", saved, target)
     assert "d2t" not in load_file(exports.export(saved, target.pretrained, "native") / "model.safetensors")
 
 
@@ -48,7 +52,7 @@ def test_sglang_reads_the_trained_taps_of_a_deepseek(deepseek, tmp_path, taps):
     saved = exports.save(tmp_path / "draft", deepseek, Eagle3Recipe(taps=taps, copy_heads=False))
     assert served(saved) == taps
     earlier = exports.as_first_saved(saved)
-    assert len(exports.card_commands("sglang", earlier, deepseek.pretrained)) == (1 if served(earlier) == taps else 2)
+    assert needs_export("sglang", earlier, deepseek) == (served(earlier) != taps)
     assert served(exports.export(earlier, deepseek.pretrained, "native")) == taps
 
 
@@ -62,30 +66,31 @@ def test_a_windowed_dspark_stays_two_way_in_the_speculators_layout(target, tmp_p
     saved = exports.save(tmp_path / "draft", target, DsparkRecipe(layers=2, markov_rank=8, window=12))
     folder = exports.export(saved, target.pretrained, "speculators")
     assert tiny.read(folder / "config.json")[NESTED]["is_causal"] is False
-    assert len(exports.card_commands("vllm", folder, target.pretrained)) == 1
+    assert not needs_export("vllm", folder, target)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "commands"), [(exports.MixedDflash(layers=2), 2), (tiny.RECIPES["dspark-window"], 1)]
+    ("recipe", "is_misread"), [(exports.MixedDflash(layers=2), True), (tiny.RECIPES["dspark-window"], False)]
 )
-def test_vllm_gets_the_flat_layout_where_the_nested_one_cannot_mix_layers(target, tmp_path, recipe, commands):
+def test_vllm_gets_the_flat_layout_where_the_nested_one_cannot_mix_layers(target, tmp_path, recipe, is_misread):
     saved = exports.save(tmp_path / "draft", target, recipe)
-    assert len(exports.card_commands("vllm", saved, target.pretrained)) == 1
+    assert not needs_export("vllm", saved, target)
     nested = exports.export(saved, target.pretrained, "speculators")
-    assert len(exports.card_commands("vllm", nested, target.pretrained)) == commands
+    assert needs_export("vllm", nested, target) == is_misread
 
 
 def test_a_dspark_for_gemma_4_is_exported_to_read_the_scaled_embeddings_that_sglang_gives_it(tmp_path):
     target = tiny.load_target(architectures.save(tmp_path / "target", "gemma4_text"))
     saved = exports.save(tmp_path / "draft", target, DsparkRecipe(layers=2, markov_rank=8))
-    counts = [len(exports.card_commands(engine, saved, target.pretrained)) for engine in ("vllm", "sglang")]
-    assert counts == [1, 2]
+    assert not needs_export("vllm", saved, target)
+    assert needs_export("sglang", saved, target)
 
     exported = exports.export(saved, target.pretrained, "native")
     again = exports.export(exported, target.pretrained, "native")
-    assert len(exports.card_commands("sglang", exported, target.pretrained)) == 1
-    assert not any(saved_traits(str(exported), target.pretrained).ignored("sglang", target.pretrained, 3).values())
-    warm = DsparkRecipe(init=str(exported)).for_engine("sglang", target.pretrained, corpus=None)
+    assert not needs_export("sglang", exported, target)
+    sglang = engines()["sglang"]
+    assert sglang.limits(saved_traits(str(exported), target.pretrained), target.pretrained, 3).ignored == []
+    warm = sglang.adapt(DsparkRecipe(init=str(exported)), target.pretrained, corpus=None)
     assert "embed_tokens" not in warm.shared_tables
     expected = distributions(load_draft(str(saved), target), target)
     for folder in (exported, again):

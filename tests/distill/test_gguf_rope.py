@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import LlamaConfig, Qwen3Config
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from distill.formats.gguf_models import has_gguf_rope
+from distill.formats.gguf_models import is_writable
 from distill.formats.gguf_rope import gguf_rope
 
 YARN = {"rope_type": "yarn", "rope_theta": 1.5e5, "factor": 32.0, "original_max_position_embeddings": 4096}
@@ -42,7 +42,7 @@ def in_llama_cpp(rope):
 @pytest.mark.parametrize("settings", BUILT_IN + OTHERS, ids=str)
 def test_any_yarn_of_a_draft_is_written_exactly(kind, settings):
     config = kind(rope_parameters=YARN | settings, **SIZES)
-    assert has_gguf_rope(config)
+    assert is_writable(config)
     expected = LlamaRotaryEmbedding(config)
     frequencies, scale = in_llama_cpp(gguf_rope(config))
     assert_close(frequencies, expected.inv_freq, rtol=1e-5, atol=0)
@@ -52,4 +52,4 @@ def test_any_yarn_of_a_draft_is_written_exactly(kind, settings):
 @pytest.mark.parametrize("settings", BUILT_IN + OTHERS, ids=str)
 def test_a_whole_qwen_is_written_only_with_llama_cpps_own_frequencies(settings):
     config = Qwen3Config(rope_parameters=YARN | settings, architectures=["Qwen3ForCausalLM"], **SIZES)
-    assert has_gguf_rope(config) == (settings in BUILT_IN)
+    assert is_writable(config) == (settings in BUILT_IN)

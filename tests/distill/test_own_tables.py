@@ -12,8 +12,9 @@ from distill import Sampler, Sampling, UserError, write_json
 from distill.drafters import Shape, load_draft, saved_traits
 from distill.drafters.block import Dflash2Recipe, DflashRecipe
 from distill.drafters.tables import EMBEDDING, HEAD, MASK, MASK_FILE, ORIGIN_FILE, TABLES, own_tables
-from distill.formats.gguf_models import Model
-from distill.formats.layouts import write_native, write_speculators
+from distill.engines import engines
+from distill.formats.gguf_models import GgufModel
+from distill.formats.layouts import write_flat, write_speculators
 from distill.targets import Pretrained
 from tests import tiny
 
@@ -85,7 +86,7 @@ def test_a_copy_in_another_precision_is_no_table_of_its_own(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "table", "engines"),
+    ("family", "table", "readers"),
     [
         ("eagle3", EMBEDDING, {"vllm", "llama.cpp"}),
         ("dflash", HEAD, {"vllm", "sglang", "llama.cpp"}),
@@ -94,11 +95,11 @@ def test_a_copy_in_another_precision_is_no_table_of_its_own(target, tmp_path):
         ("dspark", MASK, {"llama.cpp"}),
     ],
 )
-def test_it_trains_with_its_table_only_for_the_engines_that_read_it(target, tmp_path, family, table, engines):
+def test_it_trains_with_its_table_only_for_the_engines_that_read_it(target, tmp_path, family, table, readers):
     recipe = publish(tmp_path / "published", target, family, table)
     for engine in ("vllm", "sglang", "llama.cpp"):
-        draft = tiny.trainer(target, recipe.for_engine(engine, target.pretrained, None)).drafter
-        assert own_tables(draft.config) == ([table] if engine in engines else [])
+        draft = tiny.trainer(target, engines()[engine].adapt(recipe, target.pretrained, None)).drafter
+        assert own_tables(draft.config) == ([table] if engine in readers else [])
 
 
 def test_sglang_is_told_of_a_dflashs_own_head(target, tmp_path):
@@ -140,7 +141,7 @@ def test_a_gguf_holds_the_mask_vector_in_its_embedding(target, tmp_path):
     traits = saved_traits(init, target.pretrained)
     expected = target.embedding.weight.clone()
     expected[traits.layout.mask_token] = torch.load(f"{init}/{MASK_FILE}")["embedding"]
-    tensors = dict(Model.of_draft(Pretrained(init), traits, target.pretrained).tensors())
+    tensors = dict(GgufModel.from_draft(Pretrained(init), traits, target.pretrained).tensors())
     assert torch.equal(tensors["token_embd.weight"], expected)
 
 
@@ -148,7 +149,7 @@ def test_a_gguf_holds_the_mask_vector_in_its_embedding(target, tmp_path):
 def test_both_exports_decode_as_the_published_draft(target, tmp_path, table):
     init = publish(tmp_path / "published", target, "dflash", table).init
     traits = saved_traits(init, target.pretrained)
-    for name, write in {"native": write_native, "speculators": partial(write_speculators, depth=3)}.items():
+    for name, write in {"native": write_flat, "speculators": partial(write_speculators, depth=3)}.items():
         (tmp_path / name).mkdir()
         write(tmp_path / name, Pretrained(init), traits, target.pretrained)
         exported = load_draft(str(tmp_path / name), target)
@@ -160,6 +161,5 @@ def test_an_engine_that_replaces_a_table_is_known_to(target, tmp_path, family):
     started(publish(tmp_path / "published", target, family, EMBEDDING), target, tmp_path / "warm")
     traits = saved_traits(str(tmp_path / "warm"), target.pretrained)
     for engine in ("vllm", "sglang", "llama.cpp"):
-        assert traits.ignored(engine, target.pretrained, 3).get("the draft's own embed_tokens", False) == (
-            engine == "sglang"
-        )
+        ignored = engines()[engine].limits(traits, target.pretrained, 3).ignored
+        assert ignored == (["the draft's own embed_tokens"] if engine == "sglang" else [])

@@ -12,7 +12,7 @@ from distill.targets import Pretrained
 from draftsmith.configs import compose_config
 from tests import served, tiny
 from tests.engines.process import serving, tool
-from train.data.served import server_command
+from train.data.remote import server_command
 from train.inputs import TrainingInputs
 
 pytestmark = pytest.mark.engines

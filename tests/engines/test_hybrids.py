@@ -14,10 +14,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conf.schema import ServerConfig
-from distill.drafters.feedback import FeedbackState
+from distill.drafters.feedback import FeedbackDrafting
 from distill.drafters.mtp import Mtp
+from distill.engines import engines
 from distill.engines.client import Client
-from distill.engines.llama_cpp import LlamaCppServer
+from distill.engines.server import Server
 from tests import served, tiny
 from tests.engines.process import QUIET, serving, tool
 from tests.engines.test_llama_cpp import DRAFT_FP32, FP32, exported
@@ -64,7 +65,7 @@ def spoilt(run, folder, fault):
 
 def with_llama_cpps_first_row(draft, tokens, features):
     """It pairs the prompt's first token with the last state of the request before, and at first with zeros."""
-    return FeedbackState(draft, [0, *tokens], torch.cat([torch.zeros_like(features[:1]), features]))
+    return FeedbackDrafting(draft, [0, *tokens], torch.cat([torch.zeros_like(features[:1]), features]))
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,10 @@ def test_llama_cpp_takes_our_rounds(runs_on, tmp_path, monkeypatch, kind, family
     theirs = []
     for prompt in served.prompts(run):
         with serving([binary, "-m", model, *arguments, *FP32, *DRAFT_FP32, *WHOLE_PROMPTS]) as url:
-            wave = LlamaCppServer(Client(url, ServerConfig()), tiny.GREEDY, served.LENGTH, 0).serve([prompt])
+            server = Server(
+                engines()["llama.cpp"], Client(url, ServerConfig()), tiny.GREEDY, max_new_tokens=served.LENGTH, seed=0
+            )
+            wave = server.serve([prompt])
         theirs.append((wave.outputs[0], wave.rounds, wave.counters.accepted))
 
     print("Without the first row:", [(c.steps, c.uncut) for c in served.expected(run, runs.target)])

@@ -6,9 +6,9 @@ import pytest
 
 from conf.schema import ServerConfig
 from distill import Sampling
-from distill.engines import engine_of, sampling_fields
+from distill.engines import engine_of, engines, sampling_fields
 from distill.engines.client import Client
-from distill.engines.llama_cpp import LlamaCppServer
+from distill.engines.server import Server
 from tests import served, tiny
 from tests.engines.process import measured, serving, tool
 from train.data.store import Store
@@ -102,7 +102,8 @@ def test_other_exported_models_write_what_transformers_does(tmp_path, kind, rope
     prompt = [1, 70, 80, 90, 75]
     arguments = exported(model, tmp_path / "out", f"target.model={model}")
     with serving([binary, *arguments[:2], *FP32]) as url:
-        wave = LlamaCppServer(Client(url, ServerConfig()), tiny.GREEDY, 24, 0).serve([tuple(prompt)])
+        server = Server(engines()["llama.cpp"], Client(url, ServerConfig()), tiny.GREEDY, max_new_tokens=24, seed=0)
+        wave = server.serve([tuple(prompt)])
     assert wave.outputs == [tiny.generate(model, prompt, 24, tiny.STOP)]
     assert wave.tokens > 5
 

@@ -8,8 +8,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from transformers import LlamaConfig
 from transformers.models.auto import modeling_auto
 
 from conf.schema import ServeConfig
@@ -20,14 +22,14 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
-from distill.engines.launcher import Speculation, Workload
+from distill.engines.launcher import Launch, Speculation, Workload
+from distill.engines.waves import EngineRequest
 from distill.targets import Pretrained
 from draftsmith.configs import compose_config
 from tests import architectures, exports, served, tiny
 from tests.engines import wheels
 from tests.engines.process import QUIET
-from tests.eval.test_waves import Recorder
-from train.data.served import server_command
+from train.data.remote import server_command
 
 pytestmark = pytest.mark.engines
 ENGINES = list(wheels.VERSIONS)
@@ -131,19 +133,30 @@ def made(tmp_path_factory):
 
 def card_command(engine, folder, target, **options):
     """Follow a card: make the export that it asks for, if any. Return its command, and the folder that is served."""
-    *export, command = exports.card_commands(engine, folder, target, **options)
-    if export:
+    instructions = exports.instructions(engine, folder, target, **options)
+    command = shlex.split(instructions.text)
+    if instructions.export:
         folder = exports.export(folder, target, "native")
     return [word.replace("export/native", str(folder)) for word in command], folder
 
 
 def launch_command(engine, folder, target, speculation, users=()):
-    launcher = engines()[engine].launcher
     draft = saved_traits(str(folder), target) if folder else None
-    workload = Workload(target, 200, 64, short_context=512, drafts=(draft,) if draft else ())
-    plain = launcher.command(["python"], target.name, workload, users)
-    own = launcher.draft_flags(draft, str(folder), speculation, Path(target.name).parent) if speculation.depth else []
-    return [*plain, *own, "--host", "127.0.0.1", "--port", "8000"]
+    short = replace(
+        shipped_families()["mtp"][1], config=LlamaConfig(max_position_embeddings=512)
+    )  # Limits the context.
+    launch = Launch(
+        program=["python"],
+        model=target.name,
+        workload=Workload(target, 200, 64, drafts=(short, draft) if draft else (short,)),
+        flags=users,
+        is_timed=True,
+        speculation=speculation if speculation.depth else None,
+        draft=draft,
+        place=str(folder),
+        folder=Path(target.name).parent,
+    )
+    return [*engines()[engine].command(launch), "--host", "127.0.0.1", "--port", "8000"]
 
 
 def cases():
@@ -196,10 +209,10 @@ def test_the_cards_command_loads_the_draft_that_was_trained(reader, made, tmp_pa
 @pytest.mark.parametrize("name", ["eagle3", "eagle3-window", "dflash", "dflash2", "dspark", "lm", "mtp"])
 def test_every_setting_of_the_tuning_is_taken(reader, made, engine, name):
     folder, target = made(name)
-    launcher = engines()[engine].launcher
+    tuned = engines()[engine]
     draft = saved_traits(str(folder), target)
-    options = [{"dtype": dtype} for dtype in launcher.dtypes] + launcher.sampling_options(draft)
-    options += [{"schedule": ((1, 4, 3), (5, 200, 0))}] if launcher.schedules(draft) else []
+    options = [{"dtype": dtype} for dtype in tuned.dtypes] + tuned.sampling_options(draft)
+    options += [{"schedule": ((1, 4, 3), (5, 200, 0))}] if tuned.schedules(draft) else []
     settings = [Speculation(1), Speculation(7), *(Speculation(3, **option) for option in options)]
     for speculation in settings:
         parsed = reader(engine).ask("parse", command=launch_command(engine, folder, target, speculation))
@@ -261,9 +274,11 @@ def test_vllm_takes_the_command_for_hidden_states(reader, made, small_job):
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("sampling", [Sampling(), Sampling(0.7), Sampling(0.7, 0.9, 40)])
 def test_a_timed_request_samples_as_our_loop_does(reader, engine, sampling):
-    client = Recorder()
-    engines()[engine].server(client, sampling, 8, 0).generate((1, 2), 7)
-    found = reader(engine).ask("request", body=client.bodies[0])
+    client = Mock()
+    client.model.return_value = "model"
+    client.json.return_value = {"output_ids": [5], "choices": [{"token_ids": [5]}], "meta_info": {}}
+    engines()[engine].generate(client, EngineRequest((1, 2), sampling, max_new_tokens=8, seed=7))
+    found = reader(engine).ask("request", body=client.json.call_args.args[1])
     assert (found["seed"], found["unknown"], found["min_p"], found["repetition_penalty"]) == (None, [], 0, 1)
     if sampling.greedy:
         assert found["temperature"] == 0 or found["top_k"] == 1

@@ -1,6 +1,8 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,12 +13,24 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from distill.drafters.loading import load_draft
-from distill.drafters.proposal import Shape
+from distill.drafters import load_draft
 from distill.formats import gguf_file
-from distill.sampling import Sampler
-from eval.decode import decode
-from tests import served, tiny
+from tests import exports, served, tiny
+from tests.distill.test_own_tables import distributions
+
+RECIPES = tiny.RECIPES | {"dflash2": replace(tiny.RECIPES["dflash2"], vocab_size=None)}
+
+
+@pytest.fixture(scope="module")
+def drafts(runs, tmp_path_factory):
+    """Gives the folder of an untrained draft of a family, for the tests that need no report."""
+    target = tiny.load_target(runs.target)
+    return cache(lambda family: exports.save(tmp_path_factory.mktemp(family) / "draft", target, RECIPES[family]))
+
+
+@pytest.fixture
+def export(command, runs):
+    return lambda draft, *settings: command("export", f"draft={draft}", f"target.model={runs.target}", *settings)
 
 
 def edit(folder, **fields):
@@ -38,40 +52,36 @@ def test_an_eagle3_gguf_has_absolute_ids_interleaved_rows_and_the_taps(command, 
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("dspark", "q8_0"), ("dflash", "bf16"), ("lm", "f16")])
-def test_matrices_take_the_type_and_vectors_stay_fp32(command, runs, family, dtype):
-    command("export", f"draft={runs[family]}", f"export.dtype={dtype}", "export.target=false", "run.dir=out")
+def test_matrices_take_the_type_and_vectors_stay_fp32(export, drafts, family, dtype):
+    export(drafts(family), f"export.dtype={dtype}", "export.target=false", "run.dir=out")
     types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader("out/gguf/draft.gguf").tensors}
     assert (types["blk.0.ffn_up.weight"], types["output_norm.weight"]) == (dtype.upper(), "F32")
     assert not Path("out/gguf/target.gguf").exists()
 
 
-def test_an_export_that_reads_back_wrongly_is_dropped_and_the_earlier_one_kept(command, runs, monkeypatch):
-    job = ["export", f"draft={runs['dflash']}", "run.dir=out"]
-    command(*job)
+def test_an_export_that_reads_back_wrongly_is_dropped_and_the_earlier_one_kept(export, drafts, monkeypatch):
+    export(drafts("dflash"), "run.dir=out")
     before = Path("out/gguf/draft.gguf").read_bytes()
     monkeypatch.setattr(gguf_file.gguf, "quantize", lambda data, _: data * 1.01)
     with pytest.raises(SystemExit, match="reads back with other"):
-        command(*job)
+        export(drafts("dflash"), "run.dir=out")
     assert Path("out/gguf/draft.gguf").read_bytes() == before
 
 
 @pytest.mark.parametrize("family", ["eagle3", "dflash", "dflash2", "dspark"])
-def test_the_speculators_layout_decodes_the_same_and_warm_starts(command, runs, family):
-    command("export", f"draft={runs[family]}", "format=speculators", "run.dir=out")
+def test_the_speculators_layout_decodes_the_same_and_warm_starts(export, drafts, runs, tmp_path, family):
+    export(drafts(family), "format=speculators", "run.dir=out")
     assert "transformer_layer_config" in tiny.read("out/speculators/config.json")
-    target = tiny.load_target(runs.target, stops=True)
-    sample = tiny.read(runs[family] / "samples.jsonl")[0]
-    draft = load_draft("out/speculators", target)
-    assert decode(target, sample["prompt_ids"], 32, Sampler(tiny.GREEDY), draft, Shape(3)).rounds == sample["rounds"]
+    target = tiny.load_target(runs.target)
+    expected = distributions(load_draft(str(drafts(family)), target), target)
+    assert torch.equal(distributions(load_draft("out/speculators", target), target), expected)
 
-    command("export", "draft=out/speculators", "format=native", "run.dir=out")
-    assert tiny.read("out/native/config.json") == tiny.read(runs[family] / "best/config.json")
+    flat = exports.export(tmp_path / "out/speculators", target.pretrained, "native")
+    assert tiny.read(flat / "config.json") == tiny.read(drafts(family) / "config.json")
 
-    data = [f"target.model={runs.target}", f"data.path={runs.data}", f"cache.dir={runs.folder}", "run.dir=warm"]
-    small = "train.max_steps=1 train.lr=1e-9 drafter.depth=3 eval.depths=[3] eval.max_new_tokens=32"
-    small += " select.limit=1 eval.limit=1"
-    command("distill", *data, *small.split(), f"drafter={family}", "drafter.init=out/speculators")
-    assert tiny.read("warm/samples.jsonl")[0]["rounds"] == sample["rounds"]
+    recipe = replace(RECIPES[family], init="out/speculators", new_vocabulary=False)
+    warm = recipe.build(target, tiny.corpus(target, recipe, count=2, length=6))
+    torch.testing.assert_close(distributions(tiny.reloaded(warm, tmp_path / "warm", target), target), expected)
 
 
 def test_a_block_that_predicts_from_its_anchor_keeps_doing_so_when_saved_again(target, tmp_path):
@@ -93,31 +103,17 @@ def test_a_checkpoint_in_shards_loads(target, tmp_path):
 
 
 def test_the_card_has_the_figures_and_commands_that_survive_an_odd_path(command, runs, tmp_path):
-    command("export", f"draft={runs['dspark']}", "format=native", 'run.dir="it\'s ```; a run"')
+    command("export", f"draft={runs['eagle3']}", "format=native", 'run.dir="it\'s ```; a run"')
     folder = tmp_path / "it's ```; a run" / "native"
     card = (folder / "README.md").read_text()
-    report = tiny.read(runs["dspark"] / "report.json")
+    report = tiny.read(runs["eagle3"] / "report.json")
     assert f"| 3 | {report['accept_length']:.2f} | {report['speedup']['value']:.2f}x" in card
-    assert "cannot serve dspark with a reduced vocabulary" in card
+    assert "It cannot serve the eagle3 family" in card
     (serve,) = (shlex.split(line) for line in card.splitlines() if line.startswith("vllm"))
-    assert json.loads(serve[-1]) == {"method": "dspark", "model": str(folder), "num_speculative_tokens": 3}
+    assert json.loads(serve[-1]) == {"method": "eagle3", "model": str(folder), "num_speculative_tokens": 3}
     (again,) = (shlex.split(line) for line in card.splitlines() if line.startswith("draftsmith export"))
     command(*again[1:])
     assert Path("export/gguf/draft.gguf").exists()
-
-
-@pytest.mark.parametrize(
-    ("family", "flags"),
-    [
-        ("eagle3", "EAGLE3 num-steps 3 eagle-topk 1 num-draft-tokens 4"),
-        ("dflash", "DFLASH num-draft-tokens 4"),
-        ("lm", "STANDALONE num-steps 3 eagle-topk 1 num-draft-tokens 4"),
-    ],
-)
-def test_sglang_is_asked_for_a_chain_and_counts_the_anchor(runs, family, flags):
-    words = [word.removeprefix("--speculative-") for word in served.from_card(runs[family] / "best", "SGLang")]
-    shape = words[words.index("draft-model-path") + 2 : words.index("draft-model-quantization")]
-    assert [words[words.index("algorithm") + 1], *shape] == flags.split()
 
 
 def test_a_push_is_private_and_its_card_names_the_hub(command, runs, monkeypatch):
@@ -144,57 +140,38 @@ def test_a_push_is_private_and_its_card_names_the_hub(command, runs, monkeypatch
         command(*job)
 
 
-def test_refusals_name_their_cause(command, runs, tmp_path):
-    variant = served.with_a_wrong_tap(runs["eagle3"], tmp_path / "variant")
+def test_refusals_name_their_cause(export, drafts, tmp_path):
+    variant = shutil.copytree(drafts("eagle3"), tmp_path / "variant")
     edit(variant, norm_output=True)
-    command("export", f"draft={runs['lm']}", "run.dir=mine")
+    export(drafts("lm"), "run.dir=mine")
     Path("mine/gguf/quantised.gguf").touch()
     for arguments, cause in (
-        ([f"draft={variant}"], "llama.cpp cannot serve norm_output"),
-        ([f"draft={runs['lm']}", "format=speculators"], "no lm family"),
-        ([f"draft={runs['lm']}", "format=onnx"], "use gguf, speculators or native"),
-        ([f"draft={runs['lm']}", "run.dir=mine"], "holds quantised.gguf, which would be overwritten"),
-        (["draft=lookup"], "one draft with weights"),
+        ([variant], "llama.cpp cannot serve norm_output"),
+        ([drafts("lm"), "format=speculators"], "no lm family"),
+        ([drafts("lm"), "format=onnx"], "use gguf, speculators or native"),
+        ([drafts("lm"), "run.dir=mine"], "holds quantised.gguf, which would be overwritten"),
+        (["lookup"], "one draft with weights"),
     ):
         with pytest.raises(SystemExit, match=cause):
-            command("export", *arguments)
+            export(*arguments)
 
 
-@pytest.mark.parametrize(
-    ("settings", "refused", "text"),
-    [
-        ("serve.engine=transformers", True, "the eagle3 family"),
-        ("serve.engine=sglang drafter=dspark drafter.vocab_size=40", True, "drafter.vocab_size=null"),
-        ("serve.engine=sglang drafter=dflash drafter.taps=[0,2]", True, "taps layer 0"),
-        ("serve.engine=sglang drafter=dflash drafter.vocab_size=40", False, "ignores the reduced vocabulary"),
-        ("serve.engine=vllm drafter=lm drafter.vocab_size=40", False, "ignores the reduced vocabulary"),
-        ("serve.engine=vllm eval.tree_nodes=[8]", False, "ignores eval.tree_nodes"),
-        ("serve.engine=llamacpp drafter=dflash drafter.depth=2", False, "depths above the block's 2"),
-        ("serve.engine=llamacpp drafter=dflash2", True, "set drafter.selector_top_k=5"),
-        ("serve.engine=llamacpp drafter=dflash2 drafter.selector_top_k=5 drafter.vocab_size=40", False, None),
-        ("serve.engine=vllm drafter=dflash2 drafter.vocab_size=40", True, "drafter.vocab_size=null"),
-        ("serve.engine=vllm", False, None),
-    ],
-)
-def test_what_an_engine_cannot_serve_is_said_before_training(command, small_job, caplog, settings, refused, text):
-    job = ["distill", *small_job, *settings.split(), "dry_run=true"]
-    if refused:
-        with pytest.raises(SystemExit, match=text):
-            command(*job)
-    else:
-        command(*job)
-        assert text in caplog.text if text else "Warning" not in caplog.text
+def test_what_an_engine_cannot_serve_is_said_before_training(command, small_job, caplog):
+    with pytest.raises(SystemExit, match="the eagle3 family"):
+        command("distill", *small_job, "serve.engine=transformers", "dry_run=true")
+    command("distill", *small_job, "serve.engine=llamacpp", "eval.tree_nodes=[8]", "dry_run=true")
+    assert "llama.cpp ignores eval.tree_nodes" in caplog.text
 
 
 @pytest.mark.parametrize(("family", "form"), [("eagle3", "native"), ("dspark", "speculators"), ("lm", "gguf")])
-def test_a_draft_that_lacks_a_tensor_is_not_exported(command, runs, family, form):
-    path = shutil.copytree(runs[family] / "best", Path("cut")) / "model.safetensors"
+def test_a_draft_that_lacks_a_tensor_is_not_exported(export, drafts, family, form):
+    path = shutil.copytree(drafts(family), Path("cut")) / "model.safetensors"
     save_file({name: tensor for name, tensor in load_file(path).items() if "up_proj" not in name}, path)
     with pytest.raises(SystemExit, match="up_proj"):
-        command("export", "draft=cut", f"format={form}")
+        export("cut", f"format={form}")
 
 
-def test_a_card_has_figures_only_of_this_draft_on_this_target(command, runs, tmp_path):
+def test_a_card_has_figures_only_of_this_draft_on_this_target(command, runs, drafts, tmp_path):
     def is_measured(draft, *settings):
         command("export", f"draft={draft}", "format=native", "run.dir=out", *settings)
         return "| Accept length |" in Path("out/native/README.md").read_text()
@@ -207,40 +184,9 @@ def test_a_card_has_figures_only_of_this_draft_on_this_target(command, runs, tmp
     edit(tuned, rms_norm_eps=0.1)
     assert not is_measured(runs["eagle3"], f"target.model={tuned}")
     with pytest.raises(SystemExit, match="no report of this draft"):
-        is_measured(copy, f"export.report={runs['lm']}")
+        is_measured(drafts("eagle3"), f"target.model={runs.target}", f"export.report={runs['eagle3']}")
 
 
-def test_the_cards_export_keeps_the_targets_revision(command, runs):
-    command(
-        "export",
-        f"draft={runs['lm']}",
-        "format=native",
-        "run.dir=out",
-        f"target.model={runs.target}",
-        "target.revision=abc",
-    )
+def test_the_cards_export_keeps_the_targets_revision(export, drafts):
+    export(drafts("lm"), "format=native", "run.dir=out", "target.revision=abc")
     assert "target.revision=abc format=gguf" in Path("out/native/README.md").read_text()
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings", "text"),
-    [
-        ("gemma2", "serve.engine=transformers drafter=dflash", "cannot serve dflash on a Gemma"),
-        ("granite", "serve.engine=sglang", "cannot serve eagle3, which reads the layers of a granite"),
-        ("qwen2", "serve.engine=sglang drafter=dflash", "use drafter=eagle3"),
-        ("smollm3", "serve.engine=vllm", "may give a draft no access"),
-    ],
-)
-def test_a_target_that_an_engine_cannot_tap_is_named(command, small_job, tmp_path, caplog, kind, settings, text):
-    try:
-        command(
-            "distill",
-            *small_job,
-            f"target.model={tiny.save_model(tmp_path / kind, kind)}",
-            *settings.split(),
-            "dry_run=true",
-        )
-        said = caplog.text
-    except SystemExit as refusal:
-        said = str(refusal)
-    assert text in said

@@ -45,10 +45,6 @@ class Eagle3Layout:
         return list(reversed(self.taps) if self.taps[0] == 1 else self.taps)
 
 
-def flat_parts(layout: Eagle3Layout, config: Any, target: Any, vocabulary: Tensor) -> Any:  # HANDOVER
-    return Eagle3Traits("eagle3", config=config, layout=layout).to_flat({}, vocabulary, target)
-
-
 def usual_taps(layers: int) -> list[int]:
     require(layers >= 3, f"EAGLE-3 taps three layers, and the target has {layers}. Use drafter=lm.")
     return [2, layers // 2, layers - 3] if layers >= 7 else [0, layers // 2, layers - 1]

@@ -10,7 +10,6 @@ from distill import require
 from distill.drafters.mtp.files import HeadFiles
 from distill.drafters.traits import GgufDraft, Traits
 from distill.targets import Pretrained
-from distill.targets.quantised import quantisation
 
 _ARCHITECTURES = {"qwen3_5_text": "qwen35", "qwen3_5_moe_text": "qwen35moe", "qwen3_next": "qwen3next"}
 _LAYER = "decoder.layers.0."
@@ -84,7 +83,7 @@ class MtpTraits(Traits):
 def _has_plain_head(model: Pretrained) -> bool:
     """Return whether a quantised model's config leaves its head out, as many do, and its files agree."""
     root = HeadFiles(model).root
-    is_left_out = re.search(rf"mtp|layers\.{model.config.num_hidden_layers}\b", str(quantisation(model)))
+    is_left_out = re.search(rf"mtp|layers\.{model.config.num_hidden_layers}\b", str(model.quantisation))
     is_packed = any(name.startswith(str(root)) and _PACKED.search(name) for name in model.shards)
     return bool(root and is_left_out and not is_packed)
 

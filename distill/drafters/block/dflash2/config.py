@@ -48,9 +48,6 @@ class Dflash2Sizes:
         require(top_k <= tokens, f"{owner}selector_top_k is {top_k}; use at most the draft's {tokens} tokens.")
 
 
-Sizes = Dflash2Sizes  # HANDOVER
-
-
 @dataclass(frozen=True)
 class Dflash2Layout(BlockLayout):
     sizes: Dflash2Sizes = field(default_factory=Dflash2Sizes)
