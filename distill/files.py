@@ -54,18 +54,25 @@ def as_private_as(sources: Iterable[Path]) -> Iterator[None]:
     """Inside the block, keep new files from the group and from others, where those cannot read all the `sources`."""
     groups = _readers.get()
     for source in sources:
-        status = source.stat()
-        modes = [folder.stat().st_mode for folder in source.resolve().parents]
-        if not (status.st_mode & stat.S_IROTH and all(mode & stat.S_IXOTH for mode in modes)):
-            is_shared = status.st_mode & stat.S_IRGRP and all(mode & (stat.S_IXGRP | stat.S_IXOTH) for mode in modes)
-            own = frozenset([status.st_gid] if is_shared else [])
+        own = _find_readers(source)
+        if own is not None:
             groups = own if groups is None else groups & own
-    with _readable_by(groups):
+    with _set_readers(groups):
         yield
 
 
+def _find_readers(path: Path) -> frozenset[int] | None:
+    """Return the groups that can reach and read a file besides its owner, or None if everyone can."""
+    status = path.stat()
+    folder_modes = [folder.stat().st_mode for folder in path.resolve().parents]
+    if status.st_mode & stat.S_IROTH and all(mode & stat.S_IXOTH for mode in folder_modes):
+        return None
+    is_shared = status.st_mode & stat.S_IRGRP and all(mode & (stat.S_IXGRP | stat.S_IXOTH) for mode in folder_modes)
+    return frozenset([status.st_gid] if is_shared else [])
+
+
 @contextmanager
-def _readable_by(groups: frozenset[int] | None) -> Iterator[None]:
+def _set_readers(groups: frozenset[int] | None) -> Iterator[None]:
     token = _readers.set(groups)
     try:
         yield
@@ -75,7 +82,8 @@ def _readable_by(groups: frozenset[int] | None) -> Iterator[None]:
 
 def keep_private(path: Path) -> None:
     """Take from a file or folder the permissions that `as_private_as` withholds."""
-    if (groups := _readers.get()) is not None:
+    groups = _readers.get()
+    if groups is not None:
         status = path.stat()
         withheld = stat.S_IRWXO if status.st_gid in groups else stat.S_IRWXO | stat.S_IRWXG
         path.chmod(status.st_mode & ~withheld)
@@ -92,7 +100,7 @@ def atomic(path: Path, is_model: bool = False) -> Iterator[Path]:
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with _readable_by(None if is_model else _readers.get()):  # This holds for the files inside it too.
+            with _set_readers(None if is_model else _readers.get()):  # This holds for the files inside it too.
                 yield scratch
                 keep_private(scratch)
             for file in (scratch, *scratch.rglob("*")):  # Sync, or a crash could leave the name without the content.

@@ -1,5 +1,6 @@
 """Hides keys, tokens and passwords. Whatever stores, prints or sends settings passes them through `redacted`."""
 
+import itertools
 import os
 import re
 from typing import Any
@@ -46,33 +47,34 @@ def redacted(value: Any) -> Any:
     A secret is known by the name of its flag, variable or field, by its shape, or by being the value of such a
     variable in the environment.
     """
-    return _redacted(value, _from_environment())
+    return _hide(value, _environment_secrets())
 
 
-def _from_environment() -> list[str]:
+def _environment_secrets() -> list[str]:
     named = (value for name, value in os.environ.items() if re.fullmatch(_NAME, name, re.IGNORECASE))
     return [value for value in named if len(value) >= _SHORTEST_VARIABLE and not value.startswith("/")]
 
 
-def _redacted(value: Any, known: list[str]) -> Any:
+def _hide(value: Any, known: list[str]) -> Any:
     if isinstance(value, str):
-        return _in_text(value, known)
+        return _hide_in_text(value, known)
     if isinstance(value, dict):
         return {
-            key: HIDDEN if isinstance(part, str) and _IS_FIELD(str(key)) else _redacted(part, known)
+            key: HIDDEN if isinstance(part, str) and _IS_FIELD(str(key)) else _hide(part, known)
             for key, part in value.items()
         }
     if isinstance(value, list | tuple):
-        return [
-            HIDDEN
-            if isinstance(before, str) and _FLAG.fullmatch(before) and not _HARMLESS.match(str(part))
-            else _redacted(part, known)
-            for before, part in zip([None, *value], value, strict=False)
-        ]
+        pairs = itertools.pairwise([None, *value])
+        return [HIDDEN if _is_flags_secret(before, part) else _hide(part, known) for before, part in pairs]
     return value
 
 
-def _in_text(text: str, known: list[str]) -> str:
+def _is_flags_secret(before: Any, word: Any) -> bool:
+    """Return whether a word of a command is the value of a secret flag, which stands `before` it."""
+    return isinstance(before, str) and bool(_FLAG.fullmatch(before)) and not _HARMLESS.match(str(word))
+
+
+def _hide_in_text(text: str, known: list[str]) -> str:
     for secret in known:
         text = text.replace(secret, HIDDEN)
     for pattern in _PATTERNS:

@@ -29,13 +29,13 @@ class Seen:
         self._records = {draft: hashes for draft, hashes in records.items() if hashes is not None and len(hashes)}
 
     def __call__(self, conversation: Conversation) -> bool:
-        return bool(self.by(conversation))
+        return bool(self.find_drafts(conversation))
 
-    def by(self, conversation: Conversation) -> list[str]:
+    def find_drafts(self, conversation: Conversation) -> list[str]:
         """Return the drafts that have seen the prompt."""
         if not self._records:
             return []
-        turns, system = self._renderer.said(_bare(conversation.prompt))
+        turns, system = self._renderer.said(_as_conversation(conversation.prompt))
         own = np.array([*_whole_hashes(turns, system), *(hash_words(plain_words(turn)) for turn in turns)], np.uint64)
         return [
             draft
@@ -53,10 +53,10 @@ class Unseen(NamedTuple):
 def without_seen(prompts: Sequence[Conversation], drafts: Sequence[str], renderer: Renderer) -> Unseen:
     """Leave out the conversations that any of the drafts has trained on. If too few remain, a finding blocks."""
     seen = Seen(drafts, renderer)
-    seers = list(map(seen.by, prompts))
+    seen_by = [seen.find_drafts(prompt) for prompt in prompts]
     groups = [place if each.group is None else each.group for place, each in enumerate(prompts)]
-    kept = unseen_rows(groups, map(bool, seers))
-    counts = {draft: sum(draft in seers[place] for place in kept) for draft in drafts}
+    kept = unseen_rows(groups, map(bool, seen_by))
+    counts = {draft: sum(draft in seen_by[place] for place in kept) for draft in drafts}
     findings = [seen_prompts(len(prompts) - len(kept))] if len(kept) < len(prompts) else []
     for draft, count in counts.items():
         name = "the draft" if draft == drafts[0] else draft
@@ -77,26 +77,28 @@ def hashes_of(prompts: Iterable[Prompt], renderer: Renderer) -> Hashes:
     """
     linker = Linker()
     whole = set[tuple[int, int]]()
-    for conversation in map(_bare, prompts):
+    for conversation in map(_as_conversation, prompts):
         said = renderer.said(conversation)
+        turns, system = said
         linker.add(conversation, said)
-        whole.add(_whole_hashes(*said))
+        whole.add(_whole_hashes(turns, system))
     pairs = np.array(list(whole), np.uint64).reshape(-1, 2)
     alone, counts = np.unique(pairs[:, 0], return_counts=True)
     return np.unique(np.concatenate([alone[counts == 1], pairs[:, 1], linker.telling_hashes()]))
 
 
-def _bare(prompt: Prompt) -> Conversation:
+def _as_conversation(prompt: Prompt) -> Conversation:
     return Conversation(prompt, (Turn(prompt),))
 
 
 def _whole_hashes(turns: Sequence[str], system: str) -> tuple[int, int]:
     """Return a hash of what the user said, and one of that with the system text."""
     said = "\0".join(" ".join(turn.split()) for turn in turns)
-    alone, with_system = (
-        hashlib.blake2b(text.encode(), digest_size=8).digest() for text in (said, f"{system}\1{said}")
-    )
-    return int.from_bytes(alone, "little"), int.from_bytes(with_system, "little")
+    return _hash_text(said), _hash_text(f"{system}\1{said}")
+
+
+def _hash_text(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def write_hashes(folder: Path, hashes: Hashes) -> None:
@@ -109,15 +111,18 @@ def trained_on(draft: str, renderer: Renderer) -> Hashes | None:
 
     Return None if it has a record that cannot be read, and no corpus.
     """
-    pretrained = None if draft == LOOKUP else open_draft(draft)[0]
-    path = pretrained and pretrained.file(HASHES_FILE)
+    if draft == LOOKUP:
+        return np.zeros(0, np.uint64)
+    pretrained = open_draft(draft)[0]
+    path = pretrained.file(HASHES_FILE)
     if path and not find_damage(path):
         return np.load(path)
-    hashes = hashes_of(_corpus_prompts(pretrained.folder) if pretrained else (), renderer)
+    hashes = hashes_of(_corpus_prompts(pretrained.folder), renderer)
     return None if path and not len(hashes) else hashes
 
 
 def _corpus_prompts(draft: Path) -> Iterator[Prompt]:
+    """Yield the prompts in the corpus of the run whose best/ this is."""
     path = draft.parent / "corpus.safetensors"
     if draft.name == "best" and os.access(path, os.R_OK) and not find_damage(path, needs_checksum=True):
         with safe_open(path, "np") as file:

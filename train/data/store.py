@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from safetensors import safe_open
 from torch import Tensor
@@ -29,7 +29,7 @@ class Store:
     def __init__(self, folder: Path, also: str | None = None) -> None:
         """Open the store in `folder`. It also reads the shards in the folder beside it that is named `also`."""
         self.folder = folder
-        self._open = functools.lru_cache(maxsize=_OPEN_SHARDS)(_open)
+        self._open = functools.lru_cache(maxsize=_OPEN_SHARDS)(functools.partial(safe_open, framework="pt"))
         self._shards: dict[str, Path] = {}
         self._pending: dict[str, Tensor] = {}
         self._pending_bytes = 0
@@ -37,13 +37,13 @@ class Store:
         self._known: set[Path] = set()
         remove_leftovers(folder, older_than=86400)
         found = {*folder.glob("*.safetensors"), *folder.with_name(also or folder.name).glob("*.safetensors")}
-        self._unchecked = sorted(map(_name, found))  # Several ranks share the checking, in `sync`.
+        self._unchecked = sorted(map(_shard_name, found))  # Several ranks share the checking, in `sync`.
         if ranks.count() == 1:
             self._check()
 
     @property
     def names(self) -> list[str]:
-        return sorted(map(_name, self._known))
+        return sorted(map(_shard_name, self._known))
 
     @property
     def size(self) -> int:
@@ -65,7 +65,7 @@ class Store:
         names = sorted({name for own in ranks.gather(self._unchecked) for name in own})
         self._unchecked = []
         paths = [self.folder.parent / name for name in names[ranks.rank() :: ranks.count()]]
-        self._adopt([path for path in progress("Checking the cache", paths, delay=5) if _is_whole(path)])
+        self._adopt(filter(_check_or_set_aside, progress("Checking the cache", paths, delay=5)))
 
     def _adopt(self, paths: Iterable[Path]) -> None:
         for path in sorted(paths):
@@ -105,7 +105,9 @@ class Store:
 
     def set_aside(self) -> None:
         """Rename all shards, so that no later job takes up what they hold."""
-        for path in self._known if ranks.is_main() else ():
+        if not ranks.is_main():
+            return
+        for path in self._known:
             with suppress(OSError):
                 path.replace(path.with_suffix(".damaged"))
 
@@ -116,16 +118,12 @@ class Store:
         self.flush()
 
 
-def _open(path: Path) -> Any:
-    return safe_open(path, "pt")
-
-
-def _name(path: Path) -> str:
+def _shard_name(path: Path) -> str:
     return f"{path.parent.name}/{path.name}"
 
 
-def _is_whole(path: Path) -> bool:
-    """Check a shard. A damaged one is renamed, so that it is reported only once."""
+def _check_or_set_aside(path: Path) -> bool:
+    """Return whether a shard is whole. A damaged one is renamed, so that it is reported only once."""
     if not os.access(path, os.R_OK):  # Another job has set it aside, or another user keeps it private.
         return False
     reason = find_damage(path)

@@ -30,6 +30,8 @@ _COLUMNS = {"tokens": "i", "bounds": "q", "tails": "i", "earlier": "q", "earlier
 
 @dataclass(frozen=True)
 class _Outline(Dialogue):
+    """Has a document's sizes, with ranges in place of its tokens."""
+
     read: Callable[[], Document] | None = None
 
     def whole(self) -> Document:
@@ -43,34 +45,50 @@ class KeptDocuments(Lazy[Document]):
         with safe_open(path, "pt") as file:
             self.key = file.metadata()["corpus"]
             names = file.keys()
-            self._columns = columns = {name: file.get_tensor(name).numpy() for name in names}
-        self.tally = None  # The first release stored none.
-        if "totals" in columns:
-            counts = (Counter(dict(columns[name].tolist())) for name in ("prompt_counts", "reply_counts"))
-            self.tally = Tally(next(counts), next(counts), *columns["totals"].tolist())
+            self._columns = {name: file.get_tensor(name).numpy() for name in names}
+        self.tally = self._read_tally()
 
     def __len__(self) -> int:
         return len(self._columns["bounds"]) // 2
 
     def outline(self, index: int) -> Document:
         """Return a document with the right sizes and ranges for its tokens, which reads none of them."""
-        return _Outline(*self._parts(index, lambda _, start, end: range(end - start)), lambda: self._get(index))
+        prompt, reply, earlier = self._parts(index, _placeholders)
+        return _Outline(prompt, reply, earlier, read=lambda: self[index])
 
     def _get(self, index: int) -> Document:
-        prompt, reply, earlier = self._parts(index, lambda name, a, b: tuple(self._columns[name][a:b].tolist()))
+        prompt, reply, earlier = self._parts(index, self._read_tokens)
         if "image_keys" in self._columns:
             key = int.from_bytes(self._columns["image_keys"][index * KEY_BYTES :][:KEY_BYTES])
             prompt = tuple(token if token >= 0 else marked(~token, key) for token in prompt)
         return Dialogue(prompt, reply, earlier) if earlier else Document(prompt, reply)
 
     def _parts(self, index: int, read: Callable[[str, int, int], Any]) -> tuple[Any, Any, tuple[EarlierTurn, ...]]:
-        columns = self._columns
-        rows = []
-        start, middle, end = columns["bounds"][2 * index : 2 * index + 3].tolist()
-        if "earlier" in columns:
-            rows = columns["earlier"].reshape(-1, 4)[slice(*columns["earlier_bounds"][index : index + 2])].tolist()
-        earlier = tuple(EarlierTurn(shared, read("tails", a, b), prompt) for shared, prompt, a, b in rows)
-        return read("tokens", start, middle), read("tokens", middle, end), earlier
+        """Return a document's prompt, reply and earlier turns. `read` gives a range of a column's tokens."""
+        start, middle, end = self._columns["bounds"][2 * index : 2 * index + 3].tolist()
+        earlier = []
+        if "earlier" in self._columns:
+            first, last = self._columns["earlier_bounds"][index : index + 2]
+            turns = self._columns["earlier"].reshape(-1, 4)[first:last].tolist()
+            for shared, prompt_length, tail_start, tail_end in turns:
+                earlier.append(EarlierTurn(shared, read("tails", tail_start, tail_end), prompt_length))
+        return read("tokens", start, middle), read("tokens", middle, end), tuple(earlier)
+
+    def _read_tokens(self, column: str, start: int, end: int) -> tuple[int, ...]:
+        return tuple(self._columns[column][start:end].tolist())
+
+    def _read_tally(self) -> Tally | None:
+        """Return the stored counts of the tokens. Without them, `tally` reads every document."""
+        if "totals" not in self._columns:
+            return None
+        tokens, longest, turns = self._columns["totals"].tolist()
+        prompts = Counter(dict(self._columns["prompt_counts"].tolist()))
+        replies = Counter(dict(self._columns["reply_counts"].tolist()))
+        return Tally(prompts=prompts, replies=replies, tokens=tokens, longest=longest, turns=turns)
+
+
+def _placeholders(column: str, start: int, end: int) -> range:
+    return range(end - start)
 
 
 class _Column:
@@ -81,11 +99,10 @@ class _Column:
         self.code = code
         self.count = 0
 
-    def add(self, values: Iterable[int]) -> int:
-        """Append values, and return how many there are in all."""
-        self.file.write(packed := array(self.code, values))
+    def add(self, values: Iterable[int]) -> None:
+        packed = array(self.code, values)
+        self.file.write(packed)
         self.count += len(packed)
-        return self.count
 
     def tensor(self) -> Tensor:
         self.file.flush()
@@ -93,29 +110,47 @@ class _Column:
 
 
 def keep_corpus(folder: Path, corpus: Corpus) -> None:
+    """Store a corpus's documents, with the counts of their tokens, in the run's folder."""
     with ExitStack() as stack, writing(folder / CORPUS):
-        columns = {n: _Column(stack.enter_context(tempfile.TemporaryFile(dir=folder)), c) for n, c in _COLUMNS.items()}
-        tokens, bounds, tails, earlier, earlier_bounds, keys = columns.values()
-        bounds.add([0])
-        earlier_bounds.add([0])
-        has_images = False
-        for document in corpus.documents:
-            prompt = document.prompt
-            key = image_key(document.prompt)
-            if key is not None:  # A mark is too long for an id, so its key is kept apart.
-                prompt = tuple(token if token >= 0 else ~unmarked([token])[0] for token in prompt)
-                has_images = True
-            keys.add((key or 0).to_bytes(KEY_BYTES))
-            bounds.add([tokens.add(prompt), tokens.add(document.reply)])
-            for turn in getattr(document, "earlier", ()):
-                earlier.add([turn.shared, turn.prompt_length, tails.count, tails.add(turn.tail)])
-            earlier_bounds.add([earlier.count // 4])
-        unused = ["image_keys"] * (not has_images) + ["tails", "earlier", "earlier_bounds"] * (not earlier.count)
-        tensors = {name: column.tensor() for name, column in columns.items() if name not in unused}
+        columns = {
+            name: _Column(stack.enter_context(tempfile.TemporaryFile(dir=folder)), code)
+            for name, code in _COLUMNS.items()
+        }
+        _fill_columns(columns, corpus.documents)
+        tensors = {name: column.tensor() for name, column in columns.items()}
         counts = tally(corpus.documents)
-        tensors |= {"prompt_counts": torch.tensor(sorted(counts.prompts.items())), "totals": torch.tensor(counts[2:])}
+        tensors["prompt_counts"] = torch.tensor(sorted(counts.prompts.items()))
         tensors["reply_counts"] = torch.tensor(sorted(counts.replies.items()))
+        tensors["totals"] = torch.tensor([counts.tokens, counts.longest, counts.turns])
         save_with_checksum(folder / CORPUS, tensors, {"corpus": corpus.key})
+
+
+def _fill_columns(columns: dict[str, _Column], documents: Iterable[Document]) -> None:
+    """Add the documents to the columns, and drop the columns that no document needs."""
+    columns["bounds"].add([0])
+    columns["earlier_bounds"].add([0])
+    has_images = False
+    for document in documents:
+        prompt = document.prompt
+        key = image_key(prompt)
+        if key is not None:  # A mark is too long for an id, so its key is kept apart.
+            prompt = tuple(token if token >= 0 else ~unmarked([token])[0] for token in prompt)
+            has_images = True
+        columns["image_keys"].add((key or 0).to_bytes(KEY_BYTES))
+        for tokens in (prompt, document.reply):
+            columns["tokens"].add(tokens)
+            columns["bounds"].add([columns["tokens"].count])
+        if isinstance(document, Dialogue):
+            for turn in document.earlier:
+                start = columns["tails"].count
+                columns["tails"].add(turn.tail)
+                columns["earlier"].add([turn.shared, turn.prompt_length, start, start + len(turn.tail)])
+        columns["earlier_bounds"].add([columns["earlier"].count // 4])
+    if not has_images:
+        del columns["image_keys"]
+    if not columns["earlier"].count:
+        for name in ("tails", "earlier", "earlier_bounds"):
+            del columns[name]
 
 
 def use_stored_documents(folder: Path, corpus: Corpus) -> Corpus:

@@ -35,13 +35,13 @@ def load_data(folder: Path, inputs: Container[str], renderer: Renderer) -> Data 
     with suppress(UserError):
         kept = RunFolder(folder).read(PROMPTS)["kept"]
         if kept["inputs"] in inputs:
-            selection = upgrade_prompts([_conversation(fields) for fields in kept["selection"]], renderer)
-            test = upgrade_prompts([_conversation(fields) for fields in kept["test"]], renderer)
+            selection = upgrade_prompts([_parse_conversation(fields) for fields in kept["selection"]], renderer)
+            test = upgrade_prompts([_parse_conversation(fields) for fields in kept["test"]], renderer)
             return Data(Splits((), selection, test), kept["summary"], kept["key"])
     return None
 
 
-def _conversation(fields: dict[str, Any]) -> Conversation:
+def _parse_conversation(fields: dict[str, Any]) -> Conversation:
     stored = fields["content"]
     content: Chat | tuple[Turn, ...]
     if isinstance(stored, dict):
