@@ -3,14 +3,16 @@
 import os
 import stat
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import draftsmith
 from conf.schema import ServerConfig
-from distill import UserError, redacted
+from distill import UserError, redacted, write_text
 from distill.engines.client import Client
+from distill.files import as_private_as
 from tests import tiny
 
 SECRETS = [
@@ -48,7 +50,8 @@ HARMLESS = [
 @pytest.mark.parametrize("value", SECRETS, ids=str)
 def test_a_secret_is_hidden_however_it_is_written(value, monkeypatch):
     monkeypatch.setenv("GATEWAY_TOKEN", "S3CRET-from-the-environment")
-    assert "S3CRET" not in str(hidden := redacted(value))
+    hidden = redacted(value)
+    assert "S3CRET" not in str(hidden)
     assert redacted(hidden) == hidden
     assert "S3CRET" not in str(UserError(f"It failed: {value}"))
 
@@ -92,29 +95,53 @@ def test_openais_key_goes_only_where_the_user_has_sent_it(monkeypatch, url, vari
     assert client.quoted("mine") == ("'<key>'" if is_sent else "'mine'")
 
 
+@contextmanager
+def prompts_with_modes(folder, file, umask):
+    """Yield a file of prompts with these permissions, outside pytest's own folders, which others may not enter."""
+    before = os.umask(umask)
+    try:
+        with tempfile.TemporaryDirectory(dir="/tmp") as place:
+            path = tiny.write_prompts(Path(place, "log.jsonl"), 40)
+            path.chmod(file)
+            Path(place).chmod(folder)
+            yield path
+    finally:
+        os.umask(before)
+
+
+def modes(*patterns):
+    return {stat.S_IMODE(path.stat().st_mode) for pattern in patterns for path in Path().glob(pattern)}
+
+
 @pytest.mark.parametrize(
-    ("folder", "file", "copies"),
+    ("folder", "file", "copy"),
     [(0o755, 0o644, 0o644), (0o755, 0o640, 0o640), (0o755, 0o600, 0o600), (0o700, 0o644, 0o600)],
 )
-def test_copies_of_the_prompts_are_as_private_as_their_source_and_the_draft_is_not(
-    command, small_job, folder, file, copies
-):
-    before = os.umask(0o022)
-    with tempfile.TemporaryDirectory(dir="/tmp") as place:  # Others may not enter pytest's own folders.
-        tiny.write_prompts(Path(place, "log.jsonl"), 40).chmod(file)
-        Path(place).chmod(folder)
-        try:
-            command("distill", *small_job, f"data.path={place}/log.jsonl", "run.dir=run")
-            command("export", "draft=run", "format=native", "run.dir=export")
-        finally:
-            os.umask(before)
+def test_a_new_file_is_as_private_as_its_source_unless_it_is_a_model(tmp_path, monkeypatch, folder, file, copy):
+    monkeypatch.chdir(tmp_path)
+    with prompts_with_modes(folder, file, umask=0o022) as source, as_private_as([source]):
+        write_text(Path("copy"), "a prompt")
+        write_text(Path("model"), "a card", is_model=True)
+    assert modes("copy") == {copy}
+    assert modes("model") == {0o644}
 
-    def modes(*patterns):
-        return {stat.S_IMODE(path.stat().st_mode) for pattern in patterns for path in Path().glob(pattern)}
 
+def test_copies_of_private_prompts_are_private_and_the_draft_follows_the_umask(command, small_job):
+    with prompts_with_modes(0o755, 0o600, umask=0o027) as source:
+        command("distill", *small_job, f"data.path={source}", "run.dir=run")
+        command("export", "draft=run", "format=native", "run.dir=export")
     private = "run/prompts.json", "run/samples.jsonl", "run/corpus.*", "run/report.*", "runs/cache/*/*/*", "**/*.npy"
-    assert modes(*private) == {copies}
-    assert modes("run/best/*.*json", "run/best/*.md", "**/model.safetensors", "export/native/*.md") == {0o644}
-    assert modes("run", "run/best", "export/native") == {0o755}
+    assert modes(*private) == {0o600}
+    public = "run/settings.json", "run/best/*.*json", "run/best/*.md", "**/model.safetensors", "export/native/*.md"
+    assert modes(*public) == {0o640}
+    assert modes("run", "run/best", "export/native") == {0o750}
     draftsmith.evaluate("draft=run", "run.dir=again")
-    assert not any(mode & ~copies & 0o044 for mode in modes("again/samples.jsonl"))
+    assert modes("again/samples.jsonl") == {0o600}
+
+
+def test_every_file_is_as_readable_as_the_umask_says_if_the_prompts_are_public(command, small_job):
+    with prompts_with_modes(0o755, 0o644, umask=0o027) as source:
+        command("distill", *small_job, f"data.path={source}", "run.dir=run")
+        command("export", "draft=run", "format=speculators", "run.dir=export")
+    paths = [path for folder in ("run", "runs", "export") for path in Path(folder).rglob("[!.]*") if path.is_file()]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o640}

@@ -12,12 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from distill.data.render import Renderer
-from distill.targets import Pretrained
-from distill.targets.generation import ReplyWriter
+from distill.data import Renderer
+from distill.targets import Pretrained, Target
 from eval.measure import Bench
 from tests import chats, jobs, tiny
 from tests.jobs import Fault
+from tests.train.made_once import made_once
 from train.data.replies import ReplyCache
 from train.distributed import Parallel
 from train.step import Trainer
@@ -27,14 +27,19 @@ from train.stored import resume
 @pytest.fixture
 def job(small_job, command):
     settings = "train.log_every=1 select.evaluations=3 select.finalists=1 eval.lookup=false sampling.temperature=0.8"
-    return ["distill", *small_job, *settings.split(), "replies.batch_size=4"]
+    small = "data.path=prompts.jsonl replies.batch_size=4 eval.depths=[2] eval.limit=2 select.limit=1"
+    return ["distill", *small_job, *settings.split(), *small.split()]
 
 
 @pytest.fixture
-def interrupted(command, job):
-    """A run with states after steps 2 and 4, and an unbroken one."""
-    command(*job, "run.dir=whole")
-    jobs.interrupt(command, 5, *job, "run.dir=run")
+def interrupted(command, job, tmp_path_factory):
+    """A run with snapshots after steps 2 and 4, and an unbroken one."""
+
+    def make():
+        command(*job, "run.dir=whole")
+        jobs.interrupt(command, 5, *job, "run.dir=run")
+
+    made_once(tmp_path_factory, "interrupted", make)
 
 
 @pytest.mark.slow
@@ -47,7 +52,7 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
         "keeping the corpus": Fault("train.stored.corpus.save_with_checksum"),
         "training": Fault("train.step.Trainer.step", 4),
         "saving a checkpoint": Fault("train.stages.write_origin"),
-        "saving a state": Fault("distill.checksums.save_file", 2, after=True),
+        "saving a snapshot": Fault("distill.checksums.save_file", 2, after=True),
         "retention": Fault("train.stored.resume.keep_checkpoints"),
         "selection": Fault("train.selection.Selection.compute"),
         "copying the winner": Fault("shutil.copyfile", 2),
@@ -55,25 +60,38 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
     }
     for stage, fault in stages.items():
         assert jobs.run(1, *job, "run.dir=run", fault=fault._replace(signal=SIGKILL)).codes == [-SIGKILL], stage
-        assert bool(list(Path("run/states").glob(".*.partial"))) == (stage == "saving a state"), stage
+        assert bool(list(Path("run/states").glob(".*.partial"))) == (stage == "saving a snapshot"), stage
     assert jobs.run(1, *job, "run.dir=run").codes == [0]
     assert jobs.result("run") == jobs.result("whole")
     assert Path("run/best/model.safetensors").read_bytes() == Path("whole/best/model.safetensors").read_bytes()
     assert not list(Path("run").rglob(".*.partial"))
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped", "both"])
-def test_a_damaged_state_is_set_aside_for_the_one_before(command, job, interrupted, caplog, damage):
-    states = sorted(Path("run/states").iterdir())
-    assert [path.name for path in states] == ["step-2.safetensors", "step-4.safetensors"]
-    for path in states if damage == "both" else states[1:]:
+@pytest.mark.parametrize(("damaged", "step"), [([], 4), ([4], 2), ([2, 4], 0)])
+def test_a_damaged_snapshot_is_set_aside_for_the_one_before(target, tmp_path, damaged, step):
+    trainer = tiny.trainer(target, tiny.RECIPES["eagle3"])
+    with resume.Saver(tmp_path, trainer) as saver:
+        saver.save(resume.Progress(2))
+        saver.save(resume.Progress(4))
+    paths = [tmp_path / f"states/step-{number}.safetensors" for number in damaged]
+    for path in paths:
+        path.write_bytes(path.read_bytes()[:-100])
+    assert resume.load_snapshot(tmp_path, trainer).step == step
+    assert sorted(tmp_path.glob("states/*.damaged")) == [path.with_suffix(".damaged") for path in paths]
+
+
+def test_a_run_outlives_damage_to_its_snapshot_its_corpus_and_its_prompts(command, job, interrupted, caplog):
+    prompts = Path("run/prompts.json")
+    prompts.write_bytes(prompts.read_bytes().replace(b'"content"', b'"cnntent"'))
+    for path in (Path("run/states/step-4.safetensors"), Path("run/corpus.safetensors")):
         data = path.read_bytes()
-        path.write_bytes(data[:-100] if damage == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
+        path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     command(*job, "run.dir=run")
     assert "step-4.safetensors is damaged" in caplog.text
-    assert ("Resuming after step 2" in caplog.text) == (damage in ("cut", "flipped"))
-    assert Path("run/states/step-4.damaged").exists()
+    assert "Resuming after step 2" in caplog.text
     assert jobs.result("run") == jobs.result("whole")
+    assert Path("run/corpus.safetensors").read_bytes() == Path("whole/corpus.safetensors").read_bytes()
+    assert tiny.read(prompts)["kept"]["test"] == tiny.read("whole/prompts.json")["kept"]["test"]
 
 
 def test_a_damaged_finalist_costs_no_training(command, job, interrupted, caplog):
@@ -103,22 +121,12 @@ def test_a_restart_needs_neither_the_tokenizers_work_nor_the_cache(command, job,
     assert tiny.read("run/report.json")["tested_on"] == tiny.read("whole/report.json")["tested_on"]
 
 
-@pytest.mark.parametrize("name", ["corpus.safetensors", "prompts.json"])
-def test_a_damaged_record_of_the_data_is_made_again(command, job, interrupted, name):
-    whole = Path("run", name).read_bytes()
-    damaged = whole.replace(b'"content"', b'"cnntent"') if name.endswith("json") else whole[:-4] + b"\1\0\0\0"
-    Path("run", name).write_bytes(damaged)
-    command(*job, "run.dir=run")
-    assert jobs.result("run") == jobs.result("whole")
-    assert whole != damaged != Path("run", name).read_bytes()
-
-
 def test_a_hub_data_set_that_changes_before_the_replies_are_written_is_refused(command, job, monkeypatch):
     rows = [{"prompt": f"w{n} w{n + 1}"} for n in range(3, 30)]
-    monkeypatch.setattr("distill.data.readers._hub", lambda source: enumerate(rows))
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: rows)
     job = [*job, "data.path=team/prompts", "run.dir=run"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr("train.job.Job.corpus", lambda *_: sys.exit(143))
+        patch.setattr(ReplyCache, "fill", lambda *_, **__: sys.exit(143))
         command(*job)
     rows += [{"prompt": f"w{n} w{n}"} for n in range(3, 60)]
     with pytest.raises(SystemExit, match="the prompts' content"):
@@ -139,15 +147,16 @@ def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_pat
         command(*job)
 
 
-def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_steps(command, job, monkeypatch):
-    command(*job, "run.dir=whole", "select.evaluations=1")
-    seal = resume.save_with_checksum
+def test_training_goes_on_while_a_snapshot_is_written_which_is_still_of_its_step(
+    command, job, interrupted, monkeypatch
+):
+    save = resume.save_with_checksum
     update = Trainer.update
     moved = threading.Event()
 
     def slowly(*arguments):
         assert moved.wait(20)
-        seal(*arguments)
+        save(*arguments)
 
     def stopping(trainer, step):
         lr = update(trainer, step)
@@ -156,20 +165,20 @@ def test_training_goes_on_while_a_state_is_written_and_the_state_is_still_its_st
             raise KeyboardInterrupt
         return lr
 
-    job = [*job, "run.dir=run", "select.evaluations=1"]
+    job = [*job, "run.dir=early"]
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(resume, "save_with_checksum", slowly)
         patch.setattr(Trainer, "update", stopping)
         command(*job, "train.save_minutes=1e-9")
-    assert [path.name for path in Path("run/states").iterdir()] == ["step-1.safetensors"]
+    assert [path.name for path in Path("early/states").iterdir()] == ["step-1.safetensors"]
     command(*job)
-    assert jobs.result("run") == jobs.result("whole")
+    assert jobs.result("early") == jobs.result("whole")
 
 
-def test_the_test_can_be_left_to_a_later_job(command, job, monkeypatch):
+def test_the_test_can_be_left_to_a_later_job(command, job, interrupted, monkeypatch):
     command(*job, "run.dir=run", "run.test=false")
     assert (Path("run/best").is_dir(), Path("run/report.json").exists()) == (True, False)
-    monkeypatch.delattr("train.stages.train")
+    monkeypatch.delattr(Trainer, "__init__")
     command(*job, "run.dir=run")
     assert tiny.read("run/report.json")["checkpoint"] == tiny.read("run/selection.json")["checkpoint"]
 
@@ -209,7 +218,7 @@ def test_weights_that_overflow_are_never_saved(command, job, monkeypatch):
     ("owner", "name", "setting"),
     [
         (Pretrained, "load", "target.shards"),
-        (ReplyWriter, "_advance", "replies.batch_size"),
+        (Target, "forward", "replies.batch_size"),
         (Parallel, "backward", "train.micro_batch_tokens"),
         (Bench, "count", "distributed.fsdp"),
     ],
