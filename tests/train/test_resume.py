@@ -147,7 +147,7 @@ def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_pat
         command(*job)
 
 
-def test_training_goes_on_while_a_snapshot_is_written_which_is_still_of_its_step(
+def test_training_goes_on_while_a_snapshot_of_the_step_before_is_written(
     command, job, interrupted, monkeypatch
 ):
     save = resume.save_with_checksum
