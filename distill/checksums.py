@@ -59,13 +59,7 @@ def has_checksum(path: Path) -> bool:
         return False
 
 
-def find_damage(
-    path: Path,
-    _: int = 0,  # HANDOVER
-    *,
-    checksum: str | None = None,
-    needs_checksum: bool = False,
-) -> str | None:
+def find_damage(path: Path, *, checksum: str | None = None, needs_checksum: bool = False) -> str | None:
     """Return why a stored file or folder is damaged, or None if it is whole.
 
     A folder is compared with the `checksum` that was noted for it. Without one, each file answers for itself.

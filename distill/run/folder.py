@@ -178,16 +178,4 @@ def read_settings(folder: Path) -> dict[str, Any]:  # HANDOVER
     return read_json(folder / "settings.json") if RunFolder(folder).settings() else {}
 
 
-def write_settings(  # HANDOVER
-    folder: Path, settings: dict[str, Any], weights: str, config: dict[str, Any], **more: Any
-) -> None:
-    RunFolder(folder).write("settings.json", {"settings": settings, "weights": weights, "config": config} | more)
-
-
-def require_same_weights(folder: Path, fingerprint: str) -> None:  # HANDOVER
-    same = read_settings(folder).get("weights", fingerprint) == fingerprint
-    require(same, f"{folder} holds a run on other weights of the target or the starting draft. Choose another run.dir.")
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:  # HANDOVER
-    return RunFolder(path.parent).metrics()
+write_settings = require_same_weights = None  # HANDOVER: distill/run/__init__.py still imports these.

@@ -1,4 +1,4 @@
-"""Fills in what the first release did not store, so that the rest of the code sees the present fields only.
+"""Fills in what earlier releases did not store, so that the rest of the code sees the present fields only.
 
 The files themselves stay as they are: `distill.run.folder.read_stored` calls `upgrade` on what it has read.
 """
@@ -65,6 +65,10 @@ def upgrade(
         return _upgrade_settings(record)
     if name == "report.json":
         return _upgrade_report(record, findings)
+    if name == "data.json":
+        return _upgrade_summary(record)
+    if name == "prompts.json" and "summary" in record.get("kept", {}):
+        return record | {"kept": record["kept"] | {"summary": _upgrade_summary(record["kept"]["summary"])}}
     if name == "samples.jsonl":
         return _upgrade_sample(record)
     if name == "selection.json" and folder:
@@ -91,7 +95,10 @@ def needs_measuring_again(report: Record) -> bool:
 
 
 def _upgrade_settings(settings: Record) -> Record:
-    """Mark a run of the first release, which keeps its own split of the prompts. Its command line is unknown."""
+    """Mark a run that stored no `given`, which keeps its own split of the prompts.
+
+    Its user's choices are unknown, or are only in `overrides`. Those are in Hydra's syntax, so `conf` reads them.
+    """
     unknown: Record = {"given": [], "presets": None, "overrides": None}
     return unknown | settings | {"is_first_release": "given" not in settings}
 
@@ -113,6 +120,18 @@ def _upgrade_report(report: Record, others: Iterable[Finding]) -> Record:
         findings.append(_ENGINE_UNCHECKED)
     findings = distinct([*findings, *others])
     return report | {"findings": list(map(asdict, findings)), "warnings": [finding.text for finding in findings]}
+
+
+def _upgrade_summary(summary: Record) -> Record:
+    """Count the rows by their sampling settings, as far as the counts of each temperature tell."""
+    if summary.get("eval"):
+        summary = summary | {"eval": _upgrade_summary(summary["eval"])}
+    if "sampling_settings" in summary or "sampling" not in summary:
+        return summary
+    counts = summary["sampling"].get("temperature", {})
+    stated = [{"temperature": float(value), "rows": rows} for value, rows in counts.items()]
+    unstated = {"rows": max(0, summary.get("kept", 0) - sum(counts.values()))}
+    return summary | {"sampling_settings": [*stated, unstated]}
 
 
 def _upgrade_sample(row: Record) -> Record:
@@ -137,7 +156,3 @@ def _upgrade_origin(origin: Record, draft: Path) -> Record:
         selection = _upgrade_selection(read_json(draft.parent / "selection.json"), draft.parent)
         return origin | {"selected": {key: selection[key] for key in ("depth", "nodes", "min_confidence")}}
     return origin
-
-
-def with_findings(report: Record, others: Iterable[Finding] = ()) -> Record:  # HANDOVER
-    return upgrade("report.json", report, findings=others)

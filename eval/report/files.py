@@ -1,9 +1,10 @@
-"""Writes a result into a run's folder, and reads a stored report."""
+"""Writes a result into a run's folder."""
 
 import json
 from pathlib import Path
 
-from distill import redacted, write_json, write_text
+from distill import redacted, write_text
+from distill.run import RunFolder
 from eval.report.display import render_page
 from eval.report.record import Record, report_of, samples_of
 from eval.result import Result
@@ -20,4 +21,4 @@ def write_result(folder: Path, result: Result, min_speedup: float | None) -> Rec
 def write_report(folder: Path, report: Record) -> None:
     """Write report.html and then report.json, which goes last because it marks the run as finished."""
     write_text(folder / "report.html", render_page(redacted(report)), verbatim=True)
-    write_json(folder / "report.json", report)
+    RunFolder(folder).write("report.json", report)

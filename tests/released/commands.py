@@ -58,10 +58,10 @@ def export_all(root):
 
 
 def _content(path, release):
-    """Return a file's bytes, without what exports have gained since the first release."""
+    """Return a file's bytes, without what exports have gained since that release."""
     if release == FIRST and path.suffix == ".safetensors":
         return save(load_file(path))  # The checksum is in the metadata.
-    if release == FIRST and path.match("speculators/config.json"):
+    if path.match("speculators/config.json"):
         config = json.loads(path.read_text())
         for key in ("is_causal", "num_aux_hidden_states"):
             config["transformer_layer_config"].pop(key, None)

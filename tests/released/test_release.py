@@ -76,13 +76,13 @@ def test_a_run_of_a_shipped_experiment_keeps_the_values_that_the_experiment_had(
         run = RunFolder(Path(then["folder"]))
         record = {"settings": then["settings"], "weights": "", "config": then["config"]}
         if root.name != FIRST:
-            record |= {"overrides": [f"+experiment={name}"], "given": [], "presets": [f"experiment={name}"]}
+            record |= {"overrides": [f"+experiment={name}"]}
         run.write("settings.json", record)
         config = compose_config([f"+experiment={name}"])
         assert run_folder(config) == run.path
         begun = flatten(as_begun(config, run.path))
         changed = {key for key, value in then["config"].items() if begun[key] != value}
-        assert changed == ({"server.key_variable"} if root.name == FIRST else set())
+        assert changed == {"server.key_variable"}
 
 
 @each_release
@@ -150,9 +150,9 @@ def test_a_draft_generates_in_the_shape_that_only_its_run_has_stored(root, tmp_p
 
 
 @first_release
-def test_a_draft_works_with_lookup_although_it_has_no_calibration(command, root):
+def test_a_draft_with_no_calibration_gets_one_from_its_runs_prompts(command, root):
     command("eval", *job(root, "eagle3"), f"draft={root}/eagle3", "eval.with_lookup=true", "run.dir=again")
-    assert tiny.read("again/report.json")["with_lookup"]["calibrated"] is False
+    assert tiny.read("again/report.json")["with_lookup"]["calibrated"]
 
 
 def test_the_commands_start_with_python_m(tmp_path):

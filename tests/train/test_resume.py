@@ -13,7 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from distill.data import Renderer
-from distill.targets import Pretrained, Target
+from distill.targets import Pretrained
+from distill.targets.generation import ReplyWriter
 from eval.measure import Bench
 from tests import chats, jobs, tiny
 from tests.jobs import Fault
@@ -46,15 +47,15 @@ def interrupted(command, job, tmp_path_factory):
 def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one(job, monkeypatch):
     jobs.run(1, *job, "run.dir=whole", "cache.dir=other")
     stages = {
-        "reading": Fault("train.job.write_json"),
+        "reading": Fault("train.stages.start.write_summary"),
         "replies": Fault("train.data.store.Store.__setitem__", 9),
         "between the caches": Fault("train.data.store.save_with_checksum", 2),
         "keeping the corpus": Fault("train.stored.corpus.save_with_checksum"),
         "training": Fault("train.step.Trainer.step", 4),
-        "saving a checkpoint": Fault("train.stages.write_origin"),
+        "saving a checkpoint": Fault("train.stages.training.write_origin"),
         "saving a snapshot": Fault("distill.checksums.save_file", 2, after=True),
         "retention": Fault("train.stored.resume.keep_checkpoints"),
-        "selection": Fault("train.selection.Selection.compute"),
+        "selection": Fault("train.distill.select_draft"),
         "copying the winner": Fault("shutil.copyfile", 2),
         "test": Fault("eval.report.files.write_report"),
     }
@@ -147,9 +148,7 @@ def test_kept_prompts_of_every_kind_come_back_as_they_were(command, job, tmp_pat
         command(*job)
 
 
-def test_training_goes_on_while_a_snapshot_of_the_step_before_is_written(
-    command, job, interrupted, monkeypatch
-):
+def test_training_goes_on_while_a_snapshot_of_the_step_before_is_written(command, job, interrupted, monkeypatch):
     save = resume.save_with_checksum
     update = Trainer.update
     moved = threading.Event()
@@ -218,7 +217,7 @@ def test_weights_that_overflow_are_never_saved(command, job, monkeypatch):
     ("owner", "name", "setting"),
     [
         (Pretrained, "load", "target.shards"),
-        (Target, "forward", "replies.batch_size"),
+        (ReplyWriter, "rows_for", "replies.batch_size"),
         (Parallel, "backward", "train.micro_batch_tokens"),
         (Bench, "count", "distributed.fsdp"),
     ],

@@ -1,4 +1,4 @@
-"""A run folder gives what the first release stored in the present format. tests/released runs that release itself."""
+"""A run folder gives what earlier releases stored in the present format. tests/released runs those releases."""
 
 from pathlib import Path
 
@@ -20,7 +20,7 @@ def run(tmp_path):
     return run
 
 
-def test_a_run_that_stored_no_choices_is_of_the_first_release(run, target):
+def test_a_run_that_stored_no_choices_is_marked_and_gets_the_declared_stop_tokens(run, target):
     assert run.settings()["is_first_release"]
     assert run.settings(target.pretrained)["stop_tokens"] == [tiny.STOP]
     run.write("settings.json", SETTINGS | {"given": [], "stop_tokens": [9]})
@@ -60,6 +60,14 @@ def test_an_engines_unchecked_outputs_are_measured_again(run, same_outputs, is_o
     level = {"requests": 4, "best_draft": {"same_outputs": same_outputs}}
     run.write("report.json", {"loop": {}, "concurrency": [level]})
     assert needs_measuring_again(run.read("report.json")) == is_outdated
+
+
+def test_counts_of_temperatures_become_sampling_settings(run):
+    summary = {"kept": 5, "sampling": {"temperature": {"0.7": 3}}}
+    run.write("data.json", summary | {"eval": summary})
+    run.write("prompts.json", {"kept": {"summary": summary}})
+    for part in (run.read("data.json"), run.read("data.json")["eval"], run.read("prompts.json")["kept"]["summary"]):
+        assert part["sampling_settings"] == [{"temperature": 0.7, "rows": 3}, {"rows": 2}]
 
 
 def test_a_sample_with_no_weight_belongs_to_no_conversation(run):

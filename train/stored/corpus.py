@@ -171,6 +171,3 @@ def stored_corpus(folder: Path) -> Path | None:
         log.warning("Warning: %s is damaged (%s). It is made again from the reply cache.", path, reason)
         return None
     return path
-
-
-mapped = use_stored_documents  # HANDOVER

@@ -183,8 +183,3 @@ def _optimizer_parameters(trainer: Trainer) -> Iterator[tuple[str, torch.optim.O
     names = {parameter: name for name, parameter in trainer.drafter.named_parameters()}
     for optimizer in trainer.optimizers:
         yield from ((names[p], optimizer, p) for group in optimizer.param_groups for p in group["params"])
-
-
-saved_states = saved_snapshots  # HANDOVER
-newest_state = newest_snapshot  # HANDOVER
-load_state = load_snapshot  # HANDOVER
