@@ -2,8 +2,9 @@
 # eagle3_small for runs of minutes to an hour: cheap shallow steps first, a longer deep phase, a higher rate with
 # less momentum, and a loss on the state.
 defaults:
-  - eagle3_small@drafter
+  - eagle3@drafter
 drafter:
+  vocab_size: 4096
   depth: 2
   deep_share: 0.4
 train:

@@ -1,5 +1,5 @@
 # @package _global_
-# SmolLM2-135M on GSM8K, sized for an hour on two CPU cores with bf16. docs/recipes.md gives the reasons.
+# SmolLM2-135M on GSM8K, sized for an hour on two CPU cores with bf16. docs/results.md gives the reasons.
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k

@@ -1,6 +1,7 @@
 # @package _global_
-# A first draft for Qwen3-8B with thinking off. It is not tuned, and has not been run here.
+# A first draft for Qwen3-8B with thinking off. It is not tuned, and has not been run.
 defaults:
+  - /large_target
   - override /target: qwen3_8b
   - override /data: perfectblend
 
@@ -14,20 +15,5 @@ data:
     enable_thinking: false
 drafter:
   depth: 7
-replies:
-  max_new_tokens: 2048
 train:
   epochs: 3
-  batch_size: 256
-  max_anchors: 512
-  micro_batch_tokens: 8192
-  micro_batch_anchors: 2048
-  chunk: 2048
-  lr: 0.0006
-select:
-  limit: 128
-  evaluations: 10
-  timed_limit: 32
-eval:
-  limit: 256
-  max_new_tokens: 1024
