@@ -1,4 +1,4 @@
-"""Declares every config key, with its type, default and allowed values. docs/configuration.md says what each means.
+"""Declares every config key, with its type, default and allowed values. docs/reference.md says what each means.
 
 When a new key's default changes what is trained, give its field `metadata={"absent": value}`, with the value that
 trains as before. Runs that began without the key then resume with that value.
@@ -11,12 +11,9 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
 from distill import Sampling, log, require
-from distill.engines import engines
-from distill.runtime.device import KERNELS, PRECISIONS
 
 Rule = tuple[Callable[[Any], object], str]  # A test of a value, and the words for the values that pass it.
 
@@ -26,7 +23,7 @@ def _range(low: float, high: float = math.inf) -> Rule:
     return lambda value: isinstance(value, int | float) and low <= value <= high and math.isfinite(value), words
 
 
-def _list(low: float, high: float, example: str, may_be_empty: bool = False) -> Rule:
+def _list(low: float, high: float, example: str, *, may_be_empty: bool = False) -> Rule:
     words = "a list of values " + (f"of {low} or more" if high == math.inf else f"from {low} to {high}")
     fits = _range(low, high)[0]
     return lambda values: (values or may_be_empty) and all(map(fits, values)), f"{words}, such as {example}"
@@ -36,7 +33,6 @@ def _one_of(*choices: str) -> Rule:
     return choices.__contains__, f"one of {', '.join(choices)}"
 
 
-_NO_KEY = {"omegaconf_ignore": True}
 _COUNT = _range(1)
 _SHARE = _range(0, 1)
 _POSITIVE: Rule = (lambda value: 0 < value < math.inf, "a value above 0")
@@ -47,6 +43,16 @@ def _key(default: Any, *rules: Rule, **metadata: Any) -> Any:
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata=metadata | {"rules": rules})
     return field(default=default, metadata=metadata | {"rules": rules})
+
+
+def _no_key(default: Any) -> Any:
+    """Declare a field that Hydra does not see."""
+    return field(default=default, compare=False, metadata={"omegaconf_ignore": True})
+
+
+def key_names(section: Any) -> list[str]:
+    """Return the names of those fields of a dataclass that are config keys."""
+    return [key.name for key in fields(section) if not key.metadata.get("omegaconf_ignore")]
 
 
 def overlaps(key: str, other: str) -> bool:
@@ -89,15 +95,17 @@ class DistributedConfig(_Section):
 @dataclass
 class RuntimeConfig(_Section):
     device: str = _key("auto", (re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch, "auto, cpu, cuda or cuda:N"))
-    precision: str = _key("auto", _one_of("auto", *PRECISIONS))
-    kernels: str = _key("auto", _one_of("auto", *KERNELS))
+    precision: str = _key("auto", _one_of("auto", "fp32", "bf16"))
+    kernels: str = _key("auto", _one_of("auto", "native", "onednn", "stock"))
     cuda_graphs: bool = True
     attention: str = _key("sdpa", _one_of("sdpa", "flex"))
-    training_precision: str | None = _key("auto", _one_of("auto", *PRECISIONS, "int16"), absent=None)
+    training_precision: str | None = _key("auto", _one_of("auto", "fp32", "bf16", "int16"), absent=None)
 
 
 @dataclass
-class Prompts(_Section):
+class PromptsConfig(_Section):
+    """Holds the keys that `data` and `eval` share."""
+
     path: Any = None  # One source, or a list of sources or of their settings.
     name: str | None = None
     split: str = "train"
@@ -107,7 +115,7 @@ class Prompts(_Section):
 
 
 @dataclass
-class DataConfig(Prompts):
+class DataConfig(PromptsConfig):
     max_prompt_tokens: int = _key(4096, _COUNT)
     max_bad_share: float = _key(0.5, _SHARE)
     template: str | None = None
@@ -117,7 +125,7 @@ class DataConfig(Prompts):
 
 
 @dataclass
-class EvalConfig(Prompts):
+class EvalConfig(PromptsConfig):
     split: str = "test"
     limit: int | None = _key(48, _COUNT)
     max_new_tokens: int = _key(256, _range(2))
@@ -157,7 +165,7 @@ class RepliesConfig(_Section):
 
 @dataclass
 class ServeConfig(_Section):
-    engine: str | None = _key(None, _one_of(*engines()))
+    engine: str | None = None  # conf/compose.py checks it, so that this file need not import the engines.
     baseline_url: str | None = None
     concurrency: list[int] = _key([1, 4, 16], _list(1, 1024, "[1,8]"))
     launch: bool = False
@@ -167,15 +175,10 @@ class ServeConfig(_Section):
     start_minutes: float = _key(30.0, _POSITIVE)
 
     def __post_init__(self) -> None:
-        if self.engine is not None:  # Any letter case and punctuation will do.
-            names = {re.sub("[._-]", "", name): name for name in engines()}
-            self.engine = names.get(re.sub("[._-]", "", self.engine.lower()), self.engine)
         super().__post_init__()
         _require_plain_url("serve.baseline_url", self.baseline_url)
-        servers = [name for name, engine in engines().items() if engine.launcher]
-        require(self.engine in servers or not self.launch, f"serve.launch needs serve.engine: {', '.join(servers)}.")
-        unused = [f"serve.{key}" for key in ("command", "model", "args") if getattr(self, key) and not self.launch]
-        if unused:
+        unused = [f"serve.{key}" for key in ("command", "model", "args") if getattr(self, key)]
+        if unused and not self.launch:
             log.warning("Warning: without serve.launch=true, %s has no effect.", " and ".join(unused))
 
 
@@ -315,15 +318,13 @@ class Config(_Section):
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     run: RunConfig = field(default_factory=RunConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
-    # The rest are no keys. `given` holds those that the user's command line and own files set, even to their defaults.
-    given: frozenset[str] = field(default=frozenset(), compare=False, metadata=_NO_KEY)
-    presets: tuple[str, ...] = field(
-        default=(), compare=False, metadata=_NO_KEY
-    )  # The user's choices among the groups.
-    overrides: tuple[str, ...] = field(default=(), compare=False, metadata=_NO_KEY)  # Those of the command line.
-    # Whether `sampling` is that of a stored run or draft, which the logs then do not change.
-    keeps_sampling: bool = field(default=False, compare=False, metadata=_NO_KEY)
-    label: str = field(default="", compare=False, metadata=_NO_KEY)  # In a sweep, the overrides that it varies.
+
+    # The rest are no keys, and say where the values came from.
+    given: frozenset[str] = _no_key(frozenset())  # The keys that the user's overrides and files set, even to defaults.
+    presets: tuple[str, ...] = _no_key(())  # The user's choices among the groups, such as "drafter=lm".
+    overrides: tuple[str, ...] = _no_key(())  # Those of the command line.
+    keeps_sampling: bool = _no_key(False)  # Whether `sampling` is a stored run's or draft's, which logs do not change.
+    label: str = _no_key("")  # In a sweep, the overrides that it varies.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -354,6 +355,3 @@ class Config(_Section):
     @property
     def reply_seed(self) -> int:
         return self.seed if self.replies.seed is None else self.replies.seed
-
-
-ConfigStore.instance().store(name="schema", node=Config)

@@ -1,17 +1,14 @@
 """Turns the `data` and `eval` keys into the prompt sources that they name."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from conf.schema import Config, Prompts
+from conf.schema import Config, PromptsConfig
 from distill import require
-from distill.data import Source, files_of
-from distill.data.fields import FIELDS
-from distill.data.listing import EVERY_SPLIT
+from distill.data import EVERY_SPLIT, FIELDS, Source, source_files
 
 # Sources whose rows are made when they are first needed.
 SELF = "self:"
@@ -20,25 +17,31 @@ _BUNDLED = "bundled:"
 _KEYS = ("path", "name", "split", "fields", "weight", "label")
 
 
-def sources_of(prompts: Prompts, section: str) -> list[Source]:
+def sources_of(prompts: PromptsConfig, section: str) -> list[Source]:
     """Return the sources that a section names. An item of a list may set its own keys; the section's are defaults."""
     items = prompts.path if isinstance(prompts.path, list) else [prompts.path]
     sources = [_source(item if isinstance(item, dict) else {"path": item}, prompts, section) for item in items]
     if len(sources) == 1:
         return sources
-    names = Counter(Path(source.path).name for source in sources)
-    whole = [" ".join([source.path, source.name or "", source.split]) for source in sources]
-    short = [Path(s.path).name if names[Path(s.path).name] == 1 else w for s, w in zip(sources, whole, strict=True)]
-    return [replace(s, label=s.label or " ".join(name.split())) for s, name in zip(sources, short, strict=True)]
+    return [replace(source, label=source.label or _default_label(source, sources)) for source in sources]
+
+
+def _default_label(source: Source, sources: list[Source]) -> str:
+    """Name one of several sources by its file, or in full if another's file has the same name."""
+    label = Path(source.path).name
+    if sum(Path(each.path).name == label for each in sources) > 1:
+        label = f"{source.path} {source.name or ''} {source.split}"
+    return " ".join(label.split())
 
 
 def local_files(config: Config, every_split: bool = False) -> list[Path]:
     """List the files that `data.path` and `eval.path` name."""
     sections = {"data": config.data, "eval": config.eval}
-    sources = (source for name, section in sections.items() if section.path for source in sources_of(section, name))
-    stored = (source for source in sources if source.path not in (SELF, DRAWINGS))
-    chosen = (replace(source, split=EVERY_SPLIT) if every_split else source for source in stored)
-    return [path for source in chosen for path in files_of(source) or ()]
+    sources = [source for name, section in sections.items() if section.path for source in sources_of(section, name)]
+    if every_split:
+        sources = [replace(source, split=EVERY_SPLIT) for source in sources]
+    stored = [source for source in sources if source.path not in (SELF, DRAWINGS)]
+    return [path for source in stored for path in source_files(source) or ()]
 
 
 def rows_needed(limit: int) -> int:
@@ -46,7 +49,7 @@ def rows_needed(limit: int) -> int:
     return limit + max(20, limit // 8)
 
 
-def _source(item: dict[str, Any], prompts: Prompts, section: str) -> Source:
+def _source(item: dict[str, Any], prompts: PromptsConfig, section: str) -> Source:
     require(
         item.keys() <= set(_KEYS) and isinstance(item.get("path"), str | int) and item["path"] != "",
         f"{section}.path holds {item}. A source is a path, or has the keys {', '.join(_KEYS)}.",
@@ -64,8 +67,13 @@ def _source(item: dict[str, Any], prompts: Prompts, section: str) -> Source:
     )
     if path.startswith(_BUNDLED):
         path = str(files("conf") / "prompts" / f"{path.removeprefix(_BUNDLED)}.jsonl")
-    name = item.get("name", prompts.name)
-    split = str(item.get("split", prompts.split))
-    max_rows = rows_needed(prompts.limit or 0) if prompts.streaming else None
-    label = str(item["label"]) if "label" in item else "self" if path == SELF else None
-    return Source(path, name, split, {ours: str(theirs) for ours, theirs in fields.items()}, max_rows, weight, label)
+    default_label = "self" if path == SELF else None
+    return Source(
+        path=path,
+        name=item.get("name", prompts.name),
+        split=str(item.get("split", prompts.split)),
+        fields={ours: str(theirs) for ours, theirs in fields.items()},
+        max_rows=rows_needed(prompts.limit or 0) if prompts.streaming else None,
+        weight=weight,
+        label=str(item["label"]) if "label" in item else default_label,
+    )

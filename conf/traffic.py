@@ -4,33 +4,35 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
-from conf.schema import Config, DataConfig, EvalConfig
+from conf.schema import Config, EvalConfig
 from distill import Sampling
-from distill.data.survey import logged_sampling
+from distill.data import logged_sampling
 
 # What an experiment sets for its own data.
-_OF_TRAINING_DATA = ("name", "split", "fields", "streaming", "limit", "max_prompt_tokens")
-_OF_TEST_DATA = ("path", "name", "split", "fields", "streaming")
+_TRAINING_DATA_KEYS = ("name", "split", "fields", "streaming", "limit", "max_prompt_tokens")
+_TEST_DATA_KEYS = ("path", "name", "split", "fields", "streaming")
 _REQUESTS_PER_SLOT = 8  # Four waves, each of twice the concurrency.
 
 
-def for_own_data(config: Config) -> Config:
+def drop_experiments_data(config: Config) -> Config:
     """If the user names the data, drop what an experiment has set for other data: its test set and its limits."""
     if config.has_preset("data"):  # The paths are then copies of that data set.
         return config
     if config.is_given("data.path"):
-        config = replace(config, data=_reset(config, "data", _OF_TRAINING_DATA, DataConfig()))
+        config = replace(config, data=_reset_unless_given(config, "data", _TRAINING_DATA_KEYS))
     if config.is_given("data.path") or config.is_given("eval.path"):
-        config = replace(config, eval=_reset(config, "eval", _OF_TEST_DATA, EvalConfig()))
+        config = replace(config, eval=_reset_unless_given(config, "eval", _TEST_DATA_KEYS))
     return config
 
 
-def _reset(config: Config, section: str, names: tuple[str, ...], defaults: Any) -> Any:
+def _reset_unless_given(config: Config, section: str, names: tuple[str, ...]) -> Any:
+    """Return a section with these keys at their defaults, except for those that the user has set."""
+    defaults = getattr(Config(), section)
     unset = {name: getattr(defaults, name) for name in names if not config.is_given(f"{section}.{name}")}
     return replace(getattr(config, section), **unset)
 
 
-def for_engine_load(config: Config) -> Config:
+def fit_test_to_load(config: Config) -> Config:
     """Raise the default `eval.limit`, so that no prompt has to repeat to fill the engine of `serve.launch`."""
     if not config.serve.launch or config.is_given("eval.limit") or config.eval.limit != EvalConfig().limit:
         return config
@@ -44,12 +46,12 @@ def for_traffic(config: Config, summary: dict[str, Any], generation_config: Mapp
         return config
     preset = {name: value for name, value in asdict(config.sampling).items() if value != getattr(Sampling, name)}
     defaults = _target_sampling(generation_config) | preset
-    return _with_sampling(config, defaults | logged_sampling(summary, defaults.get("temperature", 0.0)))
+    return _fill_sampling(config, defaults | logged_sampling(summary, defaults.get("temperature", 0.0)))
 
 
 def with_stored_sampling(config: Config, sampling: Mapping[str, Any]) -> Config:
     """Let unset sampling be that of a stored draft."""
-    return replace(_with_sampling(config, sampling), keeps_sampling=True)
+    return replace(_fill_sampling(config, sampling), keeps_sampling=True)
 
 
 def _target_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,9 +62,11 @@ def _target_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
     return found | {"temperature": 1.0} if is_unstated else found
 
 
-def _with_sampling(config: Config, values: Mapping[str, Any]) -> Config:
+def _fill_sampling(config: Config, values: Mapping[str, Any]) -> Config:
+    """Take from `values` the sampling keys that the user has not set."""
     off = asdict(Sampling())
     given = {name: value for name, value in asdict(config.sampling).items() if config.is_given(f"sampling.{name}")}
     chosen = {name: type(default)(values.get(name, default)) for name, default in off.items()} | given
-    # When greedy, the other keys do nothing, and must not tell cached replies apart.
-    return replace(config, sampling=Sampling(**(chosen if chosen["temperature"] else off | given)))
+    if not chosen["temperature"]:  # The other keys then do nothing, and must not tell cached replies apart.
+        chosen = off | given
+    return replace(config, sampling=Sampling(**chosen))

@@ -13,7 +13,8 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 import draftsmith
-from distill.drafters import load_draft
+from distill import Sampler
+from distill.drafters import Shape, load_draft
 from eval.decode import decode
 from tests import tiny
 
@@ -42,9 +43,9 @@ def test_the_selected_shape_travels_with_the_draft_and_settings_replace_it(runs,
     assert origin["selected"] == {"depth": 3, "nodes": 0, "min_confidence": 0}
     origin["selected"] = {"depth": 5, "nodes": 8, "min_confidence": 0.1}
     (moved / "draftsmith.json").write_text(json.dumps(origin))
-    assert draftsmith.load(moved).shape == draftsmith.Shape(5, 0.1, 8)
-    assert draftsmith.load(moved, depth=2, nodes=0).shape == draftsmith.Shape(2, 0.1, 0)
-    assert draftsmith.load(moved, eval={"depths": [4]}, **{"eval.min_confidence": 0}).shape == draftsmith.Shape(4, 0, 8)
+    assert draftsmith.load(moved).shape == Shape(5, 0.1, 8)
+    assert draftsmith.load(moved, depth=2, nodes=0).shape == Shape(2, 0.1, 0)
+    assert draftsmith.load(moved, eval={"depths": [4]}, **{"eval.min_confidence": 0}).shape == Shape(4, 0, 8)
 
 
 def test_sampled_replies_differ_and_follow_the_seed(runs):
@@ -87,7 +88,7 @@ def test_a_wrong_setting_is_refused_with_the_cause(model, settings, cause):
 
 
 def test_decode_speculates_when_it_gets_a_draft_and_no_shape(target, model):
-    result = decode(target, tiny.prompts(1)[0], 9, draftsmith.Sampler(tiny.GREEDY), load_draft(str(model), target))
+    result = decode(target, tiny.prompts(1)[0], 9, Sampler(tiny.GREEDY), load_draft(str(model), target))
     assert result.rounds == [4, 4]
 
 

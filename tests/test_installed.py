@@ -35,9 +35,10 @@ def test_the_wheel_runs_a_users_experiment_beside_their_own_train_py(small_job, 
     for shipped in (
         "conf/prompts/python_tasks.jsonl",
         "conf/experiment/quickstart.yaml",
-        "distill/runtime/kernels.cpp",
-        "distill/runtime/int16.cpp",
+        "distill/runtime/cpu/kernels.cpp",
+        "distill/runtime/cpu/int16.cpp",
         "draftsmith/py.typed",
+        "draftsmith/__init__.pyi",
     ):
         assert (site / shipped).exists()
 

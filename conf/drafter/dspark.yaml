@@ -1,5 +1,4 @@
+# DSpark: DFlash with a Markov head and a confidence head.
 defaults:
-  - dflash
+  - /dataclass/DsparkRecipe@_here_
 _target_: distill.drafters.block.DsparkRecipe
-markov_rank: 256
-confidence: true      # train the head that eval.min_confidence uses

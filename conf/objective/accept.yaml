@@ -1,3 +1,4 @@
+# The expected number of tokens that are not accepted. It takes over from forward KL.
+defaults:
+  - /dataclass/Accept@_here_
 _target_: distill.objectives.acceptance.Accept
-warmup: 0.3      # the share of training over which it takes over from forward KL
-kl_weight: 0.1   # what forward KL keeps

@@ -1,2 +1,4 @@
+# D-PACE: cross-entropy, weighted by each position's share in the expected accept length.
+defaults:
+  - /dataclass/Dpace@_here_
 _target_: distill.objectives.acceptance.Dpace
-smoothing: 0.5   # the least that the draft's confidence in a token counts as

@@ -1,2 +1,4 @@
+# The LK hybrid: forward KL where acceptance is low, and total variation as it rises.
+defaults:
+  - /dataclass/Lk@_here_
 _target_: distill.objectives.acceptance.Lk
-eta: 3.0   # forward KL's share is exp(-eta * acceptance)

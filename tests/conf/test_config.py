@@ -1,26 +1,45 @@
-import itertools
+"""The shipped presets, a user's own files, and what a mistake in the config is told."""
+
 import json
 import re
+import subprocess
+import sys
+from dataclasses import fields
 from importlib.resources import files
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
-from hydra import compose, initialize_config_module
+import yaml
 
+from conf.compose import compose_config
+from conf.entry import run_command
 from conf.runs import flatten, settings_of
-from conf.validate import to_config
+from distill.runtime.device import KERNELS, PRECISIONS
 from distill.targets import Pretrained
 
 HEADER = "# @package _global_\n"
+CONF = Path(str(files("conf")))
 
 
 def options(group):
-    return sorted(path.name.removesuffix(".yaml") for path in (files("conf") / group).iterdir())
+    return sorted(path.stem for path in (CONF / group).iterdir())
 
 
-def configured(*overrides):
-    with initialize_config_module("conf", version_base="1.3"):
-        return to_config(compose("config", list(overrides)))
+def content(group, name):
+    """Return a preset's defaults list, and the keys that it sets itself."""
+    text = (CONF / group / f"{name}.yaml").read_text()
+    values = yaml.safe_load(text)
+    defaults = values.pop("defaults", [])
+    return defaults, flatten(values, "" if text.startswith(HEADER) else group)
+
+
+def configs_of(monkeypatch, *arguments):
+    """Return the config of each job that a command line starts."""
+    configs = []
+    monkeypatch.setattr(sys, "argv", ["draftsmith", *arguments])
+    run_command(configs.append)
+    return configs
 
 
 @pytest.fixture
@@ -43,26 +62,91 @@ def own_file(name, text):
     path.write_text(text)
 
 
-@pytest.mark.parametrize("experiment", options("experiment"))
-def test_every_experiment_composes_with_every_drafter_and_objective(experiment):
-    for drafter, objective in zip(options("drafter"), itertools.cycle(options("objective"))):
-        config = configured(f"+experiment={experiment}", f"drafter={drafter}", f"objective={objective}")
-        assert config.target.model
-        assert config.data.path
+@pytest.mark.parametrize("group", ["experiment", "drafter", "objective", "target", "data"])
+def test_every_preset_gives_the_values_that_it_states(group):
+    for name in options(group):
+        config = compose_config([f"+experiment={name}" if group == "experiment" else f"{group}={name}"])
+        stated = {key: value for key, value in content(group, name)[1].items() if not key.endswith("_target_")}
+        assert stated.items() <= flatten(config).items(), name
+        assert not config.given
+
+
+def test_an_experiment_sets_only_keys_that_every_drafter_and_objective_has():
+    for name in options("experiment"):
+        keys = {key for key in content("experiment", name)[1] if key.startswith(("drafter.", "objective."))}
+        assert keys <= {"drafter.depth"}, name
+
+
+def test_a_drafter_preset_extends_at_most_its_familys_base():
+    for name in options("drafter"):
+        (parent,) = content("drafter", name)[0]
+        base = name if parent.startswith("/dataclass/") else parent.partition("@")[0]
+        assert content("drafter", base)[1].keys() == {"drafter._target_"}, name
 
 
 @pytest.mark.parametrize("group", ["drafter", "objective"])
-def test_a_familys_yaml_and_class_have_the_same_keys_and_defaults(group):
-    for name in options(group):
-        if "defaults:" not in (files("conf") / group / f"{name}.yaml").read_text():
-            assert settings_of(configured(f"{group}={name}")).keys() == {"drafter._target_", "objective._target_"}
+def test_a_class_gives_its_preset_every_key_and_default(command, capsys, group):
+    bases = [name for name in options(group) if content(group, name)[1].keys() == {f"{group}._target_"}]
+    assert len(bases) >= 6
+    for name in bases:
+        command("distill", f"{group}={name}", "--cfg", "job")
+        shown = yaml.safe_load(capsys.readouterr().out)[group]
+        kind = resolve_name(shown.pop("_target_"))
+        assert shown == {field.name: field.default for field in fields(kind)}, name
 
 
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
-    choices = [f"{group}={name}" for group in ("drafter", "objective") for name in options(group)]
-    keys = {key for choice in choices for key in flatten(configured(choice)) if not key.endswith("_target_")}
-    assert {key for key in keys if key.count(".") < 2} <= set(re.findall(r"`([\w.]+)`", manual))
+def test_a_key_of_a_class_is_set_without_a_plus():
+    config = compose_config(["drafter=dspark", "drafter.layers=2", "objective=mix", "objective.terms.lk.eta=1"])
+    assert (config.drafter.layers, config.objective.terms["lk"].eta) == (2, 1)
+    assert "drafter.depth" not in settings_of(config)
+
+
+def test_a_large_experiment_changes_its_shared_base_and_yields_to_the_user():
+    config = compose_config(["+experiment=qwen3p5_9b_mtp", "train.max_anchors=7"])
+    assert (config.select.limit, config.train.batch_size, config.train.max_anchors) == (128, 64, 7)
+
+
+def test_the_schema_allows_the_precisions_and_kernels_that_the_runtime_has(refused):
+    for key, names in (("precision", PRECISIONS), ("kernels", KERNELS)):
+        assert f"one of auto, {', '.join(names)}." in refused(f"runtime.{key}=other")
+
+
+@pytest.mark.slow
+def test_the_schema_imports_neither_the_engines_nor_transformers():
+    code = "import sys, conf.schema; sys.exit(bool({'distill.engines', 'transformers'} & sys.modules.keys()))"
+    subprocess.run([sys.executable, "-c", code], cwd=CONF.parent, check=True)
+
+
+def test_an_engines_name_takes_any_case_and_punctuation():
+    assert compose_config(["serve.engine=Llama-CPP"]).serve.engine == "llama.cpp"
+
+
+def test_a_command_gets_one_config_with_and_without_hydras_own_parser(command, monkeypatch):
+    overrides = ["+experiment=quickstart", "run.dir=a b", "data.fields.prompt=text", "eval.depths=[2,3]"]
+    (direct,) = configs_of(monkeypatch, *overrides)
+    (parsed,) = configs_of(monkeypatch, "--run", *overrides)
+    assert vars(direct) == vars(parsed)
+
+
+@pytest.mark.in_full
+def test_a_users_file_can_ask_for_a_sweep(command, monkeypatch):
+    own_file("experiment/x", HEADER + "hydra:\n  mode: MULTIRUN\n  sweeper:\n    params:\n      seed: 1,2\n")
+    configs = configs_of(monkeypatch, "+experiment=x", "--config-dir", "mine")
+    assert [config.label for config in configs] == ["seed=1", "seed=2"]
+
+
+def test_a_users_preset_can_extend_ours_with_a_class_of_more_keys(command, monkeypatch):
+    Path("own_recipe.py").write_text(
+        "from dataclasses import dataclass\n"
+        "from distill.drafters.lm import LmRecipe\n"
+        "@dataclass\n"
+        "class Wider(LmRecipe):\n"
+        "    width: int = 1\n"
+    )
+    monkeypatch.syspath_prepend(".")
+    own_file("drafter/wider", "defaults: [lm]\n_target_: own_recipe.Wider\nwidth: 2\n")
+    drafter = compose_config(["--config-dir", "mine", "drafter=wider", "drafter.layers=3"]).drafter
+    assert (type(drafter).__name__, drafter.width, drafter.layers) == ("Wider", 2, 3)
 
 
 @pytest.mark.parametrize(
@@ -92,6 +176,9 @@ def test_the_manual_lists_every_key():
         ("target.model=null", "No target is set"),
         ("data.path=nowhere.jsonl", "There is no file"),
         ("max_steps", "Cannot parse"),
+        ("seed=1,2", "add --multirun"),
+        ("serve.engine=tgi", "use one of .*vllm"),
+        ("serve.launch=true", r"needs serve\.engine: .*vllm"),
     ],
 )
 def test_a_mistake_stops_the_run_before_any_model_loads(refused, override, cause):
@@ -130,7 +217,7 @@ def test_a_user_can_add_an_experiment_and_an_objective(command, small_job, monke
     monkeypatch.syspath_prepend(".")
     own_file("objective/constant", "_target_: own_objective.Constant\nvalue: 2\n")
     own_file("experiment/x", HEADER + "defaults:\n  - override /objective: constant\nobjective:\n  value: 7\n")
-    command("distill", *small_job, "+experiment=x", "--config-dir", "mine")
+    command("distill", *small_job, "train.max_steps=1", "run.test=false", "+experiment=x", "--config-dir", "mine")
     (metrics,) = Path("runs").glob("x-*/metrics.jsonl")
     assert json.loads(metrics.read_text().splitlines()[0])["train/loss"] == pytest.approx(7)
 

@@ -10,15 +10,27 @@ import pytest
 
 import conf
 import draftsmith
-from conf.runs import as_begun, run_folder
+from conf.compose import compose_config
+from conf.runs import as_begun, choices_of, flatten, run_folder, settings_of
 from distill.objectives.acceptance import Lk
-from draftsmith.configs import compose_config
+from distill.run import RunFolder
+from eval.prompts import read_data
 from tests import jobs, tiny
 
 
 @pytest.fixture
 def job(command, small_job):
     return [*small_job, "train.log_every=1", "select.evaluations=2", "eval.depths=[2]", "eval.lookup=false"]
+
+
+def store_settings(overrides, folder=None):
+    """Leave a run's settings.json, which is all that finding and comparing runs reads."""
+    config = compose_config(overrides)
+    run = RunFolder(folder or run_folder(config))
+    run.path.mkdir(parents=True)
+    begun = {"settings": settings_of(config), "weights": "", "config": flatten(config)}
+    run.write("settings.json", begun | choices_of(config))
+    return run.path
 
 
 @pytest.fixture
@@ -62,8 +74,7 @@ class Extended(Lk):
 @pytest.mark.parametrize(("choice", "key"), [("lk", "objective"), ("mix", "objective.terms.lk")])
 def test_a_moved_class_with_new_keys_finds_its_run_and_trains_as_before(command, job, monkeypatch, choice, key):
     job = [*job, f"objective={choice}"]
-    jobs.interrupt(command, 0, "distill", *job)
-    (folder,) = Path("runs").glob("default-*")
+    folder = store_settings(job)
     monkeypatch.setattr("distill.objectives.acceptance.Lk", Extended)
 
     config = compose_config(job)
@@ -76,7 +87,7 @@ def test_a_moved_class_with_new_keys_finds_its_run_and_trains_as_before(command,
 
 def test_another_confidence_cut_selects_and_tests_again_without_training(command, job, monkeypatch):
     command("distill", *job)
-    monkeypatch.delattr("train.stages.train")
+    monkeypatch.delattr("train.stages.training.train")
     command("distill", *job, "eval.min_confidence=0.5")
     (folder,) = Path("runs").glob("default-*")
     assert [tiny.read(folder / name)["min_confidence"] for name in ("selection.json", "report.json")] == [0.5, 0.5]
@@ -99,14 +110,11 @@ def as_stored_without_choices(folder):
     )
 
 
-@pytest.mark.parametrize("stores_choices", [True, False])
-def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, release, caplog, stores_choices):
+def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, release, caplog):
     job = ["+experiment=quickstart", *(each for each in job if not each.startswith(("eval.limit", "eval.lookup")))]
     command("distill", *job, "run.dir=whole")
     jobs.interrupt(command, 4, "distill", *job)
     (folder,) = Path("runs").glob("quickstart-*")
-    if not stores_choices:
-        as_stored_without_choices(folder)
     path = release / "experiment/quickstart.yaml"
     text = path.read_text().replace("eagle3_quick", "dflash_small\n  - override /objective: mix")
     text = text.replace("greedy_temperature: 0.5", "clip: 0.3").replace("  limit: 12", "  limit: 2\n  lookup: false")
@@ -121,6 +129,12 @@ def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, 
         assert not run_folder(compose_config([*job, choice])).exists()
     assert not run_folder(compose_config([each for each in job if not each.startswith("data.limit")])).exists()
 
+    begun = as_begun(compose_config(job), folder)
+    as_stored_without_choices(folder)  # The stored command line then tells as much.
+    assert run_folder(compose_config(job)) == folder
+    assert as_begun(compose_config(job), folder) == begun
+    assert not run_folder(compose_config([*job, "drafter=dflash_small"])).exists()
+
 
 @pytest.mark.parametrize("place", ["beside ours", "elsewhere"])
 def test_an_edit_to_the_users_own_files_starts_a_new_run(command, job, release, place):
@@ -130,7 +144,7 @@ def test_an_edit_to_the_users_own_files_starts_a_new_run(command, job, release, 
     base = root / "experiment/base.yaml"
     base.write_text("# @package _global_\ntrain: {clip: 0.5}")
     job = [*job, "+experiment=own", *(["--config-dir", "mine"] if place == "elsewhere" else [])]
-    draftsmith.distill(*job, "run.test=false")
+    store_settings(job)
     assert run_folder(compose_config(job)).exists()
     for text in (
         "train: {clip: 0.6}",
@@ -152,7 +166,7 @@ def test_a_run_that_split_by_opening_resumes_on_those_prompts(command, job, monk
     tiny.write_rows("log.jsonl", rows + [{"prompt": f"{row['prompt']} ?"} for row in rows])
     job = [*job, "data.path=log.jsonl", "run.dir=run"]
     with monkeypatch.context() as earlier:
-        earlier.setattr("train.job.Job.read_prompts", lambda job: job.read_data(by_opening=True))
+        earlier.setattr("train.stages.start.read_data", lambda inputs, *_, **__: read_data(inputs, by_opening=True))
         jobs.interrupt(command, 4, "distill", *job)
     for name in ("prompts.json", "corpus.safetensors"):
         Path("run", name).unlink()
@@ -170,7 +184,7 @@ def test_a_run_that_read_a_test_file_for_training_stays_finished(command, job, m
     job = [*job, "data.path=data", "eval.incumbent=lookup", "run.dir=run"]
     with monkeypatch.context() as earlier:
         earlier.setattr("distill.data.listing._HELD_OUT", set())
-        earlier.setattr("train.job.Job.earlier_drafts", [])
+        earlier.setattr("train.stages.start.earlier_drafts", lambda inputs: [])
         report = draftsmith.distill(*job)
     as_stored_without_choices(Path("run"))
     assert draftsmith.distill(*job) == report
@@ -179,6 +193,6 @@ def test_a_run_that_read_a_test_file_for_training_stays_finished(command, job, m
 
 def test_an_engine_named_later_gets_enough_test_prompts(command, job):
     job = [each for each in job if not each.startswith("eval.limit")]
-    draftsmith.distill(*job, "run.test=false", "run.dir=run")
+    store_settings(job, Path("run"))
     config = compose_config([*job, "serve.launch=true", "serve.engine=vllm", "serve.concurrency=[32]"])
     assert as_begun(config, Path("run")).eval.limit == 256

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import draftsmith
+from conf.compose import compose_config
 from conf.traffic import for_traffic
 from distill import Sampling
-from draftsmith.configs import compose_config
 from tests import jobs, tiny
 
 SAMPLES = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20}

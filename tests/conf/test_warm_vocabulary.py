@@ -1,13 +1,13 @@
 """A warm start takes another vocabulary size from the user, never from a preset, and never in mid-run."""
 
+from conf.compose import compose_config
 from conf.runs import as_begun, run_folder
 from distill import write_json
-from draftsmith.configs import compose_config
 from tests import tiny
 
 
 def test_only_the_users_size_changes_a_saved_vocabulary(command, small_job):
-    job = [*small_job, "train.max_steps=1", "select.evaluations=1", "eval.lookup=false"]
+    job = [*small_job, "train.max_steps=1", "select.evaluations=1", "run.test=false"]
     command("distill", *job, "drafter.vocab_size=60", "run.dir=first")
     warm = [*job, "drafter.init=first"]
     asked = [*warm, "drafter.vocab_size=32000"]  # The default, which stands for all 64 tokens.

@@ -1,0 +1,11 @@
+from distill import UserError as UserError
+from distill.drafters import Drafter as Drafter
+from distill.drafters import Recipe as Recipe
+from distill.drafters import Traits as Traits
+from distill.drafters import Unroll as Unroll
+from distill.objectives.base import Chunk as Chunk
+from distill.objectives.base import Objective as Objective
+from draftsmith.api import distill as distill
+from draftsmith.api import evaluate as evaluate
+from draftsmith.api import plan as plan
+from draftsmith.speculator import load as load
