@@ -1,12 +1,19 @@
 """A program that takes the flags of llama.cpp, vLLM or SGLang and answers as that engine does, with no model.
 
-Each round accepts up to two tokens. `--record FILE` appends its process id, its worker's and its arguments to a file,
-and `--refuse WORD` makes it exit if any argument holds that word. `--deaf` ignores the draft.
-`--garble` writes other tokens when it speculates. With a draft,
-`--hang` never answers, and `--draft-slots N` has fewer slots. `--apart` starts the worker in a session of its own.
+Each round accepts up to two tokens. It has flags of its own:
+
+--record FILE    appends its process id, its worker's and its arguments to a file
+--refuse WORD    exits as it starts if another argument holds that word
+--apart          starts the worker in a session of its own
+--crash-at N     exits on a request for N tokens
+--deaf           ignores the draft
+--garble         writes other tokens when it speculates
+--hang           never answers when it speculates
+--draft-slots N  has fewer slots when it speculates
 """
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,82 +23,110 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-WORDS = sys.argv[1:]
-TOTALS = Counter(generation_tokens=0)
-LOCK = threading.Lock()
+
+def reply(path, output, steps, proposed, accepted):
+    """Return the answer of the engine that takes requests at this path."""
+    counts = {"spec_verify_ct": steps, "spec_num_proposed_drafts": proposed, "spec_num_correct_drafts": accepted}
+    return {
+        "/completion": {"tokens": output, "timings": {"draft_n": proposed, "draft_n_accepted": accepted}},
+        "/v1/completions": {"choices": [{"token_ids": output}]},
+        "/generate": {"output_ids": output, "meta_info": counts if steps else {}},
+    }[path]
 
 
-def flag(name, default=None):
-    return WORDS[WORDS.index(name) + 1] if name in WORDS else default
+class StandIn:
+    def __init__(self, words):
+        self.words = words
+        self.totals = Counter(generation_tokens=0)
+        self.lock = threading.Lock()
+        depth = json.loads(self.flag("--speculative-config", "{}")).get("num_speculative_tokens")
+        depth = depth or self.flag("--spec-draft-n-max") or self.flag("--spec-ngram-simple-size-m")
+        self.depth = 0 if "--deaf" in words else int(depth or int(self.flag("--speculative-num-draft-tokens", 1)) - 1)
 
+    def flag(self, name, default=None):
+        return self.words[self.words.index(name) + 1] if name in self.words else default
 
-def depth():
-    asked = json.loads(flag("--speculative-config", "{}")).get("num_speculative_tokens")
-    asked = asked or flag("--spec-draft-n-max") or flag("--spec-ngram-simple-size-m")
-    return 0 if "--deaf" in WORDS else int(asked or int(flag("--speculative-num-draft-tokens", 1)) - 1)
+    def refusal(self):
+        word = self.flag("--refuse")
+        return f"error: unknown {word}" if word and " ".join(self.words).count(word) > 1 else None
 
+    def slots(self, usual):
+        fewer = self.depth and self.flag("--draft-slots")
+        return int(fewer or self.flag("-np", self.flag("--parallel", usual)))
 
-def slots(usual=1):
-    return int((depth() and flag("--draft-slots")) or flag("-np", flag("--parallel", usual)))
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+    def get(self, path):
         pages = {
             "/v1/models": {"data": [{"id": "m"}]},
-            "/props": {"total_slots": slots()},
+            "/props": {"total_slots": self.slots(1)},
             "/server_info": {
-                "speculative_algorithm": flag("--speculative-algorithm"),
-                "internal_states": [{"effective_max_running_requests_per_dp": slots(48)}],
+                "speculative_algorithm": self.flag("--speculative-algorithm"),
+                "internal_states": [{"effective_max_running_requests_per_dp": self.slots(48)}],
             },
-            "/metrics": "".join(f"vllm:{name}_total {count}\n" for name, count in TOTALS.items()),
+            "/metrics": "".join(f"vllm:{name}_total {count}\n" for name, count in self.totals.items()),
         }
-        self.answer(pages.get(self.path, {}))
+        return pages.get(path, {})
 
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path.startswith("/flush_cache"):
-            self.answer("Cache flushed.")
-            return
-        if depth() and "--hang" in WORDS:
+    def post(self, path, body):
+        if path.startswith("/flush_cache"):
+            return "Cache flushed."
+        if self.depth and "--hang" in self.words:
             time.sleep(600)
         tokens = body.get("n_predict") or body.get("max_tokens") or body["sampling_params"]["max_new_tokens"]
-        if flag("--crash-at") == str(tokens):
+        if self.flag("--crash-at") == str(tokens):
             print("out of memory", flush=True)
             os._exit(1)
-        has_draft = any(word in " ".join(WORDS) for word in ("-md ", '"model"', "draft-model-path"))
-        output = [70 if depth() and "--garble" in WORDS else 5] * tokens
-        steps = -((1 - tokens) // (min(depth(), 2 * has_draft) + 1)) if depth() else 0
-        counts = steps, steps * depth(), tokens - 1 - steps if steps else 0
-        with LOCK:
-            names = (f"spec_decode_num_{name}" for name in ("drafts", "draft_tokens", "accepted_tokens"))
-            TOTALS.update(dict(zip(names, counts, strict=True)), generation_tokens=tokens)
-        names = "spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts"
-        replies = {
-            "/completion": {"tokens": output, "timings": {"draft_n": counts[1], "draft_n_accepted": counts[2]}},
-            "/v1/completions": {"choices": [{"token_ids": output}]},
-            "/generate": {"output_ids": output, "meta_info": dict(zip(names, counts, strict=True))},
-        }
-        self.answer(replies[self.path])
+        has_draft = any(word in " ".join(self.words) for word in ("-md ", '"model"', "draft-model-path"))
+        accept_length = min(self.depth, 2) + 1 if has_draft else 1
+        steps = math.ceil((tokens - 1) / accept_length) if self.depth else 0
+        output = [70 if self.depth and "--garble" in self.words else 5] * tokens
+        return self.count(path, output, steps=steps, accepted=tokens - 1 - steps if steps else 0)
 
-    def answer(self, value):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write((value if isinstance(value, str) else json.dumps(value)).encode())
+    def count(self, path, output, steps, accepted):
+        """Add a reply to the totals, and return it."""
+        with self.lock:
+            self.totals.update(
+                generation_tokens=len(output),
+                spec_decode_num_drafts=steps,
+                spec_decode_num_draft_tokens=steps * self.depth,
+                spec_decode_num_accepted_tokens=accepted,
+            )
+        return reply(path, output, steps, proposed=steps * self.depth, accepted=accepted)
 
-    def log_message(self, *_):
-        pass
+
+def http_server(stand_in, host="127.0.0.1", port=0):
+    class StandInHandler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.answer(stand_in.get(self.path))
+
+        def do_POST(self):
+            self.answer(stand_in.post(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+
+        def answer(self, value):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write((value if isinstance(value, str) else json.dumps(value)).encode())
+
+        def log_message(self, *_):
+            pass
+
+    class RoomyServer(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    return RoomyServer((host, port), StandInHandler)
+
+
+def main():
+    stand_in = StandIn(sys.argv[1:])
+    print(*stand_in.words, flush=True)  # Engines log their flags.
+    worker = subprocess.Popen(["sleep", "600"], start_new_session="--apart" in stand_in.words)
+    start = {"pids": [os.getpid(), worker.pid], "words": stand_in.words, "rank": os.environ.get("RANK")}
+    with Path(stand_in.flag("--record")).open("a") as record:
+        print(json.dumps(start), file=record)
+    if stand_in.refusal():
+        print("ValueError: the root cause", *["  a frame"] * 30, sep="\n", flush=True)
+        sys.exit(stand_in.refusal())
+    http_server(stand_in, stand_in.flag("--host"), int(stand_in.flag("--port"))).serve_forever()
 
 
 if __name__ == "__main__":
-    print(*WORDS, flush=True)  # Engines log their flags.
-    worker = subprocess.Popen(["sleep", "600"], start_new_session="--apart" in WORDS)
-    with Path(flag("--record")).open("a") as record:
-        print(
-            json.dumps({"pids": [os.getpid(), worker.pid], "words": WORDS, "rank": os.environ.get("RANK")}), file=record
-        )
-    if (refused := flag("--refuse")) and " ".join(WORDS).count(refused) > 1:
-        print("ValueError: the root cause", *["  a frame"] * 30, sep="\n", flush=True)
-        sys.exit(f"error: unknown {refused}")
-    ThreadingHTTPServer.request_queue_size = 64
-    ThreadingHTTPServer((flag("--host"), int(flag("--port"))), Handler).serve_forever()
+    main()

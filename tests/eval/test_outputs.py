@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import DynamicCache
 
 import draftsmith
 from distill import Sampling
@@ -28,10 +29,11 @@ def sure(tmp_path_factory):
 def write(model, sampling, seed, fault=lambda logits, place: logits, jitter=0.05):
     """Decode as an engine does, with rounding of its own. `fault` changes the logits at each place."""
     torch.manual_seed(seed)
-    tokens = torch.tensor(PROMPTS)
+    tokens = new = torch.tensor(PROMPTS)
+    cache = DynamicCache()
     for place in range(40):
         with torch.no_grad():
-            logits = model(tokens).logits[:, -1]
+            logits = model(new, past_key_values=cache, use_cache=True).logits[:, -1]
         logits = fault(logits + jitter * torch.randn_like(logits), place)
         new = logits.argmax(-1, keepdim=True) if sampling.greedy else sampling.probabilities(logits).multinomial(1)
         tokens = torch.cat([tokens, new], 1)
@@ -64,7 +66,7 @@ def test_a_correct_engine_passes_although_its_outputs_differ(sure, sampling, bit
 
 
 FAULTS = {
-    "writes token 0": lambda logits, place: logits.index_fill(1, torch.tensor([0]), 99.0 * bool(place)),
+    "writes token 0": lambda logits, place: logits.index_fill(1, torch.tensor([0]), 99.0 if place else 0.0),
     "keeps one wrong draft in three": lambda logits, place: (
         logits if place % 3 else logits + 3 * torch.randn_like(logits)
     ),

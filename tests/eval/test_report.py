@@ -8,14 +8,15 @@ import pytest
 from distill.text import loops
 from eval import stats
 from eval.decode import Decoded
+from eval.measure import Bench
 from eval.report import figures, words
+from eval.report.verdict import more_prompts
+from eval.report.view import Report
 from eval.select import Candidate, Comparison
 from eval.stats import Estimate, paired_ratio, speedup
-from eval.verdict import more_prompts
 from tests import chats, tiny
 from tests.tiny import read, write_rows
 
-pytestmark = pytest.mark.in_full
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script>{{ 7*7 }}[/b]$\\bad{$'
 
 
@@ -53,15 +54,14 @@ def test_slices_that_got_slower_are_called_out_and_loops_are_set_aside():
     assert [(row["name"], row["slower"]) for row in tables["category"]] == [("slow", True), ("fast", False)]
     assert [row["name"] for row in tables["context"]] == ["under 128 tokens", "256 to 511 tokens"]
     assert [row["rounds"] for row in figures.rounds_by_context([run(rounds=[4] * 10, prompt_ids=[1] * 116)])] == [3, 7]
-    assert "by category: slow (0.48x)." in words.findings({"slices": tables})[0].text
+    assert "by category: slow (0.48x)." in words.shown_findings(Report(slices=tables, findings=[]))[0].text
     assert (looping["count"], looping["without"]["prompts"], looping["without"]["accept_length"]) == (1, 5, 2)
 
 
 def test_a_loop_is_three_repeats_over_32_tokens():
     sentence = list(range(20))
-    assert [loops(ids) for ids in ([5] * 32, [99, *sentence * 3, 98], [5] * 31, sentence * 2 + sentence[:-1], [])] == [
-        *(True, True, False, False, False)
-    ]
+    assert all(map(loops, ([5] * 32, [99, *sentence * 3, 98])))
+    assert not any(map(loops, ([5] * 31, sentence * 2 + sentence[:-1], [])))
 
 
 def test_examples_mark_tokens_and_keep_split_characters_whole():
@@ -100,9 +100,8 @@ def test_the_prompts_asked_for_settle_it_four_times_in_five():
 
 
 def test_two_turn_files_run_in_proportion_and_continue_from_the_models_own_reply(command, small_job, capsys):
-    rows = [
-        {"category": "ab"[n > 8], "turns": [f"w{n + 5}", "w4"][: 2 - (n > 8)], "reference": [[1]]} for n in range(12)
-    ]
+    rows = [{"category": "a", "turns": [f"w{n}", "w4"], "reference": [[1]]} for n in range(5, 14)]
+    rows += [{"category": "b", "turns": [f"w{n}"], "reference": [[1]]} for n in range(14, 17)]
     command(
         "eval", *small_job, f"eval.path={write_rows('q.jsonl', rows)}", "eval.limit=4", "draft=lookup", "run.dir=run"
     )
@@ -114,6 +113,7 @@ def test_two_turn_files_run_in_proportion_and_continue_from_the_models_own_reply
     assert "By category" in capsys.readouterr().out
 
 
+@pytest.mark.in_full
 def test_the_reports_figures_follow_from_its_raw_counts(command, small_job):
     command("distill", *small_job, "eval.tree_nodes=[6]", "run.dir=run")
     report = read("run/report.json")
@@ -128,6 +128,7 @@ def test_the_reports_figures_follow_from_its_raw_counts(command, small_job):
     assert {row["nodes"] for row in report["selection"]} == {0, 6}
     assert (report["lookup"]["depth"], report["warnings"]) == (3, [])  # The largest of eval.depths.
     assert report["training_curve"][-1]["step"] == 6
+    assert Path("run/report.html").read_text().count("<figure>") == 6
 
 
 def test_a_sweep_ends_in_one_winner_and_mismatches_are_warned_of(command, small_job, tmp_path):
@@ -160,7 +161,7 @@ def test_min_speedup_turns_the_verdict_into_an_exit_code_without_timing_again(co
     command("distill", *job, "eval.min_speedup=0.001")
     report = read("run/report.json")
     assert report["verdict"] == "ship"
-    monkeypatch.setattr(Comparison, "run", None)
+    monkeypatch.setattr(Bench, "time", None)
     for threshold, code, verdict in ((1000, 4, "do_not_ship"), (report["speedup"]["value"] * 1.001, 3, "inconclusive")):
         with pytest.raises(SystemExit) as stop:
             command("distill", *job, f"eval.min_speedup={threshold}")
@@ -168,6 +169,7 @@ def test_min_speedup_turns_the_verdict_into_an_exit_code_without_timing_again(co
 
 
 @pytest.mark.slow
+@pytest.mark.in_full
 @pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="needs chromium")
 def test_in_a_browser_the_page_is_whole_and_users_text_stays_text(command, small_job, tmp_path):
     from playwright.sync_api import sync_playwright

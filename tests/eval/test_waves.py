@@ -1,22 +1,31 @@
-"""How the tuning fills its waves and times them, and what their requests hold."""
+"""How waves are formed, sent and stored, what their requests hold, and what is computed from them."""
 
 import itertools
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 import pytest
 
-from conf.schema import ServerConfig
+from conf.schema import ServeConfig, ServerConfig
 from distill import Sampling, UserError
+from distill.data import Conversation
+from distill.drafters import LOOKUP
 from distill.engines import engines, sampling_fields
+from distill.engines.launcher import Speculation
 from distill.engines.process import EngineFailed, running
-from distill.engines.server import Counters, Server, Wave
-from eval.served.bench import EngineBench
-from eval.served.costs import numbered, time_rounds
-from eval.served.tune import Tuner
+from distill.engines.server import Server
+from distill.engines.waves import Counters, EngineRequest, Wave
+from eval.findings import repetition_findings
+from eval.result import InEngine
+from eval.served import bench
+from eval.served.bench import EngineBench, Load, Trial, send_wave
+from eval.served.commands import PLAIN, Commands, Setting
+from eval.served.levels import Level, Served, split_into_waves
+from tests.simulated import SimulatedEngine
 
 SAMPLED = Sampling(0.7, 0.9)
-PROMPTS = [(1, 2, *range(10 * n, 10 * n + 8), 3, 4) for n in range(1, 5)]
+REQUEST = EngineRequest((1, 2), SAMPLED, max_new_tokens=4, seed=7)
+LOOKING_UP = Setting(LOOKUP, Speculation(2, lookup=2))
+TURNS = [[Load([(1, number)], concurrency=1, tokens=4)] for number in range(3, 7)]
 
 
 class Recorder:
@@ -41,20 +50,20 @@ class Recorder:
 
 
 def server_of(name, client):
-    return engines()[name].server(client, SAMPLED, 4, 0)
+    return Server(engines()[name], client, SAMPLED, max_new_tokens=4, seed=0)
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang"])
 def test_a_timed_request_has_no_seed_where_one_would_slow_only_the_baseline(name):
     client = Recorder()
-    server_of(name, client).generate((1, 2), 7)
+    engines()[name].generate(client, REQUEST)
     assert "seed" not in str(client.bodies)
 
 
 @pytest.mark.parametrize("name", ["vllm", "sglang", "llama.cpp"])
 def test_a_timed_request_has_the_engines_sampling_fields(name):
     client = Recorder()
-    server_of(name, client).generate((1, 2), 7)
+    engines()[name].generate(client, REQUEST)
     (body,) = client.bodies
     assert sampling_fields(SAMPLED, name).items() <= body.get("sampling_params", body).items()
 
@@ -92,54 +101,87 @@ def test_an_engine_finds_the_tools_beside_its_program(tmp_path, is_link):
         pass
 
 
-@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]])
-def test_no_wave_of_the_tuning_repeats_a_prompt(prompts):
-    sent = [prompt for (load,) in Tuner(None, prompts, [3], 8)._turns(8) for prompt in load.prompts]
-    assert len(set(sent)) == len(sent) == 16
-    assert {(prompt[:2], prompt[-2:]) for prompt in sent} == {((1, 2), (3, 4))}
-    assert max(map(len, sent)) == len(prompts[0])
+@pytest.mark.parametrize(
+    ("count", "level", "sizes"),
+    [(1, 4, [8]), (12, 8, [16] * 4), (40, 8, [10] * 4), (22, 2, [5, 5, 4, 4, 4]), (3, 1, [1] * 3)],
+)
+def test_waves_fill_the_slots_and_repeat_a_prompt_only_for_that(count, level, sizes):
+    found = split_into_waves([Conversation((n,)) for n in range(count)], level)
+    assert list(map(len, found)) == sizes
+    assert sorted(each.prompt for wave in found for each in set(wave)) == [(n,) for n in range(count)]
+    assert sum(each.weight for wave in found for each in wave) == pytest.approx(count)
 
 
-def test_the_tuning_takes_real_prompts_before_it_makes_any():
-    turns = Tuner(None, PROMPTS[:2], [3], 8, spare=PROMPTS[2:])._turns(2)
-    assert [prompt for (load,) in turns for prompt in load.prompts] == PROMPTS
+def test_a_conversation_stays_in_one_wave_and_a_lower_fill_shortens_the_waves():
+    prompts = [Conversation((n,), group=n % 6) for n in range(24)]
+    assert [{each.group for each in wave} for wave in split_into_waves(prompts, 2)] == [{n} for n in range(6)]
+    assert list(map(len, split_into_waves(prompts[:4], 8, fill=1))) == [8] * 4
 
 
-def test_timed_rounds_differ_in_more_than_their_number():
-    long = [(1, 2, 2, 2, *prompt) for prompt in PROMPTS]
-    assert len({prompt[4:] for prompt in itertools.islice(numbered(long), 32)}) == 32
+def served_in(*seconds):
+    return Served([Wave([(1,)], [[5] * 9], each, Counters(steps=4, proposed=8, accepted=4)) for each in seconds])
 
 
-@dataclass
-class Compiling(Server):
-    """A step takes 4 ms, and a round 6. The first long reply also waits for a compiler."""
-
-    depth: int = 0
-    compiled: set = field(default_factory=set)
-
-    def generate(self, prompt, seed):
-        raise NotImplementedError
-
-    def serve(self, prompts, concurrency=1):
-        rounds = (self.max_new_tokens - 1) * len(prompts)
-        seconds = 0.01 + rounds * (0.006 if self.depth else 0.004)
-        if self.max_new_tokens > 8 and self.depth and not self.compiled:
-            self.compiled.add(True)
-            seconds += 5
-        counters = Counters(rounds, self.depth * rounds) if self.depth else Counters()
-        return Wave(prompts, [[5] * self.max_new_tokens for _ in prompts], seconds, counters)
+def test_a_levels_speedup_weighs_each_wave_by_its_traffic():
+    requests = split_into_waves([Conversation((1,), weight=3), Conversation((2,), weight=1)], 1)
+    drafted = served_in(1, 5)
+    level = Level(1, requests, plain=served_in(4, 4), chosen=drafted, best=drafted)
+    assert level.ratio(level.plain, drafted).value == pytest.approx(2)  # Unweighted, it would be 4/3.
+    assert level.accept_length(drafted) == 2
 
 
-def test_a_compile_does_not_land_in_the_cost_of_a_round(monkeypatch):
-    def start(bench, setting):
-        server = Compiling(None, SAMPLED, 8, 0, depth=setting.speculation.depth)
-        bench._current = setting, None, server
+@pytest.mark.parametrize(("prompts", "experts", "blocks"), [(2, 1, [False]), (2, 8, [True]), (16, 8, [])])
+def test_repeated_prompts_block_only_for_a_mixture_of_experts(prompts, experts, blocks):
+    requests = split_into_waves([Conversation((number,)) for number in range(prompts)], 4)
+    measured = InEngine("vllm", [Level(4, requests, plain=None, chosen=Served([]), best=Served([]))], tuning=[])
+    target = SimpleNamespace(config=SimpleNamespace(num_experts=experts))
+    assert [finding.blocks for finding in repetition_findings(measured, target)] == blocks
 
-    monkeypatch.setattr(EngineBench, "_start", start)
-    monkeypatch.setattr(EngineBench, "_identity", lambda bench, setting: setting.speculation.depth)
-    monkeypatch.setattr(EngineBench, "_stored", lambda bench, setting, inputs, measure: measure())
-    monkeypatch.setattr(EngineBench, "starts_quickly", False)
-    commands = SimpleNamespace(dtypes=[None], engine=engines()["vllm"])
-    bench = EngineBench(commands, SAMPLED, 0, ServerConfig(), "a GPU")
-    costs = time_rounds(bench, ["draft"], [3], [1], PROMPTS)["draft", 1]
-    assert costs.rounds == pytest.approx({0: 0.004, 3: 0.006})
+
+@pytest.fixture
+def engine(monkeypatch):
+    return SimulatedEngine(monkeypatch)
+
+
+@pytest.fixture
+def bench_for(engine, target, tmp_path):
+    def build(name):
+        commands = Commands(ServeConfig(engine=name, command="true", concurrency=[1]), target.pretrained, tmp_path)
+        commands.prepare_for([], 32)
+        return EngineBench(commands, sampling=SAMPLED, seed=0, client=ServerConfig(), hardware="a GPU")
+
+    return build
+
+
+@pytest.mark.parametrize(("quick_start", "order"), [(100, "ABABA"), (0, "ABA")])
+def test_settings_take_turns_as_often_as_the_engines_start_allows(engine, bench_for, monkeypatch, quick_start, order):
+    monkeypatch.setattr(bench, "QUICK_START", quick_start)
+    with bench_for("vllm") as sender:
+        (results,) = sender.run("Testing", [Trial([PLAIN, LOOKING_UP], TURNS)])
+    assert "".join("B" if "--speculative-config" in start else "A" for start in engine.starts) == order
+    assert [wave.prompts for (wave,) in results[LOOKING_UP]] == [load.prompts for (load,) in TURNS]
+
+
+def test_a_stored_wave_is_reused_but_never_paired_with_a_fresh_one(engine, bench_for):
+    def plain_seconds(*others):
+        with bench_for("vllm") as sender:
+            return sender.run("Testing", [Trial([PLAIN, *others], TURNS)])[0][PLAIN][0][0].seconds
+
+    before = plain_seconds()
+    engine.row = 1  # The machine has slowed.
+    assert plain_seconds() == before < plain_seconds(LOOKING_UP)
+
+
+def test_sglangs_lookup_is_a_chain_and_forgets_each_wave_before_the_next(engine, bench_for):
+    with bench_for("sglang") as sender:
+        sender.serve(LOOKING_UP, [load for (load,) in TURNS], "Testing")
+    assert {before for before, path in itertools.pairwise(engine.paths) if path == "/generate"} == {"/flush_cache"}
+    assert "--speculative-ngram-max-bfs-breadth 1" in " ".join(engine.starts[-1])
+
+
+@pytest.mark.parametrize(("steady", "seconds"), [(True, 0.3), (False, 5)])
+def test_a_compile_does_not_land_in_a_steady_wave(monkeypatch, steady, seconds):
+    times = itertools.chain([5], itertools.repeat(0.3))
+    monkeypatch.setattr(Server, "serve", lambda *_: Wave([(1,)], [[5]], next(times), Counters()))
+    load = Load([(1,)], concurrency=1, tokens=1, steady=steady)
+    assert send_wave(server_of("vllm", None), load, "name").seconds == seconds

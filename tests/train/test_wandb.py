@@ -4,14 +4,16 @@ import json
 import struct
 from pathlib import Path
 from signal import SIGTERM
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from wandb.proto.wandb_internal_pb2 import Record
 
+from eval.report.view import Report
 from launch.dashboard import workspace
 from tests import jobs
-from tests.eval.test_served import Engine
+from tests.simulated import SimulatedEngine, launch_keys
 from tests.tiny import read
 from train import tracking
 
@@ -29,8 +31,8 @@ def records(path):
             at += _BLOCK - at % _BLOCK
             continue
         _, size, kind = struct.unpack_from("<IHB", data, at)
-        pending = pending + data[at + 7 : at + 7 + size]
-        at = at + 7 + size
+        pending += data[at + 7 : at + 7 + size]
+        at += 7 + size
         if kind in (1, 4):
             yield Record.FromString(pending)
             pending = b""
@@ -89,7 +91,8 @@ def test_findings_are_in_the_summary_before_training(command, job):
 
 
 def test_an_engines_tuning_fills_the_selection_table(command, job, monkeypatch):
-    command(*job, *Engine(monkeypatch).keys("vllm"), "eval.depths=[2]", "run.dir=run")
+    SimulatedEngine(monkeypatch)
+    command(*job, *launch_keys("vllm"), "eval.depths=[2]", "run.dir=run")
     (table,) = Path("run").glob("wandb/offline-run-*/files/media/table/select/*.json")
     timed = read("run/report.json")["tuning"][0]["timed"]
     assert [row[-1] for row in read(table)["data"]] == [row["speedup"] for row in timed] != []
@@ -97,7 +100,9 @@ def test_an_engines_tuning_fills_the_selection_table(command, job, monkeypatch):
 
 def test_a_report_with_no_speedup_still_gives_its_verdict(command, job, monkeypatch):
     conclude = tracking.WandbRun.conclude
-    monkeypatch.setattr(tracking.WandbRun, "conclude", lambda self, report: conclude(self, report | {"speedup": None}))
+    monkeypatch.setattr(
+        tracking.WandbRun, "conclude", lambda self, report: conclude(self, Report(report, speedup=None))
+    )
     command(*job, "run.dir=run")
     assert "verdict" in {key for part in logged("run", "summary") for key in values(part.update)}
 
@@ -140,7 +145,8 @@ def test_the_sweeps_command_is_accepted(command, small_job):
 
 @pytest.mark.parametrize("action", ["start", "log"])
 def test_an_outage_does_not_stop_the_run(command, job, monkeypatch, caplog, action):
-    monkeypatch.setattr(tracking, "_start", lambda *_: 1 / 0 if action == "start" else object())
+    unreachable = SimpleNamespace(define_metric=lambda *_, **__: None)
+    monkeypatch.setattr("wandb.init", lambda **_: 1 / 0 if action == "start" else unreachable)
     command(*job, "run.dir=run")
     assert caplog.text.count(f"W&B could not {action}") == (1 if action == "start" else 3)
     assert "test/speedup" in read("run/metrics.jsonl")[-1]
@@ -163,7 +169,7 @@ def log_in(host):
 
 @pytest.mark.parametrize("host", ["api.forge.coreweave.com", "api.wandb.ai", "localhost:8080"])
 def test_it_goes_online_only_with_a_login_for_its_host(home, host):
-    home.write_text(f"[default]\nbase_url = http://{host}\n" * host.startswith("local"))
+    home.write_text(f"[default]\nbase_url = http://{host}\n" if host.startswith("local") else "")
     log_in("localhost:1")
     assert tracking.wandb_mode("auto") == tracking.wandb_mode("online") == "offline"
     log_in(host)
