@@ -45,7 +45,7 @@ def measure(config: Config) -> int:
         with suppress(UserError):  # A serving host may have no copy of the target.
             unseen = without_seen(data.splits.test, drafts, inputs.renderer)
         known = [*inputs.findings(data.summary), *unseen.findings]
-        folder = run_folder(inputs.config, f"engine-{servers.engine}")
+        folder = run_folder(inputs.config, f"engine-{servers.engine.name}")
         with locked(folder, "engine", data.summary_with(known)):
             announce(known)
             if config.dry_run:
@@ -70,7 +70,7 @@ def _judge(inputs: Inputs, draft: str | None, prompts: Sequence[Conversation], s
         lambda: measure_running(servers, prompts, config.serve.concurrency, draft=draft, depth=given)
     )
     predicted = _predict(inputs, draft, prompts, levels[0].best.depth) if draft else ()
-    measured = InEngine(servers.engine, levels, predicted=predicted)
+    measured = InEngine(servers.engine.name, levels, predicted=predicted)
     conditions = Conditions(
         draft=draft,
         target={"model": config.target.model, "revision": config.target.revision},

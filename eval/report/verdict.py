@@ -9,9 +9,9 @@ from scipy.special import stdtrit
 
 from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE
-from distill.engines.base import hydra_text
 from distill.findings import OUTPUT_CHANGED
 from eval.outputs import NOT_NUMBERS
+from eval.overrides import hydra_text
 from eval.report.tables import describe_speculation
 from eval.report.view import OUR_LOOP, Record, Report
 from eval.result import INCUMBENT, SIBLING

@@ -18,7 +18,8 @@ from distill.drafters import LOOKUP
 from distill.engines import connect, engines
 from distill.engines.client import Client
 from distill.engines.process import EngineFailed, Process, running
-from distill.engines.server import Counters, Server, Wave
+from distill.engines.server import Server
+from distill.engines.waves import Counters, Wave
 from distill.files import FORMAT_VERSION
 from distill.progress import progress
 from distill.run.origin import fingerprint_of
@@ -115,9 +116,9 @@ class RunningServers(WaveSender):
 
     starts_quickly = True
 
-    def __init__(self, engine: str, drafting: Server, plain: Server | None = None) -> None:
-        self.engine = engine
-        self.title = engines()[engine].title
+    def __init__(self, drafting: Server, plain: Server | None = None) -> None:
+        self.engine = drafting.engine
+        self.title = drafting.engine.title
         self.drafting = drafting
         self.plain = plain
         self._servers = {GIVEN_DRAFT: drafting, PLAIN: plain} if plain else {GIVEN_DRAFT: drafting}
@@ -130,10 +131,10 @@ class RunningServers(WaveSender):
         names, clients = zip(*(connect(url, config.server, config.serve.engine) for url in urls), strict=True)
         fault = f"The servers are {names[0]} and {names[-1]}. The baseline needs the same engine."
         require(names[0] == names[-1], fault)
-        kind: Any = engines()[names[0]].server
-        return cls(
-            names[0], *(kind(client, config.sampling, config.eval.max_new_tokens, config.seed) for client in clients)
-        )
+        engine = engines()[names[0]]
+        tokens = config.eval.max_new_tokens
+        servers = [Server(engine, each, config.sampling, max_new_tokens=tokens, seed=config.seed) for each in clients]
+        return cls(*servers)
 
     def require_roles(self, prompts: Sequence[Prompt]) -> None:
         """Require that only one server speculates. Try several prompts, as a reply may end before its first round."""
@@ -148,7 +149,7 @@ class RunningServers(WaveSender):
         slots = min(server.slots() for server in self._servers.values())
         asked = sorted({1, *concurrency})
         if asked[-1] > slots:
-            effect = f"so higher levels of concurrency are left out. Raise its {self.drafting.slots_flag}."
+            effect = f"so higher levels of concurrency are left out. Raise its {self.engine.slots_flag}."
             log.warning("Warning: a server has %d slots, %s", slots, effect)
         return [count for count in asked if count <= slots]
 
@@ -231,7 +232,7 @@ class EngineBench(WaveSender):
             self._warm.add(load.concurrency)
 
     def _identity(self, setting: Setting) -> tuple[list[str], str | None]:
-        return self.commands.of(setting), setting.draft and fingerprint_of(setting.draft)
+        return self.commands.command(setting), setting.draft and fingerprint_of(setting.draft)
 
     def _load_or_measure(self, setting: Setting, inputs: Any, measure: Callable[[], Any]) -> Any:
         conditions = _METHOD, self.commands.key, self.hardware, asdict(self.sampling), self.seed
@@ -266,22 +267,20 @@ class EngineBench(WaveSender):
         """Start the server with this setting in place of the running one, and check that it has enough slots."""
         commands = self.commands
         self._stop()
-        started = running(commands.of(setting), commands.folder / "server.log", commands.serve.start_minutes)
+        started = running(commands.command(setting), commands.folder / "server.log", commands.serve.start_minutes)
         try:
             process = self._held.enter_context(started)
         except EngineFailed as error:
             fix = self.fix(setting) if error.is_refusal else "If it is only slow, raise serve.start_minutes."
             raise EngineFailed(f"{error}\n{fix}") from None
-        kind = commands.engine.server
-        assert kind
         listed = Client(process.url, self._client).models()  # Aliases and adapters follow the model.
         client = Client(process.url, replace(self._client, model=listed[0].get("id") if listed else None))
-        server = kind(client, self.sampling, _WARM_UP_TOKENS, self.seed)
+        server = Server(commands.engine, client, self.sampling, max_new_tokens=_WARM_UP_TOKENS, seed=self.seed)
         needed = commands.workload.concurrency
         slots = server.slots()
         if slots < needed:  # A draft takes memory, so its server can have fewer.
             self._stop()
-            fix = f"Raise its {server.slots_flag} or its memory in serve.args."
+            fix = f"Raise its {commands.engine.slots_flag} or its memory in serve.args."
             raise EngineFailed(f"The engine has {slots} slots, and serve.concurrency asks for {needed}. {fix}")
         self._current = setting, process, server
 

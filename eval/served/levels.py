@@ -10,9 +10,9 @@ import numpy as np
 
 from distill.data import Conversation
 from distill.engines.launcher import Speculation
-from distill.engines.server import Wave
+from distill.engines.waves import Wave
 from eval.outputs import Pair
-from eval.stats import Estimate, paired_ratio
+from eval.stats import Estimate, paired_ratio, pooled_accept_length
 
 FILL = 2  # A wave's requests for each of the server's slots, so that it runs mostly at full load.
 
@@ -94,8 +94,8 @@ class Level:
     def accept_length(self, served: Served) -> float:
         """Pool the waves' rounds. Engines count those for a whole wave, so its requests weigh alike here."""
         weights = [fmean(each.weight for each in wave) for wave in self.requests]
-        emitted, rounds = np.array(weights) @ [(wave.emitted, wave.rounds) for wave in served.waves]
-        return float(emitted / rounds) if rounds else 1.0
+        weighted = zip(weights, served.waves, strict=True)
+        return pooled_accept_length((weight * wave.emitted, weight * wave.rounds) for weight, wave in weighted)
 
     def ratio(self, first: Served, second: Served) -> Estimate:
         """Return the speed of `second` over that of `first`."""

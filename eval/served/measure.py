@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from distill.data import Conversation
 from distill.engines.launcher import Speculation
-from distill.engines.server import Wave
+from distill.engines.waves import Wave
 from eval.served.bench import GIVEN_DRAFT, EngineBench, Load, RunningServers, Trial, WaveSender
 from eval.served.commands import PLAIN, Setting
 from eval.served.levels import FILL, Level, Requests, Served, split_into_waves
@@ -54,7 +54,7 @@ def measure_tuned(
             depth=_scheduled_depth(setting.speculation, concurrency),
             draft=setting.draft,
             speculation=setting.speculation,
-            command=shlex.join(bench.commands.of(setting)),
+            command=shlex.join(bench.commands.command(setting)),
         )
 
     plans = [
