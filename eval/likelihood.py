@@ -32,10 +32,6 @@ class Scores(NamedTuple):
     def concatenate(cls, parts: Iterable["Scores"]) -> "Scores":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
-    @classmethod
-    def joined(cls, parts: Iterable["Scores"]) -> "Scores":  # HANDOVER
-        return cls.concatenate(parts)
-
     def first(self, count: int) -> "Scores":
         return Scores(*(values[:count] for values in self))
 

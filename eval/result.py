@@ -109,8 +109,6 @@ class Result:
         """Return a copy that has these findings too."""
         return replace(self, findings=[*self.findings, *findings])
 
-    noting = add_findings  # HANDOVER
-
     @property
     def own_accept_length(self) -> float | None:
         """Return the accept length that a trained draft reached without an engine, if it was measured."""

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 from conf.runs import FREE_TEXT, flatten
 from conf.schema import Config
-from distill import Document, Finding, first_line, log, redacted, without_prose, write_text
+from distill import Finding, first_line, log, redacted, without_prose, write_text
 from distill.files import keep_private, writing
 from distill.findings import distinct
 from distill.run import CollectiveExit, RunFolder, ranks
@@ -24,33 +23,8 @@ from eval.stored import TEMPLATE_FILE
 
 _START_SECONDS = 30
 _FINISH_SECONDS = 120
-_REPLY_SECONDS = 10  # Between two logs of the replies' progress.
 _SUMMARY = ("accept_length", "depth", "verdict", "verdict_for", "replace")
 _FROM_PROMPTS = (HASHES_FILE, TEMPLATE_FILE)  # The files of a draft that can give a prompt away.
-
-
-class ReplyProgress:
-    """Counts the replies that a job writes, and says when their metrics are due."""
-
-    def __init__(self) -> None:
-        self.written = 0
-        self._tokens = 0
-        self._began = 0.0
-        self._due = 0.0
-
-    def begin(self) -> None:
-        self._began = self._began or time.monotonic()
-
-    def add(self, document: Document, copies: int, is_last: bool) -> dict[str, float]:
-        """Count a reply so many times. Return the metrics after the first and the last, and every few seconds."""
-        self.written += copies
-        self._tokens += copies * len(document.reply)
-        seconds = time.monotonic() - self._began
-        if seconds < self._due and not is_last:
-            return {}
-        self._due = seconds + _REPLY_SECONDS
-        metrics = {"written": self.written, "tokens_per_second": self._tokens / seconds, "seconds": seconds}
-        return {f"replies/{name}": value for name, value in metrics.items()}
 
 
 class Tracker:

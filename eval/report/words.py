@@ -151,16 +151,3 @@ def _slower_parts(report: Report) -> Iterator[str]:
     lookup = report.get("lookup")
     if lookup and lookup["against_winner"]["value"] > 1:
         yield f"Prompt lookup, which needs no training, ran at {ratio(lookup['against_winner'])} of this draft's speed."
-
-
-from eval.report.plan import CANNOT_PAY, plan_lines, plan_tables, unused_replies  # noqa: E402, F401  # HANDOVER
-
-shape = describe_shape  # HANDOVER
-
-
-def notes(report: Record) -> Iterator[str]:  # HANDOVER
-    return own_notes(Report(report))
-
-
-def findings(report: Record) -> list[Finding]:  # HANDOVER
-    return shown_findings(Report(report))

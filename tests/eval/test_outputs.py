@@ -33,7 +33,7 @@ def write(model, sampling, seed, fault=lambda logits, place: logits, jitter=0.05
     cache = DynamicCache()
     for place in range(40):
         with torch.no_grad():
-            logits = model(new, past_key_values=cache, use_cache=True).logits[:, -1]
+            logits = model(new, cache=cache, use_cache=True).logits[:, -1]
         logits = fault(logits + jitter * torch.randn_like(logits), place)
         new = logits.argmax(-1, keepdim=True) if sampling.greedy else sampling.probabilities(logits).multinomial(1)
         tokens = torch.cat([tokens, new], 1)

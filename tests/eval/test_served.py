@@ -29,7 +29,7 @@ from eval.report.plots import plots
 from eval.report.verdict import explain_verdict, with_verdict
 from eval.report.view import Report
 from eval.served import bench
-from eval.stored import for_measuring
+from eval.stored import inherit_test_settings
 from tests import jobs, served, tiny
 from tests.simulated import SMALL, SimulatedEngine, launch_keys
 
@@ -208,9 +208,9 @@ def test_a_finished_run_lends_its_depths_and_its_template(engine, training):
     report = draftsmith.evaluate("draft=run", "run.dir=out", "runtime.device=cpu", *launch_keys("vllm"))
     assert any(re.search(r'speculative_tokens": ?9', " ".join(start)) for start in engine.starts)
     assert "another chat template" not in json.dumps(report)
-    config = for_measuring("run", compose_config([]))
+    config = inherit_test_settings("run", compose_config([]))
     assert (config.eval.depths, config.data.template_args) == ([9], {"style": {"is_brief": True}})
-    assert for_measuring("run", compose_config(["eval.depths=[2]"])).eval.depths == [2]
+    assert inherit_test_settings("run", compose_config(["eval.depths=[2]"])).eval.depths == [2]
 
 
 def test_an_export_has_the_tuned_format_and_flags(engine, runs, command):

@@ -44,6 +44,9 @@ class Recorder:
         }
         self.answer |= answer
 
+    def model(self):
+        return "m"
+
     def json(self, path, body=None):
         self.bodies.append(body)
         return self.answer
