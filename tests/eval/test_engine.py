@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from conf.compose import compose_config
 from conf.schema import ServeConfig, ServerConfig
 from distill import UserError
 from distill.data import Conversation
 from distill.engines import engines
 from distill.engines.waves import Counters, Wave
-from draftsmith.configs import compose_config
 from eval.report.verdict import verdict
 from eval.served.bench import RunningServers
 from eval.served.measure import measure_running

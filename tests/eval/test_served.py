@@ -19,10 +19,10 @@ import pytest
 from gguf import GGUFReader
 
 import draftsmith
+from conf.compose import compose_config
 from distill.engines.launcher import Speculation
 from distill.run import RunFolder
 from distill.targets import Target
-from draftsmith.configs import compose_config
 from eval.report.engine import tuning_ranking
 from eval.report.plan import plan_lines
 from eval.report.plots import plots
@@ -63,7 +63,7 @@ def test_the_engine_decides_with_no_target_in_memory_and_a_repeat_measures_nothi
     targets = weakref.WeakSet()
     in_memory = []
     build = Target.__init__
-    monkeypatch.setattr(Target, "__init__", lambda self, *given: targets.add(self) or build(self, *given))
+    monkeypatch.setattr(Target, "__init__", lambda own, *args, **keys: targets.add(own) or build(own, *args, **keys))
     monkeypatch.setattr(bench, "running", lambda *given: in_memory.append(len(targets)) or engine.running(*given))
     job = [*training, *launch_keys("vllm"), "eval.depths=[2]", "serve.concurrency=[2,1]"]
     report = draftsmith.distill(*job)
