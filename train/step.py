@@ -35,6 +35,7 @@ class Trainer:
         loss: Loss,
         corpus: Corpus,
         config: TrainConfig,
+        *,
         lr: float,
         seed: int,
         fsdp: bool = False,

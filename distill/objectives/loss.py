@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,7 @@ class Loss:
     objective: Objective
     teacher: Teacher
     depth: int
+    _: KW_ONLY
     depth_decay: float = 0.8
     chunk: int = 512  # Predictions whose logits exist at one time.
     on_policy: float = 0.0  # The share of the anchors' weight that goes to where rounds begin.

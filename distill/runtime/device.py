@@ -64,7 +64,7 @@ class Runtime:
         has_int16 = chosen == COMPILED and compiled.loaded().has_int16()
         if training_precision == "auto":
             training_precision = fastest_products(has_int16) if probes else None
-        needs = "needs the native kernels and a CPU with AVX2"
+        needs = "needs runtime.kernels=native and a CPU with AVX2"
         require(training_precision != "int16" or has_int16, f"runtime.training_precision=int16 {needs}. Use auto.")
         require(on_gpu or attention == "sdpa", "FlexAttention has no backward on a CPU. Use runtime.attention=sdpa.")
         return cls(

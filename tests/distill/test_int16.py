@@ -110,5 +110,5 @@ def test_what_the_kernel_cannot_read_is_refused():
         int16.matmul(torch.ones(2, 2).double(), torch.ones(2, 2))
     with pytest.raises(TypeError, match="rows of 3"):
         int16.matmul(torch.ones(2, 2), torch.ones(3, 2))
-    with pytest.raises(UserError, match="needs the native kernels"):
+    with pytest.raises(UserError, match="kernels=native and a CPU with AVX2"):
         Runtime.choose("cpu", kernels="stock", training_precision="int16")
