@@ -46,9 +46,6 @@ class Drafting(Protocol):
         """Record a round's tokens, with the target's taps [len(tokens), ...] at the position before each."""
 
 
-DraftState = Drafting  # HANDOVER
-
-
 class Proposer(Protocol):
     """Declares all that decoding needs from a draft."""
 

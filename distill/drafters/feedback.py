@@ -68,6 +68,3 @@ class FeedbackDrafting:
         self.taps = self.taps[count:]
         self.length += count
         return hidden
-
-
-FeedbackState = FeedbackDrafting  # HANDOVER

@@ -24,7 +24,7 @@ def _kept_vocabulary(stored: dict[str, Any]) -> bool | None:
 class Deepening(NamedTuple):
     """Says how training ends: the last `share` of its steps are unrolled to `depth`."""
 
-    depth: int
+    depth: int  # The tokens after an anchor that training predicts.
     share: float
 
 
@@ -36,9 +36,9 @@ class Recipe(ABC):
     takes_dialogues: ClassVar[bool] = False  # Whether its `unroll` knows the branches in a `Batch`.
 
     depth: int = 1
-    vocab_size: int | None = None
-    init: str | None = None
-    lora_rank: int = 0
+    vocab_size: int | None = None  # The tokens that the draft can propose; None for all.
+    init: str | None = None  # A saved draft to start from, whose taps and sizes are kept.
+    lora_rank: int = 0  # 0 trains in full.
     # With `init`: true chooses `vocab_size` tokens anew, false keeps the saved ones, and None goes by their coverage.
     new_vocabulary: bool | None = field(default=None, kw_only=True, metadata={"absent": _kept_vocabulary})
 
@@ -131,10 +131,6 @@ class Recipe(ABC):
     def keys_needing_layers(self, target: Pretrained) -> list[str]:
         """List the settings under which a new draft copies the target's layers, which a server cannot hand over."""
         return []
-
-    @property
-    def sibling(self) -> str | None:  # HANDOVER
-        return None
 
     def open_init(self) -> Pretrained | None:
         """Return the saved draft that `init` names, if any, and refuse one of another family."""

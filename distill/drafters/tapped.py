@@ -136,8 +136,9 @@ def _all_shared(stored: dict[str, Any]) -> list[str] | None:
 class TappedRecipe(Recipe):
     """Holds the settings that all families with taps share, and chooses the taps."""
 
-    taps: list[int] | None = None
-    init_layer: int | None = None
+    taps: list[int] | None = None  # The target layers whose input is read; None for `usual_taps`.
+    init_layer: int | None = None  # The first of the target's layers to start from; None for random weights.
+    # The tokens that the draft attends to: 0 for all, and None for the longest document if `serve.engine` serves that.
     window: int | None = field(default=None, kw_only=True, metadata={"absent": _unchanged_window})
     # With `init`: the tables that are taken from the target, even where the saved draft has its own.
     shared_tables: list[str] | None = field(default=None, kw_only=True, metadata={"absent": _all_shared})

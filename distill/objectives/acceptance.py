@@ -22,7 +22,7 @@ class TotalVariation(Objective):
 class Lk(Objective):
     """Minimises the LK hybrid: forward KL where acceptance is low, handing over to total variation as it rises."""
 
-    eta: float = 3.0
+    eta: float = 3.0  # Forward KL's share is exp(-eta * acceptance).
 
     def __post_init__(self) -> None:
         require(self.eta >= 0, f"objective.eta is {self.eta}; use 0 or more.")

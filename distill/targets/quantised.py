@@ -18,10 +18,6 @@ _AWQ_ORDER = 0, 4, 1, 5, 2, 6, 3, 7  # Which four bits of an integer hold each o
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|qweight|weight_packed)$|_(scales|scale_inv)$")
 
 
-def quantisation(pretrained: Any) -> dict[str, Any]:  # HANDOVER
-    return pretrained.quantisation
-
-
 def require_readable(name: str, settings: dict[str, Any]) -> None:
     """Refuse a checkpoint with these settings if transformers cannot load it here, or would leave out its scales."""
     if not settings or is_unpacked_here(settings, "cpu"):

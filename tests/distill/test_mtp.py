@@ -10,13 +10,13 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 import draftsmith
+from conf.compose import compose_config
 from distill import Sampler, UserError, write_json
 from distill.drafters import Shape, load_draft, saved_traits
 from distill.drafters.loading import extract_native
 from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
 from distill.targets import Pretrained
-from draftsmith.configs import compose_config
 from eval.decode import decode
 from eval.inputs import Inputs
 from tests import architectures, quantised, served, tiny

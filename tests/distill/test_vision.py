@@ -19,13 +19,13 @@ from transformers import AutoModelForCausalLM
 from transformers import AutoModelForImageTextToText as ImageTextToText
 
 import draftsmith
+from conf.compose import compose_config
 from distill import Document, Sampler, image_key, unmarked
 from distill.data import Source, parse_row, read_prompts, write_drawings
 from distill.drafters import Corpus, Shape
 from distill.formats.merged import write_merged
 from distill.images import decoded
 from distill.targets import Pretrained, ReplyWriter, stored_form
-from draftsmith.configs import compose_config
 from eval.decode import decode
 from eval.inputs import Inputs
 from eval.prompts import read_test_data

@@ -30,7 +30,7 @@ class DflashRecipe(TappedRecipe):
 
     depth: int = 7
     layers: int = 5
-    mask_token_id: int | None = None
+    mask_token_id: int | None = None  # None takes a special token that the data never uses.
     # The least length of the mask token's embedding, relative to the mean length. RoPE cannot turn a zero query, so
     # with an empty row, all masks of a block would propose the same token.
     min_mask_norm: float = field(default=0.1, kw_only=True, metadata={"absent": 0.0})
@@ -108,7 +108,7 @@ class DsparkRecipe(DflashRecipe):
     family_traits = BlockTraits("dspark")
 
     markov_rank: int = 256
-    confidence: bool = True
+    confidence: bool = True  # Train the head that `eval.min_confidence` uses.
 
     def __post_init__(self) -> None:
         super().__post_init__()

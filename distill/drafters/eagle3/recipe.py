@@ -34,16 +34,19 @@ class Eagle3Recipe(TappedRecipe):
     takes_dialogues = True
     _resumes = False  # A snapshot is about to replace the weights, so the heads need not be written.
 
-    depth: int = 3
+    depth: int = 3  # When training begins.
+    # When it ends; None for the largest of `eval.depths`.
     final_depth: int | None = field(default=None, kw_only=True, metadata={"absent": None})
+    # The share of steps at `final_depth`.
     deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0})
     vocab_size: int | None = 32000
     train_head: bool = False
-    copy_heads: bool = field(default=True, metadata={"absent": False})
-    late_taps: bool = field(default=False, metadata={"absent": False})
-    heads: int | None = field(default=None, metadata={"absent": None})
+    copy_heads: bool = field(default=True, metadata={"absent": False})  # Start with the attention heads of heads.py.
+    late_taps: bool = field(default=False, metadata={"absent": False})  # Tap 2, 3L/4 and L-1 by default.
+    heads: int | None = field(default=None, metadata={"absent": None})  # None for as many as the target has.
+    # With `heads` at None, take a number that splits among devices as the target's does.
     splittable_heads: bool = field(default=True, metadata={"absent": False})
-    mlp_size: int | None = field(default=None, metadata={"absent": None})
+    mlp_size: int | None = field(default=None, metadata={"absent": None})  # None for the target's.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,9 +25,9 @@ class LmRecipe(Recipe):
     family_traits = LmTraits("lm")
     takes_dialogues = True
 
-    model: str | None = None
-    layers: int | None = None
-    train_embeddings: bool = False
+    model: str | None = None  # A small model with the target's tokenizer; None starts from the target's own layers.
+    layers: int | None = None  # Keep so many, evenly spread; None keeps all of `model`, or four of the target's.
+    train_embeddings: bool = False  # Train the embedding and the head too.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -21,8 +21,10 @@ class MtpRecipe(Recipe):
     family_traits = MtpTraits("mtp")
     takes_dialogues = True
 
-    depth: int = 3
+    depth: int = 3  # When training begins.
+    # When it ends; None for the largest of `eval.depths`.
     final_depth: int | None = field(default=None, kw_only=True, metadata={"absent": None})
+    # The share of steps at `final_depth`.
     deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0})
 
     def __post_init__(self) -> None:

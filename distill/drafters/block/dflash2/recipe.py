@@ -24,10 +24,10 @@ class Dflash2Recipe(DflashRecipe):
     family_traits = Dflash2Traits("dflash2")
     block_class = Dflash2
 
-    conv_kernel_size: int = Dflash2Sizes.conv_kernel_size
-    conv_group_size: int = Dflash2Sizes.conv_group_size
+    conv_kernel_size: int = Dflash2Sizes.conv_kernel_size  # The slots that a convolution reads, its own included.
+    conv_group_size: int = Dflash2Sizes.conv_group_size  # The channels that share an offset to the kernel.
     selector_rank: int = Dflash2Sizes.selector_rank
-    selector_top_k: int = Dflash2Sizes.selector_top_k
+    selector_top_k: int = Dflash2Sizes.selector_top_k  # The tokens that each slot can propose.
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,1 +1,0 @@
-from distill.runtime.cpu.compiled import library, loaded  # noqa: F401  # HANDOVER
