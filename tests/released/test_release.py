@@ -17,9 +17,9 @@ import pytest
 from filelock import FileLock
 
 import draftsmith
+from conf.compose import compose_config
 from conf.runs import as_begun, flatten, run_folder
 from distill.run import RunFolder
-from draftsmith.configs import compose_config
 from tests import jobs, served, tiny
 from tests.released.commands import FAMILIES, FIRST, export_all, job
 

@@ -40,7 +40,8 @@ class Progress:
 
 def saved_snapshots(folder: Path) -> list[Path]:
     """Return the paths of the snapshots, newest first."""
-    return sorted((folder / SNAPSHOTS).glob("step-*[0-9].safetensors"), key=lambda path: -int(path.stem[5:]))
+    paths = (folder / SNAPSHOTS).glob("step-*[0-9].safetensors")
+    return sorted(paths, key=lambda path: int(path.stem.removeprefix("step-")), reverse=True)
 
 
 def could_continue(folder: Path, corpus: str) -> bool:
@@ -76,16 +77,16 @@ class Saver:
             self._await_write()
 
     def _await_write(self) -> None:
-        writing = self._writing
+        pending = self._writing
         self._writing = None
-        ranks.on_main(lambda: writing and writing.result())
+        ranks.on_main(lambda: pending and pending.result())  # Every rank learns of a failure.
 
     def _write(self, step: int, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
         folder = self.folder
         save_with_checksum(folder / SNAPSHOTS / f"step-{step}.safetensors", tensors, metadata)
         for old in saved_snapshots(folder)[self.trainer.config.keep_states :]:
             remove(old)
-        keep_checkpoints(folder, [name for path in saved_snapshots(folder) for name in _shortlist(path)])
+        keep_checkpoints(folder, [name for path in saved_snapshots(folder) for name in _read_shortlist(path)])
 
     def __enter__(self) -> Self:
         return self
@@ -96,8 +97,10 @@ class Saver:
 
 def keep_checkpoints(folder: Path, names: Iterable[str]) -> None:
     """Delete every checkpoint of the run except those named."""
-    for path in {*(folder / CHECKPOINTS).glob("step-*")} - {folder / CHECKPOINTS / name for name in names}:
-        remove(path)
+    kept = set(names)
+    for path in list((folder / CHECKPOINTS).glob("step-*")):
+        if path.name not in kept:
+            remove(path)
 
 
 def newest_snapshot(folder: Path) -> Path | None:
@@ -123,8 +126,9 @@ def load_snapshot(folder: Path, trainer: Trainer) -> Progress:
             tensor.copy_(placed_like(file.get_tensor(f"model/{name}"), tensor))
         for name, optimizer, parameter in _optimizer_parameters(trainer):
             prefix = f"optimizer/{name}/"
-            for key in (key for key in keys if key.startswith(prefix)):
-                optimizer.state[parameter][key.removeprefix(prefix)] = placed_like(file.get_tensor(key), parameter)
+            for key in keys:
+                if key.startswith(prefix):
+                    optimizer.state[parameter][key.removeprefix(prefix)] = placed_like(file.get_tensor(key), parameter)
     ranks.gather(None)  # Wait here, since a node may read for longer than a step's time-out allows.
     stored = Progress(**json.loads(metadata["progress"]))
     progress = ranks.on_main(lambda: _drop_damaged_finalists(folder, stored))
@@ -158,7 +162,7 @@ def _drop_damaged_finalists(folder: Path, progress: Progress) -> Progress:
     return progress
 
 
-def _shortlist(path: Path) -> Iterable[str]:
+def _read_shortlist(path: Path) -> Iterable[str]:
     try:
         with safe_open(path, "pt") as file:
             return json.loads(file.metadata()["progress"])["shortlist"]
