@@ -15,9 +15,11 @@ from distill.run import ranks
 from distill.run.upgrade import Record, upgrade
 from distill.targets import Pretrained
 
+CHECKPOINTS = "checkpoints"
+SNAPSHOTS = "states"
 _DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
-    *("best", "checkpoints", "states", "data.json", "metrics.jsonl", "report.json", "report.html"),
+    *("best", CHECKPOINTS, SNAPSHOTS, "data.json", "metrics.jsonl", "report.json", "report.html"),
     *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", "settings.json"),
     *("budget.json", "findings.json", "plan.json", "engine/server.log"),
 )
@@ -41,11 +43,7 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def snapshots(self) -> Path:
-        return self.path / "states"
+        return self.path / CHECKPOINTS
 
     def read(self, name: str, *, target: Pretrained | None = None, findings: Iterable[Finding] = ()) -> Record:
         """Return a JSON file's content in the present format, or {} if it is missing. Raise if it is damaged."""
@@ -115,7 +113,7 @@ class RunFolder:
             held.enter_context(FileLock(path / ".lock").acquire(blocking=False))
         except Timeout:
             raise UserError(f"Another job is running in {path}. Wait for it, or choose another run.dir.") from None
-        for folder in (path, self.checkpoints, self.snapshots):
+        for folder in (path, self.checkpoints, path / SNAPSHOTS):
             remove_leftovers(folder)
         owner = command and self._owner()
         if owner and owner != command:

@@ -19,11 +19,9 @@ from distill import log, require
 from distill.checksums import find_damage, folder_checksum, save_with_checksum
 from distill.files import remove
 from distill.run import ranks
+from distill.run.folder import CHECKPOINTS, SNAPSHOTS
 from train.optim import placed_like, whole
 from train.step import Trainer
-
-SNAPSHOTS = "states"
-CHECKPOINTS = "checkpoints"
 
 
 @dataclass
