@@ -21,10 +21,10 @@ def run(tmp_path):
 
 
 def test_a_run_that_stored_no_choices_is_marked_and_gets_the_declared_stop_tokens(run, target):
-    assert run.settings()["is_first_release"]
+    assert run.settings()["splits_by_opening"]
     assert run.settings(target.pretrained)["stop_tokens"] == [tiny.STOP]
     run.write("settings.json", SETTINGS | {"given": [], "stop_tokens": [9]})
-    assert not run.settings()["is_first_release"]
+    assert not run.settings()["splits_by_opening"]
     assert run.settings(target.pretrained)["stop_tokens"] == [9]
 
 
