@@ -17,7 +17,7 @@ from distill.engines.base import Engine
 from distill.files import FORMAT_VERSION
 from distill.formats.layouts import write_flat, write_speculators
 from distill.formats.merged import MERGED, write_merged
-from distill.run import locked, ranks
+from distill.run import RunFolder, ranks
 from distill.run.leaks import HASHES_FILE
 from distill.run.origin import origin_of, run_report, was_measured_on
 from distill.targets import Pretrained
@@ -55,8 +55,8 @@ def export(config: Config) -> None:
     if config.dry_run:
         return
     require_loadable(name, target)
-    with locked(run_folder(config, "export")) as run:
-        folder = run.absolute() / form
+    with RunFolder(run_folder(config, "export")).locked() as run:
+        folder = run.path.absolute() / form
         card = replace(card, place=str(folder))
         _write_export(folder, pretrained, card, config.export)
         log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)

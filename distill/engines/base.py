@@ -31,12 +31,6 @@ from distill.targets import Pretrained
 from distill.targets.support import why_general
 
 
-def hydra_text(text: str) -> str:  # HANDOVER
-    import re
-
-    return text if re.fullmatch(r"[\w./-]+", text) else "'" + text.replace("'", "\\'").replace("${", "\\${") + "'"
-
-
 class ServeSettings(Protocol):
     """Lists the keys of the `serve` section that decide which drafts fit the server."""
 
@@ -73,10 +67,6 @@ class Engine:
     @property
     def has_server(self) -> bool:
         return bool(self.program)
-
-    @property
-    def launcher(self) -> Any:  # HANDOVER
-        return self if self.has_server else None
 
     @property
     def server(self) -> Any:  # HANDOVER

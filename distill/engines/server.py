@@ -53,10 +53,6 @@ class Server:
         """Infer the proposal depth from waves of one request each."""
         return self.engine.infer_depth(alone, self.max_new_tokens)
 
-    @property
-    def slots_flag(self) -> str:  # HANDOVER
-        return self.engine.slots_flag
-
     def _ask(self, place: int, prompt: Prompt) -> _Answer:
         sent = time.perf_counter()
         seed = int(digest([self.seed, prompt])[:7], 16)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from conf.schema import ServeConfig
 from distill import UserError, atomic, digest, log, require
@@ -67,13 +67,6 @@ class Commands:
         found = shutil.which(first) or shutil.which(Path(first).expanduser().absolute())
         require(found, f"{first} is not a program, or not on PATH. Install the engine, or set serve.command.")
         return [str(Path(str(found)).absolute()), *rest]
-
-    @property
-    def launcher(self) -> Any:  # HANDOVER
-        return self.engine
-
-    def of(self, setting: Setting) -> list[str]:  # HANDOVER
-        return self.command(setting)
 
     @property
     def _local(self) -> Path:

@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from conf.compose import compose_config
 from conf.runs import as_begun, flatten
 from conf.schema import ServeConfig
 from distill import UserError
@@ -17,8 +18,8 @@ from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
 from distill.engines.launcher import Deployment, Launch, Speculation, Workload
 from distill.engines.rules import LoopSettings
+from distill.run import RunFolder
 from distill.targets import Pretrained
-from draftsmith.configs import compose_config
 from tests import architectures, tiny
 from tests.exports import value_of
 from train.data.remote import server_command
@@ -129,10 +130,10 @@ def test_a_new_drafts_heads_split_wherever_the_targets_do(tmp_path):
     assert check("vllm", draft, target, args="-tp 8") == []
 
 
-def test_a_stored_run_keeps_the_heads_that_it_began_with(tmp_path, small_job, monkeypatch):
+def test_a_stored_run_keeps_the_heads_that_it_began_with(tmp_path, small_job):
     config = compose_config([*small_job, "drafter=eagle3"])
     stored = {key: value for key, value in flatten(config).items() if key != "drafter.splittable_heads"}
-    monkeypatch.setattr("conf.runs.read_settings", lambda folder: {"settings": {}, "config": stored})
+    RunFolder(tmp_path).write("settings.json", {"settings": {}, "weights": "", "config": stored})
     target = on_paper(tmp_path / "target", **QWEN3_5_27B)
     assert as_begun(config, tmp_path).drafter.traits(target).config.num_attention_heads == 20
 

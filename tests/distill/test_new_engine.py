@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import distill.engines
+from conf.compose import compose_config
 from conf.schema import ServerConfig
 from distill import UserError
 from distill.drafters import Traits, saved_traits, shipped_families
@@ -14,7 +15,6 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.engines import engines
 from distill.engines.launcher import Speculation
 from distill.engines.waves import Counters
-from draftsmith.configs import compose_config
 from eval.report.card import Card, write_card
 from eval.served.bench import EngineBench, Load
 from eval.served.commands import PLAIN, Commands, Setting

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from torch.testing import assert_close
 
+from conf.compose import compose_config
 from distill import Document
 from distill.targets import Pretrained
-from draftsmith.configs import compose_config
 from tests import served, tiny
 from tests.engines.process import serving, tool
 from train.data.remote import server_command

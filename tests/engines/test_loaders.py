@@ -14,6 +14,7 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.auto import modeling_auto
 
+from conf.compose import compose_config
 from conf.schema import ServeConfig
 from distill import Sampling
 from distill.drafters import read_tensors, saved_traits, shipped_families
@@ -25,7 +26,6 @@ from distill.engines import engines
 from distill.engines.launcher import Launch, Speculation, Workload
 from distill.engines.waves import EngineRequest
 from distill.targets import Pretrained
-from draftsmith.configs import compose_config
 from tests import architectures, exports, served, tiny
 from tests.engines import wheels
 from tests.engines.process import QUIET
