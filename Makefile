@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: install quickstart test test-cluster test-engines lint
+.PHONY: install quickstart test test-all test-slow test-cluster test-engines lint
 
 install: .venv/installed
 
@@ -16,7 +17,13 @@ quickstart: install
 	$(BIN)/python -m train.distill +experiment=quickstart
 
 test: install
-	$(BIN)/python -m pytest -q --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -m 'not slow'
+
+# The benchmarks, the wheel, a real model, Clang, Chromium and the earlier releases.
+test-slow: install
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 test-cluster: install
 	$(BIN)/python -m pytest -q -m cluster tests/cluster

@@ -1,6 +1,7 @@
-"""The benchmarks run and print their tables. What they measure is not judged here."""
+"""The benchmarks print tables of finite figures. How fast anything is is not judged here."""
 
 import json
+import math
 import re
 import runpy
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from bench import recipes
+from tests import chats, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -27,14 +29,24 @@ pytestmark = pytest.mark.slow
         ("scale", "--rows 30", "30 "),
         ("paths", "--repeats 1 --context 8 --tokens 4", "general"),
         ("turns", "--turns 2 --chats 1", "log "),
+        (
+            "window",
+            "--trained 40 --tested 60 --chats 4 --tests 1 --windows 8 data.path={chats} eval.path={chats}",
+            "under 512",
+        ),
         ("headline", "drafter=lm drafter.model={model} draft={model} --stock-prompts 2", "stock assisted"),
     ],
 )
 def test_a_benchmark_runs(small_job, model, tmp_path, monkeypatch, capsys, name, arguments, row):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [name, *small_job, *arguments.format(model=model).split()])
+    log = tiny.write_rows("chats.jsonl", [chats.said(f"w{n}", "w5 w6") for n in range(10, 50)])
+    monkeypatch.setattr(sys, "argv", [name, *small_job, *arguments.format(model=model, chats=log).split()])
     runpy.run_module(f"bench.{name}", run_name="__main__", alter_sys=True)
-    assert f"| {row}" in capsys.readouterr().out
+    line = next(line for line in capsys.readouterr().out.splitlines() if f"| {row}" in line)
+    figures = [float(each) for each in re.findall(r"(?<=\| )-?(?:\d+\.\d+|nan|inf)", line)]
+    assert figures
+    assert all(0 <= figure < math.inf for figure in figures)
+    assert any(figures)
 
 
 def test_the_gpu_proof_runs_at_a_tiny_size_on_the_cpu():
@@ -44,20 +56,18 @@ def test_the_gpu_proof_runs_at_a_tiny_size_on_the_cpu():
     assert re.search(r"\| sdpa +\| dflash +\| \d+ ", shown)
 
 
-def test_one_command_trains_the_arms_and_writes_their_table(small_job, tmp_path, monkeypatch):
+def test_one_command_trains_the_arms_and_prints_their_table(small_job, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     sections = [{"title": "Losses", "base": "sampling.temperature=1", "sweeps": ["objective=kl,lk"]}]
     plan = {"common": "select.evaluations=1", "prompts": {"selection": 3, "test": 4}, "depth": 3, "sections": sections}
     Path("plan.yaml").write_text(json.dumps(plan))
-    Path("page.md").write_text("Before\n<!-- tables -->\nold\n<!-- /tables -->\nAfter")
-    monkeypatch.setattr(sys, "argv", ["recipes", "--plan", "plan.yaml", "--page", "page.md", *small_job])
+    monkeypatch.setattr(sys, "argv", ["recipes", "--plan", "plan.yaml", *small_job])
     recipes.main()
-    page = Path("page.md").read_text()
-    assert re.fullmatch(r"Before.*`objective=kl` \| 6 \|.*`objective=lk` \| 6 \|.*% to .*After", page, re.DOTALL)
-    assert "old" not in page
+    shown = capsys.readouterr().out
+    assert re.search(r"`objective=kl` \| 6 \|.*`objective=lk` \| 6 \|.*% to ", shown, re.DOTALL)
     monkeypatch.setattr(recipes.subprocess, "run", None)
     recipes.main()
-    assert Path("page.md").read_text() == page
+    assert capsys.readouterr().out == shown
 
 
 def test_the_forecast_is_held_against_a_finished_run(command, small_job, monkeypatch, capsys):

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 import draftsmith
-from distill import Sampling
+from distill import Sampling, write_json
 from distill.data import parse_row
+from distill.run import RunFolder
 from distill.run.leaks import HASHES_FILE, Seen, hashes_of, write_hashes
 from eval.findings import data_findings
 from eval.report.verdict import exit_code, explain_verdict, with_verdict
@@ -47,12 +48,17 @@ def test_a_finding_that_blocks_rules_out_shipping_replacing_and_exit_code_0(name
     assert ("The cause." in explain_verdict(report)) == blocks
 
 
-def test_a_report_that_was_stored_without_findings_is_judged_by_what_it_shows():
-    leaked = FAST | {"warnings": ["3 of the 9 test prompts were in the training data of the draft.", "Another."]}
-    assert with_verdict(leaked, None)["verdict"] == "inconclusive"
-    assert names(with_verdict(leaked, None)) == ["trained_on_test", "warning"]
-    changed = FAST | {"losslessness": {"differences": [{"logit_gap": 0.5}]}}
-    verdicts = [with_verdict(changed | {"runtime": {"precision": each}}, None)["verdict"] for each in ("fp32", "bf16")]
+def test_a_report_that_was_stored_without_findings_is_judged_by_what_it_shows(tmp_path):
+    def judge_stored(fields):
+        write_json(
+            tmp_path / "report.json", {key: value for key, value in (FAST | fields).items() if key != "findings"}
+        )
+        return with_verdict(RunFolder(tmp_path).read("report.json"), None)
+
+    leaked = judge_stored({"warnings": ["3 of the 9 test prompts were in the training data of the draft.", "Another."]})
+    assert (leaked["verdict"], names(leaked)) == ("inconclusive", ["trained_on_test", "warning"])
+    changed = {"losslessness": {"differences": [{"logit_gap": 0.5}]}}
+    verdicts = [judge_stored(changed | {"runtime": {"precision": each}})["verdict"] for each in ("fp32", "bf16")]
     assert verdicts == ["do_not_ship", "ship"]
 
 

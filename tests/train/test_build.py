@@ -1,6 +1,7 @@
 """Each preset, objective and key of the loss reaches the trainer that a config builds."""
 
 from importlib.resources import files
+from itertools import accumulate
 
 import pytest
 
@@ -41,16 +42,18 @@ def test_each_preset_learns_and_decodes_as_it_was_trained(exact, tmp_path, draft
     decoded = decode(exact, prompt, 14, Sampler(tiny.GREEDY), draft, Shape(3))
     document = Document(prompt, tuple(decoded.output_ids))
     (replayed,) = replay(trainer.drafter, [document], trainer.corpus.features, 3)
-    # A block drafter narrows its block near the length limit.
-    assert [each.emitted for each in replayed.rounds(3)][:-3] == decoded.rounds[:-3]
+    ends = [list(accumulate(rounds)) for rounds in (decoded.rounds, (each.emitted for each in replayed.rounds(3)))]
+    early = [[end for end in own if end < 10] for own in ends]  # A block narrows near the length limit.
+    assert early[0] == early[1]
 
 
 def test_each_objective_has_its_own_loss(exact):
-    losses = {
-        name: trainer_of(exact, "drafter=eagle3_small", f"objective={name}").step(0)["train/loss"]
-        for name in options("objective") - {"auto"}
-    }
-    assert len(set(losses.values())) == len(losses)
+    """Some begin as KL, and change as training goes on."""
+    losses = set()
+    for name in options("objective") - {"auto"}:
+        trainer = trainer_of(exact, "drafter=eagle3_small", f"objective={name}")
+        losses.add((trainer.step(0)["train/loss"], trainer.step(7)["train/loss"]))
+    assert len(losses) == len(options("objective")) - 1
 
 
 @pytest.mark.parametrize("setting", ["train.depth_decay=0.1", "train.greedy_temperature=0.1"])

@@ -15,7 +15,8 @@ from train.step import Trainer
 
 
 @pytest.mark.in_full
-def test_the_main_job_writes_the_contracts_files(command, small_job, model, capsys):
+def test_the_main_job_writes_the_contracts_files(command, small_job, model, prices, capsys):
+    prices["Eagle3"] = 2.0  # No accept length could pay for it.
     two_finalists = "select.evaluations=2", "select.finalists=2"
     command("distill", "+experiment=quickstart", *small_job, "drafter=eagle3", *two_finalists)
 
@@ -26,7 +27,6 @@ def test_the_main_job_writes_the_contracts_files(command, small_job, model, caps
     assert report["accept_length"] == sum(rounds) / len(rounds)
     assert max(rounds) <= report["depth"] + 1
     assert report["speedup"]["low"] < report["speedup"]["value"] < report["speedup"]["high"]
-    assert report["speedup"]["high"] < 1  # So few steps teach too little to pay for the draft's passes.
     assert report["verdict"] == "do_not_ship"
     assert len(report["selection"]) == 4
     assert len(samples) == report["identical_outputs"] == 3

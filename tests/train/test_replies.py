@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from conf.schema import FeaturesConfig
 from distill.errors import UserError
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampling
@@ -100,7 +101,9 @@ def test_a_damaged_shard_is_written_again(target, tmp_path, caplog):
 
 def storage(target, root, mode, max_gb=1.0):
     features = FeatureSource(target, TAPS)
-    features.choose_storage(mode, root, max_gb, [len(prompt) + 8 for prompt in tiny.prompts(5)])
+    features.choose_storage(
+        FeaturesConfig(mode=mode, max_gb=max_gb), root, [len(prompt) + 8 for prompt in tiny.prompts(5)]
+    )
     return features
 
 

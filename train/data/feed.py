@@ -19,6 +19,7 @@ from distill.drafters import Corpus
 from distill.run import ranks
 from distill.targets import Features
 from train.data.features import FeatureReader
+from train.optim import balance
 from train.stored.corpus import KeptDocuments
 
 _LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.
@@ -132,7 +133,8 @@ class Feed:
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         parts = list(_divide_dialogues(samples, ranks.replicas())) if self.splits else samples
-        shares = [self._pack(share) for share in _balance(parts, ranks.replicas())]
+        indices = balance([part.size for part in parts], ranks.replicas())  # A step waits for its slowest rank.
+        shares = [self._pack([parts[index] for index in own]) for own in indices]
         own = shares[ranks.replica()]
         needed = max(map(len, shares)) if self.lockstep else 1
         shortest = min(samples, key=lambda sample: sample.document.length)
@@ -204,18 +206,6 @@ def _divide_dialogues(samples: Sequence[Sample], replicas: int) -> Iterator[Samp
             yield sample
         else:
             yield from (Sample(sample.document, list(itertools.chain(*replies[n::count]))) for n in range(count))
-
-
-def _balance(samples: Sequence[Sample], count: int) -> list[list[Sample]]:
-    """Share out the samples, longest first, each to the least loaded replica: a step waits for its slowest rank."""
-    sizes = [sample.size for sample in samples]
-    loads = [0] * count
-    shares = [list[int]() for _ in range(count)]
-    for index in sorted(range(len(samples)), key=lambda index: -sizes[index]):
-        lightest = loads.index(min(loads))
-        loads[lightest] += sizes[index]
-        shares[lightest].append(index)
-    return [[samples[index] for index in sorted(share)] for share in shares]
 
 
 @functools.lru_cache(maxsize=2)
