@@ -54,9 +54,12 @@ class KeptDocuments(Lazy[Document]):
     def outline(self, index: int) -> Document:
         """Return a document with the right sizes and ranges for its tokens, which reads none of them."""
         prompt, reply, earlier = self._parts(index, _placeholders)
-        return _Outline(prompt, reply, earlier, read=lambda: self[index])
+        return _Outline(prompt, reply, earlier, read=lambda: self.read(index))
 
-    def _get(self, index: int) -> Document:
+    def _get(self, index: int) -> Document:  # HANDOVER: until Lazy calls `read`.
+        return self.read(index)
+
+    def read(self, index: int) -> Document:
         prompt, reply, earlier = self._parts(index, self._read_tokens)
         if "image_keys" in self._columns:
             key = int.from_bytes(self._columns["image_keys"][index * KEY_BYTES :][:KEY_BYTES])
