@@ -10,10 +10,10 @@ from torch.testing import assert_close
 from conf.compose import compose_config
 from distill import Document
 from distill.targets import Pretrained
+from eval.inputs import Inputs
 from tests import served, tiny
 from tests.engines.process import serving, tool
-from train.data.remote import server_command
-from train.inputs import TrainingInputs
+from train.data.remote import RemoteTarget, server_command
 
 pytestmark = pytest.mark.engines
 SMALL = "--dtype float32 --enforce-eager --max-model-len 512 --max-num-seqs 8 --max-num-batched-tokens 512"
@@ -37,9 +37,10 @@ def test_its_features_are_ours_and_a_job_on_them_reaches_the_same_accept_length(
             "features.mode=server",
             f"server.url={url}",
         ]
-        remote = TrainingInputs(compose_config(settings, {})).target
+        remote = RemoteTarget(Inputs(compose_config(settings), ends_only=True))
         for document in (Document((1, 70), (80, 90)), Document(tuple(range(3, 280)), tuple(range(67, 91)))):
-            ours, theirs = (each.features_of(each.new_cache(), document, taps) for each in (target, remote))
+            ours = target.features_of(target.new_cache(), document, taps)
+            theirs = remote.features([document], taps)
             print([float((a - b).abs().max() / a.abs().max()) for a, b in zip(ours, theirs, strict=True)])
             assert_close(theirs, ours, atol=1e-3, rtol=1e-3)
         served.draftsmith("distill", *settings)

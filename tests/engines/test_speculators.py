@@ -77,8 +77,8 @@ def folder(runs, tmp_path_factory):
 def test_both_sides_give_equal_logits(runs, folder, name):
     target = tiny.load_target(runs.target)
     batch = Batch.pack([DOCUMENT], "cpu", [ANCHORS])
-    family, source = locate(str(runs[name[4:]] if name in OURS else folder / name / "speculators"))
-    draft = family.load(source, target)
+    family, pretrained = locate(str(runs[name[4:]] if name in OURS else folder / name / "speculators"))
+    draft = family.load(pretrained, target)
     states = draft.unroll(batch, FeatureSource(target, draft.feature_layers)([DOCUMENT]).taps, 3).states
     ours = draft.logits(states, batch.tokens[batch.chain(3)[0]])
     assert_close(ours, load_file(folder / f"{name}.outputs")["logits"], atol=2e-4, rtol=1e-4)
