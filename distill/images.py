@@ -12,9 +12,8 @@ from PIL import Image, ImageOps
 
 from distill.documents import Prompt, image_key, marked, unmarked
 from distill.errors import UserError, require
-from distill.files import atomic, digest, read_json, write_json
+from distill.files import FORMAT_VERSION, atomic, digest, read_json, write_json
 
-FORMAT_VERSION = 1
 KEY_BYTES = 16  # Of a `digest`.
 _PATHS = 8  # The most files that are remembered for one image.
 _RESTORE = "Run `draftsmith prepare` with the same settings, which reads the images again."
@@ -39,7 +38,7 @@ class Images:
 
     def add(self, content: bytes, path: Path | None = None) -> str:
         """Record an image, which is the file at `path` or else is copied, and return its name."""
-        decoded(content)
+        decode_image(content)
         name = _name(content)
         file = path or self._place(name, "image")
         if not file.exists():
@@ -47,23 +46,25 @@ class Images:
                 scratch.write_bytes(content)
         known = self._read(name)["paths"] if self._place(name).exists() else []  # Other runs may depend on those.
         if str(file.absolute()) not in known[:1]:
-            self._record(name, {"paths": list(dict.fromkeys([str(file.absolute()), *known]))[:_PATHS]})
+            self._write(name, {"paths": list(dict.fromkeys([str(file.absolute()), *known]))[:_PATHS]})
         return name
 
     def prompt(self, text: str, names: Sequence[str]) -> Prompt:
         """Process a rendered prompt with the named images, and return its ids with their mark."""
         self.used = True
         record = {"text": text, "images": list(names)}
-        ids = self._processed([record])["input_ids"][0].tolist()
-        if (token := self.target.image_token) not in ids:
+        ids = self._run_processor([record])["input_ids"][0].tolist()
+        token = self.target.image_token
+        if token not in ids:
             raise ValueError("the chat template leaves its images out")
-        self._record(key := digest([record, self.options, self.target.processor_key]), record)
+        key = digest([record, self.options, self.target.processor_key])
+        self._write(key, record)
         ids[ids.index(token)] = marked(token, int(key, 16))
         return tuple(ids)
 
     def inputs(self, texts: Sequence[Sequence[int]]) -> Any:
         """Return the processor's output, padded on the left, for the marked prompts that these ids begin with."""
-        inputs = self._processed(list(map(self._record_of, texts)))
+        inputs = self._run_processor(list(map(self._prompt_record, texts)))
         for ids, own, mask in zip(texts, inputs["input_ids"], inputs["attention_mask"], strict=True):
             prompt = own[mask.bool()].tolist()
             require(prompt == unmarked(ids)[: len(prompt)], f"The processor now gives a prompt other ids. {_RESTORE}")
@@ -71,27 +72,28 @@ class Images:
 
     def paths(self, ids: Sequence[int]) -> list[str]:
         """Return the files of a marked prompt's images."""
-        return [str(self._file(name)[0]) for name in self._record_of(ids)["images"]]
+        return [str(self._file(name)[0]) for name in self._prompt_record(ids)["images"]]
 
-    def _record_of(self, ids: Sequence[int]) -> dict[str, Any]:
+    def _prompt_record(self, ids: Sequence[int]) -> dict[str, Any]:
         return self._read((image_key(ids) or 0).to_bytes(KEY_BYTES).hex())
 
-    def _processed(self, records: Sequence[dict[str, Any]]) -> Any:
-        images = [[decoded(self._file(name)[1]) for name in record["images"]] for record in records]
+    def _run_processor(self, records: Sequence[dict[str, Any]]) -> Any:
+        images = [[decode_image(self._file(name)[1]) for name in record["images"]] for record in records]
         options = {"add_special_tokens": False, "padding": True, "padding_side": "left", "return_tensors": "pt"}
         return self.target.processor(text=[r["text"] for r in records], images=images, **self.options | options)
 
     def _file(self, name: str) -> tuple[Path, bytes]:
         paths = list(map(Path, self._read(name)["paths"]))
         for path in filter(Path.is_file, paths):
-            if _name(content := path.read_bytes()) == name:
+            content = path.read_bytes()
+            if _name(content) == name:
                 return path, content
         raise UserError(f"The image {paths[0]} has changed or gone since it was read. Put it back, or start a new run.")
 
     def _place(self, name: str, suffix: str = "json") -> Path:
         return self.folder / name[:2] / f"{name}.{suffix}"
 
-    def _record(self, name: str, record: dict[str, Any]) -> None:
+    def _write(self, name: str, record: dict[str, Any]) -> None:
         write_json(self._place(name), {"format_version": FORMAT_VERSION} | record)
 
     def _read(self, name: str) -> dict[str, Any]:
@@ -103,7 +105,10 @@ def _name(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def decoded(content: bytes) -> Image.Image:
+def decode_image(content: bytes) -> Image.Image:
     """Decode an image as engines do: upright, and in RGB on a white ground."""
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+decoded = decode_image  # HANDOVER

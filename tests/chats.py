@@ -3,9 +3,9 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from distill.data.chat import Template
-from distill.data.render import Renderer
-from distill.data.shapes import parse
+from distill.data.rows.parse import parse_row
+from distill.data.template.renderer import Renderer
+from distill.data.template.text import Template
 
 _LIVE = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 PLAIN = "<s>{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>\n{% endfor %}" + _LIVE
@@ -55,7 +55,7 @@ def said(*texts, roles=("user", "assistant")):
 def turns(row, template=PLAIN, fields=None, logged=True, **options):
     """A row's turns as text: (context, reply)."""
     chosen = renderer(template, **options)
-    (conversation,) = chosen.conversations([parse(row, fields or {})[0]])
+    (conversation,) = chosen.conversations([parse_row(row, fields or {}).content])
     if isinstance(conversation, Exception):
         raise conversation
     decode = chosen.tokenizer.decode

@@ -65,10 +65,13 @@ class Turn(NamedTuple):
     chat: Chat | None = None  # The chat that the prompt was rendered from.
 
 
+Content = Chat | tuple[Turn, ...]  # Turns, if the row held token ids.
+
+
 @dataclass(frozen=True)
 class Conversation:
     prompt: Prompt  # That of the last turn whose context is known. Evaluation starts here.
-    content: Chat | tuple[Turn, ...] = ()  # Turns, if the row held token ids.
+    content: Content = ()
     category: str | None = None
     source: str | None = None
     # The rest is set for held-out prompts. It is no part of the repr, whose hash names a stored run's test.

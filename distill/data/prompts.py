@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 from distill import digest, image_key, log, require
 from distill.data.conversation import Chat, Conversation
+from distill.data.files.listing import EVERY_SPLIT
+from distill.data.files.sources import Source, read_rows, source_files
 from distill.data.linking import Linker
-from distill.data.listing import EVERY_SPLIT
-from distill.data.pictures import RowImages
-from distill.data.readers import Source, files_of, read_rows
-from distill.data.render import NO_REPLY, Renderer
-from distill.data.rows import MAX_CHARACTERS, BadRow, batches, require_shallow, size_of, too_large
-from distill.data.shapes import Row, parse_row
+from distill.data.rows.images import RowImages
+from distill.data.rows.parse import Row, parse_row
 from distill.data.spool import Spool
 from distill.data.survey import Survey
-from distill.data.turns import MAX_TEXT, TooLong
+from distill.data.template.renderer import NO_REPLY, Renderer
+from distill.data.template.turns import MAX_TEXT, TooLong
+from distill.data.values import MAX_CHARACTERS, BadRow, batches, count_characters, too_large
 from distill.progress import progress
 
 _BATCH = 256
@@ -65,10 +65,18 @@ class Reading:
         rejected = self.rejected + (excluded or Counter())
         read = len(self.entries) + self.rejected.total()
         counts = {"read": read, "kept": read - rejected.total(), "rejected": dict(rejected)}
-        counts |= {"with_images": self.with_images} if self.with_images else {}
-        counts |= {"other_splits": self.other_splits} if self.other_splits else {}
+        if self.with_images:
+            counts["with_images"] = self.with_images
+        if self.other_splits:
+            counts["other_splits"] = self.other_splits
         counts |= {"shortened": self.shortened, "too_long": self.too_long, "skipped": self.skipped}
         return counts | self.survey.summary()
+
+
+class _Parsed(NamedTuple):
+    place: str
+    row: Row | BadRow
+    characters: int
 
 
 class _Kept(NamedTuple):
@@ -89,111 +97,131 @@ def read_prompts(
     Readings that share a `linker` can have conversations in common.
     """
     reading = Reading(sources, Linker() if linker is None else linker)
-    known: dict[str, int] = {}
-    for number, source in enumerate(sources):
-        every = files_of(replace(source, split=EVERY_SPLIT)) or ()
-        reading.other_splits += map(str, sorted(set(every) - set(files_of(source) or ())))
-        read = 0
-        bad = 0
-        first = ""
-        for place, result in _rendered(source, renderer, logged):
-            read += 1
-            if isinstance(result, BadRow):
-                bad += 1
-                first = first or f"{place}: {result}. {result.fix}".strip()
-                _reject(reading, place, result)
-                if bad == read == _HOPELESS:
-                    break
-                continue
-            key = _key(result.conversation, logged)
-            is_shortened = result.conversation.content != result.row.content
-            reading.too_long += is_shortened
-            reading.survey.add_request(result.row.sampling)
-            if key in known:
-                reading.rejected["duplicate"] += 1
-                reading.requests[known[key]] += not is_shortened  # Shortened, it only looks like an earlier request.
-            else:
-                known[key] = len(reading.entries)
-                reading.shortened += is_shortened
-                _keep(reading, result, key=key, source=number, renderer=renderer)
-                _examine(place, result, renderer, reading.survey)
-        require(read, f"{source.path} holds no rows.")
-        fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
-        require(bad < read and bad <= max_bad_share * read, fault)
+    reader = _Reader(reading, renderer, logged)
+    for number in range(len(sources)):
+        reader.read_source(number, max_bad_share)
     for fault in reading.skipped[:_WARNINGS]:
         log.warning("Skipped %s", fault)
-    if (more := reading.rejected.total() - reading.rejected["duplicate"] - _WARNINGS) > 0:
+    more = reading.rejected.total() - reading.rejected["duplicate"] - _WARNINGS
+    if more > 0:
         log.warning("Skipped %d more rows; data.json lists them.", more)
     return reading
 
 
-def _reject(reading: Reading, place: str, reason: BadRow) -> None:
-    reading.rejected[str(reason)] += 1
-    reading.too_long += isinstance(reason, TooLong)
-    if len(reading.skipped) < _RECORDED:
-        reading.skipped.append(f"{place}: {reason}")
+class _Reader:
+    """Fills a `Reading`, one source after another."""
 
+    def __init__(self, reading: Reading, renderer: Renderer, logged: bool) -> None:
+        self.reading = reading
+        self.renderer = renderer
+        self.logged = logged
+        self._known: dict[str, int] = {}  # The index of each entry, by its key.
 
-def _keep(reading: Reading, kept: _Kept, *, key: str, source: int, renderer: Renderer) -> None:
-    conversation = kept.conversation
-    category = conversation.category and sys.intern(conversation.category)
-    reading.conversations.append(conversation)
-    said = renderer.said(conversation)
-    reading.entries.append(Entry(key, _history(conversation, *said), source, category))
-    reading.requests.append(1)
-    name = kept.row.conversation
-    if name and len(name) < _UNIQUE_ID:
-        name = f"{reading.sources[source].path} {reading.sources[source].split} {name}"
-    reading.linker.add(conversation, said, name)
-    has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
-    reading.with_images += has_later or image_key(conversation.prompt) is not None
+    def read_source(self, number: int, max_bad_share: float) -> None:
+        source = self.reading.sources[number]
+        every = source_files(replace(source, split=EVERY_SPLIT)) or ()
+        self.reading.other_splits += map(str, sorted(set(every) - set(source_files(source) or ())))
+        read = 0
+        bad = 0
+        first = ""
+        for place, result in self._render_rows(source):
+            read += 1
+            if not isinstance(result, BadRow):
+                self._add(result, place, number)
+                continue
+            bad += 1
+            first = first or f"{place}: {result}. {result.fix}".strip()
+            self._reject(result, place)
+            if bad == read == _HOPELESS:
+                break
+        require(read, f"{source.path} holds no rows.")
+        fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
+        require(bad < read and bad <= max_bad_share * read, fault)
 
+    def _render_rows(self, source: Source) -> Iterator[tuple[str, _Kept | BadRow]]:
+        """Yield each row's place, with its conversation or the reason why it has none."""
+        rows = progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
+        parsed = (self._parse(value, place, source) for place, value in rows)
+        for batch in batches(parsed, count=_BATCH, budget=MAX_TEXT, size=lambda each: each.characters):
+            contents = [each.row if isinstance(each.row, BadRow) else each.row.content for each in batch]
+            for each, conversation in zip(batch, self.renderer.conversations(contents), strict=True):
+                yield each.place, self._complete(each.row, conversation, source)
 
-def _examine(place: str, kept: _Kept, renderer: Renderer, survey: Survey) -> None:
-    lost = survey.add_prompt(kept.conversation, renderer) | kept.row.lost
-    if kept.reply:
-        survey.replies.append(len(kept.reply[0]))
-        lost |= {*kept.reply[1], *survey.earlier_losses(kept.conversation, renderer)}
-    else:
-        survey.add_unused_reply(kept.conversation, renderer)
-    survey.add_losses(place, lost)
+    def _parse(self, value: Any, place: str, source: Source) -> _Parsed:
+        store = self.renderer.images
+        images = RowImages(store, Path(place.rpartition(":")[0]).parent, source.fields.get("images")) if store else None
+        try:
+            row = parse_row(value, source.fields, images)
+            characters = count_characters(value) - (images.characters if images else 0)
+            if characters > MAX_CHARACTERS:  # Parquet and the hub have no lines that would bound it.
+                raise too_large()
+        except BadRow as reason:
+            return _Parsed(place, reason.with_traceback(None), 0)  # Its frames would keep the row in memory.
+        content = self.renderer.split_if_templated(row.content)
+        return _Parsed(place, content if isinstance(content, BadRow) else row._replace(content=content), characters)
 
+    def _complete(self, row: Row | BadRow, conversation: Conversation | BadRow, source: Source) -> _Kept | BadRow:
+        """Give a rendered row its slice, and its logged reply if it needs one."""
+        if isinstance(row, BadRow):
+            return row
+        if isinstance(conversation, BadRow):
+            return conversation
+        try:
+            reply = self.renderer.require_reply(conversation) if self.logged else None
+        except BadRow as reason:
+            return row.reply_fault if row.reply_fault and str(reason) == NO_REPLY else reason
+        return _Kept(replace(conversation, category=row.category, source=source.label), row, reply)
 
-def _rendered(source: Source, renderer: Renderer, logged: bool) -> Iterator[tuple[str, _Kept | BadRow]]:
-    """Yield each row's place, with its conversation or the reason why it has none."""
-    limited = progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
-    parsed = ((place, *_parsed(row, place, source, renderer)) for place, row in limited)
-    for batch in batches(parsed, _BATCH, MAX_TEXT, lambda item: item[2]):
-        results = renderer.conversations([row if isinstance(row, BadRow) else row.content for _, row, _ in batch])
-        for (place, row, _), result in zip(batch, results, strict=True):
-            try:
-                if isinstance(row, BadRow):
-                    raise row
-                if isinstance(result, BadRow):
-                    raise result
-                reply = renderer.require_reply(result) if logged else None
-                yield place, _Kept(replace(result, category=row.category, source=source.label), row, reply)
-            except BadRow as reason:
-                cause = isinstance(row, Row) and str(reason) == NO_REPLY and row.reply_fault
-                yield place, cause or reason
+    def _reject(self, reason: BadRow, place: str) -> None:
+        self.reading.rejected[str(reason)] += 1
+        self.reading.too_long += isinstance(reason, TooLong)
+        if len(self.reading.skipped) < _RECORDED:
+            self.reading.skipped.append(f"{place}: {reason}")
 
+    def _add(self, kept: _Kept, place: str, source: int) -> None:
+        """Count a usable row, and keep it unless it repeats an earlier one."""
+        reading = self.reading
+        key = _key(kept.conversation, self.logged)
+        is_shortened = kept.conversation.content != kept.row.content
+        reading.too_long += is_shortened
+        reading.survey.add_request(kept.row.sampling)
+        if key in self._known:
+            reading.rejected["duplicate"] += 1
+            if not is_shortened:  # Shortened, it only looks like an earlier request.
+                reading.requests[self._known[key]] += 1
+            return
+        self._known[key] = len(reading.entries)
+        reading.shortened += is_shortened
+        self._keep(kept, key, source)
+        self._examine(kept, place)
 
-def _parsed(value: Any, place: str, source: Source, renderer: Renderer) -> tuple[Row | BadRow, int]:
-    """Return what a row holds, and its size in characters."""
-    images = renderer.images and RowImages(renderer.images, Path(place.rpartition(":")[0]).parent, source.fields)
-    try:
-        if images:
-            require_shallow(value)
-            value = images.taken_from(value)
-        row = parse_row(value, source.fields)
-        if images and images.has_columns:
-            row = row._replace(content=images.placed_in(row.content))
-        if (size := size_of(value)) > MAX_CHARACTERS:  # Parquet and the hub have no lines that would bound it.
-            raise too_large()
-    except BadRow as reason:
-        return reason.with_traceback(None), 0  # Its frames would keep the row in memory.
-    content = renderer.split_if_templated(row.content)
-    return content if isinstance(content, BadRow) else row._replace(content=content), size
+    def _keep(self, kept: _Kept, key: str, source: int) -> None:
+        reading = self.reading
+        conversation = kept.conversation
+        category = conversation.category and sys.intern(conversation.category)
+        reading.conversations.append(conversation)
+        users, system = self.renderer.said(conversation)
+        history = _history(conversation, users, system)
+        reading.entries.append(Entry(key=key, history=history, source=source, category=category))
+        reading.requests.append(1)
+        name = kept.row.conversation
+        if name and len(name) < _UNIQUE_ID:
+            name = f"{reading.sources[source].path} {reading.sources[source].split} {name}"
+        reading.linker.add(conversation, (users, system), name)
+        has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
+        reading.with_images += has_later or image_key(conversation.prompt) is not None
+
+    def _examine(self, kept: _Kept, place: str) -> None:
+        """Record a row's lengths, and what it loses."""
+        survey = self.reading.survey
+        lost = survey.add_prompt(kept.conversation, self.renderer) | kept.row.lost
+        if kept.reply:
+            ids, reply_lost = kept.reply
+            survey.replies.append(len(ids))
+            lost |= {*reply_lost, *survey.earlier_losses(kept.conversation, self.renderer)}
+        else:
+            survey.add_unused_reply(kept.conversation, self.renderer)
+        survey.add_losses(place, lost)
 
 
 def _key(conversation: Conversation, logged: bool) -> str:

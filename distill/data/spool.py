@@ -16,19 +16,23 @@ T = TypeVar("T")
 
 
 class Lazy(Sequence[T]):
-    def _get(self, index: int) -> T:
-        raise NotImplementedError
+    """Makes each item when it is asked for. A subclass gives `__len__` and `read`."""
+
+    def read(self, index: int) -> T:
+        return self._get(index)  # type: ignore[attr-defined]  # HANDOVER: raise NotImplementedError
 
     @overload
-    def __getitem__(self, index: int) -> T: ...
+    def _readitem__(self, index: int) -> T: ...
     @overload
-    def __getitem__(self, index: slice) -> Sequence[T]: ...
-    def __getitem__(self, index: Any) -> Any:
+    def _readitem__(self, index: slice) -> Sequence[T]: ...
+    def _readitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
-        return View(self, chosen) if isinstance(index, slice) else self._get(chosen)
+        return View(self, chosen) if isinstance(index, slice) else self.read(chosen)
 
 
 class View(Lazy[T]):
+    """Shows some items of a sequence, without copying them."""
+
     def __init__(self, items: Sequence[T], indices: Sequence[int]) -> None:
         self.items = items
         self.indices = indices
@@ -36,7 +40,7 @@ class View(Lazy[T]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def _get(self, index: int) -> T:
+    def read(self, index: int) -> T:
         return self.items[self.indices[index]]
 
 
@@ -51,18 +55,18 @@ class Spool(Lazy[T]):
             self.append(item)
 
     def append(self, item: T) -> None:
-        with _room():
+        with _report_full_disk():
             self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def _get(self, index: int) -> T:
-        with _room():
+    def read(self, index: int) -> T:
+        with _report_full_disk():
             self._file.flush()
         start, end = self._ends[index : index + 2]
         return pickle.loads(os.pread(self._file.fileno(), end - start, start))
 
 
-def _room() -> AbstractContextManager[None]:
+def _report_full_disk() -> AbstractContextManager[None]:
     return writing(Path(tempfile.gettempdir()), "Free some space there, or set TMPDIR to another folder.")

@@ -11,9 +11,9 @@ import numpy as np
 
 from distill import digest
 from distill.data.conversation import MISSING, Chat, Conversation
-from distill.data.render import Renderer, replies_in
-from distill.data.rows import BadRow
-from distill.data.turns import MAX_TEXT
+from distill.data.template.renderer import Renderer, reply_places
+from distill.data.template.turns import MAX_TEXT
+from distill.data.values import BadRow
 
 _SAMPLED_REPLIES = 1000  # Logged replies that are not trained on are tokenised only for their lengths.
 _COMMON_VALUES = 8
@@ -47,19 +47,22 @@ class Survey:
         chat = conversation.content
         if not isinstance(chat, Chat):
             self.replies.extend(len(turn.reply) for turn in chat[-1:] if turn.reply)
-        elif len(self.replies) < _SAMPLED_REPLIES and (places := replies_in(chat)):
+        elif len(self.replies) < _SAMPLED_REPLIES and (places := reply_places(chat)):
             message = chat.messages[places[-1]]
             text = (message.get("reasoning", "") + message["content"])[: MAX_TEXT // 32]
             ids = renderer.continuation((), text.encode(errors="replace").decode())
-            self.replies.extend([len(ids)] * bool(ids))
+            if ids:
+                self.replies.append(len(ids))
 
     def earlier_losses(self, conversation: Conversation, renderer: Renderer) -> Iterator[str]:
         """Yield what the replies before the last one lose. Each is tried after a short prompt, to save time."""
-        if not isinstance(chat := conversation.content, Chat):
+        chat = conversation.content
+        if not isinstance(chat, Chat):
             return
-        for count in replies_in(chat)[:-1]:
+        for count in reply_places(chat)[:-1]:
             alone = replace(chat, messages=[{"role": "user", "content": "a"}, chat.messages[count]], pending=())
-            if (key := digest(ascii(alone))) not in self._turns:
+            key = digest(ascii(alone))
+            if key not in self._turns:
                 try:
                     self._turns[key] = frozenset(renderer.audited_reply(alone, 1, renderer.prompt(alone, 1))[1])
                 except BadRow as reason:
@@ -74,13 +77,13 @@ class Survey:
         common = {name: counts.most_common(_COMMON_VALUES) for name, counts in sorted(self.sampling.items())}
         return {
             "lost": self.lost,
-            "lengths": {"prompts": spread(self.prompts), "replies": spread(self.replies)},
+            "lengths": {"prompts": length_summary(self.prompts), "replies": length_summary(self.replies)},
             "sampling": {name: {f"{value:g}": rows for value, rows in values} for name, values in common.items()},
             "sampling_settings": [dict(each, rows=rows) for each, rows in self.settings.most_common(_COMMON_SETTINGS)],
         }
 
 
-def spread(lengths: Sequence[int]) -> dict[str, int] | None:
+def length_summary(lengths: Sequence[int]) -> dict[str, int] | None:
     """Summarise lengths in tokens, or return None if there are none."""
     if not lengths:
         return None
@@ -93,7 +96,7 @@ def logged_sampling(summary: dict[str, Any], default_temperature: float) -> dict
 
     That is the commonest request at the median temperature. One that states no temperature has the default.
     """
-    candidates = [_settings_in(part) for part in (summary.get("eval"), summary) if part]
+    candidates = [part.get("sampling_settings", []) for part in (summary.get("eval"), summary) if part]
     stating = next((rows for rows in candidates if any(row.keys() - {"rows"} for row in rows)), ())
     requests = [
         {name: row[name] for name, (low, high) in _RANGES.items() if low <= row.get(name, math.nan) <= high}
@@ -107,10 +110,4 @@ def logged_sampling(summary: dict[str, Any], default_temperature: float) -> dict
     return typical | ({"top_k": max(0, int(typical["top_k"]))} if "top_k" in typical else {})
 
 
-def _settings_in(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the rows by their sampling settings. A data.json that lacks them has at least the temperatures."""
-    if "sampling_settings" in summary:
-        return list(summary["sampling_settings"])
-    counts = summary.get("sampling", {}).get("temperature", {})
-    stated = [{"temperature": float(value), "rows": rows} for value, rows in counts.items()]
-    return [*stated, {"rows": max(0, summary.get("kept", 0) - sum(counts.values()))}]
+spread = length_summary  # HANDOVER

@@ -1,16 +1,20 @@
 """Adapts the observations that Langfuse exports. Their `input` and `output` are in the shapes of the other vendors."""
 
-from distill.data.rows import BadRow, pick, unpacked
-from distill.data.vendors.base import Fields, Vendor, settings_in
+from distill.data.values import BadRow, pick, unpack
+from distill.data.vendors.base import Fields, Vendor, Words, pick_settings
 
 
 class Langfuse(Vendor):
+    rank = 20
+    words = Words(thread_holders=("trace",), settings=("model_parameters",))
+
     def request(self, fields: Fields) -> Fields:
         if fields.get("type") != "GENERATION":
             return {}
-        found = settings_in(pick(fields, "modelParameters"))
-        found |= {"status": "failure"} if fields.get("level") == "ERROR" else {}
-        entries = unpacked(fields.get("input"))
+        found = pick_settings(pick(fields, "modelParameters"))
+        if fields.get("level") == "ERROR":
+            found["status"] = "failure"
+        entries = unpack(fields.get("input"))
         # Its LangChain handler appends the tools' definitions to the messages.
         if isinstance(entries, list) and (definitions := list(filter(_defines_tool, entries))):
             found["tools"] = [entry["content"] for entry in definitions]

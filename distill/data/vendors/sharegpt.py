@@ -3,13 +3,26 @@
 import re
 
 from distill.data.conversation import MISSING
-from distill.data.rows import field_name, listed, named
-from distill.data.vendors.base import MEDIA, Fields, Vendor, fields_of
+from distill.data.values import as_list, field_name, normal_fields
+from distill.data.vendors.base import MEDIA, Fields, Vendor, Words, pick_fields
 
 
 class ShareGpt(Vendor):
+    rank = 90
+    words = Words(
+        threads=("message_tree",),  # OpenAssistant's.
+        roles={
+            "user": ("human",),
+            "assistant": ("gpt", "chatgpt", "bing", "bard", "ai", "bot"),
+            "tool": ("observation",),
+        },
+        speaker_keys=("from",),
+        speakers=("gpt", "ai"),
+        message_keys=("value",),
+    )
+
     def entry(self, entry: Fields) -> Fields | None:
-        fields = named(entry)
+        fields = normal_fields(entry)
         speaker = fields.get("role", fields.get("from"))
         text = fields.get("content", fields.get("value"))
         if field_name(speaker) in ("function_call", "tool_call"):
@@ -21,10 +34,12 @@ class ShareGpt(Vendor):
 
 
 class LlamaFactory(Vendor):
+    rank = 100
+
     def request(self, fields: Fields) -> Fields:
-        return {MISSING: MEDIA} if any(listed(fields.get(key)) for key in ("images", "videos", "audios")) else {}
+        return {MISSING: MEDIA} if any(as_list(fields.get(key)) for key in ("images", "videos", "audios")) else {}
 
     def part(self, part: Fields) -> Fields | None:
         names = {"text": "content", "reasoning": "reasoning", "tool_call": "tool_calls"}
         name = names.get(str(part.get("type")))
-        return (fields_of(part, **{name: "value"}) or None) if name else None
+        return (pick_fields(part, **{name: "value"}) or None) if name else None

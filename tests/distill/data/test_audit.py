@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distill import Sampling
-from distill.data.chat import Template
+from distill.data.files.sources import Source
 from distill.data.prompts import read_prompts
-from distill.data.readers import Source
-from distill.data.render import Renderer
-from distill.data.rows import BadRow
-from distill.data.shapes import parse
+from distill.data.rows.parse import parse_row
+from distill.data.template.renderer import Renderer
+from distill.data.template.text import Template
+from distill.data.values import BadRow
 from distill.errors import UserError
 from eval.findings import data_findings
 from tests import chats, tiny
@@ -99,7 +99,7 @@ KINDS |= {"OLDTEXT": "earlier", "OLDCALL": "calls", "NEWTHOUGHT": "reasoning"}
 @given(st.fixed_dictionaries({name: st.sampled_from(ways) for name, ways in PARTS.items()}), rows())
 def test_each_piece_is_in_the_tokens_once_or_accounted_for(parts, row):
     renderer = Renderer(Template(TOKENIZER, text=template_of(parts)), 4000, frozenset([2]))
-    (conversation,) = renderer.conversations([parse(row, {})[0]])
+    (conversation,) = renderer.conversations([parse_row(row, {}).content])
     last = row["messages"][-1]
     try:
         ids, lost = renderer.require_reply(conversation)
@@ -180,7 +180,7 @@ def test_the_stop_token_that_opens_the_next_turn_ends_a_reply_and_a_call_has_its
     )
     renderer = Renderer(Template(TOKENIZER, text=template), 400, frozenset([1, 2]))
     for message, end in (({}, 2), ({"tool_calls": [{"name": "f"}]}, 1)):
-        chat = parse([*said("Q"), {"role": "assistant", "content": "A"} | message], {})[0]
+        chat = parse_row([*said("Q"), {"role": "assistant", "content": "A"} | message], {}).content
         assert renderer.reply(chat, 1, renderer.prompt(chat, 1))[-1] == end
 
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 
 from bench import intervals
-from distill.data.linking import Linker, hash_of
+from distill.data.files.sources import Source
+from distill.data.linking import Linker, hash_words
 from distill.data.prompts import read_prompts
-from distill.data.readers import Source
-from distill.data.splits import Limits, conversation_ids, only_test, split_data
+from distill.data.splitting.splits import Limits, conversation_ids, only_test, split_data
 from eval.decode import Decoded
 from eval.stats import accept_length, speedup
 from tests import chats, tiny
@@ -159,7 +159,7 @@ def test_an_id_joins_rows_that_share_no_text_unless_it_is_the_same_for_all(read)
 def test_a_draft_remembers_only_the_turns_that_tell_a_conversation(read):
     linker = Linker()
     read(prompts("Hello there", "Where is my blue parcel?"), linker=linker)
-    assert linker.telling_hashes().tolist() == [hash_of(["where", "is", "my", "blue", "parcel"])]
+    assert linker.telling_hashes().tolist() == [hash_words(["where", "is", "my", "blue", "parcel"])]
 
 
 def test_a_separate_test_takes_its_whole_conversations_out_of_training(read):

@@ -12,8 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from distill.data import Spool
+from distill.data.files.sources import Source
 from distill.data.prompts import read_prompts
-from distill.data.readers import Source
 from distill.errors import UserError
 from tests import chats, jobs
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from distill import UserError, digest
-from distill.data.readers import Source, files_of, read_rows
+from distill.data.files.sources import Source, read_rows, source_files
 
 STAMPED = json.dumps({"format_version": 1}, indent=2)
 
@@ -18,7 +18,7 @@ def listed(tmp_path, monkeypatch):
         for name in names:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(names[name] if isinstance(names, dict) else "")
-        return list(map(str, files_of(Source(path, split=split))))
+        return list(map(str, source_files(Source(path, split=split))))
 
     return run
 
@@ -59,8 +59,8 @@ def test_output_is_no_data_wherever_it_lies(listed, caplog, folder, path):
 
 
 def test_a_finished_run_leaves_no_data_behind(command, small_job, tmp_path):
-    before = files_of(Source(str(tmp_path)))
+    before = source_files(Source(str(tmp_path)))
     command("distill", *small_job, "data.path=.", "run.dir=.", "cache.dir=kept")
     command("export", "draft=best", "format=native", "run.dir=exported")
     assert list(tmp_path.rglob("samples.jsonl"))
-    assert files_of(Source(str(tmp_path))) == before
+    assert source_files(Source(str(tmp_path))) == before

@@ -11,9 +11,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from distill.data import json_rows, rows
+from distill.data import values
+from distill.data.files import json_rows
+from distill.data.files.sources import Source
 from distill.data.prompts import read_prompts
-from distill.data.readers import Source
 from distill.errors import UserError
 from tests import chats
 
@@ -84,7 +85,7 @@ def test_a_file_as_people_save_it_gives_the_same_prompts(read, name):
     st.sampled_from(list(FILES)),
 )
 def test_any_text_survives_any_container(read, monkeypatch, endings, name):
-    monkeypatch.setattr(json_rows, "_CHUNK", 7)
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 7)
     texts = list(dict.fromkeys(f"x{ending}" for ending in ["", *endings]))
     assert texts_of(read(FILES[name](texts), name)) == texts
 
@@ -121,7 +122,7 @@ def test_a_damaged_file_is_accounted_for_or_refused(read, name, start, length, n
     ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
 def test_a_bad_row_costs_only_itself(read, caplog, monkeypatch, name, content, place):
-    monkeypatch.setattr(rows, "MAX_CHARACTERS", 150_000)
+    monkeypatch.setattr(values, "MAX_CHARACTERS", 150_000)
     reading = read(content, name)
     assert texts_of(reading) == [f"p{index}" for index in range(10)]
     assert reading.counts()["read"] == 11

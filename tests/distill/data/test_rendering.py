@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distill.data.fields import FIELDS
-from distill.data.rows import BadRow
-from distill.data.shapes import parse
+from distill.data.rows.fields import FIELDS
+from distill.data.rows.parse import parse_row
+from distill.data.values import BadRow
 from tests import chats
 from tests.chats import said, turns
 
@@ -51,7 +51,7 @@ def test_a_field_map_reaches_the_rest():
     row = {"prompt": "other", "Log": {"texts": ["Q", "A"]}, "Kind": 7}
     fields = {"prompt": "log.texts.0", "reply": "log.texts.1", "category": "kind"}
     assert turns(row, fields=fields) == [(ASKED, "A</s>")]
-    assert parse(row, fields)[1] == "7"
+    assert parse_row(row, fields).category == "7"
 
 
 def test_alpacas_input_system_and_history():
@@ -168,7 +168,7 @@ def test_a_conversation_that_is_too_long_keeps_the_turns_that_fit_whole():
 
 def test_a_later_turn_follows_the_models_own_reply():
     renderer = chats.renderer()
-    (first,) = renderer.conversations([parse({"turns": ["Q", "R"]}, {})[0]])
+    (first,) = renderer.conversations([parse_row({"turns": ["Q", "R"]}, {}).content])
     second = renderer.follow(first, IDS[-2:])
     assert renderer.tokenizer.decode(second.prompt) == f"{ASKED}A</s>\n<|user|>R</s>\n<|assistant|>"
     assert [turn.prompt for turn in renderer.turns(second)] == [second.prompt]
@@ -208,7 +208,7 @@ RENDERER = chats.renderer(chats.MAPPED_ARGUMENTS)
 @given(VALUES | st.builds(dict, prompt=st.just("Q"), **dict.fromkeys(["reply", "system", "category"], VALUES)))
 def test_any_json_is_a_conversation_or_a_bad_row(row):
     try:
-        (result,) = RENDERER.conversations([parse(row, {})[0]])
+        (result,) = RENDERER.conversations([parse_row(row, {}).content])
     except BadRow as reason:
         result = reason
     assert str(result) if isinstance(result, BadRow) else all(turn.prompt for turn in RENDERER.turns(result, True))
@@ -240,7 +240,7 @@ def test_no_way_of_saying_that_a_reply_was_cut_gets_it_an_end_token(reason, fiel
 
 @pytest.mark.parametrize("result", [{"temp": "20°"}, [{"text": "a", "score": 1}]])
 def test_a_tools_structured_result_is_its_json(result):
-    chat, _ = parse([*said("Q", "A"), {"role": "tool", "content": result}], {})
+    chat = parse_row([*said("Q", "A"), {"role": "tool", "content": result}], {}).content
     assert chat.messages[-1]["content"] == json.dumps(result, ensure_ascii=False)
 
 
@@ -256,7 +256,7 @@ OFF = {"chat_template_kwargs": {"enable_thinking": False}}
     ],
 )
 def test_template_arguments_are_found_where_logs_put_them(row, fields):
-    assert parse(row, fields)[0].options == {"enable_thinking": False}
+    assert parse_row(row, fields).content.options == {"enable_thinking": False}
 
 
 @pytest.mark.parametrize(
@@ -268,10 +268,10 @@ def test_template_arguments_are_found_where_logs_put_them(row, fields):
     ],
 )
 def test_what_follows_a_prompt(row, fields, text):
-    assert parse(row, fields)[0].messages == said(text)
+    assert parse_row(row, fields).content.messages == said(text)
 
 
 def test_a_flat_log_of_completions_gets_no_template_and_a_batch_is_no_conversation():
     assert turns({"prompt": "Once", "response": {"choices": [{"text": " upon"}]}}) == [("<s>Once", " upon</s>")]
     with pytest.raises(BadRow, match="several prompts"):
-        parse({"request": {"prompt": ["a", "b"]}}, {})
+        parse_row({"request": {"prompt": ["a", "b"]}}, {})

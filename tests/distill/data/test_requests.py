@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from distill.data.chat import as_request
-from distill.data.prefill import request_flags, with_reply
-from distill.data.shapes import parse, parse_row
+from distill.data.rows.parse import parse_row
+from distill.data.rows.prefill import append_reply, request_flags
+from distill.data.template.text import request_form
 from tests import chats
 from tests.chats import said, turns
 
@@ -102,7 +102,7 @@ def test_a_prompt_of_the_users_own_making_gets_no_choices():
 
 @pytest.mark.parametrize("documents", [[{"title": "T", "text": "A page."}], ["A page."], '["A page."]', "A page."])
 def test_documents_reach_a_template_that_takes_them_and_are_otherwise_lost(documents):
-    chat = parse(REQUEST | {"documents": documents}, {})[0]
+    chat = parse_row(REQUEST | {"documents": documents}, {}).content
     reading = "{% for d in documents or [] %}[{{ d.text }}]{% endfor %}" + chats.PLAIN
     needing_tools = "{% if documents %}{{ tools | length }}{% endif %}" + reading
     refusing = "{% if documents %}{{ raise_exception('No') }}{% endif %}" + chats.PLAIN
@@ -196,11 +196,11 @@ def test_a_prefill_with_reasoning_or_calls(template, row, prompt, reply):
 
 def test_a_chat_server_is_asked_to_continue_the_prefill():
     renderer = chats.renderer()
-    (conversation,) = renderer.conversations([parse(begun() | CONTINUES | answer(" logged."), {})[0]])
+    (conversation,) = renderer.conversations([parse_row(begun() | CONTINUES | answer(" logged."), {}).content])
     (turn,) = renderer.turns(conversation)
-    assert as_request(turn.chat).messages == said("Q", "Well,")
+    assert request_form(turn.chat).messages == said("Q", "Well,")
     assert request_flags(turn.chat) == CONTINUES
-    answered = with_reply(turn.chat, {"role": "assistant", "content": " yes."})
+    answered = append_reply(turn.chat, {"role": "assistant", "content": " yes."})
     assert renderer.tokenizer.decode(renderer.reply(answered, 1, turn.prompt)) == " yes.</s>"
 
 

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distill.data import splits
 from distill.data.conversation import Chat
+from distill.data.files.sources import Source
 from distill.data.prompts import Entry, read_prompts
-from distill.data.readers import Source
-from distill.data.splits import conversation_ids, mix
+from distill.data.splitting import splits
+from distill.data.splitting.splits import conversation_ids, mix
 from distill.errors import UserError
 from distill.files import digest
 from tests import chats, tiny
@@ -83,7 +83,7 @@ def test_every_source_is_held_out_from():
 @pytest.mark.parametrize(("limit", "counts"), [(8, {0: 2, 1: 6}), (None, {0: 30, 1: 90})])
 def test_weights_set_the_shares_and_lose_no_row(limit, counts):
     both = entries(30) + entries(5, source=1)
-    mixed = mix(range(35), both, [None, 3], limit)
+    mixed = mix(range(35), both, weights=[None, 3], limit=limit)
     assert Counter(both[index].source for index in mixed) == counts
     assert len(set(mixed)) == (7 if limit else 35)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from distill.data.conversation import CUT_OFF, MISSING
-from distill.data.rows import BadRow
-from distill.data.shapes import parse, parse_row
+from distill.data.rows.parse import parse_row
+from distill.data.values import BadRow
 from tests.chats import said
 
 SCHEMA = {"type": "object", "properties": {"isbn": {"type": "string"}}}
@@ -173,20 +173,23 @@ def test_sharegpt_and_llama_factory_give_it_too():
     content = ([{"type": kind, "value": value} for kind, value in each.items()] for each in parts)
     factory = said(*content, roles=["user", "assistant", "tool", "assistant"])
     for row in ({"conversations": shared, "tools": [json.dumps(FUNCTION)]}, {"messages": factory, "apis": TOOLS}):
-        found = parse(row | {"system": SYSTEM}, {})[0]
+        found = parse_row(row | {"system": SYSTEM}, {}).content
         assert (gist(found.messages), found.tools) == (EXCHANGE, TOOLS)
 
 
 def test_consecutive_entries_of_the_assistant_are_one_reply():
     calls = [{"from": "function_call", "value": {"name": name}} for name in "fg"]
-    found = parse([*said("Q", "One.", "Two.", roles=["user", "assistant", "assistant"]), *calls], {})[0]
+    found = parse_row([*said("Q", "One.", "Two.", roles=["user", "assistant", "assistant"]), *calls], {}).content
     assert gist(found.messages)[1:] == [("assistant", "One.\nTwo.", None, [{"name": n, "arguments": {}} for n in "fg"])]
 
 
 @pytest.mark.parametrize("flag", ["off", "no_think", "N/A", True, {"effort": "low"}, '{"effort": "low"}'])
 def test_a_setting_beside_a_reply_is_not_its_reasoning(flag):
-    assert parse({"prompt": "Q", "response": "A", "reasoning": flag}, {})[0].messages == said("Q", "A")
-    assert parse({"prompt": "Q", "response": "A", "reasoning": THOUGHT}, {})[0].messages[1]["reasoning"] == THOUGHT
+    assert parse_row({"prompt": "Q", "response": "A", "reasoning": flag}, {}).content.messages == said("Q", "A")
+    assert (
+        parse_row({"prompt": "Q", "response": "A", "reasoning": THOUGHT}, {}).content.messages[1]["reasoning"]
+        == THOUGHT
+    )
 
 
 @pytest.mark.parametrize(
@@ -199,11 +202,13 @@ def test_a_setting_beside_a_reply_is_not_its_reasoning(flag):
     ],
 )
 def test_a_prompt_or_an_answer_that_merely_is_json_stays_text(words):
-    assert parse({"prompt": words, "response": words}, {})[0].messages == said(words, words)
+    assert parse_row({"prompt": words, "response": words}, {}).content.messages == said(words, words)
 
 
 def test_a_quizs_choices_are_no_response():
-    found = parse({"prompt": "Q", "choices": [{"label": "A", "text": "x"}], "answer": "A", "model": "m"}, {})[0]
+    found = parse_row(
+        {"prompt": "Q", "choices": [{"label": "A", "text": "x"}], "answer": "A", "model": "m"}, {}
+    ).content
     assert (found.messages, found.raw) == (said("Q", "A"), False)
 
 
@@ -216,28 +221,28 @@ def test_a_quizs_choices_are_no_response():
     ],
 )
 def test_an_ending_and_reasoning_beside_the_messages_belong_to_the_last_reply(beside):
-    reply = parse({"messages": said("Q", "A"), "reasoning_content": THOUGHT} | beside, {})[0].messages[-1]
+    reply = parse_row({"messages": said("Q", "A"), "reasoning_content": THOUGHT} | beside, {}).content.messages[-1]
     assert (reply["content"], reply["reasoning"], reply[CUT_OFF]) == ("A", THOUGHT, True)
 
 
 def test_rarer_spellings():
     result = {"role": "tool", "parts": [{"functionResponse": {"name": "f", "response": RESULT}}]}
     thinker = {"role": "assistant", "content": "A", "reasoning_details": [{"text": THOUGHT}]}
-    found = parse({"system": json.dumps([text(SYSTEM)]), "messages": [*said("Q"), thinker, result]}, {})[0]
+    found = parse_row({"system": json.dumps([text(SYSTEM)]), "messages": [*said("Q"), thinker, result]}, {}).content
     assert gist(found.messages) == [EXCHANGE[0], ("user", "Q", None, []), ("assistant", "A", THOUGHT, []), EXCHANGE[3]]
-    assert parse({"turns": "['a'\n 'b']"}, {})[0].pending == ("b",)
+    assert parse_row({"turns": "['a'\n 'b']"}, {}).content.pending == ("b",)
 
 
 def test_instructions_stay_beside_a_developer_turn_unless_they_repeat_it():
     for instructions, texts in (("One.", ["One.", "Two.", "Q"]), ("Two.", ["Two.", "Q"])):
         row = {"instructions": instructions, "input": said("Two.", "Q", roles=["developer", "user"])}
-        assert [message["content"] for message in parse(row, {})[0].messages] == texts
+        assert [message["content"] for message in parse_row(row, {}).content.messages] == texts
 
 
 def test_a_tables_nulls_leave_the_tools_and_a_schemas_own_stay():
     own = {"name": "f", "parameters": {"properties": {"a": {"default": None}}}}
     merged = {"name": "f", "parameters": {"properties": {"a": {"default": None}, "b": None}}}
-    found = (parse({"prompt": "Q", "tools": [tool]}, {})[0].tools[0]["function"] for tool in (own, merged))
+    found = (parse_row({"prompt": "Q", "tools": [tool]}, {}).content.tools[0]["function"] for tool in (own, merged))
     assert list(found) == [own, {"name": "f", "parameters": {"properties": {"a": {}}}}]
 
 
@@ -245,13 +250,13 @@ def test_ollamas_generate_gets_the_template_unless_it_is_raw():
     request = {"model": "m", "prompt": "Q", "think": False}
     response = {"model": "m", "response": "A", "done": True, "context": [1, 2]}
     for row in ({"request": request, "response": response}, request | response):
-        found = parse(row, {})[0]
+        found = parse_row(row, {}).content
         assert (found.messages, found.raw, found.options) == (said("Q", "A"), False, {"enable_thinking": False})
-    assert parse({"request": request | {"raw": True}}, {})[0].raw
+    assert parse_row({"request": request | {"raw": True}}, {}).content.raw
 
 
 def test_langfuses_tool_definitions_among_the_messages_are_tools():
-    found = parse({"type": "GENERATION", "input": [*said("Q"), {"role": "tool", "content": TOOLS[0]}]}, {})[0]
+    found = parse_row({"type": "GENERATION", "input": [*said("Q"), {"role": "tool", "content": TOOLS[0]}]}, {}).content
     assert (found.messages, found.tools) == (said("Q"), TOOLS)
 
 
@@ -264,7 +269,7 @@ def test_langfuses_tool_definitions_among_the_messages_are_tools():
     ],
 )
 def test_what_a_log_only_refers_to_is_marked(row, missing):
-    assert any(missing in message.get(MISSING, "") for message in parse(row, {})[0].messages)
+    assert any(missing in message.get(MISSING, "") for message in parse_row(row, {}).content.messages)
 
 
 @pytest.mark.parametrize(
@@ -280,7 +285,7 @@ def test_what_a_log_only_refers_to_is_marked(row, missing):
 )
 def test_a_row_that_holds_no_conversation_says_why(row, cause):
     with pytest.raises(BadRow) as refusal:
-        parse(row, {})
+        parse_row(row, {})
     assert cause in f"{refusal.value} {refusal.value.fix}"
 
 

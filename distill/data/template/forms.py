@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from distill import digest
-from distill.data.conversation import REASONING, Message
-from distill.data.rows import BadRow, as_json
+from distill.data.conversation import IMAGE_MARK, REASONING, Message
+from distill.data.values import BadRow, as_json
 
 Form = Callable[[list[Message]], list[Message]]
 
@@ -27,18 +27,18 @@ def marked_tool(text: str) -> dict[str, Any]:
     return {"type": "function", "function": {"name": "find", "description": text, "parameters": schema}}
 
 
-def developer_as_system(messages: list[Message]) -> list[Message]:
+def rename_developer(messages: list[Message]) -> list[Message]:
     return [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
 
 
-def with_one_system(messages: list[Message]) -> list[Message]:
+def join_system(messages: list[Message]) -> list[Message]:
     """Join the system and developer messages that open a conversation."""
     count = next((index for index, m in enumerate(messages) if m["role"] not in _SYSTEM), len(messages))
     text = "\n\n".join(message["content"] for message in messages[:count])
     return [messages[0] | {"content": text}, *messages[count:]] if count else messages
 
 
-def without_system(messages: list[Message]) -> list[Message]:
+def move_system_to_user(messages: list[Message]) -> list[Message]:
     """Move the text of each system message to the start of the next user turn."""
     kept = []
     waiting = []
@@ -53,16 +53,16 @@ def without_system(messages: list[Message]) -> list[Message]:
     return messages if waiting else kept
 
 
-def with_text_arguments(messages: list[Message]) -> list[Message]:
-    def encoded(call: dict[str, Any]) -> dict[str, Any]:
+def encode_arguments(messages: list[Message]) -> list[Message]:
+    def encode(call: dict[str, Any]) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else as_json(arguments)
         return call | {"function": call["function"] | {"arguments": text}}
 
-    return [m | {"tool_calls": list(map(encoded, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
+    return [m | {"tool_calls": list(map(encode, m["tool_calls"]))} if "tool_calls" in m else m for m in messages]
 
 
-def with_short_ids(messages: list[Message]) -> list[Message]:
+def shorten_ids(messages: list[Message]) -> list[Message]:
     """Give calls and results ids of nine letters and digits, as Mistral wants. Results with no id follow the calls."""
 
     def short(given: Any) -> str:
@@ -82,22 +82,22 @@ def with_short_ids(messages: list[Message]) -> list[Message]:
     return changed
 
 
-def with_empty_reasoning(messages: list[Message]) -> list[Message]:
+def add_empty_reasoning(messages: list[Message]) -> list[Message]:
     return [dict.fromkeys(REASONING, "") | m if m["role"] == "assistant" else m for m in messages]
 
 
-def with_text_parts(messages: list[Message]) -> list[Message]:
+def wrap_text_in_parts(messages: list[Message]) -> list[Message]:
     return [m | {"content": [{"type": "text", "text": m["content"]}]} if m["content"] else m for m in messages]
 
 
-def with_rarer_names(messages: list[Message]) -> list[Message]:
+def add_rare_reasoning_names(messages: list[Message]) -> list[Message]:
     """Put the reply's reasoning under the names that few templates know."""
     *history, last = messages
     names = ("thought", "think", "tool_plan") if last.get("reasoning") else ()
     return [*history, last | dict.fromkeys(names, last.get("reasoning"))]
 
 
-def with_reasoning_part(messages: list[Message]) -> list[Message]:
+def add_reasoning_part(messages: list[Message]) -> list[Message]:
     *history, last = messages
     if not last.get("reasoning"):
         return messages
@@ -105,36 +105,60 @@ def with_reasoning_part(messages: list[Message]) -> list[Message]:
     return [*history, last | {"content": [{"type": "thinking", "thinking": last["reasoning"]}, *parts]}]
 
 
+def expand_image_marks(messages: list[Message]) -> list[Message]:
+    """Turn the marks in messages into the image parts that chat templates know."""
+    return [m | {"content": _image_parts(m["content"])} if _has_image(m["content"]) else m for m in messages]
+
+
+def _has_image(content: Any) -> bool:
+    texts = [content] if isinstance(content, str) else [part.get("text", "") for part in content]
+    return any(map(IMAGE_MARK.search, texts))
+
+
+def _image_parts(content: Any) -> list[Any]:
+    if isinstance(content, list):
+        return [new for part in content for new in (_image_parts(part["text"]) if "text" in part else [part])]
+    pieces = enumerate(IMAGE_MARK.split(content))  # Texts and the images' names take turns.
+    return [{"type": "image"} if place % 2 else {"type": "text", "text": text} for place, text in pieces if text]
+
+
 # What is tried on a row that the template refuses.
-FALLBACKS: tuple[Form, ...] = (with_text_arguments, without_system, with_short_ids, with_empty_reasoning)
+FALLBACKS: tuple[Form, ...] = (encode_arguments, move_system_to_user, shorten_ids, add_empty_reasoning)
 _ORDER: tuple[Form, ...] = (
-    *(developer_as_system, with_one_system, *FALLBACKS),
-    *(with_text_parts, with_rarer_names, with_reasoning_part),
+    rename_developer,
+    join_system,
+    *FALLBACKS,
+    wrap_text_in_parts,
+    add_rare_reasoning_names,
+    add_reasoning_part,
 )
 
 
-def in_forms(messages: list[Message], forms: Collection[Form]) -> list[Message]:
+def apply_forms(messages: list[Message], forms: Collection[Form]) -> list[Message]:
     for form in _ORDER:
-        messages = form(messages) if form in forms else messages
+        if form in forms:
+            messages = form(messages)
     return messages
 
 
 def needed_forms(render: Callable[[list[Message], list[Form]], str], known: list[Form]) -> list[Form]:
     """Render small conversations of marks, and add to `known` each form that makes the template show more of them."""
-    user, system, developer = ({"role": role, "content": mark(n)} for n, role in enumerate(("user", *_SYSTEM)))
+    user = {"role": "user", "content": mark(0)}
+    system = {"role": "system", "content": mark(1)}
+    developer = {"role": "developer", "content": mark(2)}
     answer = {"role": "assistant", "content": mark(3)}
     call = {"role": "assistant", "content": "", "tool_calls": [marked_call(mark(4))]}
     thought = dict.fromkeys(REASONING, mark(5))
     probes: list[tuple[list[Message], list[Form]]] = [
-        ([user], [with_text_parts]),
-        ([developer, user], [developer_as_system]),
-        ([system, developer, user], [with_one_system]),
-        ([user, call], [with_text_arguments]),
-        ([user, answer | thought], [with_rarer_names, with_reasoning_part]),
-        ([user, call | thought], [with_rarer_names]),
+        ([user], [wrap_text_in_parts]),
+        ([developer, user], [rename_developer]),
+        ([system, developer, user], [join_system]),
+        ([user, call], [encode_arguments]),
+        ([user, answer | thought], [add_rare_reasoning_names, add_reasoning_part]),
+        ([user, call | thought], [add_rare_reasoning_names]),
     ]
 
-    def shown(messages: list[Message], forms: list[Form]) -> int:
+    def count_marks(messages: list[Message], forms: list[Form]) -> int:
         try:
             text = render(messages, forms)
         except BadRow:
@@ -144,5 +168,6 @@ def needed_forms(render: Callable[[list[Message], list[Form]], str], known: list
 
     for messages, candidates in probes:
         for form in candidates:
-            known = [*known, form] if shown(messages, [*known, form]) > shown(messages, known) else known
+            if count_marks(messages, [*known, form]) > count_marks(messages, known):
+                known = [*known, form]
     return known

@@ -6,24 +6,25 @@ from collections.abc import Collection
 from typing import Any, TextIO
 
 from distill import UserError
-from distill.data import rows
-from distill.data.fields import prompt_fields
-from distill.data.lines import bounded_lines
-from distill.data.rows import BadRow, Rows, field_name, too_deep, too_large
+from distill.data import values
+from distill.data.files.lines import bounded_lines
+from distill.data.rows.fields import prompt_columns
+from distill.data.values import BadRow, Rows, field_name, too_deep, too_large
 
-_CHUNK = 1 << 16
+CHUNK_CHARACTERS = 1 << 16
 _WRAPPERS = ("data", "rows", "records", "examples", "prompts")  # Keys under which one object holds all the rows.
 _BETWEEN = re.compile(r"[\s,\ufeff`]*")
 _ASIDES = re.compile(r"(\s*(```|//|#).*\n?)*+\s*")  # Comments, and the fence of a block copied from a chat.
 
 
-def read_json_rows(file: TextIO, head: str, name: str, fields: Collection[str]) -> Rows:
-    own = {*prompt_fields({}), *(path.partition(".")[0] for path in fields), *fields}
+def read_json_rows(file: TextIO, head: str, *, name: str, columns: Collection[str]) -> Rows:
+    """Read the rows of a file that begins with `head`. `columns` are those that could hold a prompt."""
+    own = {*prompt_columns({}), *(path.partition(".")[0] for path in columns), *columns}
     for number, value in _json_values(file, head, name):
-        yield from ((number, row) for row in _wrapped(value, own) or [value])
+        yield from ((number, row) for row in _wrapped_rows(value, own) or [value])
 
 
-def _wrapped(value: Any, own: set[str]) -> list[Any]:
+def _wrapped_rows(value: Any, own: set[str]) -> list[Any]:
     """Return the rows that a wrapper object holds, or none if it has `own` fields and so is a row itself."""
     keys = [key for key in _WRAPPERS if isinstance(value.get(key), list)] if isinstance(value, dict) else []
     if len(keys) != 1 or not own.isdisjoint(map(field_name, value)):
@@ -39,9 +40,9 @@ def _json_values(file: TextIO, head: str, name: str) -> Rows:
     first, _, rest = head[start:].partition("\n")
     lists_by_line = rest.lstrip().startswith(("[", "{")) and isinstance(_parse(first), list)
     if re.match(r'\[\s*([][{"]|$)', first) and not lists_by_line:
-        return _values(file, name, above, in_array=True)
+        return _decode_values(file, name, above, in_array=True)
     if first.startswith("{") and first.rstrip().endswith(("{", "[")):
-        return _values(file, name, above, in_array=False)
+        return _decode_values(file, name, above, in_array=False)
     numbered = bounded_lines(file, name)
     lines = ((n, line) for n, line in numbered if isinstance(line, BadRow) or not _ASIDES.fullmatch(line))
     return ((number, line if isinstance(line, BadRow) else _parse(line)) for number, line in lines)
@@ -56,7 +57,7 @@ def _parse(line: str) -> Any:
         return too_deep()
 
 
-def _values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
+def _decode_values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
     """Yield JSON values with their line numbers, decoding one at a time so that the file need not fit in memory."""
     for _ in range(above):
         file.readline()
@@ -68,10 +69,10 @@ def _values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
     opened = False
     while True:
         start = next(_BETWEEN.finditer(text, at)).end()
-        line = line + text.count("\n", at, start)
+        line += text.count("\n", at, start)
         at = start
         if in_array and text.startswith("]" if opened else "[", at):
-            at = at + 1
+            at += 1
             opened = not opened
             continue
         try:
@@ -82,18 +83,19 @@ def _values(file: TextIO, name: str, above: int, *, in_array: bool) -> Rows:
             # Past a fault there is no telling where the next row begins, so only a cut at the end is survived.
             near_end = len(text) - getattr(error, "pos", 0) < 12
             cut = isinstance(error, json.JSONDecodeError) and (near_end or "Unterminated" in error.msg)
-            if not cut or len(text) - at > rows.MAX_CHARACTERS:
+            if not cut or len(text) - at > values.MAX_CHARACTERS:
                 fault = too_large() if cut else f"not valid JSON ({getattr(error, 'msg', error)})"
                 fix = too_large().fix if cut else "Mend or remove it."
                 raise UserError(f"{name}:{line}: the row that begins here is {fault}. {fix}") from None
             if ended:
-                yield from [(line, BadRow("the file is cut off"))] if opened or at < len(text) else []
+                if opened or at < len(text):
+                    yield line, BadRow("the file is cut off")
                 return
-            more = file.read(max(_CHUNK, len(text) - at))
+            more = file.read(max(CHUNK_CHARACTERS, len(text) - at))
             text = text[at:] + more
             at = 0
             ended = not more
             continue
         yield line, value
-        line = line + text.count("\n", at, end)
+        line += text.count("\n", at, end)
         at = end

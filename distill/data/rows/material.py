@@ -5,14 +5,14 @@ import string
 from typing import Any
 
 from distill.data.conversation import Chat
-from distill.data.fields import Found
-from distill.data.rows import as_json, listed, named, unpacked
+from distill.data.rows.fields import Found
+from distill.data.values import as_json, as_list, normal_fields, unpack
 
 _FIELDS = ("context", "choices", "options")
 _LABEL = r"(?:^|\s)(?:\(?\w[.):]|[-*])\s*"
 
 
-def with_material(text: str, found: Found) -> str:
+def append_material(text: str, found: Found) -> str:
     """Return a prompt's text, followed by the context and the choices that it does not hold yet."""
     if found.is_request or found.all.keys().isdisjoint(_FIELDS):  # A server was sent the prompt as it stands.
         return text
@@ -31,29 +31,29 @@ def material_left_out(chat: Chat, found: Found) -> set[str]:
         return set()
     context = found.all.get("context")
     is_input = found.kind == "prompt" and context is found.ours.get("input")  # It has then joined the prompt.
-    is_text = not is_input and isinstance(unpacked(context), str | list)
+    is_text = not is_input and isinstance(unpack(context), str | list)
     pieces = {"context": _passages(context) if is_text else [], "choices": list(_choices(found).values())}
     text = "\n".join(message["content"] for message in chat.messages)
     return {name for name, texts in pieces.items() if not all(piece in text for piece in texts)}
 
 
-def documents_of(value: Any) -> list[dict[str, Any]]:
+def parse_documents(value: Any) -> list[dict[str, Any]]:
     """Convert documents to the objects that chat templates take. A count or a list of ids is no document."""
-    given = (unpacked(each) if isinstance(each, str) else each for each in listed(value))
+    given = (unpack(each) if isinstance(each, str) else each for each in as_list(value))
     kept = (each for each in given if isinstance(each, dict) or (isinstance(each, str) and not each.isdigit()))
     return [each if isinstance(each, dict) else {"text": each} for each in kept if each]
 
 
 def _passages(context: Any) -> list[str]:
-    """Return the texts of a context. Ollama's holds token ids, and so has none."""
-    parts = (part for part in listed(context) if isinstance(part, str | dict | list))
+    """Return the texts of a context. One of token ids has none."""
+    parts = (part for part in as_list(context) if isinstance(part, str | dict | list))
     return [part if isinstance(part, str) else as_json(part) for part in parts]
 
 
 def _choices(found: Found) -> dict[str, str]:
-    """Return a quiz's choices by their labels. A response's `choices` and Ollama's `options` are none."""
+    """Return a quiz's choices by their labels. A response's `choices` and a request's `options` are none."""
     for key in ("choices", "options"):
-        pairs = _labelled(unpacked(found.all.get(key))) if key in found.all else []
+        pairs = _labelled(unpack(found.all.get(key))) if key in found.all else []
         is_plain = all(len(str(label)) == 1 and isinstance(text, str | int | float) for label, text in pairs)
         if len(pairs) > 1 and is_plain:
             return {str(label): str(text) for label, text in pairs}
@@ -61,14 +61,14 @@ def _choices(found: Found) -> dict[str, str]:
 
 
 def _labelled(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict) and named(value).keys() == {"label", "text"}:
-        return list(zip(listed(named(value)["label"]), listed(named(value)["text"]), strict=False))
+    if isinstance(value, dict) and normal_fields(value).keys() == {"label", "text"}:
+        return list(zip(as_list(normal_fields(value)["label"]), as_list(normal_fields(value)["text"]), strict=False))
     if isinstance(value, dict):
         return list(value.items())
     if not isinstance(value, list) or len(value) > len(string.ascii_uppercase):
         return []
-    if all(named(each).keys() == {"label", "text"} for each in value):
-        return [(named(each)["label"], named(each)["text"]) for each in value]
+    if all(normal_fields(each).keys() == {"label", "text"} for each in value):
+        return [(normal_fields(each)["label"], normal_fields(each)["text"]) for each in value]
     pairs = list(zip(string.ascii_uppercase, value, strict=False))
     unlabelled = [(label, re.sub(rf"^\(?{label}[.):]\s*", "", str(text))) for label, text in pairs]
     has_labels = all(isinstance(old, str) and old != new for (_, old), (_, new) in zip(pairs, unlabelled, strict=True))

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from distill import UserError, log
-from distill.data import rows
-from distill.data.rows import BadRow, too_large
+from distill.data import values
+from distill.data.values import BadRow, too_large
 
 Lines = Iterator[tuple[int, str | BadRow]]
 
@@ -25,15 +25,15 @@ def _mark(error: Any) -> tuple[str | bytes, int]:
 codecs.register_error(MARK_BAD_BYTES, _mark)
 
 
-def bounded_lines(file: TextIO, name: str = "The file") -> Lines:
+def bounded_lines(file: TextIO, name: str) -> Lines:
     """Yield numbered lines, which only CR and LF end. One over the limit is a `BadRow`, and is never held whole."""
-    for number, line in enumerate(iter(lambda: file.readline(rows.MAX_CHARACTERS + 1), ""), 1):
-        if len(line) <= rows.MAX_CHARACTERS or line.endswith("\n"):
+    for number, line in enumerate(iter(lambda: file.readline(values.MAX_CHARACTERS + 1), ""), 1):
+        if len(line) <= values.MAX_CHARACTERS or line.endswith("\n"):
             # Joined files keep their byte-order marks.
             yield number, BadRow("it holds a NUL character") if "\0" in line else line.lstrip("\ufeff")
             continue
         yield number, too_large()
-        rest = (file.readline(rows.MAX_CHARACTERS) for _ in range(_ENDLESS - 1))
+        rest = (file.readline(values.MAX_CHARACTERS) for _ in range(_ENDLESS - 1))
         if not any(part.endswith("\n") or not part for part in rest):
             raise UserError(f"{name}:{number}: this line is many times {too_large()}. {too_large().fix}")
 
@@ -50,3 +50,12 @@ def text_lines(file: TextIO, name: str) -> Lines:
                     log.warning("Warning: %s:%d is not UTF-8, so such lines are read as Windows-1252.", name, number)
                 is_warned = True
         yield number, line
+
+
+def read_prompt_lines(file: TextIO, name: str) -> Lines:
+    """Yield the prompts of plain text, which has one on each line that is not blank."""
+    for number, line in text_lines(file, name):
+        if isinstance(line, BadRow):
+            yield number, line
+        elif line.strip():
+            yield number, line.strip()

@@ -21,13 +21,13 @@ def families_by_opening(entries: Sequence[Entry]) -> list[int]:
     return [each[max((i + 1 for i, part in enumerate(each) if part in common), default=0)] for each in histories]
 
 
-def evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
+def sample_evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
     """Choose up to `limit` rows, taking turns among the sources, and within each source among its categories."""
     slices: defaultdict[int, defaultdict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index in indices:
         slices[entries[index].source][entries[index].category].append(index)
-    return list(itertools.islice(_in_turn(_in_turn(source.values()) for source in slices.values()), limit))
+    return list(itertools.islice(_interleave(_interleave(source.values()) for source in slices.values()), limit))
 
 
-def _in_turn(groups: Iterable[Iterable[int]]) -> Iterator[int]:
+def _interleave(groups: Iterable[Iterable[int]]) -> Iterator[int]:
     return (index for turn in itertools.zip_longest(*groups) for index in turn if index is not None)

@@ -16,12 +16,12 @@ import filetype
 import webencodings
 
 from distill import UserError, first_line, log, require
-from distill.data.fields import prompt_fields
-from distill.data.json_rows import read_json_rows
-from distill.data.lines import MARK_BAD_BYTES, text_lines
-from distill.data.listing import ARROW, JSON, SUFFIXES, TABLES, Listing, list_files, suffix_of
-from distill.data.rows import MAX_CHARACTERS, BadRow, Rows, without_nulls
-from distill.data.tables import HEADER_LINES, find_header, is_tab_table, read_table
+from distill.data.files.json_rows import read_json_rows
+from distill.data.files.lines import MARK_BAD_BYTES, read_prompt_lines
+from distill.data.files.listing import ARROW, JSON, SUFFIXES, TABLES, Listing, data_suffix, list_files
+from distill.data.files.tables import HEADER_LINES, find_header, is_tab_table, read_table
+from distill.data.rows.fields import prompt_columns
+from distill.data.values import MAX_CHARACTERS, BadRow, Rows, drop_nulls
 
 _KINDS = "JSONL, JSON, CSV, TSV, Parquet or plain text (.txt)"
 _HEAD = 1 << 18
@@ -42,25 +42,26 @@ class Source:
 
 def read_rows(source: Source) -> Iterator[tuple[str, Any]]:
     """Iterate over a source's rows, each with its place for error messages. One that does not parse is a `BadRow`."""
-    if (listing := _listing(source)) is None:
-        return ((f"{source.path} row {number}", row) for number, row in _hub(source))
+    listing = _list_source(source)
+    if listing is None:
+        return ((f"{source.path} row {number}", row) for number, row in _read_hub(source))
     _announce(listing)
-    fields = prompt_fields(source.fields)
-    return ((f"{path}:{number}", row) for path in listing.files for number, row in _file(path, fields))
+    columns = prompt_columns(source.fields)
+    return ((f"{path}:{number}", row) for path in listing.files for number, row in _read_file(path, columns))
 
 
-def files_of(source: Source) -> list[Path] | None:
+def source_files(source: Source) -> list[Path] | None:
     """List the data files of a source, or return None if it is a hub data set."""
-    listing = _listing(source)
+    listing = _list_source(source)
     return None if listing is None else listing.files
 
 
-def _listing(source: Source) -> Listing | None:
+def _list_source(source: Source) -> Listing | None:
     path = Path(source.path).expanduser()
     if path.is_file():
         return Listing([path], [])
     if not path.is_dir() and not re.search(r"[*?[]", source.path):
-        is_hub_id = suffix_of(path) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
+        is_hub_id = data_suffix(path) not in SUFFIXES and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
         require(is_hub_id, f"There is no file {path.absolute()}. Name a file, a folder, a glob or a hub data set.")
         return None
     listing = list_files(path, source.split)
@@ -70,42 +71,49 @@ def _listing(source: Source) -> Listing | None:
 
 def _announce(listing: Listing) -> None:
     if len(listing.files) > 1:
-        log.info("Reading %d files: %s", len(listing.files), _some(listing.files))
+        log.info("Reading %d files: %s", len(listing.files), _first_names(listing.files))
     if listing.passed_over:
         fix = "Name them in a list to read them."
-        log.warning("Passed over, as of another split or kind: %s. %s", _some(listing.passed_over), fix)
+        log.warning("Passed over, as of another split or kind: %s. %s", _first_names(listing.passed_over), fix)
 
 
-def _some(paths: list[Path]) -> str:
-    return ", ".join(map(str, paths[:8])) + ", ..." * (len(paths) > 8)
+def _first_names(paths: list[Path]) -> str:
+    names = ", ".join(map(str, paths[:8]))
+    return f"{names}, ..." if len(paths) > 8 else names
 
 
-def _file(path: Path, fields: Collection[str]) -> Rows:
+def _read_file(path: Path, columns: Collection[str]) -> Rows:
     number = 0
     try:
-        for number, row in _by_kind(path, fields):
+        for number, row in _read_content(path, columns):
             yield number, row
     except EOFError:
         yield number + 1, BadRow("the file is cut off")
     except (OSError, zlib.error, lzma.LZMAError) as error:
-        if getattr(error, "errno", None):  # The system's own, such as a missing permission.
+        if isinstance(error, OSError) and error.errno:  # The system's own, such as a missing permission.
             raise
         raise UserError(f"{path} is damaged ({first_line(error)}). Copy or download it again.") from None
 
 
-def _decompressed(path: Path) -> Any:
+def _open_bytes(path: Path) -> Any:
     """Open a file as bytes. Its content decides the compression, since a download may keep or drop the suffix."""
     return _OPENERS.get(filetype.guess_extension(path), open)(path, "rb")
 
 
-def _by_kind(path: Path, fields: Collection[str]) -> Rows:
+def _read_start(path: Path) -> bytes:
     start = b""
-    suffix = suffix_of(path)
-    with _decompressed(path) as binary, suppress(EOFError):  # A cut comes again below, after the rows that are whole.
+    with _open_bytes(path) as binary, suppress(EOFError):  # A cut is raised again later, after the rows that are whole.
         while len(start) < _HEAD and (more := binary.read1(_HEAD)):
             start += more
+    return start
+
+
+def _read_content(path: Path, columns: Collection[str]) -> Rows:
+    """Read a file with the reader for its kind, which its first bytes and its suffix tell."""
+    start = _read_start(path)
+    suffix = data_suffix(path)
     if start.startswith(b"PAR1") or suffix in ARROW:
-        yield from _arrow(path)
+        yield from _read_arrow(path)
         return
     head, encoding = webencodings.decode(start, "utf-8", MARK_BAD_BYTES)
     head = re.sub("\r\n?", "\n", head)
@@ -114,16 +122,15 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
     require(len(re.findall("\0+", head[:1024])) < 5, f"{path} is not UTF-8 text. Save it as {_KINDS}, in UTF-8.")
     if not head.strip() and len(start) < _HEAD:
         return
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', head)
-    header = None if suffix in JSON or looks_like_json else find_header(head, fields)
-    with _decompressed(path) as binary, io.TextIOWrapper(binary, encoding.name, MARK_BAD_BYTES) as file:
-        if suffix in JSON or looks_like_json:
-            yield from read_json_rows(file, head, str(path), fields)
+    is_json = suffix in JSON or re.match(r'\s*(\[\s*)?\{\s*"', head)
+    header = None if is_json else find_header(head, columns)
+    with _open_bytes(path) as binary, io.TextIOWrapper(binary, encoding.name, MARK_BAD_BYTES) as file:
+        if is_json:
+            yield from read_json_rows(file, head, name=str(path), columns=columns)
         elif header and (suffix != ".txt" or is_tab_table(head, header)):
-            yield from read_table(file, header, str(path), fields)
+            yield from read_table(file, header, name=str(path), columns=columns)
         elif suffix == ".txt":
-            lines = ((n, line if isinstance(line, BadRow) else line.strip()) for n, line in text_lines(file, str(path)))
-            yield from ((number, line) for number, line in lines if line)
+            yield from read_prompt_lines(file, str(path))
         else:
             require(suffix in TABLES, f"{path} is not {_KINDS}. If it holds a prompt a line, name it .txt.")
             fault = f"None of the first {HEADER_LINES} lines of {path} is a header with a column of prompts"
@@ -131,31 +138,33 @@ def _by_kind(path: Path, fields: Collection[str]) -> Rows:
             raise UserError(f"{fault}; it begins {head.lstrip().splitlines()[0][:80]!r}. {fix}")
 
 
-def _arrow(path: Path) -> Rows:
+def _read_arrow(path: Path) -> Rows:
     import pyarrow.parquet  # Slow to import.
 
     try:
-        with _decompressed(path) as file:
-            streamed = suffix_of(path) == ".arrow"
-            batches = pyarrow.ipc.open_stream(file) if streamed else _batches(pyarrow.parquet.ParquetFile(file))
-            yield from _numbered(row for batch in batches for row in batch.to_pylist())
+        with _open_bytes(path) as file:
+            streamed = data_suffix(path) == ".arrow"
+            batches = pyarrow.ipc.open_stream(file) if streamed else _parquet_batches(pyarrow.parquet.ParquetFile(file))
+            yield from _number_rows(row for batch in batches for row in batch.to_pylist())
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is damaged, or not Parquet ({first_line(error)}). Copy or write it again.") from None
 
 
-def _batches(parquet: Any) -> Iterator[Any]:
+def _parquet_batches(parquet: Any) -> Iterator[Any]:
     """Read a Parquet file in batches of bounded size. Equal rows are stored once, so one may fill its whole group."""
     for group in range(parquet.num_row_groups):
         largest_row = min(MAX_CHARACTERS, parquet.metadata.row_group(group).total_byte_size + 1)
         yield from parquet.iter_batches(min(256, _PARQUET_BATCH_BYTES // largest_row), [group])
 
 
-def _hub(source: Source) -> Rows:
+def _read_hub(source: Source) -> Rows:
     import datasets  # Slow to import.
 
     try:
         streaming = source.max_rows is not None
-        yield from _numbered(datasets.load_dataset(source.path, source.name, split=source.split, streaming=streaming))
+        yield from _number_rows(
+            datasets.load_dataset(source.path, source.name, split=source.split, streaming=streaming)
+        )
     except Exception as error:  # The hub's failures share no narrower type.
         raise UserError(
             f"{source.path} is not a file, and did not load as a hub data set: {first_line(error)}\n"
@@ -163,5 +172,5 @@ def _hub(source: Source) -> Rows:
         ) from error
 
 
-def _numbered(rows: Iterable[Any]) -> Rows:
-    return enumerate(map(without_nulls, rows), 1)
+def _number_rows(rows: Iterable[Any]) -> Rows:
+    return enumerate(map(drop_nulls, rows), 1)

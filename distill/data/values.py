@@ -1,4 +1,4 @@
-"""Holds what all readers share: the error for an unusable row, the limits on a row, and helpers for its fields."""
+"""Looks into the values of a row, however they are spelt or encoded, and defines the limits on a row."""
 
 import ast
 import functools
@@ -53,24 +53,52 @@ def field_name(name: object) -> str:
     return "_".join(str(name).lower().split())
 
 
-def named(row: Any) -> dict[str, Any]:
+def normal_fields(row: Any) -> dict[str, Any]:
     """Return an object's fields under normalised names, without the missing ones. Anything else has no fields."""
     items = row.items() if isinstance(row, dict) else ()
     return {field_name(key): value for key, value in items if not is_null(value) and value not in ("", {})}
 
 
-def pick(value: Any, path: str) -> Any:
-    """Follow a dotted path, or return None. `stopReason` also finds `stop_reason`, as vendors use both spellings."""
-    for key in map(spelling, path.split(".")):
-        if not isinstance(parent := unpacked(value), dict) or key not in _spellings(tuple(parent)):
-            return None
-        value = next((part for name, part in parent.items() if spelling(name) == key and not is_null(part)), None)
-    return value
+def walk(value: Any, path: str, find_key: Callable[[Any, str], Any]) -> list[tuple[Any, Any]]:
+    """Follow a dotted path, also into text that holds JSON. Return each step's parent and key.
+
+    A path that leads nowhere has no steps. `find_key` returns the key under which a parent has a name, or None.
+    """
+    steps = []
+    for name in path.split("."):
+        parent = unpack(value)
+        key = find_key(parent, name)
+        if key is None:
+            return []
+        steps.append((parent, key))
+        value = parent[key]
+    return steps
+
+
+def _key_by_spelling(parent: Any, name: str) -> Any:
+    """Find a vendor's field. `stopReason` also finds `stop_reason`, as vendors use both spellings."""
+    if isinstance(parent, dict):
+        for key in _keys_by_spelling(tuple(parent)).get(spelling(name), ()):
+            if not is_null(parent[key]):
+                return key
+    return None
+
+
+def pick(value: Any, path: str, find_key: Callable[[Any, str], Any] = _key_by_spelling) -> Any:
+    """Return the value at a dotted path, or None."""
+    steps = walk(value, path, find_key) if value else None
+    if not steps:
+        return None
+    parent, key = steps[-1]
+    return parent[key]
 
 
 @functools.lru_cache(maxsize=256)
-def _spellings(names: tuple[object, ...]) -> frozenset[str]:
-    return frozenset(map(spelling, names))
+def _keys_by_spelling(keys: tuple[object, ...]) -> dict[str, list[object]]:
+    found: dict[str, list[object]] = {}
+    for key in keys:
+        found.setdefault(spelling(key), []).append(key)
+    return found
 
 
 @functools.lru_cache(maxsize=1024)
@@ -88,23 +116,31 @@ def as_flag(value: Any) -> Any:
     return {"true": True, "1": True, "false": False, "0": False}.get(field_name(value), value)
 
 
-def listed(value: Any) -> list[Any]:
-    value = unpacked(value)
+def as_list(value: Any) -> list[Any]:
+    value = unpack(value)
     return value if isinstance(value, list) else [value] if value else []
 
 
-def unpacked(value: Any) -> Any:
+def unpack(value: Any) -> Any:
     """Decode a list or object that a table or log holds as text: JSON, or as pandas prints it. Return others as is."""
     if not isinstance(value, str) or value[:1].isalnum():
         return value
     is_python = len(value) <= _MAX_PYTHON_CHARACTERS and re.match(r"\s*[\[{]+'", value)
     if not is_python:
         return from_json(value)
-    literal = _NUMPY.sub(lambda match: (match[1] or "") + "," * bool(match[2]) + "None" * bool(match[3]), value.strip())
+    literal = _NUMPY.sub(_mend_numpy, value.strip())
     try:
         return from_json(json.dumps(ast.literal_eval(literal)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         return value
+
+
+def _mend_numpy(match: re.Match[str]) -> str:
+    """Return the Python literal for a match of `_NUMPY`."""
+    kept, lacks_comma, is_nan = match.groups()
+    if is_nan:
+        return "None"
+    return f"{kept}," if lacks_comma else kept or ""
 
 
 def from_json(value: Any) -> Any:
@@ -124,19 +160,19 @@ def from_json(value: Any) -> Any:
     return inner
 
 
-def without_nulls(value: Any) -> Any:
+def drop_nulls(value: Any) -> Any:
     """Drop null fields. A table gives each object the keys of all others, as nulls, and a template would print them."""
     if isinstance(value, bytes):  # Some writers do not mark text as such.
         return value.decode(errors="surrogateescape")
     if isinstance(value, dict):
-        return {key: without_nulls(part) for key, part in value.items() if part is not None}
-    return [without_nulls(part) for part in value] if isinstance(value, list) else value
+        return {key: drop_nulls(part) for key, part in value.items() if part is not None}
+    return [drop_nulls(part) for part in value] if isinstance(value, list) else value
 
 
-def size_of(value: Any) -> int:
+def count_characters(value: Any) -> int:
     """Count a value's characters, and one for each other item in it."""
     if isinstance(value, dict | list | tuple):
-        return 1 + sum(map(size_of, value.values() if isinstance(value, dict) else value))
+        return 1 + sum(map(count_characters, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, str) else 1
 
 

@@ -9,16 +9,16 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from distill.data.chat import Template
 from distill.data.conversation import CUT_OFF, IMAGE_MARK, REASONING, Chat, Message
-from distill.data.forms import mark, marked_call, marked_tool
-from distill.data.rows import BadRow, as_json, listed
-from distill.data.thinking import Thinking
+from distill.data.template.forms import mark, marked_call, marked_tool
+from distill.data.template.text import Template
+from distill.data.template.thinking import Thinking
+from distill.data.values import BadRow, as_json, as_list
 
 Piece = tuple[str, str]  # Its kind, and its text.
-_Shape = tuple[tuple[str, bool, int, bool], ...]  # For each message: its role, text, calls and reasoning.
+
 
 _KINDS = {"system": "system text", "developer": "system text", "user": "user text", "tool": "tool results"}
 _TOOLS = "tools"
@@ -30,37 +30,47 @@ THINKING_OFF = "reasoning left out, as the template has thinking off"
 _NO_TEMPLATE = "roles not rendered, as the target has no chat template"
 
 
+class _MessageShape(NamedTuple):
+    role: str
+    has_text: bool
+    calls: int
+    has_reasoning: bool
+
+
+_Shape = tuple[_MessageShape, ...]
+
+
 class Audit:
     """Finds what a template loses. Each loss is a phrase, under which data.json counts it."""
 
     def __init__(self, template: Template) -> None:
         self.template = template
-        self._of_shape = functools.lru_cache(maxsize=1024)(self._of_marked_copy)
+        self._shape_losses = functools.lru_cache(maxsize=1024)(self._marked_copy_losses)
 
-    def of_prompt(self, chat: Chat, count: int, text: str) -> set[str]:
+    def prompt_losses(self, chat: Chat, count: int, text: str) -> set[str]:
         """Return what `text`, the prompt of the first `count` messages, loses. History may lose its reasoning."""
         history = chat.messages[:count]
         found = [piece for message in history for piece in _pieces(message, self._answer(message), "earlier replies")]
         functions = (tool["function"] for tool in chat.tools or () if isinstance(tool.get("function"), dict))
         found += [
-            (_DOCUMENTS, max(_leaves(each), key=len, default="")) for each in listed(chat.options.get(_DOCUMENTS))
+            (_DOCUMENTS, max(_leaves(each), key=len, default="")) for each in as_list(chat.options.get(_DOCUMENTS))
         ]
-        lost = _missing([*found, *((_TOOLS, str(function.get("name", ""))) for function in functions)], text)
+        lost = _missing_pieces([*found, *((_TOOLS, str(function.get("name", ""))) for function in functions)], text)
         if self.template.applies(chat):
-            return lost | self._of_shape(_shape(history, False), bool(chat.tools), _settings(chat))
+            return lost | self._shape_losses(_shape(history, with_reasoning=False), bool(chat.tools), _settings(chat))
         return lost | ({_NO_TEMPLATE} if count > 1 and not self.template.jinja else set())
 
-    def of_reply(self, chat: Chat, count: int, prompt: str, text: str) -> set[str]:
-        """Return what `text` loses of message `count`. `prompt` is the end of the text before it."""
+    def reply_losses(self, chat: Chat, count: int, *, ending: str, text: str) -> set[str]:
+        """Return what `text` loses of message `count`. `ending` is the end of its prompt."""
         message = chat.messages[count]
         tags = self.template.applies(chat) and self.template.tags
-        thinking = Thinking(tags, prompt) if tags else None
+        thinking = Thinking(tags, ending) if tags else None
         reasoning, answer = thinking.split(message) if thinking else (message.get("reasoning", ""), message["content"])
-        lost = _missing([(_REASONING, reasoning), *_pieces(message, answer, "text")], text)
+        lost = _missing_pieces([(_REASONING, reasoning), *_pieces(message, answer, "text")], text)
         if self.template.applies(chat):
             reply = message | {"content": answer, "reasoning": reasoning.strip()}
-            shape = _shape([{"role": "user", "content": "a"}, reply], True)
-            lost |= self._of_shape(shape, bool(chat.tools), _settings(chat))
+            shape = _shape([{"role": "user", "content": "a"}, reply], with_reasoning=True)
+            lost |= self._shape_losses(shape, bool(chat.tools), _settings(chat))
         if thinking and thinking.is_off and reasoning.strip():
             return lost - {NO_REASONING} | {THINKING_OFF}
         return lost
@@ -72,30 +82,35 @@ class Audit:
             return ""
         return message["content"].rpartition("</think>")[2].rpartition(self.template.tags.close.strip())[2]
 
-    def _of_marked_copy(self, shape: _Shape, has_tools: bool, options: str) -> set[str]:
+    def _marked_copy_losses(self, shape: _Shape, has_tools: bool, options: str) -> set[str]:
         """Render a conversation of this shape, and count each mark. If it ends in a reply, look only at that."""
         kinds: list[str] = []
 
-        def marked(kind: str) -> str:
+        def new_mark(kind: str) -> str:
             kinds.append(kind)
             return mark(len(kinds) - 1)
 
-        tools = [marked_tool(marked(_TOOLS))] if has_tools else None
+        tools = [marked_tool(new_mark(_TOOLS))] if has_tools else None
         messages = []
-        is_reply = shape[-1][0] == "assistant"
+        is_reply = shape[-1].role == "assistant"
         for role, has_text, calls, has_reasoning in shape:
-            first = len(kinds)
+            last_start = len(kinds)
             kind = _KINDS.get(role, "text" if is_reply else "earlier replies")
-            message: Message = {"role": role, "content": marked(kind) if has_text else ""}
-            message |= {"tool_calls": [marked_call(marked(_CALLS)) for _ in range(calls)]} if calls else {}
-            message |= {"tool_call_id": "call00000", "name": "find"} if role == "tool" else {}
-            messages.append(message | (dict.fromkeys(REASONING, marked(_REASONING)) if has_reasoning else {}))
-        chat = Chat(messages, (), tools, json.loads(options))
+            message: Message = {"role": role, "content": new_mark(kind) if has_text else ""}
+            if calls:
+                message["tool_calls"] = [marked_call(new_mark(_CALLS)) for _ in range(calls)]
+            if role == "tool":
+                message |= {"tool_call_id": "call00000", "name": "find"}
+            if has_reasoning:
+                message |= dict.fromkeys(REASONING, new_mark(_REASONING))
+            messages.append(message)
+        chat = Chat(messages, tools=tools, options=json.loads(options))
         try:
             text = self.template.reply(chat, 1) if is_reply else self.template.prompt(chat, len(messages))
         except BadRow:  # It takes the real conversation, so it depends on words that the copy lacks.
             return set()
-        counts = ((kinds[number], text.count(mark(number))) for number in range(first * is_reply, len(kinds)))
+        numbers = range(last_start if is_reply else 0, len(kinds))
+        counts = ((kinds[number], text.count(mark(number))) for number in numbers)
         return {f"{kind} {'rendered twice' if times else 'not rendered'}" for kind, times in counts if times != 1}
 
 
@@ -105,15 +120,19 @@ def _settings(chat: Chat) -> str:
 
 
 def _shape(messages: list[Message], with_reasoning: bool) -> _Shape:
-    def of(m: Message) -> tuple[str, bool, int, bool]:
-        has_reasoning = with_reasoning and bool(m.get("reasoning"))
-        return m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ())), has_reasoning
+    return tuple(
+        _MessageShape(
+            role=message["role"],
+            has_text=bool(message["content"].strip()),
+            calls=len(message.get("tool_calls", ())),
+            has_reasoning=with_reasoning and bool(message.get("reasoning")),
+        )
+        for message in messages
+    )
 
-    return tuple(map(of, messages))
 
-
-def _pieces(message: Message, text: str, assistants: str) -> Iterator[Piece]:
-    yield from ((_KINDS.get(message["role"], assistants), piece) for piece in IMAGE_MARK.split(text)[::2])
+def _pieces(message: Message, text: str, reply_kind: str) -> Iterator[Piece]:
+    yield from ((_KINDS.get(message["role"], reply_kind), piece) for piece in IMAGE_MARK.split(text)[::2])
     for call in message.get("tool_calls", ()):
         yield from ((_CALLS, leaf) for leaf in _leaves(call["function"]))
 
@@ -126,7 +145,7 @@ def _leaves(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _missing(pieces: list[Piece], text: str) -> set[str]:
+def _missing_pieces(pieces: list[Piece], text: str) -> set[str]:
     changed = [(kind, piece) for kind, piece in pieces if piece.strip() not in text]
     letters = _letters(text) if changed else ""
     return {f"{kind} not rendered" for kind, piece in changed if _letters(piece) not in letters}

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from distill import shared_length
 from distill.data.conversation import CUT_OFF, REASONING, Message
-from distill.data.forms import mark, marked_call
-from distill.data.rows import BadRow
+from distill.data.template.forms import mark, marked_call
+from distill.data.values import BadRow
 
 _NAMED_TAG = re.compile(r"(?i)</?((?:\w+[:|])?(?:think|thinking|reasoning|thought))>|\[/(think)\]")
 _LAST_TAG = re.compile(r"(<[^<>]+>|\[[^\[\]]+\])\s*$")
@@ -32,10 +32,11 @@ def common_start(first: str, second: str) -> int:
     return length - len(partial[0]) if partial and length < min(len(first), len(second)) else length
 
 
-def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | None:
+def find_tags(jinja: str, render: Callable[[list[Message]], str]) -> Tags | None:
     """Return a template's tags: those that it names, those around reasoning that it renders, or one that it opens."""
-    names = sorted(_NAMED_TAG.findall(source), key=lambda found: found[0] != "think" and not found[1])
-    for angled, square in names[:1]:
+    names = sorted(_NAMED_TAG.findall(jinja), key=lambda found: found[0] != "think" and not found[1])
+    if names:
+        angled, square = names[0]
         return Tags(f"<{angled}>\n", f"\n</{angled}>\n\n") if angled else Tags(f"[{square}]", f"[/{square}]")
     user = {"role": "user", "content": mark(0)}
     answer = {"role": "assistant", "content": mark(1)}
@@ -55,7 +56,7 @@ def find_tags(source: str, render: Callable[[list[Message]], str]) -> Tags | Non
         if last := _LAST_TAG.search(render([user])):
             opening = last[1]
             close = f"{last[1][0]}/{last[1][1:]}"
-            if close in source and close not in render([user, answer]):
+            if close in jinja and close not in render([user, answer]):
                 return Tags(f"{opening}\n", f"\n{close}\n\n")
     return None
 
@@ -109,20 +110,21 @@ class Thinking:
             began = began or (bool(closed) and _lacks_opening(before, opening, field))
             if began and (closed or message.get(CUT_OFF)):
                 inline = before.lstrip().removeprefix(opening).lstrip("\n")
-                return "\n".join(filter(None, (field * (field.strip() not in inline), inline))), after.lstrip("\n")
+                pieces = [inline] if field.strip() in inline else [field, inline]
+                return "\n".join(filter(None, pieces)), after.lstrip("\n")
         return field, content
 
-    def begun(self, start: Message) -> str:
+    def prefill_text(self, start: Message) -> str:
         """Return the text that a prefill adds to the prompt."""
         if "reasoning" not in start:
-            return self.continued(start["content"])
+            return self.drop_prompt_tags(start["content"])
         reasoning = ("" if self.is_open else self.tags.open) + start["reasoning"]
         return reasoning.rstrip("\n") + self.tags.close + start["content"] if start["content"] else reasoning
 
-    def continued(self, written: str) -> str:
+    def drop_prompt_tags(self, written: str) -> str:
         """Remove from a finished turn's text the tags that the prompt has already written."""
         if self.is_off:
-            return self._without_empty_block(written)
+            return self._drop_empty_block(written)
         if self.is_open and (self.prompt.endswith("\n") or written.lstrip().startswith(self.tags.open.strip())):
             return written.lstrip().removeprefix(self.tags.open.strip()).lstrip("\n")
         return written
@@ -132,16 +134,16 @@ class Thinking:
         opened, closed = (written.count(tag) - said.count(tag) for tag in map(str.strip, self.tags))
         return opened + self.is_open == 1 == closed
 
-    def restored(self, reasoning: str, written: str) -> str:
+    def restore_reasoning(self, reasoning: str, written: str) -> str:
         """Put reasoning before the text of a turn, where the template strips it from finished turns."""
         opening, close = self.tags
-        bare = opening.strip(), close.strip()
-        if self.prompt.endswith(bare[0]) or "".join(bare) in written:  # This template puts no line breaks there.
-            opening, close = bare
-        answer = self._without_empty_block(written).lstrip()
+        if self.prompt.endswith(opening.strip()) or opening.strip() + close.strip() in written:
+            opening = opening.strip()  # This template puts no line breaks there.
+            close = close.strip()
+        answer = self._drop_empty_block(written).lstrip()
         return ("" if self.is_open else opening) + reasoning.strip() + close + answer
 
-    def _without_empty_block(self, written: str) -> str:
+    def _drop_empty_block(self, written: str) -> str:
         opening, close = (re.escape(tag.strip()) for tag in self.tags)
         return re.sub(rf"^\s*({opening})?\s*{close}\n*", "", written)
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import NamedTuple, TextIO
 
 from distill import log, require
-from distill.data import rows
-from distill.data.lines import Lines, text_lines
-from distill.data.rows import BadRow, Rows, field_name
+from distill.data import values
+from distill.data.files.lines import Lines, text_lines
+from distill.data.values import BadRow, Rows, field_name
 
 HEADER_LINES = 20
 _TITLE_LINES = 3
@@ -24,9 +24,9 @@ class Header(NamedTuple):
     names: list[str]
 
 
-def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
+def find_header(head: str, columns: Collection[str]) -> Header | None:
     """Find the line that names a column of prompts, passing over any titles above it."""
-    csv.field_size_limit(rows.MAX_CHARACTERS)
+    csv.field_size_limit(values.MAX_CHARACTERS)
     lines = head.split("\n")
     found = []
     for start, delimiter in itertools.product(range(min(len(lines), HEADER_LINES)), ",\t;|"):
@@ -36,7 +36,7 @@ def find_header(head: str, prompt_fields: Collection[str]) -> Header | None:
             # Under a line of its own shape, a cell that says "question" may well be data, or a note.
             continues = len(above) == len(names) and sum(map(bool, above)) > 1
             is_data = continues and any(re.fullmatch(r"[\d._]+", name) for name in names)
-            if any(name in prompt_fields for name in names) and not is_data:
+            if any(name in columns for name in names) and not is_data:
                 below = next(filter(any, csv.reader(lines[start + 1 :], delimiter=delimiter)), names)
                 is_note = continues and any(name.count("_") > 2 for name in names)
                 # Prefer a line as wide as the row below it, then a single name, then several names.
@@ -59,16 +59,18 @@ def _names(line: str, delimiter: str) -> list[str]:
     return []
 
 
-def read_table(file: TextIO, header: Header, name: str, prompt_fields: Collection[str]) -> Rows:
+def read_table(file: TextIO, header: Header, *, name: str, columns: Collection[str]) -> Rows:
+    """Read the rows below a header. `columns` are those that could hold a prompt."""
     names = header.names
-    twice = [field for field in prompt_fields if names.count(field) > 1]
+    twice = [field for field in columns if names.count(field) > 1]
     require(not twice, f"{name}:{header.line}: two columns are called {', '.join(twice)}. Rename one.")
-    *above, (_, title) = itertools.islice(lines := text_lines(file, name), header.line)
+    lines = text_lines(file, name)
+    *above, (_, title) = itertools.islice(lines, header.line)
     if skipped := [number for number, line in above if str(line).strip(f" \n{header.delimiter}")]:
         count = len(skipped)
         log.warning("Warning: %s:%d is taken as the header. Lines above it, not read: %d.", name, header.line, count)
     is_spaced = header.delimiter != "\t" and f"{header.delimiter} " in str(title)
-    for number, cells, whole in _records(lines, header, is_spaced, name):
+    for number, cells, whole in _records(lines, header, is_spaced=is_spaced, name=name):
         if isinstance(cells, BadRow):
             yield number, cells
         elif cells == ["```"]:  # The end of a table copied from a chat.
@@ -120,14 +122,15 @@ class _Parser:
 
 
 def _records(
-    lines: Lines, header: Header, is_spaced: bool, name: str
+    lines: Lines, header: Header, *, is_spaced: bool, name: str
 ) -> Iterator[tuple[int, list[str] | BadRow, bool]]:
     """Yield each record's line number, its cells, and whether its line ends. A stray quote costs only that line."""
     parser = _Parser(lines, header.delimiter)
     taken = parser.taken
     while True:
         try:
-            if (cells := _cells(parser, header, is_spaced)) is None:
+            cells = _cells(parser, header, is_spaced)
+            if cells is None:
                 return
             split = [str(line).split(header.delimiter) for _, line in taken if str(line).strip()]
             if len(split) > 1 and _are_numbered_rows(split, header):

@@ -1,0 +1,1 @@
+"""Divides the conversations that were read into training, selection and test prompts."""
