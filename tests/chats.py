@@ -1,11 +1,11 @@
 """A byte-level tokenizer, so that any text survives, and chat templates in the styles that break other tools."""
 
+import functools
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from distill.data.rows.parse import parse_row
-from distill.data.template.renderer import Renderer
-from distill.data.template.text import Template
+from distill.data import Renderer, Template, parse_row
 
 _LIVE = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 PLAIN = "<s>{% for m in messages %}<|{{ m.role }}|>{{ m.content }}</s>\n{% endfor %}" + _LIVE
@@ -48,13 +48,16 @@ def renderer(template=PLAIN, max_tokens=400, **options):
     return Renderer(Template(tokenizer(template), options), max_tokens, frozenset([2]))
 
 
+_shared_renderer = functools.cache(renderer)
+
+
 def said(*texts, roles=("user", "assistant")):
     return [{"role": roles[index % len(roles)], "content": text} for index, text in enumerate(texts)]
 
 
 def turns(row, template=PLAIN, fields=None, logged=True, **options):
     """A row's turns as text: (context, reply)."""
-    chosen = renderer(template, **options)
+    chosen = _shared_renderer(template, **options)
     (conversation,) = chosen.conversations([parse_row(row, fields or {}).content])
     if isinstance(conversation, Exception):
         raise conversation

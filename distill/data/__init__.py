@@ -35,5 +35,3 @@ from distill.data.template.renderer import Renderer, has_reply
 from distill.data.template.text import Template, request_form
 from distill.data.template.turns import PieceTokenizer
 from distill.data.values import BadRow, batches
-
-files_of = source_files  # HANDOVER

@@ -310,6 +310,3 @@ def _runs(sketches: Sequence[bytes], first: int) -> NDArray[np.uint64]:
     texts = np.repeat(np.arange(first, first + len(sketches), dtype=np.uint64), lengths)
     hashes = words[:-2] * np.uint32(0x9E3779B1) + words[1:-1] * np.uint32(0x85EBCA77) + words[2:]
     return (hashes.astype(np.uint64) << np.uint64(32) | texts[2:])[texts[:-2] == texts[2:]]
-
-
-with_groups = assign_groups  # HANDOVER

@@ -22,10 +22,10 @@ class Lazy(Sequence[T]):
         return self._get(index)  # type: ignore[attr-defined]  # HANDOVER: raise NotImplementedError
 
     @overload
-    def _readitem__(self, index: int) -> T: ...
+    def __getitem__(self, index: int) -> T: ...
     @overload
-    def _readitem__(self, index: slice) -> Sequence[T]: ...
-    def _readitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: slice) -> Sequence[T]: ...
+    def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
         return View(self, chosen) if isinstance(index, slice) else self.read(chosen)
 

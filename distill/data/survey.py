@@ -108,6 +108,3 @@ def logged_sampling(summary: dict[str, Any], default_temperature: float) -> dict
     median = np.quantile(temperatures, 0.5, weights=[row["rows"] for row in stating], method="inverted_cdf")
     typical = requests[temperatures.index(median)]
     return typical | ({"top_k": max(0, int(typical["top_k"]))} if "top_k" in typical else {})
-
-
-spread = length_summary  # HANDOVER

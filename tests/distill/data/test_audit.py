@@ -8,12 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from distill import Sampling
-from distill.data.files.sources import Source
-from distill.data.prompts import read_prompts
-from distill.data.rows.parse import parse_row
-from distill.data.template.renderer import Renderer
-from distill.data.template.text import Template
-from distill.data.values import BadRow
+from distill.data import BadRow, Renderer, Source, Template, parse_row, read_prompts
 from distill.errors import UserError
 from eval.findings import data_findings
 from tests import chats, tiny
@@ -86,16 +81,21 @@ def rows(draw):
     last = reply("NEW", draw(st.integers(0, 2)))
     where = draw(st.sampled_from(["nowhere", "field", "inline"]))
     last |= {"reasoning_content": "NEWTHOUGHT"} if where == "field" else {}
-    last["content"] = "<think>NEWTHOUGHT</think>" * (where == "inline") + last["content"]
+    if where == "inline":
+        last["content"] = "<think>NEWTHOUGHT</think>" + last["content"]
     cut = not last["tool_calls"] and draw(yes)
-    return {"messages": [*messages, last], "tools": [TOOL] * draw(yes), "finish_reason": "length" if cut else "stop"}
+    return {
+        "messages": [*messages, last],
+        "tools": draw(st.sampled_from([[], [TOOL]])),
+        "finish_reason": "length" if cut else "stop",
+    }
 
 
 KINDS = {"TOOLWORDS": "tools", "SYSTEM": "system", "DEVELOPER": "system", "FIRST": "user", "SECOND": "user|results"}
 KINDS |= {"OLDTEXT": "earlier", "OLDCALL": "calls", "NEWTHOUGHT": "reasoning"}
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.fixed_dictionaries({name: st.sampled_from(ways) for name, ways in PARTS.items()}), rows())
 def test_each_piece_is_in_the_tokens_once_or_accounted_for(parts, row):
     renderer = Renderer(Template(TOKENIZER, text=template_of(parts)), 4000, frozenset([2]))

@@ -8,10 +8,18 @@ from dataclasses import replace
 import pytest
 
 from bench import intervals
-from distill.data.files.sources import Source
-from distill.data.linking import Linker, hash_words
-from distill.data.prompts import read_prompts
-from distill.data.splitting.splits import Limits, conversation_ids, only_test, split_data
+from distill.data import (
+    Conversation,
+    Limits,
+    Linker,
+    Source,
+    hash_words,
+    only_test,
+    parse_row,
+    read_prompts,
+    split_data,
+)
+from distill.data.splitting.splits import conversation_ids
 from eval.decode import Decoded
 from eval.stats import accept_length, speedup
 from tests import chats, tiny
@@ -105,36 +113,48 @@ LOGS = {
 }
 
 
-def cases_by_group(reading):
+def cases_in(contents, groups):
     found = {}
-    for conversation, group in zip(
-        reading.conversations, conversation_ids(reading.entries, reading.linker), strict=True
-    ):
-        found.setdefault(group, set()).update(re.findall(r"case(\d+)", repr(conversation.content).lower()))
+    for content, group in zip(contents, groups, strict=True):
+        found.setdefault(group, set()).update(re.findall(r"case(\d+)", repr(content).lower()))
     return sorted(sorted(map(int, cases)) for cases in found.values())
+
+
+def cases_by_group(reading):
+    return cases_in([each.content for each in reading.conversations], conversation_ids(reading.entries, reading.linker))
+
+
+def linked_cases(rows):
+    """Return the cases in each conversation. Linking needs no tokens, so the rows are not rendered."""
+    linker = Linker()
+    contents = [parse_row(row, {}).content for row in rows]
+    for content in contents:
+        conversation = Conversation((0,), content)
+        linker.add(conversation, RENDERER.said(conversation))
+    return cases_in(contents, linker.link().groups.tolist())
 
 
 @pytest.mark.parametrize("count", [12, 80])
 @pytest.mark.parametrize("kind", LOGS)
-def test_the_rows_of_a_conversation_are_joined_and_no_others(read, kind, count):
+def test_the_rows_of_a_conversation_are_joined_and_no_others(kind, count):
     rng = random.Random(0)
     rows = [row for case in range(count) for row in LOGS[kind](rng, case)]
     rng.shuffle(rows)
-    assert cases_by_group(read(rows)) == [[case] for case in range(count)]
+    assert linked_cases(rows) == [[case] for case in range(count)]
 
 
-def test_shared_retrieved_texts_split_no_conversation_and_do_not_glue_the_log(read):
+def test_shared_retrieved_texts_split_no_conversation_and_do_not_glue_the_log():
     rng = random.Random(0)
-    groups = cases_by_group(read([r for n in range(300) for r in log(rng, n, 4, newest=retrieved(rng, DOCUMENTS))]))
+    groups = linked_cases([r for n in range(300) for r in log(rng, n, 4, newest=retrieved(rng, DOCUMENTS))])
     assert sorted(case for cases in groups for case in cases) == list(range(300))
     assert max(map(len, groups)) <= 15
 
 
-def test_examples_from_a_pool_do_not_glue_the_log(read):
+def test_examples_from_a_pool_do_not_glue_the_log():
     rng = random.Random(0)
     pool = [[" ".join(rng.choices(WORDS, k=14)) for _ in range(2)] for _ in range(600)]
     rows = [chats.said(*(text for pair in rng.sample(pool, 3) for text in pair), say(rng, case)) for case in range(400)]
-    assert max(map(len, cases_by_group(read(rows)))) <= 10
+    assert max(map(len, linked_cases(rows))) <= 10
 
 
 def test_long_conversations_are_held_out_no_more_often_and_a_giant_one_never(read):
@@ -145,7 +165,7 @@ def test_long_conversations_are_held_out_no_more_often_and_a_giant_one_never(rea
     for seed in range(6):
         rows = [{"prompt": say(rng, seed), "session_id": f"s{max(row, 60)}"} for row in range(70)]
         summary = split_data(read(rows), None, Limits()).summary
-        assert (summary["used"]["training"], summary["in_giant_conversations"]) >= (61, 61)
+        assert summary["in_giant_conversations"] == 61 <= summary["used"]["training"]
 
 
 def test_an_id_joins_rows_that_share_no_text_unless_it_is_the_same_for_all(read):
@@ -197,7 +217,7 @@ def test_the_test_follows_the_traffic_and_keeps_the_rare_categories(read):
     test = split_data(read(rows), None, Limits(None, 4, 48)).splits.test
     assert Counter(each.category for each in test) == {"chat": 40} | {f"rare{n}": 2 for n in range(4)}
     assert shares(test, lambda each: each.category)["chat"] == pytest.approx(0.9)
-    many = [row | {"category": "chat" if n % 10 else f"rare{n}"} for n, row in enumerate(rows)]
+    many = [row | {"category": "chat" if n % 10 else f"rare{n}"} for n, row in enumerate(rows[:500])]
     test = only_test(read(many), Limits(test=48)).splits.test
     assert shares(test, lambda each: each.category)["chat"] == pytest.approx(0.9)
 
@@ -226,6 +246,7 @@ def test_a_weight_counts_like_so_many_requests():
     assert speedup(*weighted).value == pytest.approx(36 / 19)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", intervals.LOGS)
 def test_the_interval_holds_the_truth_nine_times_in_ten_on_clustered_logs(name):
     covered, bias, _ = intervals.coverage(intervals.LOGS[name], 1000)

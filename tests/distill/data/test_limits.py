@@ -11,9 +11,7 @@ import psutil
 import pyarrow.parquet
 import pytest
 
-from distill.data import Spool
-from distill.data.files.sources import Source
-from distill.data.prompts import read_prompts
+from distill.data import Source, Spool, read_prompts
 from distill.errors import UserError
 from tests import chats, jobs
 

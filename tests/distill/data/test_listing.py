@@ -5,7 +5,8 @@ import json
 import pytest
 
 from distill import UserError, digest
-from distill.data.files.sources import Source, read_rows, source_files
+from distill.data import Source, source_files
+from distill.data.files.sources import read_rows
 
 STAMPED = json.dumps({"format_version": 1}, indent=2)
 

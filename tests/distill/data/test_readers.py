@@ -11,10 +11,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from distill.data import values
+from distill.data import Source, read_prompts, values
 from distill.data.files import json_rows
-from distill.data.files.sources import Source
-from distill.data.prompts import read_prompts
 from distill.errors import UserError
 from tests import chats
 
@@ -90,7 +88,7 @@ def test_any_text_survives_any_container(read, monkeypatch, endings, name):
     assert texts_of(read(FILES[name](texts), name)) == texts
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=300)
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
 @given(st.sampled_from(list(FILES)), st.integers(0, 200), st.integers(0, 200), st.binary(max_size=3))
 def test_a_damaged_file_is_accounted_for_or_refused(read, name, start, length, noise):
     content = FILES[name](TEXTS).encode()

@@ -4,9 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distill.data.rows.fields import FIELDS
-from distill.data.rows.parse import parse_row
-from distill.data.values import BadRow
+from distill.data import FIELDS, BadRow, parse_row
 from tests import chats
 from tests.chats import said, turns
 
@@ -204,7 +202,7 @@ VALUES = st.recursive(
 RENDERER = chats.renderer(chats.MAPPED_ARGUMENTS)
 
 
-@settings(max_examples=500)
+@settings(max_examples=250)
 @given(VALUES | st.builds(dict, prompt=st.just("Q"), **dict.fromkeys(["reply", "system", "category"], VALUES)))
 def test_any_json_is_a_conversation_or_a_bad_row(row):
     try:

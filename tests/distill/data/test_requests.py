@@ -4,9 +4,7 @@ import json
 
 import pytest
 
-from distill.data.rows.parse import parse_row
-from distill.data.rows.prefill import append_reply, request_flags
-from distill.data.template.text import request_form
+from distill.data import append_reply, parse_row, request_flags, request_form
 from tests import chats
 from tests.chats import said, turns
 

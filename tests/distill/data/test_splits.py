@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distill.data.conversation import Chat
-from distill.data.files.sources import Source
-from distill.data.prompts import Entry, read_prompts
+from distill.data import Chat, Source, read_prompts
+from distill.data.prompts import Entry
 from distill.data.splitting import splits
 from distill.data.splitting.splits import conversation_ids, mix
 from distill.errors import UserError

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from distill.data.rows.parse import parse_row
+from distill.data import parse_row
 from tests.chats import said
 
 ASKED = {"messages": said("Q")}

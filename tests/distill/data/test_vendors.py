@@ -5,9 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from distill.data import BadRow, parse_row
 from distill.data.conversation import CUT_OFF, MISSING
-from distill.data.rows.parse import parse_row
-from distill.data.values import BadRow
 from tests.chats import said
 
 SCHEMA = {"type": "object", "properties": {"isbn": {"type": "string"}}}

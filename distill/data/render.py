@@ -1,3 +1,0 @@
-# HANDOVER
-# ruff: noqa: F401
-from distill.data import Renderer, has_reply
