@@ -72,7 +72,7 @@ class Linker:
         return len(self._counts)
 
     def add(self, conversation: Conversation, said: tuple[list[str], str], conversation_id: str | None = None) -> None:
-        """Add a row. `said` is what `Renderer.said` returns for it."""
+        """Add a row. `said` is what `Renderer.user_and_system_text` returns for it."""
         users, system = said
         chat = conversation.content
         turns = list(_message_turns(chat.messages)) if isinstance(chat, Chat) and len(chat.messages) > 1 else []
@@ -195,7 +195,7 @@ def assign_groups(prompts: Sequence[Conversation], renderer: Renderer) -> list[C
     """Give each prompt the number of its conversation, for prompts that were stored without it."""
     linker = Linker()
     for prompt in prompts:
-        linker.add(prompt, renderer.said(prompt))
+        linker.add(prompt, renderer.user_and_system_text(prompt))
     return [replace(each, group=group) for each, group in zip(prompts, linker.link().groups.tolist(), strict=True)]
 
 

@@ -200,7 +200,7 @@ class _Reader:
         conversation = kept.conversation
         category = conversation.category and sys.intern(conversation.category)
         reading.conversations.append(conversation)
-        users, system = self.renderer.said(conversation)
+        users, system = self.renderer.user_and_system_text(conversation)
         history = _history(conversation, users, system)
         reading.entries.append(Entry(key=key, history=history, source=source, category=category))
         reading.requests.append(1)

@@ -144,7 +144,7 @@ class Renderer(TurnRenderer):
     def _warned(self) -> set[str]:
         return set()
 
-    def said(self, conversation: Conversation) -> tuple[list[str], str]:
+    def user_and_system_text(self, conversation: Conversation) -> tuple[list[str], str]:
         """Return the user's turns and the system's text, even for a row that came as ids or already templated."""
         chat = conversation.content
         if isinstance(chat, Chat) and (self.template.applies(chat) or not self._user_turn):
@@ -158,6 +158,8 @@ class Renderer(TurnRenderer):
         if parts:
             return parts[::2], system
         return [chat.messages[0]["content"] if isinstance(chat, Chat) else str(chat[0].prompt)], "[]"
+
+    said = user_and_system_text  # HANDOVER
 
     @cached_property
     def _user_turn(self) -> re.Pattern[str] | None:

@@ -130,7 +130,7 @@ def linked_cases(rows):
     contents = [parse_row(row, {}).content for row in rows]
     for content in contents:
         conversation = Conversation((0,), content)
-        linker.add(conversation, RENDERER.said(conversation))
+        linker.add(conversation, RENDERER.user_and_system_text(conversation))
     return cases_in(contents, linker.link().groups.tolist())
 
 
