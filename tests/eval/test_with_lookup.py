@@ -192,6 +192,9 @@ def test_a_job_calibrates_only_when_it_is_asked_for_the_pair(command, small_job,
     assert "alone" not in alone
     assert not tiny.read("run/best/draftsmith.json").get("lookup_weights")
 
+    command("eval", "draft=run", "run.dir=again", "runtime.device=cpu", "eval.with_lookup=true", "eval.depths=[2]")
+    assert tiny.read("again/report.json")["with_lookup"]["calibrated"]
+
     command("distill", *small_job, "run.dir=run", "eval.with_lookup=true")
     report = tiny.read("run/report.json")
     assert report["alone"]["accept_length"] == alone["accept_length"]
