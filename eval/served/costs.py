@@ -65,11 +65,6 @@ def engine_costs(
     return {(draft, level): derive(draft, level) for level in levels for draft in drafts}
 
 
-EngineCosts = RoundCosts  # HANDOVER
-time_rounds = engine_costs  # HANDOVER
-numbered = number_prompts  # HANDOVER
-
-
 def _derive_costs(results: Results, chains: Sequence[Setting], level: int) -> RoundCosts:
     plain = median(map(round_seconds, results[PLAIN]))
     rounds = {}

@@ -21,6 +21,3 @@ def pair_with_lookup(
     """
     weights = find_weights(bench, name, depth, tested=tested)
     return WithLookup(draft, measure_prices(bench, draft, depth), weights)
-
-
-with_lookup = pair_with_lookup  # HANDOVER
