@@ -12,6 +12,7 @@ import conf
 import draftsmith
 from conf.compose import compose_config
 from conf.runs import as_begun, choices_of, flatten, run_folder, settings_of
+from distill.data import EVERY_SPLIT, Source
 from distill.objectives.acceptance import Lk
 from distill.run import RunFolder
 from eval.prompts import read_data
@@ -36,7 +37,7 @@ def store_settings(overrides, folder=None):
 @pytest.fixture
 def earlier(command, job):
     """A half-trained run from a release in which train.clip was 0.01 by default, and an unbroken one."""
-    command("distill", *job, "train.clip=0.01", "run.dir=whole")
+    command("distill", *job, "train.clip=0.01", "run.test=false", "run.dir=whole")
     usual = run_folder(compose_config(job))
     jobs.interrupt(command, 4, "distill", *job, "train.clip=0.01", f"run.dir={usual}")
     record = tiny.read(usual / "settings.json")
@@ -47,7 +48,7 @@ def earlier(command, job):
 
 def test_a_run_goes_on_with_the_default_that_it_began_with(command, job, earlier, caplog):
     before = (earlier / "settings.json").read_text()
-    command("distill", *job)
+    command("distill", *job, "run.test=false")
     assert "Resuming after step 3" in caplog.text
     assert jobs.result(earlier) == jobs.result("whole")
     assert (earlier / "settings.json").read_text() == before
@@ -112,7 +113,7 @@ def as_stored_without_choices(folder):
 
 def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, release, caplog):
     job = ["+experiment=quickstart", *(each for each in job if not each.startswith(("eval.limit", "eval.lookup")))]
-    command("distill", *job, "run.dir=whole")
+    command("distill", *job, "run.test=false", "run.dir=whole")
     jobs.interrupt(command, 4, "distill", *job)
     (folder,) = Path("runs").glob("quickstart-*")
     path = release / "experiment/quickstart.yaml"
@@ -173,7 +174,7 @@ def test_a_run_that_split_by_opening_resumes_on_those_prompts(command, job, monk
     with pytest.raises(draftsmith.UserError, match="the prompts' content"):
         draftsmith.distill(*job)
     as_stored_without_choices(Path("run"))
-    draftsmith.distill(*job)
+    draftsmith.distill(*job, "run.test=false")
     assert "Resuming after step 3" in caplog.text
 
 
@@ -183,7 +184,7 @@ def test_a_run_that_read_a_test_file_for_training_stays_finished(command, job, m
         tiny.write_prompts(Path(f"data/{name}.jsonl"), 20, seed)
     job = [*job, "data.path=data", "eval.incumbent=lookup", "run.dir=run"]
     with monkeypatch.context() as earlier:
-        earlier.setattr("distill.data.listing._HELD_OUT", set())
+        earlier.setattr("conf.sources.Source", lambda **keys: Source(**keys | {"split": EVERY_SPLIT}))
         earlier.setattr("train.stages.start.earlier_drafts", lambda inputs: [])
         report = draftsmith.distill(*job)
     as_stored_without_choices(Path("run"))

@@ -45,7 +45,7 @@ def test_unset_sampling_follows_the_logs_and_then_the_target(overrides, summary,
 
 @pytest.fixture
 def job(command, small_job):
-    return [*small_job, "eval.depths=[2]", "select.evaluations=1", "eval.lookup=false"]
+    return [*small_job, "eval.depths=[2]", "select.evaluations=1", "eval.lookup=false", "train.max_steps=4"]
 
 
 def test_a_run_samples_as_its_log_does_and_is_found_again(command, job, caplog):
