@@ -8,9 +8,9 @@ from distill.drafters.lookup.proposer import Lookup
 from distill.runtime.graphs import Graphs
 from eval.decode import Decoded
 from eval.measure import Bench
+from eval.report.verdict import verdict
 from eval.select import Candidate, Comparison, Lineup, compare
 from eval.stats import Estimate, accept_length, decode_only_speedup, paired_ratio, speedup
-from eval.verdict import verdict
 from tests import tiny
 
 
