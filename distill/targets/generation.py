@@ -8,7 +8,7 @@ import itertools
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -56,6 +56,7 @@ class ReplyWriter:
     target: Target
     sampling: Sampling
     max_new_tokens: int
+    _: KW_ONLY
     seed: int = 0
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.

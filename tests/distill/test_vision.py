@@ -24,7 +24,7 @@ from distill import Document, Sampler, image_key, unmarked
 from distill.data import Source, parse_row, read_prompts, write_drawings
 from distill.drafters import Corpus, Shape
 from distill.formats.merged import write_merged
-from distill.images import decoded
+from distill.images import decode_image
 from distill.targets import Pretrained, ReplyWriter, stored_form
 from eval.decode import decode
 from eval.inputs import Inputs
@@ -244,7 +244,7 @@ def test_a_photo_is_turned_upright_and_a_clear_ground_is_white():
     exif = Image.Exif()
     exif[0x0112] = 6
     photo.save(file := io.BytesIO(), "PNG", exif=exif)
-    image = decoded(file.getvalue())
+    image = decode_image(file.getvalue())
     assert (image.size, image.getpixel((0, 0))) == ((2, 4), (255, 255, 255))
 
 
