@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -162,18 +162,4 @@ class RunFolder:
             self.write("settings.json", stored)
 
 
-@contextmanager
-def locked(  # HANDOVER
-    folder: Path, command: str | None = None, data_summary: dict[str, Any] | None = None
-) -> Iterator[Path]:
-    with RunFolder(folder).locked(command) as run:
-        if data_summary is not None:
-            ranks.on_main(lambda: run.write("data.json", data_summary))
-        yield folder
-
-
-def read_settings(folder: Path) -> dict[str, Any]:  # HANDOVER
-    return read_json(folder / "settings.json") if RunFolder(folder).settings() else {}
-
-
-write_settings = require_same_weights = None  # HANDOVER: distill/run/__init__.py still imports these.
+locked = read_settings = write_settings = require_same_weights = None  # HANDOVER: __init__.py imports these.

@@ -35,7 +35,7 @@ class Seen:
         """Return the drafts that have seen the prompt."""
         if not self._records:
             return []
-        turns, system = self._renderer.said(_as_conversation(conversation.prompt))
+        turns, system = self._renderer.user_and_system_text(_as_conversation(conversation.prompt))
         own = np.array([*_whole_hashes(turns, system), *(hash_words(plain_words(turn)) for turn in turns)], np.uint64)
         return [
             draft
@@ -78,7 +78,7 @@ def hashes_of(prompts: Iterable[Prompt], renderer: Renderer) -> Hashes:
     linker = Linker()
     whole = set[tuple[int, int]]()
     for conversation in map(_as_conversation, prompts):
-        said = renderer.said(conversation)
+        said = renderer.user_and_system_text(conversation)
         turns, system = said
         linker.add(conversation, said)
         whole.add(_whole_hashes(turns, system))

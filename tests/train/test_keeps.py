@@ -101,7 +101,7 @@ def test_a_budget_can_be_set_and_changed_when_a_run_resumes(command, job, caplog
 
 def test_a_job_killed_after_its_report_still_logs_the_test_once(command, job, monkeypatch):
     with monkeypatch.context() as dying, pytest.raises(ZeroDivisionError):
-        dying.setattr("train.testing.write_card", lambda *_, **__: 1 / 0)
+        dying.setattr("train.stages.report.write_card", lambda *_, **__: 1 / 0)
         command("distill", *job)
     for _ in range(2):
         report = draftsmith.distill(*job)

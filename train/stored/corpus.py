@@ -56,9 +56,6 @@ class KeptDocuments(Lazy[Document]):
         prompt, reply, earlier = self._parts(index, _placeholders)
         return _Outline(prompt, reply, earlier, read=lambda: self.read(index))
 
-    def _get(self, index: int) -> Document:  # HANDOVER: until Lazy calls `read`.
-        return self.read(index)
-
     def read(self, index: int) -> Document:
         prompt, reply, earlier = self._parts(index, self._read_tokens)
         if "image_keys" in self._columns:
