@@ -109,6 +109,3 @@ def decode_image(content: bytes) -> Image.Image:
     """Decode an image as engines do: upright, and in RGB on a white ground."""
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
-
-
-decoded = decode_image  # HANDOVER

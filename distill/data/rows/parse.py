@@ -1,7 +1,11 @@
-"""Builds the conversation that a row holds, whatever its shape."""
+"""Builds the conversation that a row holds, whatever its shape.
+
+Material that stands beside a prompt joins it: a context and a quiz's choices as text, documents through the template.
+"""
 
 import itertools
 import re
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +14,11 @@ from typing import Any, NamedTuple
 from distill.data.conversation import MISSING, Chat, Content, Message, Turn
 from distill.data.rows.fields import Found, find_fields, holds_messages, take_image_columns
 from distill.data.rows.images import RowImages
-from distill.data.rows.material import append_material, material_left_out, parse_documents
 from distill.data.rows.messages import parse_message, parse_messages, parse_text, parse_tools
 from distill.data.rows.metadata import as_id, find_constraints, find_sampling, find_thread
 from distill.data.rows.prefill import CONTINUE_FLAG, continues_another_turn, split_prefill
 from distill.data.rows.responses import complete_reply, is_completion, is_response, read_reply, reply_if_any
-from distill.data.values import BadRow, as_flag, as_json, as_list, pick, require_shallow, unpack
+from distill.data.values import BadRow, as_flag, as_json, as_list, normal_fields, pick, require_shallow, unpack
 from distill.data.vendors import WORDS
 from distill.data.vendors.base import MEDIA, RAW
 from distill.images import Images
@@ -24,6 +27,9 @@ _RENDERER_OPTIONS = {"conversation", "messages", "tools", "chat_template", "toke
 _SYSTEM_BLOCKS = ("text", *WORDS.cache_markers)
 _SWITCHES = ["reasoning_effort", "enable_thinking"]
 _BEGINS_AS_MESSAGES = re.compile(r"""\s*(\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](role|content|from)["']\s*:""")
+
+_MATERIAL = ("context", "choices", "options")
+_LABEL = r"(?:^|\s)(?:\(?\w[.):]|[-*])\s*"
 
 
 class Row(NamedTuple):
@@ -77,7 +83,7 @@ def parse_chat(messages: Sequence[Any], tools: Any = None, store: Images | None 
 
 def _fields_left_out(chat: Chat, found: Found) -> set[str]:
     """Return the names of the fields that belong in a row's prompt, and are not in its chat."""
-    return material_left_out(chat, found) | ({CONTINUE_FLAG} if continues_another_turn(chat, found) else set())
+    return _material_left_out(chat, found) | ({CONTINUE_FLAG} if continues_another_turn(chat, found) else set())
 
 
 def _parse_request(found: Found, images: RowImages | None) -> Content:
@@ -148,7 +154,7 @@ def _template_arguments(fields: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(options, dict) or _RENDERER_OPTIONS & options.keys():
         raise BadRow("chat_template_kwargs is not an object of template arguments")
     beside = {key: as_flag(fields[key]) for key in _SWITCHES if key in fields}
-    if "documents" in fields and (documents := parse_documents(fields["documents"])):
+    if "documents" in fields and (documents := _parse_documents(fields["documents"])):
         beside["documents"] = documents
     return beside | options
 
@@ -176,7 +182,7 @@ def _parse_prompt(value: Any, found: Found, images: RowImages | None) -> Chat:
         parts = [value]  # Some servers return a context of token ids.
     text = "\n\n".join(as_json(part) if isinstance(part, dict) else parse_text(part) for part in parts)
     return Chat(
-        [*_parse_history(fields), _text_message("user", append_material(text, found) if text.strip() else text)]
+        [*_parse_history(fields), _text_message("user", _append_material(text, found) if text.strip() else text)]
     )
 
 
@@ -220,3 +226,71 @@ def _parse_ids(value: Any) -> tuple[int, ...]:
     if not isinstance(value, list) or not all(isinstance(token, int) for token in value):
         raise BadRow("token ids are not a list of integers")
     return tuple(map(int, value))
+
+
+def _append_material(text: str, found: Found) -> str:
+    """Return a prompt's text, followed by the context and the choices that it does not hold yet."""
+    if found.is_request or found.all.keys().isdisjoint(_MATERIAL):  # A server was sent the prompt as it stands.
+        return text
+    passages = _passages(found.ours.get("context"))
+    if not all(passage in text for passage in passages):
+        text = "\n\n".join([text, *passages])
+    choices = _choices(found) if found.has_usual_prompt else {}
+    if not _lists_choices(choices, text):
+        text += "\n\n" + "\n".join(f"{label}. {choice}" for label, choice in choices.items())
+    return text
+
+
+def _material_left_out(chat: Chat, found: Found) -> set[str]:
+    """Return the names of the fields whose text is in none of the messages."""
+    if found.all.keys().isdisjoint(_MATERIAL):
+        return set()
+    context = found.all.get("context")
+    is_input = found.kind == "prompt" and context is found.ours.get("input")  # It has then joined the prompt.
+    is_text = not is_input and isinstance(unpack(context), str | list)
+    pieces = {"context": _passages(context) if is_text else [], "choices": list(_choices(found).values())}
+    text = "\n".join(message["content"] for message in chat.messages)
+    return {name for name, texts in pieces.items() if not all(piece in text for piece in texts)}
+
+
+def _parse_documents(value: Any) -> list[dict[str, Any]]:
+    """Convert documents to the objects that chat templates take. A count or a list of ids is no document."""
+    given = (unpack(each) if isinstance(each, str) else each for each in as_list(value))
+    kept = (each for each in given if isinstance(each, dict) or (isinstance(each, str) and not each.isdigit()))
+    return [each if isinstance(each, dict) else {"text": each} for each in kept if each]
+
+
+def _passages(context: Any) -> list[str]:
+    """Return the texts of a context. One of token ids has none."""
+    parts = (part for part in as_list(context) if isinstance(part, str | dict | list))
+    return [part if isinstance(part, str) else as_json(part) for part in parts]
+
+
+def _choices(found: Found) -> dict[str, str]:
+    """Return a quiz's choices by their labels. A response's `choices` and a request's `options` are none."""
+    for key in ("choices", "options"):
+        pairs = _label_choices(unpack(found.all.get(key))) if key in found.all else []
+        is_plain = all(len(str(label)) == 1 and isinstance(text, str | int | float) for label, text in pairs)
+        if len(pairs) > 1 and is_plain:
+            return {str(label): str(text) for label, text in pairs}
+    return {}
+
+
+def _label_choices(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict) and normal_fields(value).keys() == {"label", "text"}:
+        return list(zip(as_list(normal_fields(value)["label"]), as_list(normal_fields(value)["text"]), strict=False))
+    if isinstance(value, dict):
+        return list(value.items())
+    if not isinstance(value, list) or len(value) > len(string.ascii_uppercase):
+        return []
+    if all(normal_fields(each).keys() == {"label", "text"} for each in value):
+        return [(normal_fields(each)["label"], normal_fields(each)["text"]) for each in value]
+    pairs = list(zip(string.ascii_uppercase, value, strict=False))
+    unlabelled = [(label, re.sub(rf"^\(?{label}[.):]\s*", "", str(text))) for label, text in pairs]
+    has_labels = all(isinstance(old, str) and old != new for (_, old), (_, new) in zip(pairs, unlabelled, strict=True))
+    return unlabelled if has_labels else pairs
+
+
+def _lists_choices(choices: dict[str, str], text: str) -> bool:
+    """Return whether a text lists all the choices. A short one may also be in the question by chance."""
+    return all(choice in text and re.search(_LABEL + re.escape(choice), text) for choice in choices.values())

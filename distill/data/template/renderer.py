@@ -159,8 +159,6 @@ class Renderer(TurnRenderer):
             return parts[::2], system
         return [chat.messages[0]["content"] if isinstance(chat, Chat) else str(chat[0].prompt)], "[]"
 
-    said = user_and_system_text  # HANDOVER
-
     @cached_property
     def _user_turn(self) -> re.Pattern[str] | None:
         opening, closing = self.template.text_between_turns() if self.template.jinja else ("", "")
