@@ -13,7 +13,7 @@ from bench.common import run_benchmark, show
 from conf.schema import Config
 from distill import Document
 from distill.files import read_json
-from eval.costs import loop_costs, typical, untrained
+from eval.costs import build_untrained, loop_costs, typical_document
 from eval.inputs import Inputs
 from train.plan import REPEATS
 
@@ -25,9 +25,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     lines = (folder / "samples.jsonl").read_text().splitlines()
     samples = [json.loads(line) for line in lines]
     prompts = [Document(tuple(sample["prompt_ids"]), ()) for sample in samples]
-    document = typical(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
+    document = typical_document(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
     depth = report["depth"]
-    draft = untrained(config.drafter, bench.target, document).prepare_for_inference()
+    draft = build_untrained(config.drafter, bench.target, document).prepare_for_inference()
     costs = loop_costs(bench, draft, [depth], document, repeats=REPEATS)
     predicted = costs.speedup(depth, report["accept_length"], len(document.reply))
     measured = report["speedup"]["value"]

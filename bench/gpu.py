@@ -25,7 +25,7 @@ from distill.runtime.cache import KVCache
 from distill.runtime.device import Runtime
 from distill.targets import Features, Target
 from distill.targets.generation import ReplyWriter
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 RECIPES = {"eagle3": Eagle3Recipe(), "dflash": DflashRecipe(), "dspark": DsparkRecipe()}
@@ -85,7 +85,7 @@ def drafts(target: Target, config: Config) -> None:
     rows = []
     for (name, recipe), attention in itertools.product(RECIPES.items(), ("sdpa", "flex")):
         target.runtime = replace(target.runtime, attention=attention)
-        compute = FeatureSource(target, recipe.feature_layers(target.pretrained))
+        compute = TargetFeatures(target, recipe.feature_layers(target.pretrained))
         corpus = Corpus(
             documents, functools.partial(_joined, {document: compute([document]) for document in documents})
         )

@@ -111,7 +111,8 @@ def run_family(folder: Path, scale: Scale, family: str) -> list[object]:
     places = {"target.model": "target", "data.path": "train.jsonl", "eval.path": "test.jsonl", "cache.dir": "cache"}
     settings = [f"{key}={folder / name}" for key, name in (places | {"run.dir": family}).items()]
     settings += [f"drafter={family}", f"runtime.device={scale.device}", "select.evaluations=1", "wandb.mode=disabled"]
-    settings += ["drafter.layers=2"] * shipped_families()[family][1].parallel
+    if shipped_families()[family][1].parallel:
+        settings.append("drafter.layers=2")
     report = draftsmith.distill(*settings, *scale.job.split())
     gap = max((each["logit_gap"] for each in report["losslessness"]["differences"]), default=0.0)
     same = f"{report['identical_outputs']} of {report['prompts']}"

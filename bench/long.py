@@ -22,7 +22,7 @@ from distill import Document, Sampler, Sampling
 from distill.drafters import Corpus, Shape
 from distill.runtime import Runtime
 from distill.targets import Features, Target
-from eval.costs import untrained
+from eval.costs import build_untrained
 from eval.decode import decode
 
 SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3}
@@ -43,7 +43,7 @@ def _training(config: Config, target: Target, tokens: int) -> Callable[[], objec
 
 
 def _evaluation(config: Config, target: Target, tokens: int) -> Callable[[], object]:
-    draft = untrained(config.drafter, target, random_document(target, 16, 64)).prepare_for_inference()
+    draft = build_untrained(config.drafter, target, random_document(target, 16, 64)).prepare_for_inference()
     return lambda: decode(target, random_document(target, tokens, 0).prompt, 8, Sampler(Sampling()), draft, Shape(3))
 
 

@@ -16,7 +16,7 @@ from bench.synthetic import random_document, random_target
 from conf.schema import Config
 from distill.drafters.base import Corpus
 from distill.runtime.device import Runtime
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 
 VOCABULARIES = (151936, 1000)
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 3}
@@ -31,7 +31,7 @@ def peak_megabytes(config: Config, vocabulary: int, tokens: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         target = random_target(Path(folder), Runtime.choose("cpu"), vocab_size=vocabulary, **SIZES, **HEADS)
         documents = [random_document(target, 16, tokens + 1)]
-        features = FeatureSource(target, config.drafter.feature_layers(target.pretrained))(documents)
+        features = TargetFeatures(target, config.drafter.feature_layers(target.pretrained))(documents)
         trainer = trainer_on(target, config, Corpus(documents, lambda _: features))
         before = status("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.

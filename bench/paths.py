@@ -11,7 +11,7 @@ from conf.schema import Config
 from distill import Document, Sampler, Sampling
 from distill.drafters import Shape
 from distill.targets import Target
-from eval.costs import untrained
+from eval.costs import build_untrained
 from eval.decode import Decoding, decode
 from eval.inputs import Inputs
 
@@ -31,7 +31,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     }
     for name, target in targets.items():
         target.stop_tokens = frozenset()
-        draft = untrained(config.drafter, target, Document(prompt, prompt)).prepare_for_inference()
+        draft = build_untrained(config.drafter, target, Document(prompt, prompt)).prepare_for_inference()
         calls[name] = functools.partial(decode, target, prompt, length, sampler)
         calls[f"{name} step"] = functools.partial(Decoding(target, prompt, sampler).round, Shape(0))
         calls[f"{name} round"] = functools.partial(Decoding(target, prompt, sampler, draft).round, Shape(depth))

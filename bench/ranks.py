@@ -13,16 +13,16 @@ from pathlib import Path
 import torch
 
 from bench.common import run_benchmark, show
+from conf.compose import compose_config
 from conf.schema import Config
 from distill import Document
 from distill.data import Lazy
 from distill.drafters import Corpus
 from distill.run import RunFolder
-from draftsmith.configs import compose_config
 from train.budget import Budget
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
+from train.data.stored_corpus import CORPUS, keep_corpus
 from train.stages.start import open_run, record_start
-from train.stored.corpus import CORPUS, keep_corpus
 
 
 class Repeated(Lazy[Document]):
@@ -36,7 +36,7 @@ class Repeated(Lazy[Document]):
     def __len__(self) -> int:
         return self._count
 
-    def _get(self, index: int) -> Document:
+    def read(self, index: int) -> Document:
         return self._documents[index % len(self._documents)]
 
 
@@ -75,7 +75,7 @@ def store_corpus(config: Config, count: int, tokens: int) -> None:
     with open_run(config, run, Budget(config, run)) as (inputs, data):
         record_start(run, config, inputs=inputs, data=data)
         documents = Repeated(count, tokens, inputs.target.vocab_size)
-        keep_corpus(run.path, Corpus(documents, FeatureSource(inputs.target, ()), "made up"))
+        keep_corpus(run.path, Corpus(documents, TargetFeatures(inputs.target, ()), "made up"))
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:

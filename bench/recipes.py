@@ -16,10 +16,10 @@ import yaml
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+from conf.compose import compose_config
 from conf.runs import run_folder
 from conf.schema import Config
 from distill.files import read_json, write_json
-from draftsmith.configs import compose_config
 from eval.inputs import Inputs
 from eval.prompts import read_data
 from eval.replay import load_for_replay, replay

@@ -56,7 +56,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     stops = sorted(target.stop_tokens)
     limits = Limits(runtime)
     fast = inputs.training_target
-    dtypes = dict.fromkeys([runtime.dtype, *[torch.bfloat16] * (fast.products == "bf16")])
+    dtypes = dict.fromkeys([runtime.dtype, torch.bfloat16 if fast.products == "bf16" else runtime.dtype])
     model, *rounded = (pretrained.load(dtype, runtime.device) for dtype in dtypes)
     settings = GenerationConfig(
         max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]

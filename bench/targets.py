@@ -37,7 +37,8 @@ KINDS: dict[str, tuple[str, dict[str, Any]]] = {
 def _families(target: Pretrained) -> Iterator[Traits]:
     for recipe, traits in shipped_families().values():
         if traits.native:
-            yield from [replace(traits, config=target.config)] * (target.config.model_type in LAYOUTS)
+            if target.config.model_type in LAYOUTS:
+                yield replace(traits, config=target.config)
         elif not (traits.standalone and why_general(target.config)):
             with suppress(UserError):
                 yield recipe().traits(target)
@@ -51,11 +52,11 @@ def _served(engine: Engine, target: Pretrained, families: list[Traits]) -> str:
     served = [draft for draft in families if not engine.limits(draft, target, 3).refused]
     if served == families and not any(map(is_unknown, served)):
         return "all"
-    return ", ".join(draft.family + "?" * is_unknown(draft) for draft in served) or "none"
+    return ", ".join(f"{draft.family}?" if is_unknown(draft) else draft.family for draft in served) or "none"
 
 
 def table() -> str:
-    servers = [engine for engine in engines().values() if engine.server]
+    servers = [engine for engine in engines().values() if engine.has_server]
     rows = [["Target", "`model_type`", "Path", "Families", *(engine.title for engine in servers)]]
     rows.append(["---"] * len(rows[0]))
     for name, (kind, settings) in KINDS.items():

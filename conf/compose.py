@@ -20,7 +20,7 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from conf.runs import chosen_by, flatten, recipes_and_objectives
+from conf.runs import flatten, recipes_and_objectives, split_overrides
 from conf.schema import Config, ServeConfig, key_names
 from conf.traffic import drop_experiments_data, fit_test_to_load
 from distill import UserError, first_line, require
@@ -123,7 +123,7 @@ def build_config(composed: DictConfig, hydra_settings: Any) -> Config:
     config.serve.engine = _engine_name(config.serve)
 
     config.overrides = tuple(map(_unquote_override, hydra_settings.overrides.task))
-    keys, presets = chosen_by(config.overrides)
+    keys, presets = split_overrides(config.overrides)
     config.given = frozenset(file_keys | keys)
     config.presets = tuple(sorted([*file_presets, *presets]))
 

@@ -23,7 +23,7 @@ from yaml import YAMLError
 
 from conf.compose import PACKAGE_HEADER, build_config, compose_config, explain_key_error, is_shipped, quote_override
 from conf.help import COMMANDS, asks_for_help, command_help
-from conf.runs import chosen_by, public
+from conf.runs import public_overrides, split_overrides
 from conf.schema import Config
 from distill import UserError, digest, first_line, log, printable, redacted
 from distill.run import exit_on_signals, ranks
@@ -75,7 +75,7 @@ def _needs_hydra_main(arguments: Sequence[str]) -> bool:
     """
     if any(re.search(r"^-|hydra|^[^\[{'\"]*,", each) for each in arguments):
         return True
-    _, presets = chosen_by(arguments)
+    _, presets = split_overrides(arguments)
     return not all(is_shipped(*preset.split("=", 1)) for preset in presets)
 
 
@@ -117,7 +117,7 @@ def _run_sweep_job(job: Job, composed: DictConfig, *, group: str, full_errors: b
     Path(hydra_settings.sweep.dir, "multirun.yaml").unlink(missing_ok=True)
     config = build_config(composed, hydra_settings)
     config.wandb.group = config.wandb.group or group
-    config.label = _sweep_label(public(config.overrides))
+    config.label = _sweep_label(public_overrides(config.overrides))
     try:
         return _run_job(job, config, f"Job {hydra_settings.job.num + 1} of the sweep: {printable(config.label)}")
     except UserError as error:

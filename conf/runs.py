@@ -99,7 +99,7 @@ def recipes_and_objectives() -> list[type]:
     return [kind for kind in found if dataclasses.is_dataclass(kind)]
 
 
-def settings_of(config: Config) -> dict[str, Any]:
+def run_settings(config: Config) -> dict[str, Any]:
     """Return the keys that decide the result of training and are not at their defaults."""
     defaults = flatten(Config(drafter=_defaults(config.drafter), objective=_defaults(config.objective)))
     deciding = {key: value for key, value in flatten(config).items() if not _is_free(key)}
@@ -111,26 +111,30 @@ def _defaults(choice: Any) -> dict[str, Any]:
     return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
 
 
-def first_settings_of(config: Config) -> dict[str, Any]:
+def prompt_settings(config: Config) -> dict[str, Any]:
     """Return the settings in the hash of a run's stored prompts, which no key with an `absent` value may alter."""
     later = {key for key, field in _fields(config) if "absent" in field.metadata}
-    settings = {key: value for key, value in settings_of(config).items() if key not in later}
+    settings = {key: value for key, value in run_settings(config).items() if key not in later}
     if config.eval.min_confidence:
         settings["eval.min_confidence"] = config.eval.min_confidence
     return settings
 
 
-def decoding_of(config: Config) -> dict[str, Any]:
+def decoding_settings(config: Config) -> dict[str, Any]:
     """Return the settings that choose how proposals are verified. They change timings, but not what is trained."""
     return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
 
 
-def choices_of(config: Config) -> dict[str, Any]:
+def user_choices(config: Config) -> dict[str, Any]:
     """Return what a run stores of the user's own choices. Any other value came with the release, which may change."""
-    return {"overrides": public(config.overrides), "given": sorted(config.given), "presets": list(config.presets)}
+    return {
+        "overrides": public_overrides(config.overrides),
+        "given": sorted(config.given),
+        "presets": list(config.presets),
+    }
 
 
-def public(overrides: Iterable[str]) -> list[str]:
+def public_overrides(overrides: Iterable[str]) -> list[str]:
     """Return overrides that may be published: with no secret, and with a hash for any text that can quote a prompt."""
     shown = []
     for override in redacted(list(overrides)):
@@ -140,7 +144,7 @@ def public(overrides: Iterable[str]) -> list[str]:
     return shown
 
 
-def chosen_by(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
+def split_overrides(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
     """Return the keys that overrides set, and the presets that they choose, such as `objective=kl`."""
     keys = set[str]()
     presets = list[str]()
@@ -153,9 +157,9 @@ def chosen_by(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
     return keys, sorted(presets)
 
 
-def keys_given_to(settings: Mapping[str, Any]) -> set[str]:
+def stored_given_keys(settings: Mapping[str, Any]) -> set[str]:
     """Return the keys that a stored run's user set, as far as its settings.json tells."""
-    return set(settings.get("given") or chosen_by(settings.get("overrides") or ())[0])
+    return set(settings.get("given") or split_overrides(settings.get("overrides") or ())[0])
 
 
 def run_folder(config: Config, job: str | None = None) -> Path:
@@ -170,8 +174,8 @@ def run_folder(config: Config, job: str | None = None) -> Path:
 
 def _measurement_settings(config: Config) -> dict[str, Any]:
     """Return the settings that tell measurements apart: those of training, and those that change a figure."""
-    settings = settings_of(config) | {"draft": config.draft, "limit": config.eval.limit}
-    settings |= flatten(config.runtime) | decoding_of(config)
+    settings = run_settings(config) | {"draft": config.draft, "limit": config.eval.limit}
+    settings |= flatten(config.runtime) | decoding_settings(config)
     del settings["training_precision"]
     if_set = {
         "eval.min_confidence": config.eval.min_confidence,
@@ -188,7 +192,7 @@ def _measurement_settings(config: Config) -> dict[str, Any]:
 
 def _training_folder(config: Config, name: str) -> Path:
     """Return a training run's folder. A stored run with these settings is preferred, as new defaults alter the hash."""
-    settings = settings_of(config)
+    settings = run_settings(config)
     usual = Path(f"runs/{name}-{digest(settings)[:10]}")
     matches = []
     for folder in usual.parent.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 10}"):
@@ -206,7 +210,7 @@ def _training_folder(config: Config, name: str) -> Path:
     return usual.with_name(f"{name}-{digest([settings, _compare(stored, config).conflicts])[:10]}")
 
 
-def as_begun(config: Config, folder: Path) -> Config:
+def restore_settings(config: Config, folder: Path) -> Config:
     """Return the config with the defaults that the run in `folder` began with. Refuse any other difference."""
     stored = RunFolder(folder).settings()
     if not stored:
@@ -282,10 +286,12 @@ def _compare(stored: dict[str, Any], config: Config) -> _Differences:
 def _given_then(stored: dict[str, Any], config: Config) -> set[str] | None:
     """Return the keys that the run's user set. Return None if they are unknown, or the user picks other presets."""
     presets = stored["presets"]
-    uses_own_files = (config.given, list(config.presets)) != chosen_by(config.overrides)
+    uses_own_files = (config.given, list(config.presets)) != split_overrides(config.overrides)
     if presets is None and stored["overrides"] is not None and not uses_own_files:
-        presets = chosen_by(stored["overrides"])[1]  # The run stored its command line, and nothing of a user's files.
-    return keys_given_to(stored) if presets == list(config.presets) else None
+        presets = split_overrides(stored["overrides"])[
+            1
+        ]  # The run stored its command line, and nothing of a user's files.
+    return stored_given_keys(stored) if presets == list(config.presets) else None
 
 
 def _default(field: dataclasses.Field[Any]) -> Any:

@@ -17,7 +17,7 @@ _BUNDLED = "bundled:"
 _KEYS = ("path", "name", "split", "fields", "weight", "label")
 
 
-def sources_of(prompts: PromptsConfig, section: str) -> list[Source]:
+def section_sources(prompts: PromptsConfig, section: str) -> list[Source]:
     """Return the sources that a section names. An item of a list may set its own keys; the section's are defaults."""
     items = prompts.path if isinstance(prompts.path, list) else [prompts.path]
     sources = [_source(item if isinstance(item, dict) else {"path": item}, prompts, section) for item in items]
@@ -37,7 +37,9 @@ def _default_label(source: Source, sources: list[Source]) -> str:
 def local_files(config: Config, every_split: bool = False) -> list[Path]:
     """List the files that `data.path` and `eval.path` name."""
     sections = {"data": config.data, "eval": config.eval}
-    sources = [source for name, section in sections.items() if section.path for source in sources_of(section, name)]
+    sources = [
+        source for name, section in sections.items() if section.path for source in section_sources(section, name)
+    ]
     if every_split:
         sources = [replace(source, split=EVERY_SPLIT) for source in sources]
     stored = [source for source in sources if source.path not in (SELF, DRAWINGS)]

@@ -40,7 +40,7 @@ def fit_test_to_load(config: Config) -> Config:
     return replace(config, eval=replace(config.eval, limit=max(config.eval.limit or 0, needed)))
 
 
-def for_traffic(config: Config, summary: dict[str, Any], generation_config: Mapping[str, Any]) -> Config:
+def follow_traffic(config: Config, summary: dict[str, Any], generation_config: Mapping[str, Any]) -> Config:
     """Let unset sampling follow the logs that a data.json describes, then an experiment, then the target's defaults."""
     if config.keeps_sampling:
         return config
@@ -49,7 +49,7 @@ def for_traffic(config: Config, summary: dict[str, Any], generation_config: Mapp
     return _fill_sampling(config, defaults | logged_sampling(summary, defaults.get("temperature", 0.0)))
 
 
-def with_stored_sampling(config: Config, sampling: Mapping[str, Any]) -> Config:
+def inherit_sampling(config: Config, sampling: Mapping[str, Any]) -> Config:
     """Let unset sampling be that of a stored draft."""
     return replace(_fill_sampling(config, sampling), keeps_sampling=True)
 

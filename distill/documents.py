@@ -109,7 +109,7 @@ class Dialogue(Document):
     earlier: tuple[EarlierTurn, ...] = ()  # Those without a tail come first, in their order in the trunk.
 
     @classmethod
-    def of(cls, turns: Sequence[Document]) -> Document:
+    def from_turns(cls, turns: Sequence[Document]) -> Document:
         """Join the turns of a conversation into a dialogue. A single turn is returned as it is."""
         *others, last = sorted(turns, key=lambda turn: len(turn.prompt))
         trunk = last.prompt + last.reply

@@ -18,7 +18,7 @@ from distill.run.origin import origin_of
 from distill.targets import Pretrained, Target
 from eval.conditions import describe_setting, mismatches
 from eval.decode import decode
-from eval.inputs import Inputs, find_drafts, target_for
+from eval.inputs import Inputs, find_drafts, inherit_target
 from eval.stats import accept_length
 from eval.stored import inherit_sampling_and_template
 from eval.with_lookup import pair_with_lookup
@@ -123,7 +123,7 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
         config = compose_config([], values)
         name, *others = find_drafts(os.fspath(draft))
         require(not others, f"{draft} matches several drafts. Name one.")
-        inputs = Inputs(replace(config, target=target_for([name], config.target)))
+        inputs = Inputs(replace(config, target=inherit_target([name], config.target)))
         require(inputs.config.target.model, f"{draft} names no target. Pass target=<model>.")
         name = inputs.resolve_draft(name)
         inputs = inputs.with_config(inherit_sampling_and_template(name, inputs.config)).with_traffic({})

@@ -41,7 +41,7 @@ def write_origin(folder: Path, inputs: Inputs, longest_document: int, **others: 
     write_json(folder / ORIGIN_FILE, record | others)
 
 
-def conditions_of(inputs: Inputs, draft: str) -> Conditions:
+def describe_conditions(inputs: Inputs, draft: str) -> Conditions:
     """Describe a draft, and what it is measured on."""
     config = inputs.config
     now = describe_setting(inputs)
@@ -100,10 +100,3 @@ def _curve(run: Path) -> list[dict[str, float]]:
     stride = max(1, len(rows) // _CURVE_POINTS)
     kept = (row for index, row in enumerate(rows) if index % stride == 0 or "select/accept_length" in row)
     return [{key: row[key] for key in keys if key in row} for row in kept]
-
-
-def setting(bench: Any) -> dict[str, Any]:  # HANDOVER
-    from types import SimpleNamespace as N
-
-    fake: Any = N(pretrained=bench.target.pretrained, config=bench, renderer=bench.renderer, ends=bench.target)
-    return describe_setting(fake)

@@ -221,7 +221,7 @@ def timed(target: Target, call: Callable[[], object]) -> float:
     return target.runtime.clock() - began
 
 
-def typical(documents: Sequence[Document], reply_tokens: float) -> Document:
+def typical_document(documents: Sequence[Document], reply_tokens: float) -> Document:
     """Make a document with a prompt of the mean length and a reply of `reply_tokens`. Content does not affect cost."""
     tokens = itertools.cycle(token for document in documents for token in unmarked(document.prompt + document.reply))
     prompt = tuple(itertools.islice(tokens, round(fmean(len(document.prompt) for document in documents))))
@@ -242,10 +242,10 @@ def typical_documents(
     writer = ReplyWriter(bench.target, bench.sampling, max(limits), seed=bench.seed, batch_size=batch_size)
     lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
     bare = [Document(prompt, ()) for prompt in prompts]
-    return [typical(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
+    return [typical_document(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
 
 
-def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
+def memory_corpus(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
     """Build a corpus of a few documents, whose features are computed once and kept in memory."""
 
     @functools.cache
@@ -258,6 +258,6 @@ def corpus_of(target: Target, documents: Sequence[Document], taps: tuple[int, ..
     return Corpus(documents, features)
 
 
-def untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
+def build_untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
     """Build an untrained draft to time. A draft's cost does not depend on what it has learnt."""
-    return recipe.build(target, corpus_of(target, [document], recipe.feature_layers(target.pretrained)))
+    return recipe.build(target, memory_corpus(target, [document], recipe.feature_layers(target.pretrained)))

@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 
 from conf.schema import Config, TargetConfig
-from conf.traffic import for_traffic
+from conf.traffic import follow_traffic
 from distill import UserError, log, require
 from distill.data import Data, Renderer, Template
 from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate, require_loadable
@@ -23,7 +23,7 @@ from distill.run.origin import origin_of
 from distill.runtime import Runtime
 from distill.targets import Ends, Pretrained, Target, require_supported
 from distill.targets.partial import PartialCheckpoint, open_ends
-from distill.targets.pretrained import template_in
+from distill.targets.pretrained import read_chat_template
 from distill.targets.sharding import sharding_plan
 from distill.targets.support import CHAINS_ONLY, why_general
 from eval.measure import Bench
@@ -171,24 +171,13 @@ class Inputs:
 
     def with_traffic(self, summary: dict[str, Any]) -> Self:
         """Return these inputs with the traffic's sampling, where the user has set none. `summary` is data.json."""
-        return self.with_config(for_traffic(self.config, summary, self.pretrained.generation_defaults))
-
-    resolved = resolve_draft  # HANDOVER
-
-    def follow_traffic(self, summary: dict[str, Any]) -> None:  # HANDOVER
-        self.config = self.with_traffic(summary).config
-
-    def findings(self, summary: dict[str, Any]) -> Any:  # HANDOVER
-        return __import__("eval.prompts").prompts.known_findings(self, summary)
-
-    def read_test_data(self, is_seen: Any = None) -> Any:  # HANDOVER
-        return __import__("eval.prompts").prompts.read_test_data(self, is_seen)
+        return self.with_config(follow_traffic(self.config, summary, self.pretrained.generation_defaults))
 
 
 def _read_template(name: str) -> str:
     """Read the Jinja text that `data.template` names."""
     path = Path(name).expanduser()
-    text: Any = template_in(path) if path.suffix.lower() == ".json" else path.read_text("utf-8-sig", "replace")
+    text: Any = read_chat_template(path) if path.suffix.lower() == ".json" else path.read_text("utf-8-sig", "replace")
     text = text.get("default", "") if isinstance(text, dict) else text
     require("{" in text, f"data.template is {name}, which holds no Jinja template.")
     return text
@@ -216,17 +205,17 @@ def find_drafts(named: Any) -> list[str]:
 def open_drafts(config: Config) -> tuple[Config, list[str]]:
     """Return the config with its drafts' target, and those drafts. `native` becomes the folder of the target's head."""
     drafts = find_drafts(config.draft)
-    config = replace(config, target=target_for(drafts, config.target))
-    return with_incumbent(config), list(map(Inputs(config).resolve_draft, drafts))
+    config = replace(config, target=inherit_target(drafts, config.target))
+    return resolve_incumbent(config), list(map(Inputs(config).resolve_draft, drafts))
 
 
-def with_incumbent(config: Config) -> Config:
+def resolve_incumbent(config: Config) -> Config:
     """Return the config with `eval.incumbent=native` replaced by the folder of the target's head."""
     incumbent = config.eval.incumbent and Inputs(config).resolve_draft(config.eval.incumbent)
     return replace(config, eval=replace(config.eval, incumbent=incumbent))
 
 
-def target_for(drafts: Sequence[str], target: TargetConfig) -> TargetConfig:
+def inherit_target(drafts: Sequence[str], target: TargetConfig) -> TargetConfig:
     """Return `target`, or if it names no model, the one that the drafts were trained for."""
     origins = [] if target.model else list(filter(None, (origin_of(d) for d in drafts if not is_native(d))))
     weights = {origin["fingerprint"] for origin in origins}

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from conf.sources import DRAWINGS, SELF, rows_needed, sources_of
+from conf.sources import DRAWINGS, SELF, rows_needed, section_sources
 from distill import Finding, UserError, log, require
 from distill.data import (
     NEEDS_TEMPLATE,
@@ -90,7 +90,7 @@ def known_findings(inputs: Inputs, summary: dict[str, Any]) -> list[Finding]:
 def _sources_on_disk(inputs: Inputs, section: str) -> list[Source]:
     """List the sources of `data` or `eval`. Those whose rows are made here are replaced by the file of those rows."""
     makers = {DRAWINGS: _write_drawings, SELF: _write_own_prompts}
-    sources = sources_of(getattr(inputs.config, section), section)
+    sources = section_sources(getattr(inputs.config, section), section)
     return [makers[source.path](inputs, source) if source.path in makers else source for source in sources]
 
 

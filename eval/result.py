@@ -11,7 +11,7 @@ from distill.drafters.loading import NATIVE
 from eval.decode import Decoded
 from eval.outputs import Difference
 from eval.select import Comparison
-from eval.served.levels import Level
+from eval.served.levels import ServedLevel
 from eval.stats import accept_length
 
 SIBLING = "sibling"
@@ -66,7 +66,7 @@ class InEngine:
     """Holds what an engine served at each concurrency."""
 
     engine: str
-    levels: Sequence[Level]  # In ascending order.
+    levels: Sequence[ServedLevel]  # In ascending order.
     tuning: list[dict[str, Any]] | None = None  # None for servers that the user has started.
     predicted: Sequence[Decoded] = ()  # For those, our own loop's replies at their depth.
 
@@ -75,7 +75,7 @@ class InEngine:
         return self.tuning is not None
 
     @property
-    def headline(self) -> Level:
+    def headline(self) -> ServedLevel:
         """Return the level that the verdict is for: the highest that was tuned, or else a lone request."""
         return self.levels[-1] if self.is_tuned else self.levels[0]
 

@@ -23,7 +23,7 @@ def named_rivals(settings: EvalConfig, target: Pretrained) -> dict[str, str]:
     return named
 
 
-def rivals_of(
+def find_rivals(
     drafts: Sequence[str], settings: EvalConfig, target: Pretrained, native: str | None = None
 ) -> dict[str, str]:
     """Return the named rivals, the `native` head, and by default the sibling that a draft was distilled from."""

@@ -16,6 +16,7 @@ from eval.prompts import known_findings, prompts_for_drafts
 from eval.report.card import Card, require_no_other_readme, write_card
 from eval.report.display import print_report
 from eval.report.files import write_result
+from eval.report.view import Report
 from eval.result import Result
 from eval.rivals import named_rivals
 from eval.served.commands import Commands
@@ -59,7 +60,7 @@ def _write_and_print(inputs: Inputs, result: Result, folder: Path) -> dict[str, 
             draft=saved_traits(draft, inputs.pretrained),
             target=inputs.pretrained,
             report=report,
-            depth=report["loop"]["depth"],
+            depth=Report(report).own_headline["depth"],
             place=Commands.place_of(draft),
             is_measured=True,
         )

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from distill import Document
 from distill.drafters import LOOKUP, Proposer, Shape
-from distill.drafters.lookup.proposer import Lookup
-from eval.costs import loop_costs, typical
+from distill.drafters.lookup import Lookup
+from eval.costs import loop_costs, typical_document
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
 from eval.replay import Round
@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
         return Shape(self.depth, nodes=self.nodes)
 
 
-def candidates_of(draft: str, depths: Sequence[int], nodes: Sequence[int]) -> list[Candidate]:
+def list_candidates(draft: str, depths: Sequence[int], nodes: Sequence[int]) -> list[Candidate]:
     """Return a draft at each depth and tree size. Prompt lookup proposes only chains."""
     sizes = [0] if draft == LOOKUP else nodes
     return [Candidate(draft, depth, size) for size in sizes for depth in depths]
@@ -37,7 +37,7 @@ def candidates_of(draft: str, depths: Sequence[int], nodes: Sequence[int]) -> li
 def paired_chains(draft: str, depths: Sequence[int], lookup_depth: int) -> list[Candidate]:
     """Return a draft's chains with lookup. The pair ends them by their cost, so its deepest is as deep as lookup's."""
     *shallower, deepest = sorted(depths)
-    return candidates_of(draft, [*shallower, max(deepest, lookup_depth)], [0])
+    return list_candidates(draft, [*shallower, max(deepest, lookup_depth)], [0])
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Comparison:
         All of them cost the same, so `draft` is any one.
         """
         replies = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in self.baseline]
-        document = typical(replies, bench.max_new_tokens)
+        document = typical_document(replies, bench.max_new_tokens)
         depths = sorted(
             {1, *(candidate.depth for candidate in self.runs)}
         )  # A cut chain costs what a shorter one does.
@@ -150,7 +150,7 @@ class Comparison:
 
 def compare(bench: Bench, lineup: Lineup, prompts: Prompts, label: str) -> Comparison:
     """Time plain decoding and the whole lineup, interleaved on the same prompts."""
-    candidates = [each for name in lineup.drafts for each in candidates_of(name, lineup.depths, lineup.nodes)]
+    candidates = [each for name in lineup.drafts for each in list_candidates(name, lineup.depths, lineup.nodes)]
     paired = [each for name in lineup.pairs for each in paired_chains(name, lineup.depths, lineup.lookup_depth)]
     lookup = None
     if lineup.lookup and LOOKUP not in lineup.drafts:

@@ -6,11 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from conf.restore import rebuilt
-from conf.runs import chosen_by
+from conf.runs import rebuild, stored_given_keys
 from conf.schema import Config
 from conf.sources import local_files
-from conf.traffic import with_stored_sampling
+from conf.traffic import inherit_sampling
 from distill import UserError, image_key, read_json, require, write_json
 from distill.data import Conversation, Data, Renderer, Splits, Turn
 from distill.drafters import LOOKUP, open_draft
@@ -37,7 +36,7 @@ def inherit_sampling_and_template(draft: str, config: Config) -> Config:
     """Return the config with the draft's own sampling and chat template, where the user has set none."""
     if not (origin := origin_of(draft)):
         return config
-    config = with_stored_sampling(config, origin.get("sampling", {}))
+    config = inherit_sampling(config, origin.get("sampling", {}))
     template = {key: value for key, value in _template_of(draft, origin).items() if not config.is_given(f"data.{key}")}
     return replace(config, data=replace(config.data, **template))
 
@@ -50,7 +49,7 @@ def inherit_test_settings(draft: str, config: Config) -> Config:
         return config
     begun = RunFolder(folder).settings()
     stored = begun.get("config", {})
-    chosen = begun.get("given") or chosen_by(begun.get("overrides") or ())[0]
+    chosen = stored_given_keys(begun) if begun else ()
     # On the run's own prompts, a temperature that its user chose is still a choice.
     config = replace(config, given=config.given | ({"sampling.temperature"} & set(chosen)))
     own = {"max_new_tokens": report["max_new_tokens"], "depths": stored.get("eval.depths", config.eval.depths)}
@@ -68,7 +67,7 @@ def _template_of(draft: str, origin: dict[str, Any]) -> dict[str, Any]:
         file = stored.get("data.template")
         found = {"template": file and Path(file).expanduser().is_file() and file}
         if any(key.startswith("data.template_args.") for key in stored):
-            found["template_args"] = rebuilt(stored, "data.template_args")
+            found["template_args"] = rebuild(stored, "data.template_args")
     else:  # This record may be published, so it has a hash in place of any text.
         arguments = origin.get("template_args") or {}
         found = {"template_args": {key: value for key, value in arguments.items() if "<text " not in str(value)}}
@@ -131,7 +130,3 @@ def stored_selection(draft: str) -> list[Conversation]:
             kept = RunFolder(folder).read("prompts.json")["kept"]["selection"]
             return [Conversation(tuple(each["prompt"])) for each in kept if image_key(each["prompt"]) is None]
     return []
-
-
-with_settings_of = inherit_sampling_and_template  # HANDOVER
-for_measuring = inherit_test_settings  # HANDOVER

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from distill.drafters import saved_traits, vocabulary_maps
 from distill.drafters.block import DflashRecipe
 from distill.engines import engines
-from distill.engines.launcher import Deployment
+from distill.engines.launch import Deployment
 from distill.formats.layouts import write_flat, write_speculators
 from distill.targets import Pretrained
 from tests import tiny

@@ -8,8 +8,6 @@ def take(patch):
     patch("eval.select.STARTS", 1)
     patch("eval.select.REPEATS", 2)
     patch("train.plan.REPEATS", 2)
-    # Hydra composes each config one more time, only to see if a file asks for a sweep.
-    patch("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
 
 
 def freeze_heap():

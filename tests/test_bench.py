@@ -43,8 +43,7 @@ def test_a_benchmark_runs(small_job, model, tmp_path, monkeypatch, capsys, name,
     monkeypatch.setattr(sys, "argv", [name, *small_job, *arguments.format(model=model, chats=log).split()])
     runpy.run_module(f"bench.{name}", run_name="__main__", alter_sys=True)
     line = next(line for line in capsys.readouterr().out.splitlines() if f"| {row}" in line)
-    figures = [float(each) for each in re.findall(r"(?<=\| )-?(?:\d+\.\d+|nan|inf)", line)]
-    assert figures
+    figures = [float(each) for each in re.findall(r"(?<=\| )-?(?:\d[\d.]*|nan|inf)(?=[ x])", line.partition(row)[2])]
     assert all(0 <= figure < math.inf for figure in figures)
     assert any(figures)
 

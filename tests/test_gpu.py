@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from distill.drafters.lookup.proposer import Lookup
+from distill.drafters.lookup import Lookup
 from distill.drafters.proposal import Shape
 from distill.runtime.graphs import Graphs
 from distill.sampling import Sampler, Sampling

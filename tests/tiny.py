@@ -26,7 +26,7 @@ from distill.runtime.device import Runtime
 from distill.sampling import Sampling
 from distill.targets import Pretrained, Target
 from distill.targets.generation import ReplyWriter
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 from train.step import Trainer
 
 STOP = 2
@@ -159,7 +159,7 @@ def corpus(target, recipe, count=6, length=14, sampling=GREEDY):
     if key not in written:
         writer = ReplyWriter(target, sampling, length)
         written[key] = [document for document, _ in writer.write(prompts(count, target.vocab_size))]
-    return Corpus(list(written[key]), FeatureSource(target, recipe.feature_layers(target.pretrained)))
+    return Corpus(list(written[key]), TargetFeatures(target, recipe.feature_layers(target.pretrained)))
 
 
 def trainer(target, recipe, data=None, sampling=GREEDY, objective=None, lr=1e-2, **settings):

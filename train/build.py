@@ -80,7 +80,7 @@ def build_trainer(
         depth_decay=train.depth_decay,
         chunk=train.chunk,
         on_policy=train.on_policy,
-        state_loss=StateLoss.for_corpus(train.state_weight, corpus) if train.state_weight else None,
+        state_loss=StateLoss.fit(train.state_weight, corpus) if train.state_weight else None,
     )
     return Trainer(
         drafter,

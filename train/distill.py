@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from conf.runs import as_begun, run_folder
+from conf.runs import restore_settings, run_folder
 from conf.schema import Config
 from distill.run import RunFolder
-from eval.inputs import with_incumbent
+from eval.inputs import resolve_incumbent
 from eval.judges import open_judge
 from eval.sweep import run_reporting
 from train.budget import Budget
@@ -13,7 +13,7 @@ from train.data.remote import RemoteTarget
 from train.stages.replies import get_corpus
 from train.stages.report import finished_report, report_on_draft, show_outcome
 from train.stages.selection import select_draft, stored_finalist, stored_selection
-from train.stages.start import open_run, record_start, run_findings, summary_of
+from train.stages.start import data_summary, open_run, record_start, run_findings
 from train.stages.training import train_draft
 from train.tracking import Tracker
 
@@ -21,11 +21,11 @@ from train.tracking import Tracker
 def run_job(config: Config) -> dict[str, Any]:
     """Train, select and test a draft, and return the report. A dry run returns the content of data.json."""
     run = RunFolder(run_folder(config))
-    config = with_incumbent(as_begun(config, run.path))
+    config = resolve_incumbent(restore_settings(config, run.path))
     budget = Budget(config, run)
     with open_run(config, run, budget) as (inputs, data):
         if config.dry_run:
-            return summary_of(inputs, data)
+            return data_summary(inputs, data)
         remote = RemoteTarget(inputs) if inputs.ends_only else None
         judge = open_judge(inputs, run.path, remote)
         judge.load()

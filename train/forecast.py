@@ -20,7 +20,7 @@ from distill.drafters import untrained_sibling
 from distill.drafters.loading import has_native
 from distill.run import ranks
 from distill.targets import ReplyWriter, Target
-from eval.costs import RoundCosts, corpus_of, loop_costs, pass_costs, timed, typical_documents, untrained
+from eval.costs import RoundCosts, build_untrained, loop_costs, memory_corpus, pass_costs, timed, typical_documents
 from eval.decode import Decoding
 from eval.inputs import Inputs
 from eval.judges import Judge
@@ -52,7 +52,7 @@ def step_cost(inputs: Inputs, documents: Sequence[Document]) -> StepCost:
     anchors = fmean(len(document.anchors[: train.max_anchors]) for document in documents)
     room = min(train.micro_batch_tokens / length, (train.micro_batch_anchors or math.inf) / max(1, anchors))
     count = max(1, min(train.batch_size, int(room)))
-    corpus = corpus_of(target, documents, inputs.config.drafter.feature_layers(inputs.pretrained))
+    corpus = memory_corpus(target, documents, inputs.config.drafter.feature_layers(inputs.pretrained))
     short = replace(train, batch_size=count, max_steps=3)
     trainer = build_trainer(inputs, corpus, short, engine=inputs.config.serve.engine)
     seconds = min(trainer.step(number)["train/step_seconds"] for number in range(2))
@@ -97,7 +97,7 @@ class TypicalWork:
     tested_tokens: int  # In a typical test reply.
 
 
-def sample_of(conversations: Sequence[Conversation]) -> list[Conversation]:
+def sample_prompts(conversations: Sequence[Conversation]) -> list[Conversation]:
     return list(conversations[:: max(1, len(conversations) // _SAMPLE)])
 
 
@@ -106,12 +106,12 @@ def job_rates(inputs: Inputs, conversations: Sequence[Conversation]) -> Rates:
     config = inputs.config
     bench = inputs.bench
     tested, trained = ranks.on_first_replica(
-        lambda: typical_documents(bench, sample_of(conversations), config.reply_tokens, config.replies.batch_size)
+        lambda: typical_documents(bench, sample_prompts(conversations), config.reply_tokens, config.replies.batch_size)
     )
     step = step_cost(inputs, [trained])
 
     def measure() -> Rates:
-        draft = untrained(config.drafter, bench.target, tested).prepare_for_inference()
+        draft = build_untrained(config.drafter, bench.target, tested).prepare_for_inference()
         costs = loop_costs(bench, draft, config.eval.depths[-1:], tested, repeats=5)
         work = TypicalWork(trained, len(conversations), step=step, costs=costs, tested_tokens=len(tested.reply))
         return _rates(config, bench.target, work)
@@ -148,7 +148,7 @@ def _rates(config: Config, target: Target, work: TypicalWork) -> Rates:
 def _writer_rows(config: Config, target: Target, work: TypicalWork) -> int:
     document = work.document
     writer = ReplyWriter(target, config.sampling, len(document.reply), batch_size=config.replies.batch_size)
-    return min(work.count, writer.rows_for(len(document.prompt + document.reply)))
+    return min(work.count, writer.batch_rows(len(document.prompt + document.reply)))
 
 
 def _cache_bytes(config: Config, target: Target, work: TypicalWork) -> int:

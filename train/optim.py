@@ -1,7 +1,7 @@
 """Builds the optimisers, Muon and AdamW, and defines the learning-rate schedule."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -40,7 +40,7 @@ class Muon(torch.optim.Optimizer):
         """Update the matrices. Each rank orthogonalises its share of them, and sends the results to the others."""
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-            shares = balance([matrix.numel() * min(matrix.shape) for matrix in parameters], ranks.count())
+            shares = ranks.balance([matrix.numel() * min(matrix.shape) for matrix in parameters], ranks.count())
             owners = {index: rank for rank, share in enumerate(shares) for index in share}
             updates = dict[int, Tensor]()
             for index, parameter in enumerate(parameters):
@@ -62,17 +62,6 @@ class Muon(torch.optim.Optimizer):
                 update = placed_like(update, parameter) if _is_sharded(parameter) else update
                 parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
-
-
-def balance(costs: Sequence[int], count: int) -> list[list[int]]:
-    """Share out items, the costliest first, each to the least loaded of `count` ranks. Return each rank's indices."""
-    loads = [0] * count
-    shares = [list[int]() for _ in range(count)]
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        lightest = loads.index(min(loads))
-        loads[lightest] += costs[index]
-        shares[lightest].append(index)
-    return [sorted(share) for share in shares]
 
 
 def _is_sharded(tensor: Tensor) -> bool:

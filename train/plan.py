@@ -19,7 +19,7 @@ from distill.files import FORMAT_VERSION, as_private_as
 from distill.findings import announce
 from distill.run import RunFolder, ranks
 from eval.conditions import describe_setting
-from eval.costs import RoundCosts, loop_costs, pass_costs, typical_documents, untrained
+from eval.costs import RoundCosts, build_untrained, loop_costs, pass_costs, typical_documents
 from eval.inputs import Inputs
 from eval.judges import Judge, open_judge
 from eval.measure import Bench
@@ -29,7 +29,7 @@ from eval.report.tables import print_tables
 from eval.report.verdict import exit_code
 from eval.select import Lineup, compare
 from train.build import engine_findings, require_trainable
-from train.forecast import TypicalWork, forecast_run, sample_of, step_cost
+from train.forecast import TypicalWork, forecast_run, sample_prompts, step_cost
 
 REPEATS = 15  # Of each timed round.
 _FREE_PROMPTS = 4
@@ -126,7 +126,7 @@ def _family_costs(
 
     def time_rounds(recipe: Recipe) -> RoundCosts:
         gc.collect()  # Frees the previous draft, so that only one is in memory.
-        draft = untrained(recipe, bench.target, document).prepare_for_inference()
+        draft = build_untrained(recipe, bench.target, document).prepare_for_inference()
         return loop_costs(bench, draft, depths, document, repeats=REPEATS)
 
     traits = vars(type(chosen)).get("family_traits")  # A subclass that only inherits traits goes by its own name.
@@ -157,7 +157,7 @@ def _read_sample(inputs: Inputs) -> tuple[Inputs, list[Conversation], int]:
     conversations = reading.conversations
     available = len(conversations) - 2 * held_out_count(len(conversations))
     count = config.data.limit if config.data.path == SELF else min(available, config.data.limit or available)
-    return inputs, sample_of(conversations), config.plan.prompts or count or available
+    return inputs, sample_prompts(conversations), config.plan.prompts or count or available
 
 
 def main() -> None:

@@ -9,12 +9,12 @@ from rich.console import Console
 from rich.text import Text
 
 from conf.entry import run_command
-from conf.runs import as_begun, run_folder
+from conf.runs import restore_settings, run_folder
 from conf.schema import Config, ServeConfig
 from distill import Document, pieces, printable, require
 from distill.data import Conversation
 from distill.run import RunFolder, ranks
-from eval.inputs import Inputs, with_incumbent
+from eval.inputs import Inputs, resolve_incumbent
 from eval.judges import open_judge
 from train.budget import Budget
 from train.data.corpus import NOTHING_TO_LEARN, CorpusBuilder, logged_documents
@@ -47,7 +47,7 @@ def prepare(config: Config) -> None:
     """Read the prompts, fill the caches unless this is a dry run, and show a few training documents."""
     config = replace(config, serve=ServeConfig(engine=config.serve.engine))  # Preparing needs no engine on this node.
     run = RunFolder(run_folder(config))
-    config = with_incumbent(as_begun(config, run.path))
+    config = resolve_incumbent(restore_settings(config, run.path))
     budget = Budget(config, run)
     with open_run(config, run, budget, reread=True) as (inputs, data):
         if config.dry_run:

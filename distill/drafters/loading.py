@@ -9,7 +9,7 @@ from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
 from distill.drafters.checkpoint import open_draft, require_whole, weight_files
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
-from distill.drafters.lookup.proposer import Lookup
+from distill.drafters.lookup import Lookup
 from distill.drafters.mtp import MtpRecipe, extract_head, ships_head
 from distill.drafters.recipe import Recipe
 from distill.drafters.traits import Traits

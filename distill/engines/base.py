@@ -13,7 +13,7 @@ from distill import Sampling, require, tally
 from distill.drafters import Corpus, Recipe, TappedRecipe, Traits, shipped_families
 from distill.drafters.tables import own_tables
 from distill.engines.client import Client
-from distill.engines.launcher import (
+from distill.engines.launch import (
     EXPORT_FOLDER,
     Deployment,
     Flags,
@@ -67,14 +67,6 @@ class Engine:
     @property
     def has_server(self) -> bool:
         return bool(self.program)
-
-    @property
-    def server(self) -> Any:  # HANDOVER
-        from distill.engines.server import Server
-
-        return (lambda *settings: Server(self, *settings)) if self.has_server else None
-
-    # What it serves.
 
     def support(self, draft: Traits) -> Family | None:
         """Return how this engine serves the draft's family, or None. A user's family says so in its `methods`."""

@@ -15,7 +15,7 @@ from distill.drafters.layers import decoder_settings
 from distill.engines import rules
 from distill.engines.base import Engine
 from distill.engines.client import Client
-from distill.engines.launcher import EXPORT_FOLDER, Deployment, Flags, Instructions, Launch, Speculation, Workload
+from distill.engines.launch import EXPORT_FOLDER, Deployment, Flags, Instructions, Launch, Speculation, Workload
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, Wave, fetch_metrics, read_count
 from distill.formats.gguf_models import is_writable

@@ -14,7 +14,7 @@ from distill.drafters.tables import EMBEDDING, HEAD, MASK, OWN_TABLES, TABLES, o
 from distill.engines import rules
 from distill.engines.base import Engine
 from distill.engines.client import Client
-from distill.engines.launcher import Deployment, Flags, Launch, Speculation, Workload, is_python, read_size, split_words
+from distill.engines.launch import Deployment, Flags, Launch, Speculation, Workload, is_python, read_size, split_words
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, read_count
 from distill.formats.scaled import gets_scaled_embeddings

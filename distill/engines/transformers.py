@@ -7,7 +7,7 @@ from distill.drafters import Traits
 from distill.drafters.tables import TABLES
 from distill.engines import rules
 from distill.engines.base import Engine
-from distill.engines.launcher import Deployment, Instructions
+from distill.engines.launch import Deployment, Instructions
 from distill.engines.rules import Family
 from distill.targets import Pretrained
 

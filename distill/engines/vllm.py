@@ -14,7 +14,7 @@ from distill.drafters.tables import MASK
 from distill.engines import rules
 from distill.engines.base import Engine
 from distill.engines.client import Client
-from distill.engines.launcher import Deployment, Flags, Launch, Speculation, Workload, is_python
+from distill.engines.launch import Deployment, Flags, Launch, Speculation, Workload, is_python
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, fetch_metrics
 from distill.targets import Pretrained

@@ -20,7 +20,7 @@ class StateLoss:
     shared: Tensor  # [hidden], of length 1
 
     @classmethod
-    def for_corpus(cls, weight: float, corpus: Corpus) -> Self:
+    def fit(cls, weight: float, corpus: Corpus) -> Self:
         sums = [corpus.features([document]).final.float().sum(0) for document in corpus.documents[:_DOCUMENTS]]
         return cls(weight, F.normalize(torch.stack(sums).sum(0), dim=0))
 

@@ -160,6 +160,3 @@ class RunFolder:
         stored = read_json(self.path / "settings.json") if self.settings() else {}
         if stored != redacted(stored):
             self.write("settings.json", stored)
-
-
-locked = read_settings = write_settings = require_same_weights = None  # HANDOVER: __init__.py imports these.

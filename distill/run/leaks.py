@@ -24,7 +24,7 @@ class Seen:
 
     def __init__(self, drafts: Iterable[str], renderer: Renderer) -> None:
         self._renderer = renderer
-        records = {draft: trained_on(draft, renderer) for draft in drafts}
+        records = {draft: training_hashes(draft, renderer) for draft in drafts}
         self.unreadable = [draft for draft, hashes in records.items() if hashes is None]
         self._records = {draft: hashes for draft, hashes in records.items() if hashes is not None and len(hashes)}
 
@@ -50,7 +50,7 @@ class Unseen(NamedTuple):
     findings: list[Finding]
 
 
-def without_seen(prompts: Sequence[Conversation], drafts: Sequence[str], renderer: Renderer) -> Unseen:
+def drop_seen_prompts(prompts: Sequence[Conversation], drafts: Sequence[str], renderer: Renderer) -> Unseen:
     """Leave out the conversations that any of the drafts has trained on. If too few remain, a finding blocks."""
     seen = Seen(drafts, renderer)
     seen_by = [seen.find_drafts(prompt) for prompt in prompts]
@@ -70,7 +70,7 @@ def without_seen(prompts: Sequence[Conversation], drafts: Sequence[str], rendere
     return Unseen([prompts[place] for place in kept], counts, findings)
 
 
-def hashes_of(prompts: Iterable[Prompt], renderer: Renderer) -> Hashes:
+def hash_prompts(prompts: Iterable[Prompt], renderer: Renderer) -> Hashes:
     """Hash each prompt with its system text and without, and each distinctive turn of a user by its words alone.
 
     Words that the users say under several system texts, such as "Summarise it", do not identify a prompt alone.
@@ -106,7 +106,7 @@ def write_hashes(folder: Path, hashes: Hashes) -> None:
         np.save(file, np.unique(hashes))
 
 
-def trained_on(draft: str, renderer: Renderer) -> Hashes | None:
+def training_hashes(draft: str, renderer: Renderer) -> Hashes | None:
     """Return the hashes of a draft's training prompts: its own record, or else those of its run's corpus, or none.
 
     Return None if it has a record that cannot be read, and no corpus.
@@ -117,7 +117,7 @@ def trained_on(draft: str, renderer: Renderer) -> Hashes | None:
     path = pretrained.file(HASHES_FILE)
     if path and not find_damage(path):
         return np.load(path)
-    hashes = hashes_of(_corpus_prompts(pretrained.folder), renderer)
+    hashes = hash_prompts(_corpus_prompts(pretrained.folder), renderer)
     return None if path and not len(hashes) else hashes
 
 

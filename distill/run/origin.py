@@ -12,7 +12,7 @@ from distill.drafters.tables import ORIGIN_FILE
 from distill.run.folder import RunFolder, read_stored
 from distill.run.upgrade import upgrade
 from distill.targets import Pretrained
-from distill.targets.ends import PARTIAL, Ends
+from distill.targets.partial import PARTIAL, PartialCheckpoint
 
 
 def record_selection(folder: Path, selection: dict[str, Any]) -> None:
@@ -53,7 +53,7 @@ def was_measured_on(report: dict[str, Any], target: Pretrained) -> bool:
     is_named = (measured["model"], measured["revision"]) == (full_name(target), target.revision)
     is_remote = not Path(target.name).expanduser().is_dir()
     if measured["fingerprint"].startswith(PARTIAL):
-        target = Ends(target.name, target.revision, target.trust_remote_code)
+        target = PartialCheckpoint(target.name, target.revision, target.trust_remote_code)
     is_same = (is_named and is_remote) or measured["fingerprint"] == target.fingerprint
     return is_same and has_same_stops(report, target)
 
@@ -68,7 +68,7 @@ def full_name(pretrained: Pretrained) -> str:
     return str(local.absolute()) if local.is_dir() else pretrained.name
 
 
-def names_of(drafts: Sequence[str]) -> dict[str, str]:
+def name_drafts(drafts: Sequence[str]) -> dict[str, str]:
     """Name drafts by the overrides in which their runs differ. One that this does not tell apart gets no name."""
     overrides = {}
     for draft in drafts:

@@ -68,6 +68,17 @@ def share(items: Sequence[T]) -> Sequence[T]:
     return items[replica() :: replicas()]
 
 
+def balance(costs: Sequence[int], count: int) -> list[list[int]]:
+    """Share out items, the costliest first, each to the least loaded of `count` ranks. Return each rank's indices."""
+    loads = [0] * count
+    shares = [list[int]() for _ in range(count)]
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        lightest = loads.index(min(loads))
+        loads[lightest] += costs[index]
+        shares[lightest].append(index)
+    return [sorted(share) for share in shares]
+
+
 def gather(value: T) -> list[T]:
     """Collect every rank's value on all ranks, however long the last one takes."""
     values: list[Any] = [value] * count()

@@ -100,7 +100,7 @@ def _upgrade_settings(settings: Record) -> Record:
     Its user's choices are unknown, or are only in `overrides`. Those are in Hydra's syntax, so `conf` reads them.
     """
     unknown: Record = {"given": [], "presets": None, "overrides": None}
-    unknown["is_first_release"] = "given" not in settings  # HANDOVER
+
     return unknown | settings | {"splits_by_opening": "given" not in settings}
 
 

@@ -90,7 +90,7 @@ class ReplyWriter:
         write_rows = _write_in_waves if self.target.is_general else _write_continuously
         yield from write_rows(self, rows, after_step)
 
-    def rows_for(self, capacity: int) -> int:
+    def batch_rows(self, capacity: int) -> int:
         """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
         on_cpu = 128 if self.target.products == "bf16" else 36
         busy = 256 if self.target.runtime.device.type == "cuda" else on_cpu
@@ -133,7 +133,7 @@ def _write_continuously(writer: ReplyWriter, rows: list[_Row], after_step: Calla
         # Prompts of like length prefill with little padding, and the turns of a dialogue stay together.
         rows = sorted(rows, key=_Row.order, reverse=True)
         capacity = max(writer.longest, *(len(row.trunk or row.prompt) for row in rows)) + writer.max_new_tokens
-        if writer.staged and limit < capacity and writer.rows_for(limit) > writer.rows_for(capacity):
+        if writer.staged and limit < capacity and writer.batch_rows(limit) > writer.batch_rows(capacity):
             capacity = limit
         fitting = [row for row in rows if row.size < capacity]
         rows = [row for row in rows if row.size >= capacity]
@@ -149,7 +149,7 @@ class _ContinuousBatch:
         self.writer = writer
         self.target = writer.target
         self.capacity = capacity
-        self.slots = min(len(rows), writer.rows_for(capacity))
+        self.slots = min(len(rows), writer.batch_rows(capacity))
         self.waiting = deque(rows)
         self.running = list[_Row]()
         self.outgrown = list[_Row]()
@@ -275,7 +275,7 @@ def _write_in_waves(writer: ReplyWriter, rows: list[_Row], after_step: Callable[
         waiting = deque(alike)
         while waiting:
             longest = len(waiting[0].prompt)
-            most = max(1, min(writer.rows_for(longest + writer.max_new_tokens), _WAVE_TOKENS // longest))
+            most = max(1, min(writer.batch_rows(longest + writer.max_new_tokens), _WAVE_TOKENS // longest))
             yield from _write_wave(writer, [waiting.popleft() for _ in range(min(most, len(waiting)))], after_step)
 
 

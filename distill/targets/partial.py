@@ -12,8 +12,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModel, AutoModelForCau
 
 from distill import UserError, digest, file_digest, require
 from distill.runtime import Runtime
-from distill.targets.head import Ends, after_head, linear_of
-from distill.targets.pretrained import Pretrained, decoder_of
+from distill.targets.ends import Ends, after_head, linear_of
+from distill.targets.pretrained import Pretrained, text_decoder
 
 _PREFIX = r"(?:(?:model|language_model|text_model|backbone|transformer)\.)*"
 _ENDS = re.compile(rf"{_PREFIX}(?!.*\.\d+\.)\w+\.\w+")
@@ -91,6 +91,6 @@ def logit_factor(config: Any) -> float:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     one = torch.ones(1, 1, 1)
-    decoder_of(model).forward = lambda *_, **__: _States([one])
+    text_decoder(model).forward = lambda *_, **__: _States([one])
     model.set_output_embeddings(linear_of(one[0], None))
     return float(model(one[0].long()).logits / after_head(config, one))

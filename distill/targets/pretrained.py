@@ -117,7 +117,7 @@ class Pretrained:
         with self.reading():
             tokenizer = AutoTokenizer.from_pretrained(pretrained._location, **pretrained._options)
         if not tokenizer.chat_template and (path := pretrained.file("chat_template.json")):  # Only processors read it.
-            tokenizer.chat_template = template_in(path)
+            tokenizer.chat_template = read_chat_template(path)
         return tokenizer
 
     @cached_property
@@ -213,7 +213,7 @@ class Pretrained:
         """Merge this adapter into its loaded base model."""
         resize_tables(model, self.config.vocab_size)
         is_wrapper = any(name.endswith("language_model") for name, _ in model.named_modules())
-        merge_adapter(model, self.folder, decoder_of(model) if is_wrapper and not self._adapts_whole_model else None)
+        merge_adapter(model, self.folder, text_decoder(model) if is_wrapper and not self._adapts_whole_model else None)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -307,7 +307,7 @@ class Pretrained:
             raise UserError(f"Cannot load {self.name}: {first_line(error)}{fix}") from error
 
 
-def template_in(path: Path) -> str | dict[str, str]:
+def read_chat_template(path: Path) -> str | dict[str, str]:
     """Read the chat template from a chat_template.json or a tokenizer_config.json. There may be several, by name."""
     found: Any = read_json(path).get("chat_template")
     if isinstance(found, list) and all(isinstance(each, dict) for each in found):
@@ -316,7 +316,7 @@ def template_in(path: Path) -> str | dict[str, str]:
     return found
 
 
-def decoder_of(model: Any) -> Any:
+def text_decoder(model: Any) -> Any:
     """Return the text model without its head. For some, such as Llama 4, `get_decoder` gives it with the head."""
     decoder = model.get_decoder()
     inner = (child for child in decoder.children() if hasattr(child, "get_input_embeddings"))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distill.targets.pretrained import decoder_of
+from distill.targets.pretrained import text_decoder
 
 LENGTH = 10
 
@@ -19,7 +19,7 @@ class Probe:
         self.tokens = torch.arange(3, 3 + LENGTH, device=head.weight.device)[None] % len(head.weight)
         self._tolerance = 1e-3 if is_exact else 0.15
         self.expected = model(self.tokens, use_cache=False).logits[0].float()
-        self.bare = head(decoder_of(model)(self.tokens, use_cache=False).last_hidden_state[0].to(head.weight.dtype))
+        self.bare = head(text_decoder(model)(self.tokens, use_cache=False).last_hidden_state[0].to(head.weight.dtype))
 
     def factor(self, ours: Tensor) -> float:
         """Return the constant by which the model's own logits exceed `ours`, which were made from `bare`."""

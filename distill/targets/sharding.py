@@ -6,7 +6,7 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from distill import require
-from distill.targets.pretrained import Pretrained, attention_sizes, decoder_of, layer_configs
+from distill.targets.pretrained import Pretrained, attention_sizes, layer_configs, text_decoder
 
 _COLUMNS = ("colwise", "colwise_gather_output", "colwise_rep")
 _ROWS = ("rowwise", "rowwise_split_input", "rowwise_rep")
@@ -35,4 +35,4 @@ def shard(model: Any, pretrained: Pretrained, mesh: DeviceMesh) -> None:
         return ColwiseParallel(output_layouts=whole) if style in _COLUMNS else RowwiseParallel(input_layouts=whole)
 
     plan = {name: parallel(style) for name, style in sharding_plan(pretrained, mesh.size()).items()}
-    parallelize_module(decoder_of(model), mesh, plan, src_data_rank=None)
+    parallelize_module(text_decoder(model), mesh, plan, src_data_rank=None)

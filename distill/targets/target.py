@@ -17,9 +17,9 @@ from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, Pack
 from distill.runtime.attention import pass_width
 from distill.runtime.cpu.compiled import COMPILED
 from distill.runtime.cpu.fused import use_fast_kernels, with_rounded_products
+from distill.targets.ends import Ends, after_head
 from distill.targets.general import ModelCache, ModelCaches
-from distill.targets.head import Ends, after_head
-from distill.targets.pretrained import Pretrained, decoder_of
+from distill.targets.pretrained import Pretrained, text_decoder
 from distill.targets.probe import LENGTH, Probe
 from distill.targets.sharding import shard
 from distill.targets.support import CHAINS_ONLY, refusal, require_supported, why_general
@@ -108,7 +108,7 @@ class Target(Ends):
         embedding = model.get_input_embeddings()
         super().__init__(self.pretrained, self.runtime, embedding, model.get_output_embeddings(), factor=factor)
         self._wrapper: Any = model.base_model if self.images else None
-        self._use_decoder(use_fast_kernels(decoder_of(model), self.runtime.kernels, not self.is_general))
+        self._use_decoder(use_fast_kernels(text_decoder(model), self.runtime.kernels, not self.is_general))
         self._probed = _check_rollback(self, probe)
         _check_packing(self, probe)
         if self.is_general:
@@ -124,10 +124,6 @@ class Target(Ends):
         self._spare = self.new_cache()
         self._hooks: dict[int, Any] = {}
         self._tapped: dict[int, Tensor] = {}
-
-    @staticmethod
-    def outline(pretrained: Pretrained) -> Any:  # HANDOVER
-        return Ends.outline(pretrained)
 
     def for_training(self) -> Self:
         """Return the target that writes replies, features and teacher logits: this one, or a faster, rounded copy."""

@@ -10,19 +10,19 @@ from typing import Any
 
 import torch
 
-from conf.runs import decoding_of, public
+from conf.runs import decoding_settings, public_overrides
 from conf.schema import Config
 from distill import Document, Prompt
 from distill.data import Conversation, Splits
 from distill.drafters import Drafter
 from distill.engines import engines
 from distill.run import ranks
-from distill.run.leaks import without_seen
-from distill.run.origin import names_of
+from distill.run.leaks import drop_seen_prompts
+from distill.run.origin import name_drafts
 from distill.targets import Features
 from eval.inputs import Inputs
 from eval.result import Result
-from eval.rivals import rivals_of
+from eval.rivals import find_rivals
 
 FeaturesOf = Callable[[Sequence[Document]], Features]
 
@@ -92,12 +92,12 @@ class Judge(ABC):
         """Describe what timings hold for. On a GPU, omit the thread count, which launchers vary."""
         runtime = self.inputs.runtime
         threads = {"threads": None} if runtime.device.type == "cuda" else {}
-        return runtime.describe() | decoding_of(self.inputs.config) | threads
+        return runtime.describe() | decoding_settings(self.inputs.config) | threads
 
     def rivals(self, drafts: Sequence[str]) -> dict[str, str]:
         """Return the drafts that these are held against, by their role."""
         inputs = self.inputs
-        return ranks.on_main(lambda: rivals_of(drafts, inputs.config.eval, inputs.pretrained, inputs.native))
+        return ranks.on_main(lambda: find_rivals(drafts, inputs.config.eval, inputs.pretrained, inputs.native))
 
 
 @dataclass(frozen=True)
@@ -130,10 +130,10 @@ class LocalJudge(Judge):
         """Measure on the prompts that no draft and no rival has trained on, while the other replicas rest."""
 
         def work() -> Result:
-            unseen = without_seen(prompts, [*contenders.drafts, *contenders.rivals.values()], self.inputs.renderer)
+            unseen = drop_seen_prompts(prompts, [*contenders.drafts, *contenders.rivals.values()], self.inputs.renderer)
             result = self.measure(contenders, unseen.prompts).add_findings(*unseen.findings)
             trained_on = unseen.trained_on[str(result.conditions.draft)]
-            return replace(result, prompts_trained_on=trained_on, names=names_of(contenders.drafts))
+            return replace(result, prompts_trained_on=trained_on, names=name_drafts(contenders.drafts))
 
         return ranks.on_first_replica(work)
 
@@ -158,7 +158,7 @@ def engine_check_overrides(config: Config, *, keep_all: bool = False) -> list[st
     serve = config.serve
     replaced = "draft=", "run.dir=", "serve.launch=", "serve.engine=", "serve.concurrency="
     needed = "serve.", "target.trust_remote_code=", "target.shards="  # No stored run may decide these.
-    kept = [each for each in public(config.overrides) if not each.lstrip("+").startswith(replaced)]
+    kept = [each for each in public_overrides(config.overrides) if not each.lstrip("+").startswith(replaced)]
     usual = "vllm" if torch.cuda.is_available() else "llama.cpp"
     engine = serve.engine if serve.engine and engines()[serve.engine].has_server else usual
     load = f"serve.concurrency=[{','.join(map(str, serve.concurrency))}]"

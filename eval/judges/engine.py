@@ -17,10 +17,10 @@ from conf.schema import Config
 from distill import Document, Finding, Prompt, UserError, atomic, log, write_text
 from distill.data import Conversation, Splits
 from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.run import ranks
-from distill.run.origin import names_of
-from eval.costs import typical
+from distill.run.origin import name_drafts
+from eval.costs import typical_document
 from eval.findings import count_findings, output_findings, repetition_findings
 from eval.judges.base import Choice, Contenders, FeaturesOf, Judge, LocalJudge
 from eval.replay import Replay, load_for_replay, replay
@@ -155,7 +155,7 @@ class EngineJudge(Judge):
         select = self.inputs.config.select
         prompts = splits.selection or splits.test[: select.limit]
         choice = self.select({draft: draft for draft in drafts}, prompts, select.timed_limit)
-        result = replace(self.test(choice, replace(splits, selection=prompts)), names=names_of(drafts))
+        result = replace(self.test(choice, replace(splits, selection=prompts)), names=name_drafts(drafts))
         if splits.selection:
             return result
         text = "The settings were tuned on the test prompts, as there were no others, which flatters them a little."
@@ -212,7 +212,7 @@ class EngineJudge(Judge):
 
         def save() -> None:
             torch.manual_seed(self.inputs.config.seed)
-            document = typical([Document(prompt, prompt) for prompt in prompts], _REHEARSAL_TOKENS)
+            document = typical_document([Document(prompt, prompt) for prompt in prompts], _REHEARSAL_TOKENS)
             features = self.local.features(recipe.feature_layers(self.inputs.pretrained))
             draft = recipe.build(self.inputs.ends, Corpus([document], features))
             if ranks.is_main():

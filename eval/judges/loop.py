@@ -11,8 +11,8 @@ from distill.run import ranks
 from distill.run.origin import origin_of
 from distill.targets import ReplyWriter
 from distill.targets.support import FAST, GENERAL
-from eval.conditions import conditions_of, draft_findings
-from eval.costs import corpus_of, loop_costs, typical, untrained
+from eval.conditions import describe_conditions, draft_findings
+from eval.costs import build_untrained, loop_costs, memory_corpus, typical_document
 from eval.inputs import Inputs
 from eval.judges.base import Choice, Contenders, FeaturesOf, LocalJudge
 from eval.outputs import Pair, check_outputs
@@ -20,7 +20,7 @@ from eval.replay import replay
 from eval.report import figures
 from eval.report.plan import CANNOT_PAY
 from eval.result import InLoop, Result
-from eval.select import Candidate, Comparison, Lineup, candidates_of, compare, paired_chains
+from eval.select import Candidate, Comparison, Lineup, compare, list_candidates, paired_chains
 from eval.stats import accept_length, pooled_accept_length, speedup
 from eval.with_lookup import WithLookup, pair_with_lookup
 
@@ -43,15 +43,17 @@ class LoopJudge(LocalJudge):
         return [document for document, _ in writer.write(prompts)]
 
     def features(self, taps: tuple[int, ...]) -> FeaturesOf:
-        return lambda documents: corpus_of(self.inputs.target, documents, taps).features(documents)
+        return lambda documents: memory_corpus(self.inputs.target, documents, taps).features(documents)
 
     def preview(self, prompts: Sequence[Conversation]) -> None:
         ranks.on_first_replica(lambda: self._log_round_costs(prompts[:_PREVIEW_PROMPTS]))
 
     def _log_round_costs(self, prompts: Sequence[Conversation]) -> None:
         config = self.inputs.config
-        document = typical([Document(each.prompt, each.prompt) for each in prompts], config.eval.max_new_tokens)
-        draft = untrained(config.drafter, self.inputs.target, document).prepare_for_inference()
+        document = typical_document(
+            [Document(each.prompt, each.prompt) for each in prompts], config.eval.max_new_tokens
+        )
+        draft = build_untrained(config.drafter, self.inputs.target, document).prepare_for_inference()
         costs = loop_costs(self.inputs.bench, draft, config.eval.depths, document, repeats=_PREVIEW_REPEATS)
         tokens = len(document.reply)
         log.info("Plan: a plain step takes %.1f ms.", 1e3 * costs.plain)
@@ -119,7 +121,7 @@ class LoopJudge(LocalJudge):
         longest = max(len(run.prompt_ids) + len(run.output_ids) for run in comparison.baseline)
         mismatches = draft_findings(self.inputs, contenders.drafts, longest)
         conditions = replace(
-            conditions_of(self.inputs, comparison.winner.draft),
+            describe_conditions(self.inputs, comparison.winner.draft),
             target_path=GENERAL if target.is_general else FAST,
             with_images=bool(target.images),
         )
@@ -144,7 +146,7 @@ class LoopJudge(LocalJudge):
             selected = (origin_of(name) or {}).get("selected", {}).get("depth")
             depths = sorted({*contenders.depths, *([selected] if selected else settings.depths)})
             draft = load_draft(name, bench.target)
-            alone = dict.fromkeys(candidates_of(name, depths, contenders.nodes), draft)
+            alone = dict.fromkeys(list_candidates(name, depths, contenders.nodes), draft)
             paired = pair(name, draft)
             if paired is None:
                 return alone

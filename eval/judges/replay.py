@@ -9,7 +9,7 @@ from distill.data import Conversation
 from distill.drafters import Drafter
 from distill.run import ranks
 from distill.targets import Features
-from eval.conditions import conditions_of
+from eval.conditions import describe_conditions
 from eval.decode import Decoded
 from eval.inputs import Inputs
 from eval.judges.base import Choice, Contenders, FeaturesOf, LocalJudge
@@ -89,4 +89,4 @@ class ReplayJudge(LocalJudge):
 
         native = self.inputs.native
         measured = ByReplay(depth, runs_by_depth(draft), runs_by_depth(native) if native else {})
-        return Result(conditions_of(self.inputs, draft), prompts, replay=measured)
+        return Result(describe_conditions(self.inputs, draft), prompts, replay=measured)

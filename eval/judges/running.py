@@ -7,7 +7,7 @@ from distill import Sampling, UserError, log
 from distill.data import Conversation
 from distill.drafters import load_draft
 from distill.run import ranks
-from distill.run.leaks import Unseen, without_seen
+from distill.run.leaks import Unseen, drop_seen_prompts
 from distill.run.origin import run_report, was_measured_on
 from distill.targets import Pretrained
 from eval.decode import Decoded
@@ -23,7 +23,7 @@ from eval.stored import tested_runs
 def unseen_prompts(inputs: Inputs, drafts: Sequence[str], prompts: Sequence[Conversation]) -> Unseen:
     """Leave out the prompts that the drafts have trained on, if that can be told here."""
     try:
-        return without_seen(prompts, drafts, inputs.renderer)
+        return drop_seen_prompts(prompts, drafts, inputs.renderer)
     except UserError:  # A serving host may have no copy of the target.
         return Unseen(list(prompts), {}, [])
 

@@ -14,7 +14,7 @@ from distill import printable, require
 from distill.drafters import Traits
 from distill.engines import engines
 from distill.engines.base import Engine
-from distill.engines.launcher import EXPORT_FOLDER, Deployment
+from distill.engines.launch import EXPORT_FOLDER, Deployment
 from distill.engines.rules import EngineLimits
 from distill.targets import Pretrained
 from eval.findings import target_findings

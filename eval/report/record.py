@@ -13,7 +13,7 @@ from eval.report.engine import pays
 from eval.report.verdict import with_verdict
 from eval.report.view import OUR_LOOP, Record
 from eval.result import INCUMBENT, ByReplay, InEngine, InLoop, Result
-from eval.served.levels import Level, Served
+from eval.served.levels import Served, ServedLevel
 from eval.stats import accept_length, acceptance, totals
 
 _ACCEPT_LENGTH = {
@@ -137,7 +137,7 @@ def engine_fields(measured: InEngine) -> Record:
     return fields
 
 
-def _level_row(level: Level, predicted: Sequence[Decoded]) -> Record:
+def _level_row(level: ServedLevel, predicted: Sequence[Decoded]) -> Record:
     ours = {tuple(run.prompt_ids): run for run in predicted}
     requests = [each for wave in level.requests for each in wave]
     runs = [replace(ours[each.prompt], weight=each.weight) for each in requests if each.prompt in ours]
@@ -153,7 +153,7 @@ def _level_row(level: Level, predicted: Sequence[Decoded]) -> Record:
     }
 
 
-def _served_row(level: Level, served: Served) -> Record:
+def _served_row(level: ServedLevel, served: Served) -> Record:
     waves = served.waves
     return {
         "draft": served.draft,
@@ -174,7 +174,7 @@ def _served_row(level: Level, served: Served) -> Record:
     }
 
 
-def _per_prompt(level: Level, predicted: Sequence[Decoded]) -> list[Record]:
+def _per_prompt(level: ServedLevel, predicted: Sequence[Decoded]) -> list[Record]:
     ours = {tuple(run.prompt_ids): run for run in predicted}
     rows = []
     for wave in level.chosen.waves:

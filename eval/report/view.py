@@ -3,7 +3,7 @@
 from typing import Any
 
 from distill import Finding
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from eval.result import RIVALS
 
 Record = dict[str, Any]  # The content of report.json, or one of its rows.

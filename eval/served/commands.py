@@ -12,7 +12,7 @@ from distill import UserError, atomic, digest, log, require
 from distill.drafters import LOOKUP, Traits, open_draft, saved_traits
 from distill.engines import engines
 from distill.engines.base import Engine
-from distill.engines.launcher import Launch, Speculation, Workload, flag_names, split_words
+from distill.engines.launch import Launch, Speculation, Workload, flag_names, split_words
 from distill.files import remove
 from distill.formats.layouts import write_flat
 from distill.formats.merged import write_merged

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from distill import Prompt
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.process import EngineFailed
 from distill.engines.waves import Wave
 from eval.costs import RoundCosts

@@ -9,7 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from distill.data import Conversation
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.waves import Wave
 from eval.outputs import Pair
 from eval.stats import Estimate, paired_ratio, pooled_accept_length
@@ -72,7 +72,7 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Level:
+class ServedLevel:
     """Holds the same waves of requests as each server served them. Its figures are weighted as the traffic is."""
 
     concurrency: int

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from distill.data import Conversation
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.waves import Wave
 from eval.served.bench import GIVEN_DRAFT, EngineBench, Load, RunningServers, Trial, WaveSender
 from eval.served.commands import PLAIN, Setting
-from eval.served.levels import FILL, Level, Requests, Served, split_into_waves
+from eval.served.levels import FILL, Requests, Served, ServedLevel, split_into_waves
 from eval.served.tune import Tuned
 
 _LEAST_RUNNING_WAVES = 3
@@ -18,7 +18,7 @@ _LEAST_RUNNING_WAVES = 3
 
 @dataclass(frozen=True)
 class _LevelPlan:
-    """Names the waves of one `Level`, and the setting behind each of its servers."""
+    """Names the waves of one `ServedLevel`, and the setting behind each of its servers."""
 
     concurrency: int
     requests: Sequence[Requests]
@@ -42,7 +42,7 @@ def measure_tuned(
     prompts: Sequence[Conversation],
     tokens: int,
     fill: int = FILL,
-) -> list[Level]:
+) -> list[ServedLevel]:
     """Measure each concurrency, and the `rivals` at the highest.
 
     Where the tuning chose no draft, the draft's best setting is measured all the same, to show what it would cost.
@@ -78,7 +78,7 @@ def measure_running(
     *,
     draft: str | None,
     depth: int | None,
-) -> list[Level]:
+) -> list[ServedLevel]:
     """Measure each concurrency that the servers have slots for. With no `depth`, lone requests' counters give it."""
     servers.require_roles([each.prompt for each in prompts])
     plans = [
@@ -104,7 +104,7 @@ def _measure_levels(
     *,
     tokens: int,
     describe: Callable[[Setting, int, list[Wave]], Served],
-) -> list[Level]:
+) -> list[ServedLevel]:
     """Send every wave to each server in turn. `describe` adds what is known of a server to its waves at one level."""
     results = sender.run("Testing", [plan.trial(tokens) for plan in plans])
     levels = []
@@ -113,7 +113,7 @@ def _measure_levels(
             setting: describe(setting, plan.concurrency, list(itertools.chain(*turns)))
             for setting, turns in result.items()
         }
-        level = Level(
+        level = ServedLevel(
             concurrency=plan.concurrency,
             requests=plan.requests,
             plain=None if plan.plain is None else served[plan.plain],

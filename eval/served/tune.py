@@ -13,7 +13,7 @@ from typing import Any
 
 from distill import Prompt, digest, log, require
 from distill.drafters import LOOKUP, open_draft
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.waves import Wave
 from eval.costs import RoundCosts
 from eval.replay import Replay

@@ -14,7 +14,7 @@ import yaml
 
 from conf.compose import compose_config
 from conf.entry import run_command
-from conf.runs import flatten, settings_of
+from conf.runs import flatten, run_settings
 from distill.runtime.device import KERNELS, PRECISIONS
 from distill.targets import Pretrained
 
@@ -98,7 +98,7 @@ def test_a_class_gives_its_preset_every_key_and_default(command, capsys, group):
 def test_a_key_of_a_class_is_set_without_a_plus():
     config = compose_config(["drafter=dspark", "drafter.layers=2", "objective=mix", "objective.terms.lk.eta=1"])
     assert (config.drafter.layers, config.objective.terms["lk"].eta) == (2, 1)
-    assert "drafter.depth" not in settings_of(config)
+    assert "drafter.depth" not in run_settings(config)
 
 
 def test_a_large_experiment_changes_its_shared_base_and_yields_to_the_user():

@@ -11,7 +11,7 @@ import pytest
 import conf
 import draftsmith
 from conf.compose import compose_config
-from conf.runs import as_begun, choices_of, flatten, run_folder, settings_of
+from conf.runs import flatten, restore_settings, run_folder, run_settings, user_choices
 from distill.data import EVERY_SPLIT, Source
 from distill.objectives.acceptance import Lk
 from distill.run import RunFolder
@@ -29,8 +29,8 @@ def store_settings(overrides, folder=None):
     config = compose_config(overrides)
     run = RunFolder(folder or run_folder(config))
     run.path.mkdir(parents=True)
-    begun = {"settings": settings_of(config), "weights": "", "config": flatten(config)}
-    run.write("settings.json", begun | choices_of(config))
+    begun = {"settings": run_settings(config), "weights": "", "config": flatten(config)}
+    run.write("settings.json", begun | user_choices(config))
     return run.path
 
 
@@ -80,7 +80,7 @@ def test_a_moved_class_with_new_keys_finds_its_run_and_trains_as_before(command,
 
     config = compose_config(job)
     assert run_folder(config) == folder
-    resumed = as_begun(config, folder).objective
+    resumed = restore_settings(config, folder).objective
     assert (resumed if choice == "lk" else resumed.terms["lk"]) == Extended(sharper=False)
     for asking in ("sharper=true", "harmless=2"):
         assert run_folder(compose_config([*job, f"+{key}.{asking}"])) != folder
@@ -130,10 +130,10 @@ def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, 
         assert not run_folder(compose_config([*job, choice])).exists()
     assert not run_folder(compose_config([each for each in job if not each.startswith("data.limit")])).exists()
 
-    begun = as_begun(compose_config(job), folder)
+    begun = restore_settings(compose_config(job), folder)
     as_stored_without_choices(folder)  # The stored command line then tells as much.
     assert run_folder(compose_config(job)) == folder
-    assert as_begun(compose_config(job), folder) == begun
+    assert restore_settings(compose_config(job), folder) == begun
     assert not run_folder(compose_config([*job, "drafter=dflash_small"])).exists()
 
 
@@ -196,4 +196,4 @@ def test_an_engine_named_later_gets_enough_test_prompts(command, job):
     job = [each for each in job if not each.startswith("eval.limit")]
     store_settings(job, Path("run"))
     config = compose_config([*job, "serve.launch=true", "serve.engine=vllm", "serve.concurrency=[32]"])
-    assert as_begun(config, Path("run")).eval.limit == 256
+    assert restore_settings(config, Path("run")).eval.limit == 256

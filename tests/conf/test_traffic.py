@@ -10,7 +10,7 @@ import pytest
 
 import draftsmith
 from conf.compose import compose_config
-from conf.traffic import for_traffic
+from conf.traffic import follow_traffic
 from distill import Sampling
 from tests import jobs, tiny
 
@@ -40,7 +40,7 @@ def logged(*settings):
     ],
 )
 def test_unset_sampling_follows_the_logs_and_then_the_target(overrides, summary, defaults, expected):
-    assert for_traffic(compose_config(overrides), summary, defaults).sampling == expected
+    assert follow_traffic(compose_config(overrides), summary, defaults).sampling == expected
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """A warm start takes another vocabulary size from the user, never from a preset, and never in mid-run."""
 
 from conf.compose import compose_config
-from conf.runs import as_begun, run_folder
+from conf.runs import restore_settings, run_folder
 from distill import write_json
 from tests import tiny
 
@@ -21,6 +21,6 @@ def test_only_the_users_size_changes_a_saved_vocabulary(command, small_job):
         for key in ("drafter.new_vocabulary", "drafter.shared_tables"):
             part.pop(key, None)
     write_json(folder / "settings.json", record)
-    earlier = as_begun(compose_config(asked), folder).drafter
+    earlier = restore_settings(compose_config(asked), folder).drafter
     assert earlier.new_vocabulary is False
     assert earlier.shared_tables == ["embed_tokens", "lm_head", "mask_embedding"]

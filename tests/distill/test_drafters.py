@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from distill.batch import Batch, Document
 from distill.drafters import base, eagle3
-from distill.drafters.lookup.proposer import Lookup
+from distill.drafters.lookup import Lookup
 from distill.drafters.proposal import Shape
 from distill.sampling import Sampler, Sampling
 from eval.decode import decode

@@ -9,14 +9,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from conf.compose import compose_config
-from conf.runs import as_begun, flatten
+from conf.runs import flatten, restore_settings
 from conf.schema import ServeConfig
 from distill import UserError
 from distill.drafters import shipped_families
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
-from distill.engines.launcher import Deployment, Launch, Speculation, Workload
+from distill.engines.launch import Deployment, Launch, Speculation, Workload
 from distill.engines.rules import LoopSettings
 from distill.run import RunFolder
 from distill.targets import Pretrained
@@ -135,7 +135,7 @@ def test_a_stored_run_keeps_the_heads_that_it_began_with(tmp_path, small_job):
     stored = {key: value for key, value in flatten(config).items() if key != "drafter.splittable_heads"}
     RunFolder(tmp_path).write("settings.json", {"settings": {}, "weights": "", "config": stored})
     target = on_paper(tmp_path / "target", **QWEN3_5_27B)
-    assert as_begun(config, tmp_path).drafter.traits(target).config.num_attention_heads == 20
+    assert restore_settings(config, tmp_path).drafter.traits(target).config.num_attention_heads == 20
 
 
 @pytest.mark.parametrize(

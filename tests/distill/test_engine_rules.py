@@ -11,7 +11,7 @@ from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.engines import engines
-from distill.engines.launcher import Deployment
+from distill.engines.launch import Deployment
 from distill.engines.rules import LoopSettings
 from distill.targets import Pretrained
 from eval.report.card import Card, write_card

@@ -9,7 +9,7 @@ from distill import Batch, Document, UserError
 from distill.drafters import Corpus
 from distill.drafters.eagle3 import Eagle3Recipe
 from tests import tiny
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 
 TOKENS = 512
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 8.0, "original_max_position_embeddings": 256}
@@ -31,7 +31,7 @@ def repeated(rng):
 def copied_share(target, **settings):
     rng = random.Random(0)
     recipe = Eagle3Recipe(taps=[0, 1, 3], **settings)
-    features = FeatureSource(target, recipe.feature_layers(target.pretrained))
+    features = TargetFeatures(target, recipe.feature_layers(target.pretrained))
     torch.manual_seed(0)
     draft = recipe.build(target, Corpus([repeated(rng) for _ in range(60)], features))
     unseen = [repeated(rng) for _ in range(20)]

@@ -13,7 +13,7 @@ from distill import UserError
 from distill.drafters import Traits, saved_traits, shipped_families
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.engines import engines
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.waves import Counters
 from eval.report.card import Card, write_card
 from eval.served.bench import EngineBench, Load

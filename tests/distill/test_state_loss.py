@@ -31,12 +31,12 @@ def test_training_pulls_the_state_towards_the_targets(target):
     def added(weight):
         """The state loss of a draft that was trained with this weight."""
         trainer = tiny.trainer(target, tiny.RECIPES["eagle3"], max_steps=20)
-        trainer.loss.state_loss = StateLoss.for_corpus(weight, trainer.corpus)
+        trainer.loss.state_loss = StateLoss.fit(weight, trainer.corpus)
         for step in range(trainer.steps):
             trainer.step(step)
         values = []
         for probe in (0, 1):
-            trainer.loss.state_loss = StateLoss.for_corpus(probe, trainer.corpus)
+            trainer.loss.state_loss = StateLoss.fit(probe, trainer.corpus)
             values.append(float(trainer.accumulate(0)[0]))
         return values[1] - values[0]
 

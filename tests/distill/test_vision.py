@@ -30,8 +30,8 @@ from eval.decode import decode
 from eval.inputs import Inputs
 from eval.prompts import read_test_data
 from tests import jobs, tiny, vision
-from train.data.features import FeatureSource
-from train.stored.corpus import KeptDocuments
+from train.data.features import TargetFeatures
+from train.data.stored_corpus import KeptDocuments
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def test_a_wrapper_works_on_text(saved, kind, tmp_path):
     assert target.is_general == (kind == "qwen3_5")
     recipe = tiny.RECIPES["eagle3"]
     prompt = (1, 5, 4, 9, 12)
-    data = Corpus([Document(prompt, (7, 8, 9, 10))], FeatureSource(target, recipe.feature_layers(target.pretrained)))
+    data = Corpus([Document(prompt, (7, 8, 9, 10))], TargetFeatures(target, recipe.feature_layers(target.pretrained)))
     draft = tiny.reloaded(tiny.trained(target, recipe, data=data, max_steps=1, batch_size=1).drafter, tmp_path, target)
     output = decode(target, prompt, 8, Sampler(tiny.GREEDY), draft, Shape(3)).output_ids
     assert output == tiny.generate(saved(kind), prompt, 8, loader=ImageTextToText)
@@ -92,7 +92,7 @@ def test_a_draft_trains_and_is_lossless_with_images(saved, kind, family, picture
     target = inputs.target
     _, reply = vision.generate(saved(kind), chat, 12)
     recipe = tiny.RECIPES[family]
-    data = Corpus([Document(prompt, tuple(reply))], FeatureSource(target, recipe.feature_layers(target.pretrained)))
+    data = Corpus([Document(prompt, tuple(reply))], TargetFeatures(target, recipe.feature_layers(target.pretrained)))
     trainer = tiny.trained(target, recipe, data=data, max_steps=6, batch_size=1)
     draft = tiny.reloaded(trainer.drafter, tmp_path / "draft", target)
     run = decode(target, prompt, 12, Sampler(tiny.GREEDY), draft, Shape(3))

@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+from safetensors.torch import load_file
 
 from conf.schema import ServerConfig
 from distill import Sampling
@@ -11,7 +12,6 @@ from distill.engines.client import Client
 from distill.engines.server import Server
 from tests import served, tiny
 from tests.engines.process import measured, serving, tool
-from train.data.store import Store
 
 pytestmark = pytest.mark.engines
 FP32 = ["--offline", "-t", "1", "-c", "1024", "-np", "2", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
@@ -139,8 +139,8 @@ def test_replies_fetched_from_it_are_the_targets_own(tmp_path, command, api):
     command("prepare", *job, "cache.dir=local")
     with serving([binary, "-m", arguments[3], *FP32]) as url:
         command("prepare", *job, "cache.dir=fetched", "replies.source=server", f"server.url={url}", f"server.api={api}")
-    local, fetched = (Store(next(tmp_path.glob(f"{name}/replies-*/*"))) for name in ("local", "fetched"))
-    replies = [{key: store[key].tolist() for key in store._shards} for store in (local, fetched)]
+    shards = (tmp_path.glob(f"{name}/replies-*/*/*.safetensors") for name in ("local", "fetched"))
+    replies = [{key: ids.tolist() for path in own for key, ids in load_file(path).items()} for own in shards]
     assert replies[0] == replies[1]
     assert {reply[-1] == tiny.STOP for reply in replies[1].values()} == {True, False}
 

@@ -23,7 +23,7 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
-from distill.engines.launcher import Launch, Speculation, Workload
+from distill.engines.launch import Launch, Speculation, Workload
 from distill.engines.waves import EngineRequest
 from distill.targets import Pretrained
 from tests import architectures, exports, served, tiny

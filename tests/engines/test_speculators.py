@@ -14,7 +14,7 @@ from distill.batch import Batch, Document
 from distill.drafters.loading import locate
 from tests import served, tiny
 from tests.engines.process import tool
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 
 pytestmark = pytest.mark.engines
 DOCUMENT = Document((1, 40, 50), tuple(range(60, 280, 11)))
@@ -62,7 +62,7 @@ def folder(runs, tmp_path_factory):
             case |= dict(zip(("family", "decoder", "options"), THEIRS[name], strict=True))
             taps = next(value for key, value in case["options"].items() if key.endswith("layer_ids"))
         inputs = {"tokens": torch.tensor(DOCUMENT.tokens), "anchors": torch.tensor(ANCHORS)}
-        save_file(inputs | {"taps": FeatureSource(target, tuple(taps))([DOCUMENT]).taps.contiguous()}, case["inputs"])
+        save_file(inputs | {"taps": TargetFeatures(target, tuple(taps))([DOCUMENT]).taps.contiguous()}, case["inputs"])
         cases.append(case)
     (folder / "cases.json").write_text(json.dumps(cases))
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TORCHDYNAMO_DISABLE": "1"}
@@ -79,6 +79,6 @@ def test_both_sides_give_equal_logits(runs, folder, name):
     batch = Batch.pack([DOCUMENT], "cpu", [ANCHORS])
     family, pretrained = locate(str(runs[name[4:]] if name in OURS else folder / name / "speculators"))
     draft = family.load(pretrained, target)
-    states = draft.unroll(batch, FeatureSource(target, draft.feature_layers)([DOCUMENT]).taps, 3).states
+    states = draft.unroll(batch, TargetFeatures(target, draft.feature_layers)([DOCUMENT]).taps, 3).states
     ours = draft.logits(states, batch.tokens[batch.chain(3)[0]])
     assert_close(ours, load_file(folder / f"{name}.outputs")["logits"], atol=2e-4, rtol=1e-4)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from conf.schema import ServeConfig
 from distill import UserError
 from distill.drafters.eagle3 import Eagle3Recipe
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from eval.served.commands import PLAIN, Commands, Setting
 from tests import exports
 

@@ -9,7 +9,7 @@ from distill.drafters.block import Dflash2Recipe, DsparkRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
-from distill.drafters.lookup.proposer import Lookup
+from distill.drafters.lookup import Lookup
 from distill.drafters.proposal import Shape
 from distill.runtime.device import KERNELS
 from distill.sampling import Sampler, Sampling

@@ -11,7 +11,7 @@ import draftsmith
 from distill import Sampling, write_json
 from distill.data import parse_row
 from distill.run import RunFolder
-from distill.run.leaks import HASHES_FILE, Seen, hashes_of, write_hashes
+from distill.run.leaks import HASHES_FILE, Seen, hash_prompts, write_hashes
 from eval.findings import data_findings
 from eval.report.verdict import exit_code, explain_verdict, with_verdict
 from tests import chats, tiny
@@ -167,7 +167,7 @@ def test_a_prompt_is_known_by_its_words_and_by_its_distinctive_turns(tmp_path):
         chats.said("Is the blue one late too", "No.", "yes"),
     )
     (tmp_path / "config.json").write_text("{}")
-    write_hashes(tmp_path, hashes_of([each.prompt for each in trained], renderer))
+    write_hashes(tmp_path, hash_prompts([each.prompt for each in trained], renderer))
     tested = prompts(
         *(under("Friday", "Why?"), under("b", "Sum up."), under("c", "Sum up.")),
         chats.said("[10:02] where is my RED parcel?"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from distill.drafters import load_draft
-from distill.drafters.lookup.proposer import Lookup
+from distill.drafters.lookup import Lookup
 from distill.runtime.graphs import Graphs
 from eval.decode import Decoded
 from eval.measure import Bench

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from conf.compose import compose_config
 from distill import Document
-from draftsmith.configs import compose_config
 from eval.inputs import Inputs
 from tests import tiny
 from tests.tiny import read

@@ -5,7 +5,7 @@ import pytest
 from distill import Document, Sampling
 from distill.drafters import load_draft
 from distill.drafters.block import DflashRecipe
-from eval.costs import corpus_of
+from eval.costs import memory_corpus
 from eval.measure import Bench
 from eval.replay import Replay, Round, load_for_replay, replay
 from eval.stats import accept_length, pooled_accept_length
@@ -37,7 +37,7 @@ def decode_and_replay(bench, name, count):
     runs = bench.count(bench.decoder(load_draft(name, target), 3), tiny.prompts(count), "")
     documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
     draft = load_for_replay(name, target)
-    features = corpus_of(target, documents, draft.feature_layers).features
+    features = memory_corpus(target, documents, draft.feature_layers).features
     return runs, replay(draft, documents, features, 3, sampling=bench.sampling, target_logits=target.logits)
 
 

@@ -20,7 +20,7 @@ from gguf import GGUFReader
 
 import draftsmith
 from conf.compose import compose_config
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.run import RunFolder
 from distill.targets import Target
 from eval.report.engine import tuning_ranking

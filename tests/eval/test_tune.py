@@ -10,7 +10,7 @@ import pytest
 from distill import Document, Sampling, UserError
 from distill.drafters import LOOKUP, saved_traits
 from distill.engines import engines
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.process import EngineFailed
 from distill.engines.waves import Counters, Wave
 from eval.replay import Replay

@@ -10,7 +10,7 @@ from distill import Sampling, UserError
 from distill.data import Conversation
 from distill.drafters import LOOKUP
 from distill.engines import engines, sampling_fields
-from distill.engines.launcher import Speculation
+from distill.engines.launch import Speculation
 from distill.engines.process import EngineFailed, running
 from distill.engines.server import Server
 from distill.engines.waves import Counters, EngineRequest, Wave
@@ -19,7 +19,7 @@ from eval.result import InEngine
 from eval.served import bench
 from eval.served.bench import EngineBench, Load, Trial, send_wave
 from eval.served.commands import PLAIN, Commands, Setting
-from eval.served.levels import Level, Served, split_into_waves
+from eval.served.levels import Served, ServedLevel, split_into_waves
 from tests.simulated import SimulatedEngine
 
 SAMPLED = Sampling(0.7, 0.9)
@@ -128,7 +128,7 @@ def served_in(*seconds):
 def test_a_levels_speedup_weighs_each_wave_by_its_traffic():
     requests = split_into_waves([Conversation((1,), weight=3), Conversation((2,), weight=1)], 1)
     drafted = served_in(1, 5)
-    level = Level(1, requests, plain=served_in(4, 4), chosen=drafted, best=drafted)
+    level = ServedLevel(1, requests, plain=served_in(4, 4), chosen=drafted, best=drafted)
     assert level.ratio(level.plain, drafted).value == pytest.approx(2)  # Unweighted, it would be 4/3.
     assert level.accept_length(drafted) == 2
 
@@ -136,7 +136,7 @@ def test_a_levels_speedup_weighs_each_wave_by_its_traffic():
 @pytest.mark.parametrize(("prompts", "experts", "blocks"), [(2, 1, [False]), (2, 8, [True]), (16, 8, [])])
 def test_repeated_prompts_block_only_for_a_mixture_of_experts(prompts, experts, blocks):
     requests = split_into_waves([Conversation((number,)) for number in range(prompts)], 4)
-    measured = InEngine("vllm", [Level(4, requests, plain=None, chosen=Served([]), best=Served([]))], tuning=[])
+    measured = InEngine("vllm", [ServedLevel(4, requests, plain=None, chosen=Served([]), best=Served([]))], tuning=[])
     target = SimpleNamespace(config=SimpleNamespace(num_experts=experts))
     assert [finding.blocks for finding in repetition_findings(measured, target)] == blocks
 

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 import draftsmith
 from conf.compose import compose_config
-from conf.runs import as_begun, flatten, run_folder
+from conf.runs import flatten, restore_settings, run_folder
 from distill.run import RunFolder
 from tests import jobs, served, tiny
 from tests.released.commands import FAMILIES, FIRST, export_all, job
@@ -80,7 +80,7 @@ def test_a_run_of_a_shipped_experiment_keeps_the_values_that_the_experiment_had(
         run.write("settings.json", record)
         config = compose_config([f"+experiment={name}"])
         assert run_folder(config) == run.path
-        begun = flatten(as_begun(config, run.path))
+        begun = flatten(restore_settings(config, run.path))
         changed = {key for key, value in then["config"].items() if begun[key] != value}
         assert changed == {"server.key_variable"}
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 import draftsmith
+from conf.compose import compose_config
 from conf.runs import run_folder
 from distill.data import Data, Splits
 from distill.run import RunFolder
-from draftsmith.configs import compose_config
 from eval.measure import Bench
 from tests import jobs, tiny
 from train import budget

@@ -5,9 +5,9 @@ from itertools import accumulate
 
 import pytest
 
+from conf.compose import compose_config
 from distill import Document, Sampler
 from distill.drafters import Shape
-from draftsmith.configs import compose_config
 from eval.decode import decode
 from eval.inputs import Inputs
 from eval.replay import replay
@@ -49,11 +49,12 @@ def test_each_preset_learns_and_decodes_as_it_was_trained(exact, tmp_path, draft
 
 def test_each_objective_has_its_own_loss(exact):
     """Some begin as KL, and change as training goes on."""
+    names = options("objective") - {"auto", "mix"}  # By default, those two are KL.
     losses = set()
-    for name in options("objective") - {"auto"}:
+    for name in names:
         trainer = trainer_of(exact, "drafter=eagle3_small", f"objective={name}")
         losses.add((trainer.step(0)["train/loss"], trainer.step(7)["train/loss"]))
-    assert len(losses) == len(options("objective")) - 1
+    assert len(losses) == len(names)
 
 
 @pytest.mark.parametrize("setting", ["train.depth_decay=0.1", "train.greedy_temperature=0.1"])

@@ -23,9 +23,9 @@ from distill.run import ranks
 from distill.runtime import Layer, UnrolledAttention
 from distill.targets import ReplyWriter, Target
 from tests import architectures, chats, jobs, tiny
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 from train.data.feed import Feed
-from train.stored.corpus import CORPUS, KeptDocuments, keep_corpus
+from train.data.stored_corpus import CORPUS, KeptDocuments, keep_corpus
 
 KEEPS = tiny.TEMPLATE.replace("{{ m.c", "{% if m.role == 'assistant' %}w3 {% endif %}{{ m.c")
 
@@ -43,7 +43,7 @@ def turns_of(seed, count=5):
 
 
 def gradients(target, recipe, documents, drafter=None, **settings):
-    corpus = Corpus(documents, FeatureSource(target, recipe.feature_layers(target.pretrained)))
+    corpus = Corpus(documents, TargetFeatures(target, recipe.feature_layers(target.pretrained)))
     trainer = tiny.trainer(target, recipe, tiny.corpus(target, recipe), batch_size=len(documents), **settings)
     trainer.feed.corpus = corpus
     trainer.loss.on_policy = settings.get("on_policy", 0)
@@ -62,7 +62,7 @@ def test_a_dialogue_gives_the_loss_and_gradients_of_its_turns(target, recipe):
     turns = [turns_of(seed) for seed in (1, 2)]
     single = Document((1, 5), (6, 7, 8))
     settings = {"chunk": 16, "on_policy": 0.5}
-    dialogues = [Dialogue.of(turns[0]), single, Dialogue.of(turns[1])]
+    dialogues = [Dialogue.from_turns(turns[0]), single, Dialogue.from_turns(turns[1])]
     assert_same(
         gradients(target, recipe, dialogues, **settings),
         gradients(target, recipe, [*turns[0], single, *turns[1]], **settings),
@@ -73,7 +73,11 @@ def test_the_batch_size_and_the_limit_on_anchors_count_by_the_turn(target):
     recipe = Eagle3Recipe()
     turns = [Document((1, n), (5,) * (200 if n == 9 else 3)) for n in (3, 4, 5, 9)]
     trainer = tiny.trainer(
-        target, recipe, Corpus([Dialogue.of(turns)] * 5, FeatureSource(target, (0, 2, 3))), batch_size=8, max_anchors=4
+        target,
+        recipe,
+        Corpus([Dialogue.from_turns(turns)] * 5, TargetFeatures(target, (0, 2, 3))),
+        batch_size=8,
+        max_anchors=4,
     )
     counts = [
         [len(set(span) & set(each.anchors)) for span in each.document.spans] for each in trainer.feed.step(0).samples
@@ -84,19 +88,19 @@ def test_the_batch_size_and_the_limit_on_anchors_count_by_the_turn(target):
 def test_so_it_does_on_a_hybrid_with_its_head(tmp_path):
     target = tiny.load_target(architectures.save(tmp_path, "qwen3_5_text"))
     turns = turns_of(3)
-    assert_same(gradients(target, MtpRecipe(), [Dialogue.of(turns)]), gradients(target, MtpRecipe(), turns))
+    assert_same(gradients(target, MtpRecipe(), [Dialogue.from_turns(turns)]), gradients(target, MtpRecipe(), turns))
 
 
 @pytest.mark.parametrize("recipe", [Eagle3Recipe(), Eagle3Recipe(window=7), DflashRecipe(layers=2, depth=3, window=9)])
 def test_a_long_document_in_parts_and_blocks_teaches_the_same(target, recipe, monkeypatch):
-    documents = [Dialogue.of(turns_of(4, 12))]
+    documents = [Dialogue.from_turns(turns_of(4, 12))]
     whole = gradients(target, recipe, documents)
     for name, value in {"LONG": 8, "ROWS": 32, "QUERIES": 8}.items():
         monkeypatch.setattr(f"distill.runtime.unrolled.{name}", value)
     passes = []
-    compute = FeatureSource.staged
+    compute = TargetFeatures.staged
     monkeypatch.setattr(
-        FeatureSource, "staged", lambda reader, own: lambda: passes.append(own) or compute(reader, own)()
+        TargetFeatures, "staged", lambda reader, own: lambda: passes.append(own) or compute(reader, own)()
     )
     assert_same(gradients(target, recipe, documents, micro_batch_tokens=20, micro_batch_anchors=11), whole)
     assert passes.count(documents) == 1
@@ -119,7 +123,7 @@ def test_what_a_step_keeps_for_its_backward_pass_is_linear_in_the_length(target)
 
 @pytest.mark.parametrize("window", [None, 5])
 def test_flex_attention_sees_the_same_branches(window):
-    batch = Batch.pack([Dialogue.of(turns_of(seed)) for seed in (1, 2)], torch.device("cpu"))
+    batch = Batch.pack([Dialogue.from_turns(turns_of(seed)) for seed in (1, 2)], torch.device("cpu"))
     queries, *extras = torch.randn(3, 1, 2, 2 * len(batch.anchors), 16)
     keys, values = ([torch.randn(1, 2, len(batch.tokens), 16), extra] for extra in extras)
     sdpa, flex = (
@@ -139,7 +143,7 @@ def test_flex_attention_sees_the_same_branches(window):
 def test_any_turns_come_back_from_their_dialogue_and_from_the_stored_corpus(tmp_path_factory, pairs):
     turns = [Document(*pair) for pair in pairs]
     folder = tmp_path_factory.mktemp("corpus")
-    dialogue = Dialogue.of(turns)
+    dialogue = Dialogue.from_turns(turns)
     assert sorted(map(str, dialogue.turns())) == sorted(map(str, turns))
     batch = Batch.pack([dialogue], torch.device("cpu"))
     assert batch.anchors.diff().gt(0).all()
@@ -247,7 +251,7 @@ def plan_of(documents, **settings):
 
 
 def test_a_dialogue_keeps_to_the_limit_on_anchors_and_is_cut_between_replies(target):
-    documents = [Dialogue.of(turns_of(4, 12))]
+    documents = [Dialogue.from_turns(turns_of(4, 12))]
     settings = {"on_policy": 0.5}
     assert all(len(micro.samples[0].anchors) <= 9 for micro in plan_of(documents, micro_batch_anchors=9))
     whole = gradients(target, Eagle3Recipe(), documents, **settings)
@@ -255,7 +259,7 @@ def test_a_dialogue_keeps_to_the_limit_on_anchors_and_is_cut_between_replies(tar
 
 
 def test_the_replies_of_one_dialogue_are_divided_among_the_replicas(monkeypatch):
-    dialogue = Dialogue.of(turns_of(4, 12))
+    dialogue = Dialogue.from_turns(turns_of(4, 12))
     shares = []
     monkeypatch.setattr(ranks, "replicas", lambda: 4)
     for replica in range(4):

@@ -15,7 +15,7 @@ from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.runtime.cpu.bucketed import bucketed_forwards
 from distill.targets import ReplyWriter
 from tests import tiny
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 from train.distributed import replace_forwards
 
 
@@ -102,7 +102,7 @@ def test_reading_ahead_starts_no_workers_that_would_slow_the_trainers(target, re
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
     document = Document((1,), (2,))
-    features = FeatureSource(target, ())
+    features = TargetFeatures(target, ())
     features.store = {document.key: torch.ones(4096, 512, dtype=torch.bfloat16)}
     with ThreadPoolExecutor(1) as reader:
         before = reader.submit(threads).result()

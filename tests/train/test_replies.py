@@ -14,7 +14,7 @@ from distill.sampling import Sampling
 from distill.targets.generation import ReplyWriter
 from tests import tiny
 from train.data import store
-from train.data.features import FeatureSource
+from train.data.features import TargetFeatures
 from train.data.replies import ReplyCache
 
 TAPS = (0, 1, 3)
@@ -34,7 +34,7 @@ def test_batched_replies_and_features_equal_those_made_one_by_one(model, kernels
     assert len({len(document.reply) for document, _ in written}) > 2
     for document, stored in written:
         assert list(document.reply) == tiny.generate(model, document.prompt, 20, stop)
-        assert_close(stored.float(), torch.cat(FeatureSource(target, TAPS)([document]), -1), atol=1e-3, rtol=1e-2)
+        assert_close(stored.float(), torch.cat(TargetFeatures(target, TAPS)([document]), -1), atol=1e-3, rtol=1e-2)
 
 
 def test_a_sampled_reply_depends_on_the_seed_and_not_on_its_batch(target):
@@ -49,7 +49,7 @@ def test_a_sampled_reply_depends_on_the_seed_and_not_on_its_batch(target):
 def test_sampled_replies_follow_the_sampling_setting(target):
     prompt = tiny.prompts(1)[0]
     sampling = Sampling(0.7, top_k=3)
-    writers = (ReplyWriter(target, sampling, 1, seed) for seed in range(400))
+    writers = (ReplyWriter(target, sampling, 1, seed=seed) for seed in range(400))
     drawn = torch.tensor([next(writer.write([prompt]))[0].reply[0] for writer in writers])
     expected = sampling.probabilities(target.pretrained.load()(torch.tensor([prompt])).logits[:, -1])[0]
     assert_close(drawn.bincount(minlength=64) / 400, expected, atol=0.07, rtol=0)
@@ -100,7 +100,7 @@ def test_a_damaged_shard_is_written_again(target, tmp_path, caplog):
 
 
 def storage(target, root, mode, max_gb=1.0):
-    features = FeatureSource(target, TAPS)
+    features = TargetFeatures(target, TAPS)
     features.choose_storage(
         FeaturesConfig(mode=mode, max_gb=max_gb), root, [len(prompt) + 8 for prompt in tiny.prompts(5)]
     )
@@ -124,7 +124,7 @@ def test_cached_features_need_no_further_pass_of_the_target(target, tmp_path, mo
     features = storage(target, tmp_path, "cache")
     writer = ReplyWriter(target, tiny.GREEDY, 8, taps=TAPS)
     documents = ReplyCache(tmp_path, writer).fill(tiny.prompts(5), writer, features.store if while_writing else None)
-    online = FeatureSource(target, TAPS)(documents)
+    online = TargetFeatures(target, TAPS)(documents)
     if not while_writing:
         features.complete(documents)
     monkeypatch.setattr(target, "forward", None)

@@ -50,7 +50,7 @@ def test_after_kill_9_in_every_stage_the_run_ends_bit_for_bit_as_an_unbroken_one
         "reading": Fault("train.stages.start.write_summary"),
         "replies": Fault("train.data.store.Store.__setitem__", 9),
         "between the caches": Fault("train.data.store.save_with_checksum", 2),
-        "keeping the corpus": Fault("train.stored.corpus.save_with_checksum"),
+        "keeping the corpus": Fault("train.data.stored_corpus.save_with_checksum"),
         "training": Fault("train.step.Trainer.step", 4),
         "saving a checkpoint": Fault("train.stages.training.write_origin"),
         "saving a snapshot": Fault("distill.checksums.save_file", 2, after=True),
@@ -217,7 +217,7 @@ def test_weights_that_overflow_are_never_saved(command, job, monkeypatch):
     ("owner", "name", "setting"),
     [
         (Pretrained, "load", "target.shards"),
-        (ReplyWriter, "rows_for", "replies.batch_size"),
+        (ReplyWriter, "batch_rows", "replies.batch_size"),
         (Parallel, "backward", "train.micro_batch_tokens"),
         (Bench, "count", "distributed.fsdp"),
     ],

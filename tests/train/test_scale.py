@@ -16,7 +16,7 @@ from distill.run import ranks
 from distill.runtime import Layer, attention
 from tests import jobs, tiny
 from train.data.feed import Feed, epoch_order
-from train.stored.corpus import CORPUS, KeptDocuments, keep_corpus
+from train.data.stored_corpus import CORPUS, KeptDocuments, keep_corpus
 
 
 @pytest.fixture

@@ -5,9 +5,10 @@ from torch.testing import assert_close
 from distill.batch import Batch
 from distill.errors import UserError
 from distill.objectives.divergences import ForwardKl
+from distill.run.ranks import balance
 from distill.runtime.cpu import int16
 from tests import tiny
-from train.optim import Muon, balance, lr_factor
+from train.optim import Muon, lr_factor
 from train.stored.resume import Progress, Saver, load_snapshot
 
 

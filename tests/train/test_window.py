@@ -11,7 +11,7 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.engines import engines
 from tests import served, tiny
 from tests.distill import test_drafters as contract
-from train.stored.corpus import CORPUS, KeptDocuments
+from train.data.stored_corpus import CORPUS, KeptDocuments
 
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])

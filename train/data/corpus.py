@@ -9,7 +9,7 @@ from distill.drafters import Corpus
 from distill.run import ranks
 from distill.targets import ReplyWriter
 from eval.inputs import Inputs
-from train.data.features import FeatureReader, FeatureSource
+from train.data.features import FeatureReader, TargetFeatures
 from train.data.remote import FetchedFeatures, RemoteTarget
 from train.data.replies import ReplyCache, ReplyMeter, Writer
 from train.data.reply_server import ServerWriter
@@ -75,7 +75,7 @@ class CorpusBuilder:
         taps = config.drafter.feature_layers(self.inputs.pretrained)
         if self.remote:
             return FetchedFeatures(self.remote, taps)
-        features = FeatureSource(self.inputs.training_target, taps, config.features.taps)
+        features = TargetFeatures(self.inputs.training_target, taps, config.features.taps)
         features.choose_storage(config.features, config.cache.path, documents)
         return features
 

@@ -36,7 +36,7 @@ def folder_name(layers: Sequence[int]) -> str:
     return "-".join(["draftsmith", *map(str, layers)])
 
 
-def texts_of(document: Document) -> Iterator[Segment]:
+def segment_texts(document: Document) -> Iterator[Segment]:
     """Yield what a server has to read for each segment of a document, with the position at which the segment begins."""
     tokens = document.tokens
     row = 0
@@ -80,7 +80,7 @@ class FeatureServers:
 
     def prefetch(self, step: int, documents: Sequence[Document]) -> None:
         """Ask for a step's states ahead of it. Only those of two steps are held."""
-        segments = dict.fromkeys(segment for document in documents for segment in texts_of(document))
+        segments = dict.fromkeys(segment for document in documents for segment in segment_texts(document))
         asked = {segment: self._pending(segment) or self._pool.submit(self._rows, segment) for segment in segments}
         self._ahead = {number: own for number, own in self._ahead.items() if number == step - 1} | {step: asked}
 

@@ -16,7 +16,7 @@ from distill.progress import progress
 from distill.run import ranks
 from distill.targets import FINAL, Features, Target, stored_form
 from train.data.store import Store
-from train.stored.corpus import KeptDocuments
+from train.data.stored_corpus import KeptDocuments
 
 
 class FeatureReader(ABC):
@@ -44,7 +44,7 @@ class FeatureReader(ABC):
         return None
 
 
-class FeatureSource(FeatureReader):
+class TargetFeatures(FeatureReader):
     """Computes features with the target, or reads them from a cache. That also holds `spare` taps, for other runs."""
 
     def __init__(self, target: Target, taps: tuple[int, ...], spare: Sequence[int] = ()) -> None:

@@ -19,8 +19,7 @@ from distill.drafters import Corpus
 from distill.run import ranks
 from distill.targets import Features
 from train.data.features import FeatureReader
-from train.optim import balance
-from train.stored.corpus import KeptDocuments
+from train.data.stored_corpus import KeptDocuments
 
 _LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.
 
@@ -67,6 +66,7 @@ class Feed:
         config: TrainConfig,
         seed: int,
         device: torch.device,
+        *,
         lockstep: bool = False,
         splits: bool = False,
     ) -> None:
@@ -133,7 +133,7 @@ class Feed:
     def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         parts = list(_divide_dialogues(samples, ranks.replicas())) if self.splits else samples
-        indices = balance([part.size for part in parts], ranks.replicas())  # A step waits for its slowest rank.
+        indices = ranks.balance([part.size for part in parts], ranks.replicas())
         shares = [self._pack([parts[index] for index in own]) for own in indices]
         own = shares[ranks.replica()]
         needed = max(map(len, shares)) if self.lockstep else 1

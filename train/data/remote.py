@@ -15,7 +15,7 @@ from distill.engines import engines
 from distill.run import ranks
 from distill.targets import FINAL, Features, Pretrained
 from eval.inputs import Inputs
-from train.data.feature_server import FeatureServers, folder_name, texts_of
+from train.data.feature_server import FeatureServers, folder_name, segment_texts
 from train.data.features import FeatureReader
 from train.data.reply_server import ServerWriter
 
@@ -99,7 +99,7 @@ class RemoteTarget:
 
     def features(self, documents: Sequence[Document], taps: tuple[int, ...]) -> Features:
         """Return the documents' features, concatenated."""
-        texts = [text for document in documents for text in texts_of(document)]
+        texts = [text for document in documents for text in segment_texts(document)]
         return self._split(torch.cat([self.servers.rows(*text) for text in texts]), taps)
 
     def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:

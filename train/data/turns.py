@@ -70,7 +70,7 @@ class Turns:
         """Return what is stored and trained on for a group's turns: one dialogue, or else each turn."""
         turns = [turn for turn in turns if turn.anchors]
         joins = self.shares and turns and all(image_key(turn.prompt) is None for turn in turns)
-        return [Dialogue.of(turns)] if joins else turns
+        return [Dialogue.from_turns(turns)] if joins else turns
 
 
 def _rows_by_dialogue(conversations: Sequence[Conversation]) -> dict[int, list[int]]:

@@ -14,9 +14,9 @@ from train.data.corpus import CorpusBuilder
 from train.data.remote import RemoteTarget
 from train.data.replies import ReplyCache, ReplyMeter
 from train.data.reply_server import ServerWriter
+from train.data.stored_corpus import KeptDocuments, keep_corpus, stored_corpus, use_stored_documents
 from train.forecast import unused_share
 from train.stages.start import accept_prompts, keep_prompts, note_findings, read_prompts, write_summary
-from train.stored.corpus import KeptDocuments, keep_corpus, stored_corpus, use_stored_documents
 from train.stored.resume import could_continue, saved_snapshots
 from train.tracking import Tracker
 

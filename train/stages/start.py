@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from conf.runs import choices_of, first_settings_of, flatten, require_unchanged, settings_of
+from conf.runs import flatten, prompt_settings, require_unchanged, run_settings, user_choices
 from conf.schema import Config
 from conf.sources import local_files
 from distill import Finding, digest, file_digest, log, printable, require
@@ -54,7 +54,7 @@ def open_run(config: Config, run: RunFolder, budget: Budget, *, reread: bool = F
 def read_prompts(inputs: Inputs, run: RunFolder) -> Data:
     """Read and split the prompts, in the way that the run began with."""
     is_seen = Seen(earlier_drafts(inputs), inputs.renderer)
-    return read_data(inputs, is_seen, by_opening=run.settings().get("is_first_release", False))
+    return read_data(inputs, is_seen, by_opening=run.settings().get("splits_by_opening", False))
 
 
 def earlier_drafts(inputs: Inputs) -> list[str]:
@@ -67,7 +67,7 @@ def earlier_drafts(inputs: Inputs) -> list[str]:
 def accept_prompts(run: RunFolder, inputs: Inputs, data: Data) -> None:
     """Refuse prompts other than those that the run began with. Otherwise write data.json, and log its counts."""
     inputs.enable_vision_if_needed(data)
-    identities = ranks.gather((settings_of(inputs.config), data.key))
+    identities = ranks.gather((run_settings(inputs.config), data.key))
     is_same = all(each == identities[0] for each in identities)
     require(is_same, "The ranks have different settings or prompts. Give every node the same command and files.")
     _require_as_begun(run, _PROMPTS, run.settings().get("settings", {}).get(_PROMPTS), data.key)
@@ -98,9 +98,9 @@ def record_start(run: RunFolder, config: Config, *, inputs: Inputs, data: Data) 
 
     def record() -> None:
         if not begun:
-            settings = settings_of(config) | {_PROMPTS: data.key}
+            settings = run_settings(config) | {_PROMPTS: data.key}
             start = {"settings": settings, "weights": weights, "config": flatten(inputs.config)}
-            run.write("settings.json", start | {"stop_tokens": stop_tokens} | choices_of(inputs.config))
+            run.write("settings.json", start | {"stop_tokens": stop_tokens} | user_choices(inputs.config))
         if data.splits.training:  # Otherwise the prompts came from that file.
             keep_prompts(run, inputs, data)
 
@@ -112,13 +112,13 @@ def _require_as_begun(run: RunFolder, name: str, begun: Any, now: Any) -> None:
         require_unchanged(run.path, {name: (begun, now)})
 
 
-def summary_of(inputs: Inputs, data: Data) -> dict[str, Any]:
+def data_summary(inputs: Inputs, data: Data) -> dict[str, Any]:
     """Return the content of data.json."""
     return data.summary_with(_input_findings(inputs, data))
 
 
 def write_summary(run: RunFolder, inputs: Inputs, data: Data) -> None:
-    run.write("data.json", summary_of(inputs, data))
+    run.write("data.json", data_summary(inputs, data))
 
 
 def run_findings(run: RunFolder, inputs: Inputs, data: Data) -> list[Finding]:
@@ -147,7 +147,7 @@ def _stored_prompts(inputs: Inputs, run: RunFolder) -> Data | None:
     if not begun:
         return None
     keys = [_prompts_key(inputs, local_files(inputs.config), earlier_drafts(inputs))]
-    if begun["is_first_release"]:  # Such a run hashed no drafts, and may have read files of every split.
+    if begun["splits_by_opening"]:  # Such a run hashed no drafts, and may have read files of every split.
         keys += [_prompts_key(inputs, local_files(inputs.config, every_split), ()) for every_split in (False, True)]
     return load_data(run.path, keys, inputs.renderer)
 
@@ -156,5 +156,5 @@ def _prompts_key(inputs: Inputs, files: Iterable[Path], drafts: Iterable[str]) -
     """Hash all that reading the prompts depends on. Files count by their bytes, and hub data sets by name."""
     config = inputs.config
     limits = config.eval.limit, config.data.max_bad_share, inputs.renderer.max_tokens
-    settings = [first_settings_of(config), limits, inputs.renderer.key, inputs.pretrained.tokenizer_key]
+    settings = [prompt_settings(config), limits, inputs.renderer.key, inputs.pretrained.tokenizer_key]
     return digest([*settings, [(str(path), file_digest(path)) for path in files], *map(fingerprint_of, drafts)])

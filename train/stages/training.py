@@ -14,7 +14,7 @@ from distill.data import Data
 from distill.drafters import Corpus, Drafter, coverage, untrained_sibling
 from distill.files import keep_private
 from distill.run import RunFolder, ranks
-from distill.run.leaks import HASHES_FILE, Hashes, hashes_of, trained_on, write_hashes
+from distill.run.leaks import HASHES_FILE, Hashes, hash_prompts, training_hashes, write_hashes
 from distill.runtime import needing_memory
 from eval.conditions import write_origin
 from eval.inputs import Inputs
@@ -90,8 +90,8 @@ class _CheckpointWriter:
         """Hash the prompts that the draft has been trained on, in this run or before it."""
         renderer = self.inputs.renderer
         init = self.inputs.config.drafter.init
-        own = hashes_of((turn.prompt for document in self.corpus.documents for turn in document.turns()), renderer)
-        earlier = trained_on(self.inputs.resolve_draft(init), renderer) if init else None
+        own = hash_prompts((turn.prompt for document in self.corpus.documents for turn in document.turns()), renderer)
+        earlier = training_hashes(self.inputs.resolve_draft(init), renderer) if init else None
         return own if earlier is None else np.concatenate([own, earlier])
 
     def save(self, drafter: Drafter, path: Path) -> None:

@@ -18,7 +18,7 @@ from distill.drafters.vocab import require_same_tokens
 from distill.files import FORMAT_VERSION
 from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep, Step
 from distill.targets import Ends, Pretrained, after_head, decoder_layers, linear_of
-from distill.targets.pretrained import decoder_of
+from distill.targets.pretrained import text_decoder
 from distill.targets.support import require_supported, why_general
 from distill.targets.tables import resize_tables
 
@@ -46,7 +46,7 @@ def _keep_layers(model: Any, count: int) -> None:
     """Delete all but `count` of a model's layers, and make its config agree."""
     config = model.config.get_text_config()
     kept = torch.linspace(0, config.num_hidden_layers - 1, count).round().long().tolist()
-    stack = decoder_layers(decoder_of(model))
+    stack = decoder_layers(text_decoder(model))
     for index in sorted(set(range(len(stack))) - set(kept), reverse=True):
         del stack[index]
     for index, layer in enumerate(stack):
@@ -94,7 +94,7 @@ class Lm(Drafter):
         """Run tokens [rows, width]. In a model with a table of positions, those past its end take its last row."""
         if self.last_position is not None:
             positions = positions.clamp(max=self.last_position)
-        return decoder_of(self.model)(tokens, position_ids=positions, use_cache=False, step=step).last_hidden_state
+        return text_decoder(self.model)(tokens, position_ids=positions, use_cache=False, step=step).last_hidden_state
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         head = self.model.get_output_embeddings()
@@ -105,7 +105,7 @@ class Lm(Drafter):
         self.reduced = len(vocabulary) < target.vocab_size
 
     def blocks(self) -> list[torch.nn.Module]:
-        return list(decoder_layers(decoder_of(self.model)))
+        return list(decoder_layers(text_decoder(self.model)))
 
     def _head_rows(self) -> tuple[Tensor, Tensor | None]:
         head = self.model.get_output_embeddings()

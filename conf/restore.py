@@ -1,1 +1,0 @@
-from conf.runs import rebuild as rebuilt  # noqa: F401  HANDOVER

@@ -1,1 +1,0 @@
-"""Implements prompt lookup, which needs no weights."""

@@ -1,1 +1,0 @@
-from conf.compose import compose_config  # noqa: F401  HANDOVER

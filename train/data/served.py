@@ -1,3 +1,0 @@
-"""HANDOVER"""
-
-from train.data.remote import server_command  # noqa: F401
