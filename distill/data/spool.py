@@ -19,7 +19,7 @@ class Lazy(Sequence[T]):
     """Makes each item when it is asked for. A subclass gives `__len__` and `read`."""
 
     def read(self, index: int) -> T:
-        return self._get(index)  # type: ignore[attr-defined]  # HANDOVER: raise NotImplementedError
+        raise NotImplementedError
 
     @overload
     def __getitem__(self, index: int) -> T: ...
