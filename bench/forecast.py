@@ -13,8 +13,9 @@ from bench.common import run_benchmark, show
 from conf.schema import Config
 from distill import Document
 from distill.files import read_json
-from eval.costs import build_untrained, loop_costs, typical_document
+from eval.costs import loop_costs
 from eval.inputs import Inputs
+from eval.typical import build_untrained, typical_document
 from train.plan import REPEATS
 
 

@@ -1,6 +1,6 @@
 """Plans, tunes and tests a draft in the engine of `serve.launch`, for each of several files of one target.
 
-It does what `eval.plan` and `eval.run` do in the engine, and leaves out their measurements in our own loop. The plan
+It does what the plan and `draftsmith eval` do in the engine, and leaves out their measurements in our loop. The plan
 and the tuning share the first timing of the draft's rounds. `--fill 1` halves the test's waves above concurrency 1.
 """
 

@@ -22,8 +22,8 @@ from distill import Document, Sampler, Sampling
 from distill.drafters import Corpus, Shape
 from distill.runtime import Runtime
 from distill.targets import Features, Target
-from eval.costs import build_untrained
 from eval.decode import decode
+from eval.typical import build_untrained
 
 SIZES = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 3}
 HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}

@@ -11,9 +11,9 @@ from conf.schema import Config
 from distill import Document, Sampler, Sampling
 from distill.drafters import Shape
 from distill.targets import Target
-from eval.costs import build_untrained
 from eval.decode import Decoding, decode
 from eval.inputs import Inputs
+from eval.typical import build_untrained
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:

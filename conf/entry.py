@@ -33,7 +33,7 @@ Job = Callable[[Config], int | None]  # It returns its exit code.
 _MISTAKES = (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError, torch.OutOfMemoryError)
 _OUT_OF_MEMORY = (
     "The GPU ran out of memory. Raise target.shards, or lower eval.max_new_tokens or data.max_prompt_tokens. "
-    "Those two start a training run anew; eval.run measures its best/ with them."
+    "Those two start a training run anew; `draftsmith eval` measures its best/ with them."
 )
 
 

@@ -9,6 +9,7 @@ from operator import attrgetter
 
 import yaml
 
+_ENGINE = "The engine that will serve the draft, such as vllm, sglang or llama.cpp."
 _WIDTH = 100
 
 
@@ -53,7 +54,7 @@ COMMANDS = {
             "eval.depths": "The numbers of tokens to propose in a round; each is timed.",
             "plan.accept_lengths": "The accept lengths for which to predict the speedup.",
             "plan.prompts": "The number of training prompts to budget for. Unset, it is those in the data.",
-            "serve.engine": "The engine that will serve the draft: vllm, sglang or llama.cpp.",
+            "serve.engine": _ENGINE,
             "serve.launch": "Start that engine, and time the rounds in it too.",
             **_DEVICE,
         },
@@ -93,7 +94,7 @@ COMMANDS = {
             "train.epochs": "Passes over the replies.",
             "train.lr": "The peak learning rate. Unset, it is the family's own.",
             "eval.depths": "The numbers of tokens to propose in a round; the fastest is selected.",
-            "serve.engine": "The engine that will serve the draft: vllm, sglang or llama.cpp.",
+            "serve.engine": _ENGINE,
             "serve.launch": "Start that engine, and let it choose the settings and give the verdict.",
             "dry_run": "Only check the config and the data. No weights load.",
             **_DEVICE,
@@ -114,7 +115,7 @@ COMMANDS = {
             "sampling.temperature": "0 is greedy. Unless you set it, it is what the draft was trained for.",
             "eval.incumbent": "The draft in service, or lookup. The verdict says whether to replace it.",
             **_MIN_SPEEDUP,
-            "serve.engine": "The engine that will serve the draft: vllm, sglang or llama.cpp.",
+            "serve.engine": _ENGINE,
             "serve.launch": "Start that engine, and measure in it.",
             **_DEVICE,
             **_FOLDER,
@@ -148,7 +149,7 @@ COMMANDS = {
             "server.url": "The server with the draft.",
             "serve.baseline_url": "A server of the same target with no draft.",
             "draft": "The draft that it serves, whose accept length in our own loop is then compared.",
-            "serve.engine": "vllm, sglang or llama.cpp. It is needed only if the server does not say which it is.",
+            "serve.engine": "The server's engine. It is needed only if the server does not say which it is.",
             "serve.concurrency": "The numbers of requests to send at once. 1 is always measured too.",
             "server.key_variable": "The environment variable that holds the API key, if one is needed.",
             **_TEST,

@@ -288,9 +288,8 @@ def _given_then(stored: dict[str, Any], config: Config) -> set[str] | None:
     presets = stored["presets"]
     uses_own_files = (config.given, list(config.presets)) != split_overrides(config.overrides)
     if presets is None and stored["overrides"] is not None and not uses_own_files:
-        presets = split_overrides(stored["overrides"])[
-            1
-        ]  # The run stored its command line, and nothing of a user's files.
+        # The run stored its command line, and nothing of a user's files.
+        _, presets = split_overrides(stored["overrides"])
     return stored_given_keys(stored) if presets == list(config.presets) else None
 
 

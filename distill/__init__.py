@@ -1,7 +1,7 @@
 """The library holds targets, drafters, objectives, data, engines and jobs. It knows neither Hydra nor W&B."""
 
 from distill.batch import Batch
-from distill.documents import Dialogue, Document, Prompt, image_key, shared_length, tally, unmarked
+from distill.documents import Dialogue, Document, Prompt, image_key, shared_length, strip_marks, tally
 from distill.errors import UserError, first_line, log, require
 from distill.files import atomic, digest, file_digest, read_json, write_json, write_text
 from distill.findings import Finding

@@ -15,7 +15,7 @@ Prompt = tuple[int, ...]
 _ID_BITS = 32
 
 
-def marked(token: int, key: int) -> int:
+def mark_image(token: int, key: int) -> int:
     """Return the mark that stands for an image token and the key to a prompt's images."""
     return ~(key << _ID_BITS | token)
 
@@ -26,7 +26,7 @@ def image_key(ids: Sequence[int]) -> int | None:
     return ~mark >> _ID_BITS if mark < 0 else None
 
 
-def unmarked(ids: Sequence[int]) -> list[int]:
+def strip_marks(ids: Sequence[int]) -> list[int]:
     """Return the ids that a model or a tokenizer reads."""
     return list(ids) if image_key(ids) is None else [token if token >= 0 else ~token % (1 << _ID_BITS) for token in ids]
 
@@ -48,7 +48,7 @@ class Document:
     @property
     def tokens(self) -> tuple[int, ...]:
         """Return the tokens that the target read: the prompt, and all of the reply but its last token."""
-        return tuple(unmarked(self.prompt)) + self.reply[:-1]
+        return tuple(strip_marks(self.prompt)) + self.reply[:-1]
 
     @property
     def marked_tokens(self) -> tuple[int, ...]:
@@ -67,7 +67,7 @@ class Document:
     @property
     def labels(self) -> Sequence[int]:
         """Return the token that follows each of `tokens`."""
-        return unmarked(self.prompt + self.reply)[1:]
+        return strip_marks(self.prompt + self.reply)[1:]
 
     @property
     def length(self) -> int:
@@ -191,7 +191,7 @@ def tally(documents: Sequence[Document]) -> Tally:
     longest = 0
     turns = 0
     for document in documents:
-        prompts.update(unmarked(document.prompt))
+        prompts.update(strip_marks(document.prompt))
         replies.update(document.reply)
         for turn in document.earlier if isinstance(document, Dialogue) else ():
             start = turn.prompt_length - turn.shared

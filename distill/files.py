@@ -50,11 +50,11 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
-def as_private_as(sources: Iterable[Path]) -> Iterator[None]:
-    """Inside the block, keep new files from the group and from others, where those cannot read all the `sources`."""
+def as_private_as(paths: Iterable[Path]) -> Iterator[None]:
+    """Inside the block, keep new files from the group and from others, where those cannot read all the `paths`."""
     groups = _readers.get()
-    for source in sources:
-        own = _find_readers(source)
+    for path in paths:
+        own = _find_readers(path)
         if own is not None:
             groups = own if groups is None else groups & own
     with _set_readers(groups):

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from distill.documents import Prompt, image_key, marked, unmarked
+from distill.documents import Prompt, image_key, mark_image, strip_marks
 from distill.errors import UserError, require
 from distill.files import FORMAT_VERSION, atomic, digest, read_json, write_json
 
@@ -59,7 +59,7 @@ class Images:
             raise ValueError("the chat template leaves its images out")
         key = digest([record, self.options, self.target.processor_key])
         self._write(key, record)
-        ids[ids.index(token)] = marked(token, int(key, 16))
+        ids[ids.index(token)] = mark_image(token, int(key, 16))
         return tuple(ids)
 
     def inputs(self, texts: Sequence[Sequence[int]]) -> Any:
@@ -67,7 +67,9 @@ class Images:
         inputs = self._run_processor(list(map(self._prompt_record, texts)))
         for ids, own, mask in zip(texts, inputs["input_ids"], inputs["attention_mask"], strict=True):
             prompt = own[mask.bool()].tolist()
-            require(prompt == unmarked(ids)[: len(prompt)], f"The processor now gives a prompt other ids. {_RESTORE}")
+            require(
+                prompt == strip_marks(ids)[: len(prompt)], f"The processor now gives a prompt other ids. {_RESTORE}"
+            )
         return inputs
 
     def paths(self, ids: Sequence[int]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from distill.documents import shared_length, unmarked
+from distill.documents import shared_length, strip_marks
 from distill.files import digest
 
 _REPEATS = 3
@@ -16,7 +16,7 @@ _TOKENS = 32
 
 def pieces(tokenizer: Any, ids: Sequence[int], ends: Sequence[int]) -> list[str]:
     """Decode ids into pieces that end after each of `ends` tokens. A character across a cut goes to the later one."""
-    ids = unmarked(ids)
+    ids = strip_marks(ids)
     whole = tokenizer.decode(ids)
     cuts = [0]
     for end in ends:

@@ -10,7 +10,7 @@ from conf.compose import compose_config
 from conf.entry import user_errors
 from conf.runs import flatten
 from conf.schema import Config, RuntimeConfig
-from distill import Prompt, Sampler, Sampling, UserError, image_key, log, require, unmarked
+from distill import Prompt, Sampler, Sampling, UserError, image_key, log, require, strip_marks
 from distill.data import BadRow, parse_chat
 from distill.drafters import DEFAULT_DEPTH, Drafter, Proposer, Shape
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting, saved_traits
@@ -90,7 +90,7 @@ class Speculator:
             text=self._inputs.renderer.tokenizer.decode(spoken, skip_special_tokens=True),
             output_ids=result.output_ids,
             accept_length=accept_length([result]),
-            prompt_ids=unmarked(ids),
+            prompt_ids=strip_marks(ids),
             rounds=result.rounds,
             seconds=result.seconds,
         )

@@ -74,8 +74,9 @@ def draft_findings(inputs: Inputs, drafts: Sequence[str], longest: int) -> Itera
 
 
 def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Iterator[str]:
-    weights = then.get("fingerprint", now["fingerprint"]), now["fingerprint"]
-    if weights[0] != weights[1] and weights[0].startswith(PARTIAL) == weights[1].startswith(PARTIAL):
+    new_weights = now["fingerprint"]
+    old_weights = then.get("fingerprint", new_weights)
+    if old_weights != new_weights and old_weights.startswith(PARTIAL) == new_weights.startswith(PARTIAL):
         yield f"The draft was trained for other target weights ({then.get('target')}). Refresh it with drafter.init."
     if (stops := then.get("stop_tokens")) and stops != now.get("stop_tokens", stops):
         yield f"The draft was trained on replies that end at the tokens {stops}, and now {now['stop_tokens']} end them."

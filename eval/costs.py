@@ -5,21 +5,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 
-from distill import Document, Prompt, image_key, unmarked
-from distill.data import Conversation
-from distill.drafters import Corpus, Drafter, Proposer, Recipe, Shape
-from distill.targets import Features, ReplyWriter, Target
+from distill import Document, Prompt, strip_marks
+from distill.drafters import Drafter, Proposer, Shape
+from distill.targets import Target
 from eval.decode import PLAIN, Decoding
 from eval.measure import Bench
 from eval.replay import Round
 
-_REPLIES = 8  # Written to see how long replies are.
 _LONGEST_PASS = 1.0  # Seconds. Larger batches are not tried once a pass takes this long.
 
 PassCosts = dict[int, dict[int, float]]  # The seconds of the target's pass, by batch size and then by tokens in a row.
@@ -159,9 +157,9 @@ def loop_costs(
         plain = Decoding(target, middle, sampler, verifier=bench.verifier)
         drafted = Decoding(target, middle, sampler, draft, verifier=bench.verifier)
         for repeat, shape in itertools.product(range(repeats + 1), shapes):
-            step = timed(target, functools.partial(plain.round, PLAIN))
+            step = time_call(target, functools.partial(plain.round, PLAIN))
             before = drafted.result.draft_seconds
-            seconds = timed(target, functools.partial(drafted.round, shape))
+            seconds = time_call(target, functools.partial(drafted.round, shape))
             if repeat > 0:  # The first is a warm-up.
                 steps.append(step)
                 rounds[shape].append(seconds / step)
@@ -184,8 +182,8 @@ def loop_costs(
 
 def _time_draft_prefill(target: Target, draft: Proposer, prompt: Prompt) -> float:
     taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
-    start = functools.partial(draft.start, [*unmarked(prompt), prompt[-1]], taps)
-    return min(timed(target, start) for _ in range(2))
+    start = functools.partial(draft.start, [*strip_marks(prompt), prompt[-1]], taps)
+    return min(time_call(target, start) for _ in range(2))
 
 
 def pass_costs(target: Target, widths: Sequence[int], batches: Sequence[int], context: int) -> PassCosts:
@@ -205,7 +203,7 @@ def pass_costs(target: Target, widths: Sequence[int], batches: Sequence[int], co
         for _, width in itertools.product(range(6 if batch < 16 else 3), widths):
             # Varied tokens, since the experts of a mixture that a pass must read depend on them.
             tokens = torch.randint(target.vocab_size, (batch, width), device=target.runtime.device)
-            seconds[width].append(timed(target, functools.partial(_score, target, cache, tokens, context)))
+            seconds[width].append(time_call(target, functools.partial(_score, target, cache, tokens, context)))
         costs[batch] = target.broadcast({width: median(times[1:]) for width, times in seconds.items()})
     return costs
 
@@ -214,50 +212,8 @@ def _score(target: Target, cache: Any, tokens: torch.Tensor, context: int) -> No
     target.logits(target.forward(cache, tokens, [context] * len(tokens)).final)
 
 
-def timed(target: Target, call: Callable[[], object]) -> float:
+def time_call(target: Target, call: Callable[[], object]) -> float:
     """Return the seconds that a call takes on the target's device."""
     began = target.runtime.clock()
     call()
     return target.runtime.clock() - began
-
-
-def typical_document(documents: Sequence[Document], reply_tokens: float) -> Document:
-    """Make a document with a prompt of the mean length and a reply of `reply_tokens`. Content does not affect cost."""
-    tokens = itertools.cycle(token for document in documents for token in unmarked(document.prompt + document.reply))
-    prompt = tuple(itertools.islice(tokens, round(fmean(len(document.prompt) for document in documents))))
-    reply = tuple(itertools.islice(tokens, max(2, round(reply_tokens))))
-    with_images = sorted((each.prompt for each in documents if image_key(each.prompt) is not None), key=len)
-    # Reading an image costs much, so where most prompts have one, a real prompt stands for them.
-    if 2 * len(with_images) > len(documents):
-        prompt = with_images[len(with_images) // 2]
-    return Document(prompt, reply)
-
-
-def typical_documents(
-    bench: Bench, conversations: Sequence[Conversation], reply_tokens: int, batch_size: int | None
-) -> list[Document]:
-    """Return a typical test document and a typical training document, whose replies have separate length limits."""
-    prompts = [conversation.prompt for conversation in conversations]
-    limits = (bench.max_new_tokens, reply_tokens)
-    writer = ReplyWriter(bench.target, bench.sampling, max(limits), seed=bench.seed, batch_size=batch_size)
-    lengths = [len(document.reply) for document, _ in writer.write(prompts[:_REPLIES])]
-    bare = [Document(prompt, ()) for prompt in prompts]
-    return [typical_document(bare, fmean(min(length, limit) for length in lengths)) for limit in limits]
-
-
-def memory_corpus(target: Target, documents: Sequence[Document], taps: tuple[int, ...]) -> Corpus:
-    """Build a corpus of a few documents, whose features are computed once and kept in memory."""
-
-    @functools.cache
-    def read(document: Document) -> Features:
-        return target.features_of(target.new_cache(), document, taps)
-
-    def features(chosen: Sequence[Document]) -> Features:
-        return Features(*(torch.cat(parts) for parts in zip(*map(read, chosen), strict=True)))
-
-    return Corpus(documents, features)
-
-
-def build_untrained(recipe: Recipe, target: Target, document: Document) -> Drafter:
-    """Build an untrained draft to time. A draft's cost does not depend on what it has learnt."""
-    return recipe.build(target, memory_corpus(target, [document], recipe.feature_layers(target.pretrained)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from distill import Sampler, unmarked
+from distill import Sampler, strip_marks
 from distill.drafters import DEFAULT_DEPTH, Proposal, Proposer, Shape, ancestry
 from distill.targets import Target
 from eval.verify import Verified, verify
@@ -59,7 +59,9 @@ class Decoding:
         self.began = target.runtime.clock()
         features = target.prefill(self.cache, prompt, self.taps)
         self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
-        self.drafting = draft.start([*unmarked(prompt), *self.result.output_ids], features.taps[0]) if draft else None
+        self.drafting = (
+            draft.start([*strip_marks(prompt), *self.result.output_ids], features.taps[0]) if draft else None
+        )
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""`python -m eval.engine` measures a draft through a running vLLM, SGLang or llama.cpp server."""
+"""`draftsmith engine` measures a draft through a running vLLM, SGLang or llama.cpp server."""
 
 from pathlib import Path
 
@@ -22,9 +22,14 @@ from eval.stored import inherit_test_settings, prompt_files
 
 def measure(config: Config) -> int:
     """Measure the engine at each concurrency, write and print the report, and return the exit code."""
-    require(not config.serve.launch, "eval.engine measures a running server. For serve.launch, use eval.run.")
+    require(
+        not config.serve.launch,
+        "`draftsmith engine` measures a running server. For serve.launch, use `draftsmith eval`.",
+    )
     require(config.server.url, "No server is set. Pass server.url=http://localhost:8000, the one with the draft.")
-    require(ranks.replicas() == 1, "Start eval.engine without torchrun, or with as many ranks as target.shards.")
+    require(
+        ranks.replicas() == 1, "Start `draftsmith engine` without torchrun, or with as many ranks as target.shards."
+    )
     config, drafts = open_drafts(config) if config.draft else (config, [])
     require(len(drafts) <= 1, "A server has one draft. Pass that one as draft=<folder>.")
     draft = drafts[0] if drafts else None

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from distill import Document
 from distill.drafters import LOOKUP, Proposer, Shape
 from distill.drafters.lookup import Lookup
-from eval.costs import loop_costs, typical_document
+from eval.costs import loop_costs
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
 from eval.replay import Round
 from eval.stats import accept_length, decode_only_speedup, speedup, totals
+from eval.typical import typical_document
 
 _CLOSE = 1.1  # A speedup lead of this ratio wins outright, since with few prompts an interval separates nothing.
 STARTS = 3

@@ -21,7 +21,7 @@ def run_reporting(job: Callable[[Config], dict[str, Any]], command: str | None =
     results: list[tuple[str, dict[str, Any]]] = []
     owners: dict[Path, str] = {}
 
-    def recorded(config: Config) -> int:
+    def run_and_record(config: Config) -> int:
         try:
             if config.serve.launch:
                 owner = owners.setdefault(run_folder(config, command), config.label)
@@ -37,7 +37,7 @@ def run_reporting(job: Callable[[Config], dict[str, Any]], command: str | None =
         if ranks.is_main() and any(label for label, _ in results):
             print_tables([sweep_table(results)], _scopes([result for _, result in results]))
 
-    run_command(recorded, conclude)
+    run_command(run_and_record, conclude)
 
 
 def sweep_table(results: list[tuple[str, dict[str, Any]]]) -> Table:

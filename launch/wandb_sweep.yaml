@@ -1,5 +1,5 @@
 # `wandb sweep launch/wandb_sweep.yaml`, then one `wandb agent` per GPU. Put your experiment in the command.
-# It tunes on the prompts held out of the data, so test the winner on others, with eval.run and eval.path.
+# It tunes on the prompts held out of the data, so test the winner on others, with `draftsmith eval` and eval.path.
 method: bayes
 metric:
   name: test/speedup

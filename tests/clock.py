@@ -30,7 +30,7 @@ def install(patch):
         patch(owner, name, priced)
 
     charge(KVCache, "run", lambda _, forward, first, *__: (forward.__self__, first.shape[:2].numel()))
-    charge(Target, "_append", lambda target, _, tokens, *__: (target, tokens.numel()))  # The general path's pass.
+    charge(Target, "append", lambda target, _, tokens, *__: (target, tokens.numel()))  # The general path's pass.
     charge(Trainer, "accumulate", lambda trainer, *_: (trainer, 0))
     patch(Runtime, "clock", lambda self: spend(1e-8))
     return prices

@@ -92,7 +92,7 @@ def test_openais_key_goes_only_where_the_user_has_sent_it(monkeypatch, url, vari
     monkeypatch.setenv("OPENAI_API_KEY", "mine")
     monkeypatch.setenv("OPENAI_BASE_URL", base or "")
     client = Client(url, ServerConfig(key_variable=variable))  # Creating it opens no connection.
-    assert client.quoted("mine") == ("'<key>'" if is_sent else "'mine'")
+    assert client.quote("mine") == ("'<key>'" if is_sent else "'mine'")
 
 
 @contextmanager

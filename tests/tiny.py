@@ -75,7 +75,7 @@ RECIPES = {
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }
 _CPU = Runtime.choose("cpu")
-HAS_INT16 = _CPU.kernels == "native" and compiled.loaded().has_int16()
+HAS_INT16 = _CPU.kernels == "native" and compiled.require_library().has_int16()
 ROUNDED = ["bf16"] * _CPU.has_bf16_kernels + ["int16"] * HAS_INT16  # The products that this CPU's kernels offer.
 
 

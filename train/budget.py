@@ -120,7 +120,7 @@ class Budget:
         self._save()
         return wanted
 
-    def training(self) -> TrainConfig:
+    def train_config(self) -> TrainConfig:
         """Return the training's settings, with the time that is left for its steps."""
         sizes = self.sizes
         if sizes is None:

@@ -1,4 +1,4 @@
-"""`python -m train.export draft=D format=gguf` writes a draft in another format, with its model card."""
+"""`draftsmith export draft=D format=gguf` writes a draft in another format, with its model card."""
 
 import os
 import shutil
@@ -15,6 +15,7 @@ from distill.drafters.tables import ORIGIN_FILE
 from distill.engines import engines
 from distill.engines.base import Engine
 from distill.files import FORMAT_VERSION
+from distill.formats import FLAT
 from distill.formats.layouts import write_flat, write_speculators
 from distill.formats.merged import MERGED, write_merged
 from distill.run import RunFolder, ranks
@@ -48,7 +49,7 @@ def export(config: Config) -> None:
         fix = "Run `draftsmith eval` and set export.report, or choose with eval.depths=[N]."
         fault = "no report is about this draft on this target's present weights and stop tokens"
         log.warning("Warning: %s, so the card has depth %d and no figures. %s", fault, depth, fix)
-    if form == "native" and "checkpoint" in report:  # The card's command names the export, which holds no prompts.
+    if form == FLAT and "checkpoint" in report:  # The card's command names the export, which holds no prompts.
         report["confirm_with"] = ["eval.path=YOUR_PROMPTS", *report.get("confirm_with", ["serve.engine=vllm"])]
     card = Card(draft=draft, target=target, report=report, depth=depth, place=name, format=form)
     _require_servable(card, config.serve.engine)
@@ -88,7 +89,7 @@ def _choose_depth(depths: list[int], name: str, *, draft: Traits, report: Report
 
 def _implied_engines(form: str) -> list[Engine]:
     """List the engines that load only this format, one of which an export in it must be for."""
-    return [engine for engine in engines().values() if engine.formats == (form,) and form != "native"]
+    return [engine for engine in engines().values() if engine.formats == (form,) and form != FLAT]
 
 
 def _require_servable(card: Card, named: str | None) -> None:

@@ -20,10 +20,11 @@ from distill.drafters import untrained_sibling
 from distill.drafters.loading import has_native
 from distill.run import ranks
 from distill.targets import ReplyWriter, Target
-from eval.costs import RoundCosts, build_untrained, loop_costs, memory_corpus, pass_costs, timed, typical_documents
+from eval.costs import RoundCosts, loop_costs, pass_costs, time_call
 from eval.decode import Decoding
 from eval.inputs import Inputs
 from eval.judges import Judge
+from eval.typical import build_untrained, memory_corpus, typical_documents
 from train.build import build_trainer
 from train.data.features import is_cached, token_bytes
 
@@ -57,7 +58,7 @@ def step_cost(inputs: Inputs, documents: Sequence[Document]) -> StepCost:
     trainer = build_trainer(inputs, corpus, short, engine=inputs.config.serve.engine)
     seconds = min(trainer.step(number)["train/step_seconds"] for number in range(2))
     if count < train.batch_size:  # The other micro-batches share the optimisers' update.
-        seconds += (train.batch_size / count - 1) * timed(target, lambda: trainer.accumulate(2))
+        seconds += (train.batch_size / count - 1) * time_call(target, lambda: trainer.accumulate(2))
     peak_bytes = _peak_bytes(target.runtime.device)
     moments = (value for each in trainer.optimizers for own in each.state.values() for value in own.values())
     trainable = (parameter for parameter in trainer.drafter.parameters() if parameter.requires_grad)

@@ -19,7 +19,7 @@ from distill.files import FORMAT_VERSION, as_private_as
 from distill.findings import announce
 from distill.run import RunFolder, ranks
 from eval.conditions import describe_setting
-from eval.costs import RoundCosts, build_untrained, loop_costs, pass_costs, typical_documents
+from eval.costs import RoundCosts, loop_costs, pass_costs
 from eval.inputs import Inputs
 from eval.judges import Judge, open_judge
 from eval.measure import Bench
@@ -28,6 +28,7 @@ from eval.report.plan import plan_lines, plan_tables
 from eval.report.tables import print_tables
 from eval.report.verdict import exit_code
 from eval.select import Lineup, compare
+from eval.typical import build_untrained, typical_documents
 from train.build import engine_findings, require_trainable
 from train.forecast import TypicalWork, forecast_run, sample_prompts, step_cost
 

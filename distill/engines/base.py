@@ -26,6 +26,7 @@ from distill.engines.launch import (
 )
 from distill.engines.rules import EngineLimits, Family, Host, LoopSettings, Taps, refuse_unsplit_heads
 from distill.engines.waves import Counters, EngineRequest, Totals, Wave, usual_sampling_fields
+from distill.formats import FLAT
 from distill.formats.merged import MERGED
 from distill.targets import Pretrained
 from distill.targets.support import why_general
@@ -48,7 +49,7 @@ class Engine:
     name: ClassVar[str]  # As in serve.engine.
     title: ClassVar[str]  # As on a model card.
     position: ClassVar[int] = 100  # Among the engines on a card.
-    formats: ClassVar[tuple[str, ...]] = ("native",)  # The export formats that it loads.
+    formats: ClassVar[tuple[str, ...]] = (FLAT,)  # The export formats that it loads.
     families: ClassVar[Mapping[str, Family]]  # The shipped families that it serves.
     grows_trees: ClassVar[bool] = False
 
@@ -58,6 +59,8 @@ class Engine:
     own_flags: ClassVar[tuple[str, ...]] = ()  # Those that the user may not pass, as the measurement depends on them.
     devices_flags: ClassVar[tuple[str, ...]] = ()  # The names of its flag for tensor parallelism.
     slots_flag: ClassVar[str] = "limit on requests"
+    # With `none`, vLLM shows the model the tools and needs no parser for calls. Other engines would hide the tools.
+    tool_choice: ClassVar[str | None] = "none"
     owner: ClassVar[str] = ""  # What its server calls itself in /v1/models.
 
     dtypes: ClassVar[tuple[str | None, ...]] = (None,)  # For a draft, the most promising first.
@@ -110,7 +113,7 @@ class Engine:
 
     def host(self, target: Pretrained, serve: ServeSettings) -> Host:
         """Describe the server that the `serve` keys start."""
-        is_copy = serve.model and "native" in self.formats
+        is_copy = serve.model and FLAT in self.formats
         model = replace(target, name=str(serve.model), revision=None) if is_copy else target
         return Host(model, self.devices(serve.args) if self.has_server else 1)
 
@@ -151,7 +154,7 @@ class Engine:
         for phrase in ignored:
             warnings.append(f"{self.name} ignores {phrase}. Its accept length will differ from the report's.")
         if self.has_server and loop.samples and not self.samples_drafts(draft):
-            effect = "which changes the accept length. Check with eval.engine."
+            effect = "which changes the accept length. Check with `draftsmith engine`."
             warnings.append(f"{self.name} may draft greedily when it samples, {effect}")
         return warnings
 
@@ -184,8 +187,8 @@ class Engine:
 
     def _alternatives(self) -> list[Traits]:
         """List the shipped families that this engine serves and that any target can have, standalone ones first."""
-        served = [traits for _, traits in shipped_families().values() if self.support(traits) and not traits.native]
-        return sorted(served, key=lambda traits: not traits.standalone)
+        supported = [traits for _, traits in shipped_families().values() if self.support(traits) and not traits.native]
+        return sorted(supported, key=lambda traits: not traits.standalone)
 
     def _fix_for_hidden_layers(self, target: Pretrained) -> str:
         alternatives = self._alternatives()
@@ -244,12 +247,12 @@ class Engine:
 
         An adapter has to be merged first, and a draft that the engine would misread has to be written anew.
         """
-        exported = Path(EXPORT_FOLDER, "native")
+        exported = Path(EXPORT_FOLDER, FLAT)
         folders = [each for each in (deployment.folder, Path(deployment.place)) if (each / "config.json").is_file()]
         is_misread = bool(folders) and self.misreads(deployment.draft, Pretrained(str(folders[0])), deployment.target)
         has_merged = (deployment.folder / MERGED).is_dir() and Path(deployment.place).is_absolute()
         needs_export = is_misread or (deployment.target.base and not has_merged)
-        served = replace(deployment, place=str(exported)) if is_misread else deployment
+        supported = replace(deployment, place=str(exported)) if is_misread else deployment
         if deployment.target.base:
             merged = Path(exported if needs_export else deployment.place, MERGED)
             served = replace(served, target=replace(deployment.target, name=str(merged), revision=None))
@@ -262,7 +265,7 @@ class Engine:
             draft=served.draft,
             place=served.place,
         )
-        return Instructions(shlex.join(self.command(launch)), export="native" if needs_export else None)
+        return Instructions(shlex.join(self.command(launch)), export=FLAT if needs_export else None)
 
     def card_program(self) -> list[str]:
         return [self.program]

@@ -82,9 +82,9 @@ class Client:
         return self._retry(lambda: self._request_in_time(path, body, _MAX_BYTES))
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        return self.checked(path, body, lambda value: value)
+        return self.request_checked(path, body, lambda value: value)
 
-    def checked(
+    def request_checked(
         self, path: str, body: dict[str, Any] | None, read: Callable[[dict[str, Any]], R], max_bytes: int = _MAX_BYTES
     ) -> R:
         """Return what `read` makes of the JSON answer. The request is tried again if `read` raises `Unusable`."""
@@ -100,7 +100,7 @@ class Client:
 
         return self._retry(attempt)
 
-    def quoted(self, text: str) -> str:
+    def quote(self, text: str) -> str:
         """Return the start of a server's text for a message, without the key."""
         return repr(self._hide_key(" ".join(text.split()))[:300])
 
@@ -160,7 +160,7 @@ class Client:
         if status == 200:
             return text
         fix = self._key_fix if status in (401, 403) else ""
-        message = f"{url} answered {status}: {self.quoted(text)}.{fix}"
+        message = f"{url} answered {status}: {self.quote(text)}.{fix}"
         if status in _PASSING:
             raise _Passing(f"status {status}", message, _parse_retry_after(response.headers.get("Retry-After", "")))
         raise (Refused if status in (400, 413, 422) else UserError)(message)

@@ -10,6 +10,7 @@ from typing import Any
 
 from distill import UserError, require
 from distill.drafters.traits import Traits
+from distill.formats import FLAT
 from distill.targets import Pretrained
 
 Flags = dict[tuple[str, ...], list[str]]  # The names of each flag, and the words that follow it.
@@ -80,7 +81,7 @@ class Deployment:
     place: str  # The draft's absolute path or hub id.
     depth: int
     dtype: str = "bfloat16"
-    format: str = "native"
+    format: str = FLAT
     folder: Path = Path()  # Where the draft's files are as the card is written.
     samples: bool = False  # The draft was measured with sampling.
     verifies_blocks: bool = False

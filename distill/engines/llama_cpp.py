@@ -18,6 +18,7 @@ from distill.engines.client import Client
 from distill.engines.launch import EXPORT_FOLDER, Deployment, Flags, Instructions, Launch, Speculation, Workload
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, Wave, fetch_metrics, read_count
+from distill.formats import FLAT
 from distill.formats.gguf_models import is_writable
 from distill.targets import Pretrained
 
@@ -80,6 +81,7 @@ class LlamaCpp(Engine):
         "mtp": Family("draft-mtp"),
     }
 
+    tool_choice = None
     program = "llama-server"
     parts = ("lib*.so*", "../lib/libggml*", "../lib/libllama*")
     model_flag = "-m"
@@ -104,7 +106,7 @@ class LlamaCpp(Engine):
         yield from super().warnings(draft, target)
         decoder = draft.config or Qwen3Config(**decoder_settings(target.config))
         if _needs_converter(draft) or not (draft.native or is_writable(decoder)):
-            yield "train.export writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
+            yield "`draftsmith export` writes no GGUF of this draft's architecture or RoPE. Use llama.cpp's converter."
 
     def draft_flags(self, launch: Launch, speculation: Speculation) -> list[str]:
         depth = speculation.depth
@@ -146,7 +148,7 @@ class LlamaCpp(Engine):
         if _needs_converter(deployment.draft):
             files = Path()
             commands.append(["python", "convert_hf_to_gguf.py", deployment.place, "--mtp", "--outfile", "draft.gguf"])
-        elif deployment.format == "native":
+        elif deployment.format == FLAT:
             export = "gguf"
             files = Path(EXPORT_FOLDER, export)
             has_target = not target.is_quantised and target.whole_config is target.config and is_writable(target.config)
@@ -204,12 +206,12 @@ class LlamaCpp(Engine):
     def infer_depth(self, alone: Sequence[Wave], max_new_tokens: int) -> int:
         """Infer the depth that best explains the tokens drafted, since llama.cpp never drafts past a reply's limit."""
 
-        def expected(depth: int, wave: Wave) -> float:
+        def expected_proposals(depth: int, wave: Wave) -> float:
             pace = (wave.tokens - 1) / max(1, wave.rounds)
             return sum(min(depth, max_new_tokens - 2 - number * pace) for number in range(wave.rounds))
 
         def error(depth: int) -> float:
-            return abs(sum(expected(depth, wave) - wave.counters.proposed for wave in alone))
+            return abs(sum(expected_proposals(depth, wave) - wave.counters.proposed for wave in alone))
 
         least = super().infer_depth(alone, max_new_tokens)
         return min(range(max(1, least - 1), 2 * least + 1), key=error)

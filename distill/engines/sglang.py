@@ -132,6 +132,7 @@ class Sglang(Engine):
     }
     grows_trees = True
 
+    tool_choice = None
     program = "sglang"
     parts = ("../lib/python*/*-packages/sglang*.dist-info/RECORD",)
     model_flag = "--model-path"

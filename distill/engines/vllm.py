@@ -17,6 +17,7 @@ from distill.engines.client import Client
 from distill.engines.launch import Deployment, Flags, Launch, Speculation, Workload, is_python
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, fetch_metrics
+from distill.formats import FLAT
 from distill.targets import Pretrained
 
 _SETTLE_SECONDS = 5
@@ -53,7 +54,7 @@ class Vllm(Engine):
     name = "vllm"
     title = "vLLM"
     position = 1
-    formats = ("native", "speculators")
+    formats = (FLAT, "speculators")
     families: ClassVar = {
         "eagle3": Family("eagle3", misreads=_has_needless_maps),
         "dflash": Family("dflash", misreads=_guesses_causality_wrongly),

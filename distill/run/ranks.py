@@ -87,22 +87,22 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def joined(part: Sequence[T]) -> list[T]:
+def concatenate(part: Sequence[T]) -> list[T]:
     """Concatenate the replicas' parts on every rank, in the replicas' order. This does not undo `share`."""
     return [item for items in gather(part if leads_replica() else ()) for item in items]
 
 
 def on_main(work: Callable[[], T]) -> T:
     """Run `work` on rank 0 while the others wait. All ranks get its result, or its `UserError`."""
-    return _on(is_main(), work)
+    return _run_if(is_main(), work)
 
 
 def on_first_replica(work: Callable[[], T]) -> T:
     """Run `work` that needs the target on the first replica. All ranks get rank 0's result, or its `UserError`."""
-    return _on(replica() == 0, work)
+    return _run_if(replica() == 0, work)
 
 
-def _on(chosen: bool, work: Callable[[], T]) -> T:
+def _run_if(chosen: bool, work: Callable[[], T]) -> T:
     if count() == 1:
         return work()
     try:

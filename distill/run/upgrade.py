@@ -1,6 +1,10 @@
 """Fills in what earlier releases did not store, so that the rest of the code sees the present fields only.
 
 The files themselves stay as they are: `distill.run.folder.read_stored` calls `upgrade` on what it has read.
+
+Three things that old runs need are no fields, and live with the code that they must equal: the split in
+`distill.data.splitting.by_opening`, the settings' hashes and `absent` values in `conf`, and the earlier key of fetched
+replies in `train.data.reply_server`.
 """
 
 from collections.abc import Iterable, Sequence

@@ -61,7 +61,7 @@ class Runtime:
         usable = (name for name in (KERNELS if kernels == "auto" else [kernels]) if _can_run(name, place, precision))
         chosen = next(usable, "")
         require(chosen, f"runtime.kernels={kernels} cannot run on {place} in {precision} here. Use auto.")
-        has_int16 = chosen == COMPILED and compiled.loaded().has_int16()
+        has_int16 = chosen == COMPILED and compiled.require_library().has_int16()
         if training_precision == "auto":
             training_precision = fastest_products(has_int16) if probes else None
         needs = "needs runtime.kernels=native and a CPU with AVX2"
@@ -84,7 +84,7 @@ class Runtime:
     @property
     def has_bf16_kernels(self) -> bool:
         """Return whether a target that is evaluated in fp32 can multiply in bf16 for training."""
-        return self.kernels == COMPILED and compiled.loaded().has_bf16()
+        return self.kernels == COMPILED and compiled.require_library().has_bf16()
 
     @property
     def rounded_products(self) -> str | None:

@@ -43,7 +43,7 @@ class FrozenHead:
         head._apply = self._packed or use_fast_kernels(linear_of(self.weight), self._kernels)
         return head
 
-    def replaced(self, weight: Tensor) -> "FrozenHead":
+    def with_weight(self, weight: Tensor) -> "FrozenHead":
         return FrozenHead(weight.to(self.weight), self._kernels)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -91,7 +91,7 @@ class Ends:
 
     def logits(self, final: Tensor) -> Tensor:
         """Turn final states [..., hidden] into logits [..., vocabulary] in fp32."""
-        return self._scaled(self._head(final.to(self.runtime.dtype)))
+        return self._scale_logits(self._head(final.to(self.runtime.dtype)))
 
     def partial_head(self, vocabulary: Tensor) -> Callable[[Tensor], Tensor]:
         """Return a function like `logits` that scores only some tokens, at their share of the cost."""
@@ -101,7 +101,7 @@ class Ends:
         bias = None if self.head_bias is None else self.head_bias[vocabulary]
         head = linear_of(weight, bias)
         apply = Int16Linear(head) if self.products == "int16" else head
-        return lambda final: self._scaled(apply(final.to(weight.dtype)))
+        return lambda final: self._scale_logits(apply(final.to(weight.dtype)))
 
     def frozen_head(self, vocabulary: Tensor) -> FrozenHead:
         """Return the head's bare weights for some tokens, as a draft uses them."""
@@ -109,7 +109,7 @@ class Ends:
             return FrozenHead(self.head_weight[vocabulary], self.runtime.kernels)
         return FrozenHead(self.head_weight, self.runtime.kernels, self._head if self.head_bias is None else None)
 
-    def _scaled(self, logits: Tensor) -> Tensor:
+    def _scale_logits(self, logits: Tensor) -> Tensor:
         logits = after_head(self.config, logits).float()
         return logits if self._factor == 1 else logits * self._factor
 

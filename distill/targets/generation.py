@@ -96,7 +96,7 @@ class ReplyWriter:
         busy = 256 if self.target.runtime.device.type == "cuda" else on_cpu
         return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
 
-    def _extend(self, rows: list[_Row], features: Features, spans: list[slice]) -> None:
+    def extend(self, rows: list[_Row], features: Features, spans: list[slice]) -> None:
         """Append a token to each reply, from the features of a pass. `spans` tell each row's tokens from padding."""
         device = self.target.runtime.device
         logits = self.target.logits(features.final[range(len(rows)), [span.stop - 1 for span in spans]])
@@ -112,11 +112,11 @@ class ReplyWriter:
                 if not row.trunk:
                     row.features.append(stored[span])
 
-    def _has_ended(self, row: _Row) -> bool:
+    def has_ended(self, row: _Row) -> bool:
         last = row.reply[-1]
         return last in self.target.stop_tokens or last in self.stops or len(row.reply) == self.max_new_tokens
 
-    def _result(self, row: _Row) -> Reply:
+    def result(self, row: _Row) -> Reply:
         features = None if self.taps is None or row.trunk else torch.cat(row.features)
         return Document(row.prompt, tuple(row.reply)), features
 
@@ -217,10 +217,10 @@ class _ContinuousBatch:
     def _retire(self) -> Iterator[Reply]:
         """Yield the replies that have ended, and free their rows and those that have outgrown the cache."""
         rows = self.running
-        has_ended = self.writer._has_ended
+        has_ended = self.writer.has_ended
         for index in reversed(range(len(rows))):
             while has_ended(rows[index]):
-                yield self.writer._result(rows[index])
+                yield self.writer.result(rows[index])
                 if not self._start_next_turn(index):
                     break
             row = rows[index]
@@ -260,7 +260,7 @@ class _ContinuousBatch:
         # What padding writes to the cache lies past the row's end, and is overwritten before anything reads it.
         padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=self.target.runtime.device)
         features = self.target.forward(self.cache, padded, start, self.writer.taps or (), first_row)
-        self.writer._extend(rows, features, [slice(0, len(row)) for row in tokens[: len(rows)]])
+        self.writer.extend(rows, features, [slice(0, len(row)) for row in tokens[: len(rows)]])
 
 
 def _write_in_waves(writer: ReplyWriter, rows: list[_Row], after_step: Callable[[], None]) -> Iterator[Reply]:
@@ -287,10 +287,10 @@ def _write_wave(writer: ReplyWriter, rows: list[_Row], after_step: Callable[[], 
     width = features.final.shape[1]
     spans = [slice(width - len(row.prompt), width) for row in rows]
     while True:
-        writer._extend(rows, features, spans)
-        yield from (writer._result(row) for row in rows if writer._has_ended(row))
+        writer.extend(rows, features, spans)
+        yield from (writer.result(row) for row in rows if writer.has_ended(row))
         after_step()
-        going = [index for index, row in enumerate(rows) if not writer._has_ended(row)]
+        going = [index for index, row in enumerate(rows) if not writer.has_ended(row)]
         if not going:
             return
         if len(going) < len(rows):

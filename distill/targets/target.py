@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distill import Document, UserError, first_line, image_key, log, require, unmarked
+from distill import Document, UserError, first_line, image_key, log, require, strip_marks
 from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
 from distill.runtime.attention import pass_width
@@ -159,7 +159,7 @@ class Target(Ends):
         if row or len(set(start)) > 1:
             raise ValueError("on the general path, a pass covers all rows and starts at one place")
         cache.rewind(start[0], tokens.shape[1])
-        return self._append(cache, tokens, taps)
+        return self.append(cache, tokens, taps)
 
     def prefill(self, cache: KVCache | ModelCache, ids: Sequence[int], taps: tuple[int, ...] = ()) -> Features:
         """Run a prompt, with its images and any tokens after it, from the start of the cache. Give [1, tokens, ...]."""
@@ -171,18 +171,18 @@ class Target(Ends):
         """Run prompts on the general path, padded on the left. Either all have images, or none."""
         device = self.runtime.device
         width = max(map(len, rows))
-        tokens = torch.tensor([[0] * (width - len(row)) + unmarked(row) for row in rows], device=device)
+        tokens = torch.tensor([[0] * (width - len(row)) + strip_marks(row) for row in rows], device=device)
         if image_key(rows[0]) is None:
             cache.begin(torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows], device=device))
-            return self._append(cache, tokens, taps)
+            return self.append(cache, tokens, taps)
         if self.images is None:
             raise ValueError("the target was loaded without its vision model")
         inputs = self.images.inputs(rows).to(device, self.runtime.dtype)
         with cache.reading_images(self.decoder, inputs["attention_mask"]) as arguments:
             parts = [self._pass(self._wrapper, taps, **inputs, **arguments)]
         if cache.length < width:
-            parts.append(self._append(cache, tokens[:, cache.length :], taps))
-        return _joined(parts)
+            parts.append(self.append(cache, tokens[:, cache.length :], taps))
+        return _concatenate(parts)
 
     def features_of(self, cache: KVCache | ModelCache, document: Document, taps: tuple[int, ...]) -> Features:
         """Run a document, giving [tokens, ...]. The trunk of a dialogue runs once, whatever branches from it."""
@@ -201,16 +201,16 @@ class Target(Ends):
             pieces = []
             for index in order:
                 if cache.length < branches[index][0]:
-                    pieces.append(self._append(cache, trunk[:, cache.length : branches[index][0]], taps))
-                parts[index] = self._append(cache.copy(), tails[index], taps)
-            pieces.append(self._append(cache, trunk[:, cache.length :], taps))
-        return Features(*(part[0] for part in _joined([*pieces, *(parts[index] for index in sorted(parts))])))
+                    pieces.append(self.append(cache, trunk[:, cache.length : branches[index][0]], taps))
+                parts[index] = self.append(cache.copy(), tails[index], taps)
+            pieces.append(self.append(cache, trunk[:, cache.length :], taps))
+        return Features(*(part[0] for part in _concatenate([*pieces, *(parts[index] for index in sorted(parts))])))
 
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
         """Run whole sequences, giving [tokens, ...]. They share one pass only where that keeps them apart."""
         if self.is_general or self.runtime.kernels == COMPILED:  # A recurrent state would leak. Fused layers cache.
             parts = [self.prefill(self._spare, each, taps) for each in sequences]
-            return Features(*(part[0] for part in _joined(parts)))
+            return Features(*(part[0] for part in _concatenate(parts)))
         rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]
         # From pinned memory, the copy does not wait for the GPU to finish the micro-batch before.
         host = torch.tensor(rows, pin_memory=self.runtime.device.type == "cuda")
@@ -237,11 +237,12 @@ class Target(Ends):
     def _cached_pass(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> Features:
         return self._pass(self.decoder, taps, tokens, position_ids=step.positions, use_cache=False, step=step)
 
-    def _append(self, cache: ModelCache, tokens: Tensor, taps: tuple[int, ...]) -> Features:
+    def append(self, cache: ModelCache, tokens: Tensor, taps: tuple[int, ...]) -> Features:
+        """Run tokens after all that a cache of the general path holds."""
         # Padding is dealt with in the first pass only, and a rollback undoes only the last.
         is_whole = cache.mask is not None or cache.records
         pieces = [tokens] if is_whole else tokens.split(pass_width(cache.length + tokens.shape[1], tokens.device), 1)
-        return _joined([self._pass(self.decoder, taps, piece, **cache.arguments(piece)) for piece in pieces])
+        return _concatenate([self._pass(self.decoder, taps, piece, **cache.arguments(piece)) for piece in pieces])
 
     @torch.no_grad()
     def _pass(self, model: Any, taps: tuple[int, ...], *inputs: Tensor, **arguments: Any) -> Features:
@@ -293,7 +294,7 @@ def _check_padding(target: Target, probe: Probe) -> None:
     probe.compare(target.logits(torch.cat([first, step])), "with padding")
 
 
-def _joined(parts: Sequence[Features]) -> Features:
+def _concatenate(parts: Sequence[Features]) -> Features:
     return parts[0] if len(parts) == 1 else Features(*(torch.cat(each, 1) for each in zip(*parts, strict=True)))
 
 

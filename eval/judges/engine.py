@@ -20,7 +20,6 @@ from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
 from distill.engines.launch import Speculation
 from distill.run import ranks
 from distill.run.origin import name_drafts
-from eval.costs import typical_document
 from eval.findings import count_findings, output_findings, repetition_findings
 from eval.judges.base import Choice, Contenders, FeaturesOf, Judge, LocalJudge
 from eval.replay import Replay, load_for_replay, replay
@@ -31,6 +30,7 @@ from eval.served.costs import engine_costs, is_close_call, level_plan, require_d
 from eval.served.levels import FILL
 from eval.served.measure import measure_tuned
 from eval.served.tune import TIMED_TOKENS, Tuned, Tuner
+from eval.typical import typical_document
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class EngineJudge(Judge):
             require_drafting(bench, setting, bench.serve(setting, [load], "check"))
             return _Pace(start, first.seconds / len(first.outputs), round_seconds([first, whole]))
 
-        self._pace = self._in_engine([draft], ids, work)
+        self._pace = self._run_in_engine([draft], ids, work)
 
     def extra_seconds(self, config: Config) -> float:
         settings = config.eval
@@ -121,7 +121,7 @@ class EngineJudge(Judge):
             rows = [level_plan(level, costs[draft, level], acceptance, tokens) for level in self.levels]
             return {"engine": self.commands.engine.name, "acceptance": acceptance, "concurrency": rows}
 
-        return {"served": self._in_engine([draft], ids, work)}
+        return {"served": self._run_in_engine([draft], ids, work)}
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         ids = _ids(prompts)
@@ -131,7 +131,7 @@ class EngineJudge(Judge):
             tuned = self._tuner(bench, ids, timed_limit).tune(replays, self.levels)
             return self._tuner(bench, ids[::-1], timed_limit).confirm(tuned)  # The last have not been timed.
 
-        tuned = self._in_engine(drafts.values(), ids, work)
+        tuned = self._run_in_engine(drafts.values(), ids, work)
         best = tuned[max(tuned)].setting
         name = next(name for name, path in drafts.items() if path == best.draft)
         tuning = [{"concurrency": level} | each.record() for level, each in tuned.items()]
@@ -186,7 +186,7 @@ class EngineJudge(Judge):
             self.commands.remove_unused(str(each.command) for each in served)
             return InEngine(self.commands.engine.name, levels, choice.tuning)
 
-        return self._in_engine([choice.draft], [*ids, *_ids(splits.test)], work)
+        return self._run_in_engine([choice.draft], [*ids, *_ids(splits.test)], work)
 
     def restore_files(self, report: dict[str, Any], draft: str) -> None:
         rows = [row["best_draft"] for row in report["concurrency"]]
@@ -224,7 +224,7 @@ class EngineJudge(Judge):
         ranks.on_first_replica(save)
         return str(path)
 
-    def _in_engine(self, drafts: Iterable[str], prompts: Sequence[Prompt], work: Callable[[EngineBench], T]) -> T:
+    def _run_in_engine(self, drafts: Iterable[str], prompts: Sequence[Prompt], work: Callable[[EngineBench], T]) -> T:
         """Free the devices, and do some work on rank 0 with servers that are sized for these drafts and prompts."""
         config = self.inputs.config
         self.inputs.unload()
@@ -232,7 +232,7 @@ class EngineJudge(Judge):
 
         def drive() -> T:
             traits = [self.commands.traits(draft) for draft in drafts if draft != LOOKUP]
-            self.commands.prepare_for(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
+            self.commands.size_servers(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
             hardware = str(self.inputs.runtime.describe()["device"])
             with (
                 _private_log(self.commands.folder / "server.log"),

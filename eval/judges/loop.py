@@ -12,7 +12,7 @@ from distill.run.origin import origin_of
 from distill.targets import ReplyWriter
 from distill.targets.support import FAST, GENERAL
 from eval.conditions import describe_conditions, draft_findings
-from eval.costs import build_untrained, loop_costs, memory_corpus, typical_document
+from eval.costs import loop_costs
 from eval.inputs import Inputs
 from eval.judges.base import Choice, Contenders, FeaturesOf, LocalJudge
 from eval.outputs import Pair, check_outputs
@@ -22,6 +22,7 @@ from eval.report.plan import CANNOT_PAY
 from eval.result import InLoop, Result
 from eval.select import Candidate, Comparison, Lineup, compare, list_candidates, paired_chains
 from eval.stats import accept_length, pooled_accept_length, speedup
+from eval.typical import build_untrained, memory_corpus, typical_document
 from eval.with_lookup import WithLookup, pair_with_lookup
 
 _PREVIEW_PROMPTS = 64
@@ -78,8 +79,8 @@ class LoopJudge(LocalJudge):
         replays = replay(
             drafter, documents, features, depth, sampling=bench.sampling, target_logits=bench.target.logits
         )
-        predicted = pooled_accept_length(ranks.joined([each.count(depth) for each in replays]))
-        return accept_length(ranks.joined(runs)), predicted
+        predicted = pooled_accept_length(ranks.concatenate([each.count(depth) for each in replays]))
+        return accept_length(ranks.concatenate(runs)), predicted
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         settings = self.inputs.config.eval

@@ -56,7 +56,7 @@ class ReplayJudge(LocalJudge):
         documents = ranks.share(ranks.on_main(lambda: self.replies_to([each.prompt for each in prompts])))
         draft = load_for_replay(saved, ends)
         replays = replay(draft, documents, features, depth, sampling=config.sampling, target_logits=ends.logits)
-        return pooled_accept_length(ranks.joined([each.count(depth) for each in replays])), None
+        return pooled_accept_length(ranks.concatenate([each.count(depth) for each in replays])), None
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         """Take the first draft, which has the highest accept length, at the first depth."""

@@ -16,6 +16,7 @@ from distill.engines import engines
 from distill.engines.base import Engine
 from distill.engines.launch import EXPORT_FOLDER, Deployment
 from distill.engines.rules import EngineLimits
+from distill.formats import FLAT
 from distill.targets import Pretrained
 from eval.findings import target_findings
 from eval.overrides import hydra_text
@@ -38,7 +39,7 @@ class Card:
     report: Record  # Empty if the draft has not been measured.
     depth: int
     place: str  # How the commands name the draft's folder: by its absolute path, or a hub id.
-    format: str = "native"
+    format: str = FLAT
     is_measured: bool = False  # The report's engine ran these very files, so its section holds the commands that ran.
 
 
@@ -74,9 +75,9 @@ def write_card(folder: Path, card: Card) -> None:
     verdict = confirming_command = None
     if report:
         findings = [*words.shown_findings(report), *findings]
-        verdict, confirming_command = verdict_and_command(report, card.place if card.format == "native" else None)
+        verdict, confirming_command = verdict_and_command(report, card.place if card.format == FLAT else None)
     # A draft in the flat layout can be exported for every other engine.
-    loading = [engine for engine in engines().values() if card.format in ("native", *engine.formats)]
+    loading = [engine for engine in engines().values() if card.format in (FLAT, *engine.formats)]
     text = _template().render(
         card=card,
         report=report,

@@ -102,8 +102,7 @@ def tuned_notes(report: Report) -> Iterator[str]:
     yield f"The engine served {top['requests']} requests at the highest concurrency, prefill and HTTP included."
     if not report["sampling"]["temperature"] and top["depth"]:
         note = f"{top['same_outputs']} of those outputs equal the plain server's."
-        was_checked = "independent_waves" in top  # A report without this field is older than the check by logits.
-        if top["same_outputs"] < top["requests"] and was_checked and not report.blocking:
+        if top["same_outputs"] < top["requests"] and not report.blocking:
             note += " Rounding explains the rest, by the target's logits."
         yield note
     levels = report["concurrency"]

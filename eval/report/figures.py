@@ -7,7 +7,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from distill import loops, pieces, unmarked
+from distill import loops, pieces, strip_marks
 from eval.decode import Decoded
 from eval.select import Comparison
 from eval.stats import accept_length, acceptance, decode_only_speedup, speedup, totals
@@ -99,7 +99,7 @@ def _example(tokenizer: Any, run: Decoded) -> dict[str, Any]:
         kinds += ["accepted"] * accepted + ["corrected" if corrected else "own"] * (emitted - accepted)
     spans = [(kind, len(list(group))) for kind, group in itertools.groupby(kinds)]
     texts = pieces(tokenizer, run.output_ids, list(itertools.accumulate(size for _, size in spans)))
-    ending = tokenizer.decode(unmarked(run.prompt_ids[-_PROMPT_TOKENS:]))
+    ending = tokenizer.decode(strip_marks(run.prompt_ids[-_PROMPT_TOKENS:]))
     return {
         "category": run.category,
         "prompt": f"... {ending}" if len(run.prompt_ids) > _PROMPT_TOKENS else ending,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
-from distill import redacted, unmarked
+from distill import redacted, strip_marks
 from distill.files import FORMAT_VERSION
 from distill.findings import distinct
 from distill.run.origin import fingerprint_of
@@ -191,7 +191,7 @@ def samples_of(result: Result) -> Iterator[Record]:
         for index, (run, plain) in enumerate(zip(comparison.runs[comparison.winner], comparison.baseline, strict=True)):
             row = asdict(run)
             if index in result.loop.images:
-                row |= {"prompt_ids": unmarked(run.prompt_ids), "images": result.loop.images[index]}
+                row |= {"prompt_ids": strip_marks(run.prompt_ids), "images": result.loop.images[index]}
             row |= {"baseline_seconds": plain.seconds, "baseline_prefill_seconds": plain.prefill_seconds}
             yield row | {"baseline_tokens": len(plain.output_ids)}
     elif result.replay:

@@ -15,7 +15,7 @@ class Report(dict[str, Any]):
     """Holds the content of report.json.
 
     Our own figures come from decoding in our loop, or from a replay. With `serve.launch`, a tuned engine's figures
-    stand beside them and head the report. `eval.engine` gives only those of servers that were already running.
+    stand beside them and head the report. `draftsmith engine` gives only those of servers that were already running.
     """
 
     @property

@@ -14,6 +14,7 @@ from distill.engines import engines
 from distill.engines.base import Engine
 from distill.engines.launch import Launch, Speculation, Workload, flag_names, split_words
 from distill.files import remove
+from distill.formats import FLAT
 from distill.formats.layouts import write_flat
 from distill.formats.merged import write_merged
 from distill.run.origin import origin_of
@@ -48,7 +49,7 @@ class Commands:
         fix = "The job chooses the address and the speculation, reads the counters, and serves serve.model."
         require(not taken, f"Remove {taken} from serve.args. {fix}")
         self.folder = self.folder.absolute()
-        self.needs_gguf = "native" not in self.engine.formats
+        self.needs_gguf = FLAT not in self.engine.formats
         self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.engine.dtypes
         if self.needs_gguf and not self.serve.model:
             from distill.formats.gguf_file import require_writable  # Only this format needs the gguf package.
@@ -84,7 +85,7 @@ class Commands:
         served = self.serve.model, self.target.fingerprint, self.dtype
         return digest([self.engine.name, self.program, self.flags, served, files, self.serve.concurrency])
 
-    def prepare_for(self, drafts: Iterable[Traits], longest: int) -> None:
+    def size_servers(self, drafts: Iterable[Traits], longest: int) -> None:
         """Size the servers for these drafts, and for texts of up to `longest` tokens."""
         self.workload = Workload(
             self.target,

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from distill import Document, Prompt, Sampling, UserError, image_key, log, unmarked
+from distill import Document, Prompt, Sampling, UserError, image_key, log, strip_marks
 from distill.drafters import open_draft
 from distill.run import RunFolder
 from distill.run.origin import origin_of
@@ -72,7 +72,7 @@ def _collect_examples(
     pair: WithLookup, document: Document, taps: Tensor, *, sampling: Sampling, depth: int
 ) -> Iterator[tuple[Options, int]]:
     """Yield each place's options and true token. A round goes on while the draft's or lookup's best token is right."""
-    matches = Matches([*unmarked(document.prompt), document.reply[0]])
+    matches = Matches([*strip_marks(document.prompt), document.reply[0]])
     by_anchor = (logits for part in unroll_along(pair.draft, document, taps, depth) for logits in part.logits)
     place = 0  # In the round.
     for token, from_here in zip(document.reply[1:], by_anchor, strict=True):

@@ -129,7 +129,7 @@ def test_serve_launch_starts_it_and_reads_its_counters(rocket, target, tmp_path)
     assert serve.engine == "rocket"
     commands = Commands(serve, target.pretrained, tmp_path / "run")
     commands.require_servable(draft, 3)
-    commands.prepare_for([saved_traits(draft, target.pretrained)], 32)
+    commands.size_servers([saved_traits(draft, target.pretrained)], 32)
     assert commands.command(PLAIN)[3:] == ["--model", target.pretrained.name, "--slots", "2"]
     setting = Setting(draft, Speculation(3))
     *start, place, _, depth = commands.command(setting)

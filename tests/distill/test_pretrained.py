@@ -66,7 +66,9 @@ def test_a_target_whose_layers_differ_in_size_trains_a_draft(tmp_path):
     kinds = ["sliding_attention", "full_attention"] * 2
     target = tiny.load_target(tiny.save_model(tmp_path, "gemma4_text", layer_types=kinds, **sizes))
     assert target.cache_bytes(1) == 2 * 2 * (16 + 32 + 16 + 32) * 4
-    assert tiny.trainer(target, Eagle3Recipe()).step(0)["train/loss"] > 0
+    trainer = tiny.trainer(target, Eagle3Recipe(), batch_size=6)
+    losses = [trainer.step(step)["train/loss"] for step in range(4)]
+    assert losses[-1] < losses[0]
 
 
 def test_gguf_scores_follow_the_merges_and_not_the_ids(tmp_path):

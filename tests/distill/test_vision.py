@@ -20,7 +20,7 @@ from transformers import AutoModelForImageTextToText as ImageTextToText
 
 import draftsmith
 from conf.compose import compose_config
-from distill import Document, Sampler, image_key, unmarked
+from distill import Document, Sampler, image_key, strip_marks
 from distill.data import Source, parse_row, read_prompts, write_drawings
 from distill.drafters import Corpus, Shape
 from distill.formats.merged import write_merged
@@ -78,7 +78,7 @@ def test_replies_and_features_in_a_batch_are_those_of_each_row_alone(saved, kind
     expected = {prompt: vision.generate(saved(kind), chat, 14) for prompt, chat in zip(prompts, chats, strict=True)}
     assert expected[prompts[0]][1] != expected[prompts[1]][1]
     for document, features in ReplyWriter(inputs.target, tiny.GREEDY, 14, taps=(1,)).write(prompts):
-        assert (unmarked(document.prompt), list(document.reply)) == expected.pop(document.prompt)
+        assert (strip_marks(document.prompt), list(document.reply)) == expected.pop(document.prompt)
         alone = stored_form(inputs.target.forward_packed([document.marked_tokens], (1,)))
         assert_close(features, alone, atol=0.02, rtol=0.02)
     assert not expected

@@ -153,7 +153,7 @@ def test_a_job_launches_it_and_the_cards_command_serves(runs, tmp_path, family):
     report = tiny.read(tmp_path / "report.json")
     rows = [row for level in report["tuning"] for row in level["timed"]]
     assert {row["speculation"]["dtype"] for row in rows} >= {"q8_0"}
-    assert report["lookup"]["accept_length"] >= 1
+    assert "ngram" in report["lookup"]["command"]
     best = report["concurrency"][0]["best_draft"]
     with serving(shlex.split(best["command"])) as url:
         again, _ = measured(url, runs[family], tmp_path / "again", "eval.depths=[3]")

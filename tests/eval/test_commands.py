@@ -17,7 +17,7 @@ from tests import exports
 def prepared(engine, draft, target, folder, **keys):
     serve = ServeConfig(engine=engine, launch=True, command=sys.executable, **keys)
     commands = Commands(serve, target.pretrained, folder)
-    commands.prepare_for([commands.traits(str(draft))], 32)
+    commands.size_servers([commands.traits(str(draft))], 32)
     return commands
 
 

@@ -88,7 +88,7 @@ def test_selection_goes_by_rounds_times_their_cost_on_a_machine_that_stalls(
         seconds = 9 if shape == winner else 1  # The wall time favours the others.
         return [Decoded([1], [0] * 601, rounds, proposed=[max(shape)] * len(rounds), seconds=seconds)] * 3
 
-    monkeypatch.setattr("eval.costs.timed", timed)
+    monkeypatch.setattr("eval.costs.time_call", timed)
     emitted = {(2, 0): 3, (5, 0): 4, (2, 6): 5}
     runs = {Candidate("a", *shape): replies(shape, count) for shape, count in emitted.items()}
     draft = load_draft(saved_draft("eagle3"), target)

@@ -5,10 +5,10 @@ import pytest
 from distill import Document, Sampling
 from distill.drafters import load_draft
 from distill.drafters.block import DflashRecipe
-from eval.costs import memory_corpus
 from eval.measure import Bench
 from eval.replay import Replay, Round, load_for_replay, replay
 from eval.stats import accept_length, pooled_accept_length
+from eval.typical import memory_corpus
 from tests import tiny
 
 

@@ -150,7 +150,7 @@ def engine(monkeypatch):
 def bench_for(engine, target, tmp_path):
     def build(name):
         commands = Commands(ServeConfig(engine=name, command="true", concurrency=[1]), target.pretrained, tmp_path)
-        commands.prepare_for([], 32)
+        commands.size_servers([], 32)
         return EngineBench(commands, sampling=SAMPLED, seed=0, client=ServerConfig(), hardware="a GPU")
 
     return build

@@ -88,7 +88,7 @@ def test_a_job_after_prepare_allows_for_the_engine(tmp_path, clock):
     with budget.Budget(config, RunFolder(tmp_path)) as second:
         second.size_evaluation(SimpleNamespace(inputs=None, extra_seconds=lambda _: 600), data, [])
     assert second.sizes.prompts == 50
-    assert first.training().minutes - second.training().minutes == pytest.approx(10, abs=0.1)
+    assert first.train_config().minutes - second.train_config().minutes == pytest.approx(10, abs=0.1)
 
 
 def test_the_budget_identifies_a_run():

@@ -98,9 +98,9 @@ def test_a_long_document_in_parts_and_blocks_teaches_the_same(target, recipe, mo
     for name, value in {"LONG": 8, "ROWS": 32, "QUERIES": 8}.items():
         monkeypatch.setattr(f"distill.runtime.unrolled.{name}", value)
     passes = []
-    compute = TargetFeatures.staged
+    compute = TargetFeatures.stage
     monkeypatch.setattr(
-        TargetFeatures, "staged", lambda reader, own: lambda: passes.append(own) or compute(reader, own)()
+        TargetFeatures, "stage", lambda reader, own: lambda: passes.append(own) or compute(reader, own)()
     )
     assert_same(gradients(target, recipe, documents, micro_batch_tokens=20, micro_batch_anchors=11), whole)
     assert passes.count(documents) == 1

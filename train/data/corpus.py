@@ -48,7 +48,7 @@ class CorpusBuilder:
             self.writer = self.writer or self._open_writer()
             replies = ReplyCache(config.cache.path, self.writer)
             wave = Spool(turns.groups(conversations))
-            sizes = (size for each in wave for size in _expected(each, turns, replies, config.reply_tokens))
+            sizes = (size for each in wave for size in _documents_or_lengths(each, turns, replies, config.reply_tokens))
             features = self._feature_reader(sizes)
             waves = _Waves(turns, self.writer, replies=replies, features=features, meter=self.meter)
             corpus = _corpus(Spool(waves.write(wave)), features)
@@ -86,7 +86,7 @@ def _corpus(documents: Sequence[Document], features: FeatureReader, key: str | N
     return Corpus(documents, features, key)
 
 
-def _expected(group: Group, turns: Turns, replies: ReplyCache, length: int) -> Iterator[Document | int]:
+def _documents_or_lengths(group: Group, turns: Turns, replies: ReplyCache, length: int) -> Iterator[Document | int]:
     """Yield a group's documents, or for those that are not written yet, about the most tokens that they have."""
     cached = [replies.get(turn.prompt) for turn in group.turns]
     pending = pending_turns(group.waiting) if group.waiting else 0

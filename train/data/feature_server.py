@@ -124,7 +124,7 @@ class FeatureServers:
             chosen = (token for choice in response.get("choices") or () for token in choice.get("token_ids") or ())
             return States(rows, next(chosen, None))
 
-        return self.clients[turn].checked("/v1/completions", body, read)
+        return self.clients[turn].request_checked("/v1/completions", body, read)
 
     def take(self, response: dict[str, Any]) -> dict[str, Tensor]:
         """Read the file that a response names, once the server has written it, and delete it."""

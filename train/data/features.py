@@ -29,7 +29,7 @@ class FeatureReader(ABC):
     def __call__(self, documents: Sequence[Document]) -> Features:
         """Return the documents' features, concatenated, in the runtime's precision."""
 
-    def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
+    def stage(self, documents: Sequence[Document]) -> Callable[[], Features]:
         """Do the work that any thread may do, and return a function that finishes it on the device."""
         return lambda: self(documents)
 
@@ -94,9 +94,9 @@ class TargetFeatures(FeatureReader):
             self.store.sync()
 
     def __call__(self, documents: Sequence[Document]) -> Features:
-        return self.staged(documents)()
+        return self.stage(documents)()
 
-    def staged(self, documents: Sequence[Document]) -> Callable[[], Features]:
+    def stage(self, documents: Sequence[Document]) -> Callable[[], Features]:
         store = self.store
         keys = [] if store is None else [document.key for document in documents]
         if store is None or not all(key in store for key in keys):

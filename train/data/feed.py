@@ -161,7 +161,7 @@ class Feed:
         if self.device.type == "cuda":
             batch = batch.pinned()
         if self._reader and not micro.continues:
-            return batch, self._reader.staged(documents)
+            return batch, self._reader.stage(documents)
         return batch, lambda: self.corpus.features(documents)
 
     def _pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:

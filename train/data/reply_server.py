@@ -10,7 +10,8 @@ from typing import Any
 
 from distill import Document, Prompt, UserError, digest, log, require
 from distill.data import BadRow, Chat, append_reply, has_reply, parse_choice, request_flags, request_form
-from distill.engines import engine_of, sampling_fields
+from distill.engines import engine_of, engines, sampling_fields
+from distill.engines.base import Engine
 from distill.engines.client import Client, Refused, Unusable, concurrently
 from distill.sampling import NO_PENALTIES
 from eval.inputs import Inputs
@@ -121,7 +122,7 @@ class ServerWriter:
         limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)
         try:
             client = self._clients[next(self._turns) % len(self._clients)]
-            return client.checked(path, body, partial(self._document, prompt, chat), limit)
+            return client.request_checked(path, body, partial(self._document, prompt, chat), limit)
         except (Refused, Unusable) as failure:
             return failure
 
@@ -137,8 +138,7 @@ class ServerWriter:
 
     @property
     def _tool_choice(self) -> str | None:
-        """Return `none`, with which vLLM shows the tools and needs no parser for calls. SGLang would hide them."""
-        return None if self._engine in ("sglang", "llama.cpp") else "none"
+        return engines()[self._engine].tool_choice if self._engine else Engine.tool_choice
 
     def _document(self, prompt: Prompt, chat: Chat | None, response: dict[str, Any]) -> Document:
         """Check a response and return its reply, or raise `Unusable`."""
@@ -158,7 +158,7 @@ class ServerWriter:
         except BadRow as reason:
             raise Unusable("malformed", f"The reply is unusable: {reason}.") from None
         except (LookupError, TypeError, AttributeError):
-            fault = f"{self.client.root} does not answer as an OpenAI server does: {self.client.quoted(str(response))}."
+            fault = f"{self.client.root} does not answer as an OpenAI server does: {self.client.quote(str(response))}."
             raise Unusable("malformed", fault) from None
         if is_long:
             raise Unusable("too long", f"A reply is longer than the {self.length} tokens that were asked for.")

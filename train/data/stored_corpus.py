@@ -14,10 +14,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from distill import Dialogue, Document, image_key, log, tally, unmarked
+from distill import Dialogue, Document, image_key, log, strip_marks, tally
 from distill.checksums import find_damage, save_with_checksum
 from distill.data import Lazy
-from distill.documents import EarlierTurn, Tally, marked
+from distill.documents import EarlierTurn, Tally, mark_image
 from distill.drafters import Corpus
 from distill.files import writing
 from distill.images import KEY_BYTES
@@ -60,7 +60,7 @@ class KeptDocuments(Lazy[Document]):
         prompt, reply, earlier = self._parts(index, self._read_tokens)
         if "image_keys" in self._columns:
             key = int.from_bytes(self._columns["image_keys"][index * KEY_BYTES :][:KEY_BYTES])
-            prompt = tuple(token if token >= 0 else marked(~token, key) for token in prompt)
+            prompt = tuple(token if token >= 0 else mark_image(~token, key) for token in prompt)
         return Dialogue(prompt, reply, earlier) if earlier else Document(prompt, reply)
 
     def _parts(self, index: int, read: Callable[[str, int, int], Any]) -> tuple[Any, Any, tuple[EarlierTurn, ...]]:
@@ -134,7 +134,7 @@ def _fill_columns(columns: dict[str, _Column], documents: Iterable[Document]) ->
         prompt = document.prompt
         key = image_key(prompt)
         if key is not None:  # A mark is too long for an id, so its key is kept apart.
-            prompt = tuple(token if token >= 0 else ~unmarked([token])[0] for token in prompt)
+            prompt = tuple(token if token >= 0 else ~strip_marks([token])[0] for token in prompt)
             has_images = True
         columns["image_keys"].add((key or 0).to_bytes(KEY_BYTES))
         for tokens in (prompt, document.reply):

@@ -49,7 +49,9 @@ def train_draft(
     if inputs.config.run.minutes and not budget.sizes:  # The run began with no budget.
         budget.size_evaluation(judge, data, data.splits.selection)
     engine = run.settings()["config"].get("serve.engine")  # Naming another must not change the draft in mid-run.
-    trainer = build_trainer(inputs, corpus, budget.training(), engine=engine, resumes=bool(newest_snapshot(run.path)))
+    trainer = build_trainer(
+        inputs, corpus, budget.train_config(), engine=engine, resumes=bool(newest_snapshot(run.path))
+    )
     batch_size = inputs.config.train.batch_size if trainer.feed.splits else trainer.config.batch_size
     if batch_size < ranks.replicas():
         log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", batch_size)

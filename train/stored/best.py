@@ -24,7 +24,7 @@ def restore_if_damaged(folder: Path) -> None:
     if not reason:
         return
     if find_damage(checkpoint) or find_damage(checkpoint / "config.json"):
-        fix = f"Restore it from a copy, or delete {best} and repeat the command to train from the last saved state."
+        fix = f"Restore it from a copy, or delete {best} and repeat the command to train from the last snapshot."
         raise UserError(f"{best} is damaged ({reason}), and its checkpoint is damaged or gone. {fix}")
     names = itertools.chain(["best.damaged"], (f"best.damaged-{number}" for number in itertools.count(2)))
     aside = next(folder / name for name in names if not (folder / name).exists())

@@ -139,7 +139,7 @@ def _check_or_set_aside(path: Path) -> bool:
     reason = find_damage(path, needs_checksum=True)
     if reason:
         path.replace(path.with_suffix(".damaged"))
-        earlier = "the state before it" if saved_snapshots(path.parents[1]) else "the first step"
+        earlier = "the snapshot before it" if saved_snapshots(path.parents[1]) else "the first step"
         log.warning("Warning: %s is damaged (%s). Training falls back to %s.", path, reason, earlier)
     return reason is None
 

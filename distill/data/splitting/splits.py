@@ -4,16 +4,15 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from distill import Finding, digest, require
 from distill.data.conversation import Conversation
 from distill.data.linking import Linker, in_giant_conversation
 from distill.data.prompts import Entry, Reading
+from distill.data.splitting.by_opening import families_by_opening, sample_evenly
 from distill.data.splitting.held_out import HeldOutRow, Slice, sample_held_out
 from distill.data.spool import View
 from distill.files import FORMAT_VERSION
@@ -22,8 +21,6 @@ from distill.findings import distinct
 _LOG_LIKE = 1.1  # Requests per conversation.
 
 IsSeen = Callable[[Conversation], bool]  # Says whether a draft under test has trained on a prompt.
-
-_BOILERPLATE = 20
 
 
 @dataclass(frozen=True)
@@ -75,14 +72,14 @@ def split_data(
     tested_rows = test.entries if test else []
     both = [*tested_rows, *entries]
     groups = conversation_ids(both, reading.linker)
-    families = _families_by_opening(both) if by_opening else groups
+    families = families_by_opening(both) if by_opening else groups
     own = _Pool(reading, groups[len(tested_rows) :])
     giants = [] if by_opening else list(itertools.compress(own.groups, in_giant_conversation(own.groups)))
     parts = split(entries, families[len(tested_rows) :], taken=families[: len(tested_rows)], trained=giants)
     training = mix(parts.training, entries, weights=reading.weights, limit=limits.training)
     selection = own.sample(parts.selection, limits.selection)
     if by_opening:
-        selection = dict.fromkeys(_sample_evenly(parts.selection, entries, limits.selection), 1.0)
+        selection = dict.fromkeys(sample_evenly(parts.selection, entries, limits.selection), 1.0)
     pool = _Pool(test, groups[: len(tested_rows)]) if test else own
     tested, seen = pool.test(pool.all_rows() if test else parts.test, limits.test, is_seen)
     held_out = [View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()]
@@ -276,25 +273,3 @@ def mix(
     # The k-th row of a source is due at (k + 1/2) / share, so every prefix is in proportion.
     due = (zip(itertools.count(0.5 / shares[s], 1 / shares[s]), itertools.cycle(rows)) for s, rows in sources.items())
     return [index for _, index in itertools.islice(heapq.merge(*due), round(count))]
-
-
-def _families_by_opening(entries: Sequence[Entry]) -> list[int]:
-    """Return an id for each row, which it shares with all rows that open alike, unless very many do."""
-    steps = itertools.chain.from_iterable(step for entry in entries for step in itertools.pairwise(entry.history))
-    parents, children = np.fromiter(steps, np.uint64).reshape(-1, 2).T
-    openings, branches = np.unique(parents[np.unique(children, return_index=True)[1]], return_counts=True)
-    common = set(openings[branches > max(_BOILERPLATE, len(entries) // 20)].tolist())
-    histories = (entry.history for entry in entries)
-    return [each[max((i + 1 for i, part in enumerate(each) if part in common), default=0)] for each in histories]
-
-
-def _sample_evenly(indices: Iterable[int], entries: Sequence[Entry], limit: int | None) -> list[int]:
-    """Choose up to `limit` rows, taking turns among the sources, and within each source among its categories."""
-    slices: defaultdict[int, defaultdict[str | None, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for index in indices:
-        slices[entries[index].source][entries[index].category].append(index)
-    return list(itertools.islice(_interleave(_interleave(source.values()) for source in slices.values()), limit))
-
-
-def _interleave(groups: Iterable[Iterable[int]]) -> Iterator[int]:
-    return (index for turn in itertools.zip_longest(*groups) for index in turn if index is not None)

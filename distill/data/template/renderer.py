@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from distill import Prompt, image_key, log, unmarked
+from distill import Prompt, image_key, log, strip_marks
 from distill.data.conversation import UNSUPERVISED, Chat, Content, Conversation, Message, Turn
 from distill.data.template.turns import UNKNOWN_TEXT, TooLong, TurnRenderer, require_short, require_utf8
 from distill.data.values import BadRow
@@ -150,7 +150,7 @@ class Renderer(TurnRenderer):
         if isinstance(chat, Chat) and (self.template.applies(chat) or not self._user_turn):
             system = str([m["content"] for m in chat.messages if m["role"] in ("system", "developer")])
             return [m["content"] for m in chat.messages if m["role"] == "user"], system
-        text = self.tokenizer.decode(unmarked(conversation.prompt))
+        text = self.tokenizer.decode(strip_marks(conversation.prompt))
         key = image_key(conversation.prompt)
         if key is not None:  # The same words about another image are another prompt.
             return [f"{key} {text}"], "[]"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from distill import Prompt, digest, first_line, unmarked
+from distill import Prompt, digest, first_line, strip_marks
 from distill.data.conversation import CUT_OFF, Chat
 from distill.data.template.audit import NO_REASONING, THINKING_OFF, Audit
 from distill.data.template.text import Template
@@ -112,7 +112,7 @@ class TurnRenderer:
 
     def continuation(self, prompt: Prompt, text: str) -> tuple[int, ...]:
         """Tokenise text as it follows a prompt. Alone, it may gain a leading space; joined, tokens may merge."""
-        ending = self.tokenizer.decode(unmarked(prompt[-8:]))
+        ending = self.tokenizer.decode(strip_marks(prompt[-8:]))
         before = self._encode_plain(ending)
         joint = self._encode_plain(ending + require_utf8(text))
         return joint[len(before) :] if joint[: len(before)] == before else self._encode_plain(text)
@@ -167,7 +167,7 @@ class TurnRenderer:
         return self._encode_plain(text) if has_one else tuple(self.tokenizer.encode(text, verbose=False))
 
     def _decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(unmarked(ids), clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(strip_marks(ids), clean_up_tokenization_spaces=False)
 
     def _encode_plain(self, text: str) -> Prompt:
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

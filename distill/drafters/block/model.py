@@ -171,7 +171,7 @@ class Block(TappedDrafter):
         head = target.frozen_head(vocabulary)
         if HEAD in own_tables(self.config):
             rows = carry_head(self.head.weight, self.vocabulary, vocabulary, target_head=target.head_weight)
-            head = head.replaced(rows)
+            head = head.with_weight(rows)
         if self.markov_head:
             unbiased = torch.zeros(len(vocabulary), self.layout.markov_rank)
             rows = carry_rows(self.markov_head["markov_w2"].weight, self.vocabulary, vocabulary, start=unbiased)
@@ -220,7 +220,7 @@ class Block(TappedDrafter):
         head = tensors.pop("lm_head.weight", None)
         if head is not None:
             require(head.shape == draft.head.weight.shape, f"In {pretrained.name}, lm_head.weight is misshapen.")
-            draft.head = draft.head.replaced(head)
+            draft.head = draft.head.with_weight(head)
         draft.load_saved(tensors, pretrained)
         return draft
 

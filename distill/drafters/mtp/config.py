@@ -102,7 +102,7 @@ def _gguf_tensors(files: HeadFiles) -> Iterator[tuple[str, Tensor]]:
     else:
         block |= {f"ffn_{x}": files.read(f"{mlp}{x}_proj.weight") for x in _MLP}
     shared = {"token_embd": "embed_tokens", "output_norm": "norm", "output": "lm_head"}
-    tensors = {theirs: files.shared(ours) for theirs, ours in shared.items()}
+    tensors = {theirs: files.read_shared(ours) for theirs, ours in shared.items()}
     for name, tensor in (tensors | {f"blk.{config.num_hidden_layers}.{k}": v for k, v in block.items()}).items():
         if tensor is not None:  # A head that is tied to the embedding has no tensor.
             yield f"{name}.weight", tensor.float() + 1 if name.endswith("norm") else tensor.contiguous()

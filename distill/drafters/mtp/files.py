@@ -89,7 +89,7 @@ class HeadFiles:
         parts = [torch.cat([self._weight(half) for half in halves]) for halves in self._stored_parts(name)]
         return parts[0] if self._is_whole(name) else torch.stack(parts)
 
-    def shared(self, ending: str) -> Tensor | None:
+    def read_shared(self, ending: str) -> Tensor | None:
         """Return the target's embedding, last norm or head, by the last part of its name, if the files hold it."""
         names = (name for name in self.shards if _SHARED.fullmatch(name) and f".{name}".endswith(f".{ending}.weight"))
         return next(map(self._weight, names), None)

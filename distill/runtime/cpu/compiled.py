@@ -68,7 +68,7 @@ def library() -> ctypes.CDLL | None:
     return kernels
 
 
-def loaded() -> ctypes.CDLL:
+def require_library() -> ctypes.CDLL:
     kernels = library()
     assert kernels is not None, "Runtime.choose offers the compiled kernels only where they build"
     return kernels

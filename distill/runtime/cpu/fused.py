@@ -125,7 +125,7 @@ class FusedLayer(nn.Module):
         rows, width, _ = x.shape
         capacity = keys.shape[2]
         tree_size = 0 if step.visible is None else step.visible.shape[1]
-        compiled.loaded().decoder_layer(
+        compiled.require_library().decoder_layer(
             self.layer, *pointers, rows, width, capacity, tree_size, torch.get_num_threads()
         )
         return x if y is None else y

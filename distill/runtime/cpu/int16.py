@@ -25,7 +25,7 @@ class Rounded:
         self.panels = matrix.new_empty(count, (self.inputs + 1) // 2, PANEL, 2, dtype=torch.int16)
         self.scales = matrix.new_empty(count, PANEL)
         stride = matrix.stride(1 if transposed else 0)
-        compiled.loaded().pack_int16(
+        compiled.require_library().pack_int16(
             matrix.data_ptr(),
             self.rows,
             self.inputs,
@@ -44,7 +44,7 @@ class Rounded:
         matrix = compiled.Matrix(
             panels=other.panels.data_ptr(), inputs=other.inputs, outputs=other.rows, scales=other.scales.data_ptr()
         )
-        compiled.loaded().multiply_int16(
+        compiled.require_library().multiply_int16(
             matrix,
             self.panels.data_ptr(),
             self.scales.data_ptr(),

@@ -70,7 +70,7 @@ class CompiledLinear(nn.Module):
         x = contiguous_rows(x, self.inputs)
         y = x.new_empty((*x.shape[:-1], self.outputs))
         rows = x.numel() // self.inputs
-        compiled.loaded().linear(self.matrix, x.data_ptr(), None, y.data_ptr(), rows, torch.get_num_threads())
+        compiled.require_library().linear(self.matrix, x.data_ptr(), None, y.data_ptr(), rows, torch.get_num_threads())
         return y
 
 

@@ -20,8 +20,8 @@ from tests.states_server import StatesServer
 def start(tmp_path, model):
     servers = []
 
-    def one(layers=(0, 2, 3, 4), source=model, folder="states"):
-        servers.append(StatesServer(source, tmp_path / folder, layers))
+    def one(layers=(0, 2, 3, 4), target=model, folder="states"):
+        servers.append(StatesServer(target, tmp_path / folder, layers))
         return servers[-1]
 
     yield one
@@ -124,13 +124,15 @@ def test_the_verdict_comes_from_the_engine(command, job, start, runs, monkeypatc
     command(*job, "features.mode=server", f"server.url={server.url}", *own, *engine)
     report = tiny.read("run/report.json")
     assert report["verdict_for"] == {"engine": "vllm", "concurrency": 1}
-    assert report["speedup"]["value"] > 0
+    assert report["speedup"] == report["concurrency"][0]["best_draft"]["speedup"]
     assert report["loop"]["accept_length"] == report["replayed"][-1]["accept_length"]
 
 
 def test_the_native_head_is_replayed_beside_the_draft(command, job, start, tmp_path):
     folder = served.save_target(tmp_path / "hybrid", "qwen3_5_text")
-    server = f"server.url={start(source=folder).url}"
+    server = f"server.url={start(target=folder).url}"
     command(*job, f"target.model={folder}", "features.mode=server", server, "select.evaluations=1", "run.dir=run")
-    assert tiny.read("run/report.json")["replayed"][0]["native_accept_length"] >= 1
+    command("eval", *job[1:], f"target.model={folder}", "draft=native", "eval.lookup=false", "run.dir=decoded")
+    replayed = tiny.read("run/report.json")["replayed"][0]["native_accept_length"]
+    assert replayed == pytest.approx(tiny.read("decoded/report.json")["accept_length"])
     assert "native head" in Path("run/report.html").read_text()
