@@ -29,7 +29,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     document = typical_document(prompts, float(np.mean([len(sample["output_ids"]) for sample in samples])))
     depth = report["depth"]
     draft = build_untrained(config.drafter, bench.target, document).prepare_for_inference()
-    costs = loop_costs(bench, draft, [depth], document, repeats=REPEATS)
+    costs = loop_costs(bench, draft, [depth], document=document, repeats=REPEATS)
     predicted = costs.speedup(depth, report["accept_length"], len(document.reply))
     measured = report["speedup"]["value"]
     row = [depth, report["accept_length"], predicted, measured, f"{predicted / measured - 1:+.1%}"]

@@ -96,7 +96,9 @@ def drafts(target: Target, config: Config) -> None:
         seconds = interleave(calls, 3, target.runtime.clock)
         peak = torch.cuda.max_memory_allocated() / 1e9
         taps = corpus.features(documents[:1]).taps
-        calls = {"draft": drafting(trainer.drafter.prepare_for_inference(), documents[0].tokens[:CONTEXT], taps, DEPTH)}
+        calls = {
+            "draft": drafting(trainer.drafter.prepare_for_inference(), documents[0].tokens[:CONTEXT], taps, depth=DEPTH)
+        }
         seconds |= interleave(calls, 9, target.runtime.clock)
         rates = [round(1024 * len(documents) / seconds[decoder]) for decoder in ("step", "features")]
         rows.append([f"{name}, {attention}", *rates, peak, 1e3 * seconds["draft"]])

@@ -63,23 +63,23 @@ FULL = Scale(
     "cuda",
     20_000_000,
     _SMALL | {"num_hidden_layers": 16, "vocab_size": 8192},
-    30,
-    (64, 256),
-    3000,
-    _JOB,
-    QWEN3_8B,
-    1024,
+    seconds=30,
+    batch=(64, 256),
+    prompts=3000,
+    job=_JOB,
+    wide=QWEN3_8B,
+    tokens=1024,
 )
 TINY = Scale(
     "cpu",
     100_000,
     _TINY | {"num_hidden_layers": 4, "vocab_size": 320},
-    1,
-    (4, 32),
-    20,
-    _TINY_JOB,
-    _TINY | {"vocab_size": 320},
-    32,
+    seconds=1,
+    batch=(4, 32),
+    prompts=20,
+    job=_TINY_JOB,
+    wide=_TINY | {"vocab_size": 320},
+    tokens=32,
 )
 
 
@@ -102,8 +102,8 @@ def train_target(folder: Path, scale: Scale) -> list[object]:
     held = max(2, len(texts) // 20)
     runtime = Runtime.choose(scale.device)
     loss = write_target(target, texts[held:], runtime, scale.seconds, scale.batch, **scale.target)
-    write_prompts(folder / "train.jsonl", texts[held:], target, scale.prompts)
-    write_prompts(folder / "test.jsonl", texts[:held], target, 16)
+    write_prompts(folder / "train.jsonl", texts[held:], target, count=scale.prompts)
+    write_prompts(folder / "test.jsonl", texts[:held], target, count=16)
     return [runtime.describe()["device"], loss]
 
 
@@ -128,7 +128,7 @@ def training_rate(config: Config, scale: Scale, family: str, path: str) -> list[
     recipe = shipped_families()[family][0](**TIMED[family])
     shape = (pretrained.config.vocab_size, pretrained.config.hidden_size)
     table = 0.02 * torch.randn(shape, dtype=runtime.dtype, device=runtime.device)
-    target = Ends(pretrained, runtime, torch.nn.Embedding.from_pretrained(table), linear_of(table))
+    target = Ends(pretrained, runtime, torch.nn.Embedding.from_pretrained(table), head=linear_of(table))
     target.stop_tokens = frozenset()
     documents = [random_document(target, scale.tokens // 2, scale.tokens // 2 + 1) for _ in range(16)]
     train = replace(config.train, batch_size=len(documents), micro_batch_tokens=4 * scale.tokens, chunk=2048)

@@ -53,7 +53,7 @@ def trial(traffic: Traffic, rng: np.random.Generator, limit: int = 48) -> tuple[
     seconds = tokens / np.exp(levels[groups] + rng.normal(0, _SPREAD, len(groups)))
     totals = np.bincount(categories[groups], requests).tolist()
     rows = [
-        HeldOutRow(row, groups[row], (0, str(categories[groups[row]])), requests[row], 1 - rng.random())
+        HeldOutRow(row, groups[row], (0, str(categories[groups[row]])), traffic=requests[row], luck=1 - rng.random())
         for row in np.flatnonzero(groups < held_out_count(count)).tolist()
     ]
     weights = sample_held_out(rows, {(0, str(category)): total for category, total in enumerate(totals)}, limit)

@@ -51,12 +51,17 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         for step in progress(f"Training {shape}", range(steps or 0)):
             trainer.step(step)
         replays = replay(
-            trainer.drafter, unseen, corpus.features, max(depths), sampling=config.sampling, target_logits=target.logits
+            trainer.drafter,
+            unseen,
+            corpus.features,
+            depth=max(depths),
+            sampling=config.sampling,
+            target_logits=target.logits,
         )
         for depth in depths:
             lengths[shape, depth] = pooled_accept_length([each.count(depth) for each in replays])
         calls[shape] = drafting(
-            trainer.drafter.prepare_for_inference(), prompt, torch.zeros(len(prompt), 0), depths[-1]
+            trainer.drafter.prepare_for_inference(), prompt, torch.zeros(len(prompt), 0), depth=depths[-1]
         )
     seconds = interleave(calls, 9, target.runtime.clock)
     rows = []

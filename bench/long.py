@@ -44,7 +44,9 @@ def _training(config: Config, target: Target, tokens: int) -> Callable[[], objec
 
 def _evaluation(config: Config, target: Target, tokens: int) -> Callable[[], object]:
     draft = build_untrained(config.drafter, target, random_document(target, 16, 64)).prepare_for_inference()
-    return lambda: decode(target, random_document(target, tokens, 0).prompt, 8, Sampler(Sampling()), draft, Shape(3))
+    return lambda: decode(
+        target, random_document(target, tokens, 0).prompt, 8, sampler=Sampler(Sampling()), draft=draft, shape=Shape(3)
+    )
 
 
 def _measured(config: Config, work: str, tokens: int) -> tuple[float, float]:

@@ -34,7 +34,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         draft = build_untrained(config.drafter, target, Document(prompt, prompt)).prepare_for_inference()
         calls[name] = functools.partial(decode, target, prompt, length, sampler)
         calls[f"{name} step"] = functools.partial(Decoding(target, prompt, sampler).round, Shape(0))
-        calls[f"{name} round"] = functools.partial(Decoding(target, prompt, sampler, draft).round, Shape(depth))
+        calls[f"{name} round"] = functools.partial(Decoding(target, prompt, sampler, draft=draft).round, Shape(depth))
     seconds = interleave(calls, options.repeats, fast.runtime.clock)
     rows: list[list[object]] = [["stock generate", seconds["stock"], 1.0, "", "", ""]]
     for name in targets:

@@ -51,7 +51,7 @@ class Scorer:
                     draft,
                     corpus.documents,
                     corpus.features,
-                    self.depth,
+                    depth=self.depth,
                     sampling=config.sampling,
                     target_logits=inputs.target.logits,
                 )

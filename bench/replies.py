@@ -68,13 +68,13 @@ def measure(config: Config, options: argparse.Namespace) -> None:
 
     paths = {
         "ours": lambda group: ours(fast, group),
-        "static batch": lambda group: static_batch(model, group, settings, taps),
+        "static batch": lambda group: static_batch(model, group, settings, taps=taps),
         "generate_batch": lambda group: generate_batch(model, group, settings),
     }
     if fast.products:
         paths["ours, fp32"] = lambda group: ours(target, group)
     if rounded:
-        paths["static batch, bf16"] = lambda group: static_batch(rounded[0], group, settings, taps)
+        paths["static batch, bf16"] = lambda group: static_batch(rounded[0], group, settings, taps=taps)
     if not options.stock:  # They would take most of the time of a large batch.
         paths = {name: path for name, path in paths.items() if name.startswith("ours")}
     tokens, seconds = (defaultdict[str, float](float) for _ in range(2))

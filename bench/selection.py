@@ -22,9 +22,9 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     chosen = Counter[Candidate]()
     for first in range(0, options.selections * size, size):
         own = [prompts[index % len(prompts)] for index in range(first, first + size)]
-        timed = compare(bench, lineup, own, "Selecting")
+        timed = compare(bench, lineup, own, label="Selecting")
         chosen[timed.rank_by_round_costs(bench, draft).winner] += 1
-    whole = compare(bench, lineup, prompts, "Timing")
+    whole = compare(bench, lineup, prompts, label="Timing")
     speeds = {shape: speedup(whole.baseline, runs) for shape, runs in whole.runs.items()}
     best = max(each.value for each in speeds.values())
     rows = [[shape.depth, each, f"{each.value / best - 1:+.1%}", chosen[shape]] for shape, each in speeds.items()]

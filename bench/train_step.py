@@ -109,7 +109,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     calls: dict[str, Callable[[], object]] = {
         f"ours, {name}": functools.partial(t.step, 0) for name, t in trainers.items()
     }
-    with peer(options.peer_python, trainers["adamw"], batch, job) if options.peer_python else nullcontext() as step:
+    with peer(options.peer_python, trainers["adamw"], batch, job=job) if options.peer_python else nullcontext() as step:
         if step:
             calls |= {
                 f"speculators, adamw, {count} documents a pass": functools.partial(step, count)

@@ -72,7 +72,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
             trainer.drafter,
             long.documents,
             long.features,
-            depth,
+            depth=depth,
             sampling=config.sampling,
             target_logits=inputs.target.logits,
         )

@@ -265,7 +265,7 @@ def _compare(stored: dict[str, Any], config: Config) -> _Differences:
         if old == new:
             continue
         was_unset = given_then is not None and not any(overlaps(key, given) for given in given_then)
-        is_retuned = was_unset or was_retuned(stored, key, old, new)
+        is_retuned = was_unset or was_retuned(stored, key, old, new=new)
         if _is_free(key):  # Of these, only the test's stay what they were.
             follows_load = key == "eval.limit" and config.serve.launch and not has_same_load
             if is_retuned and key.startswith("eval.") and not (is_given or follows_load):

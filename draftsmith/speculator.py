@@ -84,7 +84,9 @@ class Speculator:
                 self._inputs.unload()
                 self.shape = replace(self.shape, nodes=0)
             verifier = self._inputs.bench.verifier
-            result = decode(self.target, ids, length, self._sampler, self.draft, self.shape, verifier)
+            result = decode(
+                self.target, ids, length, sampler=self._sampler, draft=self.draft, shape=self.shape, verifier=verifier
+            )
         spoken = [token for token in result.output_ids if token not in self.target.stop_tokens]
         return Generation(
             text=self._inputs.renderer.tokenizer.decode(spoken, skip_special_tokens=True),
@@ -138,7 +140,7 @@ def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = 
             depth = shape.depth
             if not config.is_given("eval.depths"):  # The pair ends its chains by itself, so it may go deep.
                 depth = max(depth, saved_traits(name, inputs.pretrained).max_depth or max(config.eval.depths))
-            return Speculator(inputs, pair_with_lookup(inputs.bench, name, proposer, depth), Shape(depth))
+            return Speculator(inputs, pair_with_lookup(inputs.bench, name, proposer, depth=depth), Shape(depth))
         return Speculator(inputs, proposer, shape)
 
 

@@ -155,7 +155,7 @@ def loop_costs(
     drafting = defaultdict(list)
     for _ in range(starts):
         plain = Decoding(target, middle, sampler, verifier=bench.verifier)
-        drafted = Decoding(target, middle, sampler, draft, verifier=bench.verifier)
+        drafted = Decoding(target, middle, sampler, draft=draft, verifier=bench.verifier)
         for repeat, shape in itertools.product(range(repeats + 1), shapes):
             step = time_call(target, functools.partial(plain.round, PLAIN))
             before = drafted.result.draft_seconds

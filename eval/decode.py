@@ -77,7 +77,7 @@ class Decoding:
         visible = None if proposal.parents is None else ancestry([-1, *proposal.rows], tokens.device)
         # Writing from the anchor's position is the rollback: rejected tokens lie past it, and are overwritten.
         anchor = len(result.prompt_ids) + len(result.output_ids) - 1
-        features = target.forward(self.cache, tokens[None], [anchor], self.taps, visible=visible)
+        features = target.forward(self.cache, tokens[None], [anchor], taps=self.taps, visible=visible)
         logits = target.logits(features.final[0])
         result.draft_seconds += verifying - began
         result.verify_seconds += clock() - verifying
@@ -108,7 +108,7 @@ def decode(
 ) -> Decoded:
     """Decode one reply. With a draft and no `shape`, each round proposes a chain of the default depth."""
     shape = shape or (Shape(DEFAULT_DEPTH) if draft else PLAIN)
-    decoding = Decoding(target, prompt, sampler, draft, verifier=verifier)
+    decoding = Decoding(target, prompt, sampler, draft=draft, verifier=verifier)
     output = decoding.result.output_ids
     while len(output) < max_new_tokens and output[-1] not in target.stop_tokens:
         decoding.round(replace(shape, depth=min(shape.depth, max_new_tokens - len(output) - 1)))

@@ -82,7 +82,7 @@ class Inputs:
         config = self.config
         if config.serve.launch or config.server.url or not self.pretrained.sees_images:
             return None
-        return Images(config.cache.path, self.pretrained, config.data.image_args, config.data.fetch_images)
+        return Images(config.cache.path, self.pretrained, config.data.image_args, fetches=config.data.fetch_images)
 
     @cached_property
     def native(self) -> str | None:

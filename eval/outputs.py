@@ -68,7 +68,7 @@ def check_outputs(
 
     @functools.cache
     def score_reply(document: Document) -> Scores:
-        return score(target, reply_states(target, document), document.reply, sampling)
+        return score(target, reply_states(target, document), document.reply, sampling=sampling)
 
     # A repeated prompt can have the same seed, and its output must not count twice.
     plain = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
@@ -123,7 +123,7 @@ def _locate_differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Diffe
             # An engine may leave out the stop token with which it ended a reply.
             stop = max(target.stop_tokens or [0], key=lambda token: float(logits[token]))
             first, second = ((*output, stop)[position] for output in (plain, speculative))
-            yield Difference(index, position, first, second, abs(float(logits[first] - logits[second])))
+            yield Difference(index, position, first, token=second, logit_gap=abs(float(logits[first] - logits[second])))
 
 
 def _means_differ(first: Values, second: Values, least: float) -> bool:

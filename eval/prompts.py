@@ -108,7 +108,9 @@ def _write_own_prompts(inputs: Inputs, source: Source) -> Source:
         log.info("The target will write its own prompts, which a dry run leaves out.")
         return source
     count = rows_needed(config.data.limit or config.eval.limit or 0)
-    prompts = SelfPrompts(config.cache.path, inputs.renderer, inputs.pretrained.fingerprint, count, config.reply_seed)
+    prompts = SelfPrompts(
+        config.cache.path, inputs.renderer, inputs.pretrained.fingerprint, count=count, seed=config.reply_seed
+    )
     if not ranks.on_main(prompts.path.exists):
         ranks.on_first_replica(lambda: prompts.write(lambda: inputs.training_target))
     return replace(source, path=str(prompts.path), fields={})

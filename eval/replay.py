@@ -66,7 +66,7 @@ class Replay:
                 ends_here = reached * (1 - chance)
                 if ends_here:
                     starts[anchor + emitted] += ends_here
-                    yield Round(len(chances), emitted, is_cut, ends_here)
+                    yield Round(len(chances), emitted, is_cut, chance=ends_here)
                 reached *= chance
 
     def count(self, depth: int) -> tuple[int, float]:
@@ -105,7 +105,7 @@ def unroll_along(draft: Drafter, document: Document, taps: Tensor, depth: int) -
         with draft.runtime.autocast(training=False):
             logits = draft.logits(unroll.states[part], batch.tokens[rows])
         confidence = None if unroll.confidence is None else unroll.confidence[part]
-        yield Predictions(logits, batch.labels[rows], rows, confidence)
+        yield Predictions(logits, batch.labels[rows], rows, confidence=confidence)
 
 
 @torch.no_grad()
@@ -131,10 +131,10 @@ def replay(
         if not sampling.greedy:
             assert target_logits, "whether a drawn token is accepted depends on the target's probability"
             with draft.runtime.autocast(training=False):
-                p = _target_probabilities(document, final, target_logits, sampling)
+                p = _target_probabilities(document, final, target_logits, sampling=sampling)
         chances = []
         confidences = []
-        for part in unroll_along(draft, document, taps, depth):
+        for part in unroll_along(draft, document, taps, depth=depth):
             if sampling.greedy:
                 accepted = (draft.vocabulary[argmax(part.logits)] == part.labels).float()
             else:

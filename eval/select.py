@@ -77,7 +77,7 @@ class Comparison:
             {1, *(candidate.depth for candidate in self.runs)}
         )  # A cut chain costs what a shorter one does.
         trees = list(dict.fromkeys(candidate.shape for candidate in self.runs if candidate.nodes))
-        costs = loop_costs(bench, draft, depths, document, repeats=REPEATS, trees=trees, starts=STARTS)
+        costs = loop_costs(bench, draft, depths, document=document, repeats=REPEATS, trees=trees, starts=STARTS)
         steady = {}
         for candidate, runs in self.runs.items():
             rounds = [map(Round, run.proposed, run.rounds) for run in runs]

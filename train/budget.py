@@ -101,7 +101,7 @@ class Budget:
     def first_prompts(self, rates: Rates, available: int) -> int:
         """Return how many training prompts to answer first, after `size_evaluation`: half of the forecast number."""
         assert self.sizes
-        first = affordable_prompts(self.config, rates, self._left_for_learning(self.sizes), 0) // 2
+        first = affordable_prompts(self.config, rates, self._left_for_learning(self.sizes), written=0) // 2
         if self.config.replies.source == "server":
             first = min(first, _FIRST_FETCHED)
         self.sizes.prompts = min(available, self.sizes.prompts or max(first, self.config.train.batch_size))
@@ -112,7 +112,7 @@ class Budget:
         """Return how many prompts to answer in all, given the `replies` so far; None if hardly any more would fit."""
         assert self.sizes
         answered = self.sizes.prompts
-        affordable = affordable_prompts(self.config, rates, self._left_for_learning(self.sizes), replies)
+        affordable = affordable_prompts(self.config, rates, self._left_for_learning(self.sizes), written=replies)
         wanted = min(round(affordable * answered / replies), available, 8 * answered)
         if wanted < 1.05 * answered:
             return None

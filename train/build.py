@@ -57,7 +57,7 @@ def engine_findings(inputs: Inputs) -> list[Finding]:
         block_verification=config.eval.block_verification,
     )
     draft = planned_traits(config.drafter, inputs.pretrained)
-    texts = engines()[config.serve.engine].check_plan(draft, inputs.pretrained, loop, config.serve)
+    texts = engines()[config.serve.engine].check_plan(draft, inputs.pretrained, loop, serve=config.serve)
     return [Finding("engine_differs", text) for text in texts]
 
 
@@ -86,7 +86,7 @@ def build_trainer(
         drafter,
         loss,
         corpus,
-        train,
+        config=train,
         lr=train.lr or recipe.default_lr,
         seed=config.seed,
         fsdp=config.distributed.fsdp,

@@ -59,7 +59,7 @@ def export(config: Config) -> None:
     with RunFolder(run_folder(config, "export")).locked() as run:
         folder = run.path.absolute() / form
         card = replace(card, place=str(folder))
-        _write_export(folder, pretrained, card, config.export)
+        _write_export(folder, pretrained, card, settings=config.export)
         log.info("Exported to %s. Its %s has the command that serves it.", folder, CARD)
         if config.export.push:
             write_card(folder, replace(card, place=config.export.push))
@@ -110,11 +110,11 @@ def _write_export(folder: Path, pretrained: Pretrained, card: Card, settings: Ex
     with atomic(folder, is_model=True) as scratch:
         scratch.mkdir()
         if card.format == "gguf":
-            _write_ggufs(scratch, pretrained, card, settings)
+            _write_ggufs(scratch, pretrained, card, settings=settings)
         elif card.format == "speculators":
-            write_speculators(scratch, pretrained, card.draft, card.target, depth=card.depth)
+            write_speculators(scratch, pretrained, card.draft, target=card.target, depth=card.depth)
         else:
-            write_flat(scratch, pretrained, card.draft, card.target)
+            write_flat(scratch, pretrained, card.draft, target=card.target)
         if card.format != "gguf" and card.target.base and settings.target:
             write_merged(scratch / MERGED, card.target)
         (pretrained if card.draft.standalone else card.target).copy_tokenizer(scratch)

@@ -107,13 +107,15 @@ def job_rates(inputs: Inputs, conversations: Sequence[Conversation]) -> Rates:
     config = inputs.config
     bench = inputs.bench
     tested, trained = ranks.on_first_replica(
-        lambda: typical_documents(bench, sample_prompts(conversations), config.reply_tokens, config.replies.batch_size)
+        lambda: typical_documents(
+            bench, sample_prompts(conversations), config.reply_tokens, batch_size=config.replies.batch_size
+        )
     )
     step = step_cost(inputs, [trained])
 
     def measure() -> Rates:
         draft = build_untrained(config.drafter, bench.target, tested).prepare_for_inference()
-        costs = loop_costs(bench, draft, config.eval.depths[-1:], tested, repeats=5)
+        costs = loop_costs(bench, draft, config.eval.depths[-1:], document=tested, repeats=5)
         work = TypicalWork(trained, len(conversations), step=step, costs=costs, tested_tokens=len(tested.reply))
         return _rates(config, bench.target, work)
 
@@ -129,7 +131,7 @@ def _rates(config: Config, target: Target, work: TypicalWork) -> Rates:
     has_cache = _cache_bytes(config, target, work) > 0
     if config.replies.source == "target":
         rows = _writer_rows(config, fast, work)
-        writing = prefill + reply * pass_costs(fast, [1], [rows], prompt + reply // 2)[rows][1] / rows
+        writing = prefill + reply * pass_costs(fast, [1], [rows], context=prompt + reply // 2)[rows][1] / rows
     else:
         writing = reading if has_cache else 0.0
     step = work.step.seconds
@@ -246,7 +248,7 @@ def forecast_run(judge: Judge, work: TypicalWork) -> dict[str, Any]:
     if budget := config.run.minutes:
         config = fit_evaluation(config, rates, engine)
         learning = 60 * budget - sum(evaluation_seconds(config, rates).values()) - engine(config)
-        count = min(count, affordable_prompts(config, rates, learning, 0))
+        count = min(count, affordable_prompts(config, rates, learning, written=0))
         minutes = max(rates.step, learning - count * rates.writing) / 60
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
     if minutes:

@@ -64,14 +64,14 @@ def measure_plan(judge: Judge, conversations: Sequence[Conversation], count: int
     config = inputs.config
     bench = inputs.bench
     log.info("Writing a few replies, to see how long they are.")
-    tested, trained = typical_documents(bench, conversations, config.reply_tokens, config.replies.batch_size)
+    tested, trained = typical_documents(bench, conversations, config.reply_tokens, batch_size=config.replies.batch_size)
     tokens = len(tested.reply)
     log.info("Timing a training step, each family's rounds, and the target's passes.")
     step = step_cost(inputs, [trained])
-    costs, refused = _family_costs(config.drafter, bench, config.eval.depths, tested)
+    costs, refused = _family_costs(config.drafter, bench, config.eval.depths, document=tested)
     batches = [1 << power for power in range(config.plan.max_batch.bit_length())]
     widths = sorted({1, 16, *(depth + 1 for depth in config.eval.depths)})
-    passes = pass_costs(bench.target, widths, batches, len(tested.prompt) + tokens // 2)
+    passes = pass_costs(bench.target, widths, batches, context=len(tested.prompt) + tokens // 2)
 
     def row(name: str, depth: int) -> dict[str, Any]:
         own = costs[name]
@@ -107,7 +107,7 @@ def measure_plan(judge: Judge, conversations: Sequence[Conversation], count: int
         "refused": refused,
     }
     if inputs.native:
-        plan["free"] = _free_drafts(bench, inputs.native, config.eval.depths, conversations)
+        plan["free"] = _free_drafts(bench, inputs.native, config.eval.depths, prompts=conversations)
     work = TypicalWork(trained, count, step=step, costs=costs[chosen], tested_tokens=tokens)
     return plan | {"run": forecast_run(judge, work)}
 
@@ -116,7 +116,7 @@ def _free_drafts(bench: Bench, head: str, depths: Sequence[int], prompts: Sequen
     """Measure what a trained draft has to beat: the target's own head at its best depth, and prompt lookup."""
     log.info("Decoding a few prompts with the target's native head, and with prompt lookup.")
     head_alone = {NATIVE: load_draft(head, bench.target)}
-    comparison = compare(bench, Lineup(head_alone, depths, lookup=True), prompts[:_FREE_PROMPTS], "Decoding")
+    comparison = compare(bench, Lineup(head_alone, depths, lookup=True), prompts[:_FREE_PROMPTS], label="Decoding")
     return [comparison.ranking()[0], comparison.lookup_row()]
 
 
@@ -128,7 +128,7 @@ def _family_costs(
     def time_rounds(recipe: Recipe) -> RoundCosts:
         gc.collect()  # Frees the previous draft, so that only one is in memory.
         draft = build_untrained(recipe, bench.target, document).prepare_for_inference()
-        return loop_costs(bench, draft, depths, document, repeats=REPEATS)
+        return loop_costs(bench, draft, depths, document=document, repeats=REPEATS)
 
     traits = vars(type(chosen)).get("family_traits")  # A subclass that only inherits traits goes by its own name.
     own = traits.family if traits else type(chosen).__name__

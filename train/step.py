@@ -57,7 +57,7 @@ class Trainer:
             corpus,
             config,
             seed,
-            drafter.runtime.device,
+            device=drafter.runtime.device,
             lockstep=self.parallel.sharded,
             splits=bool(drafter.feature_layers),
         )

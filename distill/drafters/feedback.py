@@ -54,7 +54,7 @@ class FeedbackDrafting:
                 )
             return self.draft.logits(hidden[0], level.tokens)
 
-        return self.draft.grow(anchor, shape, sampler, logits_at)
+        return self.draft.grow(anchor, shape, sampler, logits_at=logits_at)
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.tokens = [*self.tokens, *tokens]

@@ -252,7 +252,7 @@ class Engine:
         is_misread = bool(folders) and self.misreads(deployment.draft, Pretrained(str(folders[0])), deployment.target)
         has_merged = (deployment.folder / MERGED).is_dir() and Path(deployment.place).is_absolute()
         needs_export = is_misread or (deployment.target.base and not has_merged)
-        supported = replace(deployment, place=str(exported)) if is_misread else deployment
+        served = replace(deployment, place=str(exported)) if is_misread else deployment
         if deployment.target.base:
             merged = Path(exported if needs_export else deployment.place, MERGED)
             served = replace(served, target=replace(deployment.target, name=str(merged), revision=None))

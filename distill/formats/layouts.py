@@ -33,7 +33,7 @@ def write_flat(folder: Path, pretrained: Pretrained, draft: Traits, target: Pret
         fields[OWN_TABLES] = sorted({*own, EMBEDDING})
         if draft.reduced:  # It stays the last field, since a draft's fingerprint hashes this file.
             fields["draft_vocab_size"] = fields.pop("draft_vocab_size")
-    save_flat(folder, draft.config, fields, tensors, _stored_dtype(stored))
+    save_flat(folder, draft.config, fields, tensors=tensors, dtype=_stored_dtype(stored))
     _copy_mask(pretrained, folder, draft)
     weights = {name: tensor for name, tensor in tensors.items() if name not in ("d2t", "t2d")}
     _require_same_draft(folder, draft, target, tensors=weights, vocabulary=vocabulary)

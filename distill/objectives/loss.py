@@ -74,7 +74,7 @@ class Loss:
                 final=features.final[positions],
                 rows=rows,
             )
-            value = self._chunk_loss(drafter, chunk, states, previous)
+            value = self._chunk_loss(drafter, chunk, states, previous_tokens=previous)
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
             for index, gradient in enumerate(gradients):
                 if gradient is not None:

@@ -118,7 +118,7 @@ class PackedStep:
                 elif layer.is_plain:
                     parts.append(_sdpa(q, k, v, is_causal=True, scale=layer.scale, enable_gqa=True))
                 else:
-                    parts.append(_attend_causally(layer, q, k, v))
+                    parts.append(_attend_causally(layer, q, k, values=v))
         return torch.cat(parts, 2)
 
 
@@ -136,13 +136,17 @@ def _attend_causally(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor
             )
         return torch.cat(parts, 2)
     positions = torch.arange(length - queries.shape[2], length, device=queries.device)[None]
-    return masked_attention(layer, queries, keys, values, causal_mask(positions, length, layer.window, layer.chunk))
+    return masked_attention(
+        layer, queries, keys, values=values, mask=causal_mask(positions, length, layer.window, chunk=layer.chunk)
+    )
 
 
 def _attend_in_branch(
     layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, trunk_keys: Tensor, trunk_values: Tensor
 ) -> Tensor:
-    return _attend_causally(layer, queries, torch.cat([trunk_keys, keys], 2), torch.cat([trunk_values, values], 2))
+    return _attend_causally(
+        layer, queries, torch.cat([trunk_keys, keys], 2), values=torch.cat([trunk_values, values], 2)
+    )
 
 
 def _attend(

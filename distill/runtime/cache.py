@@ -167,11 +167,11 @@ class CachedStep:
         limits = layer.window, layer.chunk
         if limits not in self._masks:
             self._masks[limits] = self._mask(layer.window, layer.chunk)
-        return masked_attention(layer, queries, keys, values, self._masks[limits])
+        return masked_attention(layer, queries, keys, values=values, mask=self._masks[limits])
 
     def _mask(self, window: int | None, chunk: int | None) -> Tensor:
         if self.visible is None:
-            return causal_mask(self.slots, self.span, window, chunk)
+            return causal_mask(self.slots, self.span, window, chunk=chunk)
         size = self.visible.shape[1]
         column = torch.arange(self.span, device=self.start.device) - self.slots[:, -1:] + size - 1
         seen = self.visible[:, column.clamp(0, size - 1)].transpose(0, 1) | (column < 0)[:, None]

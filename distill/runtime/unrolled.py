@@ -106,7 +106,7 @@ class UnrolledAttention:
             )
             key = torch.cat([*(places[document][rows] for rows in seen), *(each[own] for each in indices[1:])])
             mask = self.sees(torch.arange(own.start, own.stop, device=key.device)[:, None], key)
-            return masked_attention(layer, asking[run], k, v, mask[None])
+            return masked_attention(layer, asking[run], k, values=v, mask=mask[None])
 
         # Kept for the backward pass, a long document's masks and copied keys would grow with the square of its length.
         calls = (_with_recomputation(attend) if lengths[document] > LONG else attend for document, *_ in runs)

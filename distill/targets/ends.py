@@ -87,7 +87,7 @@ class Ends:
         config = pretrained.config
         runtime = Runtime(torch.device("cpu"), torch.float32, "stock", cuda_graphs=False)
         zeros = torch.zeros(1).expand(config.vocab_size, config.hidden_size)
-        return Ends(pretrained, runtime, nn.Embedding.from_pretrained(zeros), linear_of(zeros))
+        return Ends(pretrained, runtime, nn.Embedding.from_pretrained(zeros), head=linear_of(zeros))
 
     def logits(self, final: Tensor) -> Tensor:
         """Turn final states [..., hidden] into logits [..., vocabulary] in fp32."""

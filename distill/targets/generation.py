@@ -176,7 +176,7 @@ class _ContinuousBatch:
         if not opening:
             return 0, []
         tokens = torch.tensor([opening], device=self.target.runtime.device)
-        features = self.target.forward(self.cache, tokens, [0], self.writer.taps or ())
+        features = self.target.forward(self.cache, tokens, [0], taps=self.writer.taps or ())
         self.cache.copy_row(0, slice(1, None), len(opening))
         return len(opening), [stored_form(features)[0]]
 
@@ -199,7 +199,7 @@ class _ContinuousBatch:
         if trunk != self.trunk:
             self.trunk = trunk
             tokens = torch.tensor([trunk], device=self.target.runtime.device)
-            self.target.forward(self.cache, tokens, [0], (), self.slots)
+            self.target.forward(self.cache, tokens, [0], taps=(), row=self.slots)
         lengths = [min(shared_length(row.prompt, trunk), len(row.prompt) - 1) for row in new]
         for place, length in enumerate(lengths, len(self.running)):
             self.cache.copy_row(self.slots, place, length)
@@ -259,7 +259,7 @@ class _ContinuousBatch:
         width = max(map(len, tokens))
         # What padding writes to the cache lies past the row's end, and is overwritten before anything reads it.
         padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=self.target.runtime.device)
-        features = self.target.forward(self.cache, padded, start, self.writer.taps or (), first_row)
+        features = self.target.forward(self.cache, padded, start, taps=self.writer.taps or (), row=first_row)
         self.writer.extend(rows, features, [slice(0, len(row)) for row in tokens[: len(rows)]])
 
 
@@ -298,7 +298,7 @@ def _write_wave(writer: ReplyWriter, rows: list[_Row], after_step: Callable[[], 
         rows = [rows[index] for index in going]
         spans = [slice(0, 1)] * len(going)
         tokens = torch.tensor([row.reply[-1:] for row in rows], device=target.runtime.device)
-        features = target.forward(cache, tokens, [cache.length] * len(rows), taps)
+        features = target.forward(cache, tokens, [cache.length] * len(rows), taps=taps)
 
 
 def stored_form(features: Features) -> Tensor:

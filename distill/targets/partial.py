@@ -73,7 +73,7 @@ def load_ends(pretrained: Pretrained, dtype: torch.dtype, device: torch.device) 
 def open_ends(pretrained: Pretrained, runtime: Runtime) -> Ends:
     """Load what training needs of a target whose layers are in a server."""
     embedding, norm, head = load_ends(pretrained, runtime.dtype, runtime.device)
-    return Ends(pretrained, runtime, embedding, head, factor=logit_factor(pretrained.config), norm=norm)
+    return Ends(pretrained, runtime, embedding, head=head, factor=logit_factor(pretrained.config), norm=norm)
 
 
 class _States(tuple[torch.Tensor]):

@@ -264,7 +264,7 @@ def _check_rollback(target: Target, probe: Probe) -> Any:
     """Prefill, verify a proposal that goes wrong, go on from where it did, and take a step. Return the cache."""
     tokens = probe.tokens
     cache = target.new_cache() if target.is_general else KVCache(replace(target.runtime, cuda_graphs=False))
-    first = target.forward(cache, tokens[:, :_PROMPT], [0], (0,))
+    first = target.forward(cache, tokens[:, :_PROMPT], [0], taps=(0,))
     if first.taps.shape != first.final.shape:
         raise ValueError("what enters its layers is not one hidden state for each token")
     proposal = torch.cat([tokens[:, _PROMPT:_ACCEPTED], tokens[:, :2]], 1)

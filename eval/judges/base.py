@@ -97,7 +97,7 @@ class Judge(ABC):
     def rivals(self, drafts: Sequence[str]) -> dict[str, str]:
         """Return the drafts that these are held against, by their role."""
         inputs = self.inputs
-        return ranks.on_main(lambda: find_rivals(drafts, inputs.config.eval, inputs.pretrained, inputs.native))
+        return ranks.on_main(lambda: find_rivals(drafts, inputs.config.eval, inputs.pretrained, native=inputs.native))
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,7 @@ class EngineJudge(Judge):
         self.local = local
         self.inputs = local.inputs
         config = self.inputs.config
-        self.commands = Commands(config.serve, self.inputs.pretrained, folder / "engine", config.export.dtype)
+        self.commands = Commands(config.serve, self.inputs.pretrained, folder / "engine", dtype=config.export.dtype)
         self.levels = sorted(set(config.serve.concurrency))
         # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
         every_depth = list(range(1, max(config.eval.depths) + 1))
@@ -118,7 +118,7 @@ class EngineJudge(Judge):
             is_close = partial(is_close_call, acceptance=acceptance, tokens=tokens)
             costs = engine_costs(bench, [draft], depths=self.depths, levels=self.levels, prompts=ids, is_close=is_close)
             self.commands.remove_unused([])
-            rows = [level_plan(level, costs[draft, level], acceptance, tokens) for level in self.levels]
+            rows = [level_plan(level, costs[draft, level], acceptance, tokens=tokens) for level in self.levels]
             return {"engine": self.commands.engine.name, "acceptance": acceptance, "concurrency": rows}
 
         return {"served": self._run_in_engine([draft], ids, work)}
@@ -193,7 +193,13 @@ class EngineJudge(Judge):
         self.commands.export(draft, {row["speculation"]["dtype"] for row in rows})
 
     def _tuner(self, bench: EngineBench, prompts: Sequence[Prompt], limit: int) -> Tuner:
-        return Tuner(bench, prompts[:limit], self.depths, self.inputs.config.eval.max_new_tokens, spare=prompts[limit:])
+        return Tuner(
+            bench,
+            prompts[:limit],
+            self.depths,
+            max_new_tokens=self.inputs.config.eval.max_new_tokens,
+            spare=prompts[limit:],
+        )
 
     def _replays(self, drafts: Iterable[str], prompts: Sequence[Prompt]) -> dict[str, list[Replay]]:
         """Replay each draft along the target's replies. Lookup, which has no weights, gets an empty list."""
@@ -202,7 +208,7 @@ class EngineJudge(Judge):
         documents = self.local.replies_to(prompts) if trained else []
         for name in trained:
             draft = load_for_replay(name, self.inputs.ends)
-            replays[name] = replay(draft, documents, self.local.features(draft.feature_layers), self.depths[-1])
+            replays[name] = replay(draft, documents, self.local.features(draft.feature_layers), depth=self.depths[-1])
         return replays
 
     def _save_untrained(self, prompts: Sequence[Prompt]) -> str:

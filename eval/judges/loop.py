@@ -55,7 +55,7 @@ class LoopJudge(LocalJudge):
             [Document(each.prompt, each.prompt) for each in prompts], config.eval.max_new_tokens
         )
         draft = build_untrained(config.drafter, self.inputs.target, document).prepare_for_inference()
-        costs = loop_costs(self.inputs.bench, draft, config.eval.depths, document, repeats=_PREVIEW_REPEATS)
+        costs = loop_costs(self.inputs.bench, draft, config.eval.depths, document=document, repeats=_PREVIEW_REPEATS)
         tokens = len(document.reply)
         log.info("Plan: a plain step takes %.1f ms.", 1e3 * costs.plain)
         break_even = {depth: costs.break_even(depth, tokens) for depth in config.eval.depths}
@@ -77,7 +77,7 @@ class LoopJudge(LocalJudge):
         runs = bench.count(bench.decoder(load_draft(saved, bench.target), depth), ranks.share(prompts), "Decoding")
         documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
         replays = replay(
-            drafter, documents, features, depth, sampling=bench.sampling, target_logits=bench.target.logits
+            drafter, documents, features, depth=depth, sampling=bench.sampling, target_logits=bench.target.logits
         )
         predicted = pooled_accept_length(ranks.concatenate([each.count(depth) for each in replays]))
         return accept_length(ranks.concatenate(runs)), predicted
@@ -91,7 +91,7 @@ class LoopJudge(LocalJudge):
             bench = self.inputs.bench
             loaded = {name: load_draft(path, bench.target) for name, path in drafts.items()}
             lineup = Lineup(loaded, settings.depths, nodes=[0, *settings.tree_nodes])
-            timed = compare(bench, lineup, prompts[:timed_limit], "Selecting")
+            timed = compare(bench, lineup, prompts[:timed_limit], label="Selecting")
             ranked = timed.rank_by_round_costs(bench, next(iter(loaded.values())))
             winner = ranked.winner
             return Choice(winner.draft, winner.depth, nodes=winner.nodes, table=ranked.table())
@@ -102,7 +102,7 @@ class LoopJudge(LocalJudge):
         bench = self.inputs.bench
         target = bench.target
         lineup = self._lineup(contenders, [each.prompt for each in prompts])
-        comparison = compare(bench, lineup, prompts, "Testing")
+        comparison = compare(bench, lineup, prompts, label="Testing")
         runs = comparison.runs[comparison.winner]
         outputs = [
             Pair(tuple(run.prompt_ids), tuple(plain.output_ids), tuple(run.output_ids))
@@ -140,7 +140,7 @@ class LoopJudge(LocalJudge):
         def pair(name: str, draft: Proposer) -> WithLookup | None:
             if not (settings.with_lookup and isinstance(draft, Drafter)):
                 return None
-            return pair_with_lookup(bench, name, draft, max(*contenders.depths, deepest), tested=tested)
+            return pair_with_lookup(bench, name, draft, depth=max(*contenders.depths, deepest), tested=tested)
 
         def rival_candidates(name: str) -> dict[Candidate, Proposer]:
             """Time a rival at our depths plus its selected depth, or plus `eval.depths` if it has none."""

@@ -176,7 +176,7 @@ class Commands:
                     write_draft_gguf(scratch, pretrained, traits, target=self.target, dtype=dtype or "auto")
                 else:
                     scratch.mkdir()
-                    write_flat(scratch, pretrained, traits, self.target)
+                    write_flat(scratch, pretrained, traits, target=self.target)
         return str(path)
 
     def _export_path(self, role: str, pretrained: Pretrained, dtype: str | None) -> Path:

@@ -73,7 +73,7 @@ def _collect_examples(
 ) -> Iterator[tuple[Options, int]]:
     """Yield each place's options and true token. A round goes on while the draft's or lookup's best token is right."""
     matches = Matches([*strip_marks(document.prompt), document.reply[0]])
-    by_anchor = (logits for part in unroll_along(pair.draft, document, taps, depth) for logits in part.logits)
+    by_anchor = (logits for part in unroll_along(pair.draft, document, taps, depth=depth) for logits in part.logits)
     place = 0  # In the round.
     for token, from_here in zip(document.reply[1:], by_anchor, strict=True):
         candidates = matches.candidates()

@@ -66,5 +66,5 @@ class Matches:
         for token in sorted(votes, key=lambda token: (votes[token], max(found[token])), reverse=True)[:_CANDIDATES]:
             length, place = max(found[token])
             count = sum(other == length for other, _ in found[token])
-            best[token] = Match(length, count, votes[token] / total, len(self.tokens) - place)
+            best[token] = Match(length, count, votes[token] / total, distance=len(self.tokens) - place)
         return best

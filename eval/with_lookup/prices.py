@@ -38,7 +38,7 @@ def measure_prices(bench: Bench, draft: Drafter, depth: int) -> Prices:
     """Time rounds of one token and of `depth` tokens after a short context, and the target's pass after a long one."""
     target = bench.target
     document = Document(tuple(place % target.vocab_size for place in range(_CONTEXT)), ())
-    short = loop_costs(bench, draft, sorted({1, depth}), document, repeats=_REPEATS)
+    short = loop_costs(bench, draft, sorted({1, depth}), document=document, repeats=_REPEATS)
     costs = {_CONTEXT: short}
     length = min(_LONG_CONTEXT, target.pretrained.context_length)
     if length > _CONTEXT:

@@ -48,7 +48,11 @@ class CorpusBuilder:
             self.writer = self.writer or self._open_writer()
             replies = ReplyCache(config.cache.path, self.writer)
             wave = Spool(turns.groups(conversations))
-            sizes = (size for each in wave for size in _documents_or_lengths(each, turns, replies, config.reply_tokens))
+            sizes = (
+                size
+                for each in wave
+                for size in _documents_or_lengths(each, turns, replies, length=config.reply_tokens)
+            )
             features = self._feature_reader(sizes)
             waves = _Waves(turns, self.writer, replies=replies, features=features, meter=self.meter)
             corpus = _corpus(Spool(waves.write(wave)), features)
@@ -152,9 +156,9 @@ class _Waves:
     def _answer(self, wave: Sequence[Group]) -> Iterator[tuple[Group, list[Document]]]:
         """Yield each group with the documents of its turns. Replies are written a block of groups at a time."""
         size = max(BLOCK, LEAST_SHARE * ranks.replicas())
-        for block in batches(wave, size, size * _TURN_TOKENS, lambda each: sum(len(t.prompt) for t in each.turns)):
+        for block in batches(wave, size, size * _TURN_TOKENS, size=lambda each: sum(len(t.prompt) for t in each.turns)):
             prompts = [turn.prompt for group in block for turn in group.turns]
-            documents = self.replies.fill(prompts, self._configure_writer(block), self.features.store, self.meter)
+            documents = self.replies.fill(prompts, self._configure_writer(block), self.features.store, meter=self.meter)
             written = {document.prompt: document for document in documents}
             for group in block:
                 yield group, [written[turn.prompt] for turn in group.turns if turn.prompt in written]

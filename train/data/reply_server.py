@@ -65,7 +65,9 @@ class ServerWriter:
     def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
         failures = list[UserError]()
         self._prompts += max(len(prompts), len(self.chats))  # Cached and earlier ones count.
-        for result in concurrently(self._fetch, prompts, self.config.concurrency * len(self._clients), after_step):
+        for result in concurrently(
+            self._fetch, prompts, self.config.concurrency * len(self._clients), while_waiting=after_step
+        ):
             if isinstance(result, Document):
                 self.has_answered = True
                 yield result, None
@@ -122,7 +124,7 @@ class ServerWriter:
         limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)
         try:
             client = self._clients[next(self._turns) % len(self._clients)]
-            return client.request_checked(path, body, partial(self._document, prompt, chat), limit)
+            return client.request_checked(path, body, partial(self._document, prompt, chat), max_bytes=limit)
         except (Refused, Unusable) as failure:
             return failure
 

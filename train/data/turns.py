@@ -64,7 +64,7 @@ class Turns:
                 passes[row] += 1  # A weighted source repeats whole rows, on purpose.
                 by_pass[passes[row]] += new_turns(conversation, passes[row])
                 waiting = conversation if pending_turns(conversation) else None
-            yield from (Group(turns, waiting, first, not merges) for turns in by_pass.values())
+            yield from (Group(turns, waiting, first, is_later=not merges) for turns in by_pass.values())
 
     def documents(self, turns: Sequence[Document]) -> list[Document]:
         """Return what is stored and trained on for a group's turns: one dialogue, or else each turn."""

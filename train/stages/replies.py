@@ -101,7 +101,7 @@ def _check_replies(builder: CorpusBuilder, corpus: Corpus) -> list[Finding]:
     """Say how logged or fetched replies differ from the target's own, and stop if they are nonsense."""
     config = builder.inputs.config
     source = config.replies.source
-    checked = ranks.on_first_replica(lambda: check_replies(builder.inputs.ends, corpus, config.sampling, source))
+    checked = ranks.on_first_replica(lambda: check_replies(builder.inputs.ends, corpus, config.sampling, source=source))
     writer = builder.writer
     if not isinstance(writer, ServerWriter):
         if checked.nonsense > config.data.max_bad_share:

@@ -63,7 +63,7 @@ def select_draft(run: RunFolder, judge: Judge, finalists: Finalists, *, data: Da
 def _calibrate_lookup(judge: Judge, draft: str, prompts: Sequence[Conversation]) -> dict[str, float]:
     inputs = judge.inputs
     ids = [each.prompt for each in prompts]
-    return ranks.on_first_replica(lambda: calibrate(inputs.bench, draft, ids, max(inputs.config.eval.depths)))
+    return ranks.on_first_replica(lambda: calibrate(inputs.bench, draft, ids, depth=max(inputs.config.eval.depths)))
 
 
 def _read_selection(run: RunFolder) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def accept_prompts(run: RunFolder, inputs: Inputs, data: Data) -> None:
     identities = ranks.gather((run_settings(inputs.config), data.key))
     is_same = all(each == identities[0] for each in identities)
     require(is_same, "The ranks have different settings or prompts. Give every node the same command and files.")
-    _require_as_begun(run, _PROMPTS, run.settings().get("settings", {}).get(_PROMPTS), data.key)
+    _require_as_begun(run, _PROMPTS, run.settings().get("settings", {}).get(_PROMPTS), now=data.key)
     ranks.on_main(lambda: write_summary(run, inputs, data))
     summary = data.summary
     used = ", ".join(f"{count} {name}" for name, count in summary["used"].items())
@@ -94,7 +94,7 @@ def record_start(run: RunFolder, config: Config, *, inputs: Inputs, data: Data) 
     begun = run.settings()
     fault = f"{run.path} holds a run on other weights of the target or the starting draft."
     require(begun.get("weights", weights) == weights, f"{fault} Choose another run.dir.")
-    _require_as_begun(run, "the target's stop tokens", begun.get("stop_tokens"), stop_tokens)
+    _require_as_begun(run, "the target's stop tokens", begun.get("stop_tokens"), now=stop_tokens)
 
     def record() -> None:
         if not begun:

@@ -71,7 +71,7 @@ def train_draft(
             ranks.on_main(lambda: writer.save(drafter, path))
             return Evaluation(*judge.accept_length(str(path), drafter, prompts=prompts, features=corpus.features))
 
-    checkpoints = train(trainer, evaluate, budget.select, tracker, run.path)
+    checkpoints = train(trainer, evaluate, budget.select, tracker=tracker, folder=run.path)
     return Finalists(trainer.steps, checkpoints)
 
 

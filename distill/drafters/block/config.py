@@ -136,7 +136,7 @@ def _read_attention(pretrained: Pretrained, fields: dict[str, Any], is_nested: b
     if fields.get("use_swa") and SLIDING not in (fields.get("layer_types") or ()):
         fields["layer_types"] = [SLIDING] * fields.get("num_hidden_layers", 1)
         causal = bool(causal)
-    config = decoder_config(pretrained, fields, "qwen3", _KEYS)
+    config = decoder_config(pretrained, fields, "qwen3", own=_KEYS)
     return config, None if {kind == SLIDING for kind in config.layer_types} == {causal} else causal
 
 

@@ -197,7 +197,7 @@ class Block(TappedDrafter):
             tensors["embed_tokens.weight"] = self.embedding
         if self.mask_vector is not None:
             write_mask(folder, self.layout.mask_token, self.mask_vector.to(self.runtime.dtype))
-        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
+        save_flat(folder, self.config, fields, tensors=tensors, dtype=self.runtime.dtype)
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:
@@ -254,7 +254,7 @@ class _DecodeStep:
             distance = self.step.slots[..., None] - torch.arange(self.step.span, device=keys.device)
             seen = (distance if causal else distance[:, -1:].expand_as(distance)) >= 0
             self.masks[kind] = seen & (distance < window) if window else seen
-        return masked_attention(layer, queries, keys, values, self.masks[kind])
+        return masked_attention(layer, queries, keys, values=values, mask=self.masks[kind])
 
 
 class BlockDrafting:
@@ -280,7 +280,13 @@ class BlockDrafting:
         def confidence_at(level: Level) -> Tensor:
             return draft.confidence(states[level.depth], level.tokens).sigmoid()
 
-        return draft.grow(self.anchor, shape, sampler, logits_at, confidence_at if draft.confidence_head else None)
+        return draft.grow(
+            self.anchor,
+            shape,
+            sampler,
+            logits_at=logits_at,
+            confidence_at=confidence_at if draft.confidence_head else None,
+        )
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.anchor = tokens[-1]

@@ -59,7 +59,7 @@ def read_layout(pretrained: Pretrained, target: Pretrained) -> tuple[Any, Eagle3
     unsupported = {f"a layer of type {kind}": kind not in DECODERS}
     unsupported["more than one layer"] = fields.get("num_hidden_layers", 1) != 1
     refuse_options(pretrained, unsupported | {f"{name}=false": not fields.get(name, True) for name in _ALWAYS_ON})
-    config = decoder_config(pretrained, fields, kind, _KEYS)
+    config = decoder_config(pretrained, fields, kind, own=_KEYS)
     require_fit(pretrained, fields, target)
     taps = fields.get(TAPS) or [layer + 1 for layer in outputs or ()] or usual_taps(target.config.num_hidden_layers)
     variants = {name: bool(fields.get(name)) for name in VARIANTS}

@@ -66,7 +66,7 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
     slow = _slow_channels(draft.rope.inv_freq, min(longest, sliding_window(attention) or longest))
     matched = codes[0, : len(slow)]
     gain = unit * math.sqrt(_COPY_SCORE / len(slow))
-    reader, hidden_size = _carry(draft, taps, _embed(draft, tokens) @ matched.T, head)
+    reader, hidden_size = _carry(draft, taps, _embed(draft, tokens) @ matched.T, head=head)
     q[selfs : selfs + copies, slow, 0] += gain * matched
     k[selfs : selfs + copies, slow, 1] += gain * reader
 

@@ -148,7 +148,7 @@ class Eagle3(TappedDrafter, HasHeadInput):
         tensors = self.saved_tensors() | {"embed_tokens.weight": self.embedding}
         traits = Eagle3Traits("eagle3", config=self.config, layout=self.layout)
         fields, tensors = traits.to_flat(tensors, self.vocabulary, self.target_config)
-        save_flat(folder, self.config, fields, tensors, self.runtime.dtype)
+        save_flat(folder, self.config, fields, tensors=tensors, dtype=self.runtime.dtype)
 
     @classmethod
     def recognises(cls, config: dict[str, Any]) -> bool:

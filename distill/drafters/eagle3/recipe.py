@@ -107,7 +107,7 @@ class Eagle3Recipe(TappedRecipe):
         config = self._config(target.pretrained)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = Eagle3Layout(self.feature_layers(target.pretrained))
-        draft = Eagle3(config, target, layout, vocabulary).to(target.runtime.device)
+        draft = Eagle3(config, target, layout, vocabulary=vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
         copy_layers(target.pretrained, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])

@@ -175,7 +175,7 @@ class LmDrafting:
                 (states,) = self.cache.run(self.draft.forward_cached, tokens, start=start, visible=level.visible)
             return self.draft.logits(states[0], level.tokens)
 
-        proposal = self.draft.grow(self.tokens[-1], shape, sampler, logits_at)
+        proposal = self.draft.grow(self.tokens[-1], shape, sampler, logits_at=logits_at)
         self.guesses = None if shape.nodes else proposal.tokens[:-1]  # A tree's accepted branch is read again.
         return proposal
 

@@ -63,7 +63,7 @@ class LmRecipe(Recipe):
         layers = self.layers or (available if self.model else max(1, min(_TARGET_LAYERS, available // 2)))
         model = load_model(pretrained, target, layers)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        return Lm(model, pretrained, target, vocabulary).to(target.runtime.device)
+        return Lm(model, pretrained, target, vocabulary=vocabulary).to(target.runtime.device)
 
     def freeze(self, draft: Drafter) -> None:
         model: Any = draft.model

@@ -62,7 +62,7 @@ class Mtp(Drafter):
         for d in range(depth):
             step.attention = UnrolledAttention(batch, slots=1, extras=d, kernel=self.runtime.attention)
             step.depth = d
-            states.append(self.advance(step, tokens[None], hidden[None], batch.positions[None, rows] + d)[0])
+            states.append(self.advance(step, tokens[None], hidden[None], positions=batch.positions[None, rows] + d)[0])
             hidden = states[-1]
             tokens = batch.labels[chain[:, d]]
         return Unroll(torch.stack(states, 1), valid)
@@ -71,14 +71,14 @@ class Mtp(Drafter):
         """Return the keys and values of depth 0 for all rows."""
         step = _UnrolledStep()
         with suppress(_HasContext):
-            self.advance(step, tokens[None], states[None], positions[None])
+            self.advance(step, tokens[None], states[None], positions=positions[None])
         return [*step.keys, *step.values]
 
     def start(self, tokens: Sequence[int], features: Tensor) -> FeedbackDrafting:
         return FeedbackDrafting(self, tokens, features)
 
     def from_hidden(self, step: CachedStep, tokens: Tensor, hidden: Tensor) -> tuple[Tensor]:
-        return (self.advance(step, tokens, hidden, step.positions),)
+        return (self.advance(step, tokens, hidden, positions=step.positions),)
 
     from_taps = from_hidden  # The target's final state is normed, as the head's own output is.
 

@@ -70,7 +70,7 @@ class Dflash2Recipe(DflashRecipe):
         saved: Any = super().warm(pretrained, target, corpus)
         if isinstance(saved, Dflash2):
             return saved
-        draft = Dflash2(saved.config, target, self._extend_layout(saved.layout), saved.vocabulary)
+        draft = Dflash2(saved.config, target, self._extend_layout(saved.layout), vocabulary=saved.vocabulary)
         draft.load_state_dict(draft.state_dict() | saved.state_dict())
         draft.embedding = saved.embedding
         draft.head = saved.head

@@ -47,7 +47,7 @@ class Selector(nn.Module):
             is_there = (indices == labels[..., None]).any(-1)
             indices[..., -1] = torch.where(is_there, indices[..., -1], labels)
         codes = F.embedding(indices, self.successor_codebook)
-        return Candidates(indices, logits.gather(-1, indices), codes, self.hidden_projection(states))
+        return Candidates(indices, logits.gather(-1, indices), codes, gate=self.hidden_projection(states))
 
     def scores(self, candidates: Candidates, previous_tokens: Tensor) -> Tensor:
         """Return the candidates' scores [..., top_k] in fp32, after `previous_tokens` [...] given as target ids."""
