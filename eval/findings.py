@@ -11,7 +11,8 @@ from distill.data import Renderer, logged_sampling
 from distill.findings import UNCHECKED
 from distill.run.leaks import seen_prompts
 from distill.sampling import NO_PENALTIES
-from distill.targets import Pretrained, Target
+from distill.targets import Pretrained
+from eval.likelihood import Scorer
 from eval.outputs import ENGINE_ROUNDING, check_outputs
 from eval.result import InEngine, Result
 from eval.stats import accept_length
@@ -90,7 +91,7 @@ def target_findings(target: Pretrained, renderer: Renderer | None) -> Iterator[F
         yield Finding("stop_tokens", renderer.stop_warning)
 
 
-def output_findings(measured: InEngine, sampling: Sampling, load_target: Callable[[], Target]) -> list[Finding]:
+def output_findings(measured: InEngine, sampling: Sampling, load_scorer: Callable[[], Scorer]) -> list[Finding]:
     """Check the engine's outputs at each concurrency against the target's logits. A rival's are checked too."""
     pairs = {}
     for level in measured.levels:
@@ -100,7 +101,7 @@ def output_findings(measured: InEngine, sampling: Sampling, load_target: Callabl
         where = f"{measured.engine} with the alternative `{role}` at concurrency {level.concurrency}"
         pairs[where] = list(level.pairs(served))
     try:
-        target = load_target()
+        scorer = load_scorer()
     except (UserError, torch.OutOfMemoryError) as error:  # A serving host may have no copy of it, or no room for one.
         if all(pair.plain == pair.speculative for own in pairs.values() for pair in own):
             return []
@@ -109,7 +110,7 @@ def output_findings(measured: InEngine, sampling: Sampling, load_target: Callabl
     findings = []
     for where, own in pairs.items():
         sample = sorted(dict.fromkeys(own), key=lambda pair: pair.plain == pair.speculative)[:_CHECKED]
-        findings += check_outputs(target, sampling, sample, rounding=ENGINE_ROUNDING, where=where).findings
+        findings += check_outputs(scorer, sampling, sample, rounding=ENGINE_ROUNDING, where=where).findings
     return findings
 
 

@@ -1,6 +1,6 @@
 """Scores a reply's tokens by the target's own logits, to tell whether the target could have written them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distill import Document, Sampling
-from distill.targets import Ends, Target
+from distill.targets import Ends, Features
 
 Values = NDArray[np.float32]
 
@@ -55,9 +55,15 @@ class Scores(NamedTuple):
 
 
 @torch.no_grad()
-def reply_states(target: Target, document: Document) -> Tensor:
-    """Return [reply tokens, hidden]: the final states from which the target predicts each token of the reply."""
-    return target.features_of(target.new_cache(), document, ()).final[len(document.prompt) - 1 :]
+class Scorer(NamedTuple):
+    """Gives the target's logits along a reply, whether its layers are here or in a server."""
+
+    ends: Ends
+    features: Callable[[Sequence[Document]], Features]
+
+    def reply_states(self, document: Document) -> Tensor:
+        """Return [reply tokens, hidden]: the final states from which the target predicts each token of the reply."""
+        return self.features([document]).final[len(document.prompt) - 1 :]
 
 
 @torch.no_grad()

@@ -15,8 +15,7 @@ import torch
 
 from distill import Document, Finding, Prompt, Sampling, shared_length
 from distill.findings import OUTPUT_CHANGED
-from distill.targets import Target
-from eval.likelihood import CONFIDENT, OPENING, Scores, Values, reply_states, score
+from eval.likelihood import CONFIDENT, OPENING, Scorer, Scores, Values, score
 
 NOT_NUMBERS = "logits_not_numbers"
 ENGINE_ROUNDING = 0.5  # In logits, for any engine. It is raised where the plain server's own outputs show more noise.
@@ -53,7 +52,7 @@ class OutputCheck:
 
 
 def check_outputs(
-    target: Target, sampling: Sampling, pairs: Sequence[Pair], rounding: float, where: str
+    scorer: Scorer, sampling: Sampling, pairs: Sequence[Pair], rounding: float, where: str
 ) -> OutputCheck:
     """Hold each output with speculation against the one without.
 
@@ -63,12 +62,12 @@ def check_outputs(
     def output_changed(evidence: str) -> Finding:
         return Finding(OUTPUT_CHANGED, f"Speculation changes the output in {where}: {evidence}.", blocks=True)
 
-    if not all(0 <= token < target.vocab_size for pair in pairs for token in pair.plain + pair.speculative):
+    if not all(0 <= token < scorer.ends.vocab_size for pair in pairs for token in pair.plain + pair.speculative):
         return OutputCheck([], [output_changed("a reply holds ids that are not in the target's vocabulary")])
 
     @functools.cache
     def score_reply(document: Document) -> Scores:
-        return score(target, reply_states(target, document), document.reply, sampling=sampling)
+        return score(scorer.ends, scorer.reply_states(document), document.reply, sampling=sampling)
 
     # A repeated prompt can have the same seed, and its output must not count twice.
     plain = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
@@ -78,7 +77,7 @@ def check_outputs(
         return OutputCheck([], [Finding(NOT_NUMBERS, text, blocks=True)])
 
     findings = list(_other_model_findings(plain, pairs, where))
-    differences = list(_locate_differences(target, pairs)) if sampling.greedy else []
+    differences = list(_locate_differences(scorer, pairs)) if sampling.greedy else []
     noise = 0.0 if findings else min(_MOST_NOISE, 3 * float(Scores.concatenate(plain).shortfall.max()))
     if beyond := [each.logit_gap for each in differences if each.logit_gap > max(rounding, noise)]:
         gaps = f"logits up to {max(beyond):.3g} apart, where rounding explains {max(rounding, noise):.2g}"
@@ -115,11 +114,12 @@ def _other_model_findings(plain: Sequence[Scores], pairs: Sequence[Pair], where:
 
 
 @torch.no_grad()
-def _locate_differences(target: Target, pairs: Sequence[Pair]) -> Iterator[Difference]:
+def _locate_differences(scorer: Scorer, pairs: Sequence[Pair]) -> Iterator[Difference]:
+    target = scorer.ends
     for index, (prompt, plain, speculative) in enumerate(pairs):
         if plain != speculative:
             position = shared_length(plain, speculative)
-            logits = target.logits(reply_states(target, Document(prompt, (*plain[:position], 0)))[-1:])[0]
+            logits = target.logits(scorer.reply_states(Document(prompt, (*plain[:position], 0)))[-1:])[0]
             # An engine may leave out the stop token with which it ended a reply.
             stop = max(target.stop_tokens or [0], key=lambda token: float(logits[token]))
             first, second = ((*output, stop)[position] for output in (plain, speculative))

@@ -21,6 +21,7 @@ from distill.run.leaks import drop_seen_prompts
 from distill.run.origin import name_drafts
 from distill.targets import Features
 from eval.inputs import Inputs
+from eval.likelihood import Scorer
 from eval.result import Result
 from eval.rivals import find_rivals
 
@@ -125,6 +126,9 @@ class LocalJudge(Judge):
     @abstractmethod
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
         """Measure the contenders on these prompts. Only the first replica calls this."""
+
+    def scorer(self) -> Scorer:
+        return Scorer(self.inputs.ends, self.features(()))
 
     def measure_unseen(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
         """Measure on the prompts that no draft and no rival has trained on, while the other replicas rest."""

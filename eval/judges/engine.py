@@ -146,7 +146,7 @@ class EngineJudge(Judge):
         result = self.local.measure_unseen(contenders, splits.test)
         measured = self.measure(choice, rivals, replace(splits, test=result.prompts))
         result = replace(result, engine=measured)
-        changes = ranks.on_first_replica(lambda: output_findings(measured, config.sampling, lambda: self.inputs.target))
+        changes = ranks.on_first_replica(lambda: output_findings(measured, config.sampling, self.local.scorer))
         return result.add_findings(
             *changes, *repetition_findings(measured, self.inputs.pretrained), *count_findings(result)
         )

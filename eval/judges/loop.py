@@ -109,7 +109,9 @@ class LoopJudge(LocalJudge):
             for plain, run in zip(comparison.baseline, runs, strict=True)
         ]
         rounding = ROUNDING[str(target.runtime.describe()["precision"])]
-        checked = check_outputs(target, bench.sampling, outputs, rounding=rounding, where="Draftsmith's own loop")
+        checked = check_outputs(
+            self.scorer(), bench.sampling, outputs, rounding=rounding, where="Draftsmith's own loop"
+        )
         best_pair = next(filter(None, (lineup.pairs.get(row["draft"]) for row in comparison.ranking())), None)
         with_images = {index: run for index, run in enumerate(runs) if image_key(run.prompt_ids) is not None}
         measured = InLoop(

@@ -13,6 +13,7 @@ from distill.targets import Pretrained
 from eval.decode import Decoded
 from eval.findings import count_findings, output_findings, repetition_findings
 from eval.inputs import Inputs
+from eval.judges.loop import LoopJudge
 from eval.report.view import Report
 from eval.result import Conditions, InEngine, Result
 from eval.served.bench import RunningServers
@@ -47,7 +48,7 @@ def judge_running(inputs: Inputs, servers: RunningServers, *, draft: str | None,
     )
     result = Result(conditions, prompts, engine=measured, prompts_trained_on=sum(unseen.trained_on.values()))
     return result.add_findings(
-        *output_findings(measured, config.sampling, lambda: inputs.target),
+        *output_findings(measured, config.sampling, LoopJudge(inputs).scorer),
         *count_findings(result),
         *repetition_findings(measured, _open_if_present(inputs)),
     )

@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 import draftsmith
 from distill import Sampling
+from eval.likelihood import Scorer
 from eval.outputs import ENGINE_ROUNDING, Pair, check_outputs
 from tests import tiny
 
@@ -19,6 +20,10 @@ GREEDY = Sampling()
 WARM = Sampling(1.0)
 NUCLEUS = Sampling(0.7, top_p=0.9, top_k=20)
 PROMPTS = [(1, 5, 4, *random.Random(seed).choices(range(3, 64), k=5)) for seed in range(24)]
+
+
+def scorer_of(target):
+    return Scorer(target, lambda documents: target.features_of(target.new_cache(), documents[0], ()))
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +46,9 @@ def write(model, sampling, seed, fault=lambda logits, place: logits, jitter=0.05
 
 
 def findings(target, sampling, plain, speculative):
-    checked = check_outputs(target, sampling, list(map(Pair, PROMPTS, plain, speculative)), ENGINE_ROUNDING, "it")
+    checked = check_outputs(
+        scorer_of(target), sampling, list(map(Pair, PROMPTS, plain, speculative)), ENGINE_ROUNDING, "it"
+    )
     return [finding.name for finding in checked.findings if finding.blocks]
 
 
@@ -109,7 +116,9 @@ def test_a_differing_output_is_located_with_its_logit_gap_and_so_is_an_early_end
     logits = model(torch.tensor([PROMPTS[0] + plain[:3]])).logits[0, -1].detach()
     top = logits.topk(2)
     outputs = plain, (*plain[:3], int(top.indices[1]), 9), plain[:3]
-    checked = check_outputs(sure, GREEDY, [Pair(PROMPTS[0], plain, output) for output in outputs], 0.01, "it")
+    checked = check_outputs(
+        scorer_of(sure), GREEDY, [Pair(PROMPTS[0], plain, output) for output in outputs], 0.01, "it"
+    )
     assert [(each.prompt, each.position) for each in checked.differences] == [(1, 3), (2, 3)]
     gaps = [float(top.values[0] - other) for other in (top.values[1], logits[tiny.STOP])]
     assert [each.logit_gap for each in checked.differences] == pytest.approx(gaps, abs=1e-3)

@@ -10,7 +10,7 @@ from unittest import mock
 import commands
 from hydra import compose, initialize_config_module
 
-from conf.runs import flatten, run_folder, run_settings
+from conf.runs import flatten, run_folder, settings_of
 from conf.validate import to_config
 from train.step import Trainer
 
@@ -35,7 +35,7 @@ def experiments():
     found = {}
     for name in presets("experiment"):
         config = compose_config(f"+experiment={name}", f"run.name={name}")
-        found[name] = {"folder": str(run_folder(config)), "settings": run_settings(config), "config": flatten(config)}
+        found[name] = {"folder": str(run_folder(config)), "settings": settings_of(config), "config": flatten(config)}
     return found
 
 

@@ -210,3 +210,22 @@ def test_a_target_that_changed_in_place_gets_no_old_figures(command, job, model,
     command("export", "draft=run", "format=native", "run.dir=export")
     assert "Nothing yet" in Path("export/native/README.md").read_text()
     assert "the card has depth 2 and no figures" in caplog.text
+
+
+def test_a_shard_with_no_checksum_that_ends_in_zeros_is_set_aside(tmp_path):
+    save_file({"cut": torch.tensor([1] * 20 + [0] * 20)}, tmp_path / "a.safetensors")
+    save_file({"whole": torch.ones(40)}, tmp_path / "b.safetensors")
+    store = Store(tmp_path)
+    store.sync()
+    assert ("cut" in store, "whole" in store) == (False, True)
+
+
+def test_weights_that_the_user_saved_before_the_test_stay_in_a_finished_run(command, small_job):
+    job = "distill", *small_job, "run.dir=run"
+    command(*job, "run.test=false")
+    path = Path("run/best/model.safetensors")
+    save_file({name: 2 * x if x.ndim == 2 else x for name, x in load_file(path).items()}, path, {"format": "pt"})
+    own = path.read_bytes()
+    command(*job)
+    command(*job)
+    assert path.read_bytes() == own

@@ -106,5 +106,5 @@ def test_reading_ahead_starts_no_workers_that_would_slow_the_trainers(target, re
     features.store = {document.key: torch.ones(4096, 512, dtype=torch.bfloat16)}
     with ThreadPoolExecutor(1) as reader:
         before = reader.submit(threads).result()
-        reader.submit(features.staged, [document] * 4).result()
+        reader.submit(features.stage, [document] * 4).result()
         assert threads() <= before

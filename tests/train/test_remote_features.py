@@ -114,17 +114,18 @@ def test_a_server_whose_folder_names_other_layers_is_refused(command, job, start
         command(*job, "features.mode=server", f"server.url={server.url}")
 
 
-def test_the_verdict_comes_from_the_engine(command, job, start, runs, monkeypatch):
+def test_the_verdict_comes_from_the_engine_whose_output_the_server_scores(command, job, start, runs, monkeypatch):
     server = start((2, 3, 5, 6), runs.target)
     monkeypatch.setattr(Pretrained, "load", None)
     monkeypatch.setattr("eval.served.bench.QUICK_START", 0.0)
-    program = shlex.join([sys.executable, "-S", stand_in.__file__, "--record", "log"])
+    program = shlex.join([sys.executable, "-S", stand_in.__file__, "--record", "log", "--garble"])
     engine = "serve.launch=true", "serve.engine=vllm", f"serve.command={program}", "serve.concurrency=[1]"
     own = f"target.model={runs.target}", f"data.path={runs.data}", "drafter.taps=[2,3,5]", "run.dir=run"
     command(*job, "features.mode=server", f"server.url={server.url}", *own, *engine)
     report = tiny.read("run/report.json")
+    assert "output_changed" in [finding["name"] for finding in report["findings"] if finding["blocks"]]
     assert report["verdict_for"] == {"engine": "vllm", "concurrency": 1}
-    assert report["speedup"] == report["concurrency"][0]["best_draft"]["speedup"]
+    assert report["verdict"] == "do_not_ship"
     assert report["loop"]["accept_length"] == report["replayed"][-1]["accept_length"]
 
 

@@ -137,9 +137,9 @@ def test_finished_replies_reach_the_disk_while_others_are_still_written(target, 
     read = target.forward
     on_disk = []
 
-    def slow_read(*arguments):
+    def slow_read(*arguments, **named):
         on_disk.append(sum(ReplyCache(tmp_path, writer).get(prompt) is not None for prompt in prompts))
-        return read(*arguments)
+        return read(*arguments, **named)
 
     monkeypatch.setattr(store, "time", SimpleNamespace(monotonic=lambda: 20 * len(on_disk)))
     monkeypatch.setattr(target, "forward", slow_read)

@@ -121,6 +121,8 @@ def test_packed_attention_with_a_mask_of_its_own_goes_in_pieces(monkeypatch, set
     whole = attend()
     mask = attention.causal_mask
     monkeypatch.setattr(attention, "PASS_SCORES", 1)
-    monkeypatch.setattr(attention, "causal_mask", lambda at, *rest: widths.append(at.shape[1]) or mask(at, *rest))
+    monkeypatch.setattr(
+        attention, "causal_mask", lambda at, *rest, **named: widths.append(at.shape[1]) or mask(at, *rest, **named)
+    )
     assert_close(attend(), whole, atol=1e-4, rtol=1e-4)
     assert max(widths) == 64

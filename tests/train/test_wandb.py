@@ -15,7 +15,7 @@ from launch.dashboard import workspace
 from tests import jobs
 from tests.simulated import SimulatedEngine, launch_keys
 from tests.tiny import read
-from train import tracking
+from train import wandb_run
 
 pytestmark = pytest.mark.slow
 _BLOCK = 32768
@@ -99,9 +99,9 @@ def test_an_engines_tuning_fills_the_selection_table(command, job, monkeypatch):
 
 
 def test_a_report_with_no_speedup_still_gives_its_verdict(command, job, monkeypatch):
-    conclude = tracking.WandbRun.conclude
+    conclude = wandb_run.WandbRun.conclude
     monkeypatch.setattr(
-        tracking.WandbRun, "conclude", lambda self, report: conclude(self, Report(report, speedup=None))
+        wandb_run.WandbRun, "conclude", lambda self, report: conclude(self, Report(report, speedup=None))
     )
     command(*job, "run.dir=run")
     assert "verdict" in {key for part in logged("run", "summary") for key in values(part.update)}
@@ -171,9 +171,9 @@ def log_in(host):
 def test_it_goes_online_only_with_a_login_for_its_host(home, host):
     home.write_text(f"[default]\nbase_url = http://{host}\n" if host.startswith("local") else "")
     log_in("localhost:1")
-    assert tracking.wandb_mode("auto") == tracking.wandb_mode("online") == "offline"
+    assert wandb_run.wandb_mode("auto") == wandb_run.wandb_mode("online") == "offline"
     log_in(host)
-    assert tracking.wandb_mode("auto") == "online"
+    assert wandb_run.wandb_mode("auto") == "online"
 
 
 @pytest.mark.parametrize("mode", ["offline", "disabled"])
@@ -182,5 +182,5 @@ def test_wandbs_own_switch_holds_unless_the_run_asks_otherwise(home, mode):
     for path in (home, home.with_name("wandb") / "settings"):
         path.parent.mkdir(exist_ok=True)
         path.write_text(f"[default]\nmode = {mode}\n")
-        assert (tracking.wandb_mode("auto"), tracking.wandb_mode("online")) == (mode, "online")
+        assert (wandb_run.wandb_mode("auto"), wandb_run.wandb_mode("online")) == (mode, "online")
         path.unlink()

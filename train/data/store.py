@@ -13,7 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from distill import log, require
-from distill.checksums import find_damage, save_with_checksum
+from distill.checksums import find_damage, has_checksum, save_with_checksum
 from distill.files import remove_leftovers
 from distill.progress import progress
 from distill.run import ranks
@@ -21,6 +21,7 @@ from distill.run import ranks
 _SHARD_BYTES = 1 << 30
 _OPEN_SHARDS = 8192  # Many ranks leave many small shards. An open one holds a mapping, and no descriptor.
 _SHARD_SECONDS = 30  # The most work that a killed job loses.
+_ZEROED_BYTES = 32  # What a crash leaves. No reply or feature ends so, which exposes a shard that has no checksum.
 
 
 class Store:
@@ -127,6 +128,10 @@ def _check_or_set_aside(path: Path) -> bool:
     if not os.access(path, os.R_OK):  # Another job has set it aside, or another user keeps it private.
         return False
     reason = find_damage(path)
+    if not reason and not has_checksum(path):
+        with path.open("rb") as file:
+            file.seek(-_ZEROED_BYTES, os.SEEK_END)
+            reason = None if any(file.read()) else "it ends in zeros"
     if reason:
         log.error("Warning: %s is damaged (%s); what it held will be computed again.", path, reason)  # On any rank.
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """Checks a run's best/ before it is trusted, and restores it from the checkpoint that it was copied from."""
 
+import filecmp
 import itertools
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ from distill.checksums import find_damage, has_checksum
 from distill.drafters.tables import ORIGIN_FILE
 from distill.run import RunFolder
 from distill.run.origin import record_selection
+from distill.targets import Pretrained
 from eval.report.card import copy_cards
 
 
@@ -39,10 +41,18 @@ def restore_if_damaged(folder: Path) -> None:
 def _find_damage_in_best(run: RunFolder, checkpoint: Path) -> str | None:
     """Check the files that belong to the draft, and none that a user has put beside them."""
     ours = [*checkpoint.glob("[!.]*"), *run.best.glob("[!.]*.safetensors"), *run.best.glob(ORIGIN_FILE)]
-    is_tested = (run.path / "report.json").exists()
     for name in sorted({"config.json", *(path.name for path in ours)}):
-        # Weights that have lost their checksum are not those that the report is about.
-        reason = find_damage(run.best / name, needs_checksum=is_tested and has_checksum(checkpoint / name))
-        if reason:
+        if reason := find_damage(run.best / name):
             return f"{name}: {reason}"
+    # Weights with no checksum have to be those that the report is about, if the checkpoint's are.
+    for original in checkpoint.glob("*.safetensors"):
+        copy = run.best / original.name
+        if not has_checksum(copy) and not filecmp.cmp(copy, original, shallow=False) and _was_tested(run, checkpoint):
+            return f"{copy.name} differs from the weights that were measured"
     return None
+
+
+def _was_tested(run: RunFolder, checkpoint: Path) -> bool:
+    """Return whether the run's report is about a checkpoint's weights."""
+    identity = None if find_damage(run.path / "report.json") else run.read("report.json").get("draft_identity")
+    return bool(identity and identity["fingerprint"] == Pretrained(str(checkpoint)).fingerprint)
