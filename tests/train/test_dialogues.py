@@ -238,7 +238,7 @@ def test_staged_writing_takes_more_rows_at_first_and_gives_the_same_replies(mode
     prompts = tiny.prompts(20)
     forward = target.forward
     plain = dict(writer.write(prompts))
-    monkeypatch.setattr(target, "forward", lambda cache, x, *rest: rows.append(len(x)) or forward(cache, x, *rest))
+    monkeypatch.setattr(target, "forward", lambda cache, x, *a, **k: rows.append(len(x)) or forward(cache, x, *a, **k))
     staged = dict(replace(writer, staged=True).write(prompts))
     assert_close(list(map(staged.pop, plain)), list(plain.values()), atol=0.05, rtol=0.02)
     assert not staged
