@@ -56,9 +56,15 @@ def test_a_stop_token_ends_the_reply_wherever_it_falls_in_a_round(model):
 def test_the_baseline_captures_no_features(target, monkeypatch):
     read = target.forward
     taps = []
-    monkeypatch.setattr(target, "forward", lambda *given, **named: taps.append(named["taps"]) or read(*given, **named))
+
+    def forward(*given, **named):
+        features = read(*given, **named)
+        taps.append(features.taps.shape[-1])
+        return features
+
+    monkeypatch.setattr(target, "forward", forward)
     assert decode(target, tiny.prompts(1)[0], 4, Sampler(tiny.GREEDY)).rounds == [1, 1, 1]
-    assert taps == [()] * 4
+    assert taps == [0] * 4
 
 
 TOKENS = 6
