@@ -40,7 +40,7 @@ _FREE_KEYS = {
     },
     "replies": {"batch_size", "staged"},
     "run": {"dir", "name", "test"},
-    "runtime": {"attention", "cuda_graphs", "device", "kernels"},
+    "runtime": {"attention", "cuda_graphs", "device", "hub_kernels", "kernels"},
     "server": {"concurrency", "key_variable", "retries", "timeout", "url"},
     "target": {"general_path", "shards"},
     "train": {
@@ -177,6 +177,7 @@ def _measurement_settings(config: Config) -> dict[str, Any]:
     settings = run_settings(config) | {"draft": config.draft, "limit": config.eval.limit}
     settings |= flatten(config.runtime) | decoding_settings(config)
     del settings["training_precision"]
+    settings.pop("hub_kernels", None)
     if_set = {
         "eval.min_confidence": config.eval.min_confidence,
         "eval.with_lookup": config.eval.with_lookup,

@@ -152,6 +152,8 @@ class PlanConfig(_Section):
     max_batch: int = _key(256, _COUNT)
     prompts: int | None = _key(None, _COUNT)
     acceptance: float = _key(0.75, _SHARE)
+    device: str | None = None  # The kind of GPU that a plan on paper is for; the plan checks it.
+    devices: int | None = _key(None, _COUNT)
 
 
 @dataclass
@@ -214,7 +216,7 @@ class ServerConfig(_Section):
 
 @dataclass
 class FeaturesConfig(_Section):
-    mode: str = _key("auto", _one_of("auto", "online", "cache", "server"))
+    mode: str = _key("auto", _one_of("auto", "online", "cache", "server", "engine"))
     max_gb: float = _key(100.0, _range(0))
     taps: list[int] = field(default_factory=list)
     urls: list[str] = field(default_factory=list)
