@@ -27,7 +27,7 @@ _DATA = {
     "data.path": "The prompts: a file, a folder, a glob or a hub data set, or a list of them.",
     "data.limit": "Use at most this many training conversations.",
 }
-_DRAFTER = {"drafter": "The draft's family and size. eagle3_small suits a small target and a narrow domain."}
+_DRAFTER = {"drafter": "The draft's family, or a fixed shape of it. Sizes that it leaves unset are derived."}
 _TEMPERATURE = {
     "sampling.temperature": "0 is greedy. Unless you set it, your logs or the target's generation config decide."
 }
@@ -46,7 +46,7 @@ COMMANDS = {
         summary="Forecast whether a draft can give a speedup, and what training will cost",
         details="It times the target and an untrained draft on this machine, and says which accept length the draft "
         "needs to break even. It trains nothing, and writes plan.json. Give it the same keys as distill.",
-        example="target.model=HuggingFaceTB/SmolLM2-135M-Instruct data.path=prompts.jsonl drafter=eagle3_small",
+        example="target.model=HuggingFaceTB/SmolLM2-135M-Instruct data.path=prompts.jsonl",
         keys={
             **_TARGET,
             **_DATA,
@@ -71,10 +71,11 @@ COMMANDS = {
             "data.fields": "Your data's own column names, such as data.fields.prompt=text.",
             "dry_run": "Only check the config and the data, and show the preview. No weights load.",
             "replies.source": "Who writes the replies: target, logged (those in your data) or server.",
-            "replies.max_new_tokens": "The length limit of each reply. Unset, it is eval.max_new_tokens.",
+            "replies.max_new_tokens": "The length limit of each reply. Unset, it is derived.",
             "server.url": "For replies.source=server: an address such as http://localhost:8000/v1.",
             **_TEMPERATURE,
-            "features.mode": "cache stores the target's hidden states, and online computes them in each step.",
+            "features.mode": "cache stores the target's hidden states, online computes them in each step, and engine "
+            "starts vLLM for them.",
             "cache.dir": "Where replies and features are kept. Runs can share it.",
         },
     ),
@@ -82,17 +83,18 @@ COMMANDS = {
         module="train.distill",
         summary="Train a draft for a target, select the fastest checkpoint, and test it",
         details="The target replies to your prompts, and the draft learns from those replies. The run's folder gets "
-        "the draft in best/, and a report with its speedup and a verdict. Repeat the command to resume it.",
-        example="target.model=HuggingFaceTB/SmolLM2-135M-Instruct data.path=prompts.jsonl drafter=eagle3_small",
+        "the draft in best/, and a report with its speedup and a verdict. Settings that you leave unset are derived, "
+        "and printed with their reasons. Repeat the command to resume it.",
+        example="target.model=HuggingFaceTB/SmolLM2-135M-Instruct data.path=prompts.jsonl",
         keys={
-            "+experiment": "A set of tuned settings. quickstart runs on a CPU, and needs no other key.",
+            "+experiment": "A target, data and a budget. quickstart runs on a CPU, and needs no other key.",
             **_TARGET,
             **_DATA,
             **_DRAFTER,
             **_TEMPERATURE,
             "run.minutes": "A budget for the whole job, which sizes its replies, training and test.",
             "train.epochs": "Passes over the replies.",
-            "train.lr": "The peak learning rate. Unset, it is the family's own.",
+            "train.lr": "The peak learning rate. Unset, it is derived from the target's width and the steps.",
             "eval.depths": "The numbers of tokens to propose in a round; the fastest is selected.",
             "serve.engine": _ENGINE,
             "serve.launch": "Start that engine, and let it choose the settings and give the verdict.",

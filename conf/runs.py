@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import distill.objectives.mix  # noqa: F401  It imports every shipped objective.
-from conf.schema import Config, key_names, overlaps
+from conf.schema import Config, Derived, key_names, overlaps
 from distill import UserError, digest, log, redacted, require, without_prose
 from distill.drafters import Recipe
 from distill.objectives.base import Objective
@@ -144,6 +144,23 @@ def public_overrides(overrides: Iterable[str]) -> list[str]:
     return shown
 
 
+def unset_keys(config: Config) -> set[str]:
+    """Return the keys that are left to be derived: neither the user nor a preset has set them."""
+    values = flatten(config)
+    return {
+        key
+        for key, field in _fields(config)
+        if field.metadata.get("derived")
+        and values[key] == _default(field)
+        and (field.metadata.get("asks") or not config.is_given(key))
+    }
+
+
+def derived_record(config: Config) -> dict[str, Any]:
+    """Return what a run stores of its derived values."""
+    return {"derived": {key: each._asdict() for key, each in config.derived.items()}}
+
+
 def split_overrides(overrides: Iterable[str]) -> tuple[set[str], list[str]]:
     """Return the keys that overrides set, and the presets that they choose, such as `objective=kl`."""
     keys = set[str]()
@@ -222,15 +239,17 @@ def restore_settings(config: Config, folder: Path) -> Config:
     require_unchanged(folder, differences.conflicts)
 
     kept = differences.kept
-    told = sorted(key for key in kept.keys() & stored["config"].keys() if not overlaps(key, "sampling"))
+    derived = {key: Derived(**each) for key, each in (stored["derived"] or {}).items() if key in kept}
+    others = (kept.keys() & stored["config"].keys()) - derived.keys()
+    told = sorted(key for key in others if not overlaps(key, "sampling"))
     if told:
         values = ", ".join(f"{key}={kept[key]}" for key in told)
         log.info("The run keeps what it began with: %s. To change one, set it on the command line.", values)
     for section in ("drafter", "objective"):
         if any(overlaps(key, section) and key.endswith("_target_") for key in kept):
-            config = _set_values(config, {section: rebuild(stored["config"], section)})
+            config = set_values(config, {section: rebuild(stored["config"], section)})
             kept = _compare(stored, config).kept
-    return _set_values(config, kept | {"keeps_sampling": True})
+    return dataclasses.replace(set_values(config, kept), keeps_sampling=True, has_begun=True, derived=derived)
 
 
 def require_unchanged(folder: Path, changes: Changes) -> None:
@@ -254,22 +273,29 @@ def _compare(stored: dict[str, Any], config: Config) -> _Differences:
     fields = dict(_fields(config))
     given_then = _given_then(stored, config)
     has_same_load = all(then.get(key) == now[key] for key in ("serve.launch", "serve.concurrency"))
+    unset = unset_keys(config)
     found = _Differences({}, {})
     for key in now.keys() | (then.keys() & stored["settings"].keys()):
         field = fields.get(key)
         old = then.get(key, field and _absent_value(field, then))
         new = now.get(key)
-        is_given = config.is_given(key)
+        is_given = config.is_given(key) and key not in unset
         if overlaps(key, "sampling") and key in stored["given"] and not is_given:
             found.conflicts[key] = old, "unset"  # It would follow the traffic, which is not known yet.
             continue
+        if key in unset and key in (stored["derived"] or ()):
+            found.kept[key] = old
+            continue
         if old == new:
+            chose_default = stored["derived"] is not None and key in stored["given"] and not config.is_given(key)
+            if key in unset and chose_default and not _is_free(key):  # Left unset, it may be derived otherwise.
+                found.conflicts[key] = old, "unset"
             continue
         was_unset = given_then is not None and not any(overlaps(key, given) for given in given_then)
         is_retuned = was_unset or was_retuned(stored, key, old, new=new)
-        if _is_free(key):  # Of these, only the test's stay what they were.
+        if _is_free(key):  # Of these, only the test's and the derived ones stay what they were.
             follows_load = key == "eval.limit" and config.serve.launch and not has_same_load
-            if is_retuned and key.startswith("eval.") and not (is_given or follows_load):
+            if is_retuned and (key.startswith("eval.") or key in unset) and not (is_given or follows_load):
                 found.kept[key] = old
             continue
         if key == "drafter.new_vocabulary":  # It follows from the user's other keys.
@@ -314,7 +340,7 @@ def _fields(value: Any, prefix: str = "") -> Iterator[tuple[str, dataclasses.Fie
             yield from _fields(part, f"{prefix}{name}.")
 
 
-def _set_values(config: Config, values: Mapping[str, Any]) -> Config:
+def set_values(config: Config, values: Mapping[str, Any]) -> Config:
     """Return a copy of the config with these dotted keys set. None removes a key from a mapping."""
     config = copy.deepcopy(config)
     for key, value in values.items():

@@ -2,20 +2,28 @@
 
 When a new key's default changes what is trained, give its field `metadata={"absent": value}`, with the value that
 trains as before. Runs that began without the key then resume with that value.
+
+train/derive.py gives a training job its own value for each key marked `derived`, unless the user or a preset has set
+it. Where the key's default `asks` for that, as null or auto do, the user may also set the default.
 """
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import MISSING
 
-from distill import Sampling, log, require
+from distill import Sampling, require
 
 Rule = tuple[Callable[[Any], object], str]  # A test of a value, and the words for the values that pass it.
+
+
+class Derived(NamedTuple):
+    value: Any
+    reason: str
 
 
 def _range(low: float, high: float = math.inf) -> Rule:
@@ -128,7 +136,7 @@ class DataConfig(PromptsConfig):
 class EvalConfig(PromptsConfig):
     split: str = "test"
     limit: int | None = _key(48, _COUNT)
-    max_new_tokens: int = _key(256, _range(2))
+    max_new_tokens: int = _key(256, _range(2), derived=True)
     depths: list[int] = _key([3, 5, 7], _list(1, math.inf, "[3,5]"))
     tree_nodes: list[int] = _key([], _list(1, 512, "[16]", may_be_empty=True))
     min_confidence: float = _key(0.0, _SHARE)
@@ -154,12 +162,13 @@ class PlanConfig(_Section):
     acceptance: float = _key(0.75, _SHARE)
     device: str | None = None  # The kind of GPU that a plan on paper is for; the plan checks it.
     devices: int | None = _key(None, _COUNT)
+    reply_tokens: int | None = _key(None, _range(2))
 
 
 @dataclass
 class RepliesConfig(_Section):
     source: str = _key("target", _one_of("target", "logged", "server"))
-    max_new_tokens: int | None = _key(None, _range(2))
+    max_new_tokens: int | None = _key(None, _range(2), derived=True, asks=True)
     batch_size: int | None = _key(None, _COUNT)
     seed: int | None = None
     staged: bool = False
@@ -179,9 +188,6 @@ class ServeConfig(_Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_plain_url("serve.baseline_url", self.baseline_url)
-        unused = [f"serve.{key}" for key in ("command", "model", "args") if getattr(self, key)]
-        if unused and not self.launch:
-            log.warning("Warning: without serve.launch=true, %s has no effect.", " and ".join(unused))
 
 
 @dataclass
@@ -199,7 +205,7 @@ class ServerConfig(_Section):
     model: str | None = None
     api: str = _key("completions", _one_of("completions", "chat"))
     key_variable: str | None = None
-    concurrency: int = _key(16, _COUNT)
+    concurrency: int = _key(16, _COUNT, derived=True)
     timeout: float = _key(600.0, _POSITIVE)
     retries: int = _key(6, _range(0))
     extra: dict[str, Any] = field(default_factory=dict)
@@ -216,11 +222,12 @@ class ServerConfig(_Section):
 
 @dataclass
 class FeaturesConfig(_Section):
-    mode: str = _key("auto", _one_of("auto", "online", "cache", "server", "engine"))
+    mode: str = _key("auto", _one_of("auto", "online", "cache", "server", "engine"), derived=True, asks=True)
     max_gb: float = _key(100.0, _range(0))
     taps: list[int] = field(default_factory=list)
     urls: list[str] = field(default_factory=list)
     dir: str | None = None
+    devices: int | None = _key(None, _COUNT, derived=True, asks=True)  # Of each server that the job starts.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -242,27 +249,27 @@ class TrainConfig(_Section):
     max_steps: int | None = _key(None, _COUNT)
     minutes: float | None = _key(None, _POSITIVE)
     epochs: float = _key(3.0, _POSITIVE)
-    batch_size: int = _key(8, _COUNT)
-    micro_batch_tokens: int = _key(4096, _COUNT)
-    micro_batch_anchors: int | None = _key(None, _COUNT)
-    max_anchors: int | None = _key(None, _COUNT)
+    batch_size: int = _key(8, _COUNT, derived=True)
+    micro_batch_tokens: int = _key(4096, _COUNT, derived=True)
+    micro_batch_anchors: int | None = _key(None, _COUNT, derived=True)
+    max_anchors: int | None = _key(None, _COUNT, derived=True)
     optimizer: str = _key("muon", _one_of("muon", "adamw"))
-    lr: float | None = _key(None, _POSITIVE)
+    lr: float | None = _key(None, _POSITIVE, derived=True, asks=True)
     warmup: float = _key(0.03, _SHARE)
-    decay: float = _key(0.5, _SHARE)
-    weight_decay: float = _key(0.0, _range(0))
+    decay: float = _key(0.5, _SHARE, derived=True)
+    weight_decay: float = _key(0.0, _range(0), derived=True)
     clip: float = _key(1.0, _POSITIVE)
     depth_decay: float = _key(0.8, _POSITIVE, _SHARE)
-    greedy_temperature: float = _key(1.0, _POSITIVE)
-    chunk: int = _key(512, _COUNT)
+    greedy_temperature: float = _key(1.0, _POSITIVE, derived=True)
+    chunk: int = _key(512, _COUNT, derived=True)
     checkpoint_activations: bool = False
     log_every: int = _key(10, _COUNT)
     save_minutes: float = _key(5.0, _range(0))
     keep_states: int = _key(2, _COUNT)
     on_policy: float = _key(0.0, _SHARE, absent=0.0)
-    state_weight: float = _key(0.0, _range(0), absent=0.0)
-    momentum: float = _key(0.9, _range(0, 0.999), absent=0.9)
-    muon_block: int | None = _key(None, _COUNT, absent=None)
+    state_weight: float = _key(0.0, _range(0), absent=0.0, derived=True)
+    momentum: float = _key(0.9, _range(0, 0.999), absent=0.9, derived=True)
+    muon_block: int | None = _key(None, _COUNT, absent=None, derived=True)
     share_prefixes: bool = _key(True, absent=False)
     compile: bool = False
 
@@ -326,6 +333,8 @@ class Config(_Section):
     presets: tuple[str, ...] = _no_key(())  # The user's choices among the groups, such as "drafter=lm".
     overrides: tuple[str, ...] = _no_key(())  # Those of the command line.
     keeps_sampling: bool = _no_key(False)  # Whether `sampling` is a stored run's or draft's, which logs do not change.
+    has_begun: bool = _no_key(False)  # Whether these are a stored run's settings, which are not derived again.
+    derived: Mapping[str, Derived] = field(default_factory=dict, compare=False, metadata={"omegaconf_ignore": True})
     label: str = _no_key("")  # In a sweep, the overrides that it varies.
 
     def __post_init__(self) -> None:
@@ -333,10 +342,16 @@ class Config(_Section):
         if self.features.mode == "server":
             self.server = replace(self.server, url=self.server.url or next(iter(self.features.urls), None))
             require(self.server.url, "features.mode=server needs server.url, the address of a running vLLM.")
+        if self.features.mode == "engine":
+            names_server = self.server.url or self.features.urls or self.features.dir
+            fix = "Unset server.url, features.urls and features.dir, or use features.mode=server."
+            require(not names_server, f"features.mode=engine starts its own servers. {fix}")
+        if self.has_remote_layers:
             require(not self.run.minutes, "run.minutes times the target here. With a server, set train.minutes.")
             if self.replies.source == "target":
                 self.replies = replace(self.replies, source="server")
-        require(self.server.url or self.replies.source != "server", "replies.source=server needs server.url.")
+        has_server = self.server.url or self.has_remote_layers
+        require(has_server or self.replies.source != "server", "replies.source=server needs server.url.")
         require(not (self.run.minutes and self.train.minutes), "run.minutes sizes training too. Unset train.minutes.")
 
     def is_given(self, key: str) -> bool:
@@ -349,6 +364,11 @@ class Config(_Section):
     def has_preset(self, group: str) -> bool:
         """Return whether the user has chosen a preset of this group, as in `data=gsm8k`."""
         return any(preset.startswith(f"{group}=") for preset in self.presets)
+
+    @property
+    def has_remote_layers(self) -> bool:
+        """Return whether a server runs the target's layers for training: the user's, or one that the job starts."""
+        return self.features.mode in ("server", "engine")
 
     @property
     def reply_tokens(self) -> int:

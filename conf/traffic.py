@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from conf.schema import Config, EvalConfig
-from distill import Sampling
+from distill import Sampling, log
 from distill.data import logged_sampling
 
 # What an experiment sets for its own data.
@@ -33,11 +33,23 @@ def _reset_unless_given(config: Config, section: str, names: tuple[str, ...]) ->
 
 
 def fit_test_to_load(config: Config) -> Config:
-    """Raise the default `eval.limit`, so that no prompt has to repeat to fill the engine of `serve.launch`."""
+    """Raise the default `eval.limit`, so that no prompt has to repeat to fill the engine of `serve.launch`.
+
+    With no engine to start, warn of the keys that describe one.
+    """
+    if not config.serve.launch:
+        _warn_of_idle_keys(config)
     if not config.serve.launch or config.is_given("eval.limit") or config.eval.limit != EvalConfig().limit:
         return config
     needed = _REQUESTS_PER_SLOT * max(config.serve.concurrency)
     return replace(config, eval=replace(config.eval, limit=max(config.eval.limit or 0, needed)))
+
+
+def _warn_of_idle_keys(config: Config) -> None:
+    keys = ("model",) if config.features.mode == "engine" else ("command", "model", "args")
+    if idle := [f"serve.{key}" for key in keys if getattr(config.serve, key)]:
+        unless = ", unless features.mode becomes engine" if config.features.mode == "auto" else ""
+        log.warning("Warning: without serve.launch=true, %s has no effect%s.", " and ".join(idle), unless)
 
 
 def follow_traffic(config: Config, summary: dict[str, Any], generation_config: Mapping[str, Any]) -> Config:

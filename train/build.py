@@ -26,6 +26,12 @@ def require_trainable(inputs: Inputs) -> None:
         checked_taps(config.features.taps, inputs.pretrained)
     if inputs.ends_only:
         _require_no_layers_needed(inputs)
+
+
+def show_server_command(inputs: Inputs) -> None:
+    """Say how the user's server of features has to be started, which depends on the derived reply length."""
+    config = inputs.config
+    if config.features.mode == "server":
         command = server_command(inputs.pretrained, exported_layers(config, inputs.pretrained), config)
         log.info("The features come from a server that was started as: %s", command)
 
@@ -41,7 +47,8 @@ def _require_no_layers_needed(inputs: Inputs) -> None:
         "server.api=chat": config.server.api == "chat",
     }
     unusable = ", ".join(key for key, is_set in needs_layers.items() if is_set)
-    require(not unusable, f"features.mode=server sends ids to a server that has the layers. Change {unusable}.")
+    fault = f"features.mode={config.features.mode} sends ids to a server that has the layers."
+    require(not unusable, f"{fault} Change {unusable}.")
 
 
 def engine_findings(inputs: Inputs) -> list[Finding]:
@@ -61,7 +68,7 @@ def engine_findings(inputs: Inputs) -> list[Finding]:
     return [Finding("engine_differs", text) for text in texts]
 
 
-@needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or raise target.shards.")
+@needing_memory("while building the draft", "Lower drafter.layers or drafter.vocab_size, or set features.mode=engine.")
 def build_trainer(
     inputs: Inputs, corpus: Corpus, train: TrainConfig, *, engine: str | None = None, resumes: bool = False
 ) -> Trainer:

@@ -10,7 +10,7 @@ import torch
 from distill import require
 from distill.drafters.base import Corpus, Drafter, recognising_classes
 from distill.drafters.checkpoint import open_draft, weight_files
-from distill.drafters.layers import add_lora, hidden_linears
+from distill.drafters.layers import add_lora, decoder_settings, hidden_linears
 from distill.drafters.traits import Traits
 from distill.drafters.vocab import choose_vocabulary, refreshed_vocabulary
 from distill.targets import Ends, Pretrained
@@ -54,7 +54,8 @@ class Recipe(ABC):
 
     @property
     @abstractmethod
-    def default_lr(self) -> float: ...
+    def default_lr(self) -> float:
+        """Return the peak learning rate. A shipped family with taps gets a rate by its width in place of this one."""
 
     @abstractmethod
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
@@ -67,6 +68,20 @@ class Recipe(ABC):
     def traits(self, target: Pretrained) -> Traits:
         """Describe the new draft that these settings would give."""
         return replace(self.family_traits or Traits(self.family.__name__), reduced=self.reduces(target))
+
+    def layer_settings(self, target: Any) -> dict[str, Any]:
+        """Return the sizes of a new draft's layers, given the target's config. By default they are the target's."""
+        return decoder_settings(target)
+
+    @property
+    def layer_count(self) -> int:
+        """Return about how many layers of those sizes the draft has."""
+        return 1
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Return whether training starts from weights that predict tokens already."""
+        return self.init is not None
 
     def reduces(self, target: Pretrained) -> bool:
         """Return whether `vocab_size` leaves out some of the target's tokens."""

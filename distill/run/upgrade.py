@@ -103,7 +103,7 @@ def _upgrade_settings(settings: Record) -> Record:
 
     Its user's choices are unknown, or are only in `overrides`. Those are in Hydra's syntax, so `conf` reads them.
     """
-    unknown: Record = {"given": [], "presets": None, "overrides": None}
+    unknown: Record = {"given": [], "presets": None, "overrides": None, "derived": None}
 
     return unknown | settings | {"splits_by_opening": "given" not in settings}
 

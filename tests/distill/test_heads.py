@@ -48,6 +48,14 @@ def test_an_untrained_draft_copies_whatever_the_width_head_size_and_rope(tmp_pat
     assert copied_share(target, copy_heads=False) < 0.05
 
 
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_heads_that_share_their_keys_copy_too(tmp_path, kv_heads):
+    sizes = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 64, "rope_parameters": YARN}
+    target = tiny.load_target(tiny.save_model(tmp_path, tokens=TOKENS, **sizes))
+    assert Eagle3Recipe(kv_heads=kv_heads).traits(target.pretrained).config.num_key_value_heads == kv_heads
+    assert copied_share(target, kv_heads=kv_heads) > 0.7
+
+
 def test_a_slimmer_layer_copies_too_and_a_warm_start_keeps_its_sizes(tmp_path):
     target = tiny.load_target(tiny.save_model(tmp_path / "target", tokens=TOKENS, **SHAPES["yarn"]))
     assert copied_share(target, heads=3, mlp_size=24) > 0.7
@@ -63,6 +71,7 @@ def test_a_slimmer_layer_copies_too_and_a_warm_start_keeps_its_sizes(tmp_path):
     ("settings", "cause"),
     [
         ({"heads": 7}, "must divide the width"),
+        ({"kv_heads": 3}, "must divide 4 heads"),
         ({"mlp_size": 0}, "drafter.mlp_size is 0"),
         ({"heads": 2, "init_layer": 0}, "Unset drafter.heads"),
     ],

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from conf.runs import flatten, prompt_settings, require_unchanged, run_settings, user_choices
+from conf.runs import derived_record, flatten, prompt_settings, require_unchanged, run_settings, user_choices
 from conf.schema import Config
 from conf.sources import local_files
 from distill import Finding, digest, file_digest, log, printable, require
@@ -21,7 +21,8 @@ from eval.judges import open_judge
 from eval.prompts import known_findings, read_data
 from eval.rivals import named_rivals
 from train.budget import Budget
-from train.build import engine_findings, require_trainable
+from train.build import engine_findings, require_trainable, show_server_command
+from train.derive import show_recipe, with_placement, with_recipe
 from train.stored.best import restore_if_damaged
 from train.stored.prompts import keep_data, load_data
 
@@ -30,11 +31,12 @@ _PROMPTS = "the prompts' content"
 
 @contextmanager
 def open_run(config: Config, run: RunFolder, budget: Budget, *, reread: bool = False) -> Iterator[tuple[Inputs, Data]]:
-    """Check the inputs, get the prompts, and lock the run's folder. The inputs take the traffic's sampling.
+    """Check the inputs, get the prompts, and lock the run's folder.
 
-    A restart gets only the held-out prompts, from prompts.json, unless it has to `reread` them all.
+    The inputs and the budget take the traffic's sampling and the derived settings. A restart gets only the held-out
+    prompts, from prompts.json, unless it has to `reread` them all.
     """
-    inputs = Inputs(config, ends_only=config.features.mode == "server")
+    inputs = with_placement(Inputs(config, ends_only=config.has_remote_layers))
     require_trainable(inputs)
     named_rivals(config.eval, inputs.pretrained)
     open_judge(inputs, run.path).require_servable([config.eval.incumbent] if config.eval.incumbent else [])
@@ -42,8 +44,11 @@ def open_run(config: Config, run: RunFolder, budget: Budget, *, reread: bool = F
         stored = None if reread else ranks.on_main(lambda: _stored_prompts(inputs, run))
         data = stored or read_prompts(inputs, run)
         with run.locked("distill"):
-            inputs = inputs.with_traffic(data.summary)
+            inputs = with_recipe(inputs.with_traffic(data.summary), data.summary)
+            budget.config = inputs.config
             accept_prompts(run, inputs, data)
+            show_recipe(inputs, data.summary)
+            show_server_command(inputs)
             announce(_input_findings(inputs, data))
             if not config.dry_run:
                 ranks.on_main(lambda: restore_if_damaged(run.path))
@@ -83,7 +88,7 @@ def accept_prompts(run: RunFolder, inputs: Inputs, data: Data) -> None:
 def record_start(run: RunFolder, config: Config, *, inputs: Inputs, data: Data) -> None:
     """Refuse weights or stop tokens other than those that the run began with, and record them if it is new.
 
-    `config` identifies the run. It lacks what the traffic decides, which the same command finds again.
+    `config` identifies the run. It lacks what the traffic decides and what is derived, so the same command finds it.
     """
     target = inputs.pretrained
     origin = config.drafter.origin(target)
@@ -100,7 +105,8 @@ def record_start(run: RunFolder, config: Config, *, inputs: Inputs, data: Data) 
         if not begun:
             settings = run_settings(config) | {_PROMPTS: data.key}
             start = {"settings": settings, "weights": weights, "config": flatten(inputs.config)}
-            run.write("settings.json", start | {"stop_tokens": stop_tokens} | user_choices(inputs.config))
+            choices = user_choices(inputs.config) | derived_record(inputs.config)
+            run.write("settings.json", start | {"stop_tokens": stop_tokens} | choices)
         if data.splits.training:  # Otherwise the prompts came from that file.
             keep_prompts(run, inputs, data)
 

@@ -29,7 +29,7 @@ class DflashRecipe(TappedRecipe):
     takes_dialogues = True
 
     depth: int = 7
-    layers: int = 5
+    layers: int = field(default=5, metadata={"derived": True})
     mask_token_id: int | None = None  # None takes a special token that the data never uses.
     # The least length of the mask token's embedding, relative to the mean length. RoPE cannot turn a zero query, so
     # with an empty row, all masks of a block would propose the same token.
@@ -39,6 +39,10 @@ class DflashRecipe(TappedRecipe):
         super().__post_init__()
         require(self.layers >= 1, f"drafter.layers is {self.layers}; use 1 or more.")
         require(0 <= self.min_mask_norm < 1, f"drafter.min_mask_norm is {self.min_mask_norm}; use 0 or more, below 1.")
+
+    @property
+    def layer_count(self) -> int:
+        return self.layers
 
     def usual_taps(self, layers: int) -> list[int]:
         first, last = (2, layers - 2) if layers >= 8 else (min(1, layers - 1), layers - 1)

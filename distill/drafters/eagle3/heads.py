@@ -36,13 +36,14 @@ _HEAD_RIDGE = 0.3
 
 @torch.no_grad()
 def write_heads(draft: Eagle3, corpus: Corpus) -> None:
-    """Make a third of the heads self heads, and a third copy heads. Each head needs keys and values of its own."""
+    """Make a third of the heads self heads, and a third copy heads. Heads that share their keys start alike."""
     size = draft.config.hidden_size
-    count = draft.config.num_attention_heads
+    count = draft.config.num_key_value_heads
+    group = draft.config.num_attention_heads // count
     dim = draft.config.head_dim
     attention: Any = draft.midlayer.self_attn
-    # The last two axes are the input's half (0 is the embedding, 1 the hidden state) and the channel within it.
-    q, k, v = (getattr(attention, f"{name}_proj").weight.view(count, dim, 2, size) for name in "qkv")
+    # [key-value head, head in its group, channel, the input's half (0 the embedding, 1 the hidden state), input].
+    q, k, v = (getattr(attention, f"{name}_proj").weight.view(count, -1, dim, 2, size) for name in "qkv")
     selfs = max(1, round(count / 3))
     copies = min(selfs, count - selfs)
     documents, tokens, taps = _sample(draft, corpus)
@@ -56,9 +57,9 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
     q[: selfs + copies] *= _NOISE
     k[: selfs + copies] *= _NOISE
     v[: selfs + copies] = 0
-    v[: selfs + copies, :, 0] = _VALUE * torch.cat([codes, codes[:copies]])
+    v[: selfs + copies, 0, :, 0] = _VALUE * torch.cat([codes, codes[:copies]])
     for weight in (q, k):
-        weight[:selfs, :, 0] += unit * math.sqrt(_SELF_SCORE / dim) * codes[0]
+        weight[:selfs, :, :, 0] += unit * math.sqrt(_SELF_SCORE / dim) * codes[0]
     if not copies:
         return
 
@@ -67,14 +68,16 @@ def write_heads(draft: Eagle3, corpus: Corpus) -> None:
     matched = codes[0, : len(slow)]
     gain = unit * math.sqrt(_COPY_SCORE / len(slow))
     reader, hidden_size = _carry(draft, taps, _embed(draft, tokens) @ matched.T, head=head)
-    q[selfs : selfs + copies, slow, 0] += gain * matched
-    k[selfs : selfs + copies, slow, 1] += gain * reader
+    q[selfs : selfs + copies, :, slow, 0] += gain * matched
+    k[selfs : selfs + copies, :, slow, 1] += gain * reader
 
     copied = _embed(draft, draft.vocabulary[known]) @ codes[:copies].flatten(0, 1).T
     copied -= copied.mean(0)
     output = _regress(head, copied, _HEAD_RIDGE)  # Maps a token's code to a state in which that token scores highest.
     output *= _COPIED * hidden_size / _VALUE / ((head @ output) * copied).sum(1).mean()
-    attention.o_proj.weight[:, selfs * dim : (selfs + copies) * dim] = output
+    attention.o_proj.weight.view(size, count, group, dim)[:, selfs : selfs + copies] = (
+        output.reshape(size, copies, 1, dim) / group
+    )
 
 
 def _sample(draft: Eagle3, corpus: Corpus) -> tuple[list[Document], Tensor, Tensor]:

@@ -14,7 +14,6 @@ from distill.drafters.eagle3.heads import write_heads
 from distill.drafters.eagle3.model import Eagle3
 from distill.drafters.feedback import DEEP_SHARE, require_deepening
 from distill.drafters.init_layer import copy_layers, require_copyable
-from distill.drafters.layers import decoder_settings
 from distill.drafters.recipe import Deepening
 from distill.drafters.tapped import TappedRecipe
 from distill.drafters.traits import Traits
@@ -22,6 +21,7 @@ from distill.drafters.vocab import choose_vocabulary
 from distill.targets import Ends, Pretrained
 
 _MOST_DEVICES = 16  # Of an engine's tensor parallelism.
+_SIZE = {"absent": None, "derived": True}
 
 
 @dataclass
@@ -34,26 +34,28 @@ class Eagle3Recipe(TappedRecipe):
     takes_dialogues = True
     _resumes = False  # A snapshot is about to replace the weights, so the heads need not be written.
 
-    depth: int = 3  # When training begins.
+    depth: int = field(default=3, metadata={"derived": True})  # When training begins.
     # When it ends; None for the largest of `eval.depths`.
     final_depth: int | None = field(default=None, kw_only=True, metadata={"absent": None})
     # The share of steps at `final_depth`.
-    deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0})
-    vocab_size: int | None = 32000
+    deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0, "derived": True})
+    vocab_size: int | None = field(default=32000, metadata={"derived": True})
     train_head: bool = False
     copy_heads: bool = field(default=True, metadata={"absent": False})  # Start with the attention heads of heads.py.
-    late_taps: bool = field(default=False, metadata={"absent": False})  # Tap 2, 3L/4 and L-1 by default.
-    heads: int | None = field(default=None, metadata={"absent": None})  # None for as many as the target has.
+    late_taps: bool = field(default=False, metadata={"absent": False, "derived": True})  # Tap 2, 3L/4 and L-1.
+    heads: int | None = field(default=None, metadata=_SIZE)  # None for as many as the target has.
     # With `heads` at None, take a number that splits among devices as the target's does.
     splittable_heads: bool = field(default=True, metadata={"absent": False})
-    mlp_size: int | None = field(default=None, metadata={"absent": None})  # None for the target's.
+    mlp_size: int | None = field(default=None, metadata=_SIZE)  # None for the target's.
+    # None for one to each query head if there are copy heads, and otherwise for as many as the target has.
+    kv_heads: int | None = field(default=None, kw_only=True, metadata=_SIZE)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_deepening(self.depth, self.final_depth, self.deep_share)
         three = self.taps is None or len(self.taps) == 3
         require(three, f"drafter.taps is {self.taps}; the layout that all engines load takes three.")
-        for name, size in (("heads", self.heads), ("mlp_size", self.mlp_size)):
+        for name, size in (("heads", self.heads), ("kv_heads", self.kv_heads), ("mlp_size", self.mlp_size)):
             require(size is None or size >= 1, f"drafter.{name} is {size}; use 1 or more, or null for the target's.")
             require(not size or self.init_layer is None, f"drafter.init_layer has its own sizes. Unset drafter.{name}.")
 
@@ -73,6 +75,9 @@ class Eagle3Recipe(TappedRecipe):
         width = target.config.hidden_size
         heads = self.heads or 1
         require(self.init or width % heads == 0, f"drafter.heads is {heads}; it must divide the width, {width}.")
+        if self.kv_heads and not self.init:
+            heads = self.layer_settings(target.config)["num_attention_heads"]
+            require(heads % self.kv_heads == 0, f"drafter.kv_heads is {self.kv_heads}; it must divide {heads} heads.")
         return super().feature_layers(target)
 
     def traits(self, target: Pretrained) -> Traits:
@@ -80,22 +85,18 @@ class Eagle3Recipe(TappedRecipe):
         return replace(super().traits(target), config=self._config(target), layout=layout)
 
     def _config(self, target: Pretrained) -> LlamaConfig:
-        settings = self._layer_settings(target.config)
-        config = LlamaConfig(**settings, num_hidden_layers=1, vocab_size=target.config.vocab_size)
-        if self._writes_heads:
-            config.num_key_value_heads = config.num_attention_heads  # Each head needs keys and values of its own.
-        return self.apply_window(config)
+        settings = self.layer_settings(target.config)
+        return self.apply_window(LlamaConfig(**settings, num_hidden_layers=1, vocab_size=target.config.vocab_size))
 
     @property
     def _writes_heads(self) -> bool:
         return self.copy_heads and self.init_layer is None
 
-    def _layer_settings(self, target: Any) -> dict[str, Any]:
-        """Return the layer's sizes, which by default are the target's."""
-        settings = decoder_settings(target)
+    def layer_settings(self, target: Any) -> dict[str, Any]:
+        settings = super().layer_settings(target)
         heads = self.heads or self._fitting_heads(settings["num_attention_heads"], settings["hidden_size"])
         mlp_size = self.mlp_size or settings["intermediate_size"]
-        kv_heads = math.gcd(heads, settings["num_key_value_heads"])
+        kv_heads = self.kv_heads or (heads if self._writes_heads else math.gcd(heads, settings["num_key_value_heads"]))
         return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": mlp_size}
 
     def _fitting_heads(self, most: int, width: int) -> int:

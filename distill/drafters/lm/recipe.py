@@ -40,6 +40,14 @@ class LmRecipe(Recipe):
         return 8e-5 if self.model or self.init else 5e-4
 
     @property
+    def layer_count(self) -> int:
+        return self.layers or _TARGET_LAYERS
+
+    @property
+    def is_pretrained(self) -> bool:
+        return True
+
+    @property
     def sibling(self) -> str | None:
         """Return `model` as a name that is valid in any working directory."""
         local = Path(self.model or "").expanduser()

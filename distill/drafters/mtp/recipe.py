@@ -36,6 +36,10 @@ class MtpRecipe(Recipe):
     def default_lr(self) -> float:
         return 1e-3 if self.lora_rank else 1e-4
 
+    @property
+    def is_pretrained(self) -> bool:
+        return True
+
     def deepening(self, decoded_depth: int) -> Deepening:
         return Deepening(self.final_depth or max(self.depth, decoded_depth), self.deep_share)
 
