@@ -37,6 +37,8 @@ _TEXT_KEYS = (
 )
 # Mappings that take any key.
 _OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
+# They say where and why a job runs, so a run is the same with any choice among them.
+_PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 
 
 def _register_schemas() -> None:
@@ -94,8 +96,9 @@ def quote_override(argument: str) -> str:
     return f"{match[1]}='{match[2]}'"
 
 
-def _unquote_override(override: str) -> str:
-    return re.sub(r"='([^\s',]*)'$", r"=\1", override)
+def job_overrides(hydra_settings: Any) -> tuple[str, ...]:
+    """Return a job's overrides without Hydra's own, and without the quotes that `quote_override` added."""
+    return tuple(re.sub(r"='([^\s',]*)'$", r"=\1", override) for override in hydra_settings.overrides.task)
 
 
 @contextmanager
@@ -122,7 +125,7 @@ def build_config(composed: DictConfig, hydra_settings: Any) -> Config:
     config.objective = _build_choice(config.objective, "objective", Objective)
     config.serve.engine = _engine_name(config.serve)
 
-    config.overrides = tuple(map(_unquote_override, hydra_settings.overrides.task))
+    config.overrides = job_overrides(hydra_settings)
     keys, presets = split_overrides(config.overrides)
     config.given = frozenset(file_keys | keys)
     config.presets = tuple(sorted([*file_presets, *presets]))
@@ -222,7 +225,8 @@ def _read_user_files(choices: Mapping[str, str | None], folders: Sequence[Path])
     """Return the keys that the user's own chosen files set, and the presets in their defaults lists."""
     keys = set[str]()
     presets = list[str]()
-    waiting = list(choices.items())  # It grows by the files that these extend.
+    # It grows by the files that these extend.
+    waiting = [(group, name) for group, name in choices.items() if not group.startswith(_PLUGIN_GROUPS)]
     for group, name in waiting:
         for path in _user_files(group, name, folders):
             content = flatten(OmegaConf.to_container(OmegaConf.load(path)))
@@ -235,7 +239,7 @@ def _read_user_files(choices: Mapping[str, str | None], folders: Sequence[Path])
                     presets.append(f"{group}={entry}")
                 else:  # Such as `override /drafter: lm`.
                     presets.extend(f"{key.split()[-1].lstrip('/')}={value}" for key, value in entry.items())
-    return keys, presets
+    return keys, [preset for preset in presets if not preset.startswith(_PLUGIN_GROUPS)]
 
 
 def _user_files(group: str, name: str | None, folders: Sequence[Path]) -> Iterator[Path]:

@@ -1,62 +1,50 @@
-"""Starts every command: reads the command line, runs one job or a sweep, and reports users' mistakes briefly."""
+"""Starts every command: reads the command line, and runs one job or a sweep."""
 
-import io
-import logging
 import os
 import re
 import sys
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import hydra
-import torch
-import transformers
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, OverrideParseException
+from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
 
-from conf.compose import PACKAGE_HEADER, build_config, compose_config, explain_key_error, is_shipped, quote_override
+from conf.compose import build_config, compose_config, is_shipped, quote_override
 from conf.help import COMMANDS, asks_for_help, command_help
-from conf.runs import public_overrides, split_overrides
+from conf.mistakes import short_errors
+from conf.plugins import explain_submitit_error, restore_import_path, with_plugins
+from conf.process import connect_ranks, set_up_output
+from conf.runs import split_overrides
 from conf.schema import Config
-from distill import UserError, digest, first_line, log, printable, redacted
+from conf.sweeps import Outcome, Reporting, Sweep
+from distill import UserError, require
 from distill.run import exit_on_signals, ranks
 
-Job = Callable[[Config], int | None]  # It returns its exit code.
+Job = Callable[[Config], Outcome | int | None]  # A number is its exit code.
 
-_MISTAKES = (UserError, HydraException, OmegaConfBaseException, YAMLError, OSError, torch.OutOfMemoryError)
-_OUT_OF_MEMORY = (
-    "The GPU ran out of memory. Raise target.shards, or lower eval.max_new_tokens or data.max_prompt_tokens. "
-    "Those two start a training run anew; `draftsmith eval` measures its best/ with them."
-)
+_PLUGIN = re.compile("hydra/(launcher|sweeper)=(?!basic)")
 
 
-def run_command(job: Job, conclude: Callable[[], None] = lambda: None) -> None:
-    """Run a job on the command line's config, then `conclude`, and exit with the code of the job.
-
-    A sweep concludes once, and exits with its jobs' highest code.
-    """
+def run_command(job: Job, reporting: Reporting | None = None) -> None:
+    """Run a job on the command line's config, and exit with its code, or with the highest code of a sweep's jobs."""
     arguments = sys.argv[1:]
     if asks_for_help(arguments) and (command := _running_command()):
         print(command_help(command))
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A batch job's locale may know only ASCII.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    _set_up_logging()
+    set_up_output()
     exit_on_signals()
     full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
-    with _short_errors(full_errors), ranks.lost_ranks():
+    with short_errors(full_errors), ranks.lost_ranks():
         if _needs_hydra_main(arguments):
-            code = _run_in_hydra_main(job, full_errors)
+            sys.argv[1:] = map(quote_override, arguments)
+            sweep = Sweep(arguments, reporting, full_errors=full_errors)
+            code = _run_in_hydra_main(_Task(job, sweep, full_errors))
         else:
-            code = _run_job(job, compose_config(arguments))
-        conclude()
+            code = _run_alone(job, compose_config(arguments))
         ranks.leave()
     if code:
         sys.exit(code)
@@ -79,113 +67,54 @@ def _needs_hydra_main(arguments: Sequence[str]) -> bool:
     return not all(is_shipped(*preset.split("=", 1)) for preset in presets)
 
 
-def _run_job(job: Job, config: Config, heading: str | None = None) -> int:
-    ranks.connect(config.target.shards, config.runtime.device, config.distributed.timeout_minutes)
-    _set_up_logging()  # Only the main rank logs, and the ranks are known once they are connected.
-    if heading:
-        log.info("\n%s", heading)
-    return job(config) or 0
+def _run_alone(job: Job, config: Config) -> int:
+    connect_ranks(config)
+    return _as_outcome(job(config)).code
 
 
-def _run_in_hydra_main(job: Job, full_errors: bool) -> int:
+def _as_outcome(result: Outcome | int | None) -> Outcome:
+    return result if isinstance(result, Outcome) else Outcome(result or 0)
+
+
+@dataclass
+class _Task:
+    """Runs a job on the config that Hydra has composed. A launcher may pickle it, and call it on another machine."""
+
+    job: Job
+    sweep: Sweep
+    full_errors: bool
+    code: int = 0  # Of a job that belongs to no sweep.
+
+    def __call__(self, composed: DictConfig) -> float | None:
+        settings = HydraConfig.get()
+        set_up_output()
+        restore_import_path()
+        # Needed inside Hydra's wrapper too, or Hydra would first print all the overrides.
+        with short_errors(self.full_errors), ranks.lost_ranks():
+            if settings.mode == RunMode.MULTIRUN:
+                return self.sweep.run_job(lambda config: _as_outcome(self.job(config)), composed, settings)
+            plugins = list(filter(_PLUGIN.match, settings.overrides.hydra))
+            require(not plugins, f"Hydra ignores {' and '.join(plugins)} in a single run. Add --multirun.")
+            self.code = _run_alone(self.job, build_config(composed, settings))
+        return None
+
+
+def _run_in_hydra_main(task: _Task) -> int:
     """Let Hydra read the command line and run its jobs. Return their highest exit code."""
-    codes = [0]
-    group = f"sweep-{digest(sys.argv[1:])[:10]}"  # A sweep that is repeated keeps its W&B group.
-
-    @hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")
-    @_short_errors(full_errors)  # Needed inside Hydra's wrapper too, or Hydra would first print all the overrides.
-    @ranks.lost_ranks()
-    def main(composed: DictConfig) -> None:
-        if HydraConfig.get().mode == RunMode.MULTIRUN:
-            codes.append(_run_sweep_job(job, composed, group=group, full_errors=full_errors))
-        else:
-            codes.append(_run_job(job, build_config(composed, HydraConfig.get())))
-
-    sys.argv[1:] = map(quote_override, sys.argv[1:])
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then passes errors on, instead of printing them.
+    sweep = task.sweep
+    main = hydra.main(config_path="pkg://conf", config_name="config", version_base="1.3")(task)
     try:
-        main()
+        # Hydra passes errors on under HYDRA_FULL_ERROR, but would turn those of a callback into warnings.
+        with env_override({"HYDRA_FULL_ERROR": "1"}), with_plugins(short_errors(False)(sweep.begin)):
+            main()
+    except Exception as error:
+        if message := explain_submitit_error(error):
+            sweep.conclude(is_complete=False)
+            raise UserError(message) from error
+        if not (isinstance(error, ValueError) and sweep.has_only_failures()):  # Optuna then finds no best trial.
+            raise
+        return sweep.conclude()
+    else:
+        return max(task.code, sweep.conclude())
     finally:
-        os.environ["HYDRA_FULL_ERROR"] = "1" if full_errors else "0"
-    return max(codes)
-
-
-def _run_sweep_job(job: Job, composed: DictConfig, *, group: str, full_errors: bool) -> int:
-    """Run one job of a sweep, which goes on if the job fails."""
-    hydra_settings = HydraConfig.get()
-    # Hydra has copied the command line into this file, with any secret. Nothing reads it.
-    Path(hydra_settings.sweep.dir, "multirun.yaml").unlink(missing_ok=True)
-    config = build_config(composed, hydra_settings)
-    config.wandb.group = config.wandb.group or group
-    config.label = _sweep_label(public_overrides(config.overrides))
-    try:
-        return _run_job(job, config, f"Job {hydra_settings.job.num + 1} of the sweep: {printable(config.label)}")
-    except UserError as error:
-        if ranks.count() > 1:  # The other ranks may not have failed.
-            raise
-        print(traceback.format_exc() if full_errors else f"Error: {error_message(error)}", file=sys.stderr)
-        return 1
-
-
-def _sweep_label(overrides: Sequence[str]) -> str:
-    """Join those of a job's overrides that its sweep varies, on the command line or in a file."""
-    asked = [each for each in sys.argv[1:] if re.match(r"[+~]*\w[\w./@]*=", each)]
-    parsed = OverridesParser.create().parse_overrides(asked)
-    fixed = {each.get_key_element() for each in parsed if not each.is_sweep_override()}
-    varied = [each for each in overrides if each.partition("=")[0] not in fixed]
-    return " ".join(varied or overrides)
-
-
-def _set_up_logging() -> None:
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
-    log.setLevel(logging.INFO if ranks.is_main() else logging.ERROR)
-    transformers.logging.disable_progress_bar()
-
-
-@contextmanager
-def _short_errors(full_errors: bool) -> Iterator[None]:
-    """Exit with a message in place of a traceback, unless the user asks for `full_errors`."""
-    try:
-        yield
-    except _MISTAKES as error:
-        if full_errors:
-            raise
-        sys.exit(f"Error: {error_message(error)}")
-    except KeyboardInterrupt:
-        print("\nInterrupted. The same command resumes.", file=sys.stderr)
-        sys.exit(130)
-
-
-@contextmanager
-def user_errors() -> Iterator[None]:
-    """Raise whatever a command would print as a short message as a `UserError` with that message."""
-    try:
-        with ranks.lost_ranks():
-            yield
-    except UserError:
-        raise
-    except _MISTAKES as error:
-        raise UserError(error_message(error)) from error
-
-
-def error_message(error: BaseException) -> str:
-    """Return a message for a user's mistake that names its cause and its fix, and holds no secret."""
-    return str(redacted(_explain(error)))
-
-
-def _explain(error: BaseException) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
-        return _OUT_OF_MEMORY
-    if isinstance(error, OverrideParseException):
-        return f"Cannot parse the override {error.override}. Write key=value, and quote odd text: \"key='a b'\"."
-    if isinstance(error, OmegaConfBaseException):
-        return explain_key_error(error)
-    if not isinstance(error, HydraException):
-        return str(error)
-    cause = error.__cause__ or error.__context__
-    if isinstance(cause, OmegaConfBaseException):
-        return explain_key_error(cause)
-    if re.search(r"Could not override '\w+@experiment", str(error)):
-        return f"{first_line(error)} {PACKAGE_HEADER}"
-    message = str(error).split("Config search path:")[0].strip()
-    return f"{message}\n{first_line(cause)}" if cause else message
+        sweep.clean_up()

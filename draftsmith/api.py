@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from conf.compose import compose_config
-from conf.entry import user_errors
+from conf.mistakes import user_errors
 from conf.schema import Config
 from distill.run import ranks
 from eval.run import run_evaluation

@@ -18,6 +18,7 @@ def workspace(entity: str, project: str, depth: int = 7) -> Any:
             panels.BarPlot(title="Speedup", metrics=["test/speedup_low", "test/speedup", "test/speedup_high"]),
             panels.BarPlot(title="Accept length and depth", metrics=["test/accept_length", "test/depth"]),
             panels.ScatterPlot(title="Speedup by accept length", x="test/accept_length", y="test/speedup"),
+            panels.BarPlot(title="Score on the selection prompts", metrics=["select/score"]),
             panels.WeavePanelSummaryTable(table_name="select/table"),
         ],
         "Acceptance": [

@@ -1,8 +1,8 @@
 # `wandb sweep launch/wandb_sweep.yaml`, then one `wandb agent` per GPU. Put your experiment in the command.
-# It tunes on the prompts held out of the data, so test the winner on others, with `draftsmith eval` and eval.path.
+# It maximises the speedup on the selection prompts. To test the winner, repeat its command without run.test=false.
 method: bayes
 metric:
-  name: test/speedup
+  name: select/score
   goal: maximize
 parameters:
   train.lr:
@@ -19,5 +19,6 @@ command:
   - draftsmith
   - distill
   - +experiment=quickstart
-  - eval.path=null
+  - eval.depths=[3,5,7]
+  - run.test=false
   - ${args_no_hyphens}

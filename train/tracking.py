@@ -13,6 +13,8 @@ from eval.report.view import Record, Report
 from eval.result import RIVALS
 from train.wandb_run import WandbRun
 
+SCORE = "select/score"  # What sweeps maximise.
+
 
 class Tracker:
     """Appends metrics to metrics.jsonl, which is the run's record, and passes them on to W&B."""
@@ -29,6 +31,16 @@ class Tracker:
             with writing(self.path), self.path.open("a") as file:
                 file.write(json.dumps({"step": step} | metrics) + "\n")
             self._wandb.log({"step": step} | metrics)
+
+    def log_score(self, step: int, score: float) -> None:
+        """Add the score to the row of the last evaluation, in place of any earlier one."""
+        if ranks.is_main():
+            rows = self._folder.metrics()
+            for row in rows:
+                if row["step"] == step and "select/accept_length" in row:
+                    row[SCORE] = score
+            self._replace(rows)
+            self._wandb.log({"step": step, SCORE: score})
 
     def show_progress(self, metrics: dict[str, float]) -> None:
         """Send metrics to W&B alone, since the record begins with the first step."""
@@ -48,8 +60,10 @@ class Tracker:
     def rewind(self, step: float = float("inf")) -> None:
         """Drop any broken line, and the rows after `step`: a resumed run takes the steps since its last save again."""
         if ranks.is_main() and self.path.exists():
-            kept = (row for row in self._folder.metrics() if row["step"] <= step)
-            write_text(self.path, "".join(json.dumps(row) + "\n" for row in kept))
+            self._replace(row for row in self._folder.metrics() if row["step"] <= step)
+
+    def _replace(self, rows: Iterable[Record]) -> None:
+        write_text(self.path, "".join(json.dumps(row) + "\n" for row in rows))
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""`make test-cluster`: the scripts in launch/ on a real SLURM. It needs root, and Debian's packages."""
+"""`make test-cluster`: the scripts in launch/ and submitit on a real SLURM. It needs root, and Debian's packages."""
 
 import os
 import re
@@ -9,12 +9,14 @@ import time
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests import jobs
 from tests.tiny import read
 
 pytestmark = pytest.mark.cluster
 LAUNCH = Path(__file__).parents[2] / "launch"
+SUBMITIT = ["--multirun", "hydra/launcher=submitit_slurm"]
 
 
 def until(condition, seconds=240):
@@ -37,9 +39,12 @@ class Cluster:
         }
 
     def __call__(self, *command):
-        inside = [*self.enter, "-n", "-u", "-m", "-p", "env", "-C", Path.cwd(), *command]
-        done = subprocess.run(list(map(str, inside)), env=self.environment, capture_output=True, text=True)
-        return done.stdout + done.stderr
+        return self.start(*command).communicate()[0]
+
+    def start(self, *command):
+        inside = list(map(str, [*self.enter, "-n", "-u", "-m", "-p", "env", "-C", Path.cwd(), *command]))
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(inside, env=self.environment, **output)
 
     def submit(self, script, *arguments, options=()):
         sizes = ["--gres=none", "--cpus-per-task=1", "--mem=0", *options]
@@ -104,3 +109,49 @@ def test_a_full_disk_fails_the_job_without_requeueing_and_it_resumes_when_there_
     assert cluster.ends(cluster.submit("one_node.sbatch", *job, f"run.dir={small}/run")) == ["COMPLETED"]
     assert '"verdict"' in cluster("cat", small / "run/report.json")
     del cluster.environment["RANKS_PER_NODE"]
+
+
+def finish(sweep):
+    """Wait for a submitted sweep. Return its output, and the log of each task."""
+    output = sweep.communicate(timeout=360)[0]
+    logs = [path.read_text() for path in sorted(Path("runs/multirun/.submitit").glob("*/*_log.err"))]
+    print(output, *(log[-3000:] for log in logs))
+    return output, logs
+
+
+def test_submitit_makes_ranks_of_two_nodes_which_save_at_the_time_limit_and_resume(cluster, job, command):
+    job = [*job, "train.max_steps=200"]
+    sweep = cluster.start("draftsmith", "distill", *SUBMITIT, "hydra.launcher.nodes=2", *job, "run.dir=run")
+    until(lambda: Path("run/metrics.jsonl").exists() or sweep.poll() is not None)
+    number = cluster("squeue", "--noheader", "--format=%i").strip()
+    cluster("scancel", "--signal=USR2", number)
+    output, (first, second) = finish(sweep)
+
+    assert (sweep.returncode, "highest score first" in output) == (0, True)
+    assert re.search("JobName=draftsmith .*Restarts=1.*NumNodes=2", cluster("scontrol", "-o", "show", "job", number))
+    (saved,) = re.findall(r"saved after step (\d+)", first)
+    assert int(saved) < 200
+    assert (f"Resuming after step {saved}." in first, "Resuming" in second) == (True, False)
+    assert jobs.run(2, "distill", *job, "run.dir=whole").codes == [0, 0]
+    assert jobs.result("run") == jobs.result("whole")
+
+
+def test_optuna_searches_on_slurm_past_a_failed_trial_and_a_preempted_one(cluster, job):
+    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "train.lr=-1.0,0.003", "run.test=false"]
+    sweep = cluster.start("python", "-m", "train.distill", *SUBMITIT, *search, *job, "train.max_steps=200")
+    until(lambda: list(Path("runs").glob("*/metrics.jsonl")) or sweep.poll() is not None)
+    (running,) = (path.parent.name for path in Path("runs").rglob("*_log.err") if "Run folder" in path.read_text())
+    cluster("scontrol", "requeue", running)  # As in a preemption, it gets SIGTERM, and SLURM itself requeues it.
+    output, logs = finish(sweep)
+
+    assert (sweep.returncode, "failed: train.lr" in output, "Traceback" in output) == (1, True, False)
+    (saved,) = re.findall(r"saved after step (\d+)", "".join(logs))
+    assert f"Resuming after step {saved}." in "".join(logs)
+    (selection,) = map(read, Path("runs").glob("*/selection.json"))
+    best = yaml.safe_load(Path("runs/multirun/optimization_results.yaml").read_text())
+    assert (best["best_params"], best["best_value"]) == ({"train.lr": 0.003}, selection["score"]["value"])
+
+
+def test_a_sweep_that_slurm_refuses_ends_with_a_short_message(cluster, job):
+    output = cluster("draftsmith", "prepare", *SUBMITIT, "hydra.launcher.partition=none", *job)
+    assert ("nvalid partition" in output, "Traceback" in output) == (True, False)
