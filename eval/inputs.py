@@ -12,23 +12,24 @@ from typing import Any, Self
 
 import torch
 
-from conf.schema import Config, TargetConfig
+from conf.schema import Config, ServeConfig, TargetConfig
 from conf.traffic import follow_traffic
-from distill import UserError, log, require
+from distill import Finding, UserError, log, require
 from distill.data import Data, Renderer, Template
 from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate, require_loadable
+from distill.engines import engines
 from distill.images import Images
 from distill.run import ranks
 from distill.run.origin import origin_of
 from distill.runtime import Runtime
 from distill.targets import Ends, Pretrained, Target, require_supported
-from distill.targets.partial import PartialCheckpoint, open_ends
+from distill.targets.partial import NO_LAYERS, PartialCheckpoint, open_ends
 from distill.targets.pretrained import read_chat_template
-from distill.targets.sharding import sharding_plan
+from distill.targets.sharding import sharding_plan, slowness_finding
 from distill.targets.support import CHAINS_ONLY, why_general
 from eval.measure import Bench
 
-NO_IMAGES_SENT = "A server is sent token ids alone, so serve.launch and server.url take text prompts."
+NO_IMAGES_SENT = "A server is sent only ids, so serve.launch, server.url and features.mode=engine take text prompts."
 
 
 class Inputs:
@@ -62,6 +63,11 @@ class Inputs:
             sharding_plan(pretrained, settings.shards)
         return pretrained
 
+    def findings(self) -> list[Finding]:
+        """Say if the way in which the target is opened is a slow one."""
+        shards = self.config.target.shards
+        return [slowness_finding(self.pretrained, shards)] if shards > 1 else []
+
     @cached_property
     def renderer(self) -> Renderer:
         """Set up the chat template, with a limit on prompts that leaves room for the longest reply."""
@@ -80,7 +86,7 @@ class Inputs:
     def images(self) -> Images | None:
         """Open the store of images, if the target sees any. A server is sent token ids, which cannot carry them."""
         config = self.config
-        if config.serve.launch or config.server.url or not self.pretrained.sees_images:
+        if config.serve.launch or config.server.url or self.ends_only or not self.pretrained.sees_images:
             return None
         return Images(config.cache.path, self.pretrained, config.data.image_args, fetches=config.data.fetch_images)
 
@@ -97,6 +103,15 @@ class Inputs:
             return None
         return folder
 
+    @property
+    def serve(self) -> ServeConfig:
+        """Return the `serve` keys. A target that needs several GPUs for its features gets as many to be served."""
+        serve = self.config.serve
+        features = self.config.features
+        if not (serve.launch and features.mode == "engine"):
+            return serve
+        return replace(serve, args=engines()[str(serve.engine)].with_devices(serve.args, features.devices or 1))
+
     def resolve_draft(self, draft: str) -> str:
         """Return a draft's name as it is, or for `native` the folder of the target's own head."""
         return extract_native(self.pretrained, self.config.cache.path) if is_native(draft) else draft
@@ -104,7 +119,7 @@ class Inputs:
     @property
     def target(self) -> Target:
         """Load the target's weights. All ranks of a replica must ask at the same time."""
-        require(not self.ends_only, "This needs the target's layers, which features.mode=server leaves in the server.")
+        require(not self.ends_only, NO_LAYERS)
         if "target" not in self._weights:
             images = self.images if self.images and self.images.used else None
             general = self.config.target.general_path

@@ -1,5 +1,7 @@
 """Decodes the same prompts in several ways, interleaved, so that a drifting machine slows all alike."""
 
+import itertools
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -15,6 +17,7 @@ from eval.verify import verify, verify_block
 
 Decoder = Callable[[Prompt, int], Decoded]  # Decodes a prompt, up to so many new tokens.
 Prompts = Sequence[Conversation] | Sequence[Prompt]
+Timed = list[list[Decoded]]  # One prompt's runs: for each decoder, those of its turns.
 Key = TypeVar("Key", bound=Hashable)
 
 _WARM_UP_TOKENS = 10
@@ -54,43 +57,55 @@ class Bench:
     def count(self, decoder: Decoder, prompts: Prompts, label: str) -> list[Decoded]:
         """Decode every prompt to count its rounds. There is no warm-up, so the timings are not reliable."""
         runs: list[Decoded] = []
-        for prompt, labels in self._turns(prompts, runs, label, leave=False, delay=2):
-            runs.append(replace(decoder(prompt, self.max_new_tokens), **labels))
+        for number, given in enumerate(progress(label, prompts, leave=False, delay=2)):
+            for prompt, labels in self._turns(given, number, runs):
+                runs.append(replace(decoder(prompt, self.max_new_tokens), **labels))
         return runs
 
     def time(self, decoders: Mapping[Key, Decoder], prompts: Prompts, label: str) -> dict[Key, list[Decoded]]:
-        """Time the decoders, interleaved. Later turns follow the first decoder's reply, so all get equal prompts."""
-        keys = list(decoders)
-        runs: dict[Key, list[Decoded]] = {key: [] for key in keys}
-        for index, (prompt, labels) in enumerate(self._turns(prompts, runs[keys[0]], label)):
-            if index == 0:
-                for decoder in decoders.values():
-                    decoder(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
-            first = index % len(keys)  # Each decoder takes each place in the order equally often.
-            for key in keys[first:] + keys[:first]:
-                runs[key].append(replace(self._decode_warm(decoders[key], prompt), **labels))
-        return self.target.broadcast(runs)
+        """Time the decoders on all the prompts, and return each decoder's runs."""
+        timed = self.time_each(list(decoders.values()), dict(enumerate(prompts)), label)
+        return join_runs(list(decoders), [runs for _, runs in timed])
+
+    def time_each(
+        self, decoders: Sequence[Decoder], prompts: Mapping[int, Conversation | Prompt], label: str
+    ) -> Iterator[tuple[int, Timed]]:
+        """Time the decoders, interleaved, and yield each prompt's number and runs as soon as it is finished.
+
+        Later turns follow the first decoder's reply, so all get equal prompts.
+        """
+        order = deque(range(len(decoders)))
+        order.rotate(-min(prompts, default=0))  # Ranks that share a test do not all begin with the same.
+        is_warm = False
+        for number, given in progress(label, prompts.items()):
+            runs: Timed = [[] for _ in decoders]
+            for prompt, labels in self._turns(given, number, runs[0]):
+                if not is_warm:
+                    for decoder in decoders:
+                        decoder(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
+                    is_warm = True
+                for place in order:
+                    runs[place].append(replace(self._decode_warm(decoders[place], prompt), **labels))
+                order.rotate(-1)  # Each decoder takes each place in the order equally often.
+            yield number, self.target.broadcast(runs)
 
     def _turns(
-        self, prompts: Prompts, runs: list[Decoded], label: str, **bar: Any
+        self, given: Conversation | Prompt, number: int, runs: list[Decoded]
     ) -> Iterator[tuple[Prompt, dict[str, Any]]]:
         """Yield each turn's prompt and labels. The caller must append its reply to `runs` before taking the next."""
-        for number, given in enumerate(progress(label, prompts, **bar)):
-            conversation = given if isinstance(given, Conversation) else Conversation(given)
-            turn = 0
-            labels = {
-                "category": conversation.category,
-                "source": conversation.source,
-                "weight": conversation.weight,
-                "conversation": number if conversation.group is None else conversation.group,
-            }
-            while True:
-                yield conversation.prompt, labels | {"turn": turn}
-                following = self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)
-                if not following:
-                    break
-                conversation = following
-                turn += 1
+        conversation = given if isinstance(given, Conversation) else Conversation(given)
+        labels = {
+            "category": conversation.category,
+            "source": conversation.source,
+            "weight": conversation.weight,
+            "conversation": number if conversation.group is None else conversation.group,
+        }
+        for turn in itertools.count():
+            yield conversation.prompt, labels | {"turn": turn}
+            following = self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)
+            if not following:
+                return
+            conversation = following
 
     def _decode_warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
         """Decode a prompt, and repeat that while a run records a CUDA graph, since such a run is still warming up."""
@@ -99,3 +114,8 @@ class Bench:
             run = decoder(prompt, self.max_new_tokens)
             if Graphs.recordings == recordings:
                 return run
+
+
+def join_runs(keys: Sequence[Key], timed: Sequence[Timed]) -> dict[Key, list[Decoded]]:
+    """Return the runs of several prompts by the keys of their decoders."""
+    return {key: [run for runs in timed for run in runs[place]] for place, key in enumerate(keys)}

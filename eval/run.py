@@ -1,6 +1,5 @@
 """`draftsmith eval draft=D` times real speculative decoding against plain decoding, and ranks several drafts."""
 
-from pathlib import Path
 from typing import Any
 
 from conf.runs import run_folder
@@ -48,12 +47,13 @@ def run_evaluation(config: Config) -> dict[str, Any]:
             if config.dry_run:
                 return summary
             result = judge.compare(drafts, data.splits).add_findings(*findings)
-            return ranks.on_main(lambda: _write_and_print(inputs, result, run.path))
+            return ranks.on_main(lambda: _write_and_print(inputs, result, run))
 
 
-def _write_and_print(inputs: Inputs, result: Result, folder: Path) -> dict[str, Any]:
+def _write_and_print(inputs: Inputs, result: Result, run: RunFolder) -> dict[str, Any]:
     """Write and print the report. The commands that an engine was measured with go on a model card beside it."""
-    report = write_result(folder, result, inputs.config.eval.min_speedup)
+    report = write_result(run.path, result, inputs.config.eval.min_speedup)
+    run.finish_test()
     draft = report["draft"]
     if result.engine and draft != LOOKUP:
         card = Card(
@@ -64,8 +64,8 @@ def _write_and_print(inputs: Inputs, result: Result, folder: Path) -> dict[str, 
             place=Commands.place_of(draft),
             is_measured=True,
         )
-        write_card(folder, card)
-    print_report(report, folder)
+        write_card(run.path, card)
+    print_report(report, run.path)
     return report
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from distill import Document
 from distill.drafters import LOOKUP, Proposer, Shape
 from distill.drafters.lookup import Lookup
-from eval.costs import loop_costs
+from eval.costs import RoundCosts, loop_costs
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
 from eval.replay import Round
@@ -54,6 +54,33 @@ class Lineup:
     pairs: Mapping[str, Proposer] = field(default_factory=dict)
     rivals: Mapping[str, Mapping[Candidate, Proposer]] = field(default_factory=dict)  # By role.
 
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [each for name in self.drafts for each in list_candidates(name, self.depths, self.nodes)]
+
+    @property
+    def paired(self) -> list[Candidate]:
+        return [each for name in self.pairs for each in paired_chains(name, self.depths, self.lookup_depth)]
+
+    @property
+    def lookup_candidate(self) -> Candidate | None:
+        is_timed = self.lookup and LOOKUP not in self.drafts
+        return Candidate(LOOKUP, max(self.lookup_depth, *self.depths)) if is_timed else None
+
+    def decoders(self, bench: Bench) -> dict[Hashable, Decoder]:
+        """Return all that is to be timed, with plain decoding first."""
+        decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
+        for each in self.candidates:
+            decoders[each] = bench.decoder(self.drafts[each.draft], each.depth, each.nodes)
+        for each in self.paired:
+            decoders[LOOKUP, each] = bench.decoder(self.pairs[each.draft], each.depth)
+        if lookup := self.lookup_candidate:
+            decoders[lookup] = bench.decoder(Lookup(), lookup.depth)
+        for role, rival in self.rivals.items():
+            for each, draft in rival.items():
+                decoders[role, each] = bench.decoder(draft, each.depth, each.nodes)
+        return decoders
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -78,6 +105,10 @@ class Comparison:
         )  # A cut chain costs what a shorter one does.
         trees = list(dict.fromkeys(candidate.shape for candidate in self.runs if candidate.nodes))
         costs = loop_costs(bench, draft, depths, document=document, repeats=REPEATS, trees=trees, starts=STARTS)
+        return self.rank_by(costs)
+
+    def rank_by(self, costs: RoundCosts) -> "Comparison":
+        """Rank the candidates by their exact rounds at these costs."""
         steady = {}
         for candidate, runs in self.runs.items():
             rounds = [map(Round, run.proposed, run.rounds) for run in runs]
@@ -151,31 +182,19 @@ class Comparison:
 
 def compare(bench: Bench, lineup: Lineup, prompts: Prompts, label: str) -> Comparison:
     """Time plain decoding and the whole lineup, interleaved on the same prompts."""
-    candidates = [each for name in lineup.drafts for each in list_candidates(name, lineup.depths, lineup.nodes)]
-    paired = [each for name in lineup.pairs for each in paired_chains(name, lineup.depths, lineup.lookup_depth)]
-    lookup = None
-    if lineup.lookup and LOOKUP not in lineup.drafts:
-        lookup = Candidate(LOOKUP, max(lineup.lookup_depth, *lineup.depths))
+    return comparison_of(lineup, bench.time(lineup.decoders(bench), prompts, label))
 
-    decoders: dict[Hashable, Decoder] = {None: bench.decoder()}
-    for each in candidates:
-        decoders[each] = bench.decoder(lineup.drafts[each.draft], each.depth, each.nodes)
-    for each in paired:
-        decoders[LOOKUP, each] = bench.decoder(lineup.pairs[each.draft], each.depth)
-    if lookup:
-        decoders[lookup] = bench.decoder(Lookup(), lookup.depth)
-    for role, rival in lineup.rivals.items():
-        for each, draft in rival.items():
-            decoders[role, each] = bench.decoder(draft, each.depth, each.nodes)
-    runs = bench.time(decoders, prompts, label)
 
+def comparison_of(lineup: Lineup, runs: Mapping[Hashable, list[Decoded]]) -> Comparison:
+    """Sort the runs of a lineup's decoders into a comparison."""
+    lookup = lineup.lookup_candidate
     alone = Comparison(
         baseline=runs[None],
-        runs={each: runs[each] for each in candidates},
+        runs={each: runs[each] for each in lineup.candidates},
         lookup=(lookup, runs[lookup]) if lookup else None,
         rivals={role: {each: runs[role, each] for each in rival} for role, rival in lineup.rivals.items()},
     )
-    if not paired:
+    if not lineup.paired:
         return alone
-    unpaired = {each: runs[each] for each in candidates if each.nodes or each.draft not in lineup.pairs}
-    return replace(alone, runs={each: runs[LOOKUP, each] for each in paired} | unpaired, alone=alone)
+    unpaired = {each: runs[each] for each in lineup.candidates if each.nodes or each.draft not in lineup.pairs}
+    return replace(alone, runs={each: runs[LOOKUP, each] for each in lineup.paired} | unpaired, alone=alone)

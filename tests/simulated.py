@@ -4,16 +4,20 @@ import json
 import re
 import shlex
 import sys
+import time
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
+
+import psutil
 
 from distill.engines.client import Client
 from distill.engines.process import EngineFailed
 from distill.engines.server import Server
 from distill.engines.waves import Counters
 from eval.served import bench
-from tests import stand_in
+from tests import stand_in, tiny
 
 SMALL = ["select.limit=2", "eval.limit=2", "eval.lookup=false", "serve.concurrency=[1]"]
 
@@ -23,6 +27,26 @@ def launch_keys(name="llama.cpp", flags=""):
     program = shlex.join([sys.executable, "-S", stand_in.__file__])
     named = [f"serve.engine={name}", f"serve.command={program}", f"serve.args=--record record.jsonl {flags}"]
     return ["serve.launch=true", *named, *SMALL]
+
+
+def launched():
+    return tiny.read("record.jsonl") if Path("record.jsonl").exists() else []
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def still_running():
+    """Return the stand-ins and their workers that have not ended, after giving them time to."""
+    deadline = time.monotonic() + 15
+    pids = [pid for start in launched() for pid in start["pids"]]
+    while any(map(is_alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return list(filter(is_alive, pids))
 
 
 class SimulatedEngine:

@@ -4,12 +4,14 @@ Each round accepts up to two tokens. It has flags of its own:
 
 --record FILE    appends its process id, its worker's and its arguments to a file
 --refuse WORD    exits as it starts if another argument holds that word
+--alone          exits as it starts if a stand-in in the record is still running
 --apart          starts the worker in a session of its own
 --crash-at N     exits on a request for N tokens
 --deaf           ignores the draft
 --garble         writes other tokens when it speculates
 --hang           never answers when it speculates
 --draft-slots N  has fewer slots when it speculates
+--model-at URL   as a vLLM for a job's replies or features, has the server of tests/states_server.py there answer
 """
 
 import json
@@ -19,6 +21,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -69,6 +72,8 @@ class StandIn:
     def post(self, path, body):
         if path.startswith("/flush_cache"):
             return "Cache flushed."
+        if "--disable-uvicorn-access-log" in self.words:
+            return self.forward(path, body)
         if self.depth and "--hang" in self.words:
             time.sleep(600)
         tokens = body.get("n_predict") or body.get("max_tokens") or body["sampling_params"]["max_new_tokens"]
@@ -80,6 +85,24 @@ class StandIn:
         steps = math.ceil((tokens - 1) / accept_length) if self.depth else 0
         output = [70 if self.depth and "--garble" in self.words else 5] * tokens
         return self.count(path, output, steps=steps, accepted=tokens - 1 - steps if steps else 0)
+
+    def forward(self, path, body):
+        """Return a real model's answer, with states if the flags ask for them. Crash if the model is down."""
+        assert body["model"] == "m"
+        body["export"] = None
+        if connector := self.flag("--kv-transfer-config"):
+            ids = json.loads(self.flag("--speculative-config"))["draft_model_config"]["hf_config"]
+            folder = json.loads(connector)["kv_connector_extra_config"]["shared_storage_path"]
+            body["export"] = folder, ids["eagle_aux_hidden_state_layer_ids"]
+        with Path(self.flag("--record")).with_suffix(".asked").open("a") as record:
+            print(os.getpid(), file=record)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with direct.open(self.flag("--model-at") + path, json.dumps(body).encode()) as response:
+                return json.load(response)
+        except OSError:
+            print("RuntimeError: out of memory", flush=True)
+            os._exit(1)
 
     def count(self, path, output, steps, accepted):
         """Add a reply to the totals, and return it."""
@@ -118,8 +141,12 @@ def http_server(stand_in, host="127.0.0.1", port=0):
 def main():
     stand_in = StandIn(sys.argv[1:])
     print(*stand_in.words, flush=True)  # Engines log their flags.
+    if "--alone" in stand_in.words and Path(stand_in.flag("--record")).exists():
+        earlier = [json.loads(line)["pids"][0] for line in Path(stand_in.flag("--record")).read_text().splitlines()]
+        assert not any(Path(f"/proc/{pid}").exists() for pid in earlier), "another server holds the devices"
     worker = subprocess.Popen(["sleep", "600"], start_new_session="--apart" in stand_in.words)
     start = {"pids": [os.getpid(), worker.pid], "words": stand_in.words, "rank": os.environ.get("RANK")}
+    start |= {name: os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF")}
     with Path(stand_in.flag("--record")).open("a") as record:
         print(json.dumps(start), file=record)
     if stand_in.refusal():

@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -15,7 +16,12 @@ from tests import tiny
 
 
 class StatesServer(ThreadingHTTPServer):
-    """`spoil` may change the tensors of a request for one token. After `lives` such requests, the server is down."""
+    """`spoil` may change the tensors of a request for one token. After `lives` such requests, the server is down.
+
+    A request of tests/stand_in.py names a folder and layers of its own in `export`, or None for a plain answer.
+    """
+
+    request_queue_size = 128
 
     def __init__(self, model, folder, layers):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -33,12 +39,12 @@ class StatesServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
     @torch.no_grad()
-    def answer(self, prompt, length):
+    def answer(self, prompt, length, layers):
         with self.lock:
             ids = torch.tensor([prompt])
             reply = self.model.generate(ids, attention_mask=ids >= 0, max_new_tokens=length, do_sample=False)
             states = [*self.model(ids, output_hidden_states=True).hidden_states[:-1], self.last]
-        return reply[0, len(prompt) :].tolist(), torch.stack([states[layer][0] for layer in self.layers], 1)
+        return reply[0, len(prompt) :].tolist(), torch.stack([states[layer][0] for layer in layers], 1)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -52,10 +58,14 @@ class _Handler(BaseHTTPRequestHandler):
         if server.asked.count(1) > server.lives:
             self._send(503, {})
             return
-        reply, states = server.answer(body["prompt"], body["max_tokens"])
+        export = body.get("export", (server.folder, server.layers))
+        reply, states = server.answer(body["prompt"], body["max_tokens"], export[1] if export else [0])
         tensors = {"hidden_states": states, "token_ids": torch.tensor(body["prompt"])}
-        path = server.folder / uuid.uuid4().hex
         choice = {"token_ids": reply, "finish_reason": "stop" if reply[-1] == tiny.STOP else "length"}
+        if not export:
+            self._send(200, {"choices": [choice]})
+            return
+        path = Path(export[0], uuid.uuid4().hex)
         with path.with_name(f"{path.name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self._send(200, {"choices": [choice], "kv_transfer_params": {"hidden_states_path": str(path)}})

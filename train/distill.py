@@ -9,9 +9,10 @@ from eval.inputs import resolve_incumbent
 from eval.judges import open_judge
 from eval.sweep import run_reporting
 from train.budget import Budget
-from train.data.remote import RemoteTarget
+from train.data.launched import open_remote
 from train.stages.replies import get_corpus
 from train.stages.report import finished_report, report_on_draft, show_outcome
+from train.stages.score import score_draft, score_finished_run
 from train.stages.selection import select_draft, stored_finalist, stored_selection
 from train.stages.start import data_summary, open_run, record_start, run_findings
 from train.stages.training import train_draft
@@ -23,14 +24,14 @@ def run_job(config: Config) -> dict[str, Any]:
     run = RunFolder(run_folder(config))
     config = resolve_incumbent(restore_settings(config, run.path))
     budget = Budget(config, run)
-    with open_run(config, run, budget) as (inputs, data):
+    with open_run(config, run, budget) as (inputs, data), open_remote(inputs, run) as remote:
         if config.dry_run:
             return data_summary(inputs, data)
-        remote = RemoteTarget(inputs) if inputs.ends_only else None
         judge = open_judge(inputs, run.path, remote)
         judge.load()
         record_start(run, config, inputs=inputs, data=data)
         if report := finished_report(run, judge, data):
+            score_finished_run(run, judge, data=data, budget=budget)
             return show_outcome(run, report)
         with Tracker(inputs.config, run.path) as tracker:
             tracker.show_findings(run_findings(run, inputs, data))
@@ -43,6 +44,7 @@ def run_job(config: Config) -> dict[str, Any]:
                     finalists = train_draft(run, judge, corpus, data=data, budget=budget, tracker=tracker)
                     del corpus  # It holds the target, whose memory an engine needs.
                 selection = select_draft(run, judge, finalists, data=data, budget=budget)
+            selection = score_draft(run, judge, selection, data=data, budget=budget, tracker=tracker)
             if not config.run.test:
                 return show_outcome(run, selection)
             report = report_on_draft(run, judge, selection, data=data, budget=budget)

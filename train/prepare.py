@@ -10,7 +10,7 @@ from rich.text import Text
 
 from conf.entry import run_command
 from conf.runs import restore_settings, run_folder
-from conf.schema import Config, ServeConfig
+from conf.schema import Config
 from distill import Document, pieces, printable, require
 from distill.data import Conversation
 from distill.run import RunFolder, ranks
@@ -18,7 +18,7 @@ from eval.inputs import Inputs, resolve_incumbent
 from eval.judges import open_judge
 from train.budget import Budget
 from train.data.corpus import NOTHING_TO_LEARN, CorpusBuilder, logged_documents
-from train.data.remote import RemoteTarget
+from train.data.launched import open_remote
 from train.stages.replies import build_corpus
 from train.stages.start import open_run
 
@@ -45,15 +45,14 @@ def _shorten(text: str) -> str:
 
 def prepare(config: Config) -> None:
     """Read the prompts, fill the caches unless this is a dry run, and show a few training documents."""
-    config = replace(config, serve=ServeConfig(engine=config.serve.engine))  # Preparing needs no engine on this node.
+    config = replace(config, serve=replace(config.serve, launch=False))  # Preparing tests nothing in an engine.
     run = RunFolder(run_folder(config))
     config = resolve_incumbent(restore_settings(config, run.path))
     budget = Budget(config, run)
-    with open_run(config, run, budget, reread=True) as (inputs, data):
+    with open_run(config, run, budget, reread=True) as (inputs, data), open_remote(inputs, run) as remote:
         if config.dry_run:
             documents = _documents_in_data(inputs, data.splits.training)
         else:
-            remote = RemoteTarget(inputs) if inputs.ends_only else None
             judge = open_judge(inputs, run.path, remote)
             judge.load()
             corpus, _ = build_corpus(run, CorpusBuilder(inputs, remote), data, judge=judge, budget=budget)

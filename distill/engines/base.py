@@ -20,9 +20,12 @@ from distill.engines.launch import (
     Instructions,
     Launch,
     Speculation,
+    StatesExport,
     Workload,
+    flag_names,
     flag_words,
     read_size,
+    split_words,
 )
 from distill.engines.rules import EngineLimits, Family, Host, LoopSettings, Taps, refuse_unsplit_heads
 from distill.engines.waves import Counters, EngineRequest, Totals, Wave, usual_sampling_fields
@@ -58,6 +61,7 @@ class Engine:
     model_flag: ClassVar[str] = "--model"
     own_flags: ClassVar[tuple[str, ...]] = ()  # Those that the user may not pass, as the measurement depends on them.
     devices_flags: ClassVar[tuple[str, ...]] = ()  # The names of its flag for tensor parallelism.
+    other_devices_flags: ClassVar[tuple[tuple[str, ...], ...]] = ()  # Those of other flags that multiply its devices.
     slots_flag: ClassVar[str] = "limit on requests"
     # With `none`, vLLM shows the model the tools and needs no parser for calls. Other engines would hide the tools.
     tool_choice: ClassVar[str | None] = "none"
@@ -205,6 +209,9 @@ class Engine:
     def command(self, launch: Launch) -> list[str]:
         """Return the command of a server, without its address. Cards print it, and `serve.launch` runs it."""
         start = self.entry_words(list(launch.program), launch.model)
+        if launch.feeds_training:  # The flags for the states come last, so that they win over the user's.
+            usual = flag_words(self.feeding_flags(launch.workload), unless_in=launch.flags)
+            return [*start, *usual, *launch.flags, *(self.states_flags(launch.states) if launch.states else ())]
         limits = self.limit_flags(launch.workload)
         drafting = self.draft_flags(launch, launch.speculation) if launch.speculation else []
         if not launch.is_timed:
@@ -227,6 +234,33 @@ class Engine:
     def timing_flags(self, workload: Workload) -> Flags:
         """Return the flags that a server needs to be measured, such as enough slots."""
         return {}
+
+    def feeding_flags(self, workload: Workload) -> Flags:
+        """Return the flags that size a server for a job's replies or features."""
+        raise NotImplementedError
+
+    def states_flags(self, states: StatesExport) -> list[str]:
+        """Return the flags with which a server hands over hidden states."""
+        raise NotImplementedError
+
+    def passed_flags(self, arguments: Any) -> list[str]:
+        """Return the words of `serve.args`, and refuse the flags that the job has to choose."""
+        words = split_words(arguments, "serve.args")
+        taken = ", ".join(sorted(flag_names(words) & {*self.own_flags, "--host", "--port"}))
+        fix = "The job chooses the address and the speculation, reads the counters, and serves serve.model."
+        require(not taken, f"Remove {taken} from serve.args. {fix}")
+        return words
+
+    def with_devices(self, arguments: Any, devices: int) -> list[str]:
+        """Return the words of `serve.args`, which split the layers among so many devices unless they say otherwise."""
+        words = split_words(arguments, "serve.args")
+        flags = {self.devices_flags: [str(devices)]} if self.devices_flags and devices > 1 else {}
+        given = [flag for names in (self.devices_flags, *self.other_devices_flags) for flag in names]
+        return words if flag_names(words).intersection(given) else [*words, *flag_words(flags)]
+
+    def all_devices(self, arguments: Any) -> int:
+        """Return how many devices a server with these `serve.args` takes."""
+        return math.prod(read_size(arguments, flags) for flags in (self.devices_flags, *self.other_devices_flags))
 
     def devices(self, arguments: Any) -> int:
         """Return among how many devices `serve.args` splits each layer's heads."""

@@ -3,6 +3,7 @@
 import argparse
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,14 @@ class Workload:
         return flags
 
 
+@dataclass(frozen=True)
+class StatesExport:
+    """Says which hidden states a server hands over, and in which folder it writes them."""
+
+    layers: Sequence[int]
+    folder: Path
+
+
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     """Describes one server to start. `Engine.command` turns it into words."""
@@ -66,6 +75,8 @@ class Launch:
     workload: Workload
     flags: Sequence[str] = ()  # Passed on as they are: `serve.args`, or a card's precision and revision.
     is_timed: bool = False  # A job measures it, so it needs the slots for the workload, and counters.
+    feeds_training: bool = False  # It writes a job's replies, or with `states` hands over its features.
+    states: StatesExport | None = None
     speculation: Speculation | None = None  # None is plain decoding.
     draft: Traits | None = None  # None with a `speculation` is prompt lookup alone.
     place: str = ""  # The path or hub id of the draft.
@@ -131,6 +142,15 @@ def split_words(value: Any, key: str) -> list[str]:
         return list(map(str, value)) if isinstance(value, list) else shlex.split("" if value is None else str(value))
     except ValueError as error:
         raise UserError(f"{key} cannot be split into words: {error}.") from None
+
+
+def find_program(command: Any, usual: str) -> list[str]:
+    """Return the words of `serve.command`, or else the `usual` program on PATH."""
+    is_path = isinstance(command, str) and Path(command).expanduser().is_file()
+    first, *rest = [command] if is_path else split_words(command, "serve.command") or [usual]
+    found = shutil.which(first) or shutil.which(Path(first).expanduser().absolute())
+    require(found, f"{first} is not a program, or not on PATH. Install the engine, or set serve.command.")
+    return [str(Path(str(found)).absolute()), *rest]
 
 
 def read_size(arguments: Any, flags: Sequence[str]) -> int:

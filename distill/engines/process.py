@@ -7,14 +7,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import urllib3
 
-from distill import UserError, printable
+from distill import UserError, printable, write_text
 from distill.engines import supervisor
 
 _HOST = "127.0.0.1"
@@ -39,6 +39,10 @@ class Process:
     url: str
     child: subprocess.Popen[bytes]
     log: Path
+    command: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return shlex.join(self.command)
 
     def has_ended(self) -> bool:
         with suppress(subprocess.TimeoutExpired):
@@ -59,6 +63,14 @@ class Process:
 @contextmanager
 def running(command: Sequence[str], log: Path, minutes: float) -> Iterator[Process]:
     """Start a server on a free loopback port, and yield it once it is healthy. Its output goes to `log`."""
+    with started(command, log) as process:
+        await_health([process], minutes)
+        yield process
+
+
+@contextmanager
+def started(command: Sequence[str], log: Path, variables: Mapping[str, str] | None = None) -> Iterator[Process]:
+    """Start a server, with these variables added to its environment, and yield it before it is ready."""
     with socket.create_server((_HOST, 0)) as probe:
         port = probe.getsockname()[1]
     words = [sys.executable, "-P", supervisor.__file__, *command, "--host", _HOST, "--port", str(port)]
@@ -69,15 +81,25 @@ def running(command: Sequence[str], log: Path, minutes: float) -> Iterator[Proce
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_environment(Path(command[0])),
+            env=_environment(Path(command[0])) | dict(variables or {}),
             start_new_session=True,
         )
+        try:
+            yield Process(f"http://{_HOST}:{port}", child, log, command=command)
+        finally:
+            child.communicate()  # It closes the supervisor's input, and waits until all is stopped.
+
+
+@contextmanager
+def private_log(log: Path) -> Iterator[None]:
+    """Keep an engine's log to its owner while it is written, and then free it of secrets. Engines log their flags."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.touch()
+    log.chmod(0o600)
     try:
-        process = Process(f"http://{_HOST}:{port}", child, log)
-        _await_health(process, shlex.join(command), minutes)
-        yield process
+        yield
     finally:
-        child.communicate()  # It closes the supervisor's input, and waits until all is stopped.
+        write_text(log, log.read_text(errors="replace"))
 
 
 def _environment(program: Path) -> dict[str, str]:
@@ -92,15 +114,24 @@ def _environment(program: Path) -> dict[str, str]:
     return environment | {"PATH": os.pathsep.join([*added, *folders])}
 
 
-def _await_health(process: Process, shown: str, minutes: float) -> None:
+def await_health(processes: Sequence[Process], minutes: float) -> None:
+    """Wait until all these servers are ready. Raise as soon as any of them has exited."""
     deadline = time.monotonic() + 60 * minutes
-    while (code := process.child.poll()) is None:
-        with suppress(urllib3.exceptions.HTTPError):
-            if urllib3.request("GET", f"{process.url}/health", retries=False, timeout=30).status == 200:
-                return
+    while True:
+        for process in processes:
+            if (code := process.child.poll()) is not None:
+                failure = process.failure(f"The engine exited with code {code} as it started: {process}")
+                failure.is_refusal = True
+                raise failure
+        late = next((process for process in processes if not _is_healthy(process)), None)
+        if late is None:
+            return
         if time.monotonic() > deadline:
-            raise process.failure(f"The engine was not ready within serve.start_minutes ({minutes:g}): {shown}")
+            raise late.failure(f"The engine was not ready within serve.start_minutes ({minutes:g}): {late}")
         time.sleep(0.05)
-    failure = process.failure(f"The engine exited with code {code} as it started: {shown}")
-    failure.is_refusal = True
-    raise failure
+
+
+def _is_healthy(process: Process) -> bool:
+    with suppress(urllib3.exceptions.HTTPError):
+        return urllib3.request("GET", f"{process.url}/health", retries=False, timeout=30).status == 200
+    return False

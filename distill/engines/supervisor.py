@@ -7,6 +7,7 @@ of its own, so it imports nothing from the package, which would load torch.
 import ctypes
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from contextlib import suppress
 
 import psutil
 
+SCRATCH = "DRAFTSMITH_ENGINE_SCRATCH"  # This variable may name a folder to delete once the command has stopped.
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SECONDS = 20
 _POLL_SECONDS = 0.02
@@ -24,7 +26,8 @@ def supervise(command: list[str]) -> int:
     """Run the command, and return its exit code as a shell reports it."""
     if sys.platform == "linux":  # A worker whose parent dies then becomes our child, whatever group it is in.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # A scheduler signals all processes. The job decides when we stop.
+    # A scheduler signals all processes. The job decides when we stop.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     try:
         server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
@@ -57,4 +60,7 @@ def _stop(server: subprocess.Popen[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(sys.argv[1:]))
+    code = supervise(sys.argv[1:])
+    if SCRATCH in os.environ:
+        shutil.rmtree(os.environ[SCRATCH], ignore_errors=True)
+    sys.exit(code)

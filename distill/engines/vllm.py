@@ -14,7 +14,7 @@ from distill.drafters.tables import MASK
 from distill.engines import rules
 from distill.engines.base import Engine
 from distill.engines.client import Client
-from distill.engines.launch import Deployment, Flags, Launch, Speculation, Workload, is_python
+from distill.engines.launch import Deployment, Flags, Launch, Speculation, StatesExport, Workload, is_python
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, fetch_metrics
 from distill.formats import FLAT
@@ -69,6 +69,7 @@ class Vllm(Engine):
     parts = ("../lib/python*/*-packages/vllm*.dist-info/RECORD",)
     own_flags = ("--model", "--speculative-config", "-sc", "--disable-log-stats")
     devices_flags = ("--tensor-parallel-size", "-tp")
+    other_devices_flags = (("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp"))
     owner = "vllm"
     dtypes = (None, "fp8")
 
@@ -118,6 +119,22 @@ class Vllm(Engine):
         if workload.concurrency > _LEAST_SLOTS:
             flags["--max-num-seqs",] = [str(workload.concurrency)]
         return flags
+
+    def feeding_flags(self, workload: Workload) -> Flags:
+        # Without chunks, it reserves the activations and states of one prefill of its whole context.
+        context: Flags = {("--max-model-len",): [str(workload.longest)]} if workload.longest else {}
+        return self.timing_flags(workload) | context | {("--disable-uvicorn-access-log",): []}  # A line a request.
+
+    def states_flags(self, states: StatesExport) -> list[str]:
+        ids = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(states.layers)}}
+        method = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": ids}
+        connector = {
+            "kv_connector": "ExampleHiddenStatesConnector",
+            "kv_role": "kv_producer",
+            "kv_connector_extra_config": {"shared_storage_path": str(states.folder)},
+        }
+        settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
+        return ["--no-enable-prefix-caching", "--no-enable-chunked-prefill", *settings]
 
     def sampling_options(self, draft: Traits) -> list[dict[str, Any]]:
         return [{"samples": True}, {"samples": True, "verifies_blocks": True}]

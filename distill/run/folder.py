@@ -10,18 +10,19 @@ from typing import Self
 from filelock import FileLock, Timeout
 
 from distill import Finding, UserError, redacted, require
-from distill.files import FORMAT_VERSION, read_json, remove_leftovers, write_json
+from distill.files import FORMAT_VERSION, read_json, remove, remove_leftovers, write_json
 from distill.run import ranks
 from distill.run.upgrade import Record, upgrade
 from distill.targets import Pretrained
 
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "states"
+UNFINISHED_TEST = "unfinished_test"
 _DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
     *("best", CHECKPOINTS, SNAPSHOTS, "data.json", "metrics.jsonl", "report.json", "report.html"),
     *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", "settings.json"),
-    *("budget.json", "findings.json", "plan.json", "engine/server.log"),
+    *("budget.json", "findings.json", "plan.json", "engine/server.log", UNFINISHED_TEST),
 )
 _OWNERS = {"distill": "a training run", "eval": "a run of `draftsmith eval`", "engine": "a run of `draftsmith engine`"}
 
@@ -79,6 +80,10 @@ class RunFolder:
         """Return the rows of samples.jsonl. Raise `ValueError` or `TypeError` if it is damaged."""
         lines = (self.path / "samples.jsonl").read_text().splitlines()
         return [upgrade("samples.jsonl", json.loads(line)) for line in lines]
+
+    def finish_test(self) -> None:
+        """Delete what a test has stored prompt by prompt. Call it once the report is written."""
+        remove(self.path / UNFINISHED_TEST)
 
     def keep_findings(self, stage: str, findings: Iterable[Finding]) -> None:
         """Store what a stage has found, in place of what it found in an earlier job."""

@@ -5,11 +5,12 @@ same calls to it. Work is shared among replicas, and rank 0 writes the run folde
 """
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,10 +23,16 @@ T = TypeVar("T")
 _PATIENCE = timedelta(days=20)
 
 
+class _Place(NamedTuple):
+    host: str = ""
+    node: str | None = None  # torchrun's number for it, since one host can run several.
+
+
 @dataclass
 class _Groups:
     patient: Any = None  # For waiting on work of unknown length, which would time out in the default group.
     shards: DeviceMesh | None = None  # This rank's replica, if that is more than one rank.
+    places: Sequence[_Place] = ()  # Of each rank.
 
 
 _groups = _Groups()
@@ -61,6 +68,26 @@ def leads_replica() -> bool:
 
 def _shards() -> int:
     return 1 if _groups.shards is None else _groups.shards.size()
+
+
+def _places() -> Sequence[_Place]:
+    return _groups.places or [_Place()] * count()
+
+
+def on_this_node() -> list[int]:
+    """Return the ranks that share this one's node and its GPUs. The first of them leads the node."""
+    places = _places()
+    return [number for number, place in enumerate(places) if place == places[rank()]]
+
+
+def node_leaders() -> list[int]:
+    places = _places()
+    return sorted({places.index(place) for place in places})
+
+
+def host() -> str:
+    """Return a name that the ranks on one machine share."""
+    return _places()[rank()].host
 
 
 def share(items: Sequence[T]) -> Sequence[T]:
@@ -100,6 +127,20 @@ def on_main(work: Callable[[], T]) -> T:
 def on_first_replica(work: Callable[[], T]) -> T:
     """Run `work` that needs the target on the first replica. All ranks get rank 0's result, or its `UserError`."""
     return _run_if(replica() == 0, work)
+
+
+def on_chosen(is_chosen: bool, work: Callable[[], T]) -> dict[int, T]:
+    """Run `work` on the chosen ranks at once. All ranks get their results by rank, or the first `UserError`."""
+    try:
+        outcome: dict[int, T] | UserError = {rank(): work()} if is_chosen else {}
+    except UserError as error:
+        outcome = error
+    results = dict[int, T]()
+    for each in gather(outcome):
+        if isinstance(each, UserError):
+            raise each
+        results |= each
+    return results
 
 
 def _run_if(chosen: bool, work: Callable[[], T]) -> T:
@@ -150,6 +191,7 @@ def connect(shards: int, device: str, timeout_minutes: float) -> None:
         _groups.patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
         if on_gpu:  # NCCL connects on first use, which would be hours in, after the replies.
             dist.all_reduce(torch.zeros(1, device="cuda"))
+    _groups.places = gather(_Place(socket.gethostname(), os.environ.get("GROUP_RANK")))
     _groups.shards = None
     if shards > 1:  # A mesh would make its own groups, with torch's default time-out.
         own, _ = dist.new_subgroups(shards, timeout=timeout)
@@ -177,3 +219,4 @@ def leave() -> None:
         gather(None)
         dist.destroy_process_group()
         _groups.patient = _groups.shards = None
+        _groups.places = ()

@@ -18,6 +18,7 @@ from distill.targets.pretrained import Pretrained, text_decoder
 _PREFIX = r"(?:(?:model|language_model|text_model|backbone|transformer)\.)*"
 _ENDS = re.compile(rf"{_PREFIX}(?!.*\.\d+\.)\w+\.\w+")
 PARTIAL = "ends-"  # Begins a fingerprint that covers only the files with these tensors.
+NO_LAYERS = "This needs the target's layers, which features.mode=server and features.mode=engine leave in the server."
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class PartialCheckpoint(Pretrained):
         return PARTIAL + digest([file_digest(path) for path in map(self.file, names) if path])
 
     def load(self, *arguments: Any, **options: Any) -> Any:
-        raise UserError(f"This needs the layers of {self.name}, which features.mode=server leaves in the server.")
+        raise UserError(NO_LAYERS)
 
 
 def load_ends(pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any, torch.nn.Linear]:

@@ -5,11 +5,21 @@ from typing import Any
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from distill import require
+from distill import Finding, require
 from distill.targets.pretrained import Pretrained, attention_sizes, layer_configs, text_decoder
 
 _COLUMNS = ("colwise", "colwise_gather_output", "colwise_rep")
 _ROWS = ("rowwise", "rowwise_split_input", "rowwise_rep")
+_HOST_SECONDS = 2.6e-3  # That DTensor takes for each layer of a pass, as measured on a CPU with no collectives.
+
+
+def slowness_finding(pretrained: Pretrained, shards: int) -> Finding:
+    """Say how slowly a sharded target decodes, and what to use instead."""
+    speed = 1 / (_HOST_SECONDS * pretrained.config.num_hidden_layers)
+    fault = f"target.shards={shards} is slow: expect about {speed:.0f} tokens a second for each reply (modelled)."
+    effect = "That is a fraction of an engine's speed, and every shard also repeats the draft's work."
+    fix = "Unset it and set features.mode=engine, which starts vLLM for the replies and the features."
+    return Finding("slow_shards", f"{fault} {effect} {fix}")
 
 
 def sharding_plan(pretrained: Pretrained, shards: int) -> dict[str, str]:

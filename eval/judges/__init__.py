@@ -7,9 +7,11 @@ from eval.judges.base import Choice, Judge
 from eval.judges.engine import EngineJudge
 from eval.judges.loop import LoopJudge
 from eval.judges.replay import Remote, ReplayJudge
+from eval.judges.sharded import ShardedJudge
 
 
 def open_judge(inputs: Inputs, folder: Path, remote: Remote | None = None) -> Judge:
     """Return the judge that the config asks for. `remote` is the server that has the target's layers, if one does."""
-    local = ReplayJudge(inputs, remote) if remote else LoopJudge(inputs)
+    loop = ShardedJudge if inputs.config.target.shards > 1 else LoopJudge
+    local = ReplayJudge(inputs, remote) if remote else loop(inputs, folder)
     return EngineJudge(local, folder) if inputs.config.serve.launch else local

@@ -71,6 +71,9 @@ class Judge(ABC):
     def compare(self, drafts: Sequence[str], splits: Splits) -> Result:
         """Measure stored drafts, each in its best shape, and return a result about the fastest."""
 
+    def connect(self) -> None:  # noqa: B027
+        """Let all ranks get the target's features from now on, and not only the first."""
+
     def require_servable(self, drafts: Sequence[str]) -> None:  # noqa: B027
         """Refuse a stored draft that cannot be measured."""
 
@@ -125,21 +128,24 @@ class LocalJudge(Judge):
 
     @abstractmethod
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
-        """Measure the contenders on these prompts. Only the first replica calls this."""
+        """Measure the contenders on these prompts."""
+
+    def free_devices(self) -> None:
+        """Return once every rank has freed its device for an engine. What is needed again is loaded again."""
+        self.inputs.unload()
+        ranks.gather(None)
 
     def scorer(self) -> Scorer:
         return Scorer(self.inputs.ends, self.features(()))
 
     def measure_unseen(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
-        """Measure on the prompts that no draft and no rival has trained on, while the other replicas rest."""
-
-        def work() -> Result:
-            unseen = drop_seen_prompts(prompts, [*contenders.drafts, *contenders.rivals.values()], self.inputs.renderer)
-            result = self.measure(contenders, unseen.prompts).add_findings(*unseen.findings)
-            trained_on = unseen.trained_on[str(result.conditions.draft)]
-            return replace(result, prompts_trained_on=trained_on, names=name_drafts(contenders.drafts))
-
-        return ranks.on_first_replica(work)
+        """Measure on the prompts that no draft and no rival has trained on."""
+        drafts = [*contenders.drafts, *contenders.rivals.values()]
+        unseen = ranks.on_main(lambda: drop_seen_prompts(prompts, drafts, self.inputs.renderer))
+        result = self.measure(contenders, unseen.prompts).add_findings(*unseen.findings)
+        trained_on = unseen.trained_on[str(result.conditions.draft)]
+        names = ranks.on_main(lambda: name_drafts(contenders.drafts))
+        return replace(result, prompts_trained_on=trained_on, names=names)
 
     def test(self, choice: Choice, splits: Splits) -> Result:
         drafts = [choice.draft]

@@ -4,8 +4,7 @@ In each method, the work that needs the target comes first. Then all ranks unloa
 devices, and rank 0 drives the engine.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from conf.schema import Config
-from distill import Document, Finding, Prompt, UserError, atomic, log, write_text
+from distill import Document, Finding, Prompt, UserError, atomic, log
 from distill.data import Conversation, Splits
 from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
 from distill.engines.launch import Speculation
+from distill.engines.process import private_log
 from distill.run import ranks
 from distill.run.origin import name_drafts
 from eval.findings import count_findings, output_findings, repetition_findings
@@ -38,7 +38,7 @@ _REHEARSAL_TOKENS = 12
 _TUNED_SETTINGS = 8  # About as many as are timed at each concurrency, their rounds and repeats included.
 
 
-class _Pace(NamedTuple):
+class Pace(NamedTuple):
     """Holds the seconds that the engine takes to start, to prefill a prompt, and to write a token with no draft."""
 
     start: float = 0.0
@@ -51,18 +51,21 @@ class EngineJudge(Judge):
 
     def __init__(self, local: LocalJudge, folder: Path) -> None:
         self.local = local
-        self.inputs = local.inputs
-        config = self.inputs.config
-        self.commands = Commands(config.serve, self.inputs.pretrained, folder / "engine", dtype=config.export.dtype)
+        self.inputs = inputs = local.inputs
+        config = inputs.config
+        self.commands = Commands(inputs.serve, inputs.pretrained, folder / "engine", dtype=config.export.dtype)
         self.levels = sorted(set(config.serve.concurrency))
         # An experiment's depths were chosen for our loop. An engine is often fastest at a shallower one.
         every_depth = list(range(1, max(config.eval.depths) + 1))
         self.depths = config.eval.depths if config.is_given("eval.depths") else every_depth
         self.engine_key = ranks.on_main(lambda: f"{self.commands.key} {self.depths}")  # Other nodes need no engine.
-        self._pace = _Pace()
+        self._pace = Pace()
 
     def load(self) -> None:
         self.local.load()
+
+    def connect(self) -> None:
+        self.local.connect()
 
     def preview(self, prompts: Sequence[Conversation]) -> None:
         self.local.preview(prompts)
@@ -80,33 +83,19 @@ class EngineJudge(Judge):
         ids = _ids(prompts)
         draft = self._save_untrained(ids)
 
-        def work(bench: EngineBench) -> _Pace:
+        def work(bench: EngineBench) -> Pace:
             log.info("Checking that %s serves this kind of draft.", self.commands.engine.title)
             load = Load(ids[:2], 1, _REHEARSAL_TOKENS)
             start = bench.start_seconds
             first, whole = bench.serve(PLAIN, [load._replace(tokens=1), load], "check")
             setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
             require_drafting(bench, setting, bench.serve(setting, [load], "check"))
-            return _Pace(start, first.seconds / len(first.outputs), round_seconds([first, whole]))
+            return Pace(start, first.seconds / len(first.outputs), round_seconds([first, whole]))
 
         self._pace = self._run_in_engine([draft], ids, work)
 
     def extra_seconds(self, config: Config) -> float:
-        settings = config.eval
-        limit = settings.limit or 0
-        rivals = sum(
-            map(bool, (settings.lookup, settings.incumbent, settings.sibling or untrained_sibling(config.drafter)))
-        )
-        seconds = 0.0
-        for level in self.levels:
-            others = rivals if level == self.levels[-1] else 0
-            tuning = (_TUNED_SETTINGS + 3 * others) * max(config.select.timed_limit, 2 * level)
-            tests = (2 + others) * (limit if level == 1 else max(limit, 8 * level))
-            tokens = tuning * min(TIMED_TOKENS, settings.max_new_tokens) + tests * settings.max_new_tokens
-            # A batch shares its steps, but hardly its prefills.
-            seconds += (tuning + tests) * self._pace.prefill + tokens * self._pace.token / level**0.5
-        starts = 40 * len(self.levels) + 2 * limit if self._pace.start < QUICK_START else 15 + 5 * rivals
-        return starts * self._pace.start + seconds
+        return engine_seconds(config, self._pace)
 
     def plan(self, prompts: Sequence[Conversation], tokens: int, trained: str | None = None) -> dict[str, Any]:
         """Forecast the speedup of replies of so many `tokens`, from the rounds of an untrained or a `trained` draft."""
@@ -233,15 +222,14 @@ class EngineJudge(Judge):
     def _run_in_engine(self, drafts: Iterable[str], prompts: Sequence[Prompt], work: Callable[[EngineBench], T]) -> T:
         """Free the devices, and do some work on rank 0 with servers that are sized for these drafts and prompts."""
         config = self.inputs.config
-        self.inputs.unload()
-        ranks.gather(None)  # Every rank has freed its device.
+        self.local.free_devices()
 
         def drive() -> T:
             traits = [self.commands.traits(draft) for draft in drafts if draft != LOOKUP]
             self.commands.size_servers(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
             hardware = str(self.inputs.runtime.describe()["device"])
             with (
-                _private_log(self.commands.folder / "server.log"),
+                private_log(self.commands.folder / "server.log"),
                 EngineBench(
                     self.commands, sampling=config.sampling, seed=config.seed, client=config.server, hardware=hardware
                 ) as bench,
@@ -251,17 +239,25 @@ class EngineJudge(Judge):
         return ranks.on_main(drive)
 
 
+def engine_seconds(config: Config, pace: Pace) -> float:
+    """Estimate the seconds that tuning and testing take in an engine of this pace."""
+    settings = config.eval
+    levels = sorted(set(config.serve.concurrency))
+    limit = settings.limit or 0
+    rivals = sum(
+        map(bool, (settings.lookup, settings.incumbent, settings.sibling or untrained_sibling(config.drafter)))
+    )
+    seconds = 0.0
+    for level in levels:
+        others = rivals if level == levels[-1] else 0
+        tuning = (_TUNED_SETTINGS + 3 * others) * max(config.select.timed_limit, 2 * level)
+        tests = (2 + others) * (limit if level == 1 else max(limit, 8 * level))
+        tokens = tuning * min(TIMED_TOKENS, settings.max_new_tokens) + tests * settings.max_new_tokens
+        # A batch shares its steps, but hardly its prefills.
+        seconds += (tuning + tests) * pace.prefill + tokens * pace.token / level**0.5
+    starts = 40 * len(levels) + 2 * limit if pace.start < QUICK_START else 15 + 5 * rivals
+    return starts * pace.start + seconds
+
+
 def _ids(prompts: Sequence[Conversation]) -> list[Prompt]:
     return [each.prompt for each in prompts]
-
-
-@contextmanager
-def _private_log(log_file: Path) -> Iterator[None]:
-    """Keep an engine's log to its owner while it is written, and then free it of secrets. Engines log their flags."""
-    log_file.parent.mkdir(parents=True, exist_ok=True)
-    log_file.touch()
-    log_file.chmod(0o600)
-    try:
-        yield
-    finally:
-        write_text(log_file, log_file.read_text(errors="replace"))

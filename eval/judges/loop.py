@@ -1,29 +1,38 @@
 """Judges drafts by decoding with them in our own loop, at batch size 1."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from distill import Document, Finding, Prompt, image_key, log
+from conf.sweeps import is_trial
+from distill import Document, Finding, Prompt, digest, image_key, log
 from distill.data import Conversation
 from distill.drafters import Drafter, Proposer, load_draft
 from distill.findings import ROUNDING
 from distill.run import ranks
-from distill.run.origin import origin_of
+from distill.run.origin import fingerprint_of, origin_of
 from distill.targets import ReplyWriter
 from distill.targets.support import FAST, GENERAL
-from eval.conditions import describe_conditions, draft_findings
+from eval.conditions import describe_conditions, describe_setting, draft_findings
 from eval.costs import loop_costs
 from eval.inputs import Inputs
 from eval.judges.base import Choice, Contenders, FeaturesOf, LocalJudge
+from eval.judges.shared_test import SharedTest, timing_replicas
+from eval.measure import Timed, join_runs
 from eval.outputs import Pair, check_outputs
 from eval.replay import replay
 from eval.report import figures
 from eval.report.plan import CANNOT_PAY
 from eval.result import InLoop, Result
-from eval.select import Candidate, Comparison, Lineup, compare, list_candidates, paired_chains
+from eval.select import Candidate, Comparison, Lineup, compare, comparison_of, list_candidates, paired_chains
 from eval.stats import accept_length, pooled_accept_length, speedup
 from eval.typical import build_untrained, memory_corpus, typical_document
 from eval.with_lookup import WithLookup, pair_with_lookup
+from eval.with_lookup.prices import Prices
+
+Pairings = dict[str, dict[str, Any]]  # By draft: the prices and the weights with which it is paired with lookup.
 
 _PREVIEW_PROMPTS = 64
 _PREVIEW_REPEATS = 3
@@ -34,6 +43,7 @@ class LoopJudge(LocalJudge):
     """Decodes for real, and times each draft against plain decoding."""
 
     inputs: Inputs
+    folder: Path | None = None  # The run's, where a test stores each prompt's runs so that it can resume.
 
     def load(self) -> None:
         self.inputs.target  # noqa: B018
@@ -84,7 +94,8 @@ class LoopJudge(LocalJudge):
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         settings = self.inputs.config.eval
-        if len(drafts) == 1 and len(settings.depths) == 1 and not settings.tree_nodes:
+        has_no_choice = len(drafts) == 1 and len(settings.depths) == 1 and not settings.tree_nodes
+        if has_no_choice and not is_trial(self.inputs.config):  # A sweep needs the speedup even so.
             return Choice(next(iter(drafts)), settings.depths[0])
 
         def time_candidates() -> Choice:
@@ -92,17 +103,68 @@ class LoopJudge(LocalJudge):
             loaded = {name: load_draft(path, bench.target) for name, path in drafts.items()}
             lineup = Lineup(loaded, settings.depths, nodes=[0, *settings.tree_nodes])
             timed = compare(bench, lineup, prompts[:timed_limit], label="Selecting")
-            ranked = timed.rank_by_round_costs(bench, next(iter(loaded.values())))
+            ranked = self._rank(timed, next(iter(loaded.values())))
             winner = ranked.winner
             return Choice(winner.draft, winner.depth, nodes=winner.nodes, table=ranked.table())
 
         return ranks.on_first_replica(time_candidates)
 
+    def _rank(self, timed: Comparison, draft: Proposer) -> Comparison:
+        return timed.rank_by_round_costs(self.inputs.bench, draft)
+
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
+        """Time the contenders on each device that has a replica to itself, and go on where a killed job stopped."""
+        test = SharedTest(self.folder, ranks.on_main(lambda: self._test_key(contenders, prompts)))
+        pairings = self._pairings(contenders, prompts, test)
+
+        @functools.cache
+        def lineup() -> Lineup:
+            return self._lineup(contenders, pairings)
+
+        def time_own(own: Mapping[int, Conversation]) -> Iterator[tuple[int, Timed]]:
+            bench = self.inputs.bench
+            return bench.time_each(list(lineup().decoders(bench).values()), own, "Testing")
+
+        def conclude() -> Result:
+            runs = join_runs(list(lineup().decoders(self.inputs.bench)), timed)
+            return self._result(contenders, prompts, lineup(), comparison_of(lineup(), runs))
+
+        timed = test.run(prompts, time_own, timing_replicas(self.inputs.runtime))
+        return ranks.on_first_replica(conclude)
+
+    def _test_key(self, contenders: Contenders, prompts: Sequence[Conversation]) -> str:
+        """Hash all that a prompt's runs depend on."""
+        config = self.inputs.config
+        settings = config.eval
+        drafts = [fingerprint_of(name) for name in (*contenders.drafts, *contenders.rivals.values())]
+        target = describe_setting(self.inputs) | {"runtime": self.conditions, "loaded": asdict(config.target)}
+        decoding = config.seed, settings.max_new_tokens, settings.min_confidence
+        lineup = asdict(contenders), drafts, settings.depths, settings.lookup, settings.with_lookup
+        return digest([list(map(ascii, prompts)), target, decoding, lineup])
+
+    def _pairings(self, contenders: Contenders, prompts: Sequence[Conversation], test: SharedTest) -> Pairings:
+        """Pair each draft with lookup, if `eval.with_lookup` asks. That takes timings, so a test does it only once."""
+        settings = self.inputs.config.eval
+        if contenders.alone or not settings.with_lookup:
+            return {}
+
+        def measure() -> Pairings:
+            bench = self.inputs.bench
+            depth = max(*contenders.depths, *settings.depths)
+            pairings = {}
+            for name in dict.fromkeys([*contenders.drafts, *contenders.rivals.values()]):
+                if isinstance(draft := load_draft(name, bench.target), Drafter):
+                    pair = pair_with_lookup(bench, name, draft, depth=depth, tested=[each.prompt for each in prompts])
+                    pairings[name] = {"prices": asdict(pair.prices), "weights": pair.weights}
+            return pairings
+
+        return test.once("pairings", measure)
+
+    def _result(
+        self, contenders: Contenders, prompts: Sequence[Conversation], lineup: Lineup, comparison: Comparison
+    ) -> Result:
         bench = self.inputs.bench
         target = bench.target
-        lineup = self._lineup(contenders, [each.prompt for each in prompts])
-        comparison = compare(bench, lineup, prompts, label="Testing")
         runs = comparison.runs[comparison.winner]
         outputs = [
             Pair(tuple(run.prompt_ids), tuple(plain.output_ids), tuple(run.output_ids))
@@ -130,8 +192,8 @@ class LoopJudge(LocalJudge):
         )
         return Result(conditions, prompts, [*checked.findings, *mismatches, *_pair_findings(comparison)], loop=measured)
 
-    def _lineup(self, contenders: Contenders, tested: Sequence[Prompt]) -> Lineup:
-        """Load the drafts and their rivals, and pair each with lookup if `eval.with_lookup` asks for that."""
+    def _lineup(self, contenders: Contenders, pairings: Pairings) -> Lineup:
+        """Load the drafts and their rivals, and pair those with lookup that have a pairing."""
         bench = self.inputs.bench
         settings = self.inputs.config.eval
         deepest = max(settings.depths)
@@ -140,9 +202,9 @@ class LoopJudge(LocalJudge):
             return Lineup(drafts, contenders.depths, nodes=contenders.nodes)
 
         def pair(name: str, draft: Proposer) -> WithLookup | None:
-            if not (settings.with_lookup and isinstance(draft, Drafter)):
+            if name not in pairings or not isinstance(draft, Drafter):
                 return None
-            return pair_with_lookup(bench, name, draft, depth=max(*contenders.depths, deepest), tested=tested)
+            return WithLookup(draft, Prices(**pairings[name]["prices"]), pairings[name]["weights"])
 
         def rival_candidates(name: str) -> dict[Candidate, Proposer]:
             """Time a rival at our depths plus its selected depth, or plus `eval.depths` if it has none."""

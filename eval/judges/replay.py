@@ -23,6 +23,10 @@ class Remote(Protocol):
 
     def check(self) -> None: ...
 
+    def connect(self) -> None: ...
+
+    def release(self) -> None: ...
+
     def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]: ...
 
     def features(self, documents: Sequence[Document], taps: tuple[int, ...]) -> Features: ...
@@ -37,6 +41,16 @@ class ReplayJudge(LocalJudge):
 
     def load(self) -> None:
         self.remote.check()
+
+    def connect(self) -> None:
+        self.remote.connect()
+
+    def rehearse(self, prompts: Sequence[Conversation]) -> None:
+        self.connect()  # A server that cannot hand over states then fails before the replies, and not hours later.
+
+    def free_devices(self) -> None:
+        self.remote.release()
+        super().free_devices()
 
     def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
         return self.remote.replies_to(prompts)
@@ -63,30 +77,34 @@ class ReplayJudge(LocalJudge):
         return Choice(next(iter(drafts)), self.inputs.config.eval.depths[0])
 
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
-        """Replay the first draft, and the target's own head if it has one."""
-        draft = contenders.drafts[0]
-        depth = contenders.depths[0]
-        depths = sorted({depth, *self.inputs.config.eval.depths})
-        asked = {each.prompt: each for each in prompts}
-        documents = self.replies_to([each.prompt for each in prompts])
+        return ranks.on_first_replica(lambda: measure_by_replay(self, contenders, prompts))
 
-        def runs_by_depth(name: str) -> dict[int, list[Decoded]]:
-            loaded = load_for_replay(name, self.inputs.ends)
-            replays = replay(loaded, documents, self.features(loaded.feature_layers), depth=depths[-1])
-            return {
-                size: [
-                    Decoded(
-                        prompt_ids=list(each.document.prompt),
-                        output_ids=list(each.document.reply),
-                        rounds=[one.emitted for one in each.rounds(size)],
-                        conversation=asked[each.document.prompt].group,
-                        weight=asked[each.document.prompt].weight,
-                    )
-                    for each in replays
-                ]
-                for size in depths
-            }
 
-        native = self.inputs.native
-        measured = ByReplay(depth, runs_by_depth(draft), runs_by_depth(native) if native else {})
-        return Result(describe_conditions(self.inputs, draft), prompts, replay=measured)
+def measure_by_replay(judge: LocalJudge, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
+    """Replay the first draft along the judge's replies, and the target's own head if it has one."""
+    inputs = judge.inputs
+    draft = contenders.drafts[0]
+    depth = contenders.depths[0]
+    depths = sorted({depth, *inputs.config.eval.depths})
+    asked = {each.prompt: each for each in prompts}
+    documents = judge.replies_to([each.prompt for each in prompts])
+
+    def runs_by_depth(name: str) -> dict[int, list[Decoded]]:
+        loaded = load_for_replay(name, inputs.ends)
+        replays = replay(loaded, documents, judge.features(loaded.feature_layers), depth=depths[-1])
+        return {
+            size: [
+                Decoded(
+                    prompt_ids=list(each.document.prompt),
+                    output_ids=list(each.document.reply),
+                    rounds=[one.emitted for one in each.rounds(size)],
+                    conversation=asked[each.document.prompt].group,
+                    weight=asked[each.document.prompt].weight,
+                )
+                for each in replays
+            ]
+            for size in depths
+        }
+
+    measured = ByReplay(depth, runs_by_depth(draft), runs_by_depth(inputs.native) if inputs.native else {})
+    return Result(describe_conditions(inputs, draft), prompts, replay=measured)

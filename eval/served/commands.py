@@ -1,6 +1,5 @@
 """Builds the command of each server that a job starts, and exports the files that it loads."""
 
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,7 +11,7 @@ from distill import UserError, atomic, digest, log, require
 from distill.drafters import LOOKUP, Traits, open_draft, saved_traits
 from distill.engines import engines
 from distill.engines.base import Engine
-from distill.engines.launch import Launch, Speculation, Workload, flag_names, split_words
+from distill.engines.launch import Launch, Speculation, Workload, find_program
 from distill.files import remove
 from distill.formats import FLAT
 from distill.formats.layouts import write_flat
@@ -44,10 +43,7 @@ class Commands:
     def __post_init__(self) -> None:
         self.engine: Engine = engines()[str(self.serve.engine)]
         self._exported: list[Path] = []
-        self.flags = split_words(self.serve.args, "serve.args")
-        taken = ", ".join(sorted(flag_names(self.flags) & {*self.engine.own_flags, "--host", "--port"}))
-        fix = "The job chooses the address and the speculation, reads the counters, and serves serve.model."
-        require(not taken, f"Remove {taken} from serve.args. {fix}")
+        self.flags = self.engine.passed_flags(self.serve.args)
         self.folder = self.folder.absolute()
         self.needs_gguf = FLAT not in self.engine.formats
         self.dtypes = (self.dtype,) if self.needs_gguf and self.dtype != "auto" else self.engine.dtypes
@@ -62,12 +58,7 @@ class Commands:
     @cached_property
     def program(self) -> list[str]:
         """Return the words of `serve.command`, or else the engine's program on PATH."""
-        command = self.serve.command
-        is_path = isinstance(command, str) and Path(command).expanduser().is_file()
-        first, *rest = [command] if is_path else split_words(command, "serve.command") or [self.engine.program]
-        found = shutil.which(first) or shutil.which(Path(first).expanduser().absolute())
-        require(found, f"{first} is not a program, or not on PATH. Install the engine, or set serve.command.")
-        return [str(Path(str(found)).absolute()), *rest]
+        return find_program(self.serve.command, self.engine.program)
 
     @property
     def _local(self) -> Path:

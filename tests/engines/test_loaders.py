@@ -26,9 +26,11 @@ from distill.engines import engines
 from distill.engines.launch import Launch, Speculation, Workload
 from distill.engines.waves import EngineRequest
 from distill.targets import Pretrained
+from eval.inputs import Inputs
 from tests import architectures, exports, served, tiny
 from tests.engines import wheels
 from tests.engines.process import QUIET
+from train.data.own_servers import OwnServers
 from train.data.remote import server_command
 
 pytestmark = pytest.mark.engines
@@ -269,6 +271,20 @@ def test_vllm_takes_the_command_for_hidden_states(reader, made, small_job):
     command = [*shlex.split(server_command(source, [*TAPS, 6], config)), "--distributed-executor-backend", "mp"]
     parsed = reader("vllm").ask("parse", command=command)
     assert (parsed["taps"], parsed["context"], parsed["devices"]) == ([*TAPS, 6], 122, 2)
+
+
+def test_vllm_takes_the_commands_of_the_servers_that_a_job_starts(reader, made, small_job, tmp_path):
+    sizes = "data.max_prompt_tokens=100", "replies.max_new_tokens=20", "server.concurrency=256", "features.devices=2"
+    program = f"serve.command={wheels.python_with('vllm')}"
+    flags = "serve.args=--distributed-executor-backend mp --enable-prefix-caching"
+    target = f"target.model={made('eagle3')[1].name}"
+    config = compose_config([*small_job, *sizes, target, "features.mode=engine", program, flags])
+    servers = OwnServers(Inputs(config, ends_only=True), [*TAPS, 6], tmp_path)
+    plain, states = (reader("vllm").ask("parse", command=servers.command(folder)) for folder in (None, tmp_path))
+    assert (plain["context"], plain["devices"], plain["slots"], plain["reuses_prefixes"]) == (122, 2, 256, True)
+    assert "method" not in plain
+    assert (states["context"], states["devices"], states["reuses_prefixes"]) == (122, 2, False)
+    assert (states["method"], states["taps"]) == ("extract_hidden_states", [*TAPS, 6])
 
 
 @pytest.mark.parametrize("engine", ENGINES)

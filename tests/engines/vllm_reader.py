@@ -52,6 +52,8 @@ def parse(command):
         "context": config.model_config.max_model_len,
         "batched_tokens": config.scheduler_config.max_num_batched_tokens,
         "devices": config.parallel_config.tensor_parallel_size,
+        "slots": config.scheduler_config.max_num_seqs,
+        "reuses_prefixes": config.cache_config.enable_prefix_caching,
     }
     if speculation := config.speculative_config:
         quantisation = get_draft_quant_config(config)

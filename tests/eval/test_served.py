@@ -8,13 +8,11 @@ import shlex
 import shutil
 import signal
 import sys
-import time
 import weakref
 from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 
-import psutil
 import pytest
 from gguf import GGUFReader
 
@@ -31,7 +29,7 @@ from eval.report.view import Report
 from eval.served import bench
 from eval.stored import inherit_test_settings
 from tests import jobs, served, tiny
-from tests.simulated import SMALL, SimulatedEngine, launch_keys
+from tests.simulated import SMALL, SimulatedEngine, launch_keys, launched, still_running
 
 
 @pytest.fixture
@@ -283,26 +281,6 @@ def test_a_wrong_key_is_refused_before_anything_is_written(command, training, se
     with pytest.raises(draftsmith.UserError, match=cause):
         draftsmith.distill(*training, *launch_keys(), setting)
     assert list(Path().iterdir()) == []
-
-
-def launched():
-    return tiny.read("record.jsonl")
-
-
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def still_running():
-    """Return the stand-ins and their workers that have not ended, after giving them time to."""
-    deadline = time.monotonic() + 15
-    pids = [pid for start in launched() for pid in start["pids"]]
-    while any(map(is_alive, pids)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return list(filter(is_alive, pids))
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,7 @@ def test_it_learns_what_a_local_job_does_without_the_targets_layers(command, job
 def test_a_server_that_dies_stops_the_run_and_no_step_is_lost(command, job, start, count):
     server = start()
     job = *job, "features.mode=server", f"server.url={server.url}", "train.max_steps=12", "select.evaluations=1"
+    job = *job, "train.state_weight=0"  # Its scale would take more requests before the first step.
     command(*job, "run.dir=whole", "train.batch_size=2")
     server.lives = server.asked.count(1) + 3 + count * 24 + 12 + 12
     ended = jobs.run(count, *job, "run.dir=parts", "train.batch_size=2")

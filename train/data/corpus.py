@@ -63,7 +63,7 @@ class CorpusBuilder:
     def _open_writer(self) -> Writer:
         config = self.inputs.config
         if config.replies.source == "server":
-            servers = self.remote.servers if self.remote else None
+            servers = self.remote.reply_servers() if self.remote else None
             return ServerWriter(self.inputs, config.reply_tokens, config.reply_seed, servers=servers)
         return ReplyWriter(
             self.inputs.training_target,

@@ -71,6 +71,10 @@ class FeatureServers:
         self._pool = ThreadPoolExecutor(config.concurrency * len(urls))
         self._ahead: dict[int, dict[Segment, Future[Tensor]]] = {}
 
+    def close(self, *, waits: bool) -> None:
+        """Drop the requests that have not been sent, and perhaps wait for the others."""
+        self._pool.shutdown(wait=waits, cancel_futures=True)
+
     def require_room(self, tokens: int) -> None:
         """Refuse a server whose context is too short for the longest document, before training meets that."""
         for client in self.clients:
@@ -90,7 +94,7 @@ class FeatureServers:
             for future in self._ahead.get(step, {}).values():
                 future.result()
         except (UserError, OSError) as error:
-            self._pool.shutdown(wait=False, cancel_futures=True)
+            self.close(waits=False)
             return str(error)
         return None
 

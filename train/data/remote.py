@@ -1,47 +1,44 @@
 """Reaches a target whose layers are in a server, as `features.mode=server` asks."""
 
-import json
 import shlex
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from conf.schema import Config
+from conf.schema import Config, ServerConfig
 from distill import Document, Finding, Prompt, digest, read_json, require, write_json
 from distill.engines import engines
+from distill.engines.launch import Launch, StatesExport, Workload
 from distill.run import ranks
 from distill.targets import FINAL, Features, Pretrained
 from eval.inputs import Inputs
 from train.data.feature_server import FeatureServers, folder_name, segment_texts
 from train.data.features import FeatureReader
-from train.data.reply_server import ServerWriter
+from train.data.reply_server import ReplyServers, ServerWriter
 
+ENGINE = "vllm"  # The one that hands over the states of chosen layers.
+SHARED_MEMORY = Path("/dev/shm")
 _PROBES = 3
 _CANDIDATES = 3
 
 
 def server_command(pretrained: Pretrained, layers: Sequence[int], config: Config | None = None) -> str:
     """Return the command of a vLLM that hands over the states that enter these layers, sized for a job."""
-    ids = {"hf_config": {"eagle_aux_hidden_state_layer_ids": list(layers)}}
-    method = {"method": "extract_hidden_states", "num_speculative_tokens": 1, "draft_model_config": ids}
-    connector: dict[str, Any] = {"kv_connector": "ExampleHiddenStatesConnector", "kv_role": "kv_producer"}
-    connector["kv_connector_extra_config"] = {"shared_storage_path": f"/dev/shm/{folder_name(layers)}"}
-    flags = ["--no-enable-prefix-caching", "--no-enable-chunked-prefill"]
-    flags += ["--revision", pretrained.revision] if pretrained.revision else []
-    flags += ["--trust-remote-code"] if pretrained.trust_remote_code else []
-    if config:
-        # Without chunks, it reserves the activations and states of one prefill of its whole context.
-        flags += ["--max-model-len", str(_longest_request(pretrained, config))]
-        if (devices := engines()["vllm"].host(pretrained, config.serve).devices) > 1:
-            flags += ["--tensor-parallel-size", str(devices)]
-    settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
-    return shlex.join(["vllm", "serve", pretrained.name, *flags, *settings])
+    engine = engines()[ENGINE]
+    launch = Launch(
+        program=engine.card_program(),
+        model=pretrained.name,
+        workload=Workload(pretrained, longest=longest_request(pretrained, config) if config else 0),
+        flags=engine.with_devices(None, engine.devices(config.serve.args)) if config else (),
+        feeds_training=True,
+        states=StatesExport(layers, SHARED_MEMORY / folder_name(layers)),
+    )
+    return shlex.join(engine.command(launch))
 
 
-def _longest_request(pretrained: Pretrained, config: Config) -> int:
+def longest_request(pretrained: Pretrained, config: Config) -> int:
     """Return the tokens of the longest prompt with its reply, and of the one that a request for states generates."""
     if config.replies.source == "logged" and not config.replies.max_new_tokens:
         return pretrained.context_length  # Only the context cuts a logged reply.
@@ -62,19 +59,40 @@ class RemoteTarget:
         config = inputs.config
         self.inputs = inputs
         self.layers = exported_layers(config, inputs.pretrained)
-        self._start = f"Start it as: {server_command(inputs.pretrained, self.layers, config)}"
+        self._servers: FeatureServers | None = None
 
-    @cached_property
+    @property
     def servers(self) -> FeatureServers:
         config = self.inputs.config
+        if self._servers is None:
+            urls = list(dict.fromkeys([str(config.server.url), *config.features.urls]))
+            self._servers = self._reach(urls, config.server)
+        return self._servers
+
+    @property
+    def _start(self) -> str:
+        """Say how to get a server that hands over the right states."""
+        return f"Start it as: {server_command(self.inputs.pretrained, self.layers, self.inputs.config)}"
+
+    def _reach(self, urls: Sequence[str], settings: ServerConfig) -> FeatureServers:
         return FeatureServers(
-            list(dict.fromkeys([str(config.server.url), *config.features.urls])),
-            config.server,
-            folder=config.features.dir,
+            urls,
+            settings,
+            folder=self.inputs.config.features.dir,
             layers=self.layers,
             hidden=self.inputs.pretrained.config.hidden_size,
             start=self._start,
         )
+
+    def connect(self) -> None:
+        """Let all ranks reach the servers. Every rank must call this. Running ones need nothing."""
+
+    def release(self) -> None:
+        """Free the devices that the job's own servers hold. Every rank must call this. Running ones are left alone."""
+
+    def reply_servers(self) -> ReplyServers:
+        """Return the servers that write the training replies. Every rank must call this."""
+        return ReplyServers(self.servers.clients, self.servers.take)
 
     def check(self) -> None:
         """Refuse a server whose states do not give its own next token through the target's head."""
@@ -105,13 +123,16 @@ class RemoteTarget:
     def replies_to(self, prompts: Sequence[Prompt]) -> list[Document]:
         """Return the replies to held-out prompts. They are cached, so that all checkpoints are ranked on the same."""
         config = self.inputs.config
-        writer = ServerWriter(self.inputs, config.eval.max_new_tokens, config.seed, servers=self.servers)
+        writer = ServerWriter(self.inputs, config.eval.max_new_tokens, config.seed, servers=self._held_out_servers())
         path = config.cache.path / "held-out-v1" / f"{digest([writer.setting, prompts])}.json"
         if not path.exists():
             written = {document.prompt: document.reply for document, _ in writer.write(prompts, lambda: None)}
             write_json(path, {"replies": list(map(written.get, prompts))})
         pairs = zip(prompts, read_json(path)["replies"], strict=True)
         return [Document(prompt, tuple(reply)) for prompt, reply in pairs if reply]
+
+    def _held_out_servers(self) -> ReplyServers:
+        return self.reply_servers()
 
     @torch.no_grad()
     def _split(self, rows: Tensor, taps: tuple[int, ...]) -> Features:

@@ -13,29 +13,50 @@ from distill.data import BadRow, Chat, append_reply, has_reply, parse_choice, re
 from distill.engines import engine_of, engines, sampling_fields
 from distill.engines.base import Engine
 from distill.engines.client import Client, Refused, Unusable, concurrently
+from distill.run import ranks
 from distill.sampling import NO_PENALTIES
 from eval.inputs import Inputs
-from train.data.feature_server import FeatureServers
 
 _HOPELESS = 20  # After this many failures and no reply, the fault is not the prompts'.
 # A response may hold each token with its log-probabilities.
 _BYTES = 1 << 20
 _BYTES_PER_TOKEN = 1 << 12
 
+Tidy = Callable[[dict[str, Any]], object]
+
+
+class ReplyServers:
+    """Holds the running servers that a writer asks. One rank alone asks, so that `server.concurrency` holds for all."""
+
+    askers: Sequence[int] = (0,)  # The ranks that ask.
+    unsent: Sequence[str] = ()  # The fields of a request that these servers are known not to need.
+
+    def __init__(self, clients: Sequence[Client], tidy: Tidy = lambda _: None) -> None:
+        """`tidy` is given each response, to delete what the server has left for it."""
+        self._clients = clients
+        self.tidy = tidy
+
+    def clients(self) -> Sequence[Client]:
+        return self._clients
+
+    def model(self) -> str:
+        """Return the model's name, under which its replies are cached."""
+        return self._clients[0].model()
+
 
 class ServerWriter:
     """Fetches replies. A prompt is left out if the server refuses it, or gives no usable reply in all its tries."""
 
-    def __init__(self, inputs: Inputs, length: int, seed: int, *, servers: FeatureServers | None = None) -> None:
-        """Set up the requests. With `servers`, they go to all of those, and the states that each leaves are deleted."""
+    def __init__(self, inputs: Inputs, length: int, seed: int, *, servers: ReplyServers | None = None) -> None:
+        """Set up the requests, to these servers or else to `server.url`."""
         target = inputs.pretrained
-        self._servers = servers
         self.config = config = inputs.config.server
         self.renderer = renderer = inputs.renderer
         self.sampling = sampling = inputs.config.sampling
         self.seed = seed
-        self._clients = servers.clients if servers else [Client(str(config.url), config)]
-        self.client = self._clients[0]
+        self._servers = servers or ReplyServers([Client(str(config.url), config)])
+        self.askers = len(self._servers.askers)
+        self._clients: Sequence[Client] = ()  # Set once a reply is missing, since the servers may have to start.
         self._turns = itertools.count()
         self.size = target.config.vocab_size
         self.context = target.context_length
@@ -49,7 +70,7 @@ class ServerWriter:
         self._left_out = Counter[str]()
         # A server fills in its own top-k, min-p and penalties unless told, and the replies must follow the run's.
         self._body: dict[str, Any] = asdict(sampling) | {"top_k": sampling.top_k or -1, "min_p": 0}
-        self._body |= {"max_tokens": length, "model": self.client.model(), "skip_special_tokens": False}
+        self._body |= {"max_tokens": length, "model": self._servers.model(), "skip_special_tokens": False}
         if config.api == "completions":  # vLLM's way to ask for the reply's ids, and llama.cpp's.
             self._body |= {"return_token_ids": True, "logprobs": 1}
         asked = self._body | config.extra | {"api": config.api, "seed": None if sampling.greedy else seed}
@@ -62,9 +83,17 @@ class ServerWriter:
         # Replies that were cached without asking for no penalties still hold, if the target has none by default.
         self.earlier_setting = self.setting if target.default_penalties else self.setting | {"server": asked}
 
+    def share(self, prompts: Sequence[Prompt]) -> Sequence[Prompt]:
+        """Return the prompts whose replies this rank fetches."""
+        askers = self._servers.askers
+        return prompts[askers.index(ranks.rank()) :: len(askers)] if ranks.rank() in askers else []
+
     def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None]) -> Iterator[tuple[Document, None]]:
         failures = list[UserError]()
-        self._prompts += max(len(prompts), len(self.chats))  # Cached and earlier ones count.
+        self._prompts += max(len(prompts), len(self.chats) // self.askers)  # Cached and earlier ones count.
+        if not prompts:
+            return
+        self._clients = self._servers.clients()
         for result in concurrently(
             self._fetch, prompts, self.config.concurrency * len(self._clients), while_waiting=after_step
         ):
@@ -119,11 +148,12 @@ class ServerWriter:
         else:
             chat = None
             body["prompt"] = prompt
-        body = {key: value for key, value in (body | self.config.extra).items() if value is not None}
+        client = self._clients[next(self._turns) % len(self._clients)]
+        body |= {"model": client.model()} | dict.fromkeys(self._servers.unsent) | self.config.extra
+        body = {key: value for key, value in body.items() if value is not None}
         path = "/v1/chat/completions" if chat else "/v1/completions"
         limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)
         try:
-            client = self._clients[next(self._turns) % len(self._clients)]
             return client.request_checked(path, body, partial(self._document, prompt, chat), max_bytes=limit)
         except (Refused, Unusable) as failure:
             return failure
@@ -131,7 +161,7 @@ class ServerWriter:
     @cached_property
     def _engine(self) -> str | None:
         with suppress(UserError):
-            return engine_of(self.client)
+            return engine_of(self._clients[0])
         return None
 
     @property
@@ -144,8 +174,7 @@ class ServerWriter:
 
     def _document(self, prompt: Prompt, chat: Chat | None, response: dict[str, Any]) -> Document:
         """Check a response and return its reply, or raise `Unusable`."""
-        if self._servers:
-            self._servers.take(response)
+        self._servers.tidy(response)
         try:
             usage = response.get("usage") or {}
             choice = response["choices"][0]
@@ -160,7 +189,8 @@ class ServerWriter:
         except BadRow as reason:
             raise Unusable("malformed", f"The reply is unusable: {reason}.") from None
         except (LookupError, TypeError, AttributeError):
-            fault = f"{self.client.root} does not answer as an OpenAI server does: {self.client.quote(str(response))}."
+            client = self._clients[0]
+            fault = f"{client.root} does not answer as an OpenAI server does: {client.quote(str(response))}."
             raise Unusable("malformed", fault) from None
         if is_long:
             raise Unusable("too long", f"A reply is longer than the {self.length} tokens that were asked for.")

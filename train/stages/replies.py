@@ -38,6 +38,7 @@ def get_corpus(
     corpus, data = build_corpus(run, builder, data, judge=judge, budget=budget)
     is_same = len(set(ranks.gather(corpus.key))) == 1
     require(is_same, "The ranks read different replies. Check that cache.dir is shared.")
+    judge.connect()  # Servers that wrote the replies on the ranks' devices make way.
     if inputs.config.replies.source != "target":
         note_findings(run, "replies", _check_replies(builder, corpus))
 
@@ -110,6 +111,6 @@ def _check_replies(builder: CorpusBuilder, corpus: Corpus) -> list[Finding]:
     if checked.nonsense > TOLERATED_SHARE:
         ReplyCache(config.cache.path, writer).store.set_aside()  # A mended server must be asked again.
         raise UserError(checked.findings[0].text)
-    missing = sum(writer.faults()["left_out"].values())
+    missing = sum(ranks.gather(sum(writer.faults()["left_out"].values())))
     text = f"The server gave no usable reply to {missing} training prompts; data.json says why."
     return [*checked.findings, Finding("missing_replies", text)] if missing else checked.findings

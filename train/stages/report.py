@@ -37,6 +37,7 @@ def report_on_draft(
         selected = Selected(selection["checkpoint"], selection["table"], _test_key(judge, data))
         whole = replace(result, selected=selected).add_findings(*run_findings(run, inputs, data))
         report = write_result(run.path, whole, inputs.config.eval.min_speedup)
+        run.finish_test()
         _write_card(run, inputs, Report(report))
         return report
 
@@ -79,6 +80,7 @@ def _renew_report(run: RunFolder, judge: Judge, data: Data) -> dict[str, Any] | 
     log.info("This run is finished.")
     report = redacted(with_verdict(report, settings.min_speedup))
     write_report(run.path, report)
+    run.finish_test()  # A job may have been killed just after it wrote the report.
     judge.restore_files(report, str(run.best))
     _write_card(run, inputs, Report(report))
     return report

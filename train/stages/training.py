@@ -32,7 +32,8 @@ from train.tracking import Tracker
 
 _LEAST_COVERAGE = 0.9
 FREE_MEMORY = (
-    "Raise target.shards, or set distributed.fsdp=true or runtime.cuda_graphs=false. The run resumes with any of these."
+    "Set distributed.fsdp=true or runtime.cuda_graphs=false, with which the run resumes. "
+    "For a target that leaves too little room, start anew with features.mode=engine."
 )
 
 
@@ -48,6 +49,7 @@ def train_draft(
     inputs = judge.inputs
     if inputs.config.run.minutes and not budget.sizes:  # The run began with no budget.
         budget.size_evaluation(judge, data, data.splits.selection)
+    judge.connect()
     engine = run.settings()["config"].get("serve.engine")  # Naming another must not change the draft in mid-run.
     trainer = build_trainer(
         inputs, corpus, budget.train_config(), engine=engine, resumes=bool(newest_snapshot(run.path))
