@@ -64,7 +64,7 @@ def engine_findings(inputs: Inputs) -> list[Finding]:
         block_verification=config.eval.block_verification,
     )
     draft = planned_traits(config.drafter, inputs.pretrained)
-    texts = engines()[config.serve.engine].check_plan(draft, inputs.pretrained, loop, serve=config.serve)
+    texts = engines()[config.serve.engine].check_plan(draft, inputs.pretrained, loop, serve=inputs.serve)
     return [Finding("engine_differs", text) for text in texts]
 
 

@@ -70,7 +70,7 @@ def test_by_default_an_engine_that_serves_a_window_gets_one_that_leaves_training
 def test_a_job_gives_its_draft_the_window_that_suits_the_engine(command, small_job):
     command("distill", *small_job, "serve.engine=vllm", "select.evaluations=1", "run.test=false", "run.dir=run")
     longest = max(document.length for document in KeptDocuments(Path("run", CORPUS)))
-    assert tiny.read("run/best/config.json")["sliding_window"] == longest + 4
+    assert tiny.read("run/best/config.json")["sliding_window"] == longest + 3
 
 
 @pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe])
