@@ -54,13 +54,13 @@ class Scores(NamedTuple):
         return any(part.is_near_chance(BLIND) and part.exceeds(CONFIDENT) for part in (self, self.first(OPENING)))
 
 
-@torch.no_grad()
 class Scorer(NamedTuple):
     """Gives the target's logits along a reply, whether its layers are here or in a server."""
 
     ends: Ends
     features: Callable[[Sequence[Document]], Features]
 
+    @torch.no_grad()
     def reply_states(self, document: Document) -> Tensor:
         """Return [reply tokens, hidden]: the final states from which the target predicts each token of the reply."""
         return self.features([document]).final[len(document.prompt) - 1 :]

@@ -33,7 +33,7 @@ def replay_table(report: Report) -> Table:
     if "native_accept_length" in rows[0]:
         titles["native_accept_length"] = "That of the target's native head"
     cells = [[str(row["depth"]), *(f"{row[key]:.2f}" for key in titles)] for row in rows]
-    return Table("Test prompts, replayed along the server's replies", ["Depth", *titles.values()], cells)
+    return Table("Test prompts, replayed along the target's replies", ["Depth", *titles.values()], cells)
 
 
 def loop_tables(report: Report) -> Iterator[Table]:
