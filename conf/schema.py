@@ -108,6 +108,7 @@ class RuntimeConfig(_Section):
     cuda_graphs: bool = True
     attention: str = _key("sdpa", _one_of("sdpa", "flex"))
     training_precision: str | None = _key("auto", _one_of("auto", "fp32", "bf16", "int16"), absent=None)
+    hub_kernels: bool = False
 
 
 @dataclass

@@ -17,6 +17,7 @@ _METADATA |= {"squeeze_", "unsqueeze_", "t_", "transpose_", "unsafe_split", "uns
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _WAITS = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2", "unique_dim", "unique_consecutive"}
 _WAITS |= {"bincount", "_linalg_check_errors", "_linalg_eigh", "allclose"}
+_EFFICIENT = "_scaled_dot_product_efficient_attention"  # It has no CPU kernel.
 _LIBRARY = torch.library.Library("aten", "IMPL")
 _relabel = torch.ops.standin.relabel.default  # Gives the same bytes, on the other device.
 
@@ -53,7 +54,24 @@ def compute(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Compute an operator on the host's side."""
     if name == "histc":  # Only CUDA's takes integers.
         return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+    if name == _EFFICIENT:
+        return _efficient_attention(*args, **kwargs)
     return op(*args, **kwargs)
+
+
+def _efficient_attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, *_: Any, scale: float | None = None
+) -> tuple[Tensor, ...]:
+    """Run the memory-efficient kernel, with its demands on the layout and its padded log-sum-exp."""
+    if bias.shape != (*query.shape[:3], key.shape[2]) or bias.dtype != query.dtype:
+        LEDGER.fail("attn_bias has the wrong shape or dtype")
+    for each in (query, key, value, bias):
+        if each.stride(-1) != 1 or any(stride * each.itemsize % 16 for stride in each.stride()[:-1]):
+            LEDGER.fail("an input of the memory-efficient attention is not correctly aligned")
+    output, totals = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=bias, scale=scale)
+    seed = torch.zeros((), dtype=torch.long)
+    output = output.transpose(1, 2).contiguous().transpose(1, 2)
+    return output, torch.nn.functional.pad(totals, (0, -totals.shape[-1] % 32), value=torch.inf), seed, seed.clone()
 
 
 kernel = compute  # A driver may replace it.
@@ -99,6 +117,8 @@ def _check(op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if "device" not in kwargs and any(not each.is_cuda and each.ndim for each in given):
         LEDGER.fail(f"Expected all tensors to be on the same device, but {name} found cuda:0 and cpu")
     if name in _WAITS or (op is aten.repeat_interleave.Tensor and kwargs.get("output_size") is None):
+        LEDGER.wait(name)
+    if name == "_grouped_mm" and args[0].dtype != torch.bfloat16:  # torch then loops over the groups on the host.
         LEDGER.wait(name)
     device = kwargs.get("device")
     return device is None or device.type == "cuda"
@@ -168,5 +188,7 @@ def register() -> None:
                 _LIBRARY.impl(op, functools.partial(_run, op, name), "CUDA")
             elif has_kernel(full, "CPU"):  # It touches no values, so the CPU's kernel does.
                 _LIBRARY.impl(op, functools.partial(op._op_dk, torch._C.DispatchKey.CPU), "CUDA")
+        efficient = getattr(aten, _EFFICIENT).default
+        _LIBRARY.impl(efficient, functools.partial(_run, efficient, _EFFICIENT), "CUDA")
         for key in ("CUDA", "AutogradCUDA"):
             _LIBRARY.impl("scaled_dot_product_attention", _attention, key)

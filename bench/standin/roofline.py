@@ -62,13 +62,13 @@ class Roofline:
 
 
 def _flops(name: str, args: Any, result: Any) -> int:
-    if name in ("mm", "addmm", "bmm", "_grouped_mm"):
-        left = args[1] if name == "addmm" else args[0]
+    if name in ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_", "_grouped_mm"):
+        left = args[1] if "add" in name else args[0]
         return 2 * result.numel() * left.shape[-1]
     if "attention" in name:
         query, key = args[1:3] if "backward" in name else args[:2]
         whole = (10 if "backward" in name else 4) * query.numel() * key.shape[2]
-        is_causal = args[-1] is True
+        is_causal = args[-1] is True and "efficient" not in name  # Whose last argument asks for the log-sum-exp.
         return whole // 2 if is_causal else whole
     return 0
 

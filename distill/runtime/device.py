@@ -35,6 +35,7 @@ class Runtime:
     cuda_graphs: bool
     attention: str = "sdpa"  # In training.
     training_precision: str | None = None  # None trains in `dtype`.
+    hub_kernels: bool = False  # Whether the target may run kernels that it fetches from the Hub.
 
     @classmethod
     def choose(
@@ -45,6 +46,7 @@ class Runtime:
         cuda_graphs: bool = True,
         attention: str = "sdpa",
         training_precision: str | None = None,
+        hub_kernels: bool = False,
     ) -> "Runtime":
         """Resolve each `auto` to the fastest thing that works here."""
         place = _find_device(device)
@@ -74,6 +76,7 @@ class Runtime:
             cuda_graphs=cuda_graphs and on_gpu,
             attention=attention,
             training_precision=training_precision,
+            hub_kernels=hub_kernels and on_gpu,
         )
 
     @property

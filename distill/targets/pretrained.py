@@ -174,20 +174,25 @@ class Pretrained:
         device: torch.device | str = "cpu",
         attention: str | None = None,
         whole: bool = False,
+        hub_kernels: bool = False,
     ) -> Any:
         """Load a new copy of the causal LM in evaluation mode, with any adapter merged in.
 
         Of a vision-language model, transformers may load only the text model, unless `whole` is set.
+        With `hub_kernels`, weights stay quantised even if that takes kernels from the Hub.
         """
         with self.reading():
             if self.base:
-                model = self.base.load(dtype, device, attention, whole=self._adapts_whole_model or whole)
+                whole = self._adapts_whole_model or whole
+                model = self.base.load(dtype, device, attention, whole=whole, hub_kernels=hub_kernels)
                 self._merge_into(model)
                 return model.eval()
             options = self._options | {"use_safetensors": True, "output_loading_info": True, "dtype": dtype}
             options |= {"attn_implementation": attention, "device_map": None if str(device) == "cpu" else device}
+            options["use_kernels"] = False  # Unless told, transformers fetches some on any GPU, and fails offline.
             if self.quantisation:
-                options["config"] = loading_config(self.whole_config, self.quantisation, device)
+                config = loading_config(self.whole_config, self.quantisation, device, hub_kernels=hub_kernels)
+                options["config"] = config
             if is_unpacked_here(self.quantisation, device):  # Only a model's own class takes tensors in place of files.
                 mapping = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if self._is_wrapper else MODEL_FOR_CAUSAL_LM_MAPPING
                 tensors = unpack_awq(self.weight_files(), None if isinstance(dtype, str) else dtype)

@@ -14,6 +14,8 @@ from transformers.utils import is_gptqmodel_available
 from distill import UserError, first_line, require
 
 _OTHERWISE = "Train on the model that it was made from, and measure in your engine with serve.model set to this one."
+_DEQUANTISED_WITHOUT_HUB = "fp8", "mxfp8", "mxfp4"  # On a GPU, transformers runs these on kernels from the Hub.
+_REFUSED_WITHOUT_HUB = ("eetq",)  # Likewise, but it cannot dequantise them.
 _AWQ_ORDER = 0, 4, 1, 5, 2, 6, 3, 7  # Which four bits of an integer hold each of its eight outputs.
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|qweight|weight_packed)$|_(scales|scale_inv)$")
 
@@ -58,16 +60,33 @@ def unpack_awq(paths: Iterable[Path], dtype: torch.dtype | None) -> dict[str, Te
     return tensors
 
 
-def loading_config(config: Any, settings: dict[str, Any], device: torch.device | str) -> Any:
-    """Return a copy of a config with these quantisation settings. A CPU has no kernels for them, so it dequantises."""
+def stays_quantised_on_hub_kernels(settings: dict[str, Any]) -> bool:
+    """Return whether a GPU keeps these weights quantised with the Hub's kernels, and dequantises them without."""
+    return settings.get("quant_method") in _DEQUANTISED_WITHOUT_HUB
+
+
+def is_dequantised(settings: dict[str, Any], device: torch.device | str, hub_kernels: bool = False) -> bool:
+    """Return whether the loaded weights take the memory of plain ones, as those of an unquantised model do."""
+    if not settings or torch.device(device).type == "cpu" or is_unpacked_here(settings, device):
+        return True
+    if settings.get("quant_method") == "compressed-tensors":  # Its first pass unpacks them for good.
+        return True
+    return stays_quantised_on_hub_kernels(settings) and not hub_kernels
+
+
+def loading_config(config: Any, settings: dict[str, Any], device: torch.device | str, *, hub_kernels: bool) -> Any:
+    """Return a copy of a config with these quantisation settings, which dequantises where no kernels run them."""
+    method = settings.get("quant_method")
+    fault = f"Weights that are quantised with {method} need kernels from the Hub."
+    require(hub_kernels or method not in _REFUSED_WITHOUT_HUB, f"{fault} Set runtime.hub_kernels=true on a GPU.")
     config = copy.deepcopy(config)
     if is_unpacked_here(settings, device):
         for each in (config, config.get_text_config()):
             vars(each).pop("quantization_config", None)
     elif settings:
-        config.quantization_config = (
-            _dequantising_settings(settings) if torch.device(device).type == "cpu" else dict(settings)
-        )
+        lacks_hub = stays_quantised_on_hub_kernels(settings) and not hub_kernels
+        lacks_kernels = lacks_hub or torch.device(device).type == "cpu"
+        config.quantization_config = _dequantising_settings(settings) if lacks_kernels else dict(settings)
     return config
 
 

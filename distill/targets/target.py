@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -19,6 +20,7 @@ from distill.runtime.cpu.compiled import COMPILED
 from distill.runtime.cpu.fused import use_fast_kernels, with_rounded_products
 from distill.targets.ends import Ends, after_head
 from distill.targets.general import ModelCache, ModelCaches
+from distill.targets.gpu_kernels import WITHOUT_HUB, choose_experts, fetch_hub_kernels, suggesting_hub_kernels
 from distill.targets.pretrained import Pretrained, text_decoder
 from distill.targets.probe import LENGTH, Probe
 from distill.targets.sharding import shard
@@ -28,6 +30,7 @@ T = TypeVar("T")
 FINAL = -1  # As a tap, the final state: what leaves the last norm.
 _PROMPT = 5  # Of the probe's tokens, the first are a prompt, and those up to `_ACCEPTED` are accepted.
 _ACCEPTED = 7
+_TOO_LARGE = "Set features.mode=engine or runtime.precision=bf16. target.shards under torchrun works too, but is slow."
 
 
 class Features(NamedTuple):
@@ -44,7 +47,7 @@ class Target(Ends):
     pads = True  # Whether prompts of different lengths can share a batch.
     images: Images | None = None
 
-    @needing_memory("while loading the target", "Raise target.shards under torchrun, or set runtime.precision=bf16.")
+    @needing_memory("while loading the target", _TOO_LARGE)
     def __init__(
         self,
         pretrained: Pretrained,
@@ -59,7 +62,7 @@ class Target(Ends):
         path. So do `images`, which the stock model reads with its own masks and positions.
         """
         require_supported(pretrained)
-        runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False)
+        runtime = runtime if mesh is None else replace(runtime, kernels="stock", cuda_graphs=False, hub_kernels=False)
         self.pretrained = pretrained
         self.images = images
         self._mesh = mesh
@@ -77,6 +80,8 @@ class Target(Ends):
             try:
                 probe = probe or Probe(model, runtime.dtype == torch.float32 and not pretrained.is_quantised)
                 model.set_attn_implementation(attention)
+                if not self.is_general:
+                    choose_experts(text_decoder(model), runtime)
                 stock = model
                 # Other kernels change it for good.
                 model = model if kernels == "stock" else None
@@ -88,7 +93,8 @@ class Target(Ends):
                 fault = error
                 reason = reason or first_line(error)
         else:
-            raise UserError(f"{refusal(pretrained)}: {first_line(fault)}") from fault
+            fix = f"\n{WITHOUT_HUB}" if runtime.hub_kernels else ""
+            raise UserError(f"{refusal(pretrained)}: {first_line(fault)}{fix}") from fault
         if self.is_general:
             log.info("%s runs on the general path (%s).", pretrained.name, reason)
         if kernels != runtime.kernels:
@@ -96,7 +102,14 @@ class Target(Ends):
 
     def _load(self) -> Any:
         device = self.runtime.device if self._mesh is None else "cpu"
-        model = self.pretrained.load(self.runtime.dtype, device, "eager", bool(self.images)).requires_grad_(False)
+        fetches = self.runtime.hub_kernels
+        with suggesting_hub_kernels(self.pretrained, self.runtime) if self._mesh is None else nullcontext():
+            model = self.pretrained.load(
+                self.runtime.dtype, device, "eager", whole=bool(self.images), hub_kernels=fetches
+            )
+        model.requires_grad_(False)
+        if fetches:
+            fetch_hub_kernels(model, self.pretrained.name)
         if self._mesh is not None:
             shard(model, self.pretrained, self._mesh)
             model.to(self.runtime.device)
