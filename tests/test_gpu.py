@@ -1,19 +1,22 @@
 """`pytest -m gpu`: the CUDA paths against the plain ones."""
 
 import json
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from distill import UserError, log
 from distill.drafters.lookup import Lookup
 from distill.drafters.proposal import Shape
 from distill.runtime.graphs import Graphs
 from distill.sampling import Sampler, Sampling
 from distill.targets.generation import ReplyWriter
 from eval.decode import decode
-from tests import jobs, tiny
+from tests import architectures, jobs, quantised, tiny
 
 pytestmark = pytest.mark.gpu
 
@@ -62,6 +65,38 @@ def test_other_kinds_decode_exactly_with_graphs_or_without(tmp_path, kind, setti
     prompt = tiny.prompts(1)[0]
     output = decode(on_gpu(folder), prompt, 30, Sampler(tiny.GREEDY), Lookup(), Shape(3)).output_ids
     assert output == tiny.generate(folder, prompt, 30)
+
+
+@pytest.mark.parametrize(
+    ("quantise", "kind"),
+    [(quantised.as_fp8, "qwen3_5_moe_text"), (quantised.as_mxfp4, "gpt_oss")],
+)
+def test_weights_whose_kernels_are_on_the_hub_load_without_it(tmp_path, caplog, quantise, kind):
+    folder = architectures.save(tmp_path / "model", kind)
+    exact = quantise(folder, tmp_path / "exact")
+    with caplog.at_level("INFO", log.name):
+        targets = on_gpu(folder), tiny.load_target(exact)
+    ours, theirs = (each.logits(each.prefill(each.new_cache(), range(3, 30)).final).cpu() for each in targets)
+    assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+    assert "runtime.hub_kernels=true, which runs code from the Hub, keeps its weights quantised" in caplog.text
+    assert ("has recurrent layers" in caplog.text) == (kind != "gpt_oss" and not find_spec("fla"))
+
+
+@pytest.mark.skipif(not os.environ.get("HF_HUB_OFFLINE"), reason="would fetch kernels")
+def test_hub_kernels_that_cannot_be_fetched_are_refused_with_the_fix(model):
+    with pytest.raises(UserError, match=r"(?s)Cannot get the Hub's kernels.*Unset runtime.hub_kernels"):
+        on_gpu(model, hub_kernels=True)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_experts_run_under_graphs_and_are_copied_only_where_grouping_would_wait(tmp_path, caplog, precision):
+    folder = tiny.save_model(tmp_path, "qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+    target = on_gpu(folder, precision)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        target.forward(target.new_cache(), torch.ones(1, 4, dtype=torch.long, device="cuda"), [0])
+    can_group = precision == "bf16" and torch.cuda.get_device_capability()[0] in (9, 10)
+    assert any(event.name == "aten::_grouped_mm" for event in profile.events()) == can_group
+    assert "without graphs" not in caplog.text
 
 
 def test_graphed_reply_writing_equals_the_cpus(model):
