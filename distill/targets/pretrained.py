@@ -174,6 +174,7 @@ class Pretrained:
         device: torch.device | str = "cpu",
         attention: str | None = None,
         whole: bool = False,
+        *,
         hub_kernels: bool = False,
     ) -> Any:
         """Load a new copy of the causal LM in evaluation mode, with any adapter merged in.
