@@ -18,6 +18,7 @@ from distill.drafters.vocab import require_same_tokens
 from distill.files import FORMAT_VERSION
 from distill.runtime import IMPLEMENTATION, CachedStep, PackedStep, Step
 from distill.targets import Ends, Pretrained, after_head, decoder_layers, linear_of
+from distill.targets.outline import Outline
 from distill.targets.pretrained import text_decoder
 from distill.targets.support import require_supported, why_general
 from distill.targets.tables import resize_tables
@@ -32,6 +33,8 @@ def require_standalone(pretrained: Pretrained) -> None:
 
 def load_model(pretrained: Pretrained, target: Ends, layers: int | None = None) -> Any:
     """Load a model in fp32, keeping `layers` of its layers, spread evenly from first to last."""
+    if target.head_weight.is_meta:  # A plan on paper reads no weights.
+        pretrained = Outline.of(pretrained)
     model = pretrained.load(attention=IMPLEMENTATION)
     if layers is not None and layers < model.config.get_text_config().num_hidden_layers:
         _keep_layers(model, layers)

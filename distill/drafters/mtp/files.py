@@ -20,6 +20,7 @@ from distill import atomic, digest, file_digest, read_json, require, write_json
 from distill.checksums import save_weights
 from distill.drafters.mtp.layouts import LAYOUTS, HeadLayout
 from distill.targets import Pretrained
+from distill.targets.outline import Outline
 
 MARK = "mtp_head_only"  # In the config.json of a folder that holds the head without its target.
 # The target's tensors that the engines' loaders and llama.cpp's converter look for beside the head.
@@ -69,6 +70,8 @@ class HeadFiles:
         kind = self.pretrained.config.model_type
         known = f"Heads are read from {', '.join(LAYOUTS)}. Choose another drafter=."
         require(kind in LAYOUTS, f"{name} is a {kind}, which has no native MTP head that is known here. {known}")
+        if isinstance(self.pretrained, Outline) and not self.shards:  # Only the weights' names could tell.
+            return
         lost = "Saving a model with transformers drops it, so a fine-tune can start from its base's, as drafter.init."
         require(self.root, f"The files of {name} hold no native MTP head. {lost}")
         second = self.layout.second.format(self.pretrained.config.num_hidden_layers + 1)

@@ -110,6 +110,8 @@ class Mtp(Drafter):
         cls.traits(pretrained, target.pretrained)
         files = HeadFiles(pretrained)
         draft = cls(files, target)
+        if target.head_weight.is_meta:  # A plan on paper reads no weights.
+            return draft.to(target.runtime.device)
         own = draft.state_dict()
         unread = files.unread(list(own))
         require(not unread, f"The MTP head of {pretrained.name} has unknown tensors: {', '.join(unread[:5])}.")
