@@ -78,22 +78,24 @@ class Batch:
         remaining = self.remaining[:, None]
         return self.anchors[:, None] + torch.minimum(steps, remaining - 1), steps < remaining
 
-    def chunks(self, size: int, depth: int) -> list[tuple[slice, int]]:
-        """Slice the anchors by `size`, across documents, and count the distinct positions in the chains of each."""
-        spans = []
-        row = 0
+    def chunks(self, size: int, depth: int) -> tuple[list[tuple[slice, slice]], int]:
+        """Slice the anchors by `size`, across documents, and count the distinct positions in all their chains.
+
+        Each slice of anchors comes with the slice of those positions, in ascending order, that its own chains reach.
+        """
+        spans = []  # Per anchor: where its chain begins and ends among the distinct positions.
+        row = count = reached = 0
         for index, (length, positions) in enumerate(zip(self.lengths, self.anchor_positions, strict=True)):
             ends = self.anchor_ends[index] if self.anchor_ends else [length] * len(positions)
-            spans += [(row + a, row + min(a + depth, end)) for a, end in zip(positions, ends, strict=True)]
-            row += length
-        chunks = []
-        for first in range(0, len(spans), size):
-            count = reached = 0
-            for start, end in spans[first : first + size]:
+            for anchor, reply_end in zip(positions, ends, strict=True):
+                start = row + anchor
+                end = row + min(anchor + depth, reply_end)
                 count += end - max(start, reached)
                 reached = end
-            chunks.append((slice(first, first + size), count))
-        return chunks
+                spans.append((count - (end - start), count))
+            row += length
+        parts = [slice(first, min(first + size, len(spans))) for first in range(0, len(spans), size)]
+        return [(part, slice(spans[part.start][0], spans[part.stop - 1][1])) for part in parts], count
 
     def contexts(self, size: int, window: int | None = None) -> Iterator[tuple[int, list[slice], slice]]:
         """Yield for up to `size` anchors of a document: its index, the slices of it that they see, and the anchors."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from distill.errors import require
 
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+_TIES = 32  # Top-k also keeps the tokens that tie with its last one, as a few do in bf16.
 
 
 @dataclass
@@ -28,6 +29,16 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature == 0
+
+    def candidates(self, logits: Tensor) -> Tensor | None:
+        """Return the ascending tokens [rows, few] that top-k may keep, or None if that would be most of them.
+
+        On their logits alone, `probabilities` gives what it gives those tokens among all.
+        """
+        count = 2 * self.top_k + _TIES
+        if not self.top_k or 2 * count > logits.shape[-1]:
+            return None
+        return logits.topk(count, sorted=False).indices.sort().values
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return probabilities [rows, vocabulary], warped in the order of transformers' `generate`. Not if greedy."""

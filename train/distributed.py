@@ -1,6 +1,11 @@
-"""Trains a draft that was written for one device on many, with DDP or with FSDP2."""
+"""Trains a draft that was written for one device on many, with whole copies of it or with FSDP2.
+
+Ranks exchange weights before a step's passes and gradients after them, and nothing in between. So one rank can give up
+in the middle of a pass, as when its memory runs out, without leaving the others in a collective.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -9,32 +14,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from distill import Batch
 from distill.drafters import Drafter, copy_draft
 from distill.objectives.loss import Loss
 from distill.run import ranks
+from distill.runtime.mixed import gpu_forwards
 from distill.targets import Features
 from train.optim import whole
 
 Forward = Callable[..., Any]
 
 
-class _Pass(nn.Module):
-    """Wraps the draft and its loss as one forward pass, which is where DDP and FSDP2 attach."""
+class _Shards(nn.Module):
+    """Holds a draft for FSDP2, which reduces the gradients and frees the weights after this module's backward pass."""
 
-    def __init__(self, drafter: Drafter, loss: Loss) -> None:
+    def __init__(self, drafter: Drafter) -> None:
         super().__init__()
         self.drafter = drafter
-        self.loss = loss
 
-    def forward(self, batch: Batch, features: Features, progress: float) -> tuple[Tensor, Tensor]:
-        runtime = self.drafter.runtime
-        features = Features(*(part.to(runtime.training_dtype) for part in features))
-        with runtime.autocast():
-            return self.loss(self.drafter, batch, features, progress)
+    def forward(self) -> Tensor:
+        return torch.zeros((), device=self.drafter.runtime.device, requires_grad=True).clone()
 
 
 class Parallel:
@@ -45,8 +46,8 @@ class Parallel:
     ) -> None:
         self.drafter = drafter
         self.sharded = fsdp and ranks.count() > 1
+        self._loss = loss
         self._recompute = recompute
-        self._pass: Any = _Pass(drafter, loss)
         self._compiled = _compile_parts(drafter) if compiles else {}
         if compiles:
             loss.compile()
@@ -55,30 +56,55 @@ class Parallel:
             for tensor in (*drafter.parameters(), *drafter.buffers()):
                 dist.broadcast(tensor.data, 0)
         if self.sharded:
-            from torch.distributed.fsdp import fully_shard  # Slow to import.
+            from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
 
             self._twin = copy_draft(drafter)
             _free_parameters(self._twin)
             mesh = init_device_mesh(drafter.runtime.device.type, (ranks.count(),))
-            for module in (*drafter.blocks(), self._pass):
-                fully_shard(module, mesh=mesh)
-        elif ranks.count() > 1:
-            # Looking for unused parameters also keeps the buckets fixed, so a resumed job sums in the same order.
-            self._pass = DistributedDataParallel(self._pass, init_sync=False, find_unused_parameters=True)
+            precision = MixedPrecisionPolicy(drafter.runtime.training_dtype, reduce_dtype=torch.float32)
+            self._shards: Any = fully_shard(
+                _Shards(drafter), mesh=mesh, reshard_after_forward=False, mp_policy=precision
+            )
 
-    def backward(
-        self, batch: Batch, features: Features, *, progress: float, scale: float, last: bool
-    ) -> tuple[Tensor, Tensor]:
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Gather any sharded weights for a step's passes, and afterwards average the gradients. All ranks must."""
+        if self.sharded:
+            self._shards.unshard()
+        trainable = [parameter for parameter in self.drafter.parameters() if parameter.requires_grad]
+        if self.sharded:
+            for parameter in trainable:
+                parameter.grad_dtype = torch.float32  # Sums over many micro-batches would lose too much in bf16.
+        yield
+        if ranks.count() > 1:
+            self._average_gradients(trainable)
+
+    def backward(self, batch: Batch, features: Features, *, progress: float, scale: float) -> tuple[Tensor, Tensor]:
         """Add one micro-batch's gradients, times `scale`. Return its summed loss and its acceptance counts."""
+        runtime = self.drafter.runtime
+        features = Features(*(part.to(runtime.training_dtype) for part in features))
         with ExitStack() as stack:
-            if isinstance(self._pass, DistributedDataParallel) and not last:
-                stack.enter_context(self._pass.no_sync())
-            stack.enter_context(replace_forwards(self._compiled or self.drafter.runtime.linear_forwards(self.drafter)))
+            stack.enter_context(replace_forwards(self._compiled or _fast_forwards(self.drafter)))
             if self._recompute:
                 stack.enter_context(replace_forwards(_recomputing_forwards(self.drafter)))
-            loss, counts = self._pass(batch, features, progress)
+            with runtime.autocast():
+                loss, counts = self._loss(self.drafter, batch, features, progress)
             (loss * scale).backward()
         return loss.detach(), counts
+
+    def _average_gradients(self, trainable: list[nn.Parameter]) -> None:
+        """Average each gradient that some rank has. A rank may have had no document, or none that reached a weight."""
+        is_used = ranks.highest(*(parameter.grad is not None for parameter in trainable))
+        gradients = []
+        for parameter in itertools.compress(trainable, is_used):
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
+            gradients.append(parameter.grad)
+        if self.sharded:
+            self._shards().backward()
+            return
+        for work in [dist.all_reduce(gradient.div_(ranks.count()), async_op=True) for gradient in gradients]:
+            work.wait()
 
     @contextmanager
     def gathered(self) -> Iterator[Drafter]:
@@ -97,6 +123,13 @@ class Parallel:
 def _free_parameters(module: nn.Module) -> None:
     for parameter in module.parameters():
         parameter.data = torch.empty(0, device=parameter.device)
+
+
+def _fast_forwards(drafter: Drafter) -> Mapping[nn.Module, Forward]:
+    runtime = drafter.runtime
+    if runtime.device.type != "cpu" and runtime.training_dtype == torch.bfloat16:
+        return gpu_forwards(drafter)
+    return runtime.linear_forwards(drafter)
 
 
 def _compile_parts(drafter: Drafter) -> dict[nn.Module, Forward]:

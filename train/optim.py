@@ -1,7 +1,8 @@
 """Builds the optimisers, Muon and AdamW, and defines the learning-rate schedule."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,7 @@ from distill.drafters import Drafter, hidden_linears
 from distill.run import ranks
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_STACK = 1 << 28  # The most weights that a GPU orthogonalises at once.
 
 
 class Muon(torch.optim.Optimizer):
@@ -51,8 +53,11 @@ class Muon(torch.optim.Optimizer):
                 direction = whole(parameter.grad.lerp(state["momentum"], group["momentum"]).to(self.dtype))
                 if owners[index] == ranks.rank():
                     updates[index] = direction
-            for index, direction in updates.items():
-                updates[index] = _orthogonalise_blocks(direction, self._block, self._library)
+            for indices in _stacks(updates):
+                directions = [updates[index] for index in indices]
+                stack = torch.stack(directions) if len(indices) > 1 else directions[0]
+                done = _orthogonalise_blocks(stack, self._block, self._library)
+                updates.update(zip(indices, done.view(-1, *done.shape[-2:]), strict=True))
             for index, parameter in enumerate(parameters):
                 update = updates.pop(index, None)
                 if update is None:
@@ -60,7 +65,8 @@ class Muon(torch.optim.Optimizer):
                 if ranks.count() > 1:
                     torch.distributed.broadcast(update, owners[index])
                 update = placed_like(update, parameter) if _is_sharded(parameter) else update
-                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                if group["weight_decay"]:
+                    parameter.mul_(1 - group["lr"] * group["weight_decay"])
                 parameter.add_(update, alpha=-group["lr"] * 0.2 * max(parameter.shape) ** 0.5)
 
 
@@ -83,23 +89,34 @@ def placed_like(value: Tensor, like: Any) -> Tensor:
     return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
 
 
+def _stacks(matrices: dict[int, Tensor]) -> Iterator[list[int]]:
+    """Yield the keys of matrices to orthogonalise together. That saves launches, of which a CPU has none."""
+    by_shape = defaultdict[torch.Size, list[int]](list)
+    for key, matrix in matrices.items():
+        by_shape[matrix.shape].append(key)
+    for shape, keys in by_shape.items():
+        size = 1 if matrices[keys[0]].is_cpu else max(1, _STACK // shape.numel())
+        yield from (keys[first : first + size] for first in range(0, len(keys), size))
+
+
 def _orthogonalise_blocks(matrix: Tensor, block: int | None, library: ModuleType) -> Tensor:
     """Cut the shorter side into parts of at most `block`, and orthogonalise each. The cost is in proportion to that."""
-    side = 1 if matrix.shape[0] > matrix.shape[1] else 0
+    side = -1 if matrix.shape[-2] > matrix.shape[-1] else -2
     parts = matrix.tensor_split(math.ceil(matrix.shape[side] / block) if block else 1, side)
     updates = [_orthogonalise(part, library) for part in parts]
     return torch.cat(updates, side) if len(updates) > 1 else updates[0].contiguous()
 
 
 def _orthogonalise(matrix: Tensor, library: ModuleType) -> Tensor:
-    """Run five steps of the Newton-Schulz iteration."""
+    """Run five steps of the Newton-Schulz iteration on a matrix, or on each of a stack."""
     a, b, c = _NEWTON_SCHULZ
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = (matrix.T if tall else matrix) / matrix.norm().clamp(min=1e-7)
+    tall = matrix.shape[-2] > matrix.shape[-1]
+    add_product = library.addmm if matrix.ndim == 2 else library.baddbmm
+    x = (matrix.mT if tall else matrix) / matrix.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
-        gram = library.matmul(x, x.T)
-        x = library.addmm(x, library.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.T if tall else x
+        gram = library.matmul(x, x.mT)
+        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
 
 
 def build_optimizers(drafter: Drafter, config: TrainConfig, lr: float) -> list[torch.optim.Optimizer]:

@@ -1,22 +1,28 @@
 """Takes the optimiser steps that train a draft."""
 
+import gc
 import math
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from conf.schema import TrainConfig
-from distill import digest, require, tally
+from distill import Batch, digest, log, require, tally
 from distill.drafters import Corpus, Deepening, Drafter
 from distill.objectives.loss import Loss
 from distill.run import ranks
 from distill.runtime import needing_memory, returning_memory
+from distill.targets import Features
 from train.data.feed import Feed
 from train.distributed import Parallel
 from train.optim import build_optimizers, lr_factor, whole
 
-_SMALLER_STEP = (
+_LEAST_CHUNK = 64
+SMALLER_STEP = (
     "Lower train.micro_batch_tokens, train.micro_batch_anchors or train.chunk, or set "
     "train.checkpoint_activations=true or distributed.fsdp=true. The run resumes with any of these changed."
 )
@@ -53,14 +59,7 @@ class Trainer:
         self.parallel = Parallel(
             drafter, loss, fsdp=fsdp, recompute=config.checkpoint_activations, compiles=config.compile
         )
-        self.feed = Feed(
-            corpus,
-            config,
-            seed,
-            device=drafter.runtime.device,
-            lockstep=self.parallel.sharded,
-            splits=bool(drafter.feature_layers),
-        )
+        self.feed = Feed(corpus, config, seed, device=drafter.runtime.device, splits=bool(drafter.feature_layers))
         self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
         self._first_depth = loss.depth
@@ -72,7 +71,7 @@ class Trainer:
             fitting = max(taken, round(taken * 60 * self.config.minutes / seconds))
             self.steps = min(fitting, self.config.max_steps or fitting)
 
-    @needing_memory("in a training step", _SMALLER_STEP)
+    @needing_memory("in a training step", SMALLER_STEP)
     def step(self, step: int) -> dict[str, float]:
         """Take step number `step`, counted from 0, and return its metrics."""
         runtime = self.drafter.runtime
@@ -98,9 +97,31 @@ class Trainer:
         }
 
     def accumulate(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Accumulate a whole step's gradients, and return its loss and counts. Nothing here waits for the device."""
-        torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
+        """Accumulate a whole step's gradients, and return its loss and counts. Nothing here waits for the device.
+
+        If any rank runs out of memory, all lower their sizes and begin again.
+        """
         self._deepen(step)
+        with self.parallel.accumulating():
+            while (sums := self._try_passes(step)) is None:
+                self.drafter.zero_grad()
+                self._lower_sizes(step)
+        total, counts = sums
+        return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
+
+    def _try_passes(self, step: int) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Run this rank's micro-batches, and return their loss and counts, or None if some rank lacked the memory."""
+        loaded = self.feed.load(step)
+        sums = None
+        with suppress(torch.OutOfMemoryError):
+            sums = self._run_passes(step, loaded)
+        if ranks.target_mesh():  # The other shards need this one for the features of their remaining micro-batches.
+            deque(loaded, maxlen=0)
+        (has_failed,) = ranks.highest(sums is None)
+        return None if has_failed else sums
+
+    def _run_passes(self, step: int, loaded: Iterator[tuple[Batch, Features]]) -> tuple[torch.Tensor, torch.Tensor]:
+        torch.manual_seed(int(digest([self.seed, step, ranks.replica()])[:15], 16))  # For a family with dropout.
         samples, plan = self.feed.step(step)
         device = self.drafter.runtime.device
         # Dividing by the weights of the whole step makes the result independent of how it is cut and shared.
@@ -109,16 +130,31 @@ class Trainer:
         counts = torch.zeros(3, self.loss.depth, device=device)
         has_long_document = device.type == "cpu" and any(micro.continues for micro in plan)
         with returning_memory() if has_long_document else nullcontext():
-            for index, (batch, features) in enumerate(self.feed.load(step)):
-                # A micro-batch that does not count only keeps this rank in step with the others.
-                scale = ranks.replicas() / weight if plan[index].counts else 0.0
+            for batch, features in loaded:
                 loss, own = self.parallel.backward(
-                    batch, features, progress=step / self.steps, scale=scale, last=index == len(plan) - 1
+                    batch, features, progress=step / self.steps, scale=ranks.replicas() / weight
                 )
-                if plan[index].counts:
-                    total = total + loss / weight
-                    counts = counts + own
-        return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
+                total = total + loss / weight
+                counts = counts + own
+        return total, counts
+
+    def _lower_sizes(self, step: int) -> None:
+        """Halve the micro-batch and the chunk for the rest of the job, or give up if neither can be smaller."""
+        can_halve_chunk = self.loss.chunk >= 2 * _LEAST_CHUNK
+        if not self.feed.shrink(step) and not can_halve_chunk:
+            raise torch.OutOfMemoryError
+        if can_halve_chunk:
+            self.loss.chunk //= 2
+        self.config = replace(self.feed.config, chunk=self.loss.chunk)
+        sizes = " ".join(f"train.{key}={value}" for key, value in self.sizes.items() if value)
+        log.warning("Warning: the GPU ran out of memory, so the step is repeated with %s.", sizes)
+        gc.collect()  # The failed pass's tensors may be caught in cycles.
+        self.feed.await_features(step)
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """Return the keys of `train` that bound a step's memory and not its result, with their present values."""
+        return {key: getattr(self.config, key) for key in ("micro_batch_tokens", "micro_batch_anchors", "chunk")}
 
     def _deepen(self, step: int) -> None:
         """Set the step's depth. Deeper steps take fewer anchors, so that they need the same time and memory."""

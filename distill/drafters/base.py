@@ -123,7 +123,7 @@ class Drafter(nn.Module, ABC):
         return self
 
     def blocks(self) -> list[nn.Module]:
-        """List the units that FSDP2 gathers and checkpointing recomputes. Only their `forward` uses their weights."""
+        """List the units that `train.checkpoint_activations` computes again in the backward pass."""
         return [module for name, module in self.named_modules() if name.endswith(".mlp")]
 
     @torch.no_grad()

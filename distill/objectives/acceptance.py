@@ -67,7 +67,7 @@ class Dpace(Objective):
         require(0 <= self.smoothing <= 1, f"objective.smoothing is {self.smoothing}; use a value from 0 to 1.")
 
     def __call__(self, chunk: Chunk) -> Tensor:
-        log_q = chunk.at_labels(chunk.log_q)
+        log_q = chunk.label_log_q
         known = chunk.labels >= 0
         confidence = (1 - self.smoothing) * log_q.detach().exp() * known + self.smoothing
         weights = (confidence.cumprod(1) * chunk.valid).flip(1).cumsum(1).flip(1)

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distill import Sampling, argmax
 from distill.objectives.cross_entropy import SoftCrossEntropy
+from distill.objectives.log_softmax import LogSoftmaxAt
 from distill.targets import Ends
 
 TINY = 1e-12
@@ -26,6 +27,13 @@ def cached_property(compute: Callable[[Any], Any]) -> Any:
         return getattr(owner, slot)
 
     return property(get, doc=compute.__doc__)
+
+
+class Mass(NamedTuple):
+    """Holds the target's probabilities for the whole draft vocabulary, or for the few tokens that top-k may keep."""
+
+    values: Tensor  # [rows, tokens]
+    tokens: Tensor | None = None  # [rows, tokens]: indices into the draft's vocabulary, or -1 where the value is 0
 
 
 @dataclass
@@ -53,18 +61,23 @@ class Teacher:
         return index.index_copy_(0, self.vocabulary, torch.arange(len(self.vocabulary), device=index.device))
 
     @torch.no_grad()
-    def mass(self, final: Tensor) -> Tensor:
-        """Turn the target's final states [rows, hidden] into its probabilities [rows, draft vocabulary].
+    def mass(self, final: Tensor) -> Mass:
+        """Turn the target's final states [rows, hidden] into its probabilities on the draft's vocabulary.
 
         When sampling, these are the target's own probabilities, which sum to less than 1 on a reduced vocabulary.
         When greedy, only their ratios matter, so the rest of the head is skipped.
         """
         if self.sampling.greedy:
-            return (self._head(final) / self.temperature).softmax(-1)
+            logits = self._head(final)
+            return Mass((logits if self.temperature == 1 else logits / self.temperature).softmax(-1))
         logits = self.target.logits(final)
+        candidates = self.sampling.candidates(logits)
+        if candidates is not None:
+            tokens = self.draft_index[candidates]
+            return Mass(self.sampling.probabilities(logits.gather(1, candidates)) * (tokens >= 0), tokens)
         if not logits.is_cpu or torch.compiler.is_compiling():  # Each number of pieces would compile anew.
-            return self._probabilities(logits)
-        return torch.cat([*map(self._probabilities, logits.split(_WARPED_ROWS))])
+            return Mass(self._probabilities(logits))
+        return Mass(torch.cat([*map(self._probabilities, logits.split(_WARPED_ROWS))]))
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         probabilities = self.sampling.probabilities(logits)
@@ -93,51 +106,85 @@ class Chunk:
         return (self.logits if temperature == 1 else self.logits.float() / temperature).log_softmax(-1, torch.float32)
 
     @cached_property
-    def _mass(self) -> Tensor:
+    def q(self) -> Tensor:
+        return self.log_q.exp()
+
+    @cached_property
+    def _mass(self) -> Mass:
         return self.teacher.mass(self.final)
 
     @cached_property
     def _p(self) -> Tensor:
-        return self._mass if self.teacher.sampling.greedy else self._mass / self._mass.sum(-1, True).clamp(min=TINY)
+        mass = self._mass.values
+        return mass if self.teacher.sampling.greedy else mass / mass.sum(-1, True).clamp(min=TINY)
+
+    @cached_property
+    def _support(self) -> Tensor | None:
+        """Return the tokens [anchors, depth, few] outside which p is 0, as in `Mass`, if the teacher names them."""
+        return None if self._mass.tokens is None else self._mass.tokens[self.rows]
+
+    @cached_property
+    def _log_q_at_label_and_support(self) -> Tensor:
+        label = self.labels.clamp(min=0)[..., None]
+        tokens = torch.cat([label, torch.where(self._support >= 0, self._support, label)], -1)
+        return LogSoftmaxAt.apply(self.logits, tokens, self.teacher.temperature)
+
+    @cached_property
+    def _log_q_on_support(self) -> Tensor:
+        """Return `log_q` for the tokens that `_mass` has values for, which are all that most objectives need."""
+        return self.log_q if self._support is None else self._log_q_at_label_and_support[..., 1:]
+
+    @cached_property
+    def label_log_q(self) -> Tensor:
+        """Return `log_q` of the reply's own token. Where the draft's vocabulary lacks that, the value is void."""
+        if self.teacher.sampling.greedy or self._support is None:  # When greedy, this needs no teacher.
+            return self.at_labels(self.log_q)
+        return self._log_q_at_label_and_support[..., 0]
+
+    @cached_property
+    def _label_mass(self) -> Tensor:
+        if self._support is None:
+            return self._mass.values[self.rows, self.labels.clamp(min=0)]
+        return (self._mass.values[self.rows] * (self._support == self.labels[..., None])).sum(-1)
 
     @cached_property
     def p(self) -> Tensor:
         """Return the target's distribution, renormalised on the draft's vocabulary."""
-        return torch.embedding(self._p, self.rows)
+        p = self._p
+        if self._mass.tokens is not None:
+            p = p.new_zeros(len(p), self.logits.shape[-1]).scatter_add_(1, self._mass.tokens.clamp(min=0), p)
+        return torch.embedding(p, self.rows)
 
     @cached_property
     def entropy(self) -> Tensor:
         """Return the entropy of the target's distribution p."""
-        return -torch.linalg.vecdot(self._p, self._p.clamp(min=TINY).log_())[self.rows]
+        return -self._p.clamp(min=TINY).log_().mul_(self._p).sum(-1)[self.rows]
 
     @cached_property
     def cross_entropy(self) -> Tensor:
         """Return the cross-entropy of q against p."""
-        if not (self.logits.is_cpu and self.logits.dtype == torch.bfloat16):
-            return -(self.p * self.log_q).sum(-1)
+        if self._support is not None or not (self.logits.is_cpu and self.logits.dtype == torch.bfloat16):
+            return -(torch.embedding(self._p, self.rows) * self._log_q_on_support).sum(-1)
         losses = SoftCrossEntropy.apply(
             self.logits.flatten(0, 1), self._p, self.rows.flatten(), self.teacher.temperature
         )
         return losses.view_as(self.rows)
 
     @cached_property
-    def q(self) -> Tensor:
-        return self.log_q.exp()
-
-    @cached_property
     def overlap(self) -> Tensor:
         """Return the chance that verification accepts the draft's token at each position, given that it gets there."""
         if self.teacher.sampling.greedy:
             return self.survival  # A match of argmaxes has no gradient, so q of the target's argmax stands in.
-        return torch.minimum(self.q, torch.embedding(self._mass, self.rows)).sum(-1)
+        q = self.q if self._support is None else self._log_q_on_support.exp()
+        return torch.minimum(q, torch.embedding(self._mass.values, self.rows)).sum(-1)
 
     @cached_property
     def survival(self) -> Tensor:
         """Return the chance that the reply's token at each position came as an accepted proposal, given that token."""
-        q = self.at_labels(self.log_q).exp() * (self.labels >= 0)
+        q = self.label_log_q.exp() * (self.labels >= 0)
         if self.teacher.sampling.greedy:
             return q
-        return (q / self._mass[self.rows, self.labels.clamp(min=0)].clamp(min=TINY)).clamp(max=1)
+        return (q / self._label_mass.clamp(min=TINY)).clamp(max=1)
 
     @cached_property
     def measured(self) -> tuple[Tensor, Tensor]:

@@ -43,4 +43,4 @@ class CrossEntropy(Objective):
     """Minimises the cross-entropy of the reply's own token, wherever the draft's vocabulary has that token."""
 
     def __call__(self, chunk: Chunk) -> Tensor:
-        return chunk.weighted(torch.where(chunk.labels >= 0, -chunk.at_labels(chunk.log_q), 0))
+        return chunk.weighted(torch.where(chunk.labels >= 0, -chunk.label_log_q, 0))

@@ -54,47 +54,48 @@ class Loss:
         """
         unroll = drafter.unroll(batch, features.taps, self.depth)
         chain, _ = batch.chain(self.depth)
+        previous = batch.tokens[chain]
+        labels = self.teacher.draft_index[batch.labels[chain]]
+        weights = self.weights(unroll.valid)
+        parts, distinct = batch.chunks(max(1, self.chunk // self.depth), self.depth)
+        positions, rows = _unique(chain, distinct)
+        final = features.final[positions]
         trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
         head_gradients: dict[int, Tensor] = {}
         state_gradients = torch.empty_like(unroll.states)
-        total = torch.zeros((), device=chain.device)
-        counts = torch.zeros(3, self.depth, device=chain.device)
-        acceptance, survival = torch.empty(2, *chain.shape, device=chain.device)
-        for part, distinct in batch.chunks(max(1, self.chunk // self.depth), self.depth):
+        values = []
+        measured = []
+        for part, taught in parts:
             states = unroll.states[part].detach().requires_grad_()
-            previous = batch.tokens[chain[part]]
-            positions, rows = _unique(chain[part], distinct)
             chunk = Chunk(
-                logits=drafter.training_logits(states, previous),
-                labels=self.teacher.draft_index[batch.labels[chain[part]]],
+                logits=drafter.training_logits(states, previous[part]),
+                labels=labels[part],
                 valid=unroll.valid[part],
-                weights=self.weights(unroll.valid[part]),
+                weights=weights[part],
                 progress=progress,
                 teacher=self.teacher,
-                final=features.final[positions],
-                rows=rows,
+                final=final[taught],
+                rows=rows[part] - taught.start,
             )
-            value = self._chunk_loss(drafter, chunk, states, previous_tokens=previous)
+            value = self._chunk_loss(drafter, chunk, states, previous_tokens=previous[part])
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)
             for index, gradient in enumerate(gradients):
                 if gradient is not None:
                     head_gradients[index] = head_gradients[index] + gradient if index in head_gradients else gradient
-            total += value.detach()
-            accepted, survived = chunk.measured
-            acceptance[part] = accepted
-            survival[part] = survived
-            rates = torch.stack([torch.ones_like(accepted), accepted, chain_acceptance(accepted, survived)])
-            counts += (rates * chunk.valid).sum(1)
+            values.append(value.detach())
+            measured.append(chunk.measured)
             del chunk, value  # Or two chunks' logits would exist at once.
+        total = torch.stack(values).sum()
+        acceptance, survival = (torch.cat(each) for each in zip(*measured, strict=True))
+        rates = torch.stack([torch.ones_like(acceptance), acceptance, chain_acceptance(acceptance, survival)])
         if self.on_policy:  # The rounds are known only here, so this reaches the states and not the head's own weights.
             state_gradients *= anchor_weights(batch, survival, self.on_policy)[:, None, None]
+        if unroll.confidence is not None:
+            total = total + F.binary_cross_entropy_with_logits(unroll.confidence, acceptance, weights, reduction="sum")
         surrogate = (unroll.states * state_gradients).sum()
         for index, gradient in head_gradients.items():
             surrogate = surrogate + (trainable[index] * gradient).sum()
-        if unroll.confidence is not None:
-            weights = self.weights(unroll.valid)
-            total = total + F.binary_cross_entropy_with_logits(unroll.confidence, acceptance, weights, reduction="sum")
-        return total + (surrogate - surrogate.detach()), counts
+        return total + (surrogate - surrogate.detach()), (rates * unroll.valid).sum(1)
 
     def _chunk_loss(self, drafter: Drafter, chunk: Chunk, states: Tensor, previous_tokens: Tensor) -> Tensor:
         """Add up the objective and any further losses of a chunk."""

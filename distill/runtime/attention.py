@@ -4,6 +4,7 @@ transformers computes queries, keys and values. The `step` passed to the model d
 so the same stock model serves cached decoding, packed documents, and a draft unrolled from every anchor.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -19,6 +20,10 @@ CHUNKED = "chunked_attention"
 _LEAST_WIDTH = 64
 PASS_WIDTH = 1024
 PASS_SCORES = 1 << 22
+MANY_KEYS = 4096  # From so many on, a GPU shares out the keys of a pass that has few queries.
+_TILE = 64  # The queries of one head that the masked kernel gives to one of a GPU's processors.
+_FEW_TILES = 16  # An H100 has 132 processors.
+_KEY_PIECES = 32
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def _chunk_size(attention: Any) -> int | None:
 
 def pass_width(span: int, device: torch.device) -> int:
     """Return the most tokens of one pass in a context of `span`. Pieces so small bound the attention's memory."""
-    scores = PASS_SCORES * (8 if device.type == "cuda" else 1)
+    scores = PASS_SCORES * (1 if device.type == "cpu" else 8)
     return min(PASS_WIDTH, max(_LEAST_WIDTH, scores // span))
 
 
@@ -70,30 +75,67 @@ def causal_mask(query_positions: Tensor, length: int, window: int | None, chunk:
     return distance >= 0 if window is None else (distance >= 0) & (distance < window)
 
 
+class Mask:
+    """Holds which keys each query sees, and converts that only once for all the layers that attend under it."""
+
+    def __init__(self, seen: Tensor) -> None:
+        """Take `seen` [rows, width, length]."""
+        self.seen = seen
+        self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def bias(self, groups: int, dtype: torch.dtype) -> Tensor:
+        """Return what is added to the scores [rows, 1, groups * width, length] of heads that share their keys."""
+        if (groups, dtype) not in self._biases:
+            rows, width, length = self.seen.shape
+            bias = torch.full((rows, groups, width, length), -torch.inf, dtype=dtype, device=self.seen.device)
+            self._biases[groups, dtype] = bias.masked_fill_(self.seen[:, None], 0).view(rows, 1, -1, length)
+        return self._biases[groups, dtype]
+
+
+def _attention_dtype(values: Tensor) -> torch.dtype:
+    """Return the dtype to attend in. Under a CPU's autocast it is fp32, since bf16 compiles kernels for each length."""
+    return torch.float32 if values.is_cpu and torch.is_autocast_enabled("cpu") else values.dtype
+
+
 def _sdpa(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
-    """Run torch's attention, in fp32 under a CPU's autocast: in bf16, it compiles kernels for every new length."""
+    """Run torch's attention in `_attention_dtype`."""
     if not (queries.is_cpu and torch.is_autocast_enabled("cpu")):
         return F.scaled_dot_product_attention(queries, keys, values, **options)
     with torch.autocast("cpu", enabled=False):
         return F.scaled_dot_product_attention(queries.float(), keys.float(), values.float(), **options).bfloat16()
 
 
-def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | Mask) -> Tensor:
     """Attend under mask [rows, width, length]. Grouped heads become extra queries, so no key or value is copied."""
     rows, heads, width, dim = queries.shape
     groups = heads // keys.shape[1]
     queries = queries.reshape(rows, -1, groups * width, dim)
-    mask = mask[:, None].repeat(1, 1, groups, 1)
-    if layer.softcap is None and layer.sinks is None:
-        return _sdpa(queries, keys, values, attn_mask=mask, scale=layer.scale).reshape(rows, heads, width, -1)
-    scores = queries @ keys.mT * (layer.scale or dim**-0.5)
+    bias = (mask if isinstance(mask, Mask) else Mask(mask)).bias(groups, _attention_dtype(values))
+    is_narrow = _would_idle_a_gpu(queries, keys)
+    if layer.softcap is None and layer.sinks is None and not is_narrow:
+        return _sdpa(queries, keys, values, attn_mask=bias, scale=layer.scale).reshape(rows, heads, width, -1)
+    # Like the fused kernels, a narrow pass keeps its scores in fp32. Some targets have scores in the thousands.
+    scores = (queries.float() @ keys.float().mT if is_narrow else queries @ keys.mT) * (layer.scale or dim**-0.5)
     scores = scores if layer.softcap is None else torch.tanh(scores / layer.softcap) * layer.softcap
-    scores = scores.masked_fill(~mask, -torch.inf)
+    scores = scores + bias
     if layer.sinks is not None:
         sinks = layer.sinks.view(-1, groups, 1).repeat_interleave(width, 1)
         scores = torch.cat([scores, sinks.expand(rows, -1, -1, -1)], -1)
-    weights = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]]
-    return (weights.to(values.dtype) @ values).reshape(rows, heads, width, -1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]].to(values.dtype)
+    return (_multiply_in_pieces(weights, values) if is_narrow else weights @ values).reshape(rows, heads, width, -1)
+
+
+def _would_idle_a_gpu(queries: Tensor, keys: Tensor) -> bool:
+    """Return whether the masked kernel would leave most of a GPU idle, since it shares out queries and never keys."""
+    rows, heads, width, _ = queries.shape
+    return not keys.is_cpu and keys.shape[2] >= MANY_KEYS and rows * heads * math.ceil(width / _TILE) <= _FEW_TILES
+
+
+def _multiply_in_pieces(weights: Tensor, values: Tensor) -> Tensor:
+    """Return weights [..., width, length] times values [..., length, dim], with a product for each piece of length."""
+    pieces = math.gcd(values.shape[-2], _KEY_PIECES)
+    parts = weights.unflatten(-1, (pieces, -1)).transpose(-2, -3) @ values.unflatten(-2, (pieces, -1))
+    return parts.sum(-3).to(values.dtype)
 
 
 @dataclass(frozen=True)

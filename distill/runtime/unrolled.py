@@ -1,19 +1,28 @@
 """Attends from every anchor of a batch at once, as training needs, in memory that is linear in a document's length."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from distill import Batch
-from distill.runtime.attention import Layer, masked_attention
+from distill.runtime.attention import Layer, Mask, masked_attention
+from distill.runtime.flex import block_mask, flex
+from distill.runtime.sight import Sight
 
-QUERIES = 512  # Queries per SDPA call. This bounds how many keys of other anchors each must skip.
+QUERIES = 512  # The most queries of a run. This bounds how many keys of other anchors each must skip.
 LONG = 2048  # The tokens of a document beyond which its attention is computed again in the backward pass.
 ROWS = 8192  # Likewise the rows of a batch, for the keys and values of its context.
+_ALIGNMENT = 8  # A GPU copies a mask whose rows are not a multiple of this.
+# The scores of one head that take as long as one more call. Runs share a call while their padding stays below it.
+_CPU_CALL = 1 << 10
+_GPU_CALL = 1 << 20
+_LONG_CALL = 8  # The most scores of a call for long documents, in the same unit. This bounds its memory.
 
 
 def in_blocks(compute: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequence[Tensor]:
@@ -29,6 +38,69 @@ def in_blocks(compute: Callable[..., Sequence[Tensor]], *rows: Tensor) -> Sequen
 
 def _with_recomputation(function: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(checkpoint, function, use_reentrant=False)
+
+
+class _Run(NamedTuple):
+    """Names the queries of some neighbouring anchors of one document, and the keys that any of them may see."""
+
+    queries: range
+    keys: list[range]
+    is_long: bool
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return len(self.queries), sum(map(len, self.keys))
+
+
+class _Call(NamedTuple):
+    """Holds the indices of runs that are padded to one size, and so attend in one call."""
+
+    queries: Tensor  # [runs, width]
+    keys: Tensor  # [runs, length]
+    mask: Mask | None  # None for long documents, whose masks would grow with the square of their length.
+
+
+def _share_calls(runs: Sequence[_Run], device: torch.device) -> list[list[_Run]]:
+    """Group runs of about the same size. Those of long documents come last."""
+    spare = _CPU_CALL if device.type == "cpu" else _GPU_CALL
+    groups: list[list[_Run]] = []
+    for run in sorted(runs, key=lambda run: (run.is_long, run.size)):
+        joined = [*groups[-1], run] if groups else []
+        if joined and joined[0].is_long == run.is_long:
+            widths, lengths = zip(*(each.size for each in joined), strict=True)
+            padded = len(joined) * max(widths) * max(lengths)
+            is_tight = padded - sum(width * length for width, length in zip(widths, lengths, strict=True)) <= spare
+            if is_tight and (not run.is_long or padded <= _LONG_CALL * spare):
+                groups[-1] = joined
+                continue
+        groups.append([run])
+    return groups
+
+
+def _padded_indices(rows: Sequence[Sequence[range]], places: Tensor, *, padding: int, multiple: int = 1) -> Tensor:
+    """Lay out each row's ranges of `places`, and fill it up with the place `padding`, in a single copy."""
+    sizes = [sum(map(len, row)) for row in rows]
+    width = max(sizes) + -max(sizes) % multiple
+    pieces = []
+    for row, size in zip(rows, sizes, strict=True):
+        pieces += [places[part.start : part.stop] for part in row]
+        pieces.append(places[padding].expand(width - size))
+    return torch.cat(pieces).view(len(rows), width)
+
+
+def _by_token(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    """Join parts [1, heads, tokens, dim] into rows [tokens, heads * dim]."""
+    rows = [part.squeeze(0).transpose(0, 1).to(dtype) for part in parts]
+    return (torch.cat(rows) if len(rows) > 1 else rows[0]).flatten(1)
+
+
+def _pick(rows: Tensor, indices: Sequence[Tensor], padding: int | None) -> list[Tensor]:
+    """Return `rows` at each of the indices. One lookup serves all, since its gradient is as large as `rows`."""
+    if len(indices) < 2:
+        return [F.embedding(each, rows, padding) for each in indices]
+    picked = F.embedding(torch.cat([each.flatten() for each in indices]), rows, padding)
+    parts = picked.split([each.numel() for each in indices])
+    return [part.view(*each.shape, -1) for part, each in zip(parts, indices, strict=True)]
 
 
 class UnrolledAttention:
@@ -53,85 +125,100 @@ class UnrolledAttention:
         """
         self.batch = batch
         self.slots = slots
-        self.kernel = kernel
+        self.extras = extras
         self.window = window
-        self.causal = causal
+        # A pass without gradients would use up more of the few compilations that torch allows a function.
+        self._is_flex = kernel == "flex" and torch.is_grad_enabled()
         length = len(batch.tokens)
+        self._unseen = length - 1  # No anchor follows the context's last row, so it can serve as padding.
         device = batch.tokens.device
         anchors = batch.anchors.repeat_interleave(slots)
         seen = batch.positions[anchors]
         if window is not None:
             seen = seen.minimum(window - torch.arange(len(anchors), device=device) % slots)
-        self._trunk = None
+        trunk = None
         if batch.trunks is not None and batch.forks is not None:  # An anchor in a branch sees the trunk up to its fork.
             trunks, forks = (each.repeat_interleave(slots) for each in (batch.trunks, batch.forks))
-            self._trunk = trunks + batch.positions[anchors] - seen, trunks + forks
+            trunk = trunks + batch.positions[anchors] - seen, trunks + forks
             seen = seen.minimum(batch.positions[anchors] - forks)
-        self._first = anchors - seen
-        self._end = anchors
-        self._own = anchors + length
-        self._names = torch.cat([torch.arange(length, device=device), *[self._own] * extras])
+        own = anchors + length
+        self._sight = Sight(
+            names=torch.cat([torch.arange(length, device=device), *[own] * extras]),
+            own=own,
+            context=(anchors - seen, anchors),
+            trunk=trunk,
+            last=torch.arange(length, length + len(anchors), device=device) if causal else None,
+        )
+        self._calls: list[_Call] = []
         self._block_mask: Any = None
-
-    def sees(self, query: Tensor, key: Tensor) -> Tensor:
-        name = self._names[key]
-        own = name == self._own[query]
-        if self.causal:
-            own = own & (key - len(self.batch.tokens) <= query)
-        if self._trunk is not None:
-            own = own | (self._trunk[0][query] <= name) & (name < self._trunk[1][query])
-        return (self._first[query] <= name) & (name < self._end[query]) | own
 
     def __call__(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         """Attend from queries [1, heads, anchors * slots, dim] to the context's keys and values, then each extra's."""
-        return (self._flex if self.kernel == "flex" else self._sdpa)(layer, queries, keys, values)
+        return (self._flex if self._is_flex else self._sdpa)(layer, queries, keys, values)
+
+    def _runs(self) -> list[_Run]:
+        batch = self.batch
+        starts = list(itertools.accumulate(batch.lengths, initial=0))
+        extras = [starts[-1] + extra * len(self._sight.own) for extra in range(self.extras)]
+        runs = []
+        for document, seen, anchors in batch.contexts(max(1, QUERIES // self.slots), self.window):
+            queries = range(anchors.start * self.slots, anchors.stop * self.slots)
+            keys = [range(starts[document] + rows.start, starts[document] + rows.stop) for rows in seen]
+            keys += [range(first + queries.start, first + queries.stop) for first in extras]
+            runs.append(_Run(queries, keys, is_long=batch.lengths[document] > LONG))
+        return runs
+
+    def _plan_calls(self) -> None:
+        """Cut the queries into runs, so that no work is spent across documents, and share those among few calls."""
+        device = self.batch.tokens.device
+        groups = _share_calls(self._runs(), device)
+        outputs = []  # Each run's first query, and the rows of the calls' joined results that are its own.
+        row = 0
+        for group in groups:
+            width = max(len(run.queries) for run in group)
+            for run in group:
+                outputs.append((run.queries.start, range(row, row + len(run.queries))))
+                row += width
+        places = torch.arange(max(row, len(self._sight.names)), device=device)
+        outputs.sort(key=lambda output: output[0])
+        self._outputs = _padded_indices([[rows for _, rows in outputs]], places, padding=0)
+        for group in groups:
+            queries = _padded_indices([[run.queries] for run in group], places, padding=0)
+            keys = _padded_indices([run.keys for run in group], places, padding=self._unseen, multiple=_ALIGNMENT)
+            self._calls.append(_Call(queries, keys, None if group[0].is_long else self._mask(queries, keys)))
+
+    def _mask(self, queries: Tensor, keys: Tensor) -> Mask:
+        return Mask(self._sight.sees(queries[:, :, None], keys[:, None]))
 
     def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        """Attend one document at a time, so that no work is spent across documents."""
-        lengths = self.batch.lengths
-        runs = list(self.batch.contexts(max(1, QUERIES // self.slots), self.window))
-        indices = torch.arange(len(self._names), device=queries.device).split([k.shape[2] for k in keys])
-        # A slice's gradient is as large as the tensor that it was cut from. The pieces of a split share one.
-        sizes = [(anchors.stop - anchors.start) * self.slots for *_, anchors in runs]
-        sides = [(x[0].split(lengths, 2), [extra.split(sizes, 2) for extra in x[1:]]) for x in (keys, values)]
-        places = indices[0].split(lengths)
-        asking = queries.split(sizes, 2)
+        if not self._calls:
+            self._plan_calls()
+        heads = queries.shape[1]
+        kv_heads = keys[0].shape[1]
+        dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
+        key_rows, value_rows = (_by_token(parts, dtype) for parts in (keys, values))
 
-        def attend(run: int) -> Tensor:
-            document, seen, anchors = runs[run]
-            own = slice(anchors.start * self.slots, anchors.stop * self.slots)
-            k, v = (
-                torch.cat([*(context[document][:, :, rows] for rows in seen), *(each[run] for each in extras)], 2)
-                for context, extras in sides
-            )
-            key = torch.cat([*(places[document][rows] for rows in seen), *(each[own] for each in indices[1:])])
-            mask = self.sees(torch.arange(own.start, own.stop, device=key.device)[:, None], key)
-            return masked_attention(layer, asking[run], k, values=v, mask=mask[None])
+        def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+            q, k, v = (x.unflatten(2, (n, -1)).transpose(1, 2) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
+            return masked_attention(layer, q, k, values=v, mask=mask).transpose(1, 2).flatten(2).flatten(0, 1)
 
-        # Kept for the backward pass, a long document's masks and copied keys would grow with the square of its length.
-        calls = (_with_recomputation(attend) if lengths[document] > LONG else attend for document, *_ in runs)
-        return torch.cat([call(run) for run, call in enumerate(calls)], 2)
+        def pick_and_attend(q: Tensor, call: _Call) -> Tensor:
+            k, v = (F.embedding(call.keys, rows, self._unseen) for rows in (key_rows, value_rows))
+            return attend(q, k, v, mask=self._mask(call.queries, call.keys))
+
+        asking = _pick(_by_token([queries], dtype), [call.queries for call in self._calls], None)
+        kept = [call.keys for call in self._calls if call.mask]
+        picked_keys, picked_values = (_pick(rows, kept, self._unseen) for rows in (key_rows, value_rows))
+        results = []
+        for index, call in enumerate(self._calls):
+            if call.mask:
+                results.append(attend(asking[index], picked_keys[index], picked_values[index], mask=call.mask))
+            else:
+                results.append(_with_recomputation(pick_and_attend)(asking[index], call))
+        mixed = F.embedding(self._outputs, torch.cat(results) if len(results) > 1 else results[0])
+        return mixed.unflatten(2, (heads, -1)).transpose(1, 2)
 
     def _flex(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention  # Slow to import.
-
         if self._block_mask is None:
-            # Uncompiled, it would hold the whole mask at once.
-            create: Any = _compile(create_block_mask) if queries.is_cuda else create_block_mask
-            self._block_mask = create(
-                lambda _, __, q, k: self.sees(q, k),
-                B=None,
-                H=None,
-                Q_LEN=len(self._own),
-                KV_LEN=len(self._names),
-                device=queries.device,
-            )
-        dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
-        k, v = (torch.cat([part.to(dtype) for part in parts], 2) for parts in (keys, values))
-        attend: Any = _compile(flex_attention) if queries.is_cuda else flex_attention
-        return attend(queries.to(dtype), k, v, block_mask=self._block_mask, scale=layer.scale, enable_gqa=True)
-
-
-@functools.cache
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)  # Every micro-batch has other lengths.
+            self._block_mask = block_mask(self._sight)
+        return flex(layer, queries, keys, values=values, mask=self._block_mask)

@@ -106,10 +106,9 @@ def test_a_step_and_a_round_trace_with_no_graph_break(model, name):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("name", ["eagle3", "dspark"])
-@torch.no_grad()
 def test_flex_attention_computes_what_sdpa_does(model, name):
     _, trainer, batch, features = prepared(model, name)
-    drafter = trainer.drafter
+    drafter = trainer.drafter.requires_grad_(False)  # On a CPU it has no backward pass.
     expected = drafter.unroll(batch, features.taps, 3).states
     drafter.runtime = replace(drafter.runtime, attention="flex")
     assert_close(drafter.unroll(batch, features.taps, 3).states, expected, atol=1e-4, rtol=1e-4)

@@ -24,7 +24,7 @@ OBJECTIVES = [ForwardKl(), ReverseKl(), JensenShannon(), CrossEntropy(), TotalVa
 def chunk(draft_logits, target_logits, labels, sampling, vocabulary=ALL, progress=1.0):
     """One anchor, with a target whose head is the identity."""
     head = {"logits": lambda final: final, "partial_head": lambda ids: lambda final: final[:, ids]}
-    teacher = Teacher(SimpleNamespace(vocab_size=V, **head), vocabulary, sampling)
+    teacher = Teacher(SimpleNamespace(vocab_size=target_logits.shape[-1], **head), vocabulary, sampling)
     ones = torch.ones(1, len(labels))
     rows = torch.arange(len(labels))[None]
     index = teacher.draft_index[torch.tensor([labels])]
@@ -87,7 +87,31 @@ def test_the_teacher_gives_every_row_its_sampled_probabilities(rows):
     sampling = Sampling(0.7, top_p=0.9)
     logits = torch.randn(rows, V, generator=torch.Generator().manual_seed(0))
     teacher = Teacher(SimpleNamespace(vocab_size=V, logits=lambda final: final), SOME, sampling)
-    assert_close(teacher.mass(logits), sampling.probabilities(logits)[:, SOME])
+    assert_close(teacher.mass(logits).values, sampling.probabilities(logits)[:, SOME])
+
+
+@pytest.mark.parametrize("objective", [*OBJECTIVES, Dpace()], ids=lambda objective: type(objective).__name__)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_teachers_candidates_give_the_loss_and_gradient_of_the_whole_vocabulary(objective, dtype, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    target = torch.randn(6, 300, generator=generator).mul(8).round() / 4  # With ties at the cut.
+    target[:, 0] = 5  # Index 0 also stands for the tokens that the draft lacks.
+    vocabulary = torch.tensor([token for token in range(300) if token % 3 < 2])
+    draft = (target[:, vocabulary] + torch.randn(6, 200, generator=generator)).to(dtype).requires_grad_()
+    labels = [*target[:3].argmax(-1).tolist(), 0, 2, int(target[5, :2].argmin())]
+
+    def differentiate():
+        view = chunk(draft, target, labels, Sampling(0.7, top_p=0.9, top_k=12), vocabulary, progress=0.2)
+        loss = objective(view)
+        width = view.teacher.mass(target).values.shape[1]
+        return width, (loss, *view.measured, view.p), torch.autograd.grad(loss, draft)[0].float()
+
+    few, values, gradient = differentiate()
+    monkeypatch.setattr(Sampling, "candidates", lambda *_: None)
+    many, expected_values, expected_gradient = differentiate()
+    assert (few, many) == (56, 200)
+    assert_close(values, expected_values, atol=1e-5, rtol=1e-5)
+    assert_close(gradient, expected_gradient, atol=1e-5 if dtype == torch.float32 else 4e-3, rtol=2e-2)
 
 
 def test_a_reduced_vocabulary_cannot_win_the_mass_outside_it(logits):

@@ -264,6 +264,6 @@ def test_the_replies_of_one_dialogue_are_divided_among_the_replicas(monkeypatch)
     monkeypatch.setattr(ranks, "replicas", lambda: 4)
     for replica in range(4):
         monkeypatch.setattr(ranks, "replica", lambda replica=replica: replica)
-        shares += [micro.samples[0].anchors for micro in plan_of([dialogue]) if micro.counts]
+        shares += [micro.samples[0].anchors for micro in plan_of([dialogue])]
     assert len(shares) == 4
     assert sorted(anchor for share in shares for anchor in share) == dialogue.anchors

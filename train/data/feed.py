@@ -8,6 +8,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,11 +18,13 @@ from conf.schema import TrainConfig
 from distill import Batch, Document, UserError
 from distill.drafters import Corpus
 from distill.run import ranks
+from distill.runtime import needing_memory
 from distill.targets import Features
 from train.data.features import FeatureReader
 from train.data.stored_corpus import KeptDocuments
 
 _LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.
+_MORE_SHARDS = "Lower train.micro_batch_tokens, or raise target.shards. The run resumes with either changed."
 
 
 class Sample(NamedTuple):
@@ -44,7 +47,6 @@ class Sample(NamedTuple):
 @dataclass(frozen=True)
 class MicroBatch:
     samples: Sequence[Sample]
-    counts: bool = True  # If false, it is a filler that only keeps this rank in step with the others.
     continues: bool = False  # It has more anchors of the document before it, and so the same features.
 
 
@@ -57,43 +59,58 @@ class StepData(NamedTuple):
     plan: list[MicroBatch]  # This replica's micro-batches.
 
 
+_Read = tuple[Batch, Callable[[], Features]]  # The function finishes the features on the device.
+
+
 class Feed:
     """Supplies each step's data. The order follows from the seed, so the step's number is the position in the data."""
 
     def __init__(
-        self,
-        corpus: Corpus,
-        config: TrainConfig,
-        seed: int,
-        device: torch.device,
-        *,
-        lockstep: bool = False,
-        splits: bool = False,
+        self, corpus: Corpus, config: TrainConfig, seed: int, device: torch.device, *, splits: bool = False
     ) -> None:
-        """Set up the feed. With `lockstep`, all ranks get equally many micro-batches.
-
-        With `splits`, a document's anchors may be spread over several micro-batches, and a dialogue's over replicas.
-        """
+        """With `splits`, a document's anchors may be spread over micro-batches, and a dialogue's over replicas."""
         self.splits = splits
         self._reader = corpus.features if isinstance(corpus.features, FeatureReader) else None
         self.corpus = corpus
         self.config = config
         self.seed = seed
         self.device = device
-        self.lockstep = lockstep
         # Pinning on a thread's default GPU would take memory from rank 0.
         on_gpu = functools.partial(torch.cuda.set_device, device) if device.type == "cuda" else None
         self._thread = ThreadPoolExecutor(1, initializer=on_gpu)
         self._steps: dict[int, Future[StepData]] = {}
-        self._ahead: tuple[tuple[int, int], Future[tuple[Batch, Callable[[], Features]]]] | None = None
+        self._ahead: tuple[tuple[int, int], Future[_Read | None]] | None = None
         self._share = 1.0
 
     def thin(self, share: float) -> None:
         """From now on, take only this share of the anchors of each document, and of each micro-batch."""
         if share != self._share:
             self._share = share
-            self._steps = {}
-            self._ahead = None
+            self._forget_plans()
+
+    def shrink(self, number: int) -> bool:
+        """Halve the limits on a micro-batch until a step is cut finer, and return whether that can be done.
+
+        Every rank works out the same limits.
+        """
+        samples = self._outlines(number)
+        config = self.config
+        before = self._plans(samples, config)
+        tokens = config.micro_batch_tokens
+        anchors = config.micro_batch_anchors or tokens
+        while tokens > 1 or anchors > _LEAST_ANCHORS:
+            tokens = max(1, tokens // 2)
+            anchors = max(min(anchors, _LEAST_ANCHORS), anchors // 2)
+            config = replace(config, micro_batch_tokens=tokens, micro_batch_anchors=anchors)
+            if _shapes(self._plans(samples, config)) != _shapes(before):
+                self.config = config
+                self._forget_plans()
+                return True
+        return False
+
+    def _forget_plans(self) -> None:
+        self._steps = {}
+        self._ahead = None
 
     def step(self, number: int) -> StepData:
         """Return a step's samples and plan. A thread prepares the next, or a large batch would idle the device."""
@@ -102,7 +119,8 @@ class Feed:
 
     def _step(self, number: int) -> StepData:
         samples = self._outlines(number)
-        plan = [replace(m, samples=[s.whole() for s in m.samples]) for m in self._plan(samples)]
+        own = self._plans(samples, self.config)[ranks.replica()]
+        plan = [replace(micro, samples=[sample.whole() for sample in micro.samples]) for micro in own]
         if self._reader:
             self._reader.prefetch(number, [sample.document for micro in plan for sample in micro.samples])
         return StepData(samples, plan)
@@ -130,15 +148,11 @@ class Feed:
             samples.append(Sample(document, parts[0] if len(parts) == 1 else list(itertools.chain(*parts))))
         return samples
 
-    def _plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
+    def _plans(self, samples: Sequence[Sample], config: TrainConfig) -> list[list[MicroBatch]]:
+        """Return each replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         parts = list(_divide_dialogues(samples, ranks.replicas())) if self.splits else samples
         indices = ranks.balance([part.size for part in parts], ranks.replicas())
-        shares = [self._pack([parts[index] for index in own]) for own in indices]
-        own = shares[ranks.replica()]
-        needed = max(map(len, shares)) if self.lockstep else 1
-        shortest = min(samples, key=lambda sample: sample.document.length)
-        return own + [MicroBatch([Sample(shortest.document, shortest.anchors[:1])], counts=False)] * (needed - len(own))
+        return [self._pack([parts[index] for index in own], config) for own in indices]
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
         """Yield a step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
@@ -150,12 +164,18 @@ class Feed:
             if index + 1 < len(plan):
                 self._ahead = (number, index + 1), self._thread.submit(self._read, plan[index + 1])
             else:
-                self._ahead = (number + 1, 0), self._thread.submit(lambda: self._read(following.result().plan[0]))
+                self._ahead = (number + 1, 0), self._thread.submit(self._read_first, following)
             if not plan[index].continues:
-                last = features()
+                # The other shards may be waiting for this one inside the target, so the step cannot be repeated.
+                with needing_memory("in a sharded target", _MORE_SHARDS) if ranks.target_mesh() else nullcontext():
+                    last = features()
             yield batch.to(self.device), last
 
-    def _read(self, micro: MicroBatch) -> tuple[Batch, Callable[[], Features]]:
+    def _read_first(self, step: Future[StepData]) -> _Read | None:
+        plan = step.result().plan
+        return self._read(plan[0]) if plan else None
+
+    def _read(self, micro: MicroBatch) -> _Read:
         documents = [sample.document for sample in micro.samples]
         batch = Batch.pack(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
         if self.device.type == "cuda":
@@ -164,23 +184,22 @@ class Feed:
             return batch, self._reader.stage(documents)
         return batch, lambda: self.corpus.features(documents)
 
-    def _pack(self, samples: Sequence[Sample]) -> list[MicroBatch]:
+    def _pack(self, samples: Sequence[Sample], config: TrainConfig) -> list[MicroBatch]:
         groups: list[list[Sample]] = []
         tokens = anchors = 0.0  # The room that is left in the last group.
         for sample in samples:
             if sample.document.length > tokens or len(sample.anchors) > anchors:
                 groups.append([])
-                tokens = self.config.micro_batch_tokens
-                anchors = self._share * (self.config.micro_batch_anchors or math.inf)
+                tokens = config.micro_batch_tokens
+                anchors = self._share * (config.micro_batch_anchors or math.inf)
             groups[-1].append(sample)
             tokens -= sample.document.length
             anchors -= len(sample.anchors)
-        return [micro for group in groups for micro in self._split(group)]
+        return [micro for group in groups for micro in self._split(group, config)]
 
-    def _split(self, group: list[Sample]) -> list[MicroBatch]:
-        """Cut a document that exceeds a limit into parts. Only a long one is cut inside a reply."""
+    def _split(self, group: list[Sample], config: TrainConfig) -> list[MicroBatch]:
+        """Cut a document that exceeds a limit into parts, between its replies wherever each of those fits."""
         sample = group[0]
-        config = self.config
         is_long = sample.document.length > config.micro_batch_tokens
         limit = config.micro_batch_anchors
         size = math.ceil(self._share * (limit or max(_LEAST_ANCHORS, config.micro_batch_tokens / 2)))
@@ -188,11 +207,15 @@ class Feed:
             return [MicroBatch(group)]
         parts: list[list[int]] = []
         for reply in sample.replies():
-            for piece in (reply[at : at + size] for at in range(0, len(reply), size)) if is_long else [reply]:
+            for piece in (reply[at : at + size] for at in range(0, len(reply), size)):
                 if not parts or len(parts[-1]) + len(piece) > size:
                     parts.append([])
                 parts[-1] += piece
         return [MicroBatch([Sample(sample.document, part)], continues=n > 0) for n, part in enumerate(parts)]
+
+
+def _shapes(plans: Sequence[Sequence[MicroBatch]]) -> list[list[list[int]]]:
+    return [[[len(sample.anchors) for sample in micro.samples] for micro in plan] for plan in plans]
 
 
 def _divide_dialogues(samples: Sequence[Sample], replicas: int) -> Iterator[Sample]:

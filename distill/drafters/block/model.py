@@ -38,6 +38,7 @@ from distill.runtime import (
     masked_attention,
     sliding_window,
 )
+from distill.runtime.attention import Mask
 from distill.targets import Ends, Pretrained, linear_of
 
 
@@ -243,7 +244,7 @@ class _DecodeStep:
 
     step: CachedStep
     causal: list[bool]
-    masks: dict[tuple[int | None, bool], Tensor] = field(default_factory=dict)
+    masks: dict[tuple[int | None, bool], Mask] = field(default_factory=dict)
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         keys, values = self.step.write(layer.index, keys, values)
@@ -253,7 +254,7 @@ class _DecodeStep:
         if kind not in self.masks:
             distance = self.step.slots[..., None] - torch.arange(self.step.span, device=keys.device)
             seen = (distance if causal else distance[:, -1:].expand_as(distance)) >= 0
-            self.masks[kind] = seen & (distance < window) if window else seen
+            self.masks[kind] = Mask(seen & (distance < window) if window else seen)
         return masked_attention(layer, queries, keys, values=values, mask=self.masks[kind])
 
 

@@ -15,7 +15,7 @@ from distill.drafters.base import HasHeadInput, Unroll
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
 from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, read_layout
 from distill.drafters.feedback import FeedbackDrafting
-from distill.drafters.layers import heads
+from distill.drafters.layers import Rope, heads
 from distill.drafters.tapped import TappedDrafter
 from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, in_blocks, sliding_window
 from distill.targets import Ends, Pretrained
@@ -99,34 +99,32 @@ class Eagle3(TappedDrafter, HasHeadInput):
         rows = batch.anchors - 1
         window = sliding_window(attention)
 
-        def project(hidden: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
+        def project(hidden: Tensor, tokens: Tensor, rope: Rope) -> list[Tensor]:
             x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
-            rope = self.rope(hidden, positions[None])
             norm = getattr(attention, "k_norm", None)
             return [hidden, x, heads(attention.k_proj, x, dim, rope=rope, norm=norm), heads(attention.v_proj, x, dim)]
 
         def from_taps(taps: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-            return project(self.fc(self.norm_taps(taps)).float(), tokens, positions)
+            return project(self.fc(self.norm_taps(taps)).float(), tokens, self.rope(taps, positions[None]))
 
         hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
         hidden = hidden[rows]
         x = x[rows]
-        positions = batch.positions[rows]
+        positions = batch.positions[rows] + torch.arange(depth, device=rows.device)[:, None]
+        cosines, sines = self.rope(features, positions)  # In the precision of the products, as in decoding.
         keys = [key]
         values = [value]
         states: list[Tensor] = []
         for d in range(depth):
+            rope = cosines[d], sines[d]
             if d:
-                hidden, x, key, value = project(
-                    self.feed_back(states[-1]), batch.labels[chain[:, d - 1]], positions + d
-                )
+                hidden, x, key, value = project(self.feed_back(states[-1]), batch.labels[chain[:, d - 1]], rope)
                 keys = [*keys, key]
                 values = [*values, value]
-            rope = self.rope(hidden, positions[None] + d)
             context = window and max(0, window - d)  # The chain's own keys take the rest of the window.
             attend = UnrolledAttention(batch, slots=1, extras=d, kernel=self.runtime.attention, window=context)
             queries = heads(attention.q_proj, x, dim, rope=rope, norm=getattr(attention, "q_norm", None))
-            mixed = attend(Layer(0, None), queries, keys, values)[0].transpose(0, 1).flatten(1)
+            mixed = attend(Layer(0, None), queries, keys, values).squeeze(0).transpose(0, 1).flatten(1)
             states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))
         return Unroll(torch.stack(states, 1), valid)
 

@@ -1,0 +1,83 @@
+"""Spares a GPU's training pass the casts and the small operators that autocast and transformers' norms repeat."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
+
+
+class RoundedOnce:
+    """Applies linear layers in bf16 for one pass, and rounds only once what autocast would round at every call."""
+
+    def __init__(self, round_rows: Callable[[Tensor], Tensor] = Tensor.bfloat16) -> None:
+        """`round_rows` rounds an input [rows, width], and may add rows at its end."""
+        self._round_rows = round_rows
+        self._weights: dict[nn.Linear, tuple[Tensor, list[Tensor]]] = {}  # Rounded, and the gradient so far.
+        self._input: Tensor | None = None  # Queries, keys and values read the same input, as do both gates.
+
+    def forwards(self, module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+        """Return a `forward` for each of the module's linear layers."""
+        return {layer: functools.partial(self, layer) for layer in module.modules() if type(layer) is nn.Linear}
+
+    def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # What is rounded here would pass no gradient back in a later call.
+            return F.linear(x, layer.weight, layer.bias)
+        rows = x.shape[:-1].numel()
+        if x is not self._input:
+            self._rounded = self._round_rows(x.reshape(rows, -1))
+            self._input = x
+        if layer not in self._weights:
+            total: list[Tensor] = []
+            self._weights[layer] = _RoundedWeight.apply(layer.weight, total), total
+        y = _SummingProduct.apply(self._rounded, *self._weights[layer])
+        if layer.bias is not None:
+            y = y + layer.bias.bfloat16()
+        return (y if len(y) == rows else y[:rows]).view(*x.shape[:-1], -1)
+
+
+class _RoundedWeight(torch.autograd.Function):
+    """Rounds a weight. Its gradient is what the `_SummingProduct`s that use it have left in the list `total`."""
+
+    @staticmethod
+    def forward(context: Any, weight: Tensor, total: list[Tensor]) -> Tensor:
+        context.total = total
+        context.set_materialize_grads(False)
+        return weight.bfloat16()
+
+    @staticmethod
+    def backward(context: Any, _: None) -> tuple[Tensor, None]:
+        return context.total.pop(), None
+
+
+class _SummingProduct(torch.autograd.Function):
+    """Applies a `_RoundedWeight`. Each depth adds to its gradient within the product, and not in another pass."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, total: list[Tensor]) -> Tensor:
+        context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
+        context.total = total
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+        x, weight = context.saved_tensors
+        if context.total:
+            torch.addmm(context.total[0], gradient.T, x, out=context.total[0])
+        elif x is not None:
+            context.total.append(gradient.T @ x)
+        return gradient @ weight if context.needs_input_grad[0] else None, None, None
+
+
+def gpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Return what replaces the `forward` of a module's linear layers and norms in one training pass in bf16."""
+    norms = (norm for norm in module.modules() if type(norm) in (LlamaRMSNorm, Qwen3RMSNorm))
+    return RoundedOnce().forwards(module) | {norm: functools.partial(_fused_norm, norm) for norm in norms}
+
+
+def _fused_norm(norm: LlamaRMSNorm, x: Tensor) -> Tensor:
+    return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.variance_epsilon)
