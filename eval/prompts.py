@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from conf.sources import DRAWINGS, SELF, rows_needed, section_sources
-from distill import Finding, UserError, log, require
+from distill import Finding, UserError, file_digest, log, require
 from distill.data import (
     NEEDS_TEMPLATE,
     Data,
@@ -16,8 +16,10 @@ from distill.data import (
     Reading,
     SelfPrompts,
     Source,
+    Team,
     only_test,
     read_prompts,
+    source_files,
     split_data,
     write_drawings,
 )
@@ -29,7 +31,10 @@ from eval.stored import stored_data, stored_selection
 
 
 def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool = False) -> Data:
-    """Read the training, selection and test prompts. `split_data` explains the arguments."""
+    """Read the training, selection and test prompts. `split_data` explains the arguments.
+
+    All ranks must call it together, since they share the work on the training prompts.
+    """
     config = inputs.config
     require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
     sources = [source for source in _sources_on_disk(inputs, "data") if source.path != SELF]
@@ -38,7 +43,12 @@ def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool
     if not sources:
         return only_test(Reading(), Limits())
     logged = config.replies.source == "logged"
-    reading = read_prompts(sources, inputs.renderer, logged, max_bad_share=config.data.max_bad_share, linker=linker)
+    team = _ranks_as_team(inputs, sources)
+    reading = read_prompts(
+        sources, inputs.renderer, logged, max_bad_share=config.data.max_bad_share, linker=linker, team=team
+    )
+    if inputs.images:  # Only the rank that rendered an image knows of it.
+        inputs.images.used = any(ranks.gather(inputs.images.used))
     limits = Limits(config.data.limit, config.select.limit, config.eval.limit)
     return split_data(reading, test, limits, is_seen=is_seen, by_opening=by_opening)
 
@@ -84,7 +94,20 @@ def known_findings(inputs: Inputs, summary: dict[str, Any]) -> list[Finding]:
     findings = list(data_findings(summary, config.sampling, config.is_given("sampling.temperature")))
     with suppress(UserError):  # A host that only talks to a server may have no copy of the target.
         findings += target_findings(inputs.pretrained, inputs.renderer)
+        findings += inputs.findings()
     return findings
+
+
+def _ranks_as_team(inputs: Inputs, sources: Sequence[Source]) -> Team:
+    """Let the ranks share the reading if they would all read the same. If not, each does its own, and a job notices."""
+    if ranks.count() == 1:
+        return Team()
+    config = inputs.config
+    files = [[file_digest(path) for path in source_files(source) or ()] for source in sources]
+    rendering = inputs.renderer.key, inputs.renderer.max_tokens, inputs.pretrained.tokenizer_key
+    own = sources, files, rendering, config.replies.source, config.data.max_bad_share
+    is_same = all(each == own for each in ranks.gather(own))
+    return Team(ranks.rank(), ranks.count(), ranks.gather) if is_same else Team()
 
 
 def _sources_on_disk(inputs: Inputs, section: str) -> list[Source]:

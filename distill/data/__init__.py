@@ -31,6 +31,7 @@ from distill.data.splitting.splits import (
 )
 from distill.data.spool import Lazy, Spool
 from distill.data.survey import length_summary, logged_sampling
+from distill.data.team import Team
 from distill.data.template.renderer import Renderer, has_reply
 from distill.data.template.text import Template, request_form
 from distill.data.template.turns import PieceTokenizer

@@ -53,12 +53,29 @@ class Linked(NamedTuple):
     generic_openings: Labels  # For each row, how many of the user's turns come before the first distinctive one.
 
 
+class Wording(NamedTuple):
+    """Holds what linking needs of a text."""
+
+    key: int
+    length: int
+    sketch: bytes
+
+
+class Said(NamedTuple):
+    """Holds what linking needs of a row."""
+
+    kinds: list[int]
+    turns: list[Wording]
+    system: Wording | None  # Only for a row of one user turn.
+
+
 class Linker:
     """Collects the turns of rows, each distinct turn once, and then joins the rows."""
 
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}  # Of the turns, by a hash of their words.
-        self._by_text: dict[int, int] = {}  # The same by their exact text, which a log repeats in many rows.
+        self._by_text: dict[int, int] = {}  # That hash by their exact text, which a log repeats in many rows.
+        self._unadded: dict[int, Wording] = {}
         self._sketches: list[bytes] = []
         self._lengths = array("i")
         self._turns = array("i")  # Those of all rows, one after another.
@@ -73,28 +90,46 @@ class Linker:
 
     def add(self, conversation: Conversation, said: tuple[list[str], str], conversation_id: str | None = None) -> None:
         """Add a row. `said` is what `Renderer.user_and_system_text` returns for it."""
+        self.add_said(self.read(conversation, said), conversation_id)
+
+    def read(self, conversation: Conversation, said: tuple[list[str], str]) -> Said:
+        """Do the slow part of `add`. Any linker that has added the same rows so far can take the result."""
         users, system = said
         chat = conversation.content
         turns = list(_message_turns(chat.messages)) if isinstance(chat, Chat) and len(chat.messages) > 1 else []
         turns = turns or [(_USER, text) for text in users]
         is_text = image_key(conversation.prompt) is None  # The same words about another image are another prompt.
-        self._turns.extend(self._number(text, is_users=kind == _USER, is_text=is_text) for kind, text in turns)
-        self._kinds.extend(kind for kind, _ in turns)
-        self._counts.append(len(turns))
         is_opening = sum(kind != _OWN_REPLY for kind, _ in turns) == 1
-        self._systems.append(self._number(system, is_users=False, is_text=is_text) if is_opening else -1)
+        return Said(
+            kinds=[kind for kind, _ in turns],
+            turns=[self._words(text, is_users=kind == _USER, is_text=is_text) for kind, text in turns],
+            system=self._words(system, is_users=False, is_text=is_text) if is_opening else None,
+        )
+
+    def add_said(self, said: Said, conversation_id: str | None = None) -> None:
+        self._turns.extend(map(self._number, said.turns))
+        self._kinds.extend(said.kinds)
+        self._counts.append(len(said.turns))
+        self._systems.append(self._number(said.system) if said.system else -1)
         self._ids.append(self._id_numbers.setdefault(conversation_id, len(self._id_numbers)) if conversation_id else -1)
 
-    def _number(self, text: str, *, is_users: bool, is_text: bool) -> int:
-        exact = hash((text, is_users))
+    def _words(self, text: str, *, is_users: bool, is_text: bool) -> Wording:
+        exact = hash((text, is_users, is_text))
         if exact not in self._by_text:
             words = plain_words(text)
-            number = self._numbers.setdefault(hash_words(words, is_users), len(self._numbers))
-            if number == len(self._sketches):
-                self._sketches.append(_make_sketch(words) if is_users and is_text else b"")
-                self._lengths.append(len(words))
-            self._by_text[exact] = number
-        return self._by_text[exact]
+            key = self._by_text[exact] = hash_words(words, is_users)
+            if key not in self._numbers and key not in self._unadded:
+                self._unadded[key] = Wording(key, len(words), _make_sketch(words) if is_users and is_text else b"")
+        key = self._by_text[exact]
+        return self._unadded.get(key) or Wording(key, 0, b"")  # Of a turn that has its number, the key says all.
+
+    def _number(self, words: Wording) -> int:
+        self._unadded.pop(words.key, None)
+        number = self._numbers.setdefault(words.key, len(self._numbers))
+        if number == len(self._sketches):
+            self._sketches.append(words.sketch)
+            self._lengths.append(words.length)
+        return number
 
     def link(self) -> Linked:
         """Join the rows into conversations."""

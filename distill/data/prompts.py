@@ -14,11 +14,12 @@ from distill import digest, image_key, log, require
 from distill.data.conversation import Chat, Conversation
 from distill.data.files.listing import EVERY_SPLIT
 from distill.data.files.sources import Source, read_rows, source_files
-from distill.data.linking import Linker
+from distill.data.linking import Linker, Said
 from distill.data.rows.images import RowImages
 from distill.data.rows.parse import Row, parse_row
 from distill.data.spool import Spool
-from distill.data.survey import Survey
+from distill.data.survey import Survey, prompt_losses
+from distill.data.team import Team
 from distill.data.template.renderer import NO_REPLY, Renderer
 from distill.data.template.turns import MAX_TEXT, TooLong
 from distill.data.values import MAX_CHARACTERS, BadRow, batches, count_characters, too_large
@@ -85,19 +86,46 @@ class _Kept(NamedTuple):
     reply: tuple[tuple[int, ...], set[str]] | None  # With logged replies: the last one's ids, and what it loses.
 
 
+class _Examined(NamedTuple):
+    """Holds all that a reading keeps of a new conversation."""
+
+    packed: bytes  # The conversation, as a `Spool` stores it.
+    history: tuple[int, ...]
+    category: str | None
+    said: Said
+    name: str | None  # The id that the row gives its conversation.
+    has_images: bool
+    lost: frozenset[str]
+    prompt_tokens: int
+    reply_tokens: int
+    is_sample: bool  # Whether the reply was tokenised only for its length.
+
+
+class _Usable(NamedTuple):
+    key: str
+    is_shortened: bool
+    sampling: dict[str, float]
+    examined: _Examined | None  # None for a row that is known to repeat an earlier one.
+
+
+_Result = tuple[str, _Usable | BadRow]  # With the row's place.
+
+
 def read_prompts(
     sources: Sequence[Source],
     renderer: Renderer,
     logged: bool = False,
     max_bad_share: float = 0.5,
     linker: Linker | None = None,
+    team: Team | None = None,
 ) -> Reading:
     """Read the sources' distinct conversations. With `logged`, a row needs a reply, which also tells rows apart.
 
-    Readings that share a `linker` can have conversations in common.
+    Readings that share a `linker` can have conversations in common. The members of a `team` each render a share of
+    the rows, and all get the reading that one would make alone.
     """
     reading = Reading(sources, Linker() if linker is None else linker)
-    reader = _Reader(reading, renderer, logged)
+    reader = _Reader(reading, renderer, logged, team=team or Team())
     for number in range(len(sources)):
         reader.read_source(number, max_bad_share)
     for fault in reading.skipped[:_WARNINGS]:
@@ -109,9 +137,10 @@ def read_prompts(
 
 
 class _Reader:
-    """Fills a `Reading`, one source after another."""
+    """Fills a `Reading`, one source after another. The slow work on a row changes nothing, so any member can do it."""
 
-    def __init__(self, reading: Reading, renderer: Renderer, logged: bool) -> None:
+    def __init__(self, reading: Reading, renderer: Renderer, logged: bool, *, team: Team) -> None:
+        self.team = team
         self.reading = reading
         self.renderer = renderer
         self.logged = logged
@@ -124,7 +153,7 @@ class _Reader:
         read = 0
         bad = 0
         first = ""
-        for place, result in self._render_rows(source):
+        for place, result in self.team.merge(self._render_rows(source), size=_size):
             read += 1
             if not isinstance(result, BadRow):
                 self._add(result, place, number)
@@ -138,14 +167,15 @@ class _Reader:
         fault = f"{bad} of {read} rows are unusable, and data.max_bad_share is {max_bad_share}. The first is {first}"
         require(bad < read and bad <= max_bad_share * read, fault)
 
-    def _render_rows(self, source: Source) -> Iterator[tuple[str, _Kept | BadRow]]:
-        """Yield each row's place, with its conversation or the reason why it has none."""
+    def _render_rows(self, source: Source) -> Iterator[_Result]:
+        """Yield for this member's rows their conversation, or the reason why they have none."""
         rows = progress("Reading prompts", itertools.islice(read_rows(source), source.max_rows), unit=" rows", delay=5)
-        parsed = (self._parse(value, place, source) for place, value in rows)
+        parsed = (self._parse(value, place, source) for place, value in self.team.share(rows))
         for batch in batches(parsed, count=_BATCH, budget=MAX_TEXT, size=lambda each: each.characters):
             contents = [each.row if isinstance(each.row, BadRow) else each.row.content for each in batch]
             for each, conversation in zip(batch, self.renderer.conversations(contents), strict=True):
-                yield each.place, self._complete(each.row, conversation, source)
+                kept = self._complete(each.row, conversation, source)
+                yield each.place, kept if isinstance(kept, BadRow) else self._describe(kept)
 
     def _parse(self, value: Any, place: str, source: Source) -> _Parsed:
         store = self.renderer.images
@@ -172,56 +202,75 @@ class _Reader:
             return row.reply_fault if row.reply_fault and str(reason) == NO_REPLY else reason
         return _Kept(replace(conversation, category=row.category, source=source.label), row, reply)
 
+    def _describe(self, kept: _Kept) -> _Usable:
+        key = _key(kept.conversation, self.logged)
+        return _Usable(
+            key=key,
+            is_shortened=kept.conversation.content != kept.row.content,
+            sampling=kept.row.sampling,
+            examined=None if key in self._known else self._examine(kept),
+        )
+
+    def _examine(self, kept: _Kept) -> _Examined:
+        survey = self.reading.survey
+        conversation = kept.conversation
+        is_chat = isinstance(conversation.content, Chat)
+        has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
+        users, system = self.renderer.user_and_system_text(conversation)
+        lost = prompt_losses(conversation, self.renderer) | kept.row.lost
+        if kept.reply:
+            lost |= {*kept.reply[1], *survey.earlier_losses(conversation, self.renderer)}
+        return _Examined(
+            packed=Spool.pack(conversation),
+            history=_history(conversation, users, system),
+            category=conversation.category,
+            said=self.reading.linker.read(conversation, (users, system)),
+            name=kept.row.conversation,
+            has_images=has_later or image_key(conversation.prompt) is not None,
+            lost=frozenset(lost),
+            prompt_tokens=len(conversation.prompt),
+            reply_tokens=len(kept.reply[0]) if kept.reply else survey.measure_unused_reply(conversation, self.renderer),
+            is_sample=is_chat and not kept.reply,
+        )
+
     def _reject(self, reason: BadRow, place: str) -> None:
         self.reading.rejected[str(reason)] += 1
         self.reading.too_long += isinstance(reason, TooLong)
         if len(self.reading.skipped) < _RECORDED:
             self.reading.skipped.append(f"{place}: {reason}")
 
-    def _add(self, kept: _Kept, place: str, source: int) -> None:
+    def _add(self, row: _Usable, place: str, source: int) -> None:
         """Count a usable row, and keep it unless it repeats an earlier one."""
         reading = self.reading
-        key = _key(kept.conversation, self.logged)
-        is_shortened = kept.conversation.content != kept.row.content
-        reading.too_long += is_shortened
-        reading.survey.add_request(kept.row.sampling)
-        if key in self._known:
+        reading.too_long += row.is_shortened
+        reading.survey.add_request(row.sampling)
+        if row.examined is None or row.key in self._known:
             reading.rejected["duplicate"] += 1
-            if not is_shortened:  # Shortened, it only looks like an earlier request.
-                reading.requests[self._known[key]] += 1
+            if not row.is_shortened:  # Shortened, it only looks like an earlier request.
+                reading.requests[self._known[row.key]] += 1
             return
-        self._known[key] = len(reading.entries)
-        reading.shortened += is_shortened
-        self._keep(kept, key, source)
-        self._examine(kept, place)
+        self._known[row.key] = len(reading.entries)
+        reading.shortened += row.is_shortened
+        self._keep(row.examined, row.key, source)
+        reading.survey.add_losses(place, row.examined.lost)
 
-    def _keep(self, kept: _Kept, key: str, source: int) -> None:
+    def _keep(self, row: _Examined, key: str, source: int) -> None:
         reading = self.reading
-        conversation = kept.conversation
-        category = conversation.category and sys.intern(conversation.category)
-        reading.conversations.append(conversation)
-        users, system = self.renderer.user_and_system_text(conversation)
-        history = _history(conversation, users, system)
-        reading.entries.append(Entry(key=key, history=history, source=source, category=category))
+        category = row.category and sys.intern(row.category)
+        reading.conversations.append_packed(row.packed)
+        reading.entries.append(Entry(key=key, history=row.history, source=source, category=category))
         reading.requests.append(1)
-        name = kept.row.conversation
+        name = row.name
         if name and len(name) < _UNIQUE_ID:
             name = f"{reading.sources[source].path} {reading.sources[source].split} {name}"
-        reading.linker.add(conversation, (users, system), name)
-        has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
-        reading.with_images += has_later or image_key(conversation.prompt) is not None
+        reading.linker.add_said(row.said, name)
+        reading.with_images += row.has_images
+        reading.survey.add_lengths(row.prompt_tokens, row.reply_tokens, row.is_sample)
 
-    def _examine(self, kept: _Kept, place: str) -> None:
-        """Record a row's lengths, and what it loses."""
-        survey = self.reading.survey
-        lost = survey.add_prompt(kept.conversation, self.renderer) | kept.row.lost
-        if kept.reply:
-            ids, reply_lost = kept.reply
-            survey.replies.append(len(ids))
-            lost |= {*reply_lost, *survey.earlier_losses(kept.conversation, self.renderer)}
-        else:
-            survey.add_unused_reply(kept.conversation, self.renderer)
-        survey.add_losses(place, lost)
+
+def _size(result: _Result) -> int:
+    _, row = result
+    return 0 if isinstance(row, BadRow) or row.examined is None else len(row.examined.packed)
 
 
 def _key(conversation: Conversation, logged: bool) -> str:

@@ -45,7 +45,7 @@ class View(Lazy[T]):
 
 
 class Spool(Lazy[T]):
-    """Keeps a list in an unnamed temporary file. It holds only what this process wrote, so unpickling is safe."""
+    """Keeps a list in an unnamed temporary file. It holds only what this job packed, so unpickling is safe."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -54,9 +54,16 @@ class Spool(Lazy[T]):
         for item in items:
             self.append(item)
 
+    @staticmethod
+    def pack(item: object) -> bytes:
+        return pickle.dumps(item)
+
     def append(self, item: T) -> None:
+        self.append_packed(self.pack(item))
+
+    def append_packed(self, packed: bytes) -> None:
         with _report_full_disk():
-            self._ends.append(self._ends[-1] + self._file.write(pickle.dumps(item)))
+            self._ends.append(self._ends[-1] + self._file.write(packed))
 
     def __len__(self) -> int:
         return len(self._ends) - 1

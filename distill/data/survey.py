@@ -37,22 +37,26 @@ class Survey:
             self.sampling[name][value] += 1
         self.settings[tuple((name, rounded[name]) for name in _RANGES if name in rounded)] += 1
 
-    def add_prompt(self, conversation: Conversation, renderer: Renderer) -> set[str]:
-        """Record a conversation's prompt, and return what it loses."""
-        self.prompts.append(len(conversation.prompt))
-        messages = conversation.content.messages if isinstance(conversation.content, Chat) else []
-        return renderer.prompt_losses(conversation) | {f"{m[MISSING]} not in the log" for m in messages if MISSING in m}
+    def add_lengths(self, prompt: int, reply: int, is_sample: bool) -> None:
+        """Record the tokens of a row's prompt, and of any reply. Of replies that are a sample, the first count."""
+        self.prompts.append(prompt)
+        if reply and not (is_sample and self._has_sample):
+            self.replies.append(reply)
 
-    def add_unused_reply(self, conversation: Conversation, renderer: Renderer) -> None:
+    @property
+    def _has_sample(self) -> bool:
+        return len(self.replies) >= _SAMPLED_REPLIES
+
+    def measure_unused_reply(self, conversation: Conversation, renderer: Renderer) -> int:
+        """Return the tokens of a last reply that is not trained on, or 0 if there is none or no more are wanted."""
         chat = conversation.content
         if not isinstance(chat, Chat):
-            self.replies.extend(len(turn.reply) for turn in chat[-1:] if turn.reply)
-        elif len(self.replies) < _SAMPLED_REPLIES and (places := reply_places(chat)):
-            message = chat.messages[places[-1]]
-            text = (message.get("reasoning", "") + message["content"])[: MAX_TEXT // 32]
-            ids = renderer.continuation((), text.encode(errors="replace").decode())
-            if ids:
-                self.replies.append(len(ids))
+            return sum(len(turn.reply or ()) for turn in chat[-1:])
+        if self._has_sample or not (places := reply_places(chat)):
+            return 0
+        message = chat.messages[places[-1]]
+        text = (message.get("reasoning", "") + message["content"])[: MAX_TEXT // 32]
+        return len(renderer.continuation((), text.encode(errors="replace").decode()))
 
     def earlier_losses(self, conversation: Conversation, renderer: Renderer) -> Iterator[str]:
         """Yield what the replies before the last one lose. Each is tried after a short prompt, to save time."""
@@ -81,6 +85,12 @@ class Survey:
             "sampling": {name: {f"{value:g}": rows for value, rows in values} for name, values in common.items()},
             "sampling_settings": [dict(each, rows=rows) for each, rows in self.settings.most_common(_COMMON_SETTINGS)],
         }
+
+
+def prompt_losses(conversation: Conversation, renderer: Renderer) -> set[str]:
+    """Return what a conversation's prompt loses, in the template or in the log."""
+    messages = conversation.content.messages if isinstance(conversation.content, Chat) else []
+    return renderer.prompt_losses(conversation) | {f"{m[MISSING]} not in the log" for m in messages if MISSING in m}
 
 
 def length_summary(lengths: Sequence[int]) -> dict[str, int] | None:
