@@ -75,7 +75,7 @@ class ReplyCache:
                     store.flush_if_due()
 
         own = _own_share(missing, writer)
-        copies = 1 if isinstance(writer, ServerWriter) else ranks.replicas()
+        copies = writer.askers if isinstance(writer, ServerWriter) else ranks.replicas()
         written = progress("Writing replies", writer.write(own, flush_if_due), total=len(own), disable=not own)
         with self.store, features or nullcontext(), needing_memory("writing replies", "Lower replies.batch_size."):
             for number, (document, stored) in enumerate(written, 1):
@@ -90,8 +90,8 @@ class ReplyCache:
 
 def _own_share(prompts: Sequence[Prompt], writer: Writer) -> Sequence[Prompt]:
     """Return the prompts that this rank answers."""
-    if isinstance(writer, ServerWriter):  # One rank alone asks, so that server.concurrency holds for the whole job.
-        return prompts if ranks.is_main() else []
+    if isinstance(writer, ServerWriter):
+        return writer.share(prompts)
     # The turns of a dialogue go to one rank, which reads their history once.
     dialogues = [list(turns) for _, turns in itertools.groupby(prompts, lambda each: writer.trunks.get(each, each))]
     return list(itertools.chain(*ranks.share(dialogues)))
