@@ -1,6 +1,7 @@
 """Provides a static KV cache, the passes that write to it, and a pool of caches to reuse."""
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -28,6 +29,20 @@ class KVCache:
         self.capacity = capacity
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values [rows, kv_heads, capacity, dim].
         self._graphs = Graphs() if runtime.cuda_graphs else None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Return the first and the third size of a layer's keys."""
+        return self.rows, self.capacity
+
+    @property
+    def spare_tokens(self) -> float:
+        """Return how many more tokens the rows can `hold` between them."""
+        return math.inf
+
+    def hold(self, row: int, length: int) -> bool:
+        """Give a row room for just so many tokens, and return whether there is that much. Here each has its own."""
+        return True
 
     @torch.no_grad()
     def run(
@@ -59,6 +74,23 @@ class KVCache:
                 for i, piece in enumerate(zip(*(x.split(most, 1) for x in inputs), strict=True))
             ]
             return tuple(torch.cat(outputs, 1) for outputs in zip(*pieces, strict=True))
+        return self._run_pass(
+            forward, inputs, start, row=row, options=options, visible=visible, only_stores=only_stores
+        )
+
+    def _run_pass(
+        self,
+        forward: Forward,
+        inputs: Sequence[Tensor],
+        start: Sequence[int],
+        *,
+        row: int,
+        options: tuple[Hashable, ...],
+        visible: Tensor | None,
+        only_stores: bool,
+    ) -> tuple[Tensor, ...]:
+        rows, width = inputs[0].shape[:2]
+        span = max(start) + width
         device = self.runtime.device
         # Unlike a copy from the host, a fill does not wait for the GPU.
         first = torch.full((1,), start[0], device=device) if rows == 1 else torch.tensor(start, device=device)
@@ -74,7 +106,7 @@ class KVCache:
 
         if self._graphs is None or (width > _GRAPH_WIDTH and not tree) or row > 0:
             return call(first, *inputs, *tree)
-        span = min(self.capacity, _round_up(span))
+        span = min(self.capacity, round_up(span))
         # A key that held the bound method would tie its owner and the graphs' memory into a cycle.
         key = (getattr(forward, "__func__", forward), options, rows, width, span, *(x.shape for x in tree))
         return self._graphs.run(key, call, first, *inputs, *tree)
@@ -93,13 +125,17 @@ class KVCache:
             for tensor in tensors:
                 tensor[destination, :, :length] = tensor[row, :, :length]
 
+    def move_row(self, row: int, destination: int, length: int) -> None:
+        """Put a row of so many tokens in another's place. Its own is then free."""
+        self.copy_row(row, destination, length)
+
     def size(self, tokens: int) -> int:
         """Return the bytes that one row of so many tokens takes in the layers that have been written."""
         return tokens * sum(tensor[0, :, 0].nbytes for tensors in self.layers.values() for tensor in tensors)
 
     def _reserve(self, length: int) -> None:
         if length > self.capacity:
-            extra = _round_up(length) - self.capacity
+            extra = round_up(length) - self.capacity
             self.capacity += extra
             for index, (keys, values) in self.layers.items():
                 self.layers[index] = F.pad(keys, (0, 0, 0, extra)), F.pad(values, (0, 0, 0, extra))
@@ -107,7 +143,7 @@ class KVCache:
                 self._graphs = Graphs()  # The old ones point at the old memory.
 
 
-def _round_up(length: int) -> int:
+def round_up(length: int) -> int:
     """Round up to a power of two, or for a long context to a multiple of 4,096."""
     return min(max(_BUCKET, 1 << (length - 1).bit_length()), length + -length % 4096)
 
@@ -144,7 +180,8 @@ class CachedStep:
         """Return a layer's stored keys and values from this step's first row on, allocating them on first use."""
         cache = self.cache
         if layer not in cache.layers:
-            keys = torch.zeros(cache.rows, kv_heads, cache.capacity, dim, dtype=dtype, device=self.start.device)
+            rows, length = cache.shape
+            keys = torch.zeros(rows, kv_heads, length, dim, dtype=dtype, device=self.start.device)
             cache.layers[layer] = keys, keys.new_zeros(*keys.shape[:-1], value_dim or dim)
         keys, values = cache.layers[layer]
         if keys.dtype != dtype:  # The compiled kernels read raw memory.

@@ -16,20 +16,18 @@ class Graphs:
     recordings = 0  # Counted across all instances, so that a timing can tell that it included one.
 
     def __init__(self) -> None:
-        self._graphs: dict[Hashable, Call] = {}
+        self._graphs: dict[Hashable, Call | None] = {}  # None for a pass that cannot be recorded.
         self._pool = torch.cuda.graph_pool_handle()
-        self._recordable = True
 
     def run(self, key: Hashable, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Run `call(*inputs)` as a graph. Calls with one key must be repeatable, and differ only in input values."""
-        if key not in self._graphs and self._recordable:
+        if key not in self._graphs:
             Graphs.recordings += 1
-            self._recordable = not _waits_for_device(call, inputs)
-            if self._recordable:
-                self._graphs[key] = self._record(call, [x.clone() for x in inputs])
-            else:
-                log.warning("This model reads values back from the GPU in its forward pass, so it runs without graphs.")
-        return self._graphs.get(key, call)(*inputs)
+            waits = _waits_for_device(call, inputs)  # It may depend on the shape, as in a mixture of experts.
+            if waits and None not in self._graphs.values():
+                log.warning("Some passes of this model read values back from the GPU, so those run without graphs.")
+            self._graphs[key] = None if waits else self._record(call, [x.clone() for x in inputs])
+        return (self._graphs[key] or call)(*inputs)
 
     def _record(self, call: Call, slots: list[Tensor]) -> Call:
         graph = torch.cuda.CUDAGraph()

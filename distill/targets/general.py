@@ -9,7 +9,17 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, cache_utils
+
+# The layers whose whole state is known here. A subclass may hold more.
+_JOINABLE = (
+    cache_utils.DummyLayer,
+    cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowLayer,
+    cache_utils.LinearAttentionLayer,
+    cache_utils.LinearAttentionAndFullAttentionLayer,
+    cache_utils.LinearAttentionAndSlidingWindowAttentionLayer,
+)
 
 
 class ModelCache:
@@ -19,6 +29,7 @@ class ModelCache:
     """
 
     def __init__(self, decoder: Any) -> None:
+        self._decoder = decoder
         self._config = decoder.config
         names = inspect.signature(decoder.forward).parameters
         self._argument = "cache" if "cache" in names else "past_key_values"
@@ -83,6 +94,63 @@ class ModelCache:
         self.mask = None if self.mask is None else self.mask[rows]
         self.shifts = None if self.shifts is None else self.shifts[rows]
 
+    @property
+    def can_join(self) -> bool:
+        """Return whether the rows can move to other places, which `join` and `trim` do."""
+        # Keys that were rotated by their place, and queries that are scaled by it, would no longer fit.
+        is_movable = self._takes_positions and not getattr(self._config, "attn_temperature_tuning", False)
+        is_plain = vars(self.stock).keys() == vars(DynamicCache()).keys()  # A model may keep more on the cache.
+        return is_movable and is_plain and all(_is_joinable(layer, self.length) for layer in self.stock.layers)
+
+    def join(self, other: Self, rows: tuple[int, int]) -> None:
+        """Append another cache's rows to these, and use it up. `rows` says how many each has."""
+        length = max(self.length, other.length)
+        masks = []
+        shifts = []
+        for cache, count in zip((self, other), rows, strict=True):
+            mask, shift = cache._padding(count)
+            masks.append(F.pad(mask, (length - cache.length, 0)))
+            shifts.append(shift - (length - cache.length))
+            cache._resize(length)
+        for layer, more in zip(self.stock.layers, other.stock.layers, strict=True):
+            if _has_keys(layer):
+                layer.keys = torch.cat([layer.keys, more.keys])
+                layer.values = torch.cat([layer.values, more.values])
+            for name in ("conv_states", "recurrent_states"):
+                states = getattr(layer, name, {})
+                states |= {
+                    key: torch.cat([own, getattr(more, name)[key]]) for key, own in states.items() if own is not None
+                }
+            vars(more).clear()  # Or both copies would be held until the last layer.
+        self.mask = torch.cat(masks)
+        self.shifts = torch.cat(shifts)
+
+    def trim(self, length: int) -> None:
+        """Keep the last `length` places. Those before them must be padding in every row."""
+        if length < self.length and self.mask is not None:
+            mask, shifts = self._padding(len(self.mask))
+            self.mask = mask[:, -length:]
+            self.shifts = shifts + self.length - length
+            self._resize(length)
+
+    def _padding(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Return the mask of all places [rows, length], and the shifts [rows, 1]."""
+        none = torch.zeros(rows, 1, dtype=torch.long, device=self._decoder.device)
+        mask = none[:, :0] if self.mask is None else self.mask
+        return F.pad(mask, (0, self.length - mask.shape[1]), value=1), none if self.shifts is None else self.shifts
+
+    def _resize(self, length: int) -> None:
+        """Add or remove places on the left. Recurrent states have none."""
+        for layer in self.stock.layers:
+            if _has_keys(layer) and (extra := _places(layer, length) - layer.keys.shape[-2]):
+                layer.keys = F.pad(layer.keys, (0, 0, extra, 0))
+                layer.values = F.pad(layer.values, (0, 0, extra, 0))
+            if hasattr(layer, "cumulative_length"):
+                layer.cumulative_length += length - self.length if layer.cumulative_length else 0
+            if hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear = layer.cumulative_length_linear + length - self.length
+        self.length = length
+
     def keep(self, start: int, path: Sequence[int]) -> None:
         """Do nothing: the accepted tokens of a chain are in their places already."""
 
@@ -96,6 +164,19 @@ class ModelCache:
                         grows = not name.startswith(("conv", "recurrent"))
                         total += part[0].nbytes * (tokens / self.length if grows else 1)
         return round(total)
+
+
+def _has_keys(layer: Any) -> bool:
+    return getattr(layer, "keys", None) is not None
+
+
+def _places(layer: Any, length: int) -> int:
+    """Return how many of so many places a layer keeps."""
+    return min(length, layer.sliding_window - 1) if layer.is_sliding else length
+
+
+def _is_joinable(layer: Any, length: int) -> bool:
+    return type(layer) in _JOINABLE and not (_has_keys(layer) and layer.keys.shape[-2] != _places(layer, length))
 
 
 class ModelCaches:

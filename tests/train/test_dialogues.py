@@ -1,7 +1,6 @@
 """Turns that share a history are read once, and teach exactly what they would as a document each."""
 
 import random
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,7 +12,7 @@ from torch.testing import assert_close
 from transformers import PreTrainedTokenizerFast
 
 from conf.schema import TrainConfig
-from distill import Batch, Dialogue, Document, Sampling, tally
+from distill import Batch, Dialogue, Document, tally
 from distill.data import PieceTokenizer
 from distill.drafters import Corpus
 from distill.drafters.block import DflashRecipe
@@ -21,7 +20,7 @@ from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.mtp import MtpRecipe
 from distill.run import ranks
 from distill.runtime import Layer, UnrolledAttention
-from distill.targets import ReplyWriter, Target
+from distill.targets import Target
 from tests import architectures, chats, jobs, tiny
 from train.data.features import TargetFeatures
 from train.data.feed import Feed
@@ -226,23 +225,6 @@ def test_a_job_on_dialogues_resumes_to_the_same_weights(command, small_job):
     jobs.interrupt(command, 4, *job, "run.dir=parts")
     command(*job, "run.dir=parts")
     assert jobs.result("parts") == jobs.result("whole")
-
-
-@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(1.0)], ids=["greedy", "sampled"])
-def test_staged_writing_takes_more_rows_at_first_and_gives_the_same_replies(model, monkeypatch, sampling):
-    target = tiny.load_target(model, stops=True)
-    rows = []
-    monkeypatch.setattr("distill.targets.generation.FIRST_STAGE", 12)
-    monkeypatch.setattr(target, "rows_that_fit", lambda capacity: 120 // capacity)
-    writer = ReplyWriter(target, sampling, 48, taps=(1,))
-    prompts = tiny.prompts(20)
-    forward = target.forward
-    plain = dict(writer.write(prompts))
-    monkeypatch.setattr(target, "forward", lambda cache, x, *a, **k: rows.append(len(x)) or forward(cache, x, *a, **k))
-    staged = dict(replace(writer, staged=True).write(prompts))
-    assert_close(list(map(staged.pop, plain)), list(plain.values()), atol=0.05, rtol=0.02)
-    assert not staged
-    assert max(rows) == 10
 
 
 def plan_of(documents, **settings):

@@ -1,0 +1,94 @@
+"""Holds what both ways of writing replies share: the settings, a reply in progress, and the choice of a token."""
+
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+
+import torch
+from torch import Tensor
+
+from distill import Document, Prompt, digest
+from distill.sampling import Sampling, argmax, draw
+from distill.targets.target import Features, Target
+
+ADMISSIONS = 16  # New prompts wait until they are one in so many of the rows, since a pass has a price of its own.
+
+Reply = tuple[Document, Tensor | None]  # With any features in stored form [tokens, (taps + 1) * hidden].
+
+
+@dataclass
+class ReplyRow:
+    """Holds a reply that is being written."""
+
+    prompt: Prompt
+    random: random.Random  # Seeded by the prompt, so that a reply does not depend on its neighbours.
+    reply: list[int] = field(default_factory=list)
+    features: list[Tensor] = field(default_factory=list)
+    trunk: Prompt | None = None  # The prompt of its dialogue that holds the most history. It then keeps no features.
+
+    @property
+    def size(self) -> int:
+        """Return the tokens that the cache needs room for at this row's next step."""
+        return len(self.prompt) + len(self.reply)
+
+    def order(self) -> tuple[int, int]:
+        return max(self.size, len(self.trunk or ())), hash(self.trunk or ())
+
+
+@dataclass
+class BaseWriter:
+    """Holds the settings of replies, and extends them by the target's passes."""
+
+    target: Target
+    sampling: Sampling
+    max_new_tokens: int
+    _: KW_ONLY
+    seed: int = 0
+    batch_size: int | None = None
+    taps: tuple[int, ...] | None = None  # None keeps no features.
+    stops: frozenset[int] = frozenset()  # Stop tokens besides the target's own.
+    staged: bool = False  # It has no effect.
+    page: int | None = None  # Tokens in a page of the cache. None leaves it to the device.
+    trunks: Mapping[Prompt, Prompt] = field(default_factory=dict)  # For turns of a dialogue: its longest prompt.
+    follow: Callable[[Document], Prompt | None] | None = None  # Gives such a turn's next, which is written too.
+    longest: int = 0  # The most tokens that a prompt from `follow` is expected to have.
+
+    def batch_rows(self, capacity: int) -> int:
+        """Return `batch_size` if it is set, or else as many rows as keep the device busy and fit in memory."""
+        on_cpu = 128 if self.target.products == "bf16" else 36
+        busy = on_cpu if self.target.runtime.device.type == "cpu" else 256
+        return self.batch_size or min(busy, self.target.rows_that_fit(capacity))
+
+    def extend(self, rows: list[ReplyRow], features: Features, spans: list[slice]) -> None:
+        """Append a token to each reply, from the features of a pass. `spans` tell each row's tokens from padding."""
+        device = self.target.runtime.device
+        logits = self.target.logits(features.final[range(len(rows)), [span.stop - 1 for span in spans]])
+        if self.sampling.greedy:
+            chosen = argmax(logits)
+        else:
+            uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64, device=device)
+            chosen = draw(self.sampling.probabilities(logits), uniforms)
+        for row, token in zip(rows, chosen.tolist(), strict=True):
+            row.reply.append(token)
+        if self.taps is not None:
+            for row, stored, span in zip(rows, stored_form(features), spans, strict=False):
+                if not row.trunk:
+                    row.features.append(stored[span])
+
+    def has_ended(self, row: ReplyRow) -> bool:
+        last = row.reply[-1]
+        return last in self.target.stop_tokens or last in self.stops or len(row.reply) == self.max_new_tokens
+
+    def result(self, row: ReplyRow) -> Reply:
+        features = None if self.taps is None or row.trunk else torch.cat(row.features)
+        return Document(row.prompt, tuple(row.reply)), features
+
+
+def random_stream(seed: int, prompt: Prompt, repeat: int = 1) -> random.Random:
+    """Return the random stream for a prompt's reply. A prompt that comes again gets another stream."""
+    return random.Random(digest([seed, prompt] if repeat == 1 else [seed, prompt, repeat]))
+
+
+def stored_form(features: Features) -> Tensor:
+    """Return the taps and the final state side by side, in bf16 on the host."""
+    return torch.cat(features, -1).to(torch.bfloat16).cpu()

@@ -1,0 +1,178 @@
+"""Writes replies on our own cache, where one that ends makes way for the next prompt (continuous batching)."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from distill import Document, Prompt, shared_length
+from distill.runtime import KVCache, PagedCache
+from distill.runtime.paged import PAGE, pages_for
+from distill.targets.generation.base import ADMISSIONS, BaseWriter, Reply, ReplyRow, random_stream, stored_form
+
+_PREFILL_TOKENS = 4096
+
+
+class ContinuousBatch:
+    """Writes replies in one cache. Those in progress fill its first rows.
+
+    One more row holds what new ones copy: the opening of all prompts, such as a system prompt, or a dialogue's trunk.
+    """
+
+    def __init__(self, writer: BaseWriter, rows: list[ReplyRow]) -> None:
+        self.writer = writer
+        self.target = writer.target
+        # Prompts of like length prefill with little padding, and the turns of a dialogue stay together.
+        self.waiting = deque(sorted(rows, key=ReplyRow.order, reverse=True))
+        self.running = list[ReplyRow]()
+        self.trunk: Prompt | None = None
+        trunks = {row.trunk for row in rows if row.trunk}
+        self.longest = max(writer.longest, *(len(row.trunk or row.prompt) for row in rows))
+        self.shared = shared_length(*(row.prompt[:-1] for row in rows), *trunks)
+        # The CPU's kernels read whole rows, each only as far as it is filled.
+        self.page = writer.page or (0 if self.target.runtime.device.type == "cpu" else PAGE)
+        capacity = self.longest + writer.max_new_tokens
+        self.slots = min(len(rows), writer.batch_rows(self.page or capacity))
+        self.cache = self._open_cache(capacity, copied=self.longest if trunks else self.shared)
+        self.shared_features = self._prefill_shared(rows[0].prompt[: self.shared])
+
+    def write(self, after_step: Callable[[], None]) -> Iterator[Reply]:
+        """Yield each reply as it ends."""
+        while self.waiting or self.running:
+            if count := self._count_admissible():
+                self._admit(count)
+            else:
+                self._decode()
+            yield from self._retire()
+            after_step()
+
+    def _open_cache(self, capacity: int, copied: int) -> KVCache:
+        """Return a cache for rows of up to `capacity` tokens, and for one of `copied` tokens."""
+        rows = self.slots + 1 if copied else self.slots
+        if not self.page:
+            return KVCache(self.target.runtime, rows, capacity)
+        for_row = pages_for(capacity, self.page)
+        for_copies = pages_for(copied, self.page)
+        ample = self.slots * (for_row + 1) + for_copies
+        pages = max(for_row + for_copies, min(ample, self.target.rows_that_fit(self.page)))
+        return PagedCache(self.target.runtime, rows, pages, page=self.page)
+
+    def _prefill_shared(self, opening: Prompt) -> list[Tensor]:
+        """Read the prompts' common opening once, and return its features."""
+        if not opening:
+            return []
+        self.cache.hold(self.slots, len(opening))
+        tokens = torch.tensor([opening], device=self.target.runtime.device)
+        features = self.target.forward(self.cache, tokens, [0], taps=self.writer.taps or (), row=self.slots)
+        return [stored_form(features)[0]]
+
+    def _count_admissible(self) -> int:
+        """Return how many waiting prompts to prefill now: some turns of one dialogue, or prompts of none."""
+        free = self.slots - len(self.running)
+        if not self.waiting or free < max(1, self.slots // ADMISSIONS):
+            return 0
+        trunk = self.waiting[0].trunk
+        alike = list(itertools.takewhile(lambda row: row.trunk == trunk, itertools.islice(self.waiting, free)))
+        widths = itertools.accumulate((row.size for row in alike), max)
+        wanted = len(alike) if trunk else max(1, sum(n * width <= _PREFILL_TOKENS for n, width in enumerate(widths, 1)))
+        # Each row is left half a page to grow into. A new one may also leave a page almost empty.
+        room = self.cache.spare_tokens - len(self.running) * self.page // 2
+        if trunk and trunk != self.trunk:
+            room -= max(0, len(trunk) - len(self.trunk or ())) + self.page
+        needs = itertools.accumulate(row.size + 3 * self.page // 2 for row in alike[:wanted])
+        fitting = sum(need <= room for need in needs)
+        if not self.running:
+            return max(1, fitting)
+        return fitting if fitting >= min(wanted, len(self.running) // ADMISSIONS) else 0
+
+    def _admit(self, count: int) -> None:
+        """Prefill the first of the waiting prompts, with what they have of their replies."""
+        new = [self.waiting.popleft() for _ in range(count)]
+        first = len(self.running)
+        trunk = new[0].trunk
+        if trunk and trunk != self.trunk:
+            self._prefill_trunk(trunk)
+        for place, row in enumerate(new, first):
+            self.cache.hold(place, row.size)
+            row.features = [*self.shared_features]
+        start = [self.shared] * count
+        if trunk:
+            start = [min(shared_length(row.prompt, trunk), len(row.prompt) - 1) for row in new]
+            for place, length in enumerate(start, first):
+                self.cache.copy_row(self.slots, place, length)
+        elif self.shared:
+            self.cache.copy_row(self.slots, slice(first, first + count), self.shared)
+        tokens = [(*row.prompt, *row.reply)[at:] for row, at in zip(new, start, strict=True)]
+        self._advance(new, tokens, start=start, first_row=first)
+        self.running += new
+
+    def _prefill_trunk(self, trunk: Prompt) -> None:
+        self.trunk = trunk
+        self.cache.hold(self.slots, len(trunk))
+        if rest := trunk[self.shared :]:
+            tokens = torch.tensor([rest], device=self.target.runtime.device)
+            self.target.forward(self.cache, tokens, [self.shared], taps=(), row=self.slots)
+
+    def _decode(self) -> None:
+        """Add a token to every running reply. If the pages run out, the shortest wait, and are later read anew."""
+        rows = self.running
+        while not all(self.cache.hold(index, row.size) for index, row in enumerate(rows)):
+            index = min(range(len(rows)), key=lambda index: rows[index].size)
+            self.waiting.appendleft(rows[index])
+            self._free_row(index)
+        # Idle rows round the batch up to a size that has a CUDA graph already.
+        idle = min(self.slots - len(rows), -len(rows) % max(8, self.slots // 4))
+        idle = idle if self.target.runtime.cuda_graphs else 0
+        tokens = [row.reply[-1:] for row in rows] + [[0]] * idle
+        start = [row.size - 1 for row in rows] + [0] * idle
+        self._advance(rows, tokens, start=start, first_row=0)
+
+    def _retire(self) -> Iterator[Reply]:
+        """Yield the replies that have ended, and free their rows."""
+        rows = self.running
+        for index in reversed(range(len(rows))):
+            while self.writer.has_ended(rows[index]):
+                yield self.writer.result(rows[index])
+                if not self._start_next_turn(index):
+                    self._free_row(index)
+                    break
+
+    def _free_row(self, index: int) -> None:
+        """Drop a running reply. The last one fills the gap, so that the batch stays one slice of the cache."""
+        self.running[index].features = []
+        self.cache.hold(index, 0)
+        last = self.running.pop()
+        if index < len(self.running):
+            self.running[index] = last
+            self.cache.move_row(len(self.running), index, last.size - 1)
+
+    def _start_next_turn(self, index: int) -> bool:
+        """Reuse a finished row's KV cache for the next turn of its dialogue. Return whether one started."""
+        row = self.running[index]
+        if not (self.writer.follow and row.trunk):
+            return False
+        done = Document(row.prompt, tuple(row.reply))
+        prompt = self.writer.follow(done)
+        # A turn that the cache was not made for, by its length or its opening, is left to a later call.
+        if not prompt or len(prompt) > self.longest or shared_length(prompt[:-1], row.prompt) < self.shared:
+            return False
+        following = ReplyRow(prompt, random_stream(self.writer.seed, prompt), trunk=prompt)
+        if not self.cache.hold(index, len(prompt)):
+            self.waiting.appendleft(following)
+            return False
+        start = shared_length(prompt[:-1], done.tokens)
+        self.running[index] = following
+        self._advance([following], [prompt[start:]], start=[start], first_row=index)
+        return True
+
+    def _advance(
+        self, rows: list[ReplyRow], tokens: Sequence[Sequence[int]], *, start: list[int], first_row: int
+    ) -> None:
+        """Read each row's tokens and append the next one to its reply."""
+        width = max(map(len, tokens))
+        # What padding writes to the cache lies past the row's end, and is overwritten before anything reads it.
+        padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=self.target.runtime.device)
+        features = self.target.forward(self.cache, padded, start, taps=self.writer.taps or (), row=first_row)
+        self.writer.extend(rows, features, [slice(0, len(row)) for row in tokens[: len(rows)]])

@@ -1,0 +1,44 @@
+"""Provides the writer of replies, which chooses the way that suits the target."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from distill import Prompt
+from distill.targets.generation.base import BaseWriter, Reply, ReplyRow, random_stream
+from distill.targets.generation.continuous import ContinuousBatch
+from distill.targets.generation.waves import write_in_waves
+
+
+@dataclass
+class ReplyWriter(BaseWriter):
+    """Writes the target's replies to many prompts at once."""
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        """Return everything that a reply depends on, besides its prompt's ids."""
+        setting = {
+            "weights": self.target.pretrained.fingerprint,
+            "dtype": str(self.target.runtime.dtype),
+            "stop_tokens": sorted(self.target.stop_tokens | self.stops),
+            "max_new_tokens": self.max_new_tokens,
+            "sampling": None if self.sampling.greedy else asdict(self.sampling) | {"seed": self.seed},
+        }
+        if self.target.products:
+            setting["products"] = self.target.products
+        return setting
+
+    def write(self, prompts: Sequence[Prompt], after_step: Callable[[], None] = lambda: None) -> Iterator[Reply]:
+        """Yield each reply as it ends. `after_step` is called after every pass of the target."""
+        repeats = Counter[Prompt]()
+        rows = []
+        for prompt in prompts:
+            repeats[prompt] += 1
+            rows.append(
+                ReplyRow(prompt, random_stream(self.seed, prompt, repeats[prompt]), trunk=self.trunks.get(prompt))
+            )
+        if self.target.is_general:
+            yield from write_in_waves(self, rows, after_step)
+        elif rows:
+            yield from ContinuousBatch(self, rows).write(after_step)
