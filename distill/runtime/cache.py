@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill.runtime.attention import Layer, causal_mask, masked_attention, pass_width
+from distill.runtime.attention import Layer, Mask, causal_mask, masked_attention, pass_width
 from distill.runtime.device import Runtime
 from distill.runtime.graphs import Graphs
 
@@ -172,7 +172,7 @@ class CachedStep:
         self.slots = start[:, None] + torch.arange(width, device=start.device)
         # In a tree, a token's position is the number of others that it sees.
         self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)
-        self._masks: dict[tuple[int | None, int | None], Tensor] = {}
+        self._masks: dict[tuple[int | None, int | None], Mask] = {}
 
     def storage(
         self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype, value_dim: int | None = None
@@ -203,7 +203,7 @@ class CachedStep:
         keys, values = self.write(layer.index, keys, values)
         limits = layer.window, layer.chunk
         if limits not in self._masks:
-            self._masks[limits] = self._mask(layer.window, layer.chunk)
+            self._masks[limits] = Mask(self._mask(layer.window, layer.chunk))
         return masked_attention(layer, queries, keys, values=values, mask=self._masks[limits])
 
     def _mask(self, window: int | None, chunk: int | None) -> Tensor:

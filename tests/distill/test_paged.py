@@ -132,6 +132,15 @@ def test_turns_copy_their_history_and_follow_on_in_any_number_of_pages(model, mo
     assert written == dict(ReplyWriter(target, tiny.GREEDY, 10).write([document.prompt for document in written]))
 
 
+def test_top_k_among_few_candidates_draws_what_the_whole_vocabulary_gives(tmp_path, monkeypatch):
+    sampling = Sampling(1.0, top_k=5, top_p=0.9)
+    writer = ReplyWriter(tiny.load_target(tiny.save_model(tmp_path, tokens=512)), sampling, 8)
+    assert sampling.candidates(torch.zeros(1, 512)) is not None
+    written = dict(writer.write(tiny.prompts(4)))
+    monkeypatch.setattr(Sampling, "candidates", lambda *_: None)
+    assert written == dict(writer.write(tiny.prompts(4)))
+
+
 def test_the_cpu_keeps_whole_rows_for_its_own_kernels(target, monkeypatch):
     kinds = set()
     forward = target.forward

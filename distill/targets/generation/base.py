@@ -67,7 +67,9 @@ class BaseWriter:
             chosen = argmax(logits)
         else:
             uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64, device=device)
-            chosen = draw(self.sampling.probabilities(logits), uniforms)
+            ids = self.sampling.candidates(logits)
+            chosen = draw(self.sampling.probabilities(logits if ids is None else logits.gather(1, ids)), uniforms)
+            chosen = chosen if ids is None else ids.gather(1, chosen[:, None])[:, 0]
         for row, token in zip(rows, chosen.tolist(), strict=True):
             row.reply.append(token)
         if self.taps is not None:

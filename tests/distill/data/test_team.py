@@ -4,12 +4,13 @@ import pickle
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from distill import UserError
 from distill.data import Limits, Renderer, Source, Team, read_prompts, split_data
-from tests import chats, tiny
+from tests import chats, jobs, tiny
 
 
 def as_team(count, work):
@@ -81,3 +82,13 @@ def test_one_members_refusal_stops_all():
 
     errors, _ = as_team(2, lambda team: list(team.merge(map(check, team.share(range(999))), size=lambda _: 1)))
     assert list(map(str, errors)) == ["Row 700 is damaged."] * 2
+
+
+@pytest.mark.slow
+def test_two_ranks_read_the_prompts_that_one_reads(command, small_job, tmp_path):
+    job = ["prepare", *small_job, f"data.path={tiny.write_prompts(tmp_path / 'many.jsonl', 150)}", "data.limit=6"]
+    command(*job, "run.dir=one")
+    ended = jobs.run(2, *job, "run.dir=two")
+    assert ended.codes == [0, 0]
+    assert "Replies: 6 cached, 0 to write." in ended.logs[0]
+    assert tiny.read(Path("one/data.json")) == tiny.read(Path("two/data.json"))
