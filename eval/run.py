@@ -4,6 +4,7 @@ from typing import Any
 
 from conf.runs import run_folder
 from conf.schema import Config
+from distill import require
 from distill.drafters import saved_traits
 from distill.drafters.loading import LOOKUP, require_fitting
 from distill.files import as_private_as
@@ -22,9 +23,16 @@ from eval.served.commands import Commands
 from eval.stored import inherit_test_settings, prompt_files
 from eval.sweep import run_reporting
 
+_NEEDS_WHOLE_TARGET = (
+    "`draftsmith eval` loads the whole target, so it takes no features.mode=engine. To test a run's draft again, "
+    "repeat its training command with serve.launch=true. For another draft, use target.shards with serve.launch=true, "
+    "or `draftsmith engine` with running servers."
+)
+
 
 def run_evaluation(config: Config) -> dict[str, Any]:
     """Measure the drafts that the config names. Return the report, or after a dry run the content of data.json."""
+    require(config.features.mode != "engine", _NEEDS_WHOLE_TARGET)
     config, drafts = open_drafts(config)
     inputs = Inputs(inherit_test_settings(drafts[0], config))
     for name in drafts:

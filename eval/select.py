@@ -105,14 +105,15 @@ class Comparison:
         )  # A cut chain costs what a shorter one does.
         trees = list(dict.fromkeys(candidate.shape for candidate in self.runs if candidate.nodes))
         costs = loop_costs(bench, draft, depths, document=document, repeats=REPEATS, trees=trees, starts=STARTS)
-        return self.rank_by(costs)
+        return self.rank_by({candidate.draft: costs for candidate in self.runs})
 
-    def rank_by(self, costs: RoundCosts) -> "Comparison":
-        """Rank the candidates by their exact rounds at these costs."""
+    def rank_by(self, costs: Mapping[str, RoundCosts]) -> "Comparison":
+        """Rank the candidates by their exact rounds at the costs of their drafts."""
         steady = {}
         for candidate, runs in self.runs.items():
             rounds = [map(Round, run.proposed, run.rounds) for run in runs]
-            steady[candidate] = costs.counted_speedup(rounds, candidate.shape if candidate.nodes else None)
+            tree = candidate.shape if candidate.nodes else None
+            steady[candidate] = costs[candidate.draft].counted_speedup(rounds, tree)
         return replace(self, steady=steady)
 
     @property

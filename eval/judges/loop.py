@@ -103,14 +103,14 @@ class LoopJudge(LocalJudge):
             loaded = {name: load_draft(path, bench.target) for name, path in drafts.items()}
             lineup = Lineup(loaded, settings.depths, nodes=[0, *settings.tree_nodes])
             timed = compare(bench, lineup, prompts[:timed_limit], label="Selecting")
-            ranked = self._rank(timed, next(iter(loaded.values())))
+            ranked = self._rank(timed, loaded)
             winner = ranked.winner
             return Choice(winner.draft, winner.depth, nodes=winner.nodes, table=ranked.table())
 
         return ranks.on_first_replica(time_candidates)
 
-    def _rank(self, timed: Comparison, draft: Proposer) -> Comparison:
-        return timed.rank_by_round_costs(self.inputs.bench, draft)
+    def _rank(self, timed: Comparison, drafts: Mapping[str, Proposer]) -> Comparison:
+        return timed.rank_by_round_costs(self.inputs.bench, next(iter(drafts.values())))
 
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
         """Time the contenders on each device that has a replica to itself, and go on where a killed job stopped."""

@@ -19,7 +19,7 @@ from eval.judges.base import Choice, Contenders
 from eval.judges.loop import LoopJudge
 from eval.judges.replay import measure_by_replay
 from eval.result import Result
-from eval.select import Comparison
+from eval.select import Comparison, Lineup
 
 _FEW_PROMPTS = 8
 _WIDENING = 0.02  # Of a plain step: what verifying one more token is taken to cost.
@@ -40,10 +40,17 @@ class ShardedJudge(LoopJudge):
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         return super().select(drafts, prompts, min(timed_limit, _FEW_PROMPTS))
 
-    def _rank(self, timed: Comparison, draft: Proposer) -> Comparison:
+    def _rank(self, timed: Comparison, drafts: Mapping[str, Proposer]) -> Comparison:
+        target = self.inputs.target
         shapes = [candidate.shape for candidate in timed.runs]
         shards = self.inputs.config.target.shards
-        return timed.rank_by(costs_by_weights(self.inputs.target, draft, shapes, shards=shards))
+        costs = {name: costs_by_weights(target, draft, shapes, shards=shards) for name, draft in drafts.items()}
+        return timed.rank_by(costs)
+
+    def _result(
+        self, contenders: Contenders, prompts: Sequence[Conversation], lineup: Lineup, comparison: Comparison
+    ) -> Result:
+        return super()._result(contenders, prompts, lineup, self._rank(comparison, lineup.drafts))
 
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
         """Decode all the prompts only if no engine does. Beside one, a replay of one batch of replies is enough."""

@@ -129,7 +129,8 @@ def test_beside_shards_a_deeper_chain_has_to_pay_for_its_steps(target, saved_dra
         }
         comparison = Comparison(plain, runs)
         assert comparison.winner.depth == 7  # By the loop's own time, in which the draft is free.
-        return comparison.rank_by(costs_by_weights(target, draft, [Shape(2), Shape(7)], shards=shards)).winner.depth
+        costs = costs_by_weights(target, draft, [Shape(2), Shape(7)], shards=shards)
+        return comparison.rank_by({"a": costs}).winner.depth
 
     assert [winner([2] * 13 + [4], 2), winner([6] * 5, 2)] == [2, 7]
     steps = [costs_by_weights(target, draft, [Shape(2)], shards=shards).rounds[2] for shards in (2, 4)]
@@ -145,10 +146,15 @@ def test_a_sharded_job_says_that_it_is_slow_and_leaves_the_long_test_to_the_engi
     assert "features.mode=engine" in ended.logs[0]
     report = tiny.read("run/report.json")
     assert {("slow_shards", False), ("sharded_timings", True)} <= {(f["name"], f["blocks"]) for f in report["findings"]}
-    assert all(row["steady"] < row["accept_length"] for row in report["selection"])
+    assert all(row["steady"] < row["accept_length"] for row in (*report["selection"], *report["test"]))
 
     never = jobs.Fault("eval.measure.decode", signal=signal.SIGKILL)
     assert jobs.run(2, *job, *launch_keys("vllm"), "eval.limit=4", fault=never).codes == [0, 0]
     served = tiny.read("run/report.json")
     assert (served["verdict_for"]["engine"], served["loop"]["speedup"]) == ("vllm", None)
     assert "sharded_timings" not in [finding["name"] for finding in served["findings"]]
+
+    lookup = "eval", *job[1:], "draft=lookup", "run.dir=lookup", *launch_keys("vllm"), "eval.limit=10"
+    assert jobs.run(2, *lookup).codes == [0, 0]
+    assert len(tiny.read("lookup/samples.jsonl")) == 8
+    assert tiny.read("lookup/report.json")["concurrency"][0]["requests"] == 10

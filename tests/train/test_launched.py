@@ -111,6 +111,11 @@ def test_it_learns_what_a_local_job_does_and_starts_only_what_is_needed(command,
     assert tiny.read("again/settings.json")["settings"] == tiny.read("run/settings.json")["settings"]
 
 
+def test_an_evaluation_says_how_to_test_such_a_target(command, job):
+    with pytest.raises(SystemExit, match="repeat its training command with serve.launch=true"):
+        command("eval", *job[1:], "draft=lookup")
+
+
 def test_preparing_starts_the_plain_server_alone(command, job):
     command("prepare", *job[1:])
     assert purposes() == ["plain"]
@@ -192,6 +197,7 @@ def test_the_servers_make_way_for_the_engine_that_tests_the_draft(command, job, 
     own = StatesServer(runs.target, tmp_path / "unused", ())
     sizes = f"target.model={runs.target}", f"data.path={runs.data}", "drafter.taps=[2,3,5]", "eval.lookup=false"
     engine = "serve.launch=true", "serve.engine=vllm", "serve.concurrency=[1]", "features.devices=2"
+    engine = *engine, f"eval.incumbent={runs['eagle3']}"  # It reads other layers.
     flags = f"serve.args=--record record.jsonl --alone --model-at {own.url}"
     try:
         assert jobs.run(2, *job, *sizes, *engine, flags).codes == [0, 0]
@@ -199,5 +205,7 @@ def test_the_servers_make_way_for_the_engine_that_tests_the_draft(command, job, 
         own.shutdown()
         own.server_close()
     assert {value(start, "--tensor-parallel-size") for start in launched()} == {"2"}
+    exported = [value(start, "--speculative-config") or "" for start in launched()]
+    assert "[1, 2, 3, 5, 6]" in exported[-1]
     assert "draft" in purposes()
     assert tiny.read("run/report.json")["verdict_for"] == {"engine": "vllm", "concurrency": 1}

@@ -10,9 +10,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from conf.schema import ServerConfig
-from distill import UserError
+from distill import Document, UserError
 from distill.engines.client import Client
 from distill.run import RunFolder, ranks
+from distill.targets import FINAL, Features
 from eval.inputs import Inputs
 from train.data.feature_server import FeatureServers
 from train.data.own_servers import REPLIES, STATES, STATES_IN_FLIGHT, OwnServers
@@ -44,6 +45,7 @@ def open_remote(inputs: Inputs, run: RunFolder) -> Iterator[RemoteTarget | None]
 class _OwnReplyServers(ReplyServers):
     """Names the model as the job does, since the servers' addresses and aliases must not decide what is cached."""
 
+    fix = "Check serve.args, and the log in the run's folder `engine`."
     unsent = ("logprobs",)  # vLLM returns the ids anyway, and these would slow it.
 
     def __init__(self, name: str, start: Callable[[], Sequence[Client]], tidy: Tidy = lambda _: None) -> None:
@@ -78,6 +80,13 @@ class LaunchedTarget(RemoteTarget):
             self._servers = self._reach_own(self.own.serve(STATES))
             super().check()
         return self._servers
+
+    def features(self, documents: Sequence[Document], taps: tuple[int, ...]) -> Features:
+        if missing := {*taps} - {FINAL, *self.layers}:  # A rival's, which only the first rank replays, after training.
+            self.disconnect(waits=True)
+            self.own.stop()
+            self.layers = self.own.layers = sorted({*self.layers, *missing})
+        return super().features(documents, taps)
 
     def check(self) -> None:
         """Refuse nodes that cannot run the servers, unless the run has a report and may well need none."""

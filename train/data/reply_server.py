@@ -29,6 +29,7 @@ class ReplyServers:
     """Holds the running servers that a writer asks. One rank alone asks, so that `server.concurrency` holds for all."""
 
     askers: Sequence[int] = (0,)  # The ranks that ask.
+    fix = "Check server.url and its log."
     unsent: Sequence[str] = ()  # The fields of a request that these servers are known not to need.
 
     def __init__(self, clients: Sequence[Client], tidy: Tidy = lambda _: None) -> None:
@@ -105,7 +106,7 @@ class ServerWriter:
             self._left_out[result.kind if isinstance(result, Unusable) else "refused"] += 1
             if not self.has_answered and len(failures) >= min(_HOPELESS, len(prompts)):
                 is_refused = self._left_out.keys() == {"refused"}
-                fix = "server.extra.<field>=null drops a field." if is_refused else "Check server.url and its log."
+                fix = "server.extra.<field>=null drops a field." if is_refused else self._servers.fix
                 raise UserError(f"Every request is {'refused' if is_refused else 'answered badly'}. {result} {fix}")
             if self.has_answered:  # Until then, the message above may yet say more.
                 self._require_enough(result)
