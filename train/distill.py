@@ -4,18 +4,20 @@ from typing import Any
 
 from conf.runs import restore_settings, run_folder
 from conf.schema import Config
+from distill.data import Data
 from distill.run import RunFolder
 from eval.inputs import resolve_incumbent
-from eval.judges import open_judge
+from eval.judges import Judge, open_judge
 from eval.sweep import run_reporting
 from train.budget import Budget
 from train.data.launched import open_remote
+from train.data.remote import RemoteTarget
 from train.stages.replies import get_corpus
 from train.stages.report import finished_report, report_on_draft, show_outcome
 from train.stages.score import score_draft, score_finished_run
 from train.stages.selection import select_draft, stored_finalist, stored_selection
 from train.stages.start import data_summary, open_run, record_start, run_findings
-from train.stages.training import train_draft
+from train.stages.training import Finalists, train_draft
 from train.tracking import Tracker
 
 
@@ -38,11 +40,7 @@ def run_job(config: Config) -> dict[str, Any]:
             selection = stored_selection(run, judge)
             if not selection:
                 finalists = stored_finalist(run)
-                if not finalists:
-                    judge.rehearse(budget.selection_prompts(data))
-                    corpus = get_corpus(run, judge, data, remote=remote, budget=budget, tracker=tracker)
-                    finalists = train_draft(run, judge, corpus, data=data, budget=budget, tracker=tracker)
-                    del corpus  # It holds the target, whose memory an engine needs.
+                finalists = finalists or _train(run, judge, data, remote=remote, budget=budget, tracker=tracker)
                 selection = select_draft(run, judge, finalists, data=data, budget=budget)
             selection = score_draft(run, judge, selection, data=data, budget=budget, tracker=tracker)
             if not config.run.test:
@@ -50,6 +48,15 @@ def run_job(config: Config) -> dict[str, Any]:
             report = report_on_draft(run, judge, selection, data=data, budget=budget)
             tracker.conclude(selection["steps"], report)
         return show_outcome(run, report)
+
+
+def _train(
+    run: RunFolder, judge: Judge, data: Data, *, remote: RemoteTarget | None, budget: Budget, tracker: Tracker
+) -> Finalists:
+    """Try what could fail later, get the replies, and train. The corpus ends here, since it holds the target."""
+    judge.rehearse(budget.selection_prompts(data))
+    corpus = get_corpus(run, judge, data, remote=remote, budget=budget, tracker=tracker)
+    return train_draft(run, judge, corpus, data=data, budget=budget, tracker=tracker)
 
 
 def main() -> None:

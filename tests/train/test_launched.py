@@ -112,7 +112,7 @@ def test_it_learns_what_a_local_job_does_and_starts_only_what_is_needed(command,
 
 
 def test_an_evaluation_says_how_to_test_such_a_target(command, job):
-    with pytest.raises(SystemExit, match="repeat its training command with serve.launch=true"):
+    with pytest.raises(SystemExit, match=r"repeat its training command with serve\.launch=true"):
         command("eval", *job[1:], "draft=lookup")
 
 
