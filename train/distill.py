@@ -17,7 +17,7 @@ from train.stages.report import finished_report, report_on_draft, show_outcome
 from train.stages.score import score_draft, score_finished_run
 from train.stages.selection import select_draft, stored_finalist, stored_selection
 from train.stages.start import data_summary, open_run, record_start, run_findings
-from train.stages.training import Finalists, train_draft
+from train.stages.training import Finalists, fit_step_sizes, train_draft
 from train.tracking import Tracker
 
 
@@ -54,9 +54,10 @@ def _train(
     run: RunFolder, judge: Judge, data: Data, *, remote: RemoteTarget | None, budget: Budget, tracker: Tracker
 ) -> Finalists:
     """Try what could fail later, get the replies, and train. The corpus ends here, since it holds the target."""
+    sizes = fit_step_sizes(run, judge.inputs, data)
     judge.rehearse(budget.selection_prompts(data))
     corpus = get_corpus(run, judge, data, remote=remote, budget=budget, tracker=tracker)
-    return train_draft(run, judge, corpus, data=data, budget=budget, tracker=tracker)
+    return train_draft(run, judge, corpus, sizes=sizes, data=data, budget=budget, tracker=tracker)
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from distill.drafters.lm import Lm
 from distill.targets import Pretrained
 from eval.measure import Bench
 from eval.select import Comparison
-from tests import tiny
+from tests import jobs, tiny
 from tests.tiny import read
 from train.step import Trainer
 
@@ -177,6 +177,7 @@ def test_a_failing_arm_does_not_end_a_sweep(command, small_job, capsys):
 @pytest.mark.parametrize(("cap", "steps"), [("null", 10), (7, 7)])
 def test_a_budget_in_time_sets_the_steps_also_across_a_resume(command, small_job, monkeypatch, cap, steps):
     job = [*small_job, f"train.max_steps={cap}", "train.minutes=1", "select.evaluations=2", "train.log_every=1"]
+    job += ["train.lr=0.003", "train.decay=0.5"]
     step = Trainer.step
     taken = []
 
@@ -235,3 +236,21 @@ def test_checkpoints_are_ranked_on_whole_chains(command, small_job):
     job = [*small_job, "drafter=lm", "drafter.layers=4", "train.lr=1e-6", "select.evaluations=1", "run.test=false"]
     command("distill", *job, "eval.min_confidence=1", "run.dir=run")
     assert read("run/metrics.jsonl")[-1]["select/accept_length"] > 3  # Cut chains would give at most 2.
+
+
+def test_the_worst_step_comes_before_any_reply_and_training_keeps_its_sizes(command, small_job, monkeypatch):
+    has_replies = []
+    sizes = set()
+    step = Trainer.step
+
+    def rehearse(inputs, summary):
+        has_replies.append(bool(list(Path("runs/cache").glob("replies-*/*/*"))))
+        return {"micro_batch_tokens": 21}
+
+    monkeypatch.setattr("train.stages.training.rehearse_step", rehearse)
+    monkeypatch.setattr(Trainer, "step", lambda own, at: sizes.add(own.config.micro_batch_tokens) or step(own, at))
+    job = "distill", *small_job, "run.test=false", "eval.depths=[2]", "select.evaluations=1"
+    jobs.interrupt(command, 1, *job)
+    assert sizes == {21}
+    command(*job)
+    assert has_replies == [False]

@@ -1,10 +1,10 @@
 """Distils the draft, and returns the checkpoints of the highest accept length. The loop saves its own snapshots."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,9 @@ from eval.stored import write_template
 from train.budget import Budget
 from train.build import build_trainer
 from train.data.remote import FetchedFeatures
+from train.data.stored_corpus import CORPUS
 from train.loop import Evaluation, train
+from train.rehearsal import rehearse_step
 from train.stages.start import note_findings, run_findings
 from train.step import Trainer
 from train.stored.resume import newest_snapshot, saved_snapshots
@@ -42,18 +44,22 @@ class Finalists(NamedTuple):
     checkpoints: dict[str, Path]  # By name.
 
 
+def fit_step_sizes(run: RunFolder, inputs: Inputs, data: Data) -> dict[str, Any]:
+    """Take the worst step, unless the replies are written already. Return the keys of `train` that it had to lower."""
+    return {} if ranks.on_main((run.path / CORPUS).exists) else rehearse_step(inputs, data.summary)
+
+
 def train_draft(
-    run: RunFolder, judge: Judge, corpus: Corpus, *, data: Data, budget: Budget, tracker: Tracker
+    run: RunFolder, judge: Judge, corpus: Corpus, *, sizes: dict[str, Any], data: Data, budget: Budget, tracker: Tracker
 ) -> Finalists:
-    """Train or resume. The judge measures the accept length of each checkpoint."""
+    """Train or resume, with `sizes` for those keys of `train`. The judge measures each checkpoint's accept length."""
     inputs = judge.inputs
     if inputs.config.run.minutes and not budget.sizes:  # The run began with no budget.
         budget.size_evaluation(judge, data, data.splits.selection)
     judge.connect()
     engine = run.settings()["config"].get("serve.engine")  # Naming another must not change the draft in mid-run.
-    trainer = build_trainer(
-        inputs, corpus, budget.train_config(), engine=engine, resumes=bool(newest_snapshot(run.path))
-    )
+    settings = replace(budget.train_config(), **sizes)
+    trainer = build_trainer(inputs, corpus, settings, engine=engine, resumes=bool(newest_snapshot(run.path)))
     batch_size = inputs.config.train.batch_size if trainer.feed.splits else trainer.config.batch_size
     if batch_size < ranks.replicas():
         log.warning("train.batch_size is for all ranks together, so with %d documents a step some idle.", batch_size)
