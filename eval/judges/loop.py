@@ -114,7 +114,7 @@ class LoopJudge(LocalJudge):
 
     def measure(self, contenders: Contenders, prompts: Sequence[Conversation]) -> Result:
         """Time the contenders on each device that has a replica to itself, and go on where a killed job stopped."""
-        test = SharedTest(self.folder, ranks.on_main(lambda: self._test_key(contenders, prompts)))
+        test = SharedTest(self.folder, ranks.on_first_replica(lambda: self._test_key(contenders, prompts)))
         pairings = self._pairings(contenders, prompts, test)
 
         @functools.cache

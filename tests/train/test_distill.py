@@ -212,17 +212,18 @@ def test_checkpoints_and_depths_are_chosen_on_the_selection_prompts_and_the_winn
 ):
     decoded = {}
     count = Bench.count
-    time = Bench.time
+    time = Bench.time_each
 
     def recording(method):
         def run(bench, decoders, prompts, label):
-            decoded.setdefault(label, set()).update(conversation.prompt for conversation in prompts)
+            conversations = prompts.values() if isinstance(prompts, dict) else prompts
+            decoded.setdefault(label, set()).update(conversation.prompt for conversation in conversations)
             return method(bench, decoders, prompts, label)
 
         return run
 
     monkeypatch.setattr(Bench, "count", recording(count))
-    monkeypatch.setattr(Bench, "time", recording(time))
+    monkeypatch.setattr(Bench, "time_each", recording(time))
     monkeypatch.setattr(Comparison, "winner", property(lambda comparison: list(comparison.runs)[-1]))
     command("distill", *small_job, "run.dir=run")
     kept = read("run/prompts.json")["kept"]
