@@ -14,7 +14,8 @@ from distill import log
 from distill.data import Conversation, Data
 from distill.run import RunFolder, ranks
 from eval.judges import Judge
-from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation, job_rates
+from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation
+from train.timing import job_rates
 
 _FILE = "budget.json"
 _FIRST_FETCHED = 256  # Replies from a server, whose speed no forecast knows.

@@ -1,78 +1,29 @@
-"""Forecasts the time, memory and disk that a training run would take, by timing a piece of each stage."""
+"""Forecasts the time, memory and disk of each stage of a job, from what its pieces cost."""
 
 import math
-import resource
 import shutil
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-import torch
-
 from conf.schema import Config
-from distill import Document, Sampler, Sampling, log
-from distill.data import Conversation
+from distill import Document, log
 from distill.drafters import untrained_sibling
-from distill.drafters.loading import has_native
-from distill.run import ranks
-from distill.targets import ReplyWriter, Target
-from eval.costs import RoundCosts, loop_costs, pass_costs, time_call
-from eval.decode import Decoding
-from eval.inputs import Inputs
-from eval.judges import Judge
-from eval.typical import build_untrained, memory_corpus, typical_documents
-from train.build import build_trainer
-from train.data.features import is_cached, token_bytes
+from train.data.features import is_cached
 
-_ACCEPT_LENGTH = 2.0  # Assumed for the decoding that selection and the test do.
 _EVALUATION_SHARE = 0.2  # Of run.minutes.
 _MOST_SHARE = 0.5  # The same, with all that an engine takes.
-_SAMPLE = 64  # About as many prompts stand for all.
+
+EngineSeconds = Callable[[Config], float]  # Forecasts the seconds that an engine's tuning and test add.
 
 
 @dataclass(frozen=True)
 class StepCost:
-    seconds: float
+    seconds: float  # With the features at hand.
     peak_bytes: int
     draft_bytes: int
     snapshot_bytes: int
-
-
-def step_cost(inputs: Inputs, documents: Sequence[Document]) -> StepCost:
-    """Time the real training step on one micro-batch, and scale it up to the whole batch.
-
-    Call it before other drafts are built, since it also reads the peak of memory, which only rises.
-    """
-    target = inputs.target
-    train = inputs.config.train
-    length = fmean(len(document.tokens) for document in documents)
-    anchors = fmean(len(document.anchors[: train.max_anchors]) for document in documents)
-    room = min(train.micro_batch_tokens / length, (train.micro_batch_anchors or math.inf) / max(1, anchors))
-    count = max(1, min(train.batch_size, int(room)))
-    corpus = memory_corpus(target, documents, inputs.config.drafter.feature_layers(inputs.pretrained))
-    short = replace(train, batch_size=count, max_steps=3)
-    trainer = build_trainer(inputs, corpus, short, engine=inputs.config.serve.engine)
-    seconds = min(trainer.step(number)["train/step_seconds"] for number in range(2))
-    if count < train.batch_size:  # The other micro-batches share the optimisers' update.
-        seconds += (train.batch_size / count - 1) * time_call(target, lambda: trainer.accumulate(2))
-    peak_bytes = _peak_bytes(target.runtime.device)
-    moments = (value for each in trainer.optimizers for own in each.state.values() for value in own.values())
-    trainable = (parameter for parameter in trainer.drafter.parameters() if parameter.requires_grad)
-    with tempfile.TemporaryDirectory() as folder, trainer.parallel.gathered() as drafter:
-        drafter.save(Path(folder))
-        draft_bytes = sum(path.stat().st_size for path in Path(folder).iterdir())
-    snapshot_bytes = sum(tensor.nbytes for tensor in (*trainable, *moments))
-    return StepCost(seconds, peak_bytes=peak_bytes, draft_bytes=draft_bytes, snapshot_bytes=snapshot_bytes)
-
-
-def _peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 @dataclass(frozen=True)
@@ -85,80 +36,56 @@ class Rates:
     plain: float  # Decoding a test prompt with no draft.
     drafted: float
     has_native: bool = False  # Whether the target has a head of its own, which the test decodes with too.
+    replicas: int = 1
+    testers: int = 1  # The replicas that share the test.
 
 
 @dataclass(frozen=True)
-class TypicalWork:
-    """Describes a run's work by a typical training document, and holds what has been timed on it."""
+class JobCosts:
+    """Holds what each piece of a job costs, in seconds and bytes. Either a measurement or a plan on paper fills it."""
 
-    document: Document
-    count: int  # Of training prompts.
+    document: Document  # A typical one of training.
+    writing: float  # A reply, with all writers at work; 0 if the replies are at hand.
+    reading: float  # One pass of one copy of the target over a document.
     step: StepCost
-    costs: RoundCosts
-    tested_tokens: int  # In a typical test reply.
+    plain: float  # Decoding a test prompt with no draft.
+    drafted: float
+    token_bytes: int  # In the cache of features.
+    memory_bytes: Mapping[str, int]  # Each stage's peak, on its fullest device.
+    replicas: int = 1
+    testers: int = 1
+    has_native: bool = False
+    keeping: float = 0.0  # Writing a document's features to the cache.
+    servers: int = 0  # That have the target's layers. They read the next step's documents while the ranks train.
+    start: float = 0.0  # Of a server that the job starts.
 
+    def cache_bytes(self, config: Config, count: int) -> int:
+        """Return the size of the features of `count` documents in the cache, or 0 if they are not cached."""
+        size = count * len(self.document.prompt + self.document.reply) * self.token_bytes
+        return size if is_cached(config.features, size / 1e9, _free_disk_bytes(config) / 1e9) else 0
 
-def sample_prompts(conversations: Sequence[Conversation]) -> list[Conversation]:
-    return list(conversations[:: max(1, len(conversations) // _SAMPLE)])
-
-
-def job_rates(inputs: Inputs, conversations: Sequence[Conversation]) -> Rates:
-    """Time each piece of a job on a sample of its prompts. Every rank must call this, and gets rank 0's figures."""
-    config = inputs.config
-    bench = inputs.bench
-    tested, trained = ranks.on_first_replica(
-        lambda: typical_documents(
-            bench, sample_prompts(conversations), config.reply_tokens, batch_size=config.replies.batch_size
+    def rates(self, config: Config, count: int) -> Rates:
+        """Return the rates of a job on `count` prompts. Their number decides whether the features are cached."""
+        writing = self.writing
+        step = self.step.seconds
+        reading = config.train.batch_size * self.reading
+        if self.servers:
+            step = max(step, reading / self.servers)
+        elif self.cache_bytes(config, count):
+            by_itself = 0.0 if config.replies.source == "target" else self.reading  # Our own writer keeps them.
+            writing += (by_itself + self.keeping) / self.replicas
+        else:
+            step += reading / self.replicas
+        return Rates(
+            writing=writing,
+            reading=self.reading,
+            step=step,
+            plain=self.plain,
+            drafted=self.drafted,
+            has_native=self.has_native,
+            replicas=self.replicas,
+            testers=self.testers,
         )
-    )
-    step = step_cost(inputs, [trained])
-
-    def measure() -> Rates:
-        draft = build_untrained(config.drafter, bench.target, tested).prepare_for_inference()
-        costs = loop_costs(bench, draft, config.eval.depths[-1:], document=tested, repeats=5)
-        work = TypicalWork(trained, len(conversations), step=step, costs=costs, tested_tokens=len(tested.reply))
-        return _rates(config, bench.target, work)
-
-    return ranks.on_first_replica(measure)
-
-
-def _rates(config: Config, target: Target, work: TypicalWork) -> Rates:
-    prompt = len(work.document.prompt)
-    reply = len(work.document.reply)
-    fast = target.for_training()
-    prefill = min(Decoding(fast, work.document.prompt, Sampler(Sampling())).result.seconds for _ in range(2))
-    reading = prefill * (prompt + reply) / prompt
-    has_cache = _cache_bytes(config, target, work) > 0
-    if config.replies.source == "target":
-        rows = _writer_rows(config, fast, work)
-        writing = prefill + reply * pass_costs(fast, [1], [rows], context=prompt + reply // 2)[rows][1] / rows
-    else:
-        writing = reading if has_cache else 0.0
-    step = work.step.seconds
-    if not has_cache:
-        step += config.train.batch_size * reading / ranks.replicas()
-    plain = work.costs.plain_prefill + work.tested_tokens * work.costs.plain
-    return Rates(
-        writing=writing / ranks.replicas(),
-        reading=reading,
-        step=step,
-        plain=plain,
-        drafted=plain / work.costs.speedup(config.eval.depths[-1], _ACCEPT_LENGTH, work.tested_tokens),
-        has_native=has_native(target.pretrained),
-    )
-
-
-def _writer_rows(config: Config, target: Target, work: TypicalWork) -> int:
-    document = work.document
-    writer = ReplyWriter(target, config.sampling, len(document.reply), batch_size=config.replies.batch_size)
-    return min(work.count, writer.batch_rows(len(document.prompt + document.reply)))
-
-
-def _cache_bytes(config: Config, target: Target, work: TypicalWork) -> int:
-    """Return the size of the feature cache, which is 0 if features are computed online."""
-    taps = [*config.drafter.feature_layers(target.pretrained), *config.features.taps]
-    size = work.count * len(work.document.prompt + work.document.reply) * token_bytes(taps, target.config.hidden_size)
-    return size if is_cached(config.features, size / 1e9, _free_disk_bytes(config) / 1e9) else 0
 
 
 def _free_disk_bytes(config: Config) -> int:
@@ -170,7 +97,7 @@ def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
     """Forecast the selection, with the evaluations during training, and the test, in our own loop."""
     select = config.select
     settings = config.eval
-    selection = select.evaluations * math.ceil(select.limit / ranks.replicas()) * (rates.drafted + rates.reading)
+    selection = select.evaluations * math.ceil(select.limit / rates.replicas) * (rates.drafted + rates.reading)
     if settings.with_lookup:
         selection += 2 * rates.plain  # Its calibration.
     test_prompt = rates.plain + rates.drafted
@@ -186,14 +113,12 @@ def evaluation_seconds(config: Config, rates: Rates) -> dict[str, float]:
         test_prompt += sum(map(bool, rivals)) * len(settings.depths) * rates.drafted
         test_prompt += rates.plain if settings.lookup else 0
         test_prompt += rates.drafted if settings.with_lookup else 0
-    return {"selection": selection, "test": (settings.limit or 0) * test_prompt if config.run.test else 0.0}
+    tests = math.ceil((settings.limit or 0) / rates.testers) if config.run.test else 0
+    return {"selection": selection, "test": tests * test_prompt}
 
 
-def fit_evaluation(config: Config, rates: Rates, engine: Callable[[Config], float]) -> Config:
-    """Shrink the sizes that the user has not set, until evaluation takes at most its share of `run.minutes`.
-
-    `engine` forecasts the seconds that an engine adds.
-    """
+def fit_evaluation(config: Config, rates: Rates, engine: EngineSeconds) -> Config:
+    """Shrink the sizes that the user has not set, until evaluation takes at most its share of `run.minutes`."""
 
     def shrink_section(section: str, share: float, **least: int) -> Any:
         sizes = {
@@ -235,40 +160,51 @@ def unused_share(steps: int | None, batch_size: int, prompts: int) -> float:
     return share if share > 0.2 else 0.0
 
 
-def forecast_run(judge: Judge, work: TypicalWork) -> dict[str, Any]:
-    """Forecast the time, memory and disk of every stage, with an empty cache."""
-    config = judge.inputs.config
-    target = judge.inputs.target
-    engine = judge.extra_seconds
-    count = work.count
-    rates = _rates(config, target, work)
+def forecast_run(
+    config: Config, costs: JobCosts, count: int, *, engine: EngineSeconds, room_bytes: int
+) -> dict[str, Any]:
+    """Return plan.json's `recipe`, `stages`, `fits` and `run`, for `count` prompts and an empty cache.
+
+    The limits of `select` and `eval` must be the real numbers of their prompts. One device has `room_bytes`.
+    """
     train = config.train
-    config = replace(config, eval=replace(config.eval, limit=config.eval.limit or count // 18))
+    rates = costs.rates(config, count)
     minutes = train.minutes
     if budget := config.run.minutes:
         config = fit_evaluation(config, rates, engine)
         learning = 60 * budget - sum(evaluation_seconds(config, rates).values()) - engine(config)
+        # The features of so few may fit the cache, although those of all prompts would not.
+        rates = costs.rates(config, min(count, affordable_prompts(config, rates, learning, written=0)))
         count = min(count, affordable_prompts(config, rates, learning, written=0))
         minutes = max(rates.step, learning - count * rates.writing) / 60
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
     if minutes:
         steps = min(train.max_steps or sys.maxsize, math.ceil(60 * minutes / rates.step))
-    work = replace(work, count=count)
-    seconds = {"replies": count * rates.writing, "training": steps * rates.step} | evaluation_seconds(config, rates)
-    if judge.engine_key:
+    # Servers start for a first check, for the replies, and for training.
+    seconds = {"replies": count * rates.writing + 2 * costs.start, "training": steps * rates.step + costs.start}
+    seconds |= evaluation_seconds(config, rates)
+    if config.serve.launch:
         seconds["engine"] = engine(config)
-    row_bytes = target.cache_bytes(len(work.document.prompt) + config.reply_tokens)
-    return {
+    memory = {stage: costs.memory_bytes.get(stage, costs.memory_bytes["test"]) for stage in seconds}
+    run = {
         "prompts": count,
         "steps": steps,
         "unused_share": unused_share(steps, train.batch_size, count),
         "seconds": seconds,
         "disk_bytes": {
-            "features": _cache_bytes(config, target, work),
-            "replies": count * len(work.document.reply) * 4,
+            "features": costs.cache_bytes(config, count),
+            "replies": count * len(costs.document.reply) * 4,
             # While a checkpoint and a snapshot are saved anew, the old ones still exist.
-            "run": (config.select.finalists + 2) * work.step.draft_bytes + 2 * work.step.snapshot_bytes,
+            "run": (config.select.finalists + 2) * costs.step.draft_bytes + 2 * costs.step.snapshot_bytes,
         },
         "free_disk_bytes": _free_disk_bytes(config),
-        "memory_bytes": work.step.peak_bytes + _writer_rows(config, target, work) * row_bytes,
+        "memory_bytes": max(memory.values()),
+        "room_bytes": room_bytes,
+    }
+    return {
+        "recipe": {key: derived.value for key, derived in config.derived.items()},
+        "reasons": {key: derived.reason for key, derived in config.derived.items()},
+        "stages": {stage: {"memory_gb": memory[stage] / 1e9, "hours": seconds[stage] / 3600} for stage in seconds},
+        "fits": max(memory.values()) <= room_bytes,
+        "run": run,
     }

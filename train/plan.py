@@ -10,9 +10,9 @@ import torch
 from conf.entry import run_command
 from conf.runs import run_folder
 from conf.schema import Config
-from conf.sources import SELF, local_files
+from conf.sources import local_files
 from distill import Document, UserError, first_line, log, require
-from distill.data import Conversation, Limits, held_out_count, only_test
+from distill.data import Conversation
 from distill.drafters import Recipe, shipped_families
 from distill.drafters.loading import NATIVE, has_native, load_draft
 from distill.files import FORMAT_VERSION, as_private_as
@@ -23,46 +23,75 @@ from eval.costs import RoundCosts, loop_costs, pass_costs
 from eval.inputs import Inputs
 from eval.judges import Judge, open_judge
 from eval.measure import Bench
-from eval.prompts import known_findings, read_section
-from eval.report.plan import plan_lines, plan_tables
+from eval.prompts import known_findings
+from eval.report.plan import paper_lines, plan_lines, plan_tables, run_tables
 from eval.report.tables import print_tables
 from eval.report.verdict import exit_code
 from eval.select import Lineup, compare
 from eval.typical import build_untrained, typical_documents
 from train.build import engine_findings, require_trainable
-from train.forecast import TypicalWork, forecast_run, sample_prompts, step_cost
+from train.derive import with_placement, with_recipe
+from train.forecast import forecast_run
+from train.paper.job import plan_on_paper
+from train.sizes import RunSizes, read_sizes
+from train.timing import TypicalWork, held_bytes, job_costs, step_cost
 
 REPEATS = 15  # Of each timed round.
 _FREE_PROMPTS = 4
+_ON_PAPER = "To plan on paper, set: dry_run=true plan.device=h100 plan.devices=<count>"
 
 
 def run_plan(config: Config) -> dict[str, Any]:
-    """Make the plan, write and print it, and return it. A dry run only checks the inputs, and returns no figures."""
+    """Make the plan, write and print it, and return it.
+
+    A dry run plans on paper, for the GPUs that `plan.device` names. Without that key it only checks the inputs.
+    """
     require(ranks.replicas() == 1, "The plan times one copy of the target. Start as many ranks as target.shards.")
-    require(config.features.mode != "server", "The plan times the target here. Unset features.mode=server.")
     run = RunFolder(run_folder(config, "plan"))
     with as_private_as(local_files(config)):
-        inputs = Inputs(config)
+        if config.plan.device or config.plan.devices:
+            return _run_on_paper(config, run)
+        inputs = with_placement(Inputs(config, ends_only=config.has_remote_layers))
+        fault = (
+            f"The plan times the target here, and features.mode={inputs.config.features.mode} leaves it to a server."
+        )
+        require(not inputs.ends_only, f"{fault} {_ON_PAPER}")
         require_trainable(inputs)
-        inputs, conversations, count = _read_sample(inputs)
+        sizes = read_sizes(inputs)
+        inputs = with_recipe(inputs.with_traffic(sizes.summary), sizes.summary)
+        announce([*known_findings(inputs, sizes.summary), *engine_findings(inputs)])
         judge = open_judge(inputs, run.path)
         if config.dry_run:
+            log.info("The config and the prompts are sound. %s", _ON_PAPER)
             return {}
         with run.locked():
-            judge.rehearse(conversations)
-            plan = measure_plan(judge, conversations, count)
-            plan |= judge.plan(conversations, plan["reply_tokens"])
+            judge.rehearse(sizes.sample)
+            plan = measure_plan(judge, sizes)
+            plan |= judge.plan(sizes.sample, plan["reply_tokens"])
             if ranks.is_main():
                 run.write("plan.json", plan)
                 print_tables(plan_tables(plan), plan_lines(plan, run.path))
             return plan
 
 
-def measure_plan(judge: Judge, conversations: Sequence[Conversation], count: int) -> dict[str, Any]:
-    """Time each part of decoding and training on some conversations, and forecast a run on `count` prompts."""
+def _run_on_paper(config: Config, run: RunFolder) -> dict[str, Any]:
+    require(config.dry_run, "plan.device and plan.devices are for a plan on paper. Add dry_run=true, or unset them.")
+    require(ranks.count() == 1, "A plan on paper needs one process. Start it without torchrun.")
+    plan = plan_on_paper(config)
+    with run.locked():
+        run.write("plan.json", plan)
+    print_tables(run_tables(plan), paper_lines(plan, run.path))
+    return plan
+
+
+def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
+    """Time each part of decoding and training on a sample of the prompts, and forecast the whole run."""
     inputs = judge.inputs
     config = inputs.config
+    conversations = sizes.sample
     bench = inputs.bench
+    target_bytes = held_bytes(bench.target.runtime.device)
+    room = target_bytes + bench.target.runtime.free_memory()
     log.info("Writing a few replies, to see how long they are.")
     tested, trained = typical_documents(bench, conversations, config.reply_tokens, batch_size=config.replies.batch_size)
     tokens = len(tested.reply)
@@ -108,8 +137,10 @@ def measure_plan(judge: Judge, conversations: Sequence[Conversation], count: int
     }
     if inputs.native:
         plan["free"] = _free_drafts(bench, inputs.native, config.eval.depths, prompts=conversations)
-    work = TypicalWork(trained, count, step=step, costs=costs[chosen], tested_tokens=tokens)
-    return plan | {"run": forecast_run(judge, work)}
+    longest = max(len(each.prompt) for each in conversations)
+    work = TypicalWork(trained, tested, sizes.count, step=step, rounds=costs[chosen])
+    run_costs = job_costs(config, bench.target, replace(work, target_bytes=target_bytes, longest_prompt=longest))
+    return plan | forecast_run(sizes.apply(config), run_costs, sizes.count, engine=judge.extra_seconds, room_bytes=room)
 
 
 def _free_drafts(bench: Bench, head: str, depths: Sequence[int], prompts: Sequence[Conversation]) -> list[Any]:
@@ -141,24 +172,6 @@ def _family_costs(
         except (UserError, torch.OutOfMemoryError) as error:
             refused[name] = first_line(error)
     return costs, refused
-
-
-def _read_sample(inputs: Inputs) -> tuple[Inputs, list[Conversation], int]:
-    """Return the inputs with the traffic's sampling, a sample of the prompts, and how many the run would train on."""
-    config = inputs.config
-    require(config.data.path or config.eval.path, "No prompts are set. Pass a few as data.path=<file or hub data set>.")
-    if config.data.path == SELF:  # Bundled short requests stand in for the prompts that the target would write.
-        reading = read_section(Inputs(replace(config, data=replace(config.data, path="bundled:python_tasks"))), "data")
-    else:
-        reading = read_section(inputs, "data" if config.data.path else "eval")
-    data = only_test(reading, Limits(test=1))
-    inputs.enable_vision_if_needed(data)
-    inputs = inputs.with_traffic(data.summary)
-    announce([*known_findings(inputs, data.summary), *engine_findings(inputs)])
-    conversations = reading.conversations
-    available = len(conversations) - 2 * held_out_count(len(conversations))
-    count = config.data.limit if config.data.path == SELF else min(available, config.data.limit or available)
-    return inputs, sample_prompts(conversations), config.plan.prompts or count or available
 
 
 def main() -> None:

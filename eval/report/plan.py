@@ -27,6 +27,7 @@ def plan_tables(plan: Plan) -> Iterator[Table]:
         yield Table("What needs no training, measured on a few prompts", columns, rows)
     if "served" in plan:
         yield _engine_table(plan["served"])
+    yield from run_tables(plan)
 
 
 def _passes_table(passes: list[dict[str, Any]]) -> Table:
@@ -82,7 +83,12 @@ def plan_lines(plan: Plan, folder: Path) -> Iterator[str]:
         yield "Rounds are timed with whole chains. The speedups allow for chains that eval.min_confidence cuts short."
     for name, reason in plan["refused"].items():
         yield f"{name} is left out: {reason}"
-    yield from _run_lines(plan["run"], drafter)
+    size = f"{plan['run']['prompts']} prompts for {plan['run']['steps']} steps"
+    yield f"Training {drafter} on {size}, on this one device, would take about:"
+    yield from _run_lines(plan["run"])
+    if not plan["fits"]:
+        fix = "A plan on paper finds a command that fits: dry_run=true plan.device=<GPU> plan.devices=<count>"
+        yield f"Warning: it does not fit. {_shortfall(plan)} {fix}"
     if all(row["break_even"] is None for row in plan["drafts"] if row["drafter"] == drafter):
         yield f"Warning: {CANNOT_PAY}"
     yield f"Plan: {folder / 'plan.json'}"
@@ -93,15 +99,68 @@ def plan_lines(plan: Plan, folder: Path) -> Iterator[str]:
         yield f"These speedups are for Draftsmith's own loop at batch size 1. {fix}"
 
 
-def _run_lines(run: Plan, drafter: str) -> Iterator[str]:
-    """Say what the training run would take."""
-    size = f"{run['prompts']} prompts for {run['steps']} steps"
-    yield f"Training {drafter} on {size}, on this one device, would take about:"
-    stages = ", ".join(f"{stage} {_duration(seconds)}" for stage, seconds in run["seconds"].items())
-    yield f"  Time: {_duration(sum(run['seconds'].values()))} ({stages})"
+def run_tables(plan: Plan) -> Iterator[Table]:
+    """Yield the derived recipe, and each stage's memory and time."""
+    if plan["recipe"]:
+        rows = [[key, str(value).lower(), plan["reasons"][key]] for key, value in sorted(plan["recipe"].items())]
+        yield Table("The derived recipe; any key that you set replaces its value", ["Key", "Value", "Reason"], rows)
+    rows = [
+        [name, f"{stage['memory_gb']:.1f}", _duration(3600 * stage["hours"])] for name, stage in plan["stages"].items()
+    ]
+    title = "The stages, modelled" if plan.get("modelled") else "The stages, forecast"
+    yield Table(title, ["Stage", "Memory of a device, GB", "Time"], rows)
+
+
+def paper_lines(plan: Plan, folder: Path) -> Iterator[str]:
+    """Say what a job would take on some GPUs, and give the command that fits."""
+    run = plan["run"]
+    yield (
+        f"Modelled, not measured: {plan['target']} on {_gpus(plan)}, with {run['prompts']:,} prompts of "
+        f"{plan['prompt_tokens']} tokens, replies of {plan['reply_tokens']}, and {run['steps']:,} steps."
+    )
+    yield f"  GPUs{' that it would need' if plan['roles']['fault'] else ''}: {_roles(plan)}"
+    yield from _run_lines(run)
+    yield from plan["notes"]
+    yield f"Plan: {folder / 'plan.json'}"
+    if plan["fits"]:
+        yield f"It fits. To run it:\n  {plan['command']}"
+        return
+    yield f"It does not fit. {plan['roles']['fault'] or _shortfall(plan)}"
+    if fix := plan["fix"]:
+        seconds = 3600 * sum(stage["hours"] for stage in fix["stages"].values())
+        yield f"With {' '.join(fix['overrides'])} it fits on {_gpus(fix)}, and takes {_duration(seconds)} (modelled)."
+        yield f"To see that plan:\n  {fix['plan_command']}"
+        yield f"To run it:\n  {fix['command']}"
+    else:
+        yield "No GPU that the plan knows has room for it. Choose a smaller draft, or shorter prompts and replies."
+
+
+def _gpus(plan: Plan) -> str:
+    return f"{plan['devices']} x {plan['device']}"
+
+
+def _roles(plan: Plan) -> str:
+    roles = plan["roles"]
+    training = f"{roles['nodes'] * roles['ranks']} for training"
+    if plan["features"] == "engine":
+        writing = f"{roles['writers']} x {roles['server_devices']} in vLLM for the replies"
+        return f"{writing}; then {roles['readers']} x {roles['server_devices']} for the features, and {training}"
+    origins = {"cache": "cached features", "online": "features computed online", "server": "features from your server"}
+    return f"{training}, with {origins[plan['features']]}"
+
+
+def _shortfall(plan: Plan) -> str:
+    name, stage = max(plan["stages"].items(), key=lambda item: item[1]["memory_gb"])
+    room = plan["run"]["room_bytes"] / 1e9
+    return f"The stage {name} needs {stage['memory_gb']:.1f} GB, and a device has room for {room:.1f}."
+
+
+def _run_lines(run: Plan) -> Iterator[str]:
+    """Say what the training run would take in all."""
+    yield f"  Time: {_duration(sum(run['seconds'].values()))}"
     if run.get("unused_share"):
         yield f"Warning: {unused_replies(run['unused_share'])}"
-    yield f"  Memory: {run['memory_bytes'] / 1e9:.1f} GB"
+    yield f"  Memory: {run['memory_bytes'] / 1e9:.1f} GB of {run['room_bytes'] / 1e9:.1f}"
     disk = sum(run["disk_bytes"].values())
     yield f"  Disk: {disk / 1e9:.1f} GB, of which features {run['disk_bytes']['features'] / 1e9:.1f}"
     if disk > run["free_disk_bytes"]:
@@ -138,4 +197,7 @@ def _milliseconds(seconds: float) -> str:
 def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    hours = f"{seconds / 3600:.1f} h"
+    return hours if seconds < 86400 else f"{hours} ({seconds / 86400:.1f} days)"

@@ -9,7 +9,7 @@ from distill import Document
 from eval.inputs import Inputs
 from tests import tiny
 from tests.tiny import read
-from train.forecast import step_cost
+from train.timing import step_cost
 
 
 def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_job, prices, capsys):

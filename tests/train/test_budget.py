@@ -98,7 +98,7 @@ def test_the_budget_identifies_a_run():
 
 
 def test_a_plan_fits_the_budget_and_without_one_warns_of_unused_replies(timed_job, capsys):
-    planned = *timed_job, "plan.max_batch=1", "plan.prompts=100000000"
+    planned = *timed_job, "plan.max_batch=1", "plan.prompts=100000000", "train.batch_size=8"
     run = draftsmith.plan(*planned)["run"]
     assert sum(run["seconds"].values()) == pytest.approx(8 * 60, rel=0.02)
     assert 8 * run["steps"] == pytest.approx(2 * run["prompts"], rel=0.02)
