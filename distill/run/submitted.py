@@ -63,6 +63,7 @@ class SubmittedJob:
         # With GPUs of its own, a task sees no others.
         os.environ["LOCAL_RANK"] = "0" if "SLURM_GPUS_PER_TASK" in os.environ else str(job.local_rank)
         os.environ["LOCAL_WORLD_SIZE"] = str(job.num_tasks // job.num_nodes)
+        os.environ["GROUP_RANK"] = str(job.node)
         os.environ.setdefault("MASTER_PORT", str(10000 + int(job.raw_job_id) % 20000))
         if "MASTER_ADDR" not in os.environ:
             os.environ["MASTER_ADDR"] = _node_address(job.hostnames[0]) if job.num_nodes > 1 else "127.0.0.1"
