@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 from conf.compose import build_config, compose_config, is_shipped, quote_override
 from conf.help import COMMANDS, asks_for_help, command_help
 from conf.mistakes import short_errors
-from conf.plugins import explain_submitit_error, restore_import_path, with_plugins
+from conf.plugins import comes_of_failed_trials, explain_submitit_error, restore_import_path, with_plugins
 from conf.process import connect_ranks, set_up_output
 from conf.runs import split_overrides
 from conf.schema import Config
@@ -111,9 +111,9 @@ def _run_in_hydra_main(task: _Task) -> int:
         if message := explain_submitit_error(error):
             sweep.conclude(is_complete=False)
             raise UserError(message) from error
-        if not (isinstance(error, ValueError) and sweep.has_only_failures()):  # Optuna then finds no best trial.
+        if not comes_of_failed_trials(error):
             raise
-        return sweep.conclude()
+        return max(1, sweep.conclude())
     else:
         return max(task.code, sweep.conclude())
     finally:

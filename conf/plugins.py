@@ -1,5 +1,6 @@
 """Sets the defaults of Hydra's launchers and sweepers, and checks what a sweep asks of them."""
 
+import logging
 import os
 import re
 import shutil
@@ -41,6 +42,8 @@ class SweepStart(Callback):
 def with_plugins(on_start: Callable[[DictConfig], None]) -> Iterator[None]:
     """Inside the block, give the plugins our defaults, and call `on_start` with the config of a sweep that begins."""
     _set_defaults()
+    # A failed job has said why. The sweeper would add that it returned no number.
+    logging.getLogger("hydra_plugins.hydra_optuna_sweeper").setLevel(logging.ERROR)
     # A launcher starts its jobs by `python -m`, for which the user's own train.py would hide our package.
     is_exposed = Path.cwd() != Path(__file__).parents[1] and not os.environ.get("PYTHONSAFEPATH")
     token = _on_start.set(on_start)
@@ -110,3 +113,8 @@ def explain_submitit_error(error: Exception) -> str | None:
     if cause := re.search(r"with trace:\n.*\n([^\n]+)\n+-{10,}\nYou can", str(error), re.DOTALL):
         return f"A job failed before it began, and its log says where: {cause[1]}"
     return f"SLURM refused the jobs. Check the keys under hydra.launcher.\n{error}"
+
+
+def comes_of_failed_trials(error: Exception) -> bool:
+    """Return whether Optuna has raised this after its last trial: when all have failed, or the last one of a grid."""
+    return str(error).startswith(("No trials are completed", "`Study.stop` is supposed"))

@@ -66,14 +66,12 @@ class Sweep:
         self._full_errors = full_errors
         self._folder: Path | None = None  # Holds the jobs' outcomes, once the sweep has begun.
         self._is_submitted = False
-        self._is_search = False
         self._may_have_jobs = False  # Whether jobs may be waiting or running in other processes.
 
     def begin(self, composed: DictConfig) -> None:
         """Check the sweep before any of its jobs is launched."""
         self._is_submitted = uses_submitit(composed.hydra)
-        self._is_search = is_search(composed.hydra)
-        if self._is_search:
+        if is_search(composed.hydra):
             require(self._reporting and self._reporting.has_score, f"{_NO_SCORE}. Leave hydra/sweeper unset.")
             require(not composed.dry_run, f"{_NO_SCORE}, and only without dry_run=true.")
         if self._is_submitted:
@@ -115,11 +113,6 @@ class Sweep:
         record(outcome)
         return outcome.score["value"] if outcome.score else None
 
-    def has_only_failures(self) -> bool:
-        """Return whether a search has run jobs, and has no score from any. Every rank must call this."""
-        outcomes = self._outcomes() if self._is_search else []
-        return bool(outcomes) and not any(outcome.score for outcome in outcomes)
-
     def conclude(self, *, is_complete: bool = True) -> int:
         """Show how the jobs ended, and return their highest exit code. Every rank must call this."""
         if self._folder is None:
@@ -129,8 +122,6 @@ class Sweep:
             _show_submitted(outcomes)
         if self._reporting and outcomes and ranks.is_main():
             self._reporting.compare(outcomes)
-        if self._is_search and is_complete and any(outcome.score for outcome in outcomes):
-            log.info("The sweeper's own result is in %s.", self._folder.parent)
         if is_complete:  # The pickles hold the command line, and no job needs them any more.
             self._may_have_jobs = False
             for files in (Path(outcome.files) for outcome in outcomes if outcome.files):

@@ -13,5 +13,4 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-export MAX_REQUEUES=0  # A timing starts afresh, so it would meet the same limit.
 exec bash "${DRAFTSMITH_LAUNCH:-$SLURM_SUBMIT_DIR/launch}/run.sh" eval "$@"

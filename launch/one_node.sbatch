@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # The main job on one node:  sbatch launch/one_node.sbatch +experiment=x
+# With half of the GPUs for an engine:  RANKS_PER_NODE=4 sbatch launch/one_node.sbatch features.mode=engine ...
 # Submit it from the clone with Draftsmith's environment active, or set DRAFTSMITH_LAUNCH to this folder.
 #SBATCH --job-name=draftsmith
 #SBATCH --nodes=1

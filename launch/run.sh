@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs `draftsmith <arguments>` inside a SLURM job, with a rank per GPU on every node. On USR1, which the sbatch
 # scripts ask for before the time limit, it lets the ranks save, and requeues the job.
-#   RANKS_PER_NODE  default: the node's GPUs, or 1
+#   RANKS_PER_NODE  default: the node's GPUs, or 1. With features.mode=engine, set fewer: the engine gets the rest
 #   SAVE_SECONDS    how long ranks get to save before they are killed; default 240
 #   MAX_REQUEUES    default 30
 set -uo pipefail

@@ -137,8 +137,9 @@ def test_submitit_makes_ranks_of_two_nodes_which_save_at_the_time_limit_and_resu
 
 
 def test_optuna_searches_on_slurm_past_a_failed_trial_and_a_preempted_one(cluster, job):
-    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "train.lr=-1.0,0.003", "run.test=false"]
-    sweep = cluster.start("python", "-m", "train.distill", *SUBMITIT, *search, *job, "train.max_steps=200")
+    job = [*job, "train.max_steps=200", "run.test=false"]
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.sampler.seed=0", "train.lr=-1.0,0.003"]
+    sweep = cluster.start("python", "-m", "train.distill", *SUBMITIT, *search, *job)
     until(lambda: list(Path("runs").glob("*/metrics.jsonl")) or sweep.poll() is not None)
     (running,) = (path.parent.name for path in Path("runs").rglob("*_log.err") if "Run folder" in path.read_text())
     cluster("scontrol", "requeue", running)  # As in a preemption, it gets SIGTERM, and SLURM itself requeues it.
