@@ -17,7 +17,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from conf.compose import compose_config
-from conf.runs import run_folder
+from conf.runs import restore_settings, run_folder
 from conf.schema import Config
 from distill.files import read_json, write_json
 from eval.inputs import Inputs
@@ -42,7 +42,7 @@ class Scorer:
         path = folder / f"replay-{self.depth}-{'-'.join(map(str, self.prompts.values()))}.json"
         if not path.exists():
             inputs, splits = self._inputs(config)
-            inputs = inputs.with_config(config)
+            inputs = inputs.with_config(restore_settings(config, folder))  # With the taps that were derived.
             draft = load_for_replay(str(folder), inputs.target)
             counts = {}
             for name in self.prompts:

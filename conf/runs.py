@@ -292,7 +292,7 @@ def _compare(stored: dict[str, Any], config: Config) -> _Differences:
                 found.conflicts[key] = old, "unset"
             continue
         was_unset = given_then is not None and not any(overlaps(key, given) for given in given_then)
-        is_retuned = was_unset or was_retuned(stored, key, old, new=new)
+        is_retuned = was_unset or (config.has_preset("experiment") and was_retuned(stored, key, old, new=new))
         if _is_free(key):  # Of these, only the test's and the derived ones stay what they were.
             follows_load = key == "eval.limit" and config.serve.launch and not has_same_load
             if is_retuned and (key.startswith("eval.") or key in unset) and not (is_given or follows_load):

@@ -18,6 +18,7 @@ Proposals = Iterator[tuple[str, Any, str]]
 
 _LARGE_TARGET = 3e9  # Weights.
 _SHORT_RUN = 20_000  # Replies. Below it the settings are those measured here, and above it the published ones.
+_TESTED_TOKENS = 1024
 _FULL_DEVICE = 4096  # Tokens in a step, below which a GPU mostly waits for its launches.
 _GPU_FLOPS = 2e14  # What a job attains. Only the size of a budgeted run follows from these.
 _CPU_FLOPS = 4e11
@@ -113,10 +114,11 @@ def _writes_fast(config: Config, facts: Facts) -> bool:
 
 
 def _reply_length(config: Config, facts: Facts) -> Proposals:
-    if "eval.max_new_tokens" not in unset_keys(config):  # Training replies are then as long as the test's.
+    is_short_task = "eval.max_new_tokens" not in unset_keys(config) and config.eval.max_new_tokens < _TESTED_TOKENS
+    if is_short_task or config.is_given("eval.max_new_tokens"):  # Training replies are then as long as the test's.
         return
     usual, thinking, most = (2048, 4096, 8192) if _writes_fast(config, facts) else (256, 1024, 1024)
-    length = thinking if facts.thinks else usual
+    length = max(config.eval.max_new_tokens, thinking if facts.thinks else usual)
     reason = "room for the model's reasoning" if facts.thinks else "room for a usual answer"
     if facts.long_reply and facts.long_reply > length:
         length = min(most, 1 << math.ceil(math.log2(facts.long_reply)))
@@ -127,7 +129,7 @@ def _reply_length(config: Config, facts: Facts) -> Proposals:
         reason = f"what the context of {facts.context} tokens leaves after the longest prompt"
     if config.replies.source != "logged":  # A limit would cut those.
         yield "replies.max_new_tokens", length, reason
-    tested = min(length, config.replies.max_new_tokens or length, 2048 if facts.thinks else 1024)
+    tested = min(length, config.replies.max_new_tokens or length, _TESTED_TOKENS * (2 if facts.thinks else 1))
     yield "eval.max_new_tokens", tested, "enough of a reply to time it"
 
 

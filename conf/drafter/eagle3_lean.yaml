@@ -1,4 +1,4 @@
-# With no copy heads, for a target with few key-value heads: they would give the draft one for each query head.
+# With no copy heads, and so never more key-value heads than the target has.
 defaults:
   - eagle3
 copy_heads: false

@@ -3,7 +3,6 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: self
-  - override /drafter: eagle3_general
 
 data:
   limit: 6144
@@ -11,10 +10,6 @@ replies:
   max_new_tokens: 160
 train:
   epochs: 2
-  batch_size: 16
-  weight_decay: 0.1
-  decay: 0.7
-  greedy_temperature: 0.5
 select:
   limit: 8
   evaluations: 2

@@ -5,7 +5,6 @@ defaults:
   - /large_target
   - override /target: gpt_oss_20b
   - override /data: perfectblend
-  - override /drafter: eagle3_lean
 
 sampling:
   temperature: 1
@@ -13,7 +12,3 @@ data:
   limit: 300000
   template_args:
     reasoning_effort: medium
-drafter:
-  depth: 5
-train:
-  epochs: 3

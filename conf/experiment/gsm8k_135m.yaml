@@ -3,17 +3,11 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k
-  - override /drafter: eagle3_late
 
 data:
   limit: 6720
 train:
   epochs: 4
-  batch_size: 16
-  lr: 0.006
-  weight_decay: 0.2
-  decay: 0.7
-  greedy_temperature: 0.5
 select:
   limit: 8
   evaluations: 2

@@ -3,15 +3,11 @@
 defaults:
   - override /target: smollm2_1p7b
   - override /data: gsm8k
-  - override /drafter: eagle3_slim
 
 data:
   limit: 1280
 train:
   epochs: 4
-  weight_decay: 0.2
-  decay: 0.7
-  greedy_temperature: 0.5
 select:
   limit: 6
   evaluations: 1

@@ -1,5 +1,5 @@
 # @package _global_
-# EAGLE-3 for SmolLM2-135M from 1,024 replies, measured at depth 7.
+# EAGLE-3 for SmolLM2-135M from 1,024 replies, measured at depth 7. Its shape is fixed, for the benchmarks.
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k
@@ -9,7 +9,6 @@ data:
   limit: 1024
 train:
   epochs: 4
-  greedy_temperature: 0.5
 select:
   limit: 12
   evaluations: 2

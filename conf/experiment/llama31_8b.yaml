@@ -10,7 +10,3 @@ sampling:
   top_p: 0.9
 data:
   limit: 500000
-drafter:
-  depth: 7
-train:
-  epochs: 3

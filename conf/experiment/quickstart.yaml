@@ -3,13 +3,11 @@
 defaults:
   - override /target: smollm2_135m
   - override /data: python_tasks
-  - override /drafter: eagle3_quick
 
 data:
   limit: 700
 train:
   epochs: 3.5
-  greedy_temperature: 0.5
 select:
   limit: 6
   evaluations: 1

@@ -14,10 +14,14 @@ sampling:
 data:
   template_args:
     enable_thinking: false
+replies:
+  max_new_tokens: 2048
 train:
   optimizer: adamw
   epochs: 10
   batch_size: 512
+  max_anchors: 512
+  lr: 0.0006
   warmup: 0.04
   decay: 0.96
   depth_decay: 0.7788   # exp(-1/4)

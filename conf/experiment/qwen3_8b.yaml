@@ -13,7 +13,3 @@ data:
   limit: 500000
   template_args:
     enable_thinking: false
-drafter:
-  depth: 7
-train:
-  epochs: 3

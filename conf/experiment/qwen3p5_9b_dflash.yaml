@@ -17,4 +17,3 @@ data:
     enable_thinking: false
 train:
   epochs: 4
-  chunk: 1024

@@ -17,8 +17,5 @@ data:
     enable_thinking: false
 train:
   epochs: 2
-  batch_size: 64
-  chunk: 1024
-  lr: 0.0001
 eval:
   depths: [2, 3, 5]

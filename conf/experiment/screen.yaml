@@ -15,7 +15,6 @@ features:
   taps: [2, 8, 15, 22, 27, 28, 29]
 train:
   minutes: 1.5
-  greedy_temperature: 0.5
 select:
   limit: 1
   evaluations: 1

@@ -3,14 +3,12 @@
 defaults:
   - override /target: smolvlm_256m
   - override /data: drawings
-  - override /drafter: eagle3_narrow
 
 data:
   image_args:
     do_image_splitting: false   # 64 tokens and one pass of the vision model for a picture
 train:
   epochs: 4
-  greedy_temperature: 0.5
 select:
   limit: 4
   evaluations: 1

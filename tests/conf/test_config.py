@@ -71,10 +71,15 @@ def test_every_preset_gives_the_values_that_it_states(group):
         assert not config.given
 
 
-def test_an_experiment_sets_only_keys_that_every_drafter_and_objective_has():
+def test_an_experiment_sets_no_key_of_a_drafter_or_an_objective():
     for name in options("experiment"):
         keys = {key for key in content("experiment", name)[1] if key.startswith(("drafter.", "objective."))}
-        assert keys <= {"drafter.depth"}, name
+        assert not keys, name
+
+
+def test_a_drafter_preset_names_only_a_shape():
+    for name in options("drafter"):
+        assert all(key.startswith("drafter.") for key in content("drafter", name)[1]), name
 
 
 def test_a_drafter_preset_extends_at_most_its_familys_base():
@@ -102,8 +107,8 @@ def test_a_key_of_a_class_is_set_without_a_plus():
 
 
 def test_a_large_experiment_changes_its_shared_base_and_yields_to_the_user():
-    config = compose_config(["+experiment=qwen3p5_9b_mtp", "train.max_anchors=7"])
-    assert (config.select.limit, config.train.batch_size, config.train.max_anchors) == (128, 64, 7)
+    config = compose_config(["+experiment=qwen3p5_9b_mtp", "select.evaluations=7"])
+    assert (config.select.limit, config.eval.depths, config.select.evaluations) == (128, [2, 3, 5], 7)
 
 
 def test_the_schema_allows_the_precisions_and_kernels_that_the_runtime_has(refused):

@@ -117,8 +117,9 @@ def test_a_run_keeps_its_values_however_its_experiment_is_retuned(command, job, 
     jobs.interrupt(command, 4, "distill", *job)
     (folder,) = Path("runs").glob("quickstart-*")
     path = release / "experiment/quickstart.yaml"
-    text = path.read_text().replace("eagle3_quick", "dflash_small\n  - override /objective: mix")
-    text = text.replace("greedy_temperature: 0.5", "clip: 0.3").replace("  limit: 12", "  limit: 2\n  lookup: false")
+    mix = "\n  - override /objective: mix"
+    text = path.read_text().replace("python_tasks", f"python_tasks\n  - override /drafter: dflash_small{mix}")
+    text = text.replace("epochs: 3.5", "clip: 0.3").replace("  limit: 12", "  limit: 2\n  lookup: false")
     path.write_text(text.replace("data:\n  limit: 700", "data:\n  template_args: {new: true}"))
     assert compose_config(job).train.clip == 0.3
 

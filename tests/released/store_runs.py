@@ -31,11 +31,11 @@ def folders():
 
 
 def experiments():
-    """Return the folder of each shipped experiment's run, and what its settings.json has of the config."""
+    """Return the run folder of each shipped experiment and drafter, and what its settings.json has of the config."""
     found = {}
-    for name in presets("experiment"):
-        config = compose_config(f"+experiment={name}", f"run.name={name}")
-        found[name] = {"folder": str(run_folder(config)), "settings": settings_of(config), "config": flatten(config)}
+    for choice in (f"{group}={name}" for group in ("+experiment", "drafter") for name in presets(group.lstrip("+"))):
+        config = compose_config(choice, *([f"run.name={choice.partition('=')[2]}"] if choice[0] == "+" else []))
+        found[choice] = {"folder": str(run_folder(config)), "settings": settings_of(config), "config": flatten(config)}
     return found
 
 

@@ -71,4 +71,3 @@ def test_a_gpu_experiment_trains_when_shrunk(tmp_path, name):
     trainer = trainer_of(tiny.load_target(model, training_precision="fp32"), f"+experiment={name}")
     losses = [trainer.step(step)["train/loss"] for step in range(4)]
     assert losses[-1] < losses[0]
-    assert trainer.config.max_anchors == 512

@@ -8,17 +8,20 @@ import pytest
 from transformers import AutoConfig
 
 import draftsmith
+from bench.fullsize import Case, count
 from bench.standin.shapes import TARGETS
 from conf.compose import compose_config, is_shipped
 from conf.runs import flatten, run_folder, unset_keys
 from eval.inputs import Inputs
 from tests import jobs, tiny
-from train.derive import derive, recipe_lines, with_placement, with_recipe
+from tests.conf.test_config import content, options
+from train.derive import derive, recipe_lines, show_recipe, with_placement, with_recipe
 from train.facts import Devices, Facts
 
 CPU = Devices(is_gpu=False, memory_gb=0)
 H100 = Devices(is_gpu=True, memory_gb=85)
 NODE = replace(H100, count=8)
+SIZES = {"used": {"training": 5000}, "lengths": {"prompts": {"median": 500}}}
 SMALL = {"model_type": "llama", "vocab_size": 49152, "head_dim": 64, "tie_word_embeddings": True}
 SHAPES = TARGETS | {
     "135m": SMALL | {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30},
@@ -82,6 +85,8 @@ def test_every_gpu_gets_work():
         ({"long_reply": 5000}, [], 8192),
         ({"context": 4096, "longest_prompt": 3000}, [], 1096),
         ({"thinks": True}, ["eval.max_new_tokens=100"], 100),
+        ({}, ["+experiment=quickstart"], 96),
+        ({}, ["+experiment=qwen3_8b"], 2048),
     ],
 )
 def test_replies_get_the_room_that_they_need(facts, overrides, tokens):
@@ -102,6 +107,24 @@ def test_micro_batches_shrink_with_the_memory_that_the_target_and_the_family_lea
     roomy, tight = (derived(name, H100, f"drafter={family}").train.micro_batch_anchors for name, family in cases)
     assert roomy == 2048
     assert tight <= 512
+
+
+@pytest.mark.slow
+@pytest.mark.compiler
+def test_a_block_draft_with_the_derived_micro_batch_fits_beside_a_mixture_of_experts():
+    family = "drafter=dflash", "drafter.mask_token_id=0"
+    sizes = [
+        line.partition(": ")[0] for line in recipe_lines(derived("30b", H100, *family)) if "batch_size" not in line
+    ]
+    (counted,) = count([Case("30b", " ".join([*family, *sizes]), prompt_tokens=100, reply_tokens=925)])
+    assert counted["step"]["peak_gb"] < 0.9 * H100.memory_gb
+
+
+def test_an_idle_batch_is_warned_of(model, monkeypatch, caplog):
+    monkeypatch.setattr(Devices, "present", lambda runtime: NODE)
+    for size, warns in ((64, False), (8, True)):
+        show_recipe(Inputs(compose_config([f"target.model={model}", f"train.batch_size={size}"])), SIZES)
+        assert ("leave 8 GPUs mostly idle" in caplog.text) == warns
 
 
 def test_a_target_that_leaves_no_room_goes_into_an_engine():
@@ -126,8 +149,6 @@ def test_a_key_that_the_user_or_a_preset_sets_wins_even_at_its_default():
 
 def test_no_shipped_preset_sets_a_derived_key_to_its_default():
     """Such a key would count as unset."""
-    from tests.conf.test_config import content, options
-
     for group, choice in (("experiment", "+experiment"), ("drafter", "drafter")):
         for name in filter(lambda name: is_shipped(group, name), options(group)):
             assert not content(group, name)[1].keys() & unset_keys(compose_config([f"{choice}={name}"])), name

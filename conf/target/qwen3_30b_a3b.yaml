@@ -1,0 +1,1 @@
+model: Qwen/Qwen3-30B-A3B
