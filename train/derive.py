@@ -104,8 +104,8 @@ def _features(config: Config, facts: Facts) -> Proposals:
 
 def _server_devices(config: Config, facts: Facts) -> Proposals:
     if config.features.mode == "engine":
-        count = devices_per_server(facts.target_bytes, 1e9 * facts.devices.memory_gb) if facts.devices.is_gpu else 1
-        yield "features.devices", count, f"a server needs room for {facts.target_bytes / 1e9:.0f} GB and a large batch"
+        count = devices_per_server(facts.served_bytes, 1e9 * facts.devices.memory_gb) if facts.devices.is_gpu else 1
+        yield "features.devices", count, f"a server needs room for {facts.served_bytes / 1e9:.0f} GB and a large batch"
 
 
 def _writes_fast(config: Config, facts: Facts) -> bool:

@@ -13,6 +13,7 @@ from distill.data.template.thinking import Thinking
 from distill.drafters import decoder_settings
 from distill.run import ranks
 from distill.runtime import Runtime
+from distill.targets.quantised import is_dequantised
 from eval.inputs import Inputs
 
 _QUANTISED_BITS = {"fp8": 8, "mxfp4": 4, "awq": 4, "gptq": 4}
@@ -39,7 +40,8 @@ class Facts:
 
     target: Any  # The config of its text model.
     devices: Devices
-    weight_bytes: float = 2.0  # Of one weight in the target's layers.
+    weight_bytes: float = 2.0  # Of one weight in the target's layers, as this job would hold it.
+    stored_weight_bytes: float = 2.0  # The same in its files, and so in an engine.
     context: int = 1 << 30
     thinks: bool = False  # Whether its replies begin with reasoning.
     prompts: int = 1  # For training.
@@ -58,10 +60,16 @@ class Facts:
         prompts = lengths.get("prompts") or {}
         replies = lengths.get("replies") or {}
         tested = ((summary.get("eval") or {}).get("lengths") or {}).get("prompts") or {}
+        devices = devices or Devices.present(inputs.runtime)
+        quantisation = pretrained.quantisation
+        place = "cuda" if devices.is_gpu else "cpu"
+        is_plain = not quantisation or is_dequantised(quantisation, place, config.runtime.hub_kernels)
+        plain = 4.0 if config.runtime.precision == "fp32" else 2.0
         return cls(
             target=pretrained.config,
-            devices=devices or Devices.present(inputs.runtime),
-            weight_bytes=_weight_bytes(pretrained.quantisation, config.runtime.precision),
+            devices=devices,
+            weight_bytes=plain if is_plain else _stored_bytes(quantisation),
+            stored_weight_bytes=_stored_bytes(quantisation),
             context=pretrained.context_length,
             thinks=bool(summary) and _thinks(inputs),
             # A dry run has none of the prompts that the target would write.
@@ -95,6 +103,10 @@ class Facts:
     def target_bytes(self) -> float:
         return self.weight_bytes * self.layer_weights() + max(2.0, self.weight_bytes) * self.table_weights
 
+    @property
+    def served_bytes(self) -> float:
+        return self.stored_weight_bytes * self.layer_weights() + 2.0 * self.table_weights
+
     def _first(self, *names: str) -> int | None:
         values = (getattr(self.target, name, None) for name in names)
         return next((value for value in values if isinstance(value, int) and value > 0), None)
@@ -106,12 +118,12 @@ def weights_of_layer(settings: Mapping[str, Any]) -> int:
     return settings["hidden_size"] * (2 * heads * settings["head_dim"] + 3 * settings["intermediate_size"])
 
 
-def _weight_bytes(quantisation: Mapping[str, Any], precision: str) -> float:
+def _stored_bytes(quantisation: Mapping[str, Any]) -> float:
     groups = (quantisation.get("config_groups") or {}).values()
     stated = [(group.get("weights") or {}).get("num_bits") for group in groups if isinstance(group, dict)]
     known = _QUANTISED_BITS.get(str(quantisation.get("quant_method")))
     bits = quantisation.get("bits") or max(filter(None, stated), default=known)
-    return (bits or (32 if precision == "fp32" else 16)) / 8
+    return (bits or 16) / 8
 
 
 def _thinks(inputs: Inputs) -> bool:

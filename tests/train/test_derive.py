@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 import draftsmith
 from bench.fullsize import Case, count
-from bench.standin.shapes import TARGETS
+from bench.standin.shapes import TARGETS, save_config
 from conf.compose import compose_config, is_shipped
 from conf.runs import flatten, run_folder, unset_keys
 from eval.inputs import Inputs
@@ -134,6 +134,14 @@ def test_a_target_that_leaves_no_room_goes_into_an_engine():
     assert derived("30b", H100).features.mode == "auto"
     assert derived("70b", H100, "target.shards=4").features.mode == "auto"
     assert derived("70b", H100, "features.mode=online").features.mode == "online"
+
+
+def test_a_quantised_target_counts_as_unpacked_here_and_as_stored_in_an_engine(tmp_path):
+    folder = save_config("70b", tmp_path, quantization_config={"quant_method": "fp8"})
+    inputs = with_placement(Inputs(compose_config([f"target.model={folder}"])), H100)
+    assert inputs.ends_only
+    assert "141 GB" in inputs.config.derived["features.mode"].reason
+    assert inputs.config.features.devices == 2
 
 
 def test_a_key_that_the_user_or_a_preset_sets_wins_even_at_its_default():
