@@ -1,7 +1,7 @@
 """Trains variants of the derived recipe on one target's cached replies, and replays each on held-out training prompts.
 
 `--variants` holds sets of overrides, parted by `;`. Each is held against the first, and what it leaves unset is
-derived. With `--seconds`, all train for that much CPU time. docs/results.md has the commands.
+derived. With `--seconds`, all train for that much CPU time.
 """
 
 import argparse

@@ -264,8 +264,9 @@ def _resting_bytes(config: Config, facts: Facts) -> float:
     target = 2 * facts.table_weights if config.has_remote_layers else facts.target_bytes / config.target.shards
     weights = recipe.layer_count * weights_of_layer(recipe.layer_settings(facts.target)) + 5 * facts.width**2
     # In fp32: the weights, their gradients and the moments. Then a copy in bf16, and the update's own tensors.
-    state = weights * (20 if config.train.optimizer == "adamw" else 16)
-    state /= facts.devices.count if config.distributed.fsdp else 1
+    state: float = weights * (20 if config.train.optimizer == "adamw" else 16)
+    if config.distributed.fsdp:  # Each rank still gathers the weights in bf16, and their gradients.
+        state = 6 * weights + state / facts.devices.count
     head = 6 * facts.width * min(recipe.vocab_size or 0, facts.target.vocab_size)
     return target + state + head
 

@@ -17,7 +17,7 @@ def test_it_is_the_cosine_distance_without_the_shared_direction():
 def test_each_key_changes_what_is_trained(command, small_job):
     def losses(name, *more):
         short = "train.max_steps=4", "train.log_every=1", "select.evaluations=1", "eval.depths=[2]", "run.test=false"
-        command("distill", *small_job, *short, f"run.dir={name}", *more)
+        command("distill", *small_job, *short, "train.state_weight=0", f"run.dir={name}", *more)
         return [row["train/loss"] for row in tiny.read(f"{name}/metrics.jsonl") if "train/loss" in row]
 
     usual = losses("usual")
