@@ -200,6 +200,8 @@ def _measurement_settings(config: Config) -> dict[str, Any]:
         "eval.with_lookup": config.eval.with_lookup,
         "eval.incumbent": config.eval.incumbent,
         "eval.sibling": config.eval.sibling,
+        "plan.device": config.plan.device,
+        "plan.devices": config.plan.devices,
         "target.general_path": config.target.general_path,
     }
     settings |= {key: value for key, value in if_set.items() if value}

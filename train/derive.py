@@ -24,7 +24,7 @@ _GPU_FLOPS = 2e14  # What a job attains. Only the size of a budgeted run follows
 _CPU_FLOPS = 4e11
 _SLIM_WIDTH = 1024  # On a CPU, a wider layer learns less in the same time than a slim one.
 _CODE_CHANNELS = 512  # Of the keys, of which the copy heads get a third.
-_USABLE = 0.85  # Of a GPU's memory. The rest is for fragments, graphs and the evaluations.
+_USABLE = 0.88  # Of a GPU's memory. The rest is for fragments, graphs and the evaluations.
 _AT_MOST = 0.95
 _LEAST_ANCHORS = 128
 
