@@ -154,7 +154,16 @@ def test_a_sharded_job_says_that_it_is_slow_and_leaves_the_long_test_to_the_engi
     assert (served["verdict_for"]["engine"], served["loop"]["speedup"]) == ("vllm", None)
     assert "sharded_timings" not in [finding["name"] for finding in served["findings"]]
 
-    lookup = "eval", *job[1:], "draft=lookup", "run.dir=lookup", *launch_keys("vllm"), "eval.limit=10"
+
+@pytest.mark.slow
+def test_beside_an_engine_a_sharded_target_decodes_lookup_on_a_few_prompts_only(command, job, runs):
+    own = (
+        f"target.model={runs.target}",
+        f"data.path={runs.data}",
+        f"eval.path={tiny.write_prompts(Path('t.jsonl'), 10)}",
+    )
+    lookup = "eval", *job, *own, "target.shards=2", "draft=lookup", "run.dir=lookup", *launch_keys("vllm")
+    lookup = *lookup, "eval.limit=10", "eval.max_new_tokens=4"
     assert jobs.run(2, *lookup).codes == [0, 0]
     assert len(tiny.read("lookup/samples.jsonl")) == 8
     assert tiny.read("lookup/report.json")["concurrency"][0]["requests"] == 10

@@ -209,3 +209,14 @@ def test_the_servers_make_way_for_the_engine_that_tests_the_draft(command, job, 
     assert "[1, 2, 3, 5, 6]" in exported[-1]
     assert "draft" in purposes()
     assert tiny.read("run/report.json")["verdict_for"] == {"engine": "vllm", "concurrency": 1}
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_ranks_device_serves_the_replies_and_then_trains(command, job, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    command(*job, "runtime.device=cuda", "runtime.precision=fp32", "features.devices=1")
+    devices = [start["CUDA_VISIBLE_DEVICES"] for start in launched()]
+    assert purposes() == ["states", "plain", "plain", "states"]
+    assert (devices[0], sorted(devices[1:3]), devices[3]) == ("1", ["0", "1"], "1")
+    assert tiny.read("run/report.json")["accept_length"] >= 1

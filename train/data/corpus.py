@@ -71,7 +71,6 @@ class CorpusBuilder:
             config.reply_tokens,
             seed=config.reply_seed,
             batch_size=config.replies.batch_size,
-            staged=config.replies.staged,
         )
 
     def _feature_reader(self, documents: Iterable[Document | int]) -> FeatureReader:
