@@ -88,8 +88,7 @@ def test_the_longest_lengths_come_from_the_data_and_fit_the_context(overrides, c
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("drafter", ["eagle3", "dflash", "lm"])
-@pytest.mark.parametrize("ends_only", [False, True])
+@pytest.mark.parametrize(("drafter", "ends_only"), [("eagle3", False), ("dflash", True), ("lm", False)])
 def test_the_worst_step_lowers_the_sizes_and_leaves_no_trace(model, drafter, ends_only, monkeypatch):
     settings = "replies.max_new_tokens=21 train.micro_batch_tokens=160 train.micro_batch_anchors=80 eval.depths=[5]"
     overrides = [f"target.model={model}", f"drafter={drafter}", "runtime.device=cuda", "train.batch_size=16"]

@@ -3,11 +3,13 @@ import torch
 from torch.testing import assert_close
 
 from distill.batch import Batch
+from distill.drafters import Corpus
 from distill.errors import UserError
 from distill.objectives.divergences import ForwardKl
 from distill.run.ranks import balance
 from distill.runtime.cpu import int16
 from tests import tiny
+from train.data.features import TargetFeatures
 from train.optim import Muon, lr_factor
 from train.stored.resume import Progress, Saver, load_snapshot
 
@@ -201,3 +203,34 @@ def test_the_hosts_counts_equal_the_devices(target, anchors):
     for chunk, part in zip(chunks, chain.split(5), strict=True):
         positions, rows = part.unique(return_inverse=True)
         assert_close((chunk.final, chunk.rows), (features.final[positions], rows))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_gpus_pass_in_bf16_gives_the_gradients_of_fp32(model, target, recipe, recompute):
+    gpu = tiny.load_target(model, device="cuda", precision="bf16")
+    here = tiny.trained(target, recipe, max_steps=2, chunk=20)
+    features = TargetFeatures(gpu, here.drafter.feature_layers)
+    there = tiny.trainer(
+        gpu, recipe, Corpus(here.corpus.documents, features), checkpoint_activations=recompute, chunk=20
+    )
+    there.drafter.load_state_dict(here.drafter.state_dict())
+    for trainer in (here, there):
+        trainer.accumulate(0)
+    for (name, ours), theirs in zip(there.drafter.named_parameters(), here.drafter.parameters(), strict=True):
+        if theirs.requires_grad:
+            assert (ours.grad.cpu() - theirs.grad).norm() < 0.25 * theirs.grad.norm(), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", [None, 8])
+def test_muon_in_stacks_updates_each_matrix_as_it_does_alone(block):
+    gradients = [torch.randn(shape) * 10**index for index, shape in enumerate([(16, 40), (40, 16), (16, 40), (40, 16)])]
+    updated = []
+    for device in ("cpu", "cuda"):
+        matrices = [torch.nn.Parameter(torch.ones_like(gradient, device=device)) for gradient in gradients]
+        for matrix, gradient in zip(matrices, gradients, strict=True):
+            matrix.grad = gradient.to(device)
+        Muon(matrices, lr=0.1, weight_decay=0.1, dtype=torch.float32, block=block).step()
+        updated.append([matrix.detach().cpu() for matrix in matrices])
+    assert_close(*updated, atol=1e-4, rtol=0)
