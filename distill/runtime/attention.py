@@ -128,7 +128,8 @@ def masked_attention(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor
 def _would_idle_a_gpu(queries: Tensor, keys: Tensor) -> bool:
     """Return whether the masked kernel would leave most of a GPU idle, since it shares out queries and never keys."""
     rows, heads, width, _ = queries.shape
-    return not keys.is_cpu and keys.shape[2] >= MANY_KEYS and rows * heads * math.ceil(width / _TILE) <= _FEW_TILES
+    is_decoding_on_a_gpu = not (queries.is_cpu or queries.requires_grad)
+    return is_decoding_on_a_gpu and keys.shape[2] >= MANY_KEYS and rows * heads * math.ceil(width / _TILE) <= _FEW_TILES
 
 
 def _multiply_in_pieces(weights: Tensor, values: Tensor) -> Tensor:

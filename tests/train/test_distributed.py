@@ -1,5 +1,6 @@
 """Several ranks, over gloo on loopback."""
 
+import re
 import signal
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from tests import jobs
+from tests.exchanges import ExchangePrinter
 from tests.jobs import Fault, losses
 from tests.tiny import read
 
@@ -46,6 +48,13 @@ def test_four_ranks_that_divide_muon_give_the_losses_of_one(command, job):
     command(*job, "run.dir=one", "cache.dir=alone")
     assert jobs.run(4, *job, "run.dir=run").codes == [0] * 4
     assert losses("run") == pytest.approx(losses("one"), rel=2e-3)
+
+
+def test_fsdp_gathers_once_a_step_in_the_training_precision_and_reduces_once_in_fp32(job):
+    settings = "distributed.fsdp=true runtime.training_precision=bf16 train.micro_batch_tokens=10 run.test=false"
+    ended = jobs.run(2, *job, *settings.split(), fault=ExchangePrinter())
+    assert ended.codes == [0, 0]
+    assert re.findall(r"exchange: (\w+ \S+)", ended.logs[0]) == ["gather torch.bfloat16", "reduce torch.float32"] * 6
 
 
 def outputs(folder):
