@@ -73,11 +73,31 @@ class _SummingProduct(torch.autograd.Function):
         return gradient @ weight if context.needs_input_grad[0] else None, None, None
 
 
-def gpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Return what replaces the `forward` of a module's linear layers and norms in one training pass in bf16."""
-    norms = (norm for norm in module.modules() if type(norm) in (LlamaRMSNorm, Qwen3RMSNorm))
-    return RoundedOnce().forwards(module) | {norm: functools.partial(_fused_norm, norm) for norm in norms}
+def gpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
+    """Return what replaces the `forward` of a module's linear layers, norms and experts in one pass in bf16."""
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {**RoundedOnce().forwards(module)}
+    for part in module.modules():
+        if type(part) in (LlamaRMSNorm, Qwen3RMSNorm):
+            forwards[part] = functools.partial(_fused_norm, part)
+        elif hasattr(part, "has_gate"):  # transformers marks its experts so.
+            forwards[part] = _rounded_experts(part)
+    return forwards
 
 
-def _fused_norm(norm: LlamaRMSNorm, x: Tensor) -> Tensor:
+def _rounded_experts(experts: nn.Module) -> Callable[..., Tensor]:
+    """Run experts on rounded weights. Their grouped product ignores autocast, and in fp32 it waits for the device."""
+    rounded = {name: weight.bfloat16() for name, weight in experts.named_parameters(recurse=False)}
+
+    def forward(*inputs: Any, **options: Any) -> Tensor:
+        vars(experts).update(rounded)  # An instance's attributes hide its parameters.
+        try:
+            return type(experts).forward(experts, *inputs, **options)
+        finally:
+            for name in rounded:
+                del vars(experts)[name]
+
+    return forward
+
+
+def _fused_norm(norm: Any, x: Tensor) -> Tensor:
     return F.rms_norm(x.float(), norm.weight.shape, norm.weight.float(), norm.variance_epsilon)

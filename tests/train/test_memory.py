@@ -96,6 +96,7 @@ def test_the_worst_step_lowers_the_sizes_and_leaves_no_trace(model, drafter, end
     summary = {"lengths": {"prompts": {"max": 30}}}
     assert rehearse_step(inputs, summary) == {}
     used = torch.cuda.memory_allocated()
+    torch.manual_seed(123)
     states = torch.get_rng_state(), torch.cuda.get_rng_state()
     seen = []
     real = Loss.__call__

@@ -234,3 +234,16 @@ def test_muon_in_stacks_updates_each_matrix_as_it_does_alone(block):
         Muon(matrices, lr=0.1, weight_decay=0.1, dtype=torch.float32, block=block).step()
         updated.append([matrix.detach().cpu() for matrix in matrices])
     assert_close(*updated, atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_drafts_experts_train_in_bf16_on_a_gpu(tmp_path):
+    folder = tiny.save_model(tmp_path, "mixtral", num_local_experts=4, num_experts_per_tok=2)
+    trainer = tiny.trainer(tiny.load_target(folder, device="cuda", precision="bf16"), tiny.RECIPES["lm"])
+    experts = next(module for module in trainer.drafter.modules() if hasattr(module, "has_gate"))
+    products = set()
+    experts.act_fn.register_forward_pre_hook(lambda _, inputs: products.add(inputs[0].dtype))
+    before = experts.down_proj.clone()
+    trainer.step(0)
+    assert (products, experts.down_proj.dtype) == ({torch.bfloat16}, torch.float32)
+    assert not torch.equal(experts.down_proj, before)
