@@ -32,7 +32,8 @@ class ContinuousBatch:
         self.longest = max(writer.longest, *(len(row.trunk or row.prompt) for row in rows))
         self.shared = shared_length(*(row.prompt[:-1] for row in rows), *trunks)
         # The CPU's kernels read whole rows, each only as far as it is filled.
-        self.page = writer.page or (0 if self.target.runtime.device.type == "cpu" else PAGE)
+        usual = 0 if self.target.runtime.device.type == "cpu" else PAGE
+        self.page = usual if writer.page is None else writer.page
         capacity = self.longest + writer.max_new_tokens
         self.slots = min(len(rows), writer.batch_rows(self.page or capacity))
         self.cache = self._open_cache(capacity, copied=self.longest if trunks else self.shared)
