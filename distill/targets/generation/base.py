@@ -47,7 +47,6 @@ class BaseWriter:
     batch_size: int | None = None
     taps: tuple[int, ...] | None = None  # None keeps no features.
     stops: frozenset[int] = frozenset()  # Stop tokens besides the target's own.
-    staged: bool = False  # It has no effect.
     page: int | None = None  # Tokens in a page of the cache, or 0 for whole rows. None leaves it to the device.
     trunks: Mapping[Prompt, Prompt] = field(default_factory=dict)  # For turns of a dialogue: its longest prompt.
     follow: Callable[[Document], Prompt | None] | None = None  # Gives such a turn's next, which is written too.
