@@ -1,4 +1,4 @@
-"""Spares a GPU's training pass the casts and the small operators that autocast and transformers' norms repeat."""
+"""Spares a training pass in bf16 the casts and the small operators that autocast and transformers' norms repeat."""
 
 import functools
 from collections.abc import Callable
@@ -34,9 +34,8 @@ class RoundedOnce:
         if layer not in self._weights:
             total: list[Tensor] = []
             self._weights[layer] = _RoundedWeight.apply(layer.weight, total), total
-        y = _SummingProduct.apply(self._rounded, *self._weights[layer])
-        if layer.bias is not None:
-            y = y + layer.bias.bfloat16()
+        bias = None if layer.bias is None else layer.bias.bfloat16()
+        y = _SummingProduct.apply(self._rounded, *self._weights[layer], bias)
         return (y if len(y) == rows else y[:rows]).view(*x.shape[:-1], -1)
 
 
@@ -58,19 +57,20 @@ class _SummingProduct(torch.autograd.Function):
     """Applies a `_RoundedWeight`. Each depth adds to its gradient within the product, and not in another pass."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, total: list[Tensor]) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Tensor, total: list[Tensor], bias: Tensor | None) -> Tensor:
         context.save_for_backward(x if context.needs_input_grad[1] else None, weight)
         context.total = total
-        return F.linear(x, weight)
+        return F.linear(x, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, Tensor | None]:
         x, weight = context.saved_tensors
         if context.total:
             torch.addmm(context.total[0], gradient.T, x, out=context.total[0])
         elif x is not None:
             context.total.append(gradient.T @ x)
-        return gradient @ weight if context.needs_input_grad[0] else None, None, None
+        needs_x, *_, needs_bias = context.needs_input_grad
+        return gradient @ weight if needs_x else None, None, None, gradient.sum(0) if needs_bias else None
 
 
 def gpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:

@@ -4,40 +4,20 @@ oneDNN compiles a kernel for each new shape, which with AMX takes longer than th
 has another number of rows. So the rows are padded to a multiple of `_BUCKET`.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from distill.runtime.mixed import RoundedOnce
 
 _BUCKET = 128
 
 
 def bucketed_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """Return a `forward` that pads its input for each of the module's linear layers. They serve for one pass."""
-    products = _Products()
-    return {layer: functools.partial(products, layer) for layer in module.modules() if type(layer) is nn.Linear}
-
-
-class _Products:
-    """Applies linear layers, and rounds only once what autocast would round at every call."""
-
-    def __init__(self) -> None:
-        self._frozen: dict[nn.Linear, Tensor] = {}
-        self._input: Tensor | None = None  # Queries, keys and values read the same input, as do both gates.
-
-    def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
-        rows = x.shape[:-1].numel()
-        weight = layer.weight
-        if x is not self._input:
-            self._input = x
-            self._padded = _Pad.apply(x.reshape(rows, -1))
-        if not weight.requires_grad and layer not in self._frozen:
-            self._frozen[layer] = weight.bfloat16()
-        y = F.linear(self._padded, self._frozen.get(layer, weight), layer.bias)
-        return (y if len(y) == rows else y[:rows]).view(*x.shape[:-1], -1)
+    return RoundedOnce(_Pad.apply).forwards(module)
 
 
 class _Pad(torch.autograd.Function):
