@@ -63,7 +63,7 @@ def _explain_scores(outcomes: Sequence[Outcome]) -> list[str]:
     measures = {score["measure"] for score in scores}
     lines = []
     if "speedup" in measures:
-        lines.append("The score is the speedup on the selection prompts. The other figures are the test's.")
+        lines.append("The score is the speedup on the selection prompts. The speedup beside it is the test's.")
     if "accept_length" in measures:
         lines.append("A replay times nothing, so its score is its accept length, which favours larger drafts.")
     if len({score["basis"] for score in scores}) > 1:
