@@ -17,7 +17,7 @@ from conf.compose import build_config, compose_config, is_shipped, quote_overrid
 from conf.help import COMMANDS, asks_for_help, command_help
 from conf.mistakes import short_errors
 from conf.plugins import comes_of_failed_trials, explain_submitit_error, restore_import_path, with_plugins
-from conf.process import connect_ranks, set_up_output
+from conf.process import set_up_output, set_up_ranks
 from conf.runs import split_overrides
 from conf.schema import Config
 from conf.sweeps import Outcome, Reporting, Sweep
@@ -68,7 +68,7 @@ def _needs_hydra_main(arguments: Sequence[str]) -> bool:
 
 
 def _run_alone(job: Job, config: Config) -> int:
-    connect_ranks(config)
+    set_up_ranks(config)
     return _as_outcome(job(config)).code
 
 

@@ -20,5 +20,11 @@ def set_up_output() -> None:
 
 
 def connect_ranks(config: Config) -> None:
-    ranks.connect(config.target.shards, config.runtime.device, config.distributed.timeout_minutes)
+    is_on_paper = config.dry_run and config.plan.device  # Such a plan needs one process, whatever it plans.
+    shards = 1 if is_on_paper else config.target.shards
+    ranks.connect(shards, config.runtime.device, config.distributed.timeout_minutes)
+
+
+def set_up_ranks(config: Config) -> None:
+    connect_ranks(config)
     set_up_output()  # Only the main rank logs, and the ranks are known once they are connected.

@@ -18,7 +18,7 @@ from omegaconf import DictConfig
 from conf.compose import build_config, job_overrides
 from conf.mistakes import MISTAKES, error_message
 from conf.plugins import is_search, prepare_submitit, uses_submitit, warning_seconds
-from conf.process import connect_ranks
+from conf.process import set_up_ranks
 from conf.runs import public_overrides
 from conf.schema import Config
 from distill import UserError, digest, first_line, log, printable, read_json, redacted, require, write_json
@@ -102,7 +102,7 @@ class Sweep:
                 # A sweep that is repeated keeps its W&B group.
                 config.wandb.group = config.wandb.group or f"sweep-{digest(self._arguments)[:10]}"
                 config.label = label
-                connect_ranks(config)
+                set_up_ranks(config)
                 log.info("\nJob %d of the sweep: %s", number, printable(label))
                 ranks.on_main(lambda: self._claim_report(config))
                 outcome = job(config)

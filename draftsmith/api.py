@@ -6,8 +6,8 @@ from typing import Any
 
 from conf.compose import compose_config
 from conf.mistakes import user_errors
+from conf.process import connect_ranks
 from conf.schema import Config
-from distill.run import ranks
 from eval.run import run_evaluation
 from train.distill import run_job
 from train.plan import run_plan
@@ -34,5 +34,5 @@ def plan(*overrides: str) -> dict[str, Any]:
 def _run(job: Callable[[Config], dict[str, Any]], overrides: Sequence[str]) -> dict[str, Any]:
     with user_errors():
         config = compose_config(overrides)
-        ranks.connect(config.target.shards, config.runtime.device, config.distributed.timeout_minutes)
+        connect_ranks(config)
         return json.loads(json.dumps(job(config)))  # Equal to the file, so with lists in place of tuples.

@@ -189,6 +189,8 @@ def test_a_launcher_does_not_wait_for_a_job_that_cannot_stop_in_time(launchers_c
     with pytest.raises(SystemExit), unwinding_first(0), deferred_signals():
         signal.raise_signal(signal.SIGUSR2)
         until(lambda: launchers_calls)
+        launchers_calls.append("saved")
+    assert launchers_calls[:2] == ["requeued", "saved"]
 
 
 def until(condition):
