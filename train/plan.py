@@ -33,6 +33,7 @@ from train.build import engine_findings, require_trainable
 from train.derive import with_placement, with_recipe
 from train.forecast import forecast_run
 from train.paper.job import plan_on_paper
+from train.rehearsal import rehearse_step
 from train.sizes import RunSizes, read_sizes
 from train.timing import TypicalWork, held_bytes, job_costs, step_cost
 
@@ -96,6 +97,7 @@ def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
     tested, trained = typical_documents(bench, conversations, config.reply_tokens, batch_size=config.replies.batch_size)
     tokens = len(tested.reply)
     log.info("Timing a training step, each family's rounds, and the target's passes.")
+    rehearse_step(inputs, sizes.summary)  # On a GPU, the peak of memory is then that of the run's worst step.
     step = step_cost(inputs, [trained])
     costs, refused = _family_costs(config.drafter, bench, config.eval.depths, document=tested)
     batches = [1 << power for power in range(config.plan.max_batch.bit_length())]

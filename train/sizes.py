@@ -1,6 +1,5 @@
 """Reads the prompts for a plan, and gives the sizes of the splits that the real run would have."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,12 +34,14 @@ def read_sizes(inputs: Inputs) -> RunSizes:
     """Split the prompts as the run would. Where they only stand for the run's, work out what its splits would hold."""
     config = inputs.config
     require(config.data.path or config.eval.path, "No prompts are set. Pass a few as data.path=<file or hub data set>.")
-    data = None
-    if config.data.path and config.data.path != SELF:
-        with suppress(UserError):  # Too few to split. Reading them again raises any other fault.
-            data = read_data(inputs)
-    is_split = data is not None
-    data = data or _unsplit_data(inputs)
+    is_split = bool(config.data.path) and config.data.path != SELF
+    try:
+        data = read_data(inputs) if is_split else _unsplit_data(inputs)
+    except UserError:
+        data = _unsplit_data(inputs)
+        if held_out_count(data.summary["conversations"]):  # Then it is not that they are too few to split.
+            raise
+        is_split = False
     inputs.enable_vision_if_needed(data)
     used = data.summary["used"]
     if config.plan.prompts or not is_split:

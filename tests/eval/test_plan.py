@@ -24,9 +24,12 @@ def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_j
     }
     assert all(words in shown for words in ("Break-even", "stops paying", "Time:", "Memory:", "Disk:"))
     assert "Warning" not in shown
+    assert plan["fits"]
+    assert plan["stages"]["training"]["hours"] == plan["run"]["seconds"]["training"] / 3600 > 0
 
     command("distill", *small_job, "run.dir=run")
     features = sum(path.stat().st_size for path in Path("runs/cache/features-v1").rglob("*.safetensors"))
+    assert plan["recipe"] == {key: each["value"] for key, each in read("run/settings.json")["derived"].items()} != {}
     assert (plan["run"]["prompts"], plan["run"]["steps"]) == (12, 6)
     assert plan["run"]["disk_bytes"]["features"] == pytest.approx(features, rel=0.25)
 

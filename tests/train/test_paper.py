@@ -9,9 +9,11 @@ import pytest
 
 import draftsmith
 from bench.standin.shapes import save_config
+from conf.compose import compose_config
 from distill import UserError
 from tests import architectures, tiny
 from train.paper.gpus import GPUS
+from train.paper.job import plan_on_paper
 
 ON_PAPER = "dry_run=true", "plan.device=h100"
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -70,6 +72,7 @@ def test_the_plan_has_the_real_runs_split(command, small_job):
         (["plan.device=h1000"], ", ".join(GPUS)),
         (["plan.device=null", "plan.devices=2"], "needs plan.device"),
         (["dry_run=false"], "Add dry_run=true"),
+        (["eval.path=missing.jsonl"], "missing.jsonl"),
         (["plan.devices=12"], "whole nodes"),
         (["features.mode=engine", "drafter.init_layer=0"], "drafter.init_layer"),
     ],
@@ -79,7 +82,21 @@ def test_a_mistake_is_named(plan, overrides, cause):
         plan(*overrides)
 
 
-def test_a_job_that_does_not_fit_is_written_with_a_command_that_does(plan, capsys):
+def test_two_prompts_stand_for_a_run_of_any_size(plan):
+    tiny.write_prompts(Path("prompts.jsonl"), 2)
+    assert plan("plan.prompts=1000", "train.batch_size=10", "train.epochs=1")["run"]["steps"] == 100
+
+
+def test_a_job_that_does_not_fit_is_written_with_a_command_that_does(plan):
+    found = plan("features.mode=engine", "run.dir=plan", "replies.max_new_tokens=64")
+    assert not tiny.read("plan/plan.json")["fits"]  # No GPU is left beside the server's.
+    assert found["fix"]["overrides"] == ["features.mode=online"]
+    assert "features.mode=engine" not in found["fix"]["command"]
+    assert replanned(found)["fits"]
+
+
+@pytest.mark.slow
+def test_a_step_that_is_too_large_is_made_smaller_on_the_same_gpu(plan, capsys):
     found = plan(
         "plan.device=L4",
         "drafter.vocab_size=null",
@@ -111,6 +128,17 @@ def test_cached_features_spare_training_the_targets_passes(plan):
     assert cached["stages"]["replies"]["hours"] > online["stages"]["replies"]["hours"]
     tokens = 5000 * (cached["prompt_tokens"] + cached["reply_tokens"])
     assert cached["run"]["disk_bytes"]["features"] == tokens * 4 * 4096 * 2
+
+
+@pytest.mark.slow
+def test_shards_divide_the_layers_and_an_engines_own_flag_its_gpus(plan):
+    whole = plan("replies.batch_size=1", "plan.devices=4")
+    sharded = plan_on_paper(compose_config([*shlex.split(whole["plan_command"])[2:], "target.shards=4"]))
+    saved = whole["stages"]["replies"]["memory_gb"] - sharded["stages"]["replies"]["memory_gb"]
+    assert saved == pytest.approx(0.75 * 4 * 2 * 193e6 / 1e9, rel=0.05)
+    assert hours(sharded) > 4 * hours(whole)
+    roles = plan("features.mode=engine", "plan.devices=8", "serve.args=-tp 2")["roles"]
+    assert (roles["server_devices"], roles["writers"], roles["readers"], roles["ranks"]) == (2, 4, 3, 2)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The model of a GPU, held against what one H100 measured and against the stand-in's counts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -83,11 +84,17 @@ def test_the_meter_counts_bytes_and_products_as_a_gpu_has_them():
     assert not torch.nn.Linear(2, 2).weight.is_meta
 
 
+@pytest.fixture(scope="module")
+def stand_in():
+    cases = [replace(case, depths=()) for case in fullsize.CASES.values()]
+    return dict(zip(fullsize.CASES, fullsize.count(cases), strict=True))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", fullsize.CASES)
-def test_memory_is_the_stand_ins(name, tmp_path):
+def test_memory_is_the_stand_ins(name, stand_in, tmp_path):
     case = fullsize.CASES[name]
-    (counted,) = fullsize.count([fullsize.Case(**vars(case) | {"depths": ()})])
+    counted = stand_in[name]
     folder = str(save_config(case.target, tmp_path))
     config = compose_config([*case.overrides.split(), f"target.model={folder}", f"train.batch_size={case.documents}"])
     with on_paper(config, H100) as runtime:

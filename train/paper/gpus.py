@@ -25,6 +25,7 @@ class Gpu:
     teraflops: float  # Dense, in bf16.
     terabytes: float  # A second, from its memory.
     link_gb: float  # A second, one way, to another GPU of its node.
+    groups_experts: bool = False  # Whether a CUDA graph can hold a grouped product there.
 
     @property
     def usable_bytes(self) -> int:
@@ -58,9 +59,9 @@ GPUS = {
         Gpu("a100-40gb", memory_gb=42.4, teraflops=312, terabytes=1.55, link_gb=300),
         Gpu("l40s", memory_gb=47.7, teraflops=362, terabytes=0.86, link_gb=32),
         Gpu("a100", memory_gb=85.1, teraflops=312, terabytes=2.04, link_gb=300),
-        Gpu("h100", memory_gb=85.0, teraflops=989, terabytes=3.35, link_gb=450),
-        Gpu("h200", memory_gb=150.1, teraflops=989, terabytes=4.8, link_gb=450),
-        Gpu("b200", memory_gb=191.5, teraflops=2250, terabytes=8.0, link_gb=900),
+        Gpu("h100", memory_gb=85.0, teraflops=989, terabytes=3.35, link_gb=450, groups_experts=True),
+        Gpu("h200", memory_gb=150.1, teraflops=989, terabytes=4.8, link_gb=450, groups_experts=True),
+        Gpu("b200", memory_gb=191.5, teraflops=2250, terabytes=8.0, link_gb=900, groups_experts=True),
     )
 }
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from conf.runs import set_values
 from conf.schema import Config
-from distill import Document, UserError, first_line, log, redacted, require
+from distill import Document, UserError, first_line, log, redacted, require, strip_marks
+from distill.engines import engines
 from distill.engines.division import devices_per_server
 from distill.files import FORMAT_VERSION
 from distill.run.origin import full_name
@@ -88,13 +89,14 @@ class _Job:
         inputs.ends_only = config.has_remote_layers
         require_trainable(inputs)
         facts = Facts.of(inputs, sizes.summary, devices)
-        per_server = config.features.devices or devices_per_server(facts.target_bytes, 1e9 * gpu.memory_gb)
-        roles = assign_roles(config, count, per_server)
+        roles = assign_roles(config, count, _server_devices(config, facts))
         inputs = with_recipe(inputs, sizes.summary, replace(devices, count=roles.replicas))
         return cls(inputs, sizes, changes, roles=roles, facts=facts)
 
     def plan(self) -> Plan:
         config = self.sizes.apply(self.inputs.config)
+        if self._has_images:
+            config = replace(config, target=replace(config.target, general_path=True))
         pretrained = self.inputs.pretrained
         gpu = find_gpu(str(config.plan.device))
         documents = self._documents()
@@ -121,6 +123,10 @@ class _Job:
             "plan_command": f"draftsmith plan {shlex.join(overrides)}",
         }
 
+    @property
+    def _has_images(self) -> bool:
+        return bool(self.sizes.summary.get("with_images"))
+
     def _documents(self) -> Documents:
         config = self.inputs.config
         facts = self.facts
@@ -129,7 +135,7 @@ class _Job:
             guess = max(guess, 4 * _USUAL_REPLY)
         reply = config.plan.reply_tokens or guess
         longest, limit = longest_lengths(config, self.sizes.summary, facts.context)
-        prompts = [Document(each.prompt, ()) for each in self.sizes.sample]
+        prompts = [Document(tuple(strip_marks(each.prompt)), ()) for each in self.sizes.sample]
         trained = typical_document(prompts, min(reply, limit))
         tested = typical_document(prompts, min(reply, config.eval.max_new_tokens))
         return Documents(trained, tested, self.sizes.count, longest_prompt=longest, longest_reply=limit)
@@ -149,8 +155,15 @@ class _Job:
             yield "The engine's part is an estimate from the target's sizes. No engine has been timed on a GPU."
         if config.server.url:
             yield f"Your server is taken to have {self.roles.server_devices} more of these GPUs."
-        if config.train.compile or config.runtime.attention == "flex":
-            yield "What compiling and FlexAttention save is left out."
+        if config.train.compile or config.runtime.attention == "flex" or config.runtime.hub_kernels:
+            yield "The time that compiling, FlexAttention and the Hub's kernels save is left out."
+        if config.target.shards > 1:
+            yield "A sharded target is slow in our loop. Compare features.mode=engine."
+        if self._has_images:
+            yield "The vision model's memory and time are left out."
+        has_experts = self.facts.layer_weights(active=True) < self.facts.layer_weights()
+        if has_experts and not config.has_remote_layers and not find_gpu(str(config.plan.device)).groups_experts:
+            yield "On this GPU, our loop decodes a mixture of experts more slowly than is modelled."
         if pretrained.is_quantised and not config.has_remote_layers:
             if is_dequantised(pretrained.quantisation, "cuda", config.runtime.hub_kernels):
                 yield "Our loop holds the quantised weights as plain ones. With features.mode=engine they stay small."
@@ -158,6 +171,15 @@ class _Job:
                 require_readable(pretrained.name, pretrained.quantisation)
             except UserError as error:
                 yield f"As this machine is set up, the job would be refused: {error}"
+
+
+def _server_devices(config: Config, facts: Facts) -> int:
+    """Return the GPUs of each server. As in the job, a number in `serve.args` wins over `features.devices`."""
+    count = config.features.devices or devices_per_server(facts.target_bytes, 1e9 * facts.devices.memory_gb)
+    if config.features.mode != "engine" or config.serve.engine not in (None, "vllm"):
+        return count
+    vllm = engines()["vllm"]
+    return vllm.all_devices(vllm.with_devices(config.serve.args, count))
 
 
 def _storage(forecast: Plan) -> str:
