@@ -1,5 +1,6 @@
 """Builds targets with random weights and random documents, for measurements that depend on sizes alone."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,9 +8,21 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from conf.schema import Config
 from distill.batch import Document
 from distill.runtime.device import Runtime
-from distill.targets import Ends, Pretrained, Target
+from distill.targets import Ends, Features, Pretrained, Target, linear_of
+from distill.targets.outline import Outline
+from eval.inputs import Inputs
+from train.derive import with_placement, with_recipe
+
+
+class Weightless(Outline):
+    """Names a folder that holds only a config.json, and builds its model with random weights on the device."""
+
+    def load(self, dtype: Any = "auto", device: Any = "cpu", attention: str | None = None, *_: Any, **__: Any) -> Any:
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(self.config, dtype=dtype, attn_implementation=attention).eval()
 
 
 def random_target(folder: Path, runtime: Runtime, **sizes: Any) -> Target:
@@ -24,3 +37,31 @@ def random_target(folder: Path, runtime: Runtime, **sizes: Any) -> Target:
 def random_document(target: Ends, prompt: int, reply: int) -> Document:
     tokens = tuple(torch.randint(target.vocab_size, (prompt + reply,)).tolist())
     return Document(tokens[:prompt], tokens[prompt:])
+
+
+def random_ends(pretrained: Pretrained, runtime: Runtime) -> Ends:
+    """Build a target's embedding and head with random weights, as they are held beside a server."""
+    shape = pretrained.config.vocab_size, pretrained.config.hidden_size
+    embedding, head = (
+        torch.empty(shape, dtype=runtime.dtype, device=runtime.device).normal_(0, 0.02) for _ in range(2)
+    )
+    return Ends(pretrained, runtime, torch.nn.Embedding.from_pretrained(embedding), head=linear_of(head))
+
+
+def random_features(ends: Ends, taps: int) -> Callable[[Sequence[Document]], Features]:
+    """Return a source of features that cost the device their room, and next to no time."""
+    hidden = ends.config.hidden_size
+
+    def draw(documents: Sequence[Document]) -> Features:
+        size = sum(document.length for document in documents), (taps + 1) * hidden
+        rows = torch.empty(size, dtype=ends.runtime.dtype, device=ends.runtime.device).normal_()
+        return Features(*rows.split([taps * hidden, hidden], 1))
+
+    return draw
+
+
+def with_derived(config: Config, prompts: int) -> Config:
+    """Return the config with what a job on this device derives for so many chat prompts of usual lengths."""
+    lengths = {"median": 120, "max": config.data.max_prompt_tokens}
+    summary = {"used": {"training": prompts}, "lengths": {"prompts": lengths}}
+    return with_recipe(with_placement(Inputs(config)), summary).config

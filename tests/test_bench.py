@@ -4,7 +4,6 @@ import json
 import math
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -46,13 +45,6 @@ def test_a_benchmark_runs(small_job, model, tmp_path, monkeypatch, capsys, name,
     figures = [float(each) for each in re.findall(r"(?<=\| )-?(?:\d[\d.]*|nan|inf)(?=[ x])", line.partition(row)[2])]
     assert all(0 <= figure < math.inf for figure in figures)
     assert any(figures)
-
-
-def test_the_gpu_proof_runs_at_a_tiny_size_on_the_cpu():
-    command = [sys.executable, "-m", "bench.gpu_proof", "--tiny", "1"]
-    shown = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=True).stdout
-    assert len(re.findall(r"\| (eagle3|dflash|dflash2|dspark|lm) +\| \d\.\d\d .* 2 of 2 ", shown)) == 5
-    assert re.search(r"\| sdpa +\| dflash +\| \d+ ", shown)
 
 
 def test_one_command_trains_the_arms_and_prints_their_table(small_job, tmp_path, monkeypatch, capsys):

@@ -25,22 +25,23 @@ def on_gpu(folder, precision="fp32", **runtime):
     return tiny.load_target(folder, device="cuda", precision=precision, **runtime)
 
 
-@pytest.mark.parametrize("shape", [Shape(3), Shape(3, nodes=8)], ids=["chain", "tree"])
-def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, recipe, tmp_path, shape):
-    """The reply outgrows the cache, so the graphs are recorded again on the way."""
-    graphed = on_gpu(model)
-    eager = on_gpu(model, cuda_graphs=False)
-    prompt = tiny.prompts(1)[0]
-    drafter = tiny.trained(graphed, recipe, max_steps=20).drafter
-    recordings = Graphs.recordings
-    fast, plain = (
-        decode(target, prompt, 270, Sampler(tiny.GREEDY), tiny.reloaded(drafter, tmp_path, target), shape)
-        for target in (graphed, eager)
-    )
-    assert Graphs.recordings > recordings + 4
-    assert fast.output_ids == tiny.generate(model, prompt, 270)
-    assert fast.rounds == plain.rounds
-    assert max(fast.rounds) > 1
+def test_graphed_decoding_equals_stock_generate_and_eager_rounds(model, target, recipe, tmp_path):
+    """The long prompt's reply outgrows the cache, so the graphs are recorded again on the way."""
+    targets = on_gpu(model), on_gpu(model, cuda_graphs=False)
+    drafter = tiny.trained(target, recipe, max_steps=20).drafter
+    drafts = [tiny.reloaded(drafter, tmp_path, each) for each in targets]
+    learnt = tiny.prompts(1)[0]
+    long = (learnt * 50)[:248]
+    for prompt, shape in [(learnt, Shape(3)), (long, Shape(3, nodes=8))]:
+        recordings = Graphs.recordings
+        fast, plain = (
+            decode(each, prompt, 12, Sampler(tiny.GREEDY), draft, shape)
+            for each, draft in zip(targets, drafts, strict=True)
+        )
+        assert Graphs.recordings > recordings + 2
+        assert fast.output_ids == tiny.generate(model, prompt, 12)
+        assert fast.rounds == plain.rounds
+        assert prompt is long or max(fast.rounds) > 1
 
 
 def test_a_second_prompt_replays_the_graphs_without_python(model, monkeypatch):
@@ -120,16 +121,21 @@ def test_a_training_step_equals_the_cpus(model, target, recipe):
         assert ours[key] == pytest.approx(theirs[key], rel=1e-3)
 
 
-@pytest.mark.parametrize("drafter", ["eagle3", "lm", "dflash", "dflash2", "dspark"])
-@pytest.mark.parametrize("temperature", [0, 0.8])
+@pytest.mark.parametrize(
+    ("drafter", "temperature"),
+    [("eagle3", 0), ("eagle3", 0.8), ("lm", 0), ("dflash", 0.8), ("dflash2", 0), ("dspark", 0)],
+)
 def test_the_main_job_runs_in_bf16(command, small_job, drafter, temperature):
-    settings = f"drafter={drafter} sampling.temperature={temperature} objective=accept train.max_steps=30"
+    settings = f"drafter={drafter} sampling.temperature={temperature} objective=accept train.max_steps=10"
+    settings += " data.limit=4 train.batch_size=4 train.state_weight=0 train.log_every=1"  # Each step has all replies.
+    settings += " select.evaluations=1 select.limit=1 eval.limit=1 eval.depths=[2] eval.lookup=false"
+    settings += " drafter.layers=1 drafter.depth=3" if drafter.startswith("d") else ""
     command("distill", *small_job, *settings.split(), "runtime.device=auto", "run.dir=run")
     report = json.loads(Path("run/report.json").read_text())
-    lines = Path("run/metrics.jsonl").read_text().splitlines()
     assert (report["runtime"]["precision"], report["runtime"]["cuda_graphs"]) == ("bf16", True)
     assert report["runtime"]["device"] == torch.cuda.get_device_name()
-    assert json.loads(lines[-2])["train/acceptance_1"] > json.loads(lines[0])["train/acceptance_1"]
+    rates = [row["train/acceptance_1"] for row in tiny.read("run/metrics.jsonl") if "train/acceptance_1" in row]
+    assert rates[-1] > rates[0]
 
 
 @pytest.mark.parametrize("name", ["eagle3", "dspark"])

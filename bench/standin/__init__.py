@@ -5,6 +5,7 @@ own CUDA branches, and torch applies its own rules for autocast, autograd and `.
 CUDA would check it, counted, and run by its CPU kernel. A CUDA graph is a recorded list of operators on fixed memory.
 
 It does not model kernels' own limits and rounding, streams and races, fragmentation, Triton or NCCL.
+`torch.compile` traces as usual, and then runs the traced operators one by one.
 """
 
 import functools
@@ -18,3 +19,7 @@ def install() -> None:
     shim.library()
     for name in ("operators", "cuda"):  # They import torch, which must find the shim loaded.
         importlib.import_module(f"bench.standin.{name}").register()
+
+
+def is_installed() -> bool:
+    return bool(install.cache_info().currsize)

@@ -1,5 +1,6 @@
 """Makes `torch.cuda` answer as it would with one H100."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from bench.standin.shim import live_bytes, peak_bytes
 
 NAME = "Stand-in"
 CAPACITY = 80 << 30
+_CUDA = 1  # Among torch's types of device.
 _PROPERTIES = SimpleNamespace(
     name=NAME, major=9, minor=0, total_memory=CAPACITY, memory_clock_rate=2619000, memory_bus_width=5120
 )
@@ -42,6 +44,11 @@ class _Graph(list[tuple[Callable[[], Any], list[Tensor]]]):
         for call, outputs in self:
             for output, value in zip(outputs, tensors_in(call()), strict=False):
                 output.copy_(value)
+
+
+class _Stream(torch.Stream):
+    def is_capturing(self) -> bool:
+        return LEDGER.graph is not None
 
 
 @contextmanager
@@ -94,6 +101,6 @@ def register() -> None:
         CUDAGraph=_Graph,
         graph=_capture,
     )
-    vars(torch).update(Generator=Generator)
-    vars(torch.accelerator).update(current_stream=_answering(SimpleNamespace(is_capturing=_answering(False))))
+    vars(torch).update(Generator=Generator, compile=functools.partial(torch.compile, backend="eager"))
+    vars(torch.accelerator).update(current_stream=_answering(_Stream(stream_id=0, device_index=0, device_type=_CUDA)))
     _allow_storage_calls()

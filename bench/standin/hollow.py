@@ -1,7 +1,9 @@
 """Makes the stand-in's large tensors hollow: they get their shapes and address space, but no values."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +21,7 @@ def hollow(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if is_large and name not in ALLOCATIONS:
             return torch.empty(args[0], dtype=kwargs.get("dtype"))
         return compute(op, name, *args, **kwargs)
-    may_grow = name in ("mm", "bmm", "embedding") or "attention" in name
-    if not may_grow and max(each.numel() for each in given) <= _SMALL:
+    if max(each.numel() for each in given) <= _SMALL and not _may_grow(op, name, given):
         return compute(op, name, *args, **kwargs)
     if op._schema.is_mutable:
         return kwargs.get("out", args[0]) if op._schema.returns else None
@@ -29,6 +30,13 @@ def hollow(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
         options = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
         _shapes[key] = op(*map_tensors(_on_meta, args), **options)
     return map_tensors(_allocate, _shapes[key])
+
+
+def _may_grow(op: Any, name: str, given: list[Tensor]) -> bool:
+    """Return whether small tensors may give a large one, or take long."""
+    if torch.Tag.pointwise in op.tags and len(given) > 1 and given[0].shape != given[1].shape:
+        return math.prod(np.broadcast_shapes(*(each.shape for each in given))) > _SMALL
+    return name in ("mm", "bmm", "embedding") or "attention" in name
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Holds the parts of `bench.gpu_proof`, a file for each."""
