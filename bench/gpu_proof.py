@@ -19,8 +19,8 @@ from bench.proof.running import run_part
 
 PARTS = {
     "tests": suite.PART,
-    "jobs": jobs.PART,
     "replies": replies.PART,
+    "jobs": jobs.PART,
     "passes": passes.PART,
     "steps": steps.PART,
     "paths-eagle3": paths.part("eagle3"),

@@ -12,6 +12,7 @@ import torch
 import yaml
 
 from bench import fullsize
+from bench.proof.suite import gpu_test_files
 from bench.standin.shapes import HUB_IDS
 
 ROOT = Path(__file__).parents[1]
@@ -32,7 +33,7 @@ def on_stand_in(*arguments):
 
 
 def test_the_gpu_tests_and_a_job_for_each_family_pass():
-    shown = on_stand_in("pytest", "-q", "-rs", "-m", "gpu", "tests/test_gpu.py", "tests/standin")
+    shown = on_stand_in("pytest", "-q", "-rs", "-m", "gpu", *gpu_test_files())
     assert int(re.search(r"(\d+) passed", shown)[1]) > 60
     assert set(re.findall(r"SKIPPED .*: (.*)", shown)) == {"needs two CUDA devices"}
 
@@ -54,10 +55,9 @@ def test_each_large_experiment_fits_one_gpu_in_its_worst_step():
     assert {name for name in targets if "Smol" not in name} <= HUB_IDS.keys()
     cases = fullsize.experiments()
     assert {HUB_IDS[name] for name in targets & HUB_IDS.keys()} == {case.target for case in cases.values()}
-    # A hybrid's features take 130,000 operators, and add nothing to its peak.
+    # A hybrid's features take 130,000 operators, and its peak lies in the draft's passes.
     quicker = [replace(case, runs_target=case.target != "9b") for case in cases.values()]
     counted = dict(zip(cases, fullsize.count(quicker), strict=True))
-    print({name: round(each["step"]["peak_gb"], 1) for name, each in counted.items()})
     assert {
         name: each["step"]["peak_gb"] for name, each in counted.items() if each["step"]["peak_gb"] > USABLE_GB
     } == {}

@@ -7,7 +7,7 @@ from typing import Any
 
 from bench.proof.base import Cells, Part, Row, Setup
 
-_TESTS = Path(__file__).parents[2] / "tests" / "test_gpu.py"
+_TESTS = Path(__file__).parents[2] / "tests"
 _GROUPS = {"whole jobs": "main_job", "flex": "flex_attention", "the rest": "not main_job and not flex_attention"}
 _OUTCOMES = "passed", "skipped"
 
@@ -23,11 +23,16 @@ class _Outcomes:
             self.counts[report.outcome] += 1
 
 
+def gpu_test_files() -> list[str]:
+    """List the files that have tests for a GPU. Collecting all files would take far longer."""
+    return sorted(str(path) for path in _TESTS.rglob("test_*.py") if "mark.gpu" in path.read_text())
+
+
 def run_tests(expression: str) -> Cells:
     import pytest  # Only this part needs it.
 
     outcomes = _Outcomes()
-    if pytest.main(["-q", "-m", "gpu", "-k", expression, str(_TESTS)], plugins=[outcomes]):
+    if pytest.main(["-q", "-m", "gpu", "-k", expression, *gpu_test_files()], plugins=[outcomes]):
         raise RuntimeError(f"The tests ended with {dict(outcomes.counts)}.")
     return [outcomes.counts[name] for name in _OUTCOMES]
 

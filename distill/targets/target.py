@@ -305,6 +305,14 @@ def _check_padding(target: Target, probe: Probe) -> None:
     cache.select(probe.tokens.new_ones(1))
     step = target.forward(cache, probe.tokens[:, _PROMPT : _PROMPT + 1], [LENGTH]).final[0]
     probe.compare(target.logits(torch.cat([first, step])), "with padding")
+    if cache.can_join:  # A new row joins the longer one, and goes on alone.
+        other = target.new_cache()
+        target.prefill_rows(other, [ids[:_PROMPT]])
+        cache.join(other, (1, 1))
+        cache.select(probe.tokens.new_ones(1))
+        cache.trim(_PROMPT + 1)
+        step = target.forward(cache, probe.tokens[:, _PROMPT : _PROMPT + 1], [cache.length]).final[0]
+        probe.compare(target.logits(step), "after joining a batch", _PROMPT)
 
 
 def _concatenate(parts: Sequence[Features]) -> Features:
