@@ -80,7 +80,10 @@ class _Job:
 
     @classmethod
     def derive(cls, inputs: Inputs, sizes: RunSizes, changes: Changes) -> "_Job":
-        config = replace(set_values(inputs.config, changes), given=inputs.config.given | set(changes))
+        implied = {}
+        if changes.get("features.mode") == "online" and not inputs.config.is_given("replies.source"):
+            implied["replies.source"] = "target"  # The mode that is left had put a server in its place.
+        config = replace(set_values(inputs.config, changes | implied), given=inputs.config.given | set(changes))
         gpu = find_gpu(str(config.plan.device))
         count = config.plan.devices or 1
         devices = Devices(is_gpu=True, memory_gb=gpu.memory_gb, count=count)
