@@ -73,7 +73,7 @@ class Inputs:
         """Set up the chat template, with a limit on prompts that leaves room for the longest reply."""
         data = self.config.data
         pretrained = self.pretrained
-        reply = max(self.config.eval.max_new_tokens, self.config.reply_tokens)
+        reply = _longest_reply(self.config)
         context = pretrained.context_length
         fault = f"{pretrained.name} has a context of {context} tokens."
         require(reply < context, f"{fault} Lower max_new_tokens from {reply}.")
@@ -182,11 +182,17 @@ class Inputs:
         """Return inputs with other settings for the same target. They share whatever is open already."""
         inputs = copy.copy(self)
         inputs.config = config
+        if _longest_reply(config) != _longest_reply(self.config):
+            vars(inputs).pop("renderer", None)  # Its limit on prompts leaves room for the reply.
         return inputs
 
     def with_traffic(self, summary: dict[str, Any]) -> Self:
         """Return these inputs with the traffic's sampling, where the user has set none. `summary` is data.json."""
         return self.with_config(follow_traffic(self.config, summary, self.pretrained.generation_defaults))
+
+
+def _longest_reply(config: Config) -> int:
+    return max(config.eval.max_new_tokens, config.reply_tokens)
 
 
 def _read_template(name: str) -> str:

@@ -27,7 +27,7 @@ from distill.run import ranks
 from distill.run.leaks import Seen
 from eval.findings import data_findings, target_findings
 from eval.inputs import Inputs
-from eval.stored import stored_data, stored_selection
+from eval.stored import inherit_derived_length, stored_data, stored_selection
 
 
 def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool = False) -> Data:
@@ -85,6 +85,9 @@ def prompts_for_drafts(inputs: Inputs, drafts: Sequence[str], rivals: Sequence[s
         tested = {each.prompt for each in data.splits.test}
         kept = [each for each in stored_selection(drafts[0]) if each.prompt not in tested]
         data = replace(data, splits=replace(data.splits, selection=kept))
+    if drafts:
+        room = inputs.pretrained.context_length - max((len(each.prompt) for each in data.splits.test), default=0)
+        inputs = inputs.with_config(inherit_derived_length(drafts[0], inputs.config, room))
     return inputs.with_traffic(data.summary), data
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from conf.runs import rebuild, stored_given_keys
+from conf.runs import rebuild, stored_given_keys, unset_keys
 from conf.schema import Config
 from conf.sources import local_files
 from conf.traffic import inherit_sampling
@@ -21,6 +21,7 @@ from eval.decode import Decoded
 from eval.inputs import NO_IMAGES_SENT, Inputs
 
 TEMPLATE_FILE = "training_template.json"
+_LENGTH = "eval.max_new_tokens"
 
 
 def write_template(folder: Path, config: Config, renderer: Renderer) -> None:
@@ -55,6 +56,16 @@ def inherit_test_settings(draft: str, config: Config) -> Config:
     own = {"max_new_tokens": report["max_new_tokens"], "depths": stored.get("eval.depths", config.eval.depths)}
     unset = {key: value for key, value in own.items() if not config.is_given(f"eval.{key}")}
     return replace(config, eval=replace(config.eval, **unset))
+
+
+def inherit_derived_length(draft: str, config: Config, room: int) -> Config:
+    """Take the test length that the draft's run derived, if that is unset here, as far as the context has `room`."""
+    folder, report = run_report(draft)
+    derived = folder and RunFolder(folder).settings().get("derived")
+    if not derived or _LENGTH not in derived or _LENGTH not in unset_keys(config):
+        return config
+    length = min(report["max_new_tokens"], max(room, config.eval.max_new_tokens))
+    return replace(config, eval=replace(config.eval, max_new_tokens=length))
 
 
 def _template_of(draft: str, origin: dict[str, Any]) -> dict[str, Any]:

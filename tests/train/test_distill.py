@@ -255,3 +255,10 @@ def test_the_worst_step_comes_before_any_reply_and_training_keeps_its_sizes(comm
     assert sizes == {21}
     command(*job)
     assert has_replies == [False]
+
+
+def test_an_evaluation_takes_the_test_length_that_its_run_derived(command, small_job):
+    job = [each for each in small_job if not each.startswith("eval.max_new_tokens")]
+    command("distill", *job, "replies.max_new_tokens=12", "run.dir=run")
+    command("eval", *job, "draft=run", "run.dir=again")
+    assert read("again/report.json")["max_new_tokens"] == read("run/report.json")["max_new_tokens"] == 12
