@@ -42,7 +42,7 @@ JOBS = {
     ),
     "lm": Job("llama", f"drafter=lm drafter.layers=1 {CACHED} {SAMPLED}", round_waits=11),
     "mtp-hybrid": Job("qwen3_5_text", f"drafter=mtp {CACHED}"),
-    "mtp-experts": Job("deepseek_v3", f"drafter=mtp {ONLINE}", step_waits=24),
+    "mtp-experts": Job("deepseek_v3", f"drafter=mtp {ONLINE}"),
     "mxfp4": Job("gpt_oss", CACHED),
     "dialogues": Job("llama", f"data.path=chats.jsonl {CACHED} data.limit=3"),
     "images": Job("idefics3", f"data.path=images.jsonl {CACHED} data.limit=3"),
