@@ -28,10 +28,13 @@ _USABLE = 0.88  # Of a GPU's memory. The rest is for fragments, graphs and the e
 _AT_MOST = 0.95
 _LEAST_ANCHORS = 128
 
-_RATE = 0.006  # Muon's, at this width and up to this many steps.
+# Muon's best rate at this width and so many steps. `bench.derived` gave it, and its fall with the width.
+_RATE = 0.0133
 _RATE_WIDTH = 576
-_RATE_STEPS = 1700
-_WIDTH_POWER = 0.55
+_RATE_STEPS = 24
+_WIDTH_POWER = 0.76
+_STEPS_POWER = 0.185  # It leads to the rate that was tuned for 1,680 steps at that width.
+_HIGHEST_RATE = 0.006  # A higher one has won only in runs of seconds.
 _ADAMW_SHARE = 0.5
 _WARM_SHARE = 0.15
 
@@ -247,7 +250,8 @@ def _rate(config: Config, facts: Facts) -> Proposals:
         return
     train = config.train
     steps = train.max_steps or math.ceil(train.epochs * _replies(config, facts) / train.batch_size)
-    rate = _RATE * min(1.0, _RATE_WIDTH / facts.width) ** _WIDTH_POWER * min(1.0, _RATE_STEPS / steps) ** 0.5
+    fitted = _RATE * (_RATE_WIDTH / facts.width) ** _WIDTH_POWER * (_RATE_STEPS / steps) ** _STEPS_POWER
+    rate = min(_HIGHEST_RATE, fitted)
     reason = f"for width {facts.width} and about {steps:,} step{'s' if steps > 1 else ''}"
     if train.optimizer == "adamw":
         rate *= _ADAMW_SHARE

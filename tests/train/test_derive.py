@@ -50,7 +50,7 @@ def test_a_large_run_gets_about_the_published_recipe():
     assert 6e-4 <= config.train.lr <= 1.2e-3
     dspark = derived("4b", NODE, "drafter=dspark", "train.optimizer=adamw", "train.epochs=10", prompts=1_300_000)
     assert (dspark.train.batch_size, dspark.drafter.layers) == (512, 5)
-    assert 3e-4 <= dspark.train.lr <= 6e-4
+    assert dspark.train.lr == pytest.approx(6e-4, rel=0.2)
 
 
 def test_a_short_run_on_a_cpu_gets_a_small_draft_and_a_rate_by_its_width():
