@@ -277,7 +277,7 @@ def _compare(stored: dict[str, Any], config: Config) -> _Differences:
     has_same_load = all(then.get(key) == now[key] for key in ("serve.launch", "serve.concurrency"))
     unset = unset_keys(config)
     found = _Differences({}, {})
-    for key in now.keys() | (then.keys() & stored["settings"].keys()):
+    for key in (now.keys() | (then.keys() & stored["settings"].keys())) - _replaced_placement(stored, config):
         field = fields.get(key)
         old = then.get(key, field and _absent_value(field, then))
         new = now.get(key)
@@ -310,6 +310,14 @@ def _compare(stored: dict[str, Any], config: Config) -> _Differences:
         else:
             found.conflicts[key] = old, new
     return found
+
+
+def _replaced_placement(stored: dict[str, Any], config: Config) -> set[str]:
+    """Return the keys that came with a derived `features.mode=engine`, if the user now places the target otherwise."""
+    is_placed = config.features.mode not in ("auto", "engine") or config.target.shards > 1 or config.server.url
+    if is_placed and "features.mode" in (stored["derived"] or ()):
+        return {"features.mode", "features.devices", "replies.source", "server.concurrency"}
+    return set()
 
 
 def _given_then(stored: dict[str, Any], config: Config) -> set[str] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.runs import set_values, unset_keys
 from conf.schema import Config, Derived
-from distill import log
+from distill import log, require
 from distill.drafters import TappedRecipe, decoder_settings
 from distill.engines.division import CONCURRENCY, devices_per_server
 from eval.inputs import Inputs
@@ -70,11 +70,15 @@ def recipe_lines(config: Config) -> list[str]:
 
 
 def show_recipe(inputs: Inputs, summary: Mapping[str, Any]) -> None:
-    """Log the derived settings, and warn of a batch that leaves the GPUs idle."""
+    """Log the derived settings, and warn of replies that are cut short, and of a batch that leaves GPUs idle."""
     config = inputs.config
     if config.derived:
         log.info("Derived settings, which any key that you set replaces:\n  %s", "\n  ".join(recipe_lines(config)))
     facts = Facts.of(inputs, summary)
+    wanted = min(_wanted_reply(config, facts)[0], facts.context // 2)
+    if "replies.max_new_tokens" in config.derived and not config.has_begun and 2 * config.reply_tokens < wanted:
+        fault = f"a prompt of {facts.longest_prompt} tokens limits all replies to {config.reply_tokens}"
+        log.warning("Warning: %s. For %d, set data.max_prompt_tokens=%d.", fault, wanted, facts.context - wanted)
     full = _full_batch(config, facts)
     if facts.devices.count > 1 and 2 * config.train.batch_size <= full:
         fault = f"{config.train.batch_size} replies a step leave {facts.devices.count} GPUs mostly idle"
@@ -102,6 +106,8 @@ def _features(config: Config, facts: Facts) -> Proposals:
     needed = _resting_bytes(config, facts) + _step_bytes(config, facts, _LEAST_ANCHORS)
     if needed > _AT_MOST * memory and facts.target_bytes > memory / 2:  # Otherwise it is the draft that is too large.
         sizes = f"{facts.target_bytes / 1e9:.0f} GB leave no room to train on a GPU of {facts.devices.memory_gb:.0f} GB"
+        fix = "Set train.minutes in place of run.minutes."
+        require(not config.run.minutes, f"The target's {sizes}, so the job needs vLLM. {fix}")
         yield "features.mode", "engine", f"the target's {sizes}, so the job starts vLLM for it"
 
 
@@ -116,20 +122,26 @@ def _writes_fast(config: Config, facts: Facts) -> bool:
     return facts.devices.is_gpu or (config.replies.source == "server" and facts.layer_weights() > _LARGE_TARGET)
 
 
-def _reply_length(config: Config, facts: Facts) -> Proposals:
-    is_short_task = "eval.max_new_tokens" not in unset_keys(config) and config.eval.max_new_tokens < _TESTED_TOKENS
-    if is_short_task or config.is_given("eval.max_new_tokens"):  # Training replies are then as long as the test's.
-        return
+def _wanted_reply(config: Config, facts: Facts) -> tuple[int, str]:
+    """Return the limit on replies that the task asks for, whatever the context, and the reason."""
     usual, thinking, most = (2048, 4096, 8192) if _writes_fast(config, facts) else (256, 1024, 1024)
     length = max(config.eval.max_new_tokens, thinking if facts.thinks else usual)
     reason = "room for the model's reasoning" if facts.thinks else "room for a usual answer"
     if facts.long_reply and facts.long_reply > length:
         length = min(most, 1 << math.ceil(math.log2(facts.long_reply)))
         reason = f"95% of the replies in the data have up to {facts.long_reply} tokens"
-    room = max(config.eval.max_new_tokens, facts.context - facts.longest_prompt)
+    return length, reason
+
+
+def _reply_length(config: Config, facts: Facts) -> Proposals:
+    is_short_task = "eval.max_new_tokens" not in unset_keys(config) and config.eval.max_new_tokens < _TESTED_TOKENS
+    if is_short_task or config.is_given("eval.max_new_tokens"):  # Training replies are then as long as the test's.
+        return
+    length, reason = _wanted_reply(config, facts)
+    room = max(config.eval.max_new_tokens, min(facts.context // 2, facts.context - facts.longest_prompt))
     if length > room:
         length = room
-        reason = f"what the context of {facts.context} tokens leaves after the longest prompt"
+        reason = f"what the context of {facts.context} tokens leaves beside the prompts"
     if config.replies.source != "logged":  # A limit would cut those.
         yield "replies.max_new_tokens", length, reason
     tested = min(length, config.replies.max_new_tokens or length, _TESTED_TOKENS * (2 if facts.thinks else 1))
@@ -209,7 +221,9 @@ def _shape(config: Config, facts: Facts) -> Proposals:
     if facts.width > _SLIM_WIDTH:
         reason = f"a slim layer, since a CPU trains one of width {facts.width} slowly"
         most = max(1, decoder_settings(facts.target)["num_attention_heads"] // 4)
-        yield "drafter.heads", math.gcd(1 << (most.bit_length() - 1), facts.width), reason
+        heads = math.lcm(math.gcd(1 << (most.bit_length() - 1), facts.width), getattr(recipe, "kv_heads", None) or 1)
+        if not facts.width % heads:
+            yield "drafter.heads", heads, reason
         yield "drafter.mlp_size", 256 * math.ceil(0.75 * facts.width / 256), reason
 
 

@@ -11,7 +11,8 @@ import draftsmith
 from bench.fullsize import Case, count
 from bench.standin.shapes import TARGETS, save_config
 from conf.compose import compose_config, is_shipped
-from conf.runs import flatten, run_folder, unset_keys
+from conf.runs import derived_record, flatten, restore_settings, run_folder, run_settings, unset_keys, user_choices
+from distill.run import RunFolder
 from eval.inputs import Inputs
 from tests import jobs, tiny
 from tests.conf.test_config import content, options
@@ -180,7 +181,32 @@ def test_the_template_says_whether_the_model_thinks(tmp_path, arguments, tokens)
 def test_the_prompts_limit_leaves_room_for_the_derived_reply(tmp_path):
     inputs = Inputs(compose_config([f"target.model={tiny.save_model(tmp_path, max_position_embeddings=1000)}"]))
     assert inputs.renderer.max_tokens == 1000 - 256
-    assert with_recipe(inputs, {"lengths": {"prompts": {"max": 300}}}, H100).renderer.max_tokens == 300
+    assert with_recipe(inputs, {"lengths": {"prompts": {"max": 300}}}, H100).renderer.max_tokens == 500
+
+
+def test_a_long_prompt_that_cuts_all_replies_is_warned_of(model, monkeypatch, caplog):
+    monkeypatch.setattr(Devices, "present", lambda runtime: H100)
+    for longest, warns in ((900, False), (1700, True)):
+        summary = {"lengths": {"prompts": {"max": longest}}}
+        show_recipe(with_recipe(Inputs(compose_config([f"target.model={model}"])), summary), summary)
+        assert ("set data.max_prompt_tokens=1024" in caplog.text) == warns
+
+
+def test_derived_values_fit_the_users_own():
+    assert derived("1.7b", CPU, "drafter.kv_heads=16", prompts=500).drafter.heads == 16
+    with pytest.raises(draftsmith.UserError, match=r"needs vLLM\. Set train\.minutes"):
+        derived("70b", H100, "run.minutes=60")
+
+
+@pytest.mark.parametrize("choice", ["seed=0", "features.mode=online", "target.shards=4"])
+def test_a_run_keeps_its_derived_engine_until_the_user_places_the_target(tmp_path, choice):
+    config = derived("70b", H100)
+    begun = {"settings": run_settings(compose_config([])), "weights": "", "config": flatten(config)}
+    RunFolder(tmp_path).write("settings.json", begun | user_choices(config) | derived_record(config))
+    resumed = derive(restore_settings(compose_config([choice]), tmp_path), facts_of("70b", H100))
+    is_kept = choice == "seed=0"
+    assert (resumed.features.mode == "engine", resumed.replies.source == "server") == (is_kept, is_kept)
+    assert resumed.train.lr == config.train.lr
 
 
 def test_a_run_shows_and_stores_its_values_and_keeps_them_when_the_rules_change(command, small_job, caplog):
