@@ -37,6 +37,7 @@ _STEPS_POWER = 0.185  # It leads to the rate that was tuned for 1,680 steps at t
 _HIGHEST_RATE = 0.006  # A higher one has won only in runs of seconds.
 _ADAMW_SHARE = 0.5
 _WARM_SHARE = 0.15
+_HIGHEST_WARM_RATE = 0.0002
 
 
 def derive(config: Config, facts: Facts) -> Config:
@@ -271,7 +272,7 @@ def _rate(config: Config, facts: Facts) -> Proposals:
         rate *= _ADAMW_SHARE
         reason += " of AdamW"
     if recipe.init and not recipe.lora_rank:  # An adapter starts from nothing.
-        rate *= _WARM_SHARE
+        rate = min(_HIGHEST_WARM_RATE, _WARM_SHARE * rate)
         reason += ", and low enough to keep what drafter.init has learnt"
     yield "train.lr", float(f"{rate:.2g}"), reason
 

@@ -70,6 +70,7 @@ def test_a_budget_sizes_the_recipe_in_place_of_the_data():
 def test_a_warm_start_gets_a_far_lower_rate_and_keeps_its_shape():
     warm = derived("8b", H100, "drafter.init=saved", prompts=5000)
     assert warm.train.lr < derived("8b", H100, prompts=5000).train.lr / 5
+    assert derived("135m", CPU, "drafter.init=saved", prompts=500).train.lr == 2e-4
     assert not [key for key in warm.derived if key.startswith("drafter.")]
 
 
