@@ -11,6 +11,8 @@ import yaml
 
 import draftsmith
 from bench.targets import table
+from conf.compose import compose_config
+from conf.runs import unset_keys
 from tests import stand_in, tiny
 
 ROOT = Path(__file__).parents[1]
@@ -161,8 +163,15 @@ def test_the_reference_gives_the_true_defaults(printed_config):
         if len(keys) == len(values) and all(re.fullmatch(r"true|false|[\d.]+|\[[\d.,]*\]", each) for each in values):
             documented.update(zip(keys, map(yaml.safe_load, values), strict=True))
 
-    assert len(documented) > 50
+    assert len(documented) > 40
     assert documented == {key: config[key] for key in documented}
+
+
+def test_the_reference_says_which_keys_are_derived():
+    rows = re.findall(r"(?m)^\| (`.*?) \| (.*)", TEXTS["reference.md"])
+    marked = {key for first, rest in rows if "derived" in rest for key in re.findall(r"`([\w.]+)`", first)}
+    derived = unset_keys(compose_config([], {}))
+    assert derived - marked == {"features.mode"}  # Its default is `auto`.
 
 
 def test_the_manual_has_every_preset_script_and_finding():
