@@ -15,7 +15,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig
 
-from conf.compose import build_config, job_overrides
+from conf.compose import build_config, job_overrides, quote_override
 from conf.mistakes import MISTAKES, error_message
 from conf.plugins import is_search, prepare_submitit, uses_submitit, warning_seconds
 from conf.process import set_up_ranks
@@ -149,7 +149,7 @@ class Sweep:
 
     def _label(self, overrides: Sequence[str]) -> str:
         """Join those of a job's overrides that its sweep varies, on the command line or in a file."""
-        asked = [each for each in self._arguments if re.match(r"[+~]*\w[\w./@]*=", each)]
+        asked = [quote_override(each) for each in self._arguments if re.match(r"[+~]*\w[\w./@]*=", each)]
         parsed = OverridesParser.create().parse_overrides(asked)
         swept = {each.get_key_element() for each in parsed if each.is_sweep_override()}
         fixed = {each.get_key_element() for each in parsed} - swept

@@ -30,7 +30,7 @@ def test_the_wheel_runs_a_users_experiment_beside_their_own_train_py(small_job, 
 
     (folder,) = work.glob("runs/own-*")
     config = json.loads((folder / "settings.json").read_text())["config"]
-    assert (config["seed"], config["drafter.vocab_size"]) == (5, 4096)
+    assert (config["seed"], config["train.epochs"]) == (5, 3.5)
     assert (folder / "report.json").exists()
     for shipped in (
         "conf/prompts/python_tasks.jsonl",

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from safetensors.torch import load_file
 
 import draftsmith
 from conf.compose import compose_config
@@ -99,7 +100,12 @@ def test_a_half_trained_run_is_found_and_resumes_to_the_same_weights(command, ro
     (report,) = Path("runs").glob("*/report.json")
     assert len(list(Path("runs").glob("default-*"))) == len(FAMILIES[root.name])
     assert "Resuming after step 3" in caplog.text
-    assert jobs.result(report.parent) == jobs.result(root / family)
+    # The present step adds up in another order, so the two differ by rounding.
+    assert jobs.losses(report.parent) == pytest.approx(jobs.losses(root / family), rel=1e-4)
+    now, then = (load_file(run / "checkpoints/step-6/model.safetensors") for run in (report.parent, root / family))
+    assert now.keys() == then.keys()
+    for name, expected in then.items():
+        assert (now[name].float() - expected.float()).norm() <= 1e-4 * expected.float().norm(), name
 
 
 @each_run

@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import sys
+import time
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -58,7 +59,11 @@ def purposes():
     Path("record.jsonl").unlink(missing_ok=True)
     for start in starts:
         if connector := value(start, "--kv-transfer-config"):
-            assert not Path(json.loads(connector)["kv_connector_extra_config"]["shared_storage_path"]).exists()
+            states = Path(json.loads(connector)["kv_connector_extra_config"]["shared_storage_path"])
+            deadline = time.monotonic() + 30  # The supervisor deletes it after the server has ended.
+            while states.exists() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            assert not states.exists()
     names = {None: "plain", "extract_hidden_states": "states"}
     methods = [json.loads(value(start, "--speculative-config") or "{}").get("method") for start in starts]
     return [names.get(method, "draft") for method in methods]

@@ -84,16 +84,20 @@ def test_the_meter_counts_bytes_and_products_as_a_gpu_has_them():
     assert not torch.nn.Linear(2, 2).weight.is_meta
 
 
+# The cases whose overrides are all their settings, so that both sides count the same step.
+CASES = {name: case for name, case in fullsize.CASES.items() if not case.prompts}
+
+
 @pytest.fixture(scope="module")
 def stand_in():
-    cases = [replace(case, depths=()) for case in fullsize.CASES.values()]
-    return dict(zip(fullsize.CASES, fullsize.count(cases), strict=True))
+    cases = [replace(case, depths=()) for case in CASES.values()]
+    return dict(zip(CASES, fullsize.count(cases), strict=True))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", fullsize.CASES)
+@pytest.mark.parametrize("name", CASES)
 def test_memory_is_the_stand_ins(name, stand_in, tmp_path):
-    case = fullsize.CASES[name]
+    case = CASES[name]
     counted = stand_in[name]
     folder = str(save_config(case.target, tmp_path))
     config = compose_config([*case.overrides.split(), f"target.model={folder}", f"train.batch_size={case.documents}"])
