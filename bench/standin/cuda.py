@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from bench.standin.ledger import LEDGER
-from bench.standin.operators import Generator, tensors_in
+from bench.standin.operators import Generator
 from bench.standin.shim import live_bytes, peak_bytes
+from train.paper.operators import tensors_in
 
 NAME = "Stand-in"
 CAPACITY = 80 << 30

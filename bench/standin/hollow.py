@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.standin.operators import ALLOCATIONS, compute, map_tensors, tensors_in
+from bench.standin.operators import compute, map_tensors
+from train.paper.operators import ALLOCATIONS, tensors_in
 
 _SMALL = 200_000  # A tensor of at most this many elements has values.
 _shapes: dict[str, Any] = {}  # Each call's results on the meta device, whose kernels are slow.

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from bench.standin.ledger import LEDGER
+from train.paper.kernels import fused_attention
+from train.paper.operators import ALLOCATIONS, tensors_in
 
 aten = torch.ops.aten
-ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}  # They launch no kernel.
 _METADATA = {"set_", "resize_", "_unsafe_view", "is_set_to", "is_pinned", "record_stream", "detach_", "as_strided_"}
 _METADATA |= {"squeeze_", "unsqueeze_", "t_", "transpose_", "unsafe_split", "unsafe_split_with_sizes", "is_same_size"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -42,12 +43,6 @@ def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map_tensors(change, each) for each in value)
     return change(value) if isinstance(value, Tensor) else value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_tensors(found.append, value)
-    return found
 
 
 def compute(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -155,26 +150,6 @@ def _run(op: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return map_tensors(from_host, result)
 
 
-def _attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """Run attention as one fused operator, as a GPU does, and not as the many of torch's fallback."""
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
-    options = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
-    if query.shape[-1] != value.shape[-1] or dropout_p:
-        return aten._scaled_dot_product_attention_math(query, key, value, enable_gqa=enable_gqa, **options)[0]
-    return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)[0]
-
-
 def register() -> None:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     shared_keys = "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"
@@ -191,4 +166,4 @@ def register() -> None:
         efficient = getattr(aten, _EFFICIENT).default
         _LIBRARY.impl(efficient, functools.partial(_run, efficient, _EFFICIENT), "CUDA")
         for key in ("CUDA", "AutogradCUDA"):
-            _LIBRARY.impl("scaled_dot_product_attention", _attention, key)
+            _LIBRARY.impl("scaled_dot_product_attention", fused_attention, key)

@@ -2,12 +2,9 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
-
-from bench.standin.operators import tensors_in
+from train.paper.operators import tensors_in, total_bytes
 
 FLOPS = 650e12  # What an H100 reaches in a large product. Attention reaches a third of it.
 BYTES = 2.7e12
@@ -74,15 +71,11 @@ def _flops(name: str, args: Any, result: Any) -> int:
 
 
 def _moved_bytes(name: str, args: Any, result: Any) -> float:
-    written = _bytes(tensors_in(result))
+    written = total_bytes(tensors_in(result))
     if name in ("index", "embedding", "gather", "index_select"):
         return 2 * written
     if name in ("scatter_", "copy_", "index_put_"):
-        return 2 * _bytes(tensors_in(args)[-1:])
+        return 2 * total_bytes(tensors_in(args)[-1:])
     if name in ("zeros_like", "ones_like", "new_zeros", "fill_", "zero_"):
         return written
-    return _bytes(tensors_in(args)) + written
-
-
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+    return total_bytes(tensors_in(args)) + written

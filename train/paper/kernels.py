@@ -64,10 +64,14 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
     return _product(_aten.matmul.default, left, right)
 
 
-def _attention(
-    queries: Tensor,
-    keys: Tensor,
-    values: Tensor,
+def _attention(*arguments: Any, **options: Any) -> Tensor:
+    return fused_attention(*map(_lowered, arguments), **options)
+
+
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
@@ -75,10 +79,12 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attend in one kernel that keeps no scores. The CPU's has the shapes of a GPU's, but wants heads of one size."""
-    queries, keys, values, mask = map(_lowered, (queries, keys, values, attn_mask))
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=queries.dtype).masked_fill_(~mask, -torch.inf)
-    kernel = _aten._scaled_dot_product_flash_attention_for_cpu
-    mixed = kernel(queries, keys, values, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
-    return mixed[..., : values.shape[-1]]
+    """Attend as a GPU does, in one kernel that keeps no scores. The CPU's kernel has the same shapes."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, -torch.inf)
+    options = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal, "scale": scale}
+    has_one_size = query.shape[-1] == value.shape[-1]
+    if not query.is_meta and (dropout_p or not has_one_size):  # It cannot compute the values of these.
+        return _aten._scaled_dot_product_attention_math(query, key, value, enable_gqa=enable_gqa, **options)[0]
+    mixed = _aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, **options)[0]
+    return mixed if has_one_size else mixed[..., : value.shape[-1]]

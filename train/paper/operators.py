@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+ALLOCATIONS = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}  # They launch no kernel.
 _GATHERS = {"index", "embedding", "gather", "index_select"}
 _SCATTERS = {"scatter_", "copy_", "index_put_", "index_copy_", "index_add_", "scatter_add_", "_index_put_impl_"}
 _FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "fill_", "zero_"}
@@ -31,12 +32,12 @@ def count_work(name: str, arguments: Sequence[Any], result: Any) -> Work:
     inputs = tensors_in(arguments)
     outputs = tensors_in(result)
     if name in _GATHERS:
-        return Work(0, 2 * _size(outputs))
+        return Work(0, 2 * total_bytes(outputs))
     if name in _SCATTERS:
-        return Work(0, 2 * _size(inputs[-1:]))
+        return Work(0, 2 * total_bytes(inputs[-1:]))
     if name in _FILLS:
-        return Work(0, _size(outputs))
-    moved = _size(inputs) + _size(outputs)
+        return Work(0, total_bytes(outputs))
+    moved = total_bytes(inputs) + total_bytes(outputs)
     if name in _LEFT_FACTOR:
         return _product(name, *inputs[_LEFT_FACTOR[name] :][:2], result=outputs[0], moved=moved)
     if "attention" in name:
@@ -57,6 +58,6 @@ def _product(name: str, left: Tensor, right: Tensor, *, result: Tensor, moved: f
     return Work(flops, moved)
 
 
-def _size(tensors: Sequence[Tensor]) -> int:
+def total_bytes(tensors: Sequence[Tensor]) -> int:
     """Return the bytes of some tensors. One that is expanded is read only once."""
     return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
