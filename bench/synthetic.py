@@ -15,6 +15,7 @@ from distill.targets import Ends, Features, Pretrained, Target, linear_of
 from distill.targets.outline import Outline
 from eval.inputs import Inputs
 from train.derive import with_placement, with_recipe
+from train.facts import Devices
 
 
 class Weightless(Outline):
@@ -60,8 +61,8 @@ def random_features(ends: Ends, taps: int) -> Callable[[Sequence[Document]], Fea
     return draw
 
 
-def with_derived(config: Config, prompts: int) -> Config:
-    """Return the config with what a job on this device derives for so many chat prompts of usual lengths."""
+def with_derived(config: Config, prompts: int, devices: Devices | None = None) -> Config:
+    """Return the config with what a job on these devices, or this one, derives for so many chat prompts of usual lengths."""
     lengths = {"median": 120, "max": config.data.max_prompt_tokens}
     summary = {"used": {"training": prompts}, "lengths": {"prompts": lengths}}
-    return with_recipe(with_placement(Inputs(config)), summary).config
+    return with_recipe(with_placement(Inputs(config), devices), summary, devices).config

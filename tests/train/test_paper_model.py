@@ -1,5 +1,10 @@
 """The model of a GPU, held against what one H100 measured and against the stand-in's counts."""
 
+import json
+import os
+import subprocess
+import sys
+import tarfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,29 +14,29 @@ import torch.nn.functional as F
 
 from bench import fullsize
 from bench.standin.shapes import save_config
+from bench.synthetic import with_derived
 from conf.compose import compose_config
 from distill import Document
 from distill.targets.outline import Outline
-from tests import tiny
+from tests.released.commands import FIRST
+from train.facts import Devices
 from train.paper.device import PaperTarget, on_paper
-from train.paper.gpus import GPUS, HOST_BYTES, LAUNCH_SECONDS
-from train.paper.meter import Clock
-from train.paper.operators import Work
-from train.paper.training import paper_step
+from train.paper.gpus import GPUS, HOST_BYTES
+from train.paper.training import paper_step, worst_peak
 
 H100 = GPUS["h100"]
-# The step has changed since the H100 ran it, so the plan's meter counted `bench.gpu`'s cases on the earlier code.
-# A row is [kernels, whether the host launches them, FLOPs, bytes, whether they attend].
-OPERATORS = tiny.read(Path(__file__).with_name("h100_operators.json"))
+RELEASED = Path(__file__).parents[1] / "released"
 
 
-def modelled(case, graphs=True):
-    clock = Clock(H100)
-    for count, is_launched, *work in OPERATORS[case]:
-        with clock.launching(LAUNCH_SECONDS if is_launched or not graphs else 0.0):
-            for _ in range(count):
-                clock.run(Work(*work))
-    return clock.wait()
+@pytest.fixture(scope="module")
+def modelled(tmp_path_factory):
+    """The seconds of `bench.gpu`'s cases on paper. The step has changed since, so the first release's code runs."""
+    folder = tmp_path_factory.mktemp("paper")
+    with tarfile.open(RELEASED / f"source-{FIRST}.tar.xz") as archive:
+        archive.extractall(folder / "source", **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+    command = [sys.executable, RELEASED / "time_on_paper.py", save_config("8b", folder / "8b")]
+    subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder / "source")}, check=True)
+    return json.loads((folder / "seconds.json").read_text())
 
 
 def recorded(row):
@@ -41,24 +46,28 @@ def recorded(row):
     return [float(cell.replace(",", "")) for cell in line.split("|")[2:-1]]
 
 
-@pytest.mark.parametrize(("row", "graphs"), [("Ours", True), ("Ours without CUDA graphs", False)])
-def test_the_targets_passes_take_what_an_h100_took(row, graphs):
-    times = [1e3 * modelled(f"pass of {width}", graphs) for width in (1, 8)]
-    assert times == pytest.approx(recorded(row), rel=0.25)
+@pytest.mark.slow
+@pytest.mark.parametrize(("row", "case"), [("Ours", "replayed pass"), ("Ours without CUDA graphs", "launched pass")])
+def test_the_targets_passes_take_what_an_h100_took(modelled, row, case):
+    """The bandwidth and a launch's time are fitted to these, so this tests only how the meter counts."""
+    assert [1e3 * modelled[f"{case} of {width}"] for width in (1, 8)] == pytest.approx(recorded(row), rel=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["eagle3", "dflash", "dspark"])
-def test_training_and_drafting_take_what_an_h100_took(family):
+def test_training_and_drafting_take_what_an_h100_took(modelled, family):
+    """No constant is fitted to these."""
     tokens_per_second, _, drafting_ms = recorded(f"`{family}`")
-    assert modelled(f"{family} step") == pytest.approx(8 * 1024 / tokens_per_second, rel=0.25)
-    assert 1e3 * modelled(f"{family} drafting") == pytest.approx(drafting_ms, rel=0.25)
+    assert modelled[f"{family} step"] == pytest.approx(8 * 1024 / tokens_per_second, rel=0.25)
+    assert 1e3 * modelled[f"{family} drafting"] == pytest.approx(drafting_ms, rel=0.25)
 
 
-def test_replies_take_what_an_h100_took():
-    """There were two batches of 256 prompts of 128 tokens, with replies of 256 tokens, and three taps were kept."""
-    steps = sum(128 * modelled(f"step of 256 replies over {keys} keys") for keys in (256, 384))
-    keeping = 512 * 384 * 4 * 4096 * 2 / HOST_BYTES
-    seconds = 16 * modelled("prefill of 32 prompts") + 2 * steps + keeping
+@pytest.mark.slow
+def test_replies_take_what_an_h100_took(modelled):
+    """There were two batches of 256 prompts of 128 tokens, with replies of 256. `HOST_BYTES` is fitted to this."""
+    steps = sum(128 * modelled[f"step of 256 replies over {keys} keys"] for keys in (256, 384))
+    keeping = 512 * 384 * 4 * 4096 * 2 / HOST_BYTES  # Three taps, and the final state.
+    seconds = 16 * modelled["prefill of 32 prompts"] + 2 * steps + keeping
     assert seconds == pytest.approx(512 * 256 / 6800, rel=0.25)
 
 
@@ -84,28 +93,33 @@ def test_the_meter_counts_bytes_and_products_as_a_gpu_has_them():
     assert not torch.nn.Linear(2, 2).weight.is_meta
 
 
-# The cases whose overrides are all their settings, so that both sides count the same step.
-CASES = {name: case for name, case in fullsize.CASES.items() if not case.prompts}
-
-
 @pytest.fixture(scope="module")
-def stand_in():
-    cases = [replace(case, depths=()) for case in CASES.values()]
-    return dict(zip(CASES, fullsize.count(cases), strict=True))
+def stand_in(request):
+    """The counts of the cases that are being tested, which one process makes."""
+    tests = [item for item in request.session.items if item.originalname == "test_memory_is_the_stand_ins"]
+    names = [item.callspec.params["name"] for item in tests]
+    return dict(zip(names, fullsize.count([replace(fullsize.CASES[name], depths=()) for name in names]), strict=True))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", fullsize.CASES)
 def test_memory_is_the_stand_ins(name, stand_in, tmp_path):
-    case = CASES[name]
+    case = fullsize.CASES[name]
     counted = stand_in[name]
     folder = str(save_config(case.target, tmp_path))
-    config = compose_config([*case.overrides.split(), f"target.model={folder}", f"train.batch_size={case.documents}"])
+    config = compose_config([*case.overrides.split(), f"target.model={folder}"])
+    if case.prompts:
+        config = with_derived(config, case.prompts, Devices(is_gpu=True, memory_gb=H100.memory_gb))
+    assert {key: each.value for key, each in config.derived.items()} == counted["derived"]
     with on_paper(config, H100) as runtime:
         target = PaperTarget(Outline(folder), runtime, shards=1, general=False)
         held = runtime.meter.live / 1e9
-        step = paper_step(config, target, Document((5,) * case.prompt_tokens, (6,) * case.reply_tokens))
-    print(f"{name}: on paper {step.peak_bytes / 1e9:.1f} GB, on the stand-in {counted['step']['peak_gb']:.1f}")
+        if case.is_worst:
+            peak = worst_peak(config, target, (config.data.max_prompt_tokens, config.reply_tokens))
+        else:
+            config.train.batch_size = case.documents
+            peak = paper_step(config, target, Document((5,) * case.prompt_tokens, (6,) * case.reply_tokens)).peak_bytes
+    print(f"{name}: on paper {peak / 1e9:.1f} GB, on the stand-in {counted['step']['peak_gb']:.1f}")
     assert held == pytest.approx(counted["target_gb"], rel=0.01)
     # The target's weights, which are easy to count, would hide an error in all else.
-    assert step.peak_bytes / 1e9 - held == pytest.approx(counted["step"]["peak_gb"] - held, rel=0.1)
+    assert peak / 1e9 - held == pytest.approx(counted["step"]["peak_gb"] - held, rel=0.1)

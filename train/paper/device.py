@@ -20,7 +20,7 @@ from distill.targets.outline import Outline
 from eval.measure import Bench
 from train.paper import kernels
 from train.paper.gpus import LAUNCH_SECONDS, Gpu
-from train.paper.meter import META, Clock, Meter
+from train.paper.meter import META, Clock, Meter, parameter_on_meta
 
 _SHARDED_LAUNCH_SECONDS = 2.5 * LAUNCH_SECONDS  # DTensor takes the host 2.6 ms a layer.
 _GRAPH_WIDTH = 32  # A CUDA graph holds a pass of at most so many tokens a row.
@@ -58,15 +58,10 @@ def on_paper(config: Config, gpu: Gpu) -> Iterator[PaperRuntime]:
         meter=meter,
         replays=settings.cuda_graphs and config.target.shards == 1,
     )
-    placing = nn.modules.module.register_module_parameter_registration_hook(_on_meta)
+    placing = nn.modules.module.register_module_parameter_registration_hook(parameter_on_meta)
     with placing, warnings.catch_warnings(), kernels.gpu_kernels(), meter:
         warnings.filterwarnings("ignore", ".*to a meta parameter")  # A warm start's values are not needed.
         yield runtime
-
-
-def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    """Move a new parameter before it gets its first values, which for a large draft would take minutes."""
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to(META), parameter.requires_grad)
 
 
 class _ReplayedCache(KVCache):

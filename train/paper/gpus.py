@@ -7,13 +7,14 @@ from distill import require
 
 # The shares of a data sheet's figures that large operators reach on an H100. Other GPUs are taken to reach the same.
 _FLOPS_SHARE = 0.66
-_BANDWIDTH_SHARE = 0.8
 _ATTENTION_SHARE = 1 / 3  # Of the speed of a matrix product.
 _KERNEL_SECONDS = 2e-6  # The least that a kernel takes.
 _USABLE_SHARE = 0.92  # Of the memory. The rest goes to CUDA's context and to gaps between tensors.
 
-LAUNCH_SECONDS = 20e-6  # The host's time for an operator that no CUDA graph holds.
-HOST_BYTES = 1e9  # A second, between the device and a file.
+# These three are fitted to the one H100 run in docs/results.md, so its figures that they decide do not test them.
+_BANDWIDTH_SHARE = 0.8  # From the time to read the weights once.
+LAUNCH_SECONDS = 20e-6  # The host's time for an operator that no CUDA graph holds. From the pass without graphs.
+HOST_BYTES = 1e9  # A second, between the device and a file. From what the replies took beyond their passes.
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from train.paper.gpus import LAUNCH_SECONDS, Gpu
-from train.paper.operators import Work, count_work, tensors_in
+from train.paper.operators import ALLOCATIONS, Work, count_work, tensors_in
 
 META = torch.device("meta")
-_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
+_NO_KERNEL = ALLOCATIONS | {"_unsafe_view", "lift_fresh"}
 
 
 class _Layout(NamedTuple):
@@ -115,6 +115,11 @@ class Meter(TorchDispatchMode):
             self._held.add(storage)
             self.add(storage.nbytes())
             weakref.finalize(storage, self.add, -storage.nbytes())
+
+
+def parameter_on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    """Move a new parameter before it gets its first values, which for a large draft would take minutes."""
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to(META), parameter.requires_grad)
 
 
 def _value_for_host(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
