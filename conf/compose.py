@@ -20,7 +20,8 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from conf.runs import flatten, recipes_and_objectives, split_overrides
+from conf.keys import flatten, recipes_and_objectives
+from conf.overrides import split_overrides
 from conf.schema import Config, ServeConfig, key_names
 from conf.traffic import drop_experiments_data, fit_test_to_load
 from distill import UserError, first_line, require

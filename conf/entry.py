@@ -16,9 +16,9 @@ from omegaconf import DictConfig
 from conf.compose import build_config, compose_config, is_shipped, quote_override
 from conf.help import COMMANDS, asks_for_help, command_help
 from conf.mistakes import short_errors
+from conf.overrides import split_overrides
 from conf.plugins import comes_of_failed_trials, explain_submitit_error, restore_import_path, with_plugins
 from conf.process import set_up_output, set_up_ranks
-from conf.runs import split_overrides
 from conf.schema import Config
 from conf.sweeps import Outcome, Reporting, Sweep
 from distill import UserError, require

@@ -17,9 +17,9 @@ from omegaconf import DictConfig
 
 from conf.compose import build_config, job_overrides, quote_override
 from conf.mistakes import MISTAKES, error_message
+from conf.overrides import public_overrides
 from conf.plugins import is_search, prepare_submitit, uses_submitit, warning_seconds
 from conf.process import set_up_ranks
-from conf.runs import public_overrides
 from conf.schema import Config
 from distill import UserError, digest, first_line, log, printable, read_json, redacted, require, write_json
 from distill.run import ranks

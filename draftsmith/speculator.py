@@ -7,8 +7,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from conf.compose import compose_config
+from conf.keys import flatten
 from conf.mistakes import user_errors
-from conf.runs import flatten
 from conf.schema import Config, RuntimeConfig
 from distill import Prompt, Sampler, Sampling, UserError, image_key, log, require, strip_marks
 from distill.data import BadRow, parse_chat

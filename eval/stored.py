@@ -6,7 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from conf.runs import rebuild, stored_given_keys, unset_keys
+from conf.keys import rebuild, unset_keys
+from conf.overrides import stored_given_keys
 from conf.schema import Config
 from conf.sources import local_files
 from conf.traffic import inherit_sampling

@@ -12,7 +12,7 @@ import yaml
 import draftsmith
 from bench.targets import table
 from conf.compose import compose_config
-from conf.runs import unset_keys
+from conf.keys import unset_keys
 from tests import stand_in, tiny
 
 ROOT = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from conf.runs import set_values, unset_keys
+from conf.keys import set_values, unset_keys
 from conf.schema import Config, Derived
 from distill import log, require
 from distill.drafters import TappedRecipe, decoder_settings

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from conf.runs import FREE_TEXT, flatten
+from conf.keys import flatten
+from conf.overrides import FREE_TEXT
 from conf.schema import Config
 from distill import Finding, first_line, log, redacted, without_prose
 from distill.files import keep_private

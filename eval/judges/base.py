@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from conf.runs import decoding_settings, public_overrides
+from conf.overrides import public_overrides
+from conf.runs import decoding_settings
 from conf.schema import Config
 from distill import Document, Prompt
 from distill.data import Conversation, Splits

@@ -14,7 +14,8 @@ import yaml
 
 from conf.compose import compose_config
 from conf.entry import run_command
-from conf.runs import flatten, run_settings
+from conf.keys import flatten
+from conf.runs import run_settings
 from distill.runtime.device import KERNELS, PRECISIONS
 from distill.targets import Pretrained
 

@@ -10,7 +10,7 @@ import pytest
 
 from conf.compose import compose_config
 from conf.help import COMMANDS, command_help
-from conf.runs import flatten
+from conf.keys import flatten
 
 
 def test_the_overview_lists_every_command_without_importing_torch(tmp_path):

@@ -11,7 +11,9 @@ import pytest
 import conf
 import draftsmith
 from conf.compose import compose_config
-from conf.runs import flatten, restore_settings, run_folder, run_settings, user_choices
+from conf.keys import flatten
+from conf.overrides import user_choices
+from conf.runs import restore_settings, run_folder, run_settings
 from distill.data import EVERY_SPLIT, Source
 from distill.objectives.acceptance import Lk
 from distill.run import RunFolder

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from conf.compose import compose_config
-from conf.runs import flatten, restore_settings
+from conf.keys import flatten
+from conf.runs import restore_settings
 from conf.schema import ServeConfig
 from distill import UserError
 from distill.drafters import shipped_families

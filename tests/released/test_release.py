@@ -19,7 +19,8 @@ from safetensors.torch import load_file
 
 import draftsmith
 from conf.compose import compose_config
-from conf.runs import flatten, restore_settings, run_folder
+from conf.keys import flatten
+from conf.runs import restore_settings, run_folder
 from distill.run import RunFolder
 from tests import jobs, served, tiny
 from tests.released.commands import FAMILIES, FIRST, export_all, job

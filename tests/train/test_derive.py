@@ -11,7 +11,9 @@ import draftsmith
 from bench.fullsize import Case, count
 from bench.standin.shapes import TARGETS, save_config
 from conf.compose import compose_config, is_shipped
-from conf.runs import derived_record, flatten, restore_settings, run_folder, run_settings, unset_keys, user_choices
+from conf.keys import flatten, unset_keys
+from conf.overrides import user_choices
+from conf.runs import derived_record, restore_settings, run_folder, run_settings
 from distill.run import RunFolder
 from eval.inputs import Inputs
 from tests import jobs, tiny

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from conf.runs import public_overrides
+from conf.overrides import public_overrides
 from conf.schema import ServeConfig
 from distill import UserError, log
 from distill.engines import engines

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from conf.runs import set_values
+from conf.keys import set_values
 from conf.schema import Config
 from distill import Document, UserError, first_line, log, redacted, require, strip_marks
 from distill.engines import engines

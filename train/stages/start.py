@@ -5,7 +5,9 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from conf.runs import derived_record, flatten, prompt_settings, require_unchanged, run_settings, user_choices
+from conf.keys import flatten
+from conf.overrides import user_choices
+from conf.runs import derived_record, prompt_settings, require_unchanged, run_settings
 from conf.schema import Config
 from conf.sources import local_files
 from distill import Finding, digest, file_digest, log, printable, require
