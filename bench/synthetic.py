@@ -62,7 +62,7 @@ def random_features(ends: Ends, taps: int) -> Callable[[Sequence[Document]], Fea
 
 
 def with_derived(config: Config, prompts: int, devices: Devices | None = None) -> Config:
-    """Return the config with what a job on these devices, or this one, derives for so many chat prompts of usual lengths."""
+    """Return the config with what a job derives for so many chat prompts of usual lengths, by default here."""
     lengths = {"median": 120, "max": config.data.max_prompt_tokens}
     summary = {"used": {"training": prompts}, "lengths": {"prompts": lengths}}
     return with_recipe(with_placement(Inputs(config), devices), summary, devices).config
