@@ -102,6 +102,15 @@ def job_overrides(hydra_settings: Any) -> tuple[str, ...]:
     return tuple(re.sub(r"='([^\s',]*)'$", r"=\1", override) for override in hydra_settings.overrides.task)
 
 
+def _search_flags(hydra_settings: Any) -> tuple[str, ...]:
+    """Return the words with which another command finds the user's own files, as this one did."""
+    words = [each for each in hydra_settings.overrides.hydra if each.lstrip("+").startswith("hydra.searchpath=")]
+    sources = hydra_settings.runtime.config_sources
+    words += [f"--config-dir={source.path}" for source in sources if source.provider == "command-line"]
+    name = hydra_settings.job.config_name
+    return tuple(words if name == "config" else [*words, f"--config-name={name}"])
+
+
 @contextmanager
 def _own_hydra() -> Iterator[None]:
     """Set Hydra up for our configs, and restore it afterwards, since the caller may be a Hydra application too."""
@@ -127,6 +136,7 @@ def build_config(composed: DictConfig, hydra_settings: Any) -> Config:
     config.serve.engine = _engine_name(config.serve)
 
     config.overrides = job_overrides(hydra_settings)
+    config.search_flags = _search_flags(hydra_settings)
     keys, presets = split_overrides(config.overrides)
     config.given = frozenset(file_keys | keys)
     config.presets = tuple(sorted([*file_presets, *presets]))

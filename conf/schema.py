@@ -333,6 +333,7 @@ class Config(_Section):
     given: frozenset[str] = _no_key(frozenset())  # The keys that the user's overrides and files set, even to defaults.
     presets: tuple[str, ...] = _no_key(())  # The user's choices among the groups, such as "drafter=lm".
     overrides: tuple[str, ...] = _no_key(())  # Those of the command line.
+    search_flags: tuple[str, ...] = _no_key(())  # Such as --config-dir. Hydra takes them after a command's overrides.
     keeps_sampling: bool = _no_key(False)  # Whether `sampling` is a stored run's or draft's, which logs do not change.
     has_begun: bool = _no_key(False)  # Whether these are a stored run's settings, which are not derived again.
     derived: Mapping[str, Derived] = field(default_factory=dict, compare=False, metadata={"omegaconf_ignore": True})

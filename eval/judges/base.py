@@ -169,7 +169,8 @@ def engine_check_overrides(config: Config, *, keep_all: bool = False) -> list[st
     serve = config.serve
     replaced = "draft=", "run.dir=", "serve.launch=", "serve.engine=", "serve.concurrency="
     needed = "serve.", "target.trust_remote_code=", "target.shards="  # No stored run may decide these.
-    kept = [each for each in public_overrides(config.overrides) if not each.lstrip("+").startswith(replaced)]
+    given = [*public_overrides(config.overrides), *config.search_flags]
+    kept = [each for each in given if not each.lstrip("+").startswith(replaced)]
     usual = "vllm" if torch.cuda.is_available() else "llama.cpp"
     engine = serve.engine if serve.engine and engines()[serve.engine].has_server else usual
     load = f"serve.concurrency=[{','.join(map(str, serve.concurrency))}]"

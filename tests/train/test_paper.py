@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,22 @@ def test_a_job_that_does_not_fit_is_written_with_a_command_that_does(plan):
     assert found["fix"]["overrides"] == ["features.mode=online"]
     assert "features.mode=engine" not in found["fix"]["command"]
     assert replanned(found)["fits"]
+
+
+@pytest.mark.parametrize("start", ["command", pytest.param("function", marks=pytest.mark.slow)])
+def test_the_printed_commands_run_for_an_experiment_of_the_users_own(command, small_job, start):
+    Path("my conf/experiment").mkdir(parents=True)
+    own = "# @package _global_\nseed: 7\ndry_run: true\nplan: {device: h100}\nrun: {dir: out, test: false}"
+    Path("my conf/experiment/own.yaml").write_text(own)
+    job = "--config-dir", "my conf", "+experiment=own", *small_job
+    (partial(command, "plan") if start == "command" else draftsmith.plan)(*job)
+    found = tiny.read("out/plan.json")
+    Path("out/plan.json").unlink()
+    command(*shlex.split(found["plan_command"])[1:])
+    assert tiny.read("out/plan.json")["stages"] == found["stages"]
+    command(*shlex.split(found["command"])[1:])
+    assert tiny.read("out/settings.json")["config"]["seed"] == 7
+    assert Path("out/best/config.json").exists()
 
 
 @pytest.mark.slow

@@ -96,7 +96,8 @@ class OwnServers:
             return "Take a node with more GPUs, or run vLLM on another and set features.mode=server."
         nodes = len(ranks.node_leaders())
         start = ["torchrun", *([f"--nnodes={nodes}"] if nodes > 1 else []), f"--nproc-per-node={count}"]
-        command = shlex.join([*start, "-m", "train.distill", *public_overrides(self.inputs.config.overrides)])
+        config = self.inputs.config
+        command = shlex.join([*start, "-m", "train.distill", *public_overrides(config.overrides), *config.search_flags])
         return f"Start {count} on each node, under SLURM with RANKS_PER_NODE={count}, or else as: {command}"
 
     def require_startable(self) -> None:

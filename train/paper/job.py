@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from conf.keys import set_values
+from conf.overrides import split_overrides
 from conf.schema import Config
 from distill import Document, UserError, first_line, log, redacted, require, strip_marks
 from distill.engines import engines
@@ -105,8 +106,6 @@ class _Job:
         documents = self._documents()
         costs, engine = paper_costs(config, pretrained, documents, gpu=gpu, roles=self.roles)
         forecast = forecast_run(config, costs, documents.count, engine=engine, room_bytes=gpu.usable_bytes)
-        overrides = self._overrides()
-        trained = [each for each in overrides if not each.lstrip("+").startswith(("dry_run=", "plan."))]
         return {
             "format_version": FORMAT_VERSION,
             "modelled": True,
@@ -122,8 +121,8 @@ class _Job:
             **forecast,
             "fits": forecast["fits"] and not self.roles.fault,
             "notes": list(self._notes()),
-            "command": self.roles.command(trained),
-            "plan_command": f"draftsmith plan {shlex.join(overrides)}",
+            "command": self.roles.command([*self._training_overrides(), *config.search_flags]),
+            "plan_command": f"draftsmith plan {shlex.join([*self._overrides(), *config.search_flags])}",
         }
 
     @property
@@ -146,6 +145,12 @@ class _Job:
     def _overrides(self) -> list[str]:
         kept = [each for each in self.inputs.config.overrides if each.lstrip("+").partition("=")[0] not in self.changes]
         return [*redacted(kept), *_as_overrides(self.changes)]
+
+    def _training_overrides(self) -> list[str]:
+        overrides = self._overrides()
+        kept = [each for each in overrides if not each.lstrip("+").startswith(("dry_run=", "plan."))]
+        is_dry_by_file = "dry_run" not in split_overrides(overrides)[0]
+        return [*kept, "dry_run=false"] if is_dry_by_file else kept
 
     def _notes(self) -> Iterator[str]:
         config = self.inputs.config
