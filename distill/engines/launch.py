@@ -64,6 +64,7 @@ class StatesExport:
 
     layers: Sequence[int]
     folder: Path
+    on_cpu: bool = False  # The server then needs launch/vllm_cpu_connector.py on its PYTHONPATH.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -133,6 +133,8 @@ class Vllm(Engine):
             "kv_role": "kv_producer",
             "kv_connector_extra_config": {"shared_storage_path": str(states.folder)},
         }
+        if states.on_cpu:  # Its own connector needs pinned memory and CUDA events.
+            connector |= {"kv_connector": "CpuConnector", "kv_connector_module_path": "vllm_cpu_connector"}
         settings = "--speculative-config", json.dumps(method), "--kv-transfer-config", json.dumps(connector)
         return ["--no-enable-prefix-caching", "--no-enable-chunked-prefill", *settings]
 

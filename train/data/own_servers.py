@@ -28,10 +28,12 @@ REPLIES = "replies"
 STATES = "states"
 STATES_IN_FLIGHT = 64  # Requests that one server has from all the node's ranks: several batches of prefills.
 _TYPICAL_TOKENS = 2048
+_CONNECTORS = str(Path(__file__).parents[2] / "launch")  # Only a clone has that folder.
 _FIXES = {
     REPLIES: "Check serve.command and serve.args. If memory ran out, raise features.devices.",
     STATES: (
-        "Hidden states need vLLM 0.32 or later on GPUs, and a model that gives it its layers. "
+        "Hidden states need vLLM 0.32 or later, and a model that gives it its layers. "
+        "Without GPUs, they also need launch/vllm_cpu_connector.py, from a clone or on PYTHONPATH. "
         "Check serve.command and serve.args. If memory ran out, raise features.devices or lower data.max_prompt_tokens."
     ),
 }
@@ -116,7 +118,7 @@ class OwnServers:
             workload=Workload(target, concurrency, longest_request(target, config)),
             flags=self._flags,
             feeds_training=True,
-            states=StatesExport(self.layers, states) if states else None,
+            states=StatesExport(self.layers, states, on_cpu=not torch.cuda.device_count()) if states else None,
         )
         return self.engine.command(launch)
 
@@ -143,6 +145,8 @@ class OwnServers:
             states = Path(tempfile.mkdtemp(prefix=f"{folder_name(self.layers)}_", dir=self._room_for_states()))
             # With a connector, vLLM refuses the expandable segments that trainers often set.
             variables |= {SCRATCH: str(states), "PYTORCH_CUDA_ALLOC_CONF": ""}
+            if not devices:
+                variables["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _CONNECTORS]))
         command = self.command(states)
         place = f" on the GPUs {list(devices)}" if devices else ""
         log.info("Starting vLLM for the %s%s: %s", purpose, place, shlex.join(command))
