@@ -1,7 +1,11 @@
-"""Times writing greedy replies with features: ours against stock `generate`, `generate_batch` and the matmul limit."""
+"""Times writing and storing replies with features: ours against stock `generate`, `generate_batch` and the limit."""
 
 import argparse
+import itertools
+import tempfile
 from collections import defaultdict
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,11 +15,11 @@ from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
 from distill import Prompt
 from distill.documents import shared_length
-from distill.sampling import Sampling
 from distill.targets import Target
 from distill.targets.generation import ReplyWriter
 from eval.inputs import Inputs
 from eval.prompts import read_data
+from train.data.store import Store
 
 
 def static_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig, taps: tuple[int, ...]) -> int:
@@ -45,11 +49,17 @@ def generate_batch(model: Any, prompts: list[Prompt], settings: GenerationConfig
     return sum(len(result.generated_tokens) for result in results.values())
 
 
+def distinct_tokens(prompts: list[Prompt]) -> int:
+    """Count the tokens that have to be read, but for each prompt's last. What prompts share counts once."""
+    openings = sorted(prompt[:-1] for prompt in prompts)
+    return sum(map(len, openings)) - sum(itertools.starmap(shared_length, itertools.pairwise(openings)))
+
+
 @torch.no_grad()
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     pretrained = inputs.pretrained
-    prompts = [c.prompt for c in read_data(inputs).splits.training]
+    prompts = [c.prompt for c in read_data(inputs).splits.training for _ in range(options.repeats)]
     target = inputs.target
     runtime = target.runtime
     taps = config.drafter.feature_layers(pretrained)
@@ -58,13 +68,21 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     fast = inputs.training_target
     dtypes = dict.fromkeys([runtime.dtype, torch.bfloat16 if fast.products == "bf16" else runtime.dtype])
     model, *rounded = (pretrained.load(dtype, runtime.device) for dtype in dtypes)
+    sampling = config.sampling
+    drawing = {"do_sample": False} if sampling.greedy else {"do_sample": True, **asdict(sampling)}
     settings = GenerationConfig(
-        max_new_tokens=config.reply_tokens, do_sample=False, eos_token_id=stops, pad_token_id=stops[0]
+        max_new_tokens=config.reply_tokens, eos_token_id=stops, pad_token_id=stops[0], **drawing
     )
 
     def ours(target: Target, group: list[Prompt]) -> int:
-        writer = ReplyWriter(target, Sampling(), config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
-        return sum(len(document.reply) for document, _ in writer.write(group))
+        writer = ReplyWriter(target, sampling, config.reply_tokens, batch_size=config.replies.batch_size, taps=taps)
+        count = 0
+        with tempfile.TemporaryDirectory() as folder, Store(Path(folder) / "features") as store:
+            for number, (document, features) in enumerate(writer.write(group, store.flush_if_due)):
+                assert features is not None
+                store[str(number)] = features
+                count += len(document.reply)
+        return count
 
     paths = {
         "ours": lambda group: ours(fast, group),
@@ -82,7 +100,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     prefilled = 0
     for first in range(0, options.batches * options.batch, options.batch):
         group = prompts[first : first + options.batch]
-        prefilled += sum(map(len, group)) - (len(group) - 1) * shared_length(*group)
+        prefilled += distinct_tokens(group)
         for name, path in paths.items():
             if name == "generate_batch" and first:  # It is only for scale, and slow.
                 continue
@@ -101,4 +119,4 @@ def measure(config: Config, options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, batch=64, batches=2, stock=1)
+    run_benchmark(measure, batch=64, batches=2, repeats=1, stock=1)

@@ -11,6 +11,7 @@ from distill.errors import require
 
 NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 _TIES = 32  # Top-k also keeps the tokens that tie with its last one, as a few do in bf16.
+_GROUP = 16  # Tokens that `best_tokens` judges by their maximum.
 
 
 @dataclass
@@ -38,7 +39,7 @@ class Sampling:
         count = 2 * self.top_k + _TIES
         if not self.top_k or 2 * count > logits.shape[-1]:
             return None
-        return logits.topk(count, sorted=False).indices.sort().values
+        return best_tokens(logits, count)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Return probabilities [rows, vocabulary], warped in the order of transformers' `generate`. Not if greedy."""
@@ -50,6 +51,19 @@ class Sampling:
         elif self.top_p < 1:
             scores = _top_p(scores, self.top_p)
         return scores.softmax(-1)
+
+
+def best_tokens(logits: Tensor, count: int) -> Tensor:
+    """Return the ascending tokens [rows, count] with the highest logits [rows, vocabulary]."""
+    vocabulary = logits.shape[-1]
+    members = math.gcd(vocabulary, _GROUP)
+    groups = vocabulary // members
+    if not logits.is_cpu or members < _GROUP or groups < 4 * count:
+        return logits.topk(count, sorted=False).indices.sort().values
+    # A CPU finds maxima far faster than a top-k, and the best tokens lie in the groups with the best maxima.
+    firsts = logits.unflatten(-1, (members, groups)).amax(-2).topk(count, sorted=False).indices
+    ids = (firsts[..., None, :] + torch.arange(0, vocabulary, groups)[:, None]).flatten(-2)
+    return ids.gather(-1, logits.gather(-1, ids).topk(count, sorted=False).indices).sort().values
 
 
 def _top_p(scores: Tensor, top_p: float) -> Tensor:

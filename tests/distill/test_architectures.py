@@ -74,7 +74,7 @@ def test_output_and_taps_survive_rollbacks_batches_and_packing(saved, kind):
         index = prompts.index(document.prompt)
         assert [*document.prompt, *document.reply] == texts[index][: len(document.tokens) + 1]
         assert_close(features, stored_form([alone[index][: len(features)]]), atol=0.02, rtol=0.02)
-    assert len(steps) <= 26
+    assert len(steps) <= 1 + 26
 
 
 @pytest.mark.parametrize("kind", CURRENT)

@@ -3,12 +3,14 @@
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from distill import Document, Prompt, digest
-from distill.sampling import Sampling, argmax, draw
+from distill.sampling import Sampling, argmax
+from distill.targets.generation.choice import sample_rows
 from distill.targets.target import Features, Target
 
 ADMISSIONS = 16  # New prompts wait until they are one in so many of the rows, since a pass has a price of its own.
@@ -24,15 +26,13 @@ class ReplyRow:
     random: random.Random  # Seeded by the prompt, so that a reply does not depend on its neighbours.
     reply: list[int] = field(default_factory=list)
     features: list[Tensor] = field(default_factory=list)
-    trunk: Prompt | None = None  # The prompt of its dialogue that holds the most history. It then keeps no features.
+    trunk: Prompt | None = None  # The longest of the prompts that begin like this one, such as its dialogue's last.
+    is_turn: bool = False  # A turn of a dialogue keeps no features.
 
     @property
     def size(self) -> int:
         """Return the tokens that the cache needs room for at this row's next step."""
         return len(self.prompt) + len(self.reply)
-
-    def order(self) -> tuple[int, int]:
-        return max(self.size, len(self.trunk or ())), hash(self.trunk or ())
 
 
 @dataclass
@@ -63,25 +63,32 @@ class BaseWriter:
         device = self.target.runtime.device
         logits = self.target.logits(features.final[range(len(rows)), [span.stop - 1 for span in spans]])
         if self.sampling.greedy:
-            chosen = argmax(logits)
+            chosen = argmax(logits).tolist()
         else:
             uniforms = torch.tensor([row.random.random() for row in rows], dtype=torch.float64, device=device)
-            ids = self.sampling.candidates(logits)
-            chosen = draw(self.sampling.probabilities(logits if ids is None else logits.gather(1, ids)), uniforms)
-            chosen = chosen if ids is None else ids.gather(1, chosen[:, None])[:, 0]
-        for row, token in zip(rows, chosen.tolist(), strict=True):
+            chosen = sample_rows(self.sampling, logits, uniforms)
+        for row, token in zip(rows, chosen, strict=True):
             row.reply.append(token)
+        self.keep_features(rows, features, spans)
+
+    def keep_features(self, rows: list[ReplyRow], features: Features, spans: list[slice]) -> None:
+        """Add each row's span of a pass to the features that it keeps."""
         if self.taps is not None:
             for row, stored, span in zip(rows, stored_form(features), spans, strict=False):
-                if not row.trunk:
+                if not row.is_turn:
                     row.features.append(stored[span])
 
     def has_ended(self, row: ReplyRow) -> bool:
         last = row.reply[-1]
-        return last in self.target.stop_tokens or last in self.stops or len(row.reply) == self.max_new_tokens
+        is_full = len(row.reply) == self.max_new_tokens or row.size >= self._context
+        return is_full or last in self.target.stop_tokens or last in self.stops
+
+    @cached_property
+    def _context(self) -> int:
+        return self.target.pretrained.context_length
 
     def result(self, row: ReplyRow) -> Reply:
-        features = None if self.taps is None or row.trunk else torch.cat(row.features)
+        features = None if self.taps is None or row.is_turn else torch.cat(row.features)
         return Document(row.prompt, tuple(row.reply)), features
 
 

@@ -35,9 +35,8 @@ class ReplyWriter(BaseWriter):
         rows = []
         for prompt in prompts:
             repeats[prompt] += 1
-            rows.append(
-                ReplyRow(prompt, random_stream(self.seed, prompt, repeats[prompt]), trunk=self.trunks.get(prompt))
-            )
+            stream = random_stream(self.seed, prompt, repeats[prompt])
+            rows.append(ReplyRow(prompt, stream, trunk=self.trunks.get(prompt), is_turn=prompt in self.trunks))
         if self.target.is_general:
             yield from write_in_waves(self, rows, after_step)
         elif rows:
