@@ -110,13 +110,14 @@ def _orthogonalise_blocks(matrix: Tensor, block: int | None, library: ModuleType
 def _orthogonalise(matrix: Tensor, library: ModuleType) -> Tensor:
     """Run five steps of the Newton-Schulz iteration on a matrix, or on each of a stack."""
     a, b, c = _NEWTON_SCHULZ
-    tall = matrix.shape[-2] > matrix.shape[-1]
+    is_tall = matrix.shape[-2] > matrix.shape[-1]
     add_product = library.addmm if matrix.ndim == 2 else library.baddbmm
-    x = (matrix.mT if tall else matrix) / matrix.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
+    x = matrix / matrix.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)
     for _ in range(5):
-        gram = library.matmul(x, x.mT)
-        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
+        gram = library.matmul(x.mT, x) if is_tall else library.matmul(x, x.mT)
+        factor = add_product(gram, gram, gram, beta=b, alpha=c)
+        x = add_product(x, x, factor, beta=a) if is_tall else add_product(x, factor, x, beta=a)
+    return x
 
 
 def build_optimizers(drafter: Drafter, config: TrainConfig, lr: float) -> list[torch.optim.Optimizer]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import rotate_half
 
 from distill import require
 from distill.targets import Pretrained
@@ -55,8 +55,15 @@ def max_positions(target: Any) -> int:
 def heads(projection: Any, x: Tensor, dim: int, *, rope: Rope | None = None, norm: Any = None) -> Tensor:
     """Project x [length, inputs] to attention heads [1, heads, length, dim], normed and rotated if asked."""
     y = projection(x).view(1, len(x), -1, dim)
-    y = (y if norm is None else norm(y)).transpose(1, 2)
-    return y if rope is None else (y * rope[0] + rotate_half(y) * rope[1]).to(y.dtype)
+    y = y if norm is None else norm(y)
+    return (y if rope is None else _rotate(y, rope)).transpose(1, 2)
+
+
+def _rotate(y: Tensor, rope: Rope) -> Tensor:
+    """Apply RoPE to y [1, length, heads, dim]. With the signs in the sines, swapping the halves is a single pass."""
+    cosines, sines = (table.unsqueeze(-2) for table in rope)
+    first, second = sines.chunk(2, -1)
+    return (y * cosines + y.roll(y.shape[-1] // 2, -1) * torch.cat([-first, second], -1)).to(y.dtype)
 
 
 def hidden_linears(draft: nn.Module) -> dict[str, nn.Linear]:

@@ -34,6 +34,7 @@ class Mass(NamedTuple):
 
     values: Tensor  # [rows, tokens]
     tokens: Tensor | None = None  # [rows, tokens]: indices into the draft's vocabulary, or -1 where the value is 0
+    scores: Tensor | None = None  # [rows, tokens]: set if `values` is their softmax
 
 
 @dataclass
@@ -69,7 +70,8 @@ class Teacher:
         """
         if self.sampling.greedy:
             logits = self._head(final)
-            return Mass((logits if self.temperature == 1 else logits / self.temperature).softmax(-1))
+            scores = logits if self.temperature == 1 else logits / self.temperature
+            return Mass(scores.softmax(-1), scores=scores)
         logits = self.target.logits(final)
         candidates = self.sampling.candidates(logits)
         if candidates is not None:
@@ -158,7 +160,16 @@ class Chunk:
     @cached_property
     def entropy(self) -> Tensor:
         """Return the entropy of the target's distribution p."""
-        return -self._p.clamp(min=TINY).log_().mul_(self._p).sum(-1)[self.rows]
+        p = self._p
+        scores = self._mass.scores
+        if scores is None or not p.is_cpu:
+            return -p.clamp(min=TINY).log_().mul_(p).sum(-1)[self.rows]
+        # On a CPU, a logarithm for each token would take longer than the softmax did.
+        return (scores.amax(-1) - p.amax(-1).log() - (p * scores).sum(-1))[self.rows]
+
+    @cached_property
+    def _likeliest(self) -> Tensor:
+        return argmax(self.logits.detach())
 
     @cached_property
     def cross_entropy(self) -> Tensor:
@@ -166,7 +177,7 @@ class Chunk:
         if self._support is not None or not (self.logits.is_cpu and self.logits.dtype == torch.bfloat16):
             return -(torch.embedding(self._p, self.rows) * self._log_q_on_support).sum(-1)
         losses = SoftCrossEntropy.apply(
-            self.logits.flatten(0, 1), self._p, self.rows.flatten(), self.teacher.temperature
+            self.logits.flatten(0, 1), self._likeliest.flatten(), self._p, self.rows.flatten(), self.teacher.temperature
         )
         return losses.view_as(self.rows)
 
@@ -190,7 +201,7 @@ class Chunk:
     def measured(self) -> tuple[Tensor, Tensor]:
         """Return `overlap` and `survival` for metrics: with no gradient, and as true argmax matches when greedy."""
         if self.teacher.sampling.greedy:
-            hits = (argmax(self.logits.detach()) == self.labels).float()
+            hits = (self._likeliest == self.labels).float()
             return hits, hits
         return self.overlap.detach(), self.survival.detach()
 

@@ -59,7 +59,7 @@ class Loss:
         weights = self.weights(unroll.valid)
         parts, distinct = batch.chunks(max(1, self.chunk // self.depth), self.depth)
         positions, rows = _unique(chain, distinct)
-        final = features.final[positions]
+        final = features.final.index_select(0, positions)
         trainable = [parameter for parameter in drafter.parameters() if parameter.requires_grad]
         head_gradients: dict[int, Tensor] = {}
         state_gradients = torch.empty_like(unroll.states)

@@ -81,19 +81,20 @@ class Mask:
     def __init__(self, seen: Tensor) -> None:
         """Take `seen` [rows, width, length]."""
         self.seen = seen
-        self._biases: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._biases: dict[tuple[int, torch.dtype, float], Tensor] = {}
 
-    def bias(self, groups: int, dtype: torch.dtype) -> Tensor:
+    def bias(self, groups: int, dtype: torch.dtype, *, hidden: float = -math.inf) -> Tensor:
         """Return what is added to the scores [rows, 1, groups * width, length] of heads that share their keys."""
-        if (groups, dtype) not in self._biases:
+        key = groups, dtype, hidden
+        if key not in self._biases:
             rows, width, length = self.seen.shape
-            bias = torch.full((rows, groups, width, length), -torch.inf, dtype=dtype, device=self.seen.device)
-            self._biases[groups, dtype] = bias.masked_fill_(self.seen[:, None], 0).view(rows, 1, -1, length)
-        return self._biases[groups, dtype]
+            bias = torch.full((rows, groups, width, length), hidden, dtype=dtype, device=self.seen.device)
+            self._biases[key] = bias.masked_fill_(self.seen[:, None], 0).view(rows, 1, -1, length)
+        return self._biases[key]
 
 
 def _attention_dtype(values: Tensor) -> torch.dtype:
-    """Return the dtype to attend in. Under a CPU's autocast it is fp32, since bf16 compiles kernels for each length."""
+    """Return the dtype to attend in. Under a CPU's autocast it is fp32, in which the fused kernel is faster."""
     return torch.float32 if values.is_cpu and torch.is_autocast_enabled("cpu") else values.dtype
 
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from distill import UserError, require
 from distill.runtime.cpu import compiled, int16
-from distill.runtime.cpu.bucketed import bucketed_forwards
 from distill.runtime.cpu.compiled import COMPILED
 from distill.runtime.cpu.matmul import fastest_products, processor
 from distill.runtime.cpu.onednn import has_onednn
+from distill.runtime.mixed import cpu_forwards
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
 KERNELS = (COMPILED, "onednn", "stock")  # The fastest first.
@@ -101,11 +101,11 @@ class Runtime:
         return int16 if self.training_precision == "int16" else torch
 
     def linear_forwards(self, module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-        """Return what replaces the `forward` of a module's linear layers in one training pass, where that is faster."""
+        """Return what replaces the `forward` of a module's layers in one training pass on a CPU, if that is faster."""
         if self.training_precision == "int16":
             return int16.int16_forwards(module)
         if self.device.type == "cpu" and self.training_dtype == torch.bfloat16:
-            return bucketed_forwards(module)
+            return cpu_forwards(module)
         return {}
 
     def autocast(self, training: bool = True) -> AbstractContextManager[object]:

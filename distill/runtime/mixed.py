@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm
 
+_NORMS = LlamaRMSNorm, Qwen3RMSNorm
+_LEAST_BUCKET = 16
+_BUCKETS = 32  # The numbers of rows, between two powers of two, that a CPU multiplies.
+
 
 class RoundedOnce:
     """Applies linear layers in bf16 for one pass, and rounds only once what autocast would round at every call."""
@@ -73,11 +77,67 @@ class _SummingProduct(torch.autograd.Function):
         return gradient @ weight if needs_x else None, None, None, gradient.sum(0) if needs_bias else None
 
 
+def cpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Return what replaces the `forward` of a module's linear layers and norms in one pass in bf16 on a CPU."""
+    norms = {part: functools.partial(_rounded_norm, part) for part in module.modules() if type(part) in _NORMS}
+    return {**RoundedOnce(_PaddedRows.apply).forwards(module), **norms}
+
+
+class _PaddedRows(torch.autograd.Function):
+    """Rounds x [rows, width] to bf16, and adds a few rows of zeros so that the number of rows is a round one.
+
+    oneDNN compiles a kernel for each new shape, and every micro-batch has another number of rows.
+    """
+
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        context.rows = len(x)
+        bucket = max(_LEAST_BUCKET, (1 << len(x).bit_length()) // _BUCKETS // 2)
+        if not len(x) % bucket:
+            return x.bfloat16()
+        padded = x.new_empty(len(x) + -len(x) % bucket, x.shape[1], dtype=torch.bfloat16)
+        padded[: len(x)] = x
+        padded[len(x) :] = 0
+        return padded
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return gradient[: context.rows]
+
+
+def _rounded_norm(norm: Any, x: Tensor) -> Tensor:
+    return _RoundedNorm.apply(x.bfloat16(), norm.weight, norm.variance_epsilon)
+
+
+class _RoundedNorm(torch.autograd.Function):
+    """Applies an RMS norm in bf16. A CPU has no fused one, and autograd would take three times the passes."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).float().square()
+        scale = (squares / len(weight) + epsilon).rsqrt().bfloat16()
+        unit = x * scale
+        weight = weight.bfloat16()
+        context.save_for_backward(unit, scale, weight)
+        return unit * weight
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        unit, scale, weight = context.saved_tensors
+        needs_x, needs_weight, _ = context.needs_input_grad
+        products = (gradient * unit).reshape(-1, len(weight))
+        x_gradient = None
+        if needs_x:
+            along = (products * weight).sum(-1).view_as(scale) / len(weight)
+            x_gradient = (gradient * weight).addcmul_(unit, along, value=-1).mul_(scale)
+        return x_gradient, products.sum(0) if needs_weight else None, None
+
+
 def gpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
     """Return what replaces the `forward` of a module's linear layers, norms and experts in one pass in bf16."""
     forwards: dict[nn.Module, Callable[..., Tensor]] = {**RoundedOnce().forwards(module)}
     for part in module.modules():
-        if type(part) in (LlamaRMSNorm, Qwen3RMSNorm):
+        if type(part) in _NORMS:
             forwards[part] = functools.partial(_fused_norm, part)
         elif hasattr(part, "has_gate"):  # transformers marks its experts so.
             forwards[part] = _rounded_experts(part)

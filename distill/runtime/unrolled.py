@@ -13,14 +13,19 @@ from torch.utils.checkpoint import checkpoint
 from distill import Batch
 from distill.runtime.attention import Layer, Mask, masked_attention
 from distill.runtime.flex import block_mask, flex
+from distill.runtime.scored import scored_attention
 from distill.runtime.sight import Sight
 
 QUERIES = 512  # The most queries of a run. This bounds how many keys of other anchors each must skip.
+# A CPU pays for each skipped key, but shorter runs copy the context more often. So it shortens them in short documents.
+_CPU_QUERIES = 128
+_SHORT = 512
 LONG = 2048  # The tokens of a document beyond which its attention is computed again in the backward pass.
 ROWS = 8192  # Likewise the rows of a batch, for the keys and values of its context.
 _ALIGNMENT = 8  # A GPU copies a mask whose rows are not a multiple of this.
+_SCORED_ALIGNMENT = 16  # Of queries and keys, since oneDNN compiles a kernel for each new shape.
 # The scores of one head that take as long as one more call. Runs share a call while their padding stays below it.
-_CPU_CALL = 1 << 10
+_CPU_CALL = 1 << 12
 _GPU_CALL = 1 << 20
 _LONG_CALL = 8  # The most scores of a call for long documents, in the same unit. This bounds its memory.
 
@@ -160,22 +165,26 @@ class UnrolledAttention:
         batch = self.batch
         starts = list(itertools.accumulate(batch.lengths, initial=0))
         extras = [starts[-1] + extra * len(self._sight.own) for extra in range(self.extras)]
+        is_short = batch.tokens.is_cpu and max(batch.lengths) <= _SHORT
+        most = min(QUERIES, _CPU_QUERIES) if is_short else QUERIES
         runs = []
-        for document, seen, anchors in batch.contexts(max(1, QUERIES // self.slots), self.window):
+        for document, seen, anchors in batch.contexts(max(1, most // self.slots), self.window):
             queries = range(anchors.start * self.slots, anchors.stop * self.slots)
             keys = [range(starts[document] + rows.start, starts[document] + rows.stop) for rows in seen]
             keys += [range(first + queries.start, first + queries.stop) for first in extras]
             runs.append(_Run(queries, keys, is_long=batch.lengths[document] > LONG))
         return runs
 
-    def _plan_calls(self) -> None:
+    def _plan_calls(self, is_scored: bool) -> None:
         """Cut the queries into runs, so that no work is spent across documents, and share those among few calls."""
         device = self.batch.tokens.device
         groups = _share_calls(self._runs(), device)
+        multiple = _SCORED_ALIGNMENT if is_scored else 1
         outputs = []  # Each run's first query, and the rows of the calls' joined results that are its own.
         row = 0
         for group in groups:
             width = max(len(run.queries) for run in group)
+            width += -width % multiple
             for run in group:
                 outputs.append((run.queries.start, range(row, row + len(run.queries))))
                 row += width
@@ -183,24 +192,28 @@ class UnrolledAttention:
         outputs.sort(key=lambda output: output[0])
         self._outputs = _padded_indices([[rows for _, rows in outputs]], places, padding=0)
         for group in groups:
-            queries = _padded_indices([[run.queries] for run in group], places, padding=0)
-            keys = _padded_indices([run.keys for run in group], places, padding=self._unseen, multiple=_ALIGNMENT)
+            queries = _padded_indices([[run.queries] for run in group], places, padding=0, multiple=multiple)
+            keys = _padded_indices(
+                [run.keys for run in group], places, padding=self._unseen, multiple=max(multiple, _ALIGNMENT)
+            )
             self._calls.append(_Call(queries, keys, None if group[0].is_long else self._mask(queries, keys)))
 
     def _mask(self, queries: Tensor, keys: Tensor) -> Mask:
         return Mask(self._sight.sees(queries[:, :, None], keys[:, None]))
 
     def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        if not self._calls:
-            self._plan_calls()
         heads = queries.shape[1]
         kv_heads = keys[0].shape[1]
         dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
+        is_scored = queries.is_cpu and dtype == torch.bfloat16 and layer.softcap is None and layer.sinks is None
+        kernel = scored_attention if is_scored else masked_attention
+        if not self._calls:
+            self._plan_calls(is_scored)
         key_rows, value_rows = (_by_token(parts, dtype) for parts in (keys, values))
 
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
             q, k, v = (x.unflatten(2, (n, -1)).transpose(1, 2) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
-            return masked_attention(layer, q, k, values=v, mask=mask).transpose(1, 2).flatten(2).flatten(0, 1)
+            return kernel(layer, q, k, values=v, mask=mask).transpose(1, 2).flatten(2).flatten(0, 1)
 
         def pick_and_attend(q: Tensor, call: _Call) -> Tensor:
             k, v = (F.embedding(call.keys, rows, self._unseen) for rows in (key_rows, value_rows))

@@ -47,6 +47,25 @@ def test_runs_that_share_a_call_give_the_result_and_gradients_of_one_mask(long, 
     assert_close(*(torch.autograd.grad(x.square().sum(), inputs) for x in (found, expected)), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("long", "kept"), [(2048, 768), (2048, 0), (12, 768)])
+def test_a_cpus_attention_in_bf16_gives_the_result_and_gradients_of_fp32(long, kept, monkeypatch):
+    monkeypatch.setattr("distill.runtime.unrolled.LONG", long)
+    monkeypatch.setattr("distill.runtime.scored.KEPT_KEYS", kept)
+    torch.manual_seed(0)
+    batch, inputs = unrolled_inputs([(3, 7), (90, 80), (1, 2), (5, 6)], slots=2)
+    inputs = [x.requires_grad_() for x in inputs]
+
+    def results(dtype):
+        q, k, own_k, v, own_v = (x.to(dtype) for x in inputs)
+        y = UnrolledAttention(batch, slots=2, extras=1)(LAYER, q, [k, own_k], [v, own_v]).float()
+        return y, *torch.autograd.grad(y.square().sum(), inputs)
+
+    exact = results(torch.float32)
+    monkeypatch.delattr(F, "scaled_dot_product_attention")
+    for found, expected in zip(results(torch.bfloat16), exact, strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_gets_whole_blocks_and_is_left_out_where_nothing_trains(monkeypatch):
     lengths = []

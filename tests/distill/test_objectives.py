@@ -110,8 +110,10 @@ def test_a_teachers_candidates_give_the_loss_and_gradient_of_the_whole_vocabular
     monkeypatch.setattr(Sampling, "candidates", lambda *_: None)
     many, expected_values, expected_gradient = differentiate()
     assert (few, many) == (56, 200)
-    assert_close(values, expected_values, atol=1e-5, rtol=1e-5)
-    assert_close(gradient, expected_gradient, atol=1e-5 if dtype == torch.float32 else 4e-3, rtol=2e-2)
+    # Over the whole vocabulary, a CPU computes the cross-entropy in the logits' own precision.
+    assert_close(values[0], expected_values[0], atol=1e-5, rtol=1e-5 if dtype == torch.float32 else 4e-3)
+    assert_close(values[1:], expected_values[1:], atol=1e-5, rtol=1e-5)
+    assert_close(gradient, expected_gradient, atol=1e-5 if dtype == torch.float32 else 6e-3, rtol=2e-2)
 
 
 def test_a_reduced_vocabulary_cannot_win_the_mass_outside_it(logits):

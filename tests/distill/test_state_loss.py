@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
 
 from distill.objectives.states import StateLoss
 from tests import tiny
@@ -12,6 +14,17 @@ def test_it_is_the_cosine_distance_without_the_shared_direction():
     final = torch.tensor([[9.0, 1, 0], [9, 0, 1]])
     states = torch.tensor([[-5.0, 3, 0], [9, 3, 0], [9, 0, -1]])
     assert loss(states, final, torch.tensor([0, 1, 1])).tolist() == pytest.approx([0, 2, 4])
+
+
+def test_its_gradient_is_autograds():
+    torch.manual_seed(0)
+    shared = F.normalize(torch.randn(8), dim=0)
+    states = torch.randn(3, 2, 8, requires_grad=True)
+    final = torch.randn(4, 8)
+    rows = torch.randint(4, (3, 2))
+    own, wanted = (x - (x @ shared)[..., None] * shared for x in (states, final[rows]))
+    losses = StateLoss(2.0, shared)(states, final, rows), 2 * (1 - F.cosine_similarity(own, wanted, dim=-1))
+    assert_close(*(torch.autograd.grad(each.square().sum(), states) for each in losses))
 
 
 def test_each_key_changes_what_is_trained(command, small_job):

@@ -9,26 +9,48 @@ from unittest import mock
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from distill import Document
 from distill.objectives.cross_entropy import SoftCrossEntropy
-from distill.runtime.cpu.bucketed import bucketed_forwards
+from distill.runtime.mixed import cpu_forwards
 from distill.targets import ReplyWriter
 from tests import tiny
 from train.data.features import TargetFeatures
 from train.distributed import replace_forwards
 
 
-def test_the_cross_entropy_in_pieces_equals_autograds():
+@pytest.mark.parametrize("temperature", [0.5, 0.7])
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.bfloat16, 0.01)])
+def test_the_fused_cross_entropy_equals_autograds(dtype, error, temperature):
     torch.manual_seed(0)
-    logits = torch.randn(40, 5000).mul(4).requires_grad_()
+    logits = torch.randn(40, 5000).mul(4).add(20).to(dtype).requires_grad_()
     rows = torch.randint(6, (40,))
     weights = torch.rand(40)
     p = torch.randn(6, 5000).mul(4).softmax(-1).index_fill_(0, torch.tensor(2), 0)
-    ours = SoftCrossEntropy.apply(logits, p, rows, 0.5)
-    plain = -(p[rows] * (logits / 0.5).log_softmax(-1)).sum(-1)
-    assert_close(ours, plain, atol=1e-4, rtol=1e-5)
-    assert_close(*(torch.autograd.grad(losses @ weights, logits)[0] for losses in (ours, plain)))
+    ours = SoftCrossEntropy.apply(logits, logits.argmax(-1), p, rows, temperature)
+    plain = -(p[rows] * (logits.float() / temperature).log_softmax(-1)).sum(-1)
+    assert_close(ours, plain, atol=1e-4, rtol=error)
+    found, expected = (torch.autograd.grad(losses @ weights, logits)[0].float() for losses in (ours, plain))
+    assert (found - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize("size", [1e-3, 300])
+def test_a_cpus_norm_in_bf16_gives_the_outputs_and_gradients_of_fp32(size):
+    torch.manual_seed(0)
+    norm = LlamaRMSNorm(32)
+    norm.weight.data.uniform_(0.5, 2)
+    x = torch.randn(2, 9, 32).mul(size).requires_grad_()
+    wanted = torch.randn(x.shape) + x.detach() / size
+
+    def results():
+        y = norm(x).float()
+        return y, *torch.autograd.grad(y, [x, norm.weight], wanted)
+
+    with replace_forwards(cpu_forwards(norm)):
+        rounded = results()
+    for found, expected in zip(rounded, results(), strict=True):
+        assert 0 < (found - expected).norm() < 0.015 * expected.norm()
 
 
 @pytest.mark.parametrize("rows", [3, 64, 70])
@@ -43,11 +65,11 @@ def test_padded_rows_change_neither_outputs_nor_gradients(rows):
         return y, *torch.autograd.grad(y.square().sum(), [x, *layers[0].parameters()])
 
     with (
-        replace_forwards(bucketed_forwards(layers)),
+        replace_forwards(cpu_forwards(layers)),
         mock.patch("torch.nn.functional.linear", wraps=torch.nn.functional.linear) as linear,
     ):
         padded = results()
-    assert {len(call.args[0]) % 128 for call in linear.call_args_list} == {0}
+    assert {len(call.args[0]) % 16 for call in linear.call_args_list} == {0}
     assert_close(padded, results(), atol=0.02, rtol=0.02)
 
 

@@ -108,8 +108,8 @@ class Eagle3(TappedDrafter, HasHeadInput):
             return project(self.fc(self.norm_taps(taps)).float(), tokens, self.rope(taps, positions[None]))
 
         hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
-        hidden = hidden[rows]
-        x = x[rows]
+        hidden = hidden.index_select(0, rows)
+        x = x.index_select(0, rows)
         positions = batch.positions[rows] + torch.arange(depth, device=rows.device)[:, None]
         cosines, sines = self.rope(features, positions)  # In the precision of the products, as in decoding.
         keys = [key]
