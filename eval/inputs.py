@@ -192,6 +192,9 @@ class Inputs:
 
 
 def _longest_reply(config: Config) -> int:
+    """Return the tokens that every prompt has to leave free in the context."""
+    if "replies.max_new_tokens" in config.derived:  # The prompts were read first, so a long one gets a shorter reply.
+        return config.eval.max_new_tokens
     return max(config.eval.max_new_tokens, config.reply_tokens)
 
 

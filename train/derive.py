@@ -58,11 +58,7 @@ def with_placement(inputs: Inputs, devices: Devices | None = None) -> Inputs:
 
 def with_recipe(inputs: Inputs, summary: Mapping[str, Any], devices: Devices | None = None) -> Inputs:
     """Return the inputs with all derived settings. `summary` is the content of data.json."""
-    derived = inputs.with_config(derive(inputs.config, Facts.of(inputs, summary, devices)))
-    before, after = ((each.config.reply_tokens, each.config.eval.max_new_tokens) for each in (inputs, derived))
-    if before != after:
-        vars(derived).pop("renderer", None)  # Its limit on prompts leaves room for the reply.
-    return derived
+    return inputs.with_config(derive(inputs.config, Facts.of(inputs, summary, devices)))
 
 
 def recipe_lines(config: Config) -> list[str]:
@@ -71,15 +67,11 @@ def recipe_lines(config: Config) -> list[str]:
 
 
 def show_recipe(inputs: Inputs, summary: Mapping[str, Any]) -> None:
-    """Log the derived settings, and warn of replies that are cut short, and of a batch that leaves GPUs idle."""
+    """Log the derived settings, and warn of a batch that leaves GPUs idle."""
     config = inputs.config
     if config.derived:
         log.info("Derived settings, which any key that you set replaces:\n  %s", "\n  ".join(recipe_lines(config)))
     facts = Facts.of(inputs, summary)
-    wanted = min(_wanted_reply(config, facts)[0], facts.context // 2)
-    if "replies.max_new_tokens" in config.derived and not config.has_begun and 2 * config.reply_tokens < wanted:
-        fault = f"a prompt of {facts.longest_prompt} tokens limits all replies to {config.reply_tokens}"
-        log.warning("Warning: %s. For %d, set data.max_prompt_tokens=%d.", fault, wanted, facts.context - wanted)
     full = _full_batch(config, facts)
     if facts.devices.count > 1 and 2 * config.train.batch_size <= full:
         fault = f"{config.train.batch_size} replies a step leave {facts.devices.count} GPUs mostly idle"
@@ -139,14 +131,18 @@ def _reply_length(config: Config, facts: Facts) -> Proposals:
     if is_short_task or config.is_given("eval.max_new_tokens"):  # Training replies are then as long as the test's.
         return
     length, reason = _wanted_reply(config, facts)
-    room = max(config.eval.max_new_tokens, min(facts.context // 2, facts.context - facts.longest_prompt))
-    if length > room:
-        length = room
-        reason = f"what the context of {facts.context} tokens leaves beside the prompts"
+    half = max(config.eval.max_new_tokens, facts.context // 2)
+    if length > half:  # After a prompt that is longer than the rest, the context ends the reply.
+        length = half
+        reason = f"half of the context of {facts.context} tokens"
     if config.replies.source != "logged":  # A limit would cut those.
         yield "replies.max_new_tokens", length, reason
     tested = min(length, config.replies.max_new_tokens or length, _TESTED_TOKENS * (2 if facts.thinks else 1))
-    yield "eval.max_new_tokens", tested, "enough of a reply to time it"
+    room = max(config.eval.max_new_tokens, facts.context - facts.longest_prompt)  # The test has one limit for all.
+    if tested > room:
+        yield "eval.max_new_tokens", room, f"what the context leaves beside a prompt of {facts.longest_prompt} tokens"
+    else:
+        yield "eval.max_new_tokens", tested, "enough of a reply to time it"
 
 
 def _typical_reply(config: Config, facts: Facts) -> int:

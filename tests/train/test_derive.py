@@ -87,7 +87,7 @@ def test_every_gpu_gets_work():
         ({}, [], 2048),
         ({"thinks": True}, [], 4096),
         ({"long_reply": 5000}, [], 8192),
-        ({"context": 4096, "longest_prompt": 3000}, [], 1096),
+        ({"context": 4096, "longest_prompt": 3000}, [], 2048),
         ({"thinks": True}, ["eval.max_new_tokens=100"], 100),
         ({}, ["+experiment=quickstart"], 96),
         ({}, ["+experiment=qwen3_8b"], 2048),
@@ -185,14 +185,6 @@ def test_the_prompts_limit_leaves_room_for_the_derived_reply(tmp_path):
     inputs = Inputs(compose_config([f"target.model={tiny.save_model(tmp_path, max_position_embeddings=1000)}"]))
     assert inputs.renderer.max_tokens == 1000 - 256
     assert with_recipe(inputs, {"lengths": {"prompts": {"max": 300}}}, H100).renderer.max_tokens == 500
-
-
-def test_a_long_prompt_that_cuts_all_replies_is_warned_of(model, monkeypatch, caplog):
-    monkeypatch.setattr(Devices, "present", lambda runtime: H100)
-    for longest, warns in ((900, False), (1700, True)):
-        summary = {"lengths": {"prompts": {"max": longest}}}
-        show_recipe(with_recipe(Inputs(compose_config([f"target.model={model}"])), summary), summary)
-        assert ("set data.max_prompt_tokens=1024" in caplog.text) == warns
 
 
 def test_derived_values_fit_the_users_own():

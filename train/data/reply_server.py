@@ -139,6 +139,7 @@ class ServerWriter:
     def _fetch(self, prompt: Prompt) -> Document | Refused | Unusable:
         chat = self.chats.get(prompt)
         body = self._body | self._sampling | {"seed": int(digest([self.seed, prompt])[:7], 16)}
+        body["max_tokens"] = min(body["max_tokens"], self.context - len(prompt))  # A server refuses more.
         if self.config.api == "chat":
             if chat is None or not self.renderer.template.applies(chat):
                 fix = "Unset server.api."
