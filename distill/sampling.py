@@ -92,8 +92,12 @@ def _nucleus(scores: Tensor, best: Tensor, top_p: float) -> Tensor:
 
 def argmax(logits: Tensor) -> Tensor:
     """Return the argmax over the last dimension. On a CPU it uses NumPy's, which unlike torch's is vectorised."""
-    if logits.is_cpu and logits.dtype in (torch.float32, torch.bfloat16):
-        return torch.as_tensor(logits.detach().float().numpy().argmax(-1))
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.as_tensor(logits.detach().numpy().argmax(-1))
+    if logits.is_cpu and logits.dtype == torch.bfloat16:
+        # As integers, the bits are in the numbers' order, except that negative ones are reversed.
+        bits = logits.detach().view(torch.int16).numpy()
+        return torch.as_tensor(np.where(bits.max(-1) < 0, bits.argmin(-1), bits.argmax(-1)))
     return logits.argmax(-1)
 
 

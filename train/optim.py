@@ -103,7 +103,7 @@ def _orthogonalise_blocks(matrix: Tensor, block: int | None, library: ModuleType
     """Cut the shorter side into parts of at most `block`, and orthogonalise each. The cost is in proportion to that."""
     side = -1 if matrix.shape[-2] > matrix.shape[-1] else -2
     parts = matrix.tensor_split(math.ceil(matrix.shape[side] / block) if block else 1, side)
-    updates = [_orthogonalise(part, library) for part in parts]
+    updates = [_orthogonalise(part.contiguous(), library) for part in parts]
     return torch.cat(updates, side) if len(updates) > 1 else updates[0].contiguous()
 
 

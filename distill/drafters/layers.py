@@ -54,7 +54,12 @@ def max_positions(target: Any) -> int:
 
 def heads(projection: Any, x: Tensor, dim: int, *, rope: Rope | None = None, norm: Any = None) -> Tensor:
     """Project x [length, inputs] to attention heads [1, heads, length, dim], normed and rotated if asked."""
-    y = projection(x).view(1, len(x), -1, dim)
+    return as_heads(projection(x), dim, rope=rope, norm=norm)
+
+
+def as_heads(projected: Tensor, dim: int, *, rope: Rope | None = None, norm: Any = None) -> Tensor:
+    """Do what `heads` does after the projection."""
+    y = projected.view(1, len(projected), -1, dim)
     y = y if norm is None else norm(y)
     return (y if rope is None else _rotate(y, rope)).transpose(1, 2)
 

@@ -21,7 +21,7 @@ class RoundedOnce:
     def __init__(self, round_rows: Callable[[Tensor], Tensor] = Tensor.bfloat16) -> None:
         """`round_rows` rounds an input [rows, width], and may add rows at its end."""
         self._round_rows = round_rows
-        self._weights: dict[nn.Linear, tuple[Tensor, list[Tensor]]] = {}  # Rounded, and the gradient so far.
+        self._weights: dict[Tensor, tuple[Tensor, list[Tensor]]] = {}  # Rounded, and the gradient so far.
         self._input: Tensor | None = None  # Queries, keys and values read the same input, as do both gates.
 
     def forwards(self, module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
@@ -29,17 +29,21 @@ class RoundedOnce:
         return {layer: functools.partial(self, layer) for layer in module.modules() if type(layer) is nn.Linear}
 
     def __call__(self, layer: nn.Linear, x: Tensor) -> Tensor:
+        return self.linear(x, layer.weight, layer.bias)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Compute `F.linear`."""
         if not torch.is_grad_enabled():  # What is rounded here would pass no gradient back in a later call.
-            return F.linear(x, layer.weight, layer.bias)
+            return F.linear(x, weight, bias)
         rows = x.shape[:-1].numel()
         if x is not self._input:
             self._rounded = self._round_rows(x.reshape(rows, -1))
             self._input = x
-        if layer not in self._weights:
+        if weight not in self._weights:
             total: list[Tensor] = []
-            self._weights[layer] = _RoundedWeight.apply(layer.weight, total), total
-        bias = None if layer.bias is None else layer.bias.bfloat16()
-        y = _SummingProduct.apply(self._rounded, *self._weights[layer], bias)
+            self._weights[weight] = _RoundedWeight.apply(weight, total), total
+        bias = None if bias is None else bias.bfloat16()
+        y = _SummingProduct.apply(self._rounded, *self._weights[weight], bias)
         return (y if len(y) == rows else y[:rows]).view(*x.shape[:-1], -1)
 
 
@@ -80,15 +84,18 @@ class _SummingProduct(torch.autograd.Function):
 def cpu_forwards(module: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
     """Return what replaces the `forward` of a module's linear layers and norms in one pass in bf16 on a CPU."""
     norms = {part: functools.partial(_rounded_norm, part) for part in module.modules() if type(part) in _NORMS}
-    return {**RoundedOnce(_PaddedRows.apply).forwards(module), **norms}
+    return {**RoundedOnce(padded_rows).forwards(module), **norms}
 
 
-class _PaddedRows(torch.autograd.Function):
-    """Rounds x [rows, width] to bf16, and adds a few rows of zeros so that the number of rows is a round one.
+def padded_rows(x: Tensor) -> Tensor:
+    """Round x [rows, width] to bf16, and add a few rows of zeros so that the number of rows is a round one.
 
     oneDNN compiles a kernel for each new shape, and every micro-batch has another number of rows.
     """
+    return _PaddedRows.apply(x)
 
+
+class _PaddedRows(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor) -> Tensor:
         context.rows = len(x)

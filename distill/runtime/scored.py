@@ -12,14 +12,19 @@ from torch import Tensor
 from distill.runtime.attention import Layer, Mask
 
 KEPT_KEYS = 768  # With more, the weights would outweigh all other activations, so they are computed again.
-_HIDDEN = -1e30  # Not minus infinity, since a query that is padding may see nothing.
+HIDDEN = -1e30  # Not minus infinity, since a query that is padding may see nothing.
+
+
+def is_scored(layer: Layer, values: Tensor) -> bool:
+    """Return whether `scored_attention` is the kernel for a layer with such values."""
+    return values.is_cpu and values.dtype == torch.bfloat16 and layer.softcap is None and layer.sinks is None
 
 
 def scored_attention(layer: Layer, queries: Tensor, keys: Tensor, *, values: Tensor, mask: Mask) -> Tensor:
-    """Compute `masked_attention` for a layer with no cap and no sinks."""
+    """Compute what `masked_attention` does."""
     rows, heads, width, dim = queries.shape
     kv_heads = keys.shape[1]
-    bias = mask.bias(heads // kv_heads, values.dtype, hidden=_HIDDEN)
+    bias = mask.bias(heads // kv_heads, values.dtype, hidden=HIDDEN)
     matrices = (x.reshape(rows * kv_heads, -1, x.shape[-1]).contiguous() for x in (queries, keys, values))
     return _Attention.apply(*matrices, bias, layer.scale or dim**-0.5).view(rows, heads, width, -1)
 

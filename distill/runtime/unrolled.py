@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from distill import Batch
 from distill.runtime.attention import Layer, Mask, masked_attention
 from distill.runtime.flex import block_mask, flex
-from distill.runtime.scored import scored_attention
+from distill.runtime.scored import is_scored, scored_attention
 from distill.runtime.sight import Sight
 
 QUERIES = 512  # The most queries of a run. This bounds how many keys of other anchors each must skip.
@@ -123,15 +123,18 @@ class UnrolledAttention:
         kernel: str = "sdpa",
         window: int | None = None,
         causal: bool = False,
+        sees_spare: bool = False,
     ) -> None:
         """Work out which keys each query sees. If `causal`, a slot sees no later one; that takes a single extra.
 
         With `window`, the first slot sees only so many of the context's last rows, and each later slot one fewer.
+        With `sees_spare`, every query also sees the context's last row, which gets no gradient. Flex lacks that.
         """
         self.batch = batch
         self.slots = slots
         self.extras = extras
         self.window = window
+        self._sees_spare = sees_spare
         # A pass without gradients would use up more of the few compilations that torch allows a function.
         self._is_flex = kernel == "flex" and torch.is_grad_enabled()
         length = len(batch.tokens)
@@ -159,7 +162,7 @@ class UnrolledAttention:
 
     def __call__(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         """Attend from queries [1, heads, anchors * slots, dim] to the context's keys and values, then each extra's."""
-        return (self._flex if self._is_flex else self._sdpa)(layer, queries, keys, values)
+        return self._flex(layer, queries, keys, values) if self._is_flex else self.reader(layer, keys, values)(queries)
 
     def _runs(self) -> list[_Run]:
         batch = self.batch
@@ -172,14 +175,15 @@ class UnrolledAttention:
             queries = range(anchors.start * self.slots, anchors.stop * self.slots)
             keys = [range(starts[document] + rows.start, starts[document] + rows.stop) for rows in seen]
             keys += [range(first + queries.start, first + queries.stop) for first in extras]
+            if self._sees_spare:  # That row is the padding too, so this makes it the last key.
+                keys.append(range(self._unseen, self._unseen + 1))
             runs.append(_Run(queries, keys, is_long=batch.lengths[document] > LONG))
         return runs
 
-    def _plan_calls(self, is_scored: bool) -> None:
+    def _plan_calls(self, multiple: int) -> None:
         """Cut the queries into runs, so that no work is spent across documents, and share those among few calls."""
         device = self.batch.tokens.device
         groups = _share_calls(self._runs(), device)
-        multiple = _SCORED_ALIGNMENT if is_scored else 1
         outputs = []  # Each run's first query, and the rows of the calls' joined results that are its own.
         row = 0
         for group in groups:
@@ -199,37 +203,48 @@ class UnrolledAttention:
             self._calls.append(_Call(queries, keys, None if group[0].is_long else self._mask(queries, keys)))
 
     def _mask(self, queries: Tensor, keys: Tensor) -> Mask:
-        return Mask(self._sight.sees(queries[:, :, None], keys[:, None]))
+        seen = self._sight.sees(queries[:, :, None], keys[:, None])
+        if self._sees_spare:
+            seen[..., -1] = True
+        return Mask(seen)
 
-    def _sdpa(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
-        heads = queries.shape[1]
+    def reader(self, layer: Layer, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Callable[[Tensor], Tensor]:
+        """Lay out the keys and values for each call, and return a function that attends to them from queries."""
         kv_heads = keys[0].shape[1]
         dtype = values[0].dtype  # Under autocast, normed queries and keys come in fp32.
-        is_scored = queries.is_cpu and dtype == torch.bfloat16 and layer.softcap is None and layer.sinks is None
-        kernel = scored_attention if is_scored else masked_attention
+        kernel = scored_attention if is_scored(layer, values[0]) else masked_attention
         if not self._calls:
-            self._plan_calls(is_scored)
+            self._plan_calls(_SCORED_ALIGNMENT if kernel is scored_attention else 1)
         key_rows, value_rows = (_by_token(parts, dtype) for parts in (keys, values))
 
+        def by_head(rows: Tensor, heads: int = kv_heads) -> Tensor:
+            parted = rows.unflatten(2, (heads, -1)).transpose(1, 2)
+            return parted.contiguous() if kernel is scored_attention else parted
+
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-            q, k, v = (x.unflatten(2, (n, -1)).transpose(1, 2) for x, n in ((q, heads), (k, kv_heads), (v, kv_heads)))
             return kernel(layer, q, k, values=v, mask=mask).transpose(1, 2).flatten(2).flatten(0, 1)
 
         def pick_and_attend(q: Tensor, call: _Call) -> Tensor:
-            k, v = (F.embedding(call.keys, rows, self._unseen) for rows in (key_rows, value_rows))
+            k, v = (by_head(F.embedding(call.keys, rows, self._unseen)) for rows in (key_rows, value_rows))
             return attend(q, k, v, mask=self._mask(call.queries, call.keys))
 
-        asking = _pick(_by_token([queries], dtype), [call.queries for call in self._calls], None)
         kept = [call.keys for call in self._calls if call.mask]
-        picked_keys, picked_values = (_pick(rows, kept, self._unseen) for rows in (key_rows, value_rows))
-        results = []
-        for index, call in enumerate(self._calls):
-            if call.mask:
-                results.append(attend(asking[index], picked_keys[index], picked_values[index], mask=call.mask))
-            else:
-                results.append(_with_recomputation(pick_and_attend)(asking[index], call))
-        mixed = F.embedding(self._outputs, torch.cat(results) if len(results) > 1 else results[0])
-        return mixed.unflatten(2, (heads, -1)).transpose(1, 2)
+        picked_keys, picked_values = ([*map(by_head, _pick(x, kept, self._unseen))] for x in (key_rows, value_rows))
+
+        def read(queries: Tensor) -> Tensor:
+            heads = queries.shape[1]
+            asking = _pick(_by_token([queries], dtype), [call.queries for call in self._calls], None)
+            results = []
+            for index, call in enumerate(self._calls):
+                q = by_head(asking[index], heads)
+                if call.mask:
+                    results.append(attend(q, picked_keys[index], picked_values[index], mask=call.mask))
+                else:
+                    results.append(_with_recomputation(pick_and_attend)(q, call))
+            mixed = F.embedding(self._outputs, torch.cat(results) if len(results) > 1 else results[0])
+            return mixed.unflatten(2, (heads, -1)).transpose(1, 2)
+
+        return read
 
     def _flex(self, layer: Layer, queries: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
         if self._block_mask is None:

@@ -34,8 +34,15 @@ class FrozenHead:
         self._apply: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, states: Tensor) -> Tensor:
+        if self._apply is None and states.is_cpu and torch.is_autocast_enabled("cpu"):
+            return F.linear(states, self._rounded)
         states = states.to(self.weight.dtype)
         return F.linear(states, self.weight) if self._apply is None else self._apply(states)
+
+    @cached_property
+    def _rounded(self) -> Tensor:
+        """Return the weight in bf16. Autocast would round a frozen one again for every chunk of the loss."""
+        return self.weight.bfloat16()
 
     def prepare_for_inference(self) -> Self:
         """Return an inference-only copy, which reuses the target's own head where it has the same rows."""
@@ -99,6 +106,9 @@ class Ends:
             return self.logits
         weight = self.head_weight[vocabulary]
         bias = None if self.head_bias is None else self.head_bias[vocabulary]
+        if self.products == "bf16":  # Or autocast would round them for every chunk of the loss.
+            weight = weight.bfloat16()
+            bias = None if bias is None else bias.bfloat16()
         head = linear_of(weight, bias)
         apply = Int16Linear(head) if self.products == "int16" else head
         return lambda final: self._scale_logits(apply(final.to(weight.dtype)))

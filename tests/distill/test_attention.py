@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from distill import Batch, Document
-from distill.runtime import Layer, UnrolledAttention, masked_attention
+from distill.runtime import ChainAttention, JoinedInputs, Layer, UnrolledAttention, masked_attention
 from distill.runtime.attention import MANY_KEYS
 from distill.runtime.mixed import gpu_forwards
 from train.distributed import replace_forwards
@@ -64,6 +64,43 @@ def test_a_cpus_attention_in_bf16_gives_the_result_and_gradients_of_fp32(long, k
     monkeypatch.delattr(F, "scaled_dot_product_attention")
     for found, expected in zip(results(torch.bfloat16), exact, strict=True):
         assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(("long", "window"), [(2048, None), (2048, 500), (2048, 3), (12, None)])
+def test_a_chains_own_keys_apart_from_the_context_give_what_one_softmax_does(long, window, monkeypatch):
+    monkeypatch.setattr("distill.runtime.unrolled.LONG", long)
+    torch.manual_seed(0)
+    batch, (q, k, own_k, v, own_v) = unrolled_inputs([(3, 7), (21, 13), (1, 2), (5, 6)], slots=1)
+    inputs = [x.requires_grad_() for x in (q, k, v, *(torch.randn(3, *x.shape) for x in (own_k, own_v)))]
+
+    def results(dtype):
+        q, k, v, own_k, own_v = (x.to(dtype) for x in inputs)
+        attend = ChainAttention(batch, window=window)
+        y = torch.stack([attend(LAYER, q, [k, *own_k[:d]], [v, *own_v[:d]]) for d in range(4)]).float()
+        return y, *torch.autograd.grad(y.square().sum(), inputs)
+
+    for found, expected in zip(results(torch.bfloat16), results(torch.float32), strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_multiplying_each_distinct_token_once_gives_the_outputs_and_gradients_of_the_joined_input():
+    torch.manual_seed(0)
+    layers = nn.ModuleList([nn.Linear(16, 24), nn.Linear(16, 8, bias=False)])
+    embedding = nn.Embedding(50, 8)
+    tokens = 7 * torch.randint(6, (40,))
+    states = torch.randn(2, 30, 8, requires_grad=True)
+    embedded = []
+    embedding.register_forward_hook(lambda _, inputs, output: embedded.append(len(output)))
+
+    def results(rounds):
+        with torch.autocast("cpu", torch.bfloat16, enabled=rounds):
+            join = JoinedInputs(layers, embedding, tokens)
+            y = torch.cat([join(tokens[d : d + 30], states[d])(layer) for d in (0, 1) for layer in layers], 1).float()
+        return y, *torch.autograd.grad(y.square().sum(), [states, embedding.weight, *layers.parameters()])
+
+    for found, expected in zip(results(True), results(False), strict=True):
+        assert (found - expected).norm() < 0.02 * expected.norm()
+    assert embedded == [6, 30, 30, 30, 30]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from distill import Document
+from distill import Document, argmax
 from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.runtime.mixed import cpu_forwards
 from distill.targets import ReplyWriter
@@ -33,6 +33,12 @@ def test_the_fused_cross_entropy_equals_autograds(dtype, error, temperature):
     assert_close(ours, plain, atol=1e-4, rtol=error)
     found, expected = (torch.autograd.grad(losses @ weights, logits)[0].float() for losses in (ours, plain))
     assert (found - expected).norm() < error * expected.norm()
+
+
+def test_the_argmax_of_bf16_is_the_first_largest_whatever_the_signs():
+    logits = torch.tensor([[-3, -0.5, -0.5, -torch.inf], [-9, 2, 7, 7], [-torch.inf, -1, -2, 0]]).bfloat16()
+    assert argmax(logits).tolist() == [1, 2, 3]
+    assert argmax(logits[0]) == 1
 
 
 @pytest.mark.parametrize("size", [1e-3, 300])

@@ -15,9 +15,10 @@ from distill.drafters.base import HasHeadInput, Unroll
 from distill.drafters.checkpoint import is_reduced, read_tensors, save_flat
 from distill.drafters.eagle3.config import Eagle3Layout, Eagle3Traits, read_layout
 from distill.drafters.feedback import FeedbackDrafting
-from distill.drafters.layers import Rope, heads
+from distill.drafters.layers import Rope, as_heads
 from distill.drafters.tapped import TappedDrafter
-from distill.runtime import IMPLEMENTATION, CachedStep, Layer, UnrolledAttention, in_blocks, sliding_window
+from distill.runtime import IMPLEMENTATION, CachedStep, ChainAttention, JoinedInputs, Layer, in_blocks, sliding_window
+from distill.runtime.joined import Projector
 from distill.targets import Ends, Pretrained
 
 
@@ -97,19 +98,25 @@ class Eagle3(TappedDrafter, HasHeadInput):
         dim = self.config.head_dim
         chain, valid = batch.chain(depth)
         rows = batch.anchors - 1
-        window = sliding_window(attention)
+        attend = ChainAttention(batch, kernel=self.runtime.attention, window=sliding_window(attention))
+        join = JoinedInputs(
+            [attention.q_proj, attention.k_proj, attention.v_proj],
+            lambda tokens: layer.input_layernorm(F.embedding(tokens, self.embedding).float()),
+            batch.labels,
+        )
 
-        def project(hidden: Tensor, tokens: Tensor, rope: Rope) -> list[Tensor]:
-            x = layer.attention_input(hidden, F.embedding(tokens, self.embedding).float())
-            norm = getattr(attention, "k_norm", None)
-            return [hidden, x, heads(attention.k_proj, x, dim, rope=rope, norm=norm), heads(attention.v_proj, x, dim)]
+        def key_and_value(project: Projector, rope: Rope) -> list[Tensor]:
+            key = as_heads(project(attention.k_proj), dim, rope=rope, norm=getattr(attention, "k_norm", None))
+            return [key, as_heads(project(attention.v_proj), dim)]
 
         def from_taps(taps: Tensor, tokens: Tensor, positions: Tensor) -> list[Tensor]:
-            return project(self.fc(self.norm_taps(taps)).float(), tokens, self.rope(taps, positions[None]))
+            hidden = self.fc(self.norm_taps(taps)).float()
+            normed = layer.hidden_norm(hidden)
+            return [hidden, normed, *key_and_value(join(tokens, normed), self.rope(taps, positions[None]))]
 
-        hidden, x, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
+        hidden, normed, key, value = in_blocks(from_taps, features, batch.labels, batch.positions)
         hidden = hidden.index_select(0, rows)
-        x = x.index_select(0, rows)
+        project = join(batch.labels[rows], normed.index_select(0, rows))
         positions = batch.positions[rows] + torch.arange(depth, device=rows.device)[:, None]
         cosines, sines = self.rope(features, positions)  # In the precision of the products, as in decoding.
         keys = [key]
@@ -118,12 +125,12 @@ class Eagle3(TappedDrafter, HasHeadInput):
         for d in range(depth):
             rope = cosines[d], sines[d]
             if d:
-                hidden, x, key, value = project(self.feed_back(states[-1]), batch.labels[chain[:, d - 1]], rope)
+                hidden = self.feed_back(states[-1])
+                project = join(batch.labels[chain[:, d - 1]], layer.hidden_norm(hidden))
+                key, value = key_and_value(project, rope)
                 keys = [*keys, key]
                 values = [*values, value]
-            context = window and max(0, window - d)  # The chain's own keys take the rest of the window.
-            attend = UnrolledAttention(batch, slots=1, extras=d, kernel=self.runtime.attention, window=context)
-            queries = heads(attention.q_proj, x, dim, rope=rope, norm=getattr(attention, "q_norm", None))
+            queries = as_heads(project(attention.q_proj), dim, rope=rope, norm=getattr(attention, "q_norm", None))
             mixed = attend(Layer(0, None), queries, keys, values).squeeze(0).transpose(0, 1).flatten(1)
             states.append(layer.feed_forward(layer.residual(hidden) + attention.o_proj(mixed)))
         return Unroll(torch.stack(states, 1), valid)
