@@ -1,38 +1,36 @@
-"""Times an EAGLE-3 training step against the matmul rate and, with --peer-python, speculators' model and loss."""
+"""Times the steps of EAGLE-3's derived recipe, with feeding and the optimiser, against the matmul rate.
+
+The shallow steps, the deep ones and the probe of the rate take turns, and each step gets other replies.
+"""
 
 import argparse
-import functools
-import json
-import os
-import subprocess
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+import itertools
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import torch
-from safetensors.torch import save_file
 
-from bench.common import Limits, interleave, run_benchmark, show, trainer_on
+from bench.common import Limits, run_benchmark, show
 from conf.schema import Config
-from distill.batch import Batch
+from distill import Batch
+from distill.drafters import Corpus
 from distill.drafters.eagle3 import Eagle3
-from distill.drafters.vocab import vocabulary_maps
-from distill.errors import require
 from eval.inputs import Inputs
 from eval.prompts import read_data
 from train.build import build_trainer, require_trainable
 from train.data.corpus import CorpusBuilder
+from train.derive import with_recipe
 from train.step import Trainer
+
+_STEPS = 100_000  # Of the schedule. The timed ones are its first and its last.
 
 
 def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
     """Count the linear layers' FLOPs that the loss depends on. Attention and the optimiser count as overhead."""
     rows = len(batch.tokens)
     anchors = len(batch.anchors)
-    predictions = int(batch.chain(depth)[1].sum())
+    chain, valid = batch.chain(depth)
     attention = draft.midlayer.self_attn
     head = draft.lm_head.weight
     keys_and_values = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
@@ -40,89 +38,90 @@ def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
     return (
         4 * draft.fc.linear.weight.numel() * rows  # Its input needs no gradient.
         + 6 * keys_and_values * (rows - anchors)
-        + (6 * layer + (6 if head.requires_grad else 4) * head.numel()) * predictions
-        + 2 * head.numel() * anchors  # The teacher.
+        + (6 * layer + (6 if head.requires_grad else 4) * head.numel()) * int(valid.sum())
+        + 2 * head.numel() * len(chain.unique())  # The teacher.
     )
 
 
-@contextmanager
-def peer(python: str, trainer: Trainer, batch: Batch, job: dict[str, Any]) -> Iterator[Callable[[int], None]]:
-    """Start speculators, and yield a function that takes one step on the same documents, a given number per pass."""
-    features = trainer.corpus.features(trainer.corpus.documents)
-    drafter = trainer.drafter
-    supervised = torch.zeros(len(batch.tokens), dtype=torch.bool).index_fill_(0, batch.anchors - 1, True)
-    tensors = {
-        "hidden_states": features.taps.contiguous(),
-        "input_ids": batch.labels,
-        "loss_mask": supervised,
-        "document_ids": (batch.positions == 0).cumsum(0) - 1,
-        "verifier_last_hidden_states": features.final.roll(-1, 0),
-    }
-    # It gets the allocator settings that our runtime makes for itself.
-    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
-    with tempfile.TemporaryDirectory() as folder:
-        save_file(tensors | vocabulary_maps(drafter.vocabulary, drafter.target_vocab_size), f"{folder}/batch")
-        command = [python, str(Path(__file__).with_name("speculators_step.py")), f"{folder}/batch", json.dumps(job)]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen(command, text=True, env=environment, **pipes) as process:
+def repeated_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
+    """Count those of the useful FLOPs that multiply a token's embedding again, which a CPU in bf16 skips."""
+    attention = draft.midlayer.self_attn
+    queries = attention.q_proj.weight.numel() // 2
+    keys_and_values = attention.k_proj.weight.numel()  # Half of each.
+    again = int(batch.chain(depth)[1].sum()) - len(batch.labels.unique())
+    return 6 * (keys_and_values * (len(batch.tokens) - len(batch.anchors)) + (queries + keys_and_values) * again)
 
-            def answer(word: str) -> str:
-                line = next((line for line in process.stdout or () if line.startswith(word)), "")
-                require(line, "speculators stopped; its error is above.")
-                return line
 
-            def step(documents: int) -> None:
-                print(documents, file=process.stdin, flush=True)
-                answer("done")
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    replies: float
+    useful: float  # FLOPs.
+    repeated: float
 
-            ours = sum(parameter.numel() for parameter in drafter.parameters() if parameter.requires_grad)
-            require(
-                int(answer("ready").split()[1]) == ours, "The two drafts differ in size. Set drafter.copy_heads=false."
-            )
-            yield step
+
+def take_step(trainer: Trainer, number: int) -> Step:
+    draft = trainer.drafter
+    if not isinstance(draft, Eagle3):
+        raise SystemExit("This benchmark is for drafter=eagle3.")
+    began = draft.runtime.clock()
+    trainer.step(number)
+    seconds = draft.runtime.clock() - began
+    samples, plan = trainer.feed.step(number)
+    batches = []
+    for micro in plan:
+        documents, anchors = zip(*micro.samples, strict=True)
+        batches.append(Batch.pack(documents, torch.device("cpu"), anchors))
+    return Step(
+        seconds=seconds,
+        replies=len(samples),
+        useful=sum(useful_flops(draft, batch, trainer.loss.depth) for batch in batches),
+        repeated=sum(repeated_flops(draft, batch, trainer.loss.depth) for batch in batches),
+    )
+
+
+def mean_step(steps: list[Step], weights: list[float] | None = None) -> Step:
+    return Step(**{name: statistics.fmean([vars(step)[name] for step in steps], weights) for name in vars(steps[0])})
+
+
+def time_steps(inputs: Inputs, corpus: Corpus, *, warmup: int, repeats: int) -> None:
+    """Print the means of the shallow steps, of the deep ones, and of a run that has its share of each."""
+    config = inputs.config
+    train = replace(config.train, max_steps=_STEPS, minutes=None)
+    firsts = {"shallow": 0, "deep": _STEPS - warmup - repeats}
+    trainers = {name: build_trainer(inputs, corpus, train, resumes=True) for name in firsts}
+    runtime = inputs.runtime
+    limits = Limits(runtime)
+    steps = defaultdict[str, list[Step]](list)
+    probes = defaultdict[str, list[float]](list)
+    for index, name in itertools.product(range(warmup + repeats), firsts):
+        steps[name].append(take_step(trainers[name], firsts[name] + index))
+        for path, product in limits.products.items():
+            began = runtime.clock()
+            product()
+            probes[path].append(runtime.clock() - began)
+    rate = limits.matmul_rate({path: statistics.median(seconds) for path, seconds in probes.items()})
+    means = {f"depth {trainers[name].loss.depth}, {name}": mean_step(steps[name][warmup:]) for name in firsts}
+    share = config.drafter.deepening(max(config.eval.depths)).share
+    means["the whole run"] = mean_step(list(means.values()), [1 - share, share])
+    rows = []
+    for name, step in means.items():
+        shares = [100 * flops / step.seconds / rate for flops in (step.useful, step.useful - step.repeated)]
+        rows.append([name, step.seconds, step.replies / step.seconds, *shares])
+    sizes = f"{train.batch_size} replies a step, a vocabulary of {len(trainers['deep'].drafter.vocabulary)}"
+    columns = ["Steps", "Seconds", "Replies/s", "Of the matmul rate, %", "Counting each token's embedding once, %"]
+    show(f"{inputs.pretrained.name}: {sizes}; {rate / 1e9:.0f} GFLOP/s", columns, rows)
 
 
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     require_trainable(inputs)
-    pretrained = inputs.pretrained
     data = read_data(inputs)
-    target = inputs.target
-    size = config.train.batch_size
-    whole = CorpusBuilder(inputs).from_prompts(data.splits.training[:size])
-    trainers = {}
-    for optimizer in ("adamw", "muon"):
-        settings = replace(config, train=replace(config.train, optimizer=optimizer))
-        trainers[optimizer] = trainer_on(target, settings, whole)
-    if is_rounded := target.runtime.training_precision in ("bf16", "int16") and target.runtime.dtype == torch.float32:
-        exact = Inputs(replace(settings, runtime=replace(config.runtime, training_precision=None)))
-        trainers["muon, fp32"] = build_trainer(exact, whole, settings.train)
-    require(not (is_rounded and options.peer_python), "The peer runs in fp32. Set runtime.training_precision=fp32.")
-    draft = trainers["adamw"].drafter
-    limits = Limits(target.runtime)
-    if not isinstance(draft, Eagle3):
-        raise SystemExit("This benchmark is for drafter=eagle3.")
-    batch = Batch.pack(whole.documents, target.runtime.device)
-    job = {"target": pretrained.name, "taps": draft.feature_layers, "depth": config.drafter.depth}
-    job["train_head"] = config.drafter.train_head
-
-    calls: dict[str, Callable[[], object]] = {
-        f"ours, {name}": functools.partial(t.step, 0) for name, t in trainers.items()
-    }
-    with peer(options.peer_python, trainers["adamw"], batch, job=job) if options.peer_python else nullcontext() as step:
-        if step:
-            calls |= {
-                f"speculators, adamw, {count} documents a pass": functools.partial(step, count)
-                for count in (size, 2, 1)
-            }
-        seconds = interleave(calls | limits.products, options.repeats, target.runtime.clock)
-
-    rate = limits.matmul_rate(seconds)
-    flops = useful_flops(draft, batch, config.drafter.depth)
-    rows = [[name, round(len(batch.tokens) / seconds[name]), 100 * flops / seconds[name] / rate] for name in calls]
-    title = f"{pretrained.name}: {len(batch.tokens)} tokens, {len(batch.anchors)} supervised; {rate / 1e9:.0f} GFLOP/s"
-    show(title, ["Path", "Tokens/s", "Of the matmul rate, %"], rows)
+    inputs = with_recipe(inputs.with_traffic(data.summary), data.summary)
+    count = inputs.config.train.batch_size * (options.warmup + options.repeats)
+    corpus = CorpusBuilder(inputs).from_prompts(data.splits.training[:count])
+    time_steps(inputs, corpus, warmup=options.warmup, repeats=options.repeats)
 
 
 if __name__ == "__main__":
-    run_benchmark(measure, peer_python="", repeats=7)
+    run_benchmark(measure, warmup=4, repeats=12)

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
         ("step", "--repeats 1", "stock"),
         ("rounds", "draft={model} --prompts 1", "plain"),
         ("replies", "--batch 4 --batches 1", "generate_batch"),
-        ("train_step", "--repeats 1", "ours, muon"),
+        ("train_step", "--warmup 0 --repeats 1", "the whole run"),
         ("lm_shapes", "drafter=lm --shapes 2/40/1 --replies 2", "2/40/1"),
         ("coverage", "--pairs 4 --sizes 2", "2 "),
         ("selection", "draft={model} --selections 1 select.timed_limit=2", "3 "),
