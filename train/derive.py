@@ -23,6 +23,7 @@ _FULL_DEVICE = 4096  # Tokens in a step, below which a GPU mostly waits for its 
 _GPU_FLOPS = 2e14  # What a job attains. Only the size of a budgeted run follows from these.
 _CPU_FLOPS = 4e11
 _SLIM_WIDTH = 1024  # On a CPU, a wider layer learns less in the same time than a slim one.
+_MUON_BLOCK = 256
 _CODE_CHANNELS = 512  # Of the keys, of which the copy heads get a third.
 _USABLE = 0.88  # Of a GPU's memory. The rest is for fragments, graphs and the evaluations.
 _AT_MOST = 0.95
@@ -240,15 +241,19 @@ def _kv_heads(config: Config, facts: Facts) -> Proposals:
 
 def _optimiser(config: Config, facts: Facts) -> Proposals:
     recipe = config.drafter
-    if not facts.devices.is_gpu and facts.width > _SLIM_WIDTH and config.train.optimizer == "muon":
-        yield "train.muon_block", 256, "on a CPU, whole matrices of this width would take most of a step"
-    if recipe.is_pretrained or not _is_short(config, facts):
+    is_new_and_short = not recipe.is_pretrained and _is_short(config, facts)
+    feeds_back = bool(recipe.deepening(max(config.eval.depths)).share)
+    # Blocks learn as well in such a run. Others take them only where they save most.
+    widest_whole = _MUON_BLOCK if is_new_and_short and feeds_back else _SLIM_WIDTH
+    if not facts.devices.is_gpu and facts.width > widest_whole and config.train.optimizer == "muon":
+        yield "train.muon_block", _MUON_BLOCK, "on a CPU, whole matrices of this width would take much of a step"
+    if not is_new_and_short:
         return
     yield "train.weight_decay", 0.2, "a short run passes over few replies, and overfits"
     yield "train.decay", 0.7, "a short run gains from a long descent"
     if config.sampling.greedy:
         yield "train.greedy_temperature", 0.5, "greedy decoding asks only for the target's likeliest token"
-    if recipe.deepening(max(config.eval.depths)).share:  # It feeds its own state back.
+    if feeds_back:
         yield "train.momentum", 0.8, "a short run's gradients change quickly"
         if type(config.objective).__module__.startswith("distill."):  # Nothing is added to a user's own loss.
             yield "train.state_weight", 2.5, "the target's state tells a short run more than its logits"
