@@ -14,7 +14,6 @@ from torch.testing import assert_close
 from distill.batch import Batch
 from distill.drafters.block import Dflash2Recipe, DflashRecipe
 from distill.drafters.block.dflash2.convolution import DynamicConvolution
-from distill.drafters.block.dflash2.selector import Selector
 from distill.drafters.loading import load_draft, planned_traits, saved_traits
 from distill.errors import UserError
 from tests import tiny
@@ -53,19 +52,21 @@ def test_the_convolution_follows_its_formula_within_each_block(slots):
     assert_close(module(torch.tanh, x, slots), convolved(convolved(x, 0).tanh(), 1), atol=1e-4, rtol=1e-4)
 
 
-def test_the_selector_scores_the_top_tokens_and_learns_a_label_that_is_not_among_them():
-    selector = randomised(Selector(4, target_tokens=9, draft_tokens=5, rank=3, top_k=2))
-    states = torch.randn(4).expand(3, 4)
-    logits = torch.tensor([0.0, 3, 1, 4, 2]).expand(3, 5)
-    previous = torch.full((3,), 8)  # It lies outside the draft's vocabulary.
-    query = selector.predecessor_codebook[8] * selector.hidden_projection(states[0])
+def test_the_selector_scores_the_top_tokens_and_learns_only_a_label_that_is_among_them(target):
+    draft = randomised(tiny.trainer(target, replace(RECIPE, selector_top_k=2)).drafter)
+    selector = draft.candidate_selector
+    states = torch.randn(32).expand(3, 32)
+    logits = draft.head(states)
+    first, second, third = logits[0].topk(3).indices.tolist()
+    outside = next(token for token in range(64) if token not in draft.vocabulary)
+    previous = torch.full((3,), outside)
+    query = selector.predecessor_codebook[outside] * selector.hidden_projection(states[0])
     scores = logits[0] + selector.successor_codebook @ query
 
-    found = selector.logits(selector.candidates(states, logits), previous)
-    assert_close(found[0], scores.masked_fill(logits[0] < 3, -torch.inf))
-    expected = [F.cross_entropy(scores[pair] / 2, torch.tensor(1)) for pair in ([3, 1], [3, 2])] + [torch.tensor(0.0)]
-    losses = selector.loss(states, previous, logits=logits, labels=torch.tensor([1, 2, -1]), temperature=2.0)
-    assert_close(losses, torch.stack(expected))
+    assert_close(draft.logits(states, previous)[0], scores.masked_fill(logits[0] < logits[0, second], -torch.inf))
+    learnt = F.cross_entropy(scores[[first, second]] / 50, torch.tensor(1))
+    losses = draft.extra_loss(states, previous, logits, torch.tensor([second, third, -1]), 50.0)
+    assert_close(losses, learnt * torch.tensor([1, 0, 0]))
 
 
 def test_it_is_saved_in_the_engines_layout(target, tmp_path):

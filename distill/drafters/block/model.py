@@ -148,9 +148,12 @@ class Block(TappedDrafter):
         hidden = F.embedding(tokens.view(1, -1), self.embedding).to(self.norm.weight.dtype)
         if self.mask_vector is not None:
             hidden = torch.where(tokens.view(1, -1, 1) == self.layout.mask_token, self.mask_vector.to(hidden), hidden)
-        rope = self.rope(hidden, positions)
+        return self.run_layers(hidden, tokens, position_embeddings=self.rope(hidden, positions), step=step)
+
+    def run_layers(self, hidden: Tensor, tokens: Tensor, **attention: Any) -> Tensor:
+        """Turn the embeddings [1, length, hidden] of blocks of `tokens` [blocks, slots] into their states."""
         for layer in self.layers:
-            hidden = layer(hidden, position_embeddings=rope, step=step, slots=tokens.shape[1])
+            hidden = layer(hidden, slots=tokens.shape[1], **attention)
         return self.norm(hidden)
 
     def differing_tables(self, target: Ends) -> set[str]:

@@ -83,7 +83,9 @@ class DflashRecipe(TappedRecipe):
         mask = self._mask_token(target, corpus)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
         layout = self.layout(self.feature_layers(target.pretrained), mask)
-        draft = self.block_class(config, target, replace(layout, causal=False) if self.window else layout, vocabulary)
+        if self.window:  # Engines would go by which layers slide.
+            layout = replace(layout, causal=bool(layout.causal))
+        draft = self.block_class(config, target, layout, vocabulary)
         draft.to(target.runtime.device).calibrate(corpus, new=True)
         copy_layers(target.pretrained, self.init_layer, list(draft.layers))
         if draft.layout.markov_rank:

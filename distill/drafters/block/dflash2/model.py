@@ -1,9 +1,6 @@
-"""Implements DFlash2, which drafts a block in one pass like DFlash, and then picks its tokens from left to right.
+"""Implements DFlash2, which walks a block by a low-rank score of each pair of tokens."""
 
-Each slot may propose only its top few tokens. The objective trains the slots' own logits, as in DFlash, and a
-cross-entropy among those few trains the selector.
-"""
-
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,16 +8,15 @@ from transformers import Qwen3Config
 
 from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Traits, read_layout
 from distill.drafters.block.dflash2.convolution import ConvolvedLayer
-from distill.drafters.block.dflash2.selector import Candidates, Selector
-from distill.drafters.block.model import Block
+from distill.drafters.block.dflash2.selector import Selector
+from distill.drafters.block.walk import WalkingBlock
 from distill.drafters.checkpoint import is_reduced
-from distill.drafters.proposal import Reader
 from distill.targets import Ends, Pretrained
 
 _SUCCESSORS = "candidate_selector.successor_codebook"
 
 
-class Dflash2(Block):
+class Dflash2(WalkingBlock):
     """Adds the convolutions and the selector to DFlash. Both start by leaving its greedy proposals unchanged."""
 
     layout: Dflash2Layout
@@ -33,32 +29,17 @@ class Dflash2(Block):
             target_tokens=target.vocab_size,
             draft_tokens=len(vocabulary),
             rank=layout.sizes.selector_rank,
-            top_k=layout.sizes.selector_top_k,
         )
 
     def new_layer(self, index: int) -> nn.Module:
         sizes = self.layout.sizes
         return ConvolvedLayer(self.config, index, kernel_size=sizes.conv_kernel_size, group_size=sizes.conv_group_size)
 
-    def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
-        selector = self.candidate_selector
-        return selector.logits(selector.candidates(states, self.head(states)), previous_tokens)
+    def prepare_scores(self, states: Tensor, candidates: Tensor, logits: Tensor) -> Sequence[Tensor]:
+        return self.candidate_selector.prepare(states, candidates, logits)
 
-    def training_logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
-        return self.head(states)
-
-    def extra_loss(
-        self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
-    ) -> Tensor:
-        return self.candidate_selector.loss(
-            states, previous_tokens, logits=logits, labels=labels, temperature=temperature
-        )
-
-    def reader(self, states: Tensor) -> Reader:
-        selector = self.candidate_selector
-        # The candidates depend on no drafted token, so one search serves every branch.
-        slots = [Candidates(*parts) for parts in zip(*selector.candidates(states, self.head(states)), strict=True)]
-        return lambda level: selector.logits(slots[level.depth], level.tokens)
+    def scores(self, prepared: Sequence[Tensor], previous_tokens: Tensor) -> Tensor:
+        return self.candidate_selector.scores(prepared, previous_tokens)
 
     def change_vocabulary(self, vocabulary: Tensor, target: Ends) -> None:
         self.candidate_selector.change_vocabulary(self.vocabulary, vocabulary)
