@@ -32,14 +32,14 @@ _HARMLESS = {
     *("return_dict", "output_attentions", "output_hidden_states", "attn_implementation"),
     *("confidence_head_alpha", "parallel_draft_heads_num_layers", "truncated_vocab_size", "decoder_sparse_step"),
 }
-# Other trainers' options, each with the value that matches what we compute.
+# Other trainers' options, each with the values that match what we compute.
 _NEUTRAL = {
-    "next_layer_regular": True,
-    "parallel_draft_step": 1,
-    "attention_mode": "gqa",
-    "logit_scale": 1,
-    "is_neox_style": True,
-    "rope_is_neox_style": True,
+    "next_layer_regular": (True,),
+    "parallel_draft_step": (1,),
+    "attention_mode": ("gqa", "mha"),  # They differ only in the numbers of heads.
+    "logit_scale": (1,),
+    "is_neox_style": (True,),
+    "rope_is_neox_style": (True,),
 }
 # The words of which the engines' keys for a draft are made. An unknown key with none of them is some tool's note.
 _OPTION_WORDS = re.compile(
@@ -179,7 +179,7 @@ def _unimplemented_options(fields: dict[str, Any], known: set[str]) -> dict[str,
         **{key: value for key, value in fields.items() if key not in known and _is_option(key, value)},
         **{f"{name} layers": name not in (FULL, SLIDING) for name in kinds},
         "sliding layers with no sliding_window": SLIDING in kinds and not fields.get("sliding_window"),
-        **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, usual)},
+        **{f"{key}={fields[key]}": True for key, usual in _NEUTRAL.items() if fields.get(key) not in (None, *usual)},
         "a truncated_vocab_size other than its draft_vocab_size": is_truncated,
         "a partial rotary factor": rope.get("partial_rotary_factor") not in (None, 1),
         "multimodal RoPE": rope.get("mrope_section"),
