@@ -50,8 +50,9 @@ def _served(engine: Engine, target: Pretrained, families: list[Traits]) -> str:
         return bool(known and target.config.model_type not in known[0])
 
     served = [draft for draft in families if not engine.limits(draft, target, 3).refused]
-    if served == families and not any(map(is_unknown, served)):
-        return "all"
+    refused = [draft.family for draft in families if draft not in served]
+    if len(refused) < len(served) and not any(map(is_unknown, served)):
+        return f"all but {', '.join(refused)}" if refused else "all"
     return ", ".join(f"{draft.family}?" if is_unknown(draft) else draft.family for draft in served) or "none"
 
 

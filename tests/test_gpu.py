@@ -123,7 +123,7 @@ def test_a_training_step_equals_the_cpus(model, target, recipe):
 
 @pytest.mark.parametrize(
     ("drafter", "temperature"),
-    [("eagle3", 0), ("eagle3", 0.8), ("lm", 0), ("dflash", 0.8), ("dflash2", 0), ("dspark", 0)],
+    [("eagle3", 0), ("eagle3", 0.8), ("lm", 0), ("dflash", 0.8), ("dflash2", 0), ("dspark", 0), ("dspine", 0.8)],
 )
 def test_the_main_job_runs_in_bf16(command, small_job, drafter, temperature):
     settings = f"drafter={drafter} sampling.temperature={temperature} objective=accept train.max_steps=10"

@@ -102,7 +102,15 @@ def test_a_family_from_outside_the_package(follow, command):
 
     plan = tiny.read("runs/bigram-plan/plan.json")
     metrics = tiny.read("runs/bigram/metrics.jsonl")
-    assert [row["drafter"] for row in plan["drafts"]] == ["bigram", "eagle3", "dflash", "dflash2", "dspark", "lm"]
+    assert [row["drafter"] for row in plan["drafts"]] == [
+        "bigram",
+        "eagle3",
+        "dflash",
+        "dflash2",
+        "dspark",
+        "dspine",
+        "lm",
+    ]
     assert metrics[-2]["train/loss"] < 0.8 * metrics[0]["train/loss"]
     assert metrics[-2]["select/accept_length"] == metrics[-2]["select/predicted_accept_length"]
     for card in (Path("runs/bigram/best/README.md").read_text(), Path("export/native/README.md").read_text()):
@@ -142,7 +150,7 @@ def test_an_experiment_from_outside_the_package(printed_config):
 
 def test_the_manual_has_every_key_and_no_other(printed_config):
     keys = set()
-    choices = {"eagle3": "accept", "dflash2": "lk", "dspark": "dpace", "lm": "mix", "mtp": "auto"}
+    choices = {"eagle3": "accept", "dflash2": "lk", "dspark": "dpace", "dspine": "kl", "lm": "mix", "mtp": "auto"}
     for drafter, objective in choices.items():
         keys.update(printed_config(f"drafter={drafter}", f"objective={objective}"))
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from conf.schema import TrainConfig
 from distill.drafters.base import Corpus
 from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
+from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.eagle3 import Eagle3, Eagle3Recipe
 from distill.drafters.eagle3.config import Eagle3Layout
 from distill.drafters.layers import decoder_settings
@@ -71,6 +72,7 @@ RECIPES = {
     "dflash2": Dflash2Recipe(layers=2, depth=3, vocab_size=40, conv_group_size=8, selector_rank=8),
     "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
     "dspark-window": WindowedRecipe(layers=2, depth=3, markov_rank=8, confidence=False),
+    "dspine": DspineRecipe(layers=2, depth=3, transfer_dim=24, message_dim=8),
     "lm": LmRecipe(layers=2, depth=3),
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }

@@ -99,9 +99,17 @@ def _require_servable(card: Card, named: str | None) -> None:
         meant.append(engines()[named])
     for engine in meant:
         limits = engine.limits(card.draft, card.target, card.depth)
-        require(not limits.refused, f"{engine.name} cannot serve {'; nor '.join(limits.refused)}.")
+        if limits.refused:
+            raise UserError(f"{engine.name} cannot serve {'; nor '.join(limits.refused)}.{_other_engines(card)}")
         for text in limits.ignored:
             log.warning("Warning: %s ignores %s.", engine.name, text)
+
+
+def _other_engines(card: Card) -> str:
+    """Say which engines serve the draft in the flat layout, if any do."""
+    flat = (engine for engine in engines().values() if FLAT in engine.formats)
+    names = [engine.name for engine in flat if not engine.limits(card.draft, card.target, card.depth).refused]
+    return f" With format={FLAT}, {' or '.join(names)} serves it." if names else ""
 
 
 def _write_export(folder: Path, pretrained: Pretrained, card: Card, settings: ExportConfig) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from distill import UserError
 from distill.drafters.base import Drafter, Proposer, recognising_classes
 from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
+from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.checkpoint import open_draft, require_whole, weight_files
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
@@ -18,7 +19,15 @@ from distill.targets import Ends, Pretrained
 LOOKUP = "lookup"
 NATIVE = "native"
 # In the order in which messages and the plan list them.
-_RECIPES: tuple[type[Recipe], ...] = (Eagle3Recipe, DflashRecipe, Dflash2Recipe, DsparkRecipe, LmRecipe, MtpRecipe)
+_RECIPES: tuple[type[Recipe], ...] = (
+    Eagle3Recipe,
+    DflashRecipe,
+    Dflash2Recipe,
+    DsparkRecipe,
+    DspineRecipe,
+    LmRecipe,
+    MtpRecipe,
+)
 
 
 def shipped_families() -> dict[str, tuple[type[Recipe], Traits]]:

@@ -44,6 +44,10 @@ class Traits:
         """Return the deepest proposal that the draft was built for, if it has such a limit."""
         return None
 
+    def rename_tensors(self, pretrained: Pretrained, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return the tensors of a draft in these files under the family's own names, where trainers differ in them."""
+        return tensors
+
     def to_flat(
         self, tensors: dict[str, Tensor], vocabulary: Tensor, target_config: Any
     ) -> tuple[dict[str, Any], dict[str, Tensor]]:

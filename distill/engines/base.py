@@ -270,6 +270,11 @@ class Engine:
         """List the changes to a `Speculation` that may raise the accept length when sampling."""
         return []
 
+    def quantises(self, draft: Traits) -> bool:
+        """Return whether this draft can take any of the `dtypes`, and not only the first."""
+        family = self.support(draft)
+        return family is None or family.quantises
+
     def schedules(self, draft: Traits) -> bool:
         """Return whether one server can choose this draft's depth by the batch size."""
         return False

@@ -27,9 +27,9 @@ _LEAST_CONTEXT = 8192  # The measured command goes on the card, where it has to 
 
 def _refuse_eagle3_options(draft: Traits, target: Pretrained) -> Iterator[str]:
     if draft.layout.fc_norm:
-        yield "fc_norm"
+        yield "fc_norm; train a new draft with drafter.fc_norm=false"
     if draft.layout.norm_output:
-        yield "norm_output, which it would skip"
+        yield "norm_output, which it would skip; train a new draft with drafter.norm_output=false"
     if len(draft.layout.taps) != 3:
         yield "EAGLE-3 with other than three taps"
 

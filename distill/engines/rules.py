@@ -32,6 +32,7 @@ class Family:
     refuses: tuple[Refusal, ...] = ()  # Each phrase completes "It cannot serve ...".
     ignores: tuple[Ignoring, ...] = ()  # What it silently computes in another way. Each completes "It ignores ...".
     shared_tables: tuple[str, ...] = ()  # Those that it takes from the target, whatever the draft holds.
+    quantises: bool = True  # Whether the draft still computes rightly in the engine's other `dtypes`.
     # From the draft's traits, its files and the target: whether it misreads those files, but not a flat export of them.
     misreads: Callable[[Any, Pretrained, Pretrained], bool] | None = None
 

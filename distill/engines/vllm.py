@@ -50,6 +50,13 @@ def _guesses_causality_wrongly(draft: Traits, pretrained: Pretrained, target: Pr
     return guessed != rules.causal_layers(draft)
 
 
+def _fixes_the_depth(draft: Traits, pretrained: Pretrained, target: Pretrained) -> bool:
+    """vLLM serves a DSpine only at its block's whole depth, if the config names a block size where it looks for one."""
+    stored = read_json(pretrained.folder / "config.json")
+    read = stored if NESTED in stored else stored.get("dflash_config") or {}
+    return bool(read.get("block_size") or read.get("selected_prefix_code_bridge"))
+
+
 class Vllm(Engine):
     name = "vllm"
     title = "vLLM"
@@ -61,6 +68,8 @@ class Vllm(Engine):
         # Its config tells it from DFlash. vLLM would take the candidates' rows in a reduced head for the target's ids.
         "dflash2": Family("dflash", refuses=(rules.refuse_reduced,), misreads=_guesses_causality_wrongly),
         "dspark": Family("dspark", shared_tables=(MASK,), misreads=_guesses_causality_wrongly),
+        # It redoes the last write with the bare weights, and so would skip the scales of quantised ones.
+        "dspine": Family("dflash", refuses=(rules.refuse_reduced,), quantises=False, misreads=_fixes_the_depth),
         "lm": Family("draft_model", refuses=(rules.refuse_other_vocab_size,), ignores=(rules.ignore_reduced,)),
         "mtp": Family("mtp", refuses=(_refuse_other_quantisation,)),
     }
@@ -148,9 +157,12 @@ class Vllm(Engine):
         return deployment.model_flags()
 
     def needed_version(self, draft: Traits) -> str:
+        if draft.family == "dspine":
+            return "It needs vLLM 0.36 or later, with its default GPU runner."
         return "The commands are for vLLM 0.32 or later."
 
     def notes(self, deployment: Deployment) -> Iterator[str]:
+        yield from super().notes(deployment)
         if deployment.workload.short_context:
             yield "Keep --max-model-len: vLLM can crash past the draft's context, which is shorter than the target's."
         if deployment.verifies_blocks:

@@ -26,7 +26,7 @@ def write_flat(folder: Path, pretrained: Pretrained, draft: Traits, target: Pret
         return
     # Written afresh, since an engine that misses its own field for the taps silently takes others.
     stored, vocabulary = read_tensors(pretrained, target.config.vocab_size)
-    fields, tensors = draft.to_flat(stored, vocabulary, target.config)
+    fields, tensors = draft.to_flat(draft.rename_tensors(pretrained, stored), vocabulary, target.config)
     own = own_tables(draft.config)
     if gets_scaled_embeddings(draft, target) and MASK not in own:
         tensors = rescale(tensors, target)
@@ -45,7 +45,7 @@ def write_speculators(folder: Path, pretrained: Pretrained, draft: Traits, targe
     local = Path(target.name).expanduser()
     own = draft.to_speculators()
     stored, vocabulary = read_tensors(pretrained, size)
-    tensors = {standard_name(name): tensor for name, tensor in stored.items()}
+    tensors = {standard_name(name): tensor for name, tensor in draft.rename_tensors(pretrained, stored).items()}
     verifier = str(local.absolute()) if local.is_dir() else target.name
     decoder = {k: v for k, v in draft.config.to_diff_dict().items() if k != "architectures"}
     config = own | {

@@ -155,8 +155,10 @@ class Tuner:
     def _options(self, draft: str) -> OptionGroups:
         """Return the changes that a replay cannot judge: the type of the draft's matrices, and how it samples."""
         commands = self.bench.commands
-        sampling = [] if self.bench.sampling.greedy else commands.engine.sampling_options(commands.traits(draft))
-        return [[{"dtype": dtype} for dtype in commands.dtypes[1:]], sampling]
+        traits = commands.traits(draft)
+        dtypes = commands.dtypes[1:] if commands.engine.quantises(traits) else ()
+        sampling = [] if self.bench.sampling.greedy else commands.engine.sampling_options(traits)
+        return [[{"dtype": dtype} for dtype in dtypes], sampling]
 
     def _lookup_settings(self) -> list[Setting]:
         shapes = {(min(3, self.depths[-1]), 2), (self.depths[-1], 3)}

@@ -9,6 +9,7 @@ from distill.drafters import saved_traits
 from tests import tiny
 
 NOTES = {
+    "attention_mode": "mha",
     "transformers.js_config": {"kv_cache_dtype": {"q4f16": "float16"}},
     "is_llama_config": True,
     "unsloth_version": "2025.3.1",
@@ -30,7 +31,7 @@ OPTIONS = {
 }
 
 
-@pytest.fixture(params=["eagle3", "dflash", "dflash2"])
+@pytest.fixture(params=["eagle3", "dflash", "dflash2", "dspine"])
 def traits_with(request, target, tmp_path):
     tiny.trainer(target, tiny.RECIPES[request.param]).drafter.save(tmp_path)
     fields = tiny.read(tmp_path / "config.json")

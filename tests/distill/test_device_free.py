@@ -16,7 +16,7 @@ from distill.sampling import Sampler, Sampling
 from tests import tiny
 from train.optim import Muon
 
-FAMILIES = ["eagle3", "dflash", "dflash2", "dspark", "lm"]
+FAMILIES = ["eagle3", "dflash", "dflash2", "dspark", "dspine", "lm"]
 META = torch.device("meta")
 
 

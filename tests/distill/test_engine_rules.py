@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from distill import UserError
 from distill.drafters import Traits, shipped_families
 from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
+from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.engines import engines
@@ -45,6 +46,10 @@ def test_the_tables_name_only_shipped_families():
         ("sglang", DflashRecipe(taps=[0, 2]), "taps layer 0"),
         ("llama.cpp", Dflash2Recipe(), "set drafter.selector_top_k=5"),
         ("vllm", Dflash2Recipe(vocab_size=40), "drafter.vocab_size=null"),
+        ("vllm", DspineRecipe(vocab_size=40), "drafter.vocab_size=null"),
+        *((engine, DspineRecipe(), "the dspine family; use lm") for engine in ("sglang", "llama.cpp", "transformers")),
+        ("llama.cpp", Eagle3Recipe(fc_norm=True), "drafter.fc_norm=false"),
+        ("llama.cpp", Eagle3Recipe(norm_output=True), "drafter.norm_output=false"),
     ],
 )
 def test_what_an_engine_cannot_serve_is_refused(target, engine, recipe, cause):
@@ -60,6 +65,8 @@ def test_what_an_engine_cannot_serve_is_refused(target, engine, recipe, cause):
         ("llama.cpp", DflashRecipe(depth=2), ["depths above the block's 2"]),
         ("llama.cpp", Dflash2Recipe(selector_top_k=5, vocab_size=40), []),
         ("vllm", Eagle3Recipe(), []),
+        ("vllm", DspineRecipe(depth=2), []),
+        *((engine, Eagle3Recipe(fc_norm=True, norm_output=True), []) for engine in ("vllm", "sglang")),
     ],
 )
 def test_what_an_engine_ignores_is_warned_of(target, engine, recipe, ignored):

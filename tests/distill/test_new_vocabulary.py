@@ -7,12 +7,14 @@ import torch
 from torch.testing import assert_close
 
 from distill import Document, UserError
-from distill.drafters import Corpus, Drafter, coverage, planned_traits
+from distill.drafters import Corpus, Drafter, copy_draft, coverage, planned_traits
+from distill.drafters.block.dspine import Dspine
 from distill.drafters.eagle3 import Eagle3
 from distill.drafters.vocab import carry_head
+from distill.objectives.divergences import CrossEntropy
 from tests import tiny
 
-FAMILIES = "eagle3", "dflash", "dflash2", "dspark", "lm"
+FAMILIES = "eagle3", "dflash", "dflash2", "dspark", "dspine", "lm"
 OLD = range(3, 23)
 
 
@@ -31,9 +33,11 @@ def saved_draft(target, family, folder):
 
 def scores(draft, tokens):
     """Return the logits of some of the draft's tokens in a fixed state, with no token ruled out."""
-    if hasattr(draft, "candidate_selector"):
-        draft.candidate_selector.top_k = len(draft.vocabulary)
-    logits = draft.logits(torch.linspace(-1, 1, 32)[None], torch.tensor([7]))[0]
+    if sizes := getattr(getattr(draft, "layout", None), "sizes", None):
+        draft = copy_draft(draft)
+        draft.layout = replace(draft.layout, sizes=replace(sizes, **{sizes.top_k_name: len(draft.vocabulary)}))
+    state = torch.linspace(-1, 1, 64 if isinstance(draft, Dspine) else 32)
+    logits = draft.logits(state[None], torch.tensor([7]))[0]
     return logits[[draft.vocabulary.tolist().index(token) for token in tokens]]
 
 
@@ -43,7 +47,7 @@ def test_the_size_that_is_asked_for_holds_and_the_tokens_that_stay_keep_their_lo
     first, recipe = saved_draft(target, family, tmp_path)
     recipe = replace(recipe, vocab_size=size, new_vocabulary=True)
     corpus = replies_of(target, recipe, [*range(15, 23), *range(40, 48)])
-    trainer = tiny.trainer(target, recipe, corpus, batch_size=2)
+    trainer = tiny.trainer(target, recipe, corpus, objective=CrossEntropy(), batch_size=2)
     draft = trainer.drafter
 
     assert len(draft.vocabulary) == (size or 64)
@@ -51,7 +55,9 @@ def test_the_size_that_is_asked_for_holds_and_the_tokens_that_stay_keep_their_lo
     assert coverage(corpus.documents, draft.vocabulary) == 1
     staying = OLD[12:] if size == 16 else OLD
     assert_close(scores(draft, staying), scores(first, staying))
-    assert trainer.step(0)["train/loss"] > trainer.step(1)["train/loss"]
+    # Not the loss, since a walk's rises at first, as more labels become candidates.
+    first_step, *_, last_step = (trainer.step(step)["train/acceptance_1"] for step in range(6))
+    assert last_step > first_step
     assert torch.equal(tiny.reloaded(draft, tmp_path / "second", target).vocabulary, draft.vocabulary)
 
 

@@ -21,7 +21,7 @@ from tests import tiny
 PROMPT = [1, 5, 4, 9, 20, 31]
 OWN = [
     ("eagle3", EMBEDDING),
-    *((family, table) for family in ("dflash", "dflash2", "dspark") for table in TABLES),
+    *((family, table) for family in ("dflash", "dflash2", "dspark", "dspine") for table in TABLES),
 ]
 
 

@@ -43,7 +43,7 @@ def test_each_kind_of_target_trains_every_family_and_decodes_exactly(tmp_path, n
     target = tiny.load_target(folder)
     prompt = tiny.prompts(1, seed=1)[0]
     expected = tiny.generate(folder, prompt, 24)
-    for family in ("eagle3", "dflash", "dflash2", "dspark", "lm", "lm-reduced-lora"):
+    for family in ("eagle3", "dflash", "dflash2", "dspark", "dspine", "lm", "lm-reduced-lora"):
         draft = tiny.reloaded(
             tiny.trained(target, tiny.RECIPES[family], max_steps=1).drafter, tmp_path / family, target
         )

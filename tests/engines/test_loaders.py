@@ -1,17 +1,12 @@
 """Our drafts, commands and requests against the parsers, configs and loaders in vLLM's and SGLang's own wheels."""
 
 import json
-import os
 import shlex
-import subprocess
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from transformers import LlamaConfig
 from transformers.models.auto import modeling_auto
 
 from conf.compose import compose_config
@@ -19,17 +14,18 @@ from conf.schema import ServeConfig
 from distill import Sampling
 from distill.drafters import read_tensors, saved_traits, shipped_families
 from distill.drafters.block import Dflash2Recipe, DflashRecipe, DsparkRecipe
+from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.mtp import MtpRecipe
 from distill.engines import engines
-from distill.engines.launch import Launch, Speculation, Workload
+from distill.engines.launch import Speculation
 from distill.engines.waves import EngineRequest
 from distill.targets import Pretrained
 from eval.inputs import Inputs
 from tests import architectures, exports, served, tiny
 from tests.engines import wheels
-from tests.engines.process import QUIET
+from tests.engines.asking import card_command, launch_command
 from train.data.own_servers import OwnServers
 from train.data.remote import server_command
 
@@ -59,6 +55,7 @@ DRAFTS = {
     "eagle3": ("llama", Eagle3Recipe(taps=TAPS)),
     "eagle3-reduced": ("llama", Eagle3Recipe(taps=TAPS, vocab_size=100)),
     "eagle3-window": ("llama", Eagle3Recipe(taps=TAPS, window=16)),
+    "eagle3-norms": ("llama", Eagle3Recipe(taps=TAPS, fc_norm=True, norm_output=True)),
     "eagle3-four-taps": ("llama", FourTaps()),
     "eagle3-variants": ("llama", Variants()),
     **{f"eagle3-deepseek-{tap}": ("deepseek_v3", Eagle3Recipe(taps=[tap, 4, 5])) for tap in range(4)},
@@ -74,43 +71,12 @@ DRAFTS = {
     "dspark-window": ("llama", DsparkRecipe(layers=2, markov_rank=32, window=16)),
     "dspark-mixed": ("llama", tiny.WindowedRecipe(layers=2, depth=3, markov_rank=32)),
     "dspark-gemma": ("gemma4_text", DsparkRecipe(layers=2, markov_rank=32)),
+    "dspine": ("llama", DspineRecipe(layers=2, message_dim=32)),
+    "dspine-window": ("llama", DspineRecipe(layers=2, message_dim=32, window=16)),
     "lm": ("llama", LmRecipe(layers=2)),
     "mtp": ("qwen3_next", MtpRecipe()),
     **{f"mtp-{kind}": (kind, MtpRecipe()) for kind in ("qwen3_5_text", "deepseek_v3", "glm4_moe")},
 }
-
-
-class Reader:
-    """Asks one engine's reader, which keeps running since the engine takes long to import."""
-
-    def __init__(self, engine, stack, folder):
-        script = Path(__file__).with_name(f"{engine}_reader.py")
-        self.log = folder / f"{engine}.log"
-        process = subprocess.Popen(
-            [wheels.python_with(engine), script],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stack.enter_context(self.log.open("w")),
-            env=os.environ | QUIET | {"VLLM_CACHE_ROOT": str(folder)},
-            cwd=folder,
-            text=True,
-        )
-        self.process = stack.enter_context(process)
-
-    def ask(self, name, **arguments):
-        print(json.dumps([name, arguments]), file=self.process.stdin, flush=True)
-        line = self.process.stdout.readline()
-        assert line, self.log.read_text()[-4000:]
-        answer = json.loads(line)
-        if "error" in answer:
-            raise RuntimeError(answer["error"])
-        return answer["result"]
-
-
-@pytest.fixture(scope="module")
-def reader(tmp_path_factory):
-    with ExitStack() as stack:
-        yield cache(lambda engine: Reader(engine, stack, tmp_path_factory.mktemp(engine)))
 
 
 @pytest.fixture(scope="module")
@@ -131,34 +97,6 @@ def made(tmp_path_factory):
         return exports.save(root / name, target, recipe), target.pretrained
 
     return draft_of
-
-
-def card_command(engine, folder, target, **options):
-    """Follow a card: make the export that it asks for, if any. Return its command, and the folder that is served."""
-    instructions = exports.instructions(engine, folder, target, **options)
-    command = shlex.split(instructions.text)
-    if instructions.export:
-        folder = exports.export(folder, target, "native")
-    return [word.replace("export/native", str(folder)) for word in command], folder
-
-
-def launch_command(engine, folder, target, speculation, users=()):
-    draft = saved_traits(str(folder), target) if folder else None
-    short = replace(
-        shipped_families()["mtp"][1], config=LlamaConfig(max_position_embeddings=512)
-    )  # Limits the context.
-    launch = Launch(
-        program=["python"],
-        model=target.name,
-        workload=Workload(target, 200, 64, drafts=(short, draft) if draft else (short,)),
-        flags=users,
-        is_timed=True,
-        speculation=speculation if speculation.depth else None,
-        draft=draft,
-        place=str(folder),
-        folder=Path(target.name).parent,
-    )
-    return [*engines()[engine].command(launch), "--host", "127.0.0.1", "--port", "8000"]
 
 
 def cases():
@@ -208,12 +146,14 @@ def test_the_cards_command_loads_the_draft_that_was_trained(reader, made, tmp_pa
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("name", ["eagle3", "eagle3-window", "dflash", "dflash2", "dspark", "lm", "mtp"])
+@pytest.mark.parametrize("name", ["eagle3", "eagle3-window", "dflash", "dflash2", "dspark", "dspine", "lm", "mtp"])
 def test_every_setting_of_the_tuning_is_taken(reader, made, engine, name):
     folder, target = made(name)
     tuned = engines()[engine]
     draft = saved_traits(str(folder), target)
-    options = [{"dtype": dtype} for dtype in tuned.dtypes] + tuned.sampling_options(draft)
+    if not tuned.support(draft):
+        pytest.skip(f"{engine} does not serve it")
+    options = [{"dtype": dtype} for dtype in tuned.dtypes if tuned.quantises(draft)] + tuned.sampling_options(draft)
     options += [{"schedule": ((1, 4, 3), (5, 200, 0))}] if tuned.schedules(draft) else []
     settings = [Speculation(1), Speculation(7), *(Speculation(3, **option) for option in options)]
     for speculation in settings:

@@ -1,5 +1,5 @@
 # ruff: noqa: E402
-"""Gives our commands, drafts and requests to vLLM's own parser, configs and loaders. No kernel runs."""
+"""Gives our commands, drafts and requests to vLLM's own parser, configs and loaders. No compiled kernel runs."""
 
 import os
 import runpy
@@ -13,6 +13,8 @@ from reader import answer_questions, stand_in_for, traced_load
 os.environ["VLLM_TARGET_DEVICE"] = "cpu"
 stand_in_for("torchvision")
 
+import vllm_forward
+from safetensors.torch import load_file, save_file
 from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -24,6 +26,7 @@ from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.model_executor.models.utils import get_draft_quant_config
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.worker.gpu.spec_decode.dspine.speculator import DSpineSpeculator, _maybe_override_dspine_config
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 
@@ -64,8 +67,8 @@ def parse(command):
     return found
 
 
-def load(command):
-    """Build the command's draft and load its weights, as the first rank does."""
+def load(command, then=None):
+    """Build the command's draft and load its weights, as the first rank does. `then` gets it with its speculator."""
     config = config_of(command)
     speculation = config.speculative_config
     real_load = DefaultModelLoader.load_weights
@@ -74,17 +77,31 @@ def load(command):
     def load_and_stop(loader, model, model_config):
         found.update(traced_load(model, model_config.model, lambda: real_load(loader, model, model_config)))
         found.update(describe(model))
+        if then:
+            then(model, speculator)
         raise Loaded
 
     speculator = object.__new__(resolve_obj_by_qualname(speculation.speculator_config.speculator_class))
     speculator.vllm_config = config
     speculator.speculative_config = speculation
     speculator.draft_model_config = speculation.draft_model_config
+    if isinstance(speculator, DSpineSpeculator):  # Its constructor does this, and then asks for a GPU.
+        _maybe_override_dspine_config(speculation.draft_model_config.hf_config)
     with first_rank(config), mock.patch.object(DefaultModelLoader, "load_weights", load_and_stop):
         try:
             speculator.load_draft_model(None, set())
         except Loaded:
             return found
+
+
+def propose(command, path):
+    """Run the command's draft on the tensors in a file, and replace them with what it computes."""
+
+    def run(model, speculator):
+        found = vllm_forward.propose(model, speculator, load_file(path))
+        save_file({name: tensor.contiguous() for name, tensor in found.items()}, path)
+
+    load(command, then=run)
 
 
 def describe(model):
@@ -130,4 +147,4 @@ def gives_taps(architecture, parallel):
 if __name__ == "__main__":
     CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)  # It asks for kernels.
     registry._run_in_subprocess = lambda inspect: inspect()  # Another process would lack the stand-ins.
-    answer_questions(parse, load, request, gives_taps)
+    answer_questions(parse, load, propose, request, gives_taps)

@@ -6,6 +6,7 @@ import torch
 from scipy.stats import chisquare
 
 from distill.drafters.block import Dflash2Recipe, DsparkRecipe
+from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.drafters.lm import LmRecipe
 from distill.drafters.loading import load_draft
@@ -115,9 +116,20 @@ def fit(target, draft, sampling, min_confidence=0.0, nodes=0, verifier=verify.ve
         (LmRecipe(layers=2), Sampling(0.7, top_k=3)),
         (Eagle3Recipe(vocab_size=4), Sampling(0.7, top_k=3)),
         (Dflash2Recipe(layers=1, depth=2, vocab_size=4, selector_rank=4, selector_top_k=2), Sampling(0.8)),
+        (DspineRecipe(layers=2, depth=2, message_dim=4, transition_top_k=3), Sampling(0.8)),
         *((recipe, Sampling(1.0)) for recipe in CUT_BY_CONFIDENCE),
     ],
-    ids=["plain", "lookup", "lm-top-p", "lm-top-k", "eagle3-reduced-top-k", "dflash2", "dspark-cut", "lm-cut"],
+    ids=[
+        "plain",
+        "lookup",
+        "lm-top-p",
+        "lm-top-k",
+        "eagle3-reduced-top-k",
+        "dflash2",
+        "dspine",
+        "dspark-cut",
+        "lm-cut",
+    ],
 )
 def test_sampled_output_has_the_targets_exact_distribution(narrow, tmp_path, recipe, sampling):
     draft = Lookup() if recipe == "lookup" else None

@@ -17,7 +17,7 @@ def test_a_plan_covers_every_family_and_the_run_that_follows_it(command, small_j
     plan = read("run/plan.json")
     shown = capsys.readouterr().out
     evens = {row["drafter"]: row["break_even"] for row in plan["drafts"] if row["depth"] == 3}
-    assert evens.keys() == {"eagle3", "dflash", "dflash2", "dspark", "lm"}
+    assert evens.keys() == {"eagle3", "dflash", "dflash2", "dspark", "dspine", "lm"}
     assert 1 < evens["dflash"] < evens["lm"]
     assert {(row["batch"], row["width"]) for row in plan["passes"]} == {
         (b, w) for b in (1, 2, 4, 8) for w in (1, 3, 4, 16)

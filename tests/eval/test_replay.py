@@ -52,7 +52,7 @@ def test_a_greedy_replay_takes_the_very_rounds_that_decoding_does(target, saved_
     assert accept_length(runs) > 1.1
 
 
-@pytest.mark.parametrize("name", ["eagle3", "dflash2", "lm"])
+@pytest.mark.parametrize("name", ["eagle3", "dflash2", "dspine", "lm"])
 def test_a_sampled_replay_gives_the_accept_length_in_expectation(target, saved_draft, name):
     runs, replays = decode_and_replay(Bench(target, Sampling(0.7, top_k=4), 14), saved_draft(name), 50)
     predicted = pooled_accept_length(each.count(3) for each in replays)

@@ -145,6 +145,11 @@ def test_the_fastest_depth_wins_and_the_replay_predicts_its_speedup(bench, draft
     assert Tuned.from_record(draft, tuned.record()) == tuned
 
 
+def test_a_family_that_the_engine_would_quantise_wrongly_is_timed_only_as_stored(bench, saved_draft):
+    (tuned,) = tuner(bench).tune({saved_draft("dspine"): replays()}, [1]).values()
+    assert {row["speculation"]["dtype"] for row in tuned.timed} == {None}
+
+
 def test_of_one_runs_checkpoints_only_the_best_replayed_one_is_served(bench, draft, tmp_path):
     worse = str(shutil.copytree(draft, tmp_path / "worse"))
     (tuned,) = tuner(bench).tune({draft: replays(), worse: replays(accepted=1)}, [1]).values()

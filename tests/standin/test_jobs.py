@@ -40,6 +40,7 @@ JOBS = {
     "dspark": Job(
         "llama", f"drafter=dspark objective=dspark {BLOCK} {ONLINE} {SAMPLED} train.optimizer=adamw", round_waits=9
     ),
+    "dspine": Job("llama", f"drafter=dspine {BLOCK} {CACHED}"),
     "lm": Job("llama", f"drafter=lm drafter.layers=1 {CACHED} {SAMPLED}", round_waits=11),
     "mtp-hybrid": Job("qwen3_5_text", f"drafter=mtp {CACHED}"),
     "mtp-experts": Job("deepseek_v3", f"drafter=mtp {ONLINE}"),

@@ -68,7 +68,7 @@ def test_an_export_that_reads_back_wrongly_is_dropped_and_the_earlier_one_kept(e
     assert Path("out/gguf/draft.gguf").read_bytes() == before
 
 
-@pytest.mark.parametrize("family", ["eagle3", "dflash", "dflash2", "dspark"])
+@pytest.mark.parametrize("family", ["eagle3", "dflash", "dflash2", "dspark", "dspine"])
 def test_the_speculators_layout_decodes_the_same_and_warm_starts(export, drafts, runs, tmp_path, family):
     export(drafts(family), "format=speculators", "run.dir=out")
     assert "transformer_layer_config" in tiny.read("out/speculators/config.json")

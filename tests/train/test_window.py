@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from distill import Document
 from distill.drafters import saved_traits
 from distill.drafters.block import Dflash2Recipe, DflashRecipe
+from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.engines import engines
 from tests import served, tiny
@@ -15,7 +16,7 @@ from train.data.stored_corpus import CORPUS, KeptDocuments
 
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])
-@pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe, Dflash2Recipe])
+@pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe, Dflash2Recipe, DspineRecipe])
 def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(target, tmp_path, family, is_warm):
     if is_warm:
         tiny.reloaded(tiny.trainer(target, family(depth=3)).drafter, tmp_path / "full", target)
@@ -23,7 +24,8 @@ def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(t
     trainer = tiny.trained(target, recipe, max_steps=3)
     contract.check_decoding_follows_unroll(trainer, tiny.reloaded(trainer.drafter, tmp_path / "saved", target))
     traits = saved_traits(str(tmp_path / "saved"), target.pretrained)
-    assert (traits.config.sliding_window, getattr(traits.layout, "causal", False)) == (8, False)
+    causal = None if family is DspineRecipe else False  # With None, the sliding layers are causal.
+    assert (traits.config.sliding_window, getattr(traits.layout, "causal", False)) == (8, causal)
 
     document = Document(tuple(range(3, 23)), (5, 6, 7, 8))
     taps = trainer.corpus.features([document]).taps

@@ -22,6 +22,7 @@ from distill.targets import Ends, Pretrained
 
 _MOST_DEVICES = 16  # Of an engine's tensor parallelism.
 _SIZE = {"absent": None, "derived": True}
+_NORM = {"absent": False, "derived": True}
 
 
 @dataclass
@@ -49,6 +50,9 @@ class Eagle3Recipe(TappedRecipe):
     mlp_size: int | None = field(default=None, metadata=_SIZE)  # None for the target's.
     # None for one to each query head if there are copy heads, and otherwise for as many as the target has.
     kv_heads: int | None = field(default=None, kw_only=True, metadata=_SIZE)
+    # EAGLE-3.1's norms, which llama.cpp does not serve: one for each tap, and the last one before the next depth.
+    fc_norm: bool = field(default=False, kw_only=True, metadata=_NORM)
+    norm_output: bool = field(default=False, kw_only=True, metadata=_NORM)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,11 +82,18 @@ class Eagle3Recipe(TappedRecipe):
         if self.kv_heads and not self.init:
             heads = self.layer_settings(target.config)["num_attention_heads"]
             require(heads % self.kv_heads == 0, f"drafter.kv_heads is {self.kv_heads}; it must divide {heads} heads.")
+        if pretrained := self.open_init():
+            saved = self.family.traits(pretrained, target).layout.variants
+            for name, is_wanted in (("fc_norm", self.fc_norm), ("norm_output", self.norm_output)):
+                fault = f"drafter.init was trained without {name}, which would undo what it has learnt."
+                require(saved[name] or not is_wanted, f"{fault} Unset drafter.{name}, or train a new draft.")
         return super().feature_layers(target)
 
     def traits(self, target: Pretrained) -> Traits:
-        layout = Eagle3Layout(self.feature_layers(target))
-        return replace(super().traits(target), config=self._config(target), layout=layout)
+        return replace(super().traits(target), config=self._config(target), layout=self._layout(target))
+
+    def _layout(self, target: Pretrained) -> Eagle3Layout:
+        return Eagle3Layout(self.feature_layers(target), fc_norm=self.fc_norm, norm_output=self.norm_output)
 
     def _config(self, target: Pretrained) -> LlamaConfig:
         settings = self.layer_settings(target.config)
@@ -107,7 +118,7 @@ class Eagle3Recipe(TappedRecipe):
     def new(self, target: Ends, corpus: Corpus) -> Eagle3:
         config = self._config(target.pretrained)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
-        layout = Eagle3Layout(self.feature_layers(target.pretrained))
+        layout = self._layout(target.pretrained)
         draft = Eagle3(config, target, layout, vocabulary=vocabulary).to(target.runtime.device)
         draft.calibrate(corpus, new=True)
         copy_layers(target.pretrained, self.init_layer, [draft.midlayer])
