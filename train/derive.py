@@ -43,7 +43,7 @@ _HIGHEST_WARM_RATE = 0.0002
 
 def derive(config: Config, facts: Facts) -> Config:
     """Return the config with a value for each unset key. A run that has begun keeps those that it has."""
-    learning = () if config.has_begun else (_reply_length, _batch, _depth, _shape, _kv_heads, _optimiser, _rate)
+    learning = () if config.has_begun else (_reply_length, _batch, _depth, _shape, _kv_heads, _norms, _optimiser, _rate)
     config = _place(config, facts)
     for rule in (*learning, _micro_batches, _concurrency):
         config = _apply(rule, config, facts)
@@ -237,6 +237,13 @@ def _kv_heads(config: Config, facts: Facts) -> Proposals:
     count = min(own["num_key_value_heads"], next(enough, heads))
     share = count / (theirs * facts.target.num_hidden_layers)
     yield "drafter.kv_heads", count, f"the fewest that the attention needs; its cache adds {share:.0%} to the target's"
+
+
+def _norms(config: Config, facts: Facts) -> Proposals:
+    engine = config.serve.engine
+    if engine in ("vllm", "sglang") and not config.drafter.is_pretrained:
+        for key in ("drafter.fc_norm", "drafter.norm_output"):
+            yield key, True, f"these norms help the deeper tokens, and {engine} serves them"
 
 
 def _optimiser(config: Config, facts: Facts) -> Proposals:

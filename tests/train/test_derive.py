@@ -66,6 +66,19 @@ def test_a_short_run_on_a_cpu_gets_a_small_draft_and_a_rate_by_its_width():
     assert derived("135m", CPU, prompts=6720, typical_reply=111).drafter.vocab_size == 6144
 
 
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("serve.engine=vllm", (True, True)),
+        ("serve.engine=sglang drafter.fc_norm=false", (False, True)),
+        *((each, (False, False)) for each in ("", "serve.engine=llama.cpp", "serve.engine=vllm drafter.init=saved")),
+    ],
+)
+def test_a_new_draft_gets_the_extra_norms_only_for_an_engine_that_serves_them(overrides, expected):
+    recipe = derived("8b", H100, *overrides.split()).drafter
+    assert (recipe.fc_norm, recipe.norm_output) == expected
+
+
 def test_a_budget_sizes_the_recipe_in_place_of_the_data():
     assert derived("135m", CPU, "run.minutes=10").train.batch_size == 8
     assert derived("135m", CPU).train.batch_size == 256
