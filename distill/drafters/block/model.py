@@ -20,7 +20,7 @@ from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer, Qwen3RMSNorm, Qwen3RotaryEmbedding
 
 from distill import Batch, Sampler, require
-from distill.drafters.base import Unroll
+from distill.drafters.base import HasHeadInput, Unroll
 from distill.drafters.block.config import BlockLayout, BlockTraits, read_layout
 from distill.drafters.checkpoint import OWN_HEAD, is_reduced, read_tensors, save_flat
 from distill.drafters.layers import heads
@@ -46,7 +46,7 @@ class BlockLayer(Qwen3DecoderLayer):
     """A Qwen3 layer, renamed so that it is not fused: the fused layer is causal, and hides the projections."""
 
 
-class Block(TappedDrafter):
+class Block(TappedDrafter, HasHeadInput):
     """Implements both DFlash and DSpark. DFlash is the case with no Markov head and no confidence head."""
 
     parallel = True
@@ -76,6 +76,24 @@ class Block(TappedDrafter):
 
     def new_layer(self, index: int) -> nn.Module:
         return BlockLayer(self.config, index)
+
+    def pass_anchor_on(self) -> bool:
+        """Have the first slot that predicts read the anchor before any attention, and return whether it can."""
+        return self.layout.from_anchor
+
+    @property
+    def bigram_rank(self) -> int:
+        """Return the rank of the draft's table of which token follows which, or 0 if it has none."""
+        return self.layout.markov_rank
+
+    def start_from_bigrams(self, previous: Tensor, following: Tensor, *, final: Tensor) -> None:
+        """Fill that table from the factors of `fit_bigrams`. `final` [rows, hidden] are some of the target's states."""
+        rank = previous.shape[1]
+        self.markov_head["markov_w1"].weight[:, :rank] = previous
+        self.markov_head["markov_w2"].weight[:, :rank] = following
+
+    def head_input(self, states: Tensor) -> Tensor:
+        return states
 
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         return self.head(states) + self.markov_bias(previous_tokens) if self.markov_head else self.head(states)

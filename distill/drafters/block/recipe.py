@@ -9,17 +9,17 @@ from transformers import Qwen3Config
 from distill import require, tally
 from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block.config import BlockLayout, BlockTraits
+from distill.drafters.block.heads import write_start
 from distill.drafters.block.model import Block
 from distill.drafters.init_layer import copy_layers, require_copyable
-from distill.drafters.layers import decoder_settings
-from distill.drafters.tapped import TappedRecipe
 from distill.drafters.traits import Traits
 from distill.drafters.vocab import choose_vocabulary
+from distill.drafters.written import WrittenRecipe
 from distill.targets import Ends, Pretrained
 
 
 @dataclass
-class DflashRecipe(TappedRecipe):
+class DflashRecipe(WrittenRecipe):
     """Builds a DFlash draft of `layers` layers, which predicts `depth` tokens in one pass."""
 
     stable_name = "distill.drafters.block_recipes.DflashRecipe"
@@ -28,7 +28,7 @@ class DflashRecipe(TappedRecipe):
     block_class: ClassVar[type[Block]] = Block  # Of a new draft.
     takes_dialogues = True
 
-    depth: int = 7
+    depth: int = field(default=7, metadata={"derived": True})
     layers: int = field(default=5, metadata={"derived": True})
     mask_token_id: int | None = None  # None takes a special token that the data never uses.
     # The least length of the mask token's embedding, relative to the mean length. RoPE cannot turn a zero query, so
@@ -44,7 +44,7 @@ class DflashRecipe(TappedRecipe):
     def layer_count(self) -> int:
         return self.layers
 
-    def usual_taps(self, layers: int) -> list[int]:
+    def published_taps(self, layers: int) -> list[int]:
         first, last = (2, layers - 2) if layers >= 8 else (min(1, layers - 1), layers - 1)
         return sorted(set(torch.linspace(first, last, 5).round().long().tolist()))
 
@@ -78,7 +78,7 @@ class DflashRecipe(TappedRecipe):
 
     @torch.no_grad()
     def new(self, target: Ends, corpus: Corpus) -> Block:
-        settings = decoder_settings(target.config)
+        settings = self.layer_settings(target.config)
         config = self.apply_window(Qwen3Config(**settings, num_hidden_layers=self.layers, vocab_size=target.vocab_size))
         mask = self._mask_token(target, corpus)
         vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size)
@@ -90,6 +90,8 @@ class DflashRecipe(TappedRecipe):
         copy_layers(target.pretrained, self.init_layer, list(draft.layers))
         if draft.layout.markov_rank:
             draft.markov_head["markov_w2"].weight.zero_()  # The head starts by changing nothing.
+        if self.writes_heads:
+            write_start(draft, corpus)
         return draft
 
     def _mask_token(self, target: Ends, corpus: Corpus) -> int:

@@ -32,9 +32,6 @@ class WalkingBlock(Block):
     def scores(self, prepared: Sequence[Tensor], previous_tokens: Tensor) -> Tensor:
         """Return the candidates' scores [..., top_k] in fp32, after `previous_tokens` [...] given as target ids."""
 
-    def head_input(self, states: Tensor) -> Tensor:
-        return states
-
     def own_logits(self, states: Tensor) -> Tensor:
         """Return the slots' logits [..., draft vocabulary], which no drafted token has changed."""
         return self.head(self.head_input(states))

@@ -11,13 +11,15 @@ from distill.drafters.block.dflash2.convolution import ConvolvedLayer
 from distill.drafters.block.dflash2.selector import Selector
 from distill.drafters.block.walk import WalkingBlock
 from distill.drafters.checkpoint import is_reduced
+from distill.drafters.fits import regress, size_of
 from distill.targets import Ends, Pretrained
 
 _SUCCESSORS = "candidate_selector.successor_codebook"
+_GATE_RIDGE = 10.0  # So large that the gate reads little but the states' mean.
 
 
 class Dflash2(WalkingBlock):
-    """Adds the convolutions and the selector to DFlash. Both start by leaving its greedy proposals unchanged."""
+    """Adds the convolutions and the selector to DFlash. Unless written, both leave its greedy proposals unchanged."""
 
     layout: Dflash2Layout
     read_layout = staticmethod(read_layout)
@@ -34,6 +36,25 @@ class Dflash2(WalkingBlock):
     def new_layer(self, index: int) -> nn.Module:
         sizes = self.layout.sizes
         return ConvolvedLayer(self.config, index, kernel_size=sizes.conv_kernel_size, group_size=sizes.conv_group_size)
+
+    def pass_anchor_on(self) -> bool:
+        if self.layout.sizes.conv_kernel_size == 1:
+            return super().pass_anchor_on()
+        self.get_parameter("layers.0.attention_conv.base_kernel")[0, 1] = 1
+        return True
+
+    @property
+    def bigram_rank(self) -> int:
+        return self.layout.sizes.selector_rank
+
+    def start_from_bigrams(self, previous: Tensor, following: Tensor, *, final: Tensor) -> None:
+        selector = self.candidate_selector
+        rank = previous.shape[1]
+        selector.predecessor_codebook[:, :rank] = previous
+        selector.successor_codebook[:, :rank] = following
+        # The gate has no bias, so it reads what all of the target's states share, which the draft's soon will too.
+        states = final * size_of(self.norm.weight) / size_of(final)
+        selector.hidden_projection.weight[:rank] = regress(states, states.new_ones(len(states), 1), _GATE_RIDGE).T
 
     def prepare_scores(self, states: Tensor, candidates: Tensor, logits: Tensor) -> Sequence[Tensor]:
         return self.candidate_selector.prepare(states, candidates, logits)
