@@ -138,7 +138,7 @@ class EvalConfig(PromptsConfig):
     split: str = "test"
     limit: int | None = _key(48, _COUNT)
     max_new_tokens: int = _key(256, _range(2), derived=True)
-    depths: list[int] = _key([3, 5, 7], _list(1, math.inf, "[3,5]"))
+    depths: list[int] = _key([3, 5, 7], _list(1, math.inf, "[3,5]"), derived=True)
     tree_nodes: list[int] = _key([], _list(1, 512, "[16]", may_be_empty=True))
     min_confidence: float = _key(0.0, _SHARE)
     block_verification: bool = False
@@ -153,6 +153,11 @@ class EvalConfig(PromptsConfig):
         super().__post_init__()
         self.depths = sorted(set(self.depths))
         self.tree_nodes = sorted(set(self.tree_nodes))
+
+    def depths_up_to(self, deepest: int) -> list[int]:
+        """Return `depths`, continued in two steps if a block drafter was trained for a deeper proposal."""
+        last = self.depths[-1]
+        return sorted({*self.depths, math.ceil((last + deepest) / 2), deepest}) if deepest > last else self.depths
 
 
 @dataclass

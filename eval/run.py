@@ -20,7 +20,7 @@ from eval.report.view import Report
 from eval.result import Result
 from eval.rivals import named_rivals
 from eval.served.commands import Commands
-from eval.stored import inherit_test_settings, prompt_files
+from eval.stored import inherit_test_settings, prompt_files, reach_block_depth
 from eval.sweep import run_reporting
 
 _NEEDS_WHOLE_TARGET = (
@@ -38,6 +38,7 @@ def run_evaluation(config: Config) -> dict[str, Any]:
     for name in drafts:
         if name != LOOKUP:
             require_fitting(name, inputs.pretrained)
+    inputs = reach_block_depth(drafts, inputs)
     with as_private_as(prompt_files(config, drafts[0])):
         rivals = named_rivals(config.eval, inputs.pretrained)
         inputs, data = prompts_for_drafts(inputs, drafts, list(rivals.values()))

@@ -1,6 +1,7 @@
 """Takes from a stored draft the settings that it was trained for, and from its run the held-out prompts."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from conf.sources import local_files
 from conf.traffic import inherit_sampling
 from distill import UserError, image_key, read_json, require, write_json
 from distill.data import Conversation, Data, Renderer, Splits, Turn
-from distill.drafters import LOOKUP, open_draft
+from distill.drafters import LOOKUP, open_draft, saved_traits
 from distill.files import FORMAT_VERSION
 from distill.run import RunFolder
 from distill.run.origin import origin_of, run_report
@@ -57,6 +58,16 @@ def inherit_test_settings(draft: str, config: Config) -> Config:
     own = {"max_new_tokens": report["max_new_tokens"], "depths": stored.get("eval.depths", config.eval.depths)}
     unset = {key: value for key, value in own.items() if not config.is_given(f"eval.{key}")}
     return replace(config, eval=replace(config.eval, **unset))
+
+
+def reach_block_depth(drafts: Sequence[str], inputs: Inputs) -> Inputs:
+    """Continue `eval.depths`, if they are unset, as deep as all these drafts were trained to propose in one pass."""
+    config = inputs.config
+    if "eval.depths" not in unset_keys(config):
+        return inputs
+    limits = [saved_traits(name, inputs.pretrained).max_depth or 0 for name in drafts if name != LOOKUP]
+    depths = config.eval.depths_up_to(min(limits, default=0))
+    return inputs.with_config(replace(config, eval=replace(config.eval, depths=depths)))
 
 
 def inherit_derived_length(draft: str, config: Config, room: int) -> Config:

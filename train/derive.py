@@ -28,6 +28,8 @@ _CODE_CHANNELS = 512  # Of the keys, of which the copy heads get a third.
 _USABLE = 0.88  # Of a GPU's memory. The rest is for fragments, graphs and the evaluations.
 _AT_MOST = 0.95
 _LEAST_ANCHORS = 128
+_LONG_BLOCK = 16  # The rows that a round verifies: the anchor, and the proposal.
+_FREE_ROWS = 128  # A GPU verifies so many in about the time of one, since it waits for the weights.
 
 # Muon's best rate at this width and so many steps. `bench.derived` gave it, and its fall with the width.
 _RATE = 0.0133
@@ -43,7 +45,8 @@ _HIGHEST_WARM_RATE = 0.0002
 
 def derive(config: Config, facts: Facts) -> Config:
     """Return the config with a value for each unset key. A run that has begun keeps those that it has."""
-    learning = () if config.has_begun else (_reply_length, _batch, _depth, _shape, _kv_heads, _norms, _optimiser, _rate)
+    rules = _reply_length, _batch, _block, _depth, _shape, _kv_heads, _norms, _optimiser, _rate
+    learning = () if config.has_begun else rules
     config = _place(config, facts)
     for rule in (*learning, _micro_batches, _concurrency):
         config = _apply(rule, config, facts)
@@ -64,7 +67,10 @@ def with_recipe(inputs: Inputs, summary: Mapping[str, Any], devices: Devices | N
 
 def recipe_lines(config: Config) -> list[str]:
     """Return a line for each derived key: the override that would set it, and the reason."""
-    return [f"{key}={str(value).lower()}: {reason}" for key, (value, reason) in sorted(config.derived.items())]
+    return [
+        f"{key}={str(value).lower().replace(' ', '')}: {reason}"
+        for key, (value, reason) in sorted(config.derived.items())
+    ]
 
 
 def show_recipe(inputs: Inputs, summary: Mapping[str, Any]) -> None:
@@ -192,7 +198,31 @@ def _batch(config: Config, facts: Facts) -> Proposals:
         yield "train.max_anchors", 512, "as in the published recipes, since neighbouring anchors teach much the same"
 
 
+def _is_block(config: Config) -> bool:
+    traits = config.drafter.family_traits
+    return bool(traits and traits.parallel)
+
+
+def _block(config: Config, facts: Facts) -> Proposals:
+    recipe = config.drafter
+    if not _is_block(config) or recipe.is_pretrained or "eval.depths" not in unset_keys(config):
+        return
+    # A long block doubles the draft's share of training, and under a budget, twice the data is worth about as much.
+    has_time = facts.devices.is_gpu and not (config.run.minutes or config.train.minutes or _is_short(config, facts))
+    is_dense = facts.layer_weights(active=True) == facts.layer_weights()  # Each further row would wake more experts.
+    is_free = (
+        is_dense and config.serve.engine != "llama.cpp" and _LONG_BLOCK * min(config.serve.concurrency) <= _FREE_ROWS
+    )
+    if has_time and is_free and (getattr(recipe, "window", None) or math.inf) > _LONG_BLOCK:
+        reason = f"a GPU verifies {_LONG_BLOCK} rows almost for free at a low concurrency; selection may draft fewer"
+        yield "drafter.depth", _LONG_BLOCK - 1, reason
+
+
 def _depth(config: Config, facts: Facts) -> Proposals:
+    if _is_block(config):
+        if config.drafter.depth > max(config.eval.depths):
+            yield "eval.depths", config.eval.depths_up_to(config.drafter.depth), "up to the block's own depth"
+        return
     final = config.drafter.deepening(max(config.eval.depths)).depth
     if not _is_short(config, facts):
         yield "drafter.depth", final, "a long run trains as deep as it decodes"

@@ -16,6 +16,7 @@ from conf.overrides import user_choices
 from conf.runs import derived_record, restore_settings, run_folder, run_settings
 from distill.run import RunFolder
 from eval.inputs import Inputs
+from eval.stored import reach_block_depth
 from tests import jobs, tiny
 from tests.conf.test_config import content, options
 from train.derive import derive, recipe_lines, show_recipe, with_placement, with_recipe
@@ -54,6 +55,38 @@ def test_a_large_run_gets_about_the_published_recipe():
     dspark = derived("4b", NODE, "drafter=dspark", "train.optimizer=adamw", "train.epochs=10", prompts=1_300_000)
     assert (dspark.train.batch_size, dspark.drafter.layers) == (512, 5)
     assert dspark.train.lr == pytest.approx(6e-4, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "overrides", "depth", "depths"),
+    [
+        ("8b", NODE, [], 15, [3, 5, 7, 11, 15]),
+        ("8b", NODE, ["serve.concurrency=[16,64]"], 7, [3, 5, 7]),
+        ("8b", NODE, ["train.minutes=600"], 7, [3, 5, 7]),
+        ("8b", NODE, ["eval.depths=[7]"], 7, [7]),
+        ("8b", NODE, ["drafter.depth=7"], 7, [3, 5, 7]),
+        ("8b", NODE, ["drafter.window=12"], 7, [3, 5, 7]),
+        ("30b", NODE, [], 7, [3, 5, 7]),
+        ("135m", CPU, [], 7, [3, 5, 7]),
+        ("135m", CPU, ["train.minutes=1"], 7, [3, 5, 7]),
+        ("135m", CPU, ["drafter.depth=15"], 15, [3, 5, 7, 11, 15]),
+    ],
+)
+def test_a_block_of_16_is_trained_where_it_pays_and_selection_reaches_it(name, devices, overrides, depth, depths):
+    config = derived(name, devices, "drafter=dflash", *overrides)
+    assert (config.drafter.depth, config.eval.depths) == (depth, depths)
+
+
+def test_a_stored_block_is_evaluated_up_to_its_own_depth_unless_the_user_chooses(model, target, tmp_path):
+    recipe = replace(tiny.RECIPES["dflash"], depth=15, copy_heads=False)
+    recipe.build(target, tiny.corpus(target, recipe)).save(tmp_path)
+
+    def depths(*overrides):
+        inputs = Inputs(compose_config([f"target.model={model}", *overrides]))
+        return reach_block_depth([str(tmp_path), "lookup"], inputs).config.eval.depths
+
+    assert depths() == [3, 5, 7, 11, 15]
+    assert depths("eval.depths=[3,5,7]") == [3, 5, 7]
 
 
 def test_a_short_run_on_a_cpu_gets_a_small_draft_and_a_rate_by_its_width():
