@@ -279,9 +279,9 @@ def _norms(config: Config, facts: Facts) -> Proposals:
 def _optimiser(config: Config, facts: Facts) -> Proposals:
     recipe = config.drafter
     is_new_and_short = not recipe.is_pretrained and _is_short(config, facts)
-    feeds_back = bool(recipe.deepening(max(config.eval.depths)).share)
-    # Blocks learn as well in such a run. Others take them only where they save most.
-    widest_whole = _MUON_BLOCK if is_new_and_short and feeds_back else _SLIM_WIDTH
+    is_tuned = _is_block(config) or recipe.deepening(max(config.eval.depths)).share  # The families that were measured.
+    # Muon's blocks learn as well in such a run. Others take them only where they save most.
+    widest_whole = _MUON_BLOCK if is_new_and_short and is_tuned else _SLIM_WIDTH
     if not facts.devices.is_gpu and facts.width > widest_whole and config.train.optimizer == "muon":
         yield "train.muon_block", _MUON_BLOCK, "on a CPU, whole matrices of this width would take much of a step"
     if not is_new_and_short:
@@ -290,7 +290,7 @@ def _optimiser(config: Config, facts: Facts) -> Proposals:
     yield "train.decay", 0.7, "a short run gains from a long descent"
     if config.sampling.greedy:
         yield "train.greedy_temperature", 0.5, "greedy decoding asks only for the target's likeliest token"
-    if feeds_back:
+    if is_tuned:
         yield "train.momentum", 0.8, "a short run's gradients change quickly"
         if type(config.objective).__module__.startswith("distill."):  # Nothing is added to a user's own loss.
             yield "train.state_weight", 2.5, "the target's state tells a short run more than its logits"
