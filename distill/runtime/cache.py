@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distill.runtime.attention import Layer, Mask, causal_mask, masked_attention, pass_width
-from distill.runtime.cpu.huge_pages import HUGE_PAGE, huge_zeros
 from distill.runtime.device import Runtime
 from distill.runtime.graphs import Graphs
 
@@ -149,11 +148,6 @@ def round_up(length: int) -> int:
     return min(max(_BUCKET, 1 << (length - 1).bit_length()), length + -length % 4096)
 
 
-def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    is_large_on_a_cpu = device.type == "cpu" and math.prod(shape) > HUGE_PAGE
-    return huge_zeros(shape, dtype) if is_large_on_a_cpu else torch.zeros(shape, dtype=dtype, device=device)
-
-
 class CachedStep:
     """Attends for one pass over some rows of a cache. Its shapes are fixed, and a tensor says where it writes."""
 
@@ -187,8 +181,8 @@ class CachedStep:
         cache = self.cache
         if layer not in cache.layers:
             rows, length = cache.shape
-            keys = _zeros((rows, kv_heads, length, dim), dtype, self.start.device)
-            cache.layers[layer] = keys, _zeros((rows, kv_heads, length, value_dim or dim), dtype, keys.device)
+            keys = torch.zeros(rows, kv_heads, length, dim, dtype=dtype, device=self.start.device)
+            cache.layers[layer] = keys, keys.new_zeros(*keys.shape[:-1], value_dim or dim)
         keys, values = cache.layers[layer]
         if keys.dtype != dtype:  # The compiled kernels read raw memory.
             raise TypeError(f"this cache holds {keys.dtype}, not {dtype}: a cache serves one model")

@@ -4,7 +4,9 @@ Stock `F.linear` repacks its weight on every call with more than one row, so ver
 costs several times as much as decoding one, and speculation loses.
 """
 
+import contextlib
 import copy
+import mmap
 from typing import Self
 
 import torch
@@ -13,8 +15,9 @@ from torch import Tensor, nn
 
 from distill.runtime.cpu import compiled
 from distill.runtime.cpu.compiled import LANES, PANEL
-from distill.runtime.cpu.huge_pages import huge_zeros
 from distill.runtime.cpu.int16 import Rounded
+
+_HUGE_PAGE = 2 << 20
 
 
 class CompiledLinear(nn.Module):
@@ -90,4 +93,9 @@ def _groups(weight: Tensor, size: int) -> Tensor:
 
 
 def _copy_to_huge_pages(values: Tensor) -> Tensor:
-    return huge_zeros(values.shape, values.dtype).copy_(values)
+    """Return a contiguous copy that streams with few TLB misses, and goes back to the system when freed."""
+    size = values.nbytes + -values.nbytes % _HUGE_PAGE if values.nbytes > _HUGE_PAGE // 2 else values.nbytes
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=values.dtype, count=values.numel()).view(values.shape).copy_(values)
