@@ -30,7 +30,10 @@ class FeatureReader(ABC):
         """Return the documents' features, concatenated, in the runtime's precision."""
 
     def stage(self, documents: Sequence[Document]) -> Callable[[], Features]:
-        """Do the work that any thread may do, and return a function that finishes it on the device."""
+        """Do the work that any thread may do, and return a function that finishes it on the device.
+
+        The features may stay in the precision in which they are stored.
+        """
         return lambda: self(documents)
 
     def complete(self, documents: Sequence[Document]) -> None:  # noqa: B027
@@ -94,7 +97,7 @@ class TargetFeatures(FeatureReader):
             self.store.sync()
 
     def __call__(self, documents: Sequence[Document]) -> Features:
-        return self.stage(documents)()
+        return Features(*(part.to(self.target.runtime.dtype) for part in self.stage(documents)()))
 
     def stage(self, documents: Sequence[Document]) -> Callable[[], Features]:
         store = self.store
@@ -115,7 +118,7 @@ class TargetFeatures(FeatureReader):
         hidden = self.target.config.hidden_size
         if self._wanted != list(range(len(self.taps) + 1)):
             rows = torch.cat([rows[:, index * hidden : (index + 1) * hidden] for index in self._wanted], 1)
-        return Features(*rows.to(self.target.runtime.dtype).split([rows.shape[1] - hidden, hidden], -1))
+        return Features(*rows.split([rows.shape[1] - hidden, hidden], -1))
 
     def _online(self, documents: Sequence[Document]) -> Tensor:
         if any(len(document.segments) > 1 for document in documents):
