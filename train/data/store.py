@@ -6,15 +6,16 @@ import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
 from safetensors import safe_open
 from torch import Tensor
 
-from distill import log, require
+from distill import digest, log, require
 from distill.checksums import find_damage, has_checksum, save_with_checksum
-from distill.files import remove_leftovers
+from distill.files import remove_leftovers, user_cache
 from distill.progress import progress
 from distill.run import ranks
 
@@ -22,6 +23,8 @@ _SHARD_BYTES = 1 << 30
 _OPEN_SHARDS = 8192  # Many ranks leave many small shards. An open one holds a mapping, and no descriptor.
 _SHARD_SECONDS = 30  # The most work that a killed job loses.
 _ZEROED_BYTES = 32  # What a crash leaves. No reply or feature ends so, which exposes a shard that has no checksum.
+_TRUSTED_SECONDS = 86400  # For so long after a check, a shard that nothing has touched is not read through again.
+_SETTLED_SECONDS = 2  # A file's times may not tell a change from another as close before it.
 
 
 class Store:
@@ -127,6 +130,9 @@ def _check_or_set_aside(path: Path) -> bool:
     """Return whether a shard is whole. A damaged one is renamed, so that it is reported only once."""
     if not os.access(path, os.R_OK):  # Another job has set it aside, or another user keeps it private.
         return False
+    receipt = _receipt(path)
+    if receipt and _is_recent(receipt):
+        return True
     reason = find_damage(path)
     if not reason and not has_checksum(path):
         with path.open("rb") as file:
@@ -136,4 +142,21 @@ def _check_or_set_aside(path: Path) -> bool:
         log.error("Warning: %s is damaged (%s); what it held will be computed again.", path, reason)  # On any rank.
         with suppress(OSError):
             path.replace(path.with_suffix(".damaged"))
+    elif receipt:
+        with suppress(OSError):
+            receipt.parent.mkdir(parents=True, exist_ok=True)
+            receipt.touch()
     return not reason
+
+
+def _receipt(shard: Path) -> Path | None:
+    """Return the empty file that notes a check of the shard as it is now, or None if that has only just changed."""
+    with suppress(OSError):
+        status = shard.stat()
+        if datetime.now().timestamp() - status.st_ctime > _SETTLED_SECONDS:
+            return user_cache() / "checked" / digest([shard.name, status.st_ino, status.st_size, status.st_ctime_ns])
+    return None
+
+
+def _is_recent(receipt: Path) -> bool:
+    return receipt.exists() and datetime.now().timestamp() - receipt.stat().st_mtime < _TRUSTED_SECONDS
