@@ -35,7 +35,8 @@ class FrozenHead:
 
     def __call__(self, states: Tensor) -> Tensor:
         if self._apply is None and states.is_cpu and torch.is_autocast_enabled("cpu"):
-            return F.linear(states, self._rounded)
+            # For strided states, torch would copy a frozen weight for each anchor.
+            return F.linear(states.contiguous(), self._rounded)
         states = states.to(self.weight.dtype)
         return F.linear(states, self.weight) if self._apply is None else self._apply(states)
 

@@ -9,12 +9,14 @@ from unittest import mock
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from distill import Document, argmax
 from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.runtime.mixed import cpu_forwards
 from distill.targets import ReplyWriter
+from distill.targets.ends import FrozenHead
 from tests import tiny
 from train.data.features import TargetFeatures
 from train.distributed import replace_forwards
@@ -33,6 +35,14 @@ def test_the_fused_cross_entropy_equals_autograds(dtype, error, temperature):
     assert_close(ours, plain, atol=1e-4, rtol=error)
     found, expected = (torch.autograd.grad(losses @ weights, logits)[0].float() for losses in (ours, plain))
     assert (found - expected).norm() < error * expected.norm()
+
+
+def test_a_frozen_head_multiplies_a_blocks_strided_states_as_one_matrix():
+    head = FrozenHead(torch.randn(40, 16), "stock")
+    states = torch.randn(5, 4, 16).bfloat16()[:, 1:].requires_grad_()
+    with torch.autocast("cpu", torch.bfloat16), FlopCounterMode(display=False) as counter:
+        head(states)
+    assert list(counter.get_flop_counts()["Global"]) == [torch.ops.aten.mm]
 
 
 def test_the_argmax_of_bf16_is_the_first_largest_whatever_the_signs():
