@@ -28,7 +28,7 @@ from train.build import build_trainer
 from train.step import Trainer
 
 
-def run_benchmark(job: Callable[[Config, argparse.Namespace], None], **defaults: object) -> None:
+def run_benchmark(job: Callable[[Config, argparse.Namespace], int | None], **defaults: object) -> None:
     """Run a benchmark as a command. Each keyword becomes an option, and all other arguments go to Hydra."""
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, allow_abbrev=False)
     for name, default in defaults.items():

@@ -195,7 +195,7 @@ def test_the_manual_has_every_preset_script_and_finding():
 
 def test_every_benchmark_that_the_manual_names_exists():
     named = set(re.findall(r"\bbench\.(\w+)", USER_TEXT))
-    assert named - {path.stem for path in (ROOT / "bench").glob("*.py")} == set()
+    assert named - {path.stem for path in (ROOT / "bench").iterdir()} == set()
 
 
 def test_the_table_of_targets_is_the_generated_one():

@@ -36,6 +36,11 @@ class Entry:
     options: tuple[dict[str, Any], ...] = ()  # Each is tried at the best rate and batch size, and kept if it gains.
 
 
+def _dspark_loss(labels: float, teacher: float, confidence: float) -> dict[str, float]:
+    """Return SpecForge's keys for the weights of DSpark's three losses."""
+    return {"dspark_ce_loss_alpha": labels, "dspark_l1_loss_alpha": teacher, "dspark_confidence_head_alpha": confidence}
+
+
 # What our recipe does for a short greedy run, where speculators has a key for it.
 _LIKE_OURS: tuple[dict[str, Any], ...] = ({"loss_fn": "ce"}, {"muon_momentum": 0.8})
 # Both block drafters are DSparks: speculators' DFlash2 takes no smaller vocabulary, and SpecForge has no DFlash2.
@@ -52,7 +57,16 @@ ENTRIES = (
         settings={"ttt_length": 4},  # Its 7 take nearly twice the time.
     ),
     Entry("speculators", BLOCK, rates=(0.003, 0.006, 0.012), batch_sizes=(2, 4), search_replies=48, options=_LIKE_OURS),
-    Entry("SpecForge", BLOCK, rates=(0.001, 0.002, 0.004), batch_sizes=(1, 2), search_replies=24),
+    Entry(
+        "SpecForge",
+        BLOCK,
+        rates=(0.001, 0.002, 0.004),
+        batch_sizes=(1, 2),
+        search_replies=24,
+        # It scores all tokens. With its usual loss and every anchor, a reply takes seven times as long as speculators'.
+        settings={"num_anchors": 40, "objective_chunk_blocks": 0, "loss_decay_gamma": 4.0, **_dspark_loss(1, 0, 0)},
+        options=(_dspark_loss(0.1, 0.9, 1),),  # Its usual loss.
+    ),
 )
 
 
