@@ -89,7 +89,7 @@ class Arena:
     def context(self, trial: Trial) -> Any:
         """Return all that a trial's result depends on, besides the trial itself."""
         keys = [corpus.key for corpus in self._corpora_of(trial)]
-        shared = [*keys, self.inputs.pretrained.fingerprint, self.precision]
+        shared: list[Any] = [*keys, self.inputs.pretrained.fingerprint, self.precision]
         shared += [self.inputs.config.seed, torch.get_num_threads(), digest(asdict(self.terms))]
         if trial.side == OURS:
             return [*shared, source_key(), sorted(self.shared.config.overrides), self._overrides(trial)]

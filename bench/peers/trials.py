@@ -73,4 +73,5 @@ class Results:
             write_json(path, asdict(self.run(trial, paused)))
             paused.unlink(missing_ok=True)
         stored = read_json(path)
-        return Outcome(**stored | {"trial": trial, "counts": list(map(tuple, stored["counts"]))})
+        stored.update(trial=trial, counts=list(map(tuple, stored["counts"])))
+        return Outcome(**stored)
