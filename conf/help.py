@@ -76,6 +76,7 @@ COMMANDS = {
             "dry_run": "Only check the config and the data, and show the preview. No weights load.",
             "replies.source": "Who writes the replies: target, logged (those in your data) or server.",
             "replies.max_new_tokens": "The length limit of each reply. Unset, it is derived.",
+            "replies.per_prompt": "Replies for each prompt; all but one answer a variant of it. Unset, it is derived.",
             "server.url": "For replies.source=server: an address such as http://localhost:8000/v1.",
             **_TEMPERATURE,
             "features.mode": "cache stores the target's hidden states, online computes them in each step, and engine "

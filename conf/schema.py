@@ -175,6 +175,7 @@ class PlanConfig(_Section):
 class RepliesConfig(_Section):
     source: str = _key("target", _one_of("target", "logged", "server"))
     max_new_tokens: int | None = _key(None, _range(2), derived=True, asks=True)
+    per_prompt: int | None = _key(None, _COUNT, derived=True, asks=True, absent=1)
     batch_size: int | None = _key(None, _COUNT)
     seed: int | None = None
     staged: bool = False
@@ -254,7 +255,7 @@ class CacheConfig:
 class TrainConfig(_Section):
     max_steps: int | None = _key(None, _COUNT)
     minutes: float | None = _key(None, _POSITIVE)
-    epochs: float = _key(3.0, _POSITIVE)
+    epochs: float = _key(3.0, _POSITIVE, derived=True)
     batch_size: int = _key(8, _COUNT, derived=True)
     micro_batch_tokens: int = _key(4096, _COUNT, derived=True)
     micro_batch_anchors: int | None = _key(None, _COUNT, derived=True)
@@ -360,6 +361,8 @@ class Config(_Section):
         has_server = self.server.url or self.has_remote_layers
         require(has_server or self.replies.source != "server", "replies.source=server needs server.url.")
         require(not (self.run.minutes and self.train.minutes), "run.minutes sizes training too. Unset train.minutes.")
+        fault = "replies.per_prompt needs new replies to token ids, which logs and a chat API cannot give."
+        require(self.takes_variants or self.replies_per_prompt == 1, f"{fault} Unset it.")
 
     def is_given(self, key: str) -> bool:
         """Return whether the user has set this key, one below it, or a mapping that holds it.
@@ -380,6 +383,15 @@ class Config(_Section):
     @property
     def reply_tokens(self) -> int:
         return self.replies.max_new_tokens or self.eval.max_new_tokens
+
+    @property
+    def takes_variants(self) -> bool:
+        """Return whether the writer of replies can answer prompts that exist only as token ids."""
+        return self.replies.source == "target" or (self.replies.source == "server" and self.server.api != "chat")
+
+    @property
+    def replies_per_prompt(self) -> int:
+        return self.replies.per_prompt or 1
 
     @property
     def reply_seed(self) -> int:

@@ -12,16 +12,18 @@ from distill.drafters import TappedRecipe, decoder_settings
 from distill.engines.division import CONCURRENCY, devices_per_server
 from eval.inputs import Inputs
 from train.facts import Devices, Facts, weights_of_layer
+from train.workload import affordable_replies, best_epochs, expected_replies, is_short, typical_reply, writing_epochs
 
 # A rule proposes keys, each with a value and a reason. It sees what the rules before it have derived.
 Proposals = Iterator[tuple[str, Any, str]]
 
 _LARGE_TARGET = 3e9  # Weights.
-_SHORT_RUN = 20_000  # Replies. Below it the settings are those measured here, and above it the published ones.
 _TESTED_TOKENS = 1024
 _FULL_DEVICE = 4096  # Tokens in a step, below which a GPU mostly waits for its launches.
-_GPU_FLOPS = 2e14  # What a job attains. Only the size of a budgeted run follows from these.
-_CPU_FLOPS = 4e11
+# With no budget, few prompts get as many replies as take about so long to write and to learn.
+_CPU_MINUTES = 8
+_GPU_MINUTES = 30
+_MOST_PER_PROMPT = 16
 _SLIM_WIDTH = 1024  # On a CPU, a wider layer learns less in the same time than a slim one.
 _MUON_BLOCK = 256
 _CODE_CHANNELS = 512  # Of the keys, of which the copy heads get a third.
@@ -31,13 +33,12 @@ _LEAST_ANCHORS = 128
 _LONG_BLOCK = 16  # The rows that a round verifies: the anchor, and the proposal.
 _FREE_ROWS = 128  # A GPU verifies so many in about the time of one, since it waits for the weights.
 
-# Muon's best rate at this width and so many steps. `bench.derived` gave it, and its fall with the width.
-_RATE = 0.0133
+# Muon's best rate at this width, up to so many steps. `bench.derived` gave it, and its fall with the width.
+_RATE = 0.006
 _RATE_WIDTH = 576
-_RATE_STEPS = 24
-_WIDTH_POWER = 0.76
-_STEPS_POWER = 0.185  # It leads to the rate that was tuned for 1,680 steps at that width.
-_HIGHEST_RATE = 0.006  # A higher one has won only in runs of seconds.
+_RATE_STEPS = 1700
+_WIDTH_POWER = 0.6
+_STEPS_POWER = 1 / 3  # It leads to the published rates of long runs.
 _ADAMW_SHARE = 0.5
 _WARM_SHARE = 0.15
 _HIGHEST_WARM_RATE = 0.0002
@@ -45,7 +46,7 @@ _HIGHEST_WARM_RATE = 0.0002
 
 def derive(config: Config, facts: Facts) -> Config:
     """Return the config with a value for each unset key. A run that has begun keeps those that it has."""
-    rules = _reply_length, _batch, _block, _depth, _shape, _kv_heads, _norms, _optimiser, _rate
+    rules = _reply_length, _epochs, _per_prompt, _batch, _block, _depth, _shape, _kv_heads, _norms, _optimiser, _rate
     learning = () if config.has_begun else rules
     config = _place(config, facts)
     for rule in (*learning, _micro_batches, _concurrency):
@@ -152,40 +153,43 @@ def _reply_length(config: Config, facts: Facts) -> Proposals:
         yield "eval.max_new_tokens", tested, "enough of a reply to time it"
 
 
-def _typical_reply(config: Config, facts: Facts) -> int:
-    """Guess the length of a reply that is not written yet."""
-    if config.replies.source == "logged" and facts.typical_reply:
-        return min(facts.typical_reply, config.replies.max_new_tokens or facts.typical_reply)
-    return min(config.reply_tokens, max(facts.typical_reply or 512, 2048 if facts.thinks else 1))
+def _epochs(config: Config, facts: Facts) -> Proposals:
+    if config.run.minutes:
+        writing = writing_epochs(config, facts)
+        reason = f"a new reply costs about as much as {writing:.1f} more passes over an old one"
+        yield "train.epochs", best_epochs(writing), reason
 
 
-def _replies(config: Config, facts: Facts) -> int:
-    """Estimate the replies that training will see: one for each prompt, or as many as the budget has time for."""
-    minutes = config.run.minutes or config.train.minutes
-    if not minutes:
-        return facts.prompts
-    reply = _typical_reply(config, facts)
-    # Three depths of a draft of the target's layer size, forward and backward.
-    draft = weights_of_layer(decoder_settings(facts.target)) + facts.width * min(8192, facts.target.vocab_size)
-    flops = config.train.epochs * reply * 18 * draft
-    if config.run.minutes:  # Writing attains about a third of the speed of a pass.
-        flops += 6 * (facts.typical_prompt + reply) * facts.layer_weights(active=True)
-    speed = facts.devices.count * (_GPU_FLOPS if facts.devices.is_gpu else _CPU_FLOPS)
-    return max(1, min(facts.prompts, round(60 * minutes * speed / flops)))
-
-
-def _is_short(config: Config, facts: Facts) -> bool:
-    return _replies(config, facts) < _SHORT_RUN
+def _per_prompt(config: Config, facts: Facts) -> Proposals:
+    train = config.train
+    if not config.takes_variants or config.drafter.is_pretrained:
+        return
+    if config.run.minutes:  # The estimate is rough, and the budget stops the replies by the clock.
+        count = math.ceil(2 * affordable_replies(config, facts, config.run.minutes) / facts.prompts)
+        reason = "at most; run.minutes decides how many variants of the prompts get a reply"
+    else:
+        minutes = _GPU_MINUTES if facts.devices.is_gpu else _CPU_MINUTES
+        replies = [affordable_replies(config, facts, minutes)]
+        if train.minutes:
+            replies.append(affordable_replies(config, facts, train.minutes, writes=False))
+        if train.max_steps:
+            replies.append(int(train.max_steps * train.batch_size / train.epochs))
+        count = min(replies) // facts.prompts
+        reason = f"a draft would memorise the replies to {facts.prompts:,} prompts, so variants of them get replies too"
+    if count > 1:
+        yield "replies.per_prompt", min(count, _MOST_PER_PROMPT), reason
+    else:
+        yield "replies.per_prompt", 1, "the prompts are enough for a run of this length"
 
 
 def _full_batch(config: Config, facts: Facts) -> int:
     """Return the fewest replies in a step that keep every device busy."""
-    length = facts.typical_prompt + _typical_reply(config, facts)
+    length = facts.typical_prompt + typical_reply(config, facts)
     return facts.devices.count * (min(16, math.ceil(_FULL_DEVICE / length)) if facts.devices.is_gpu else 1)
 
 
 def _batch(config: Config, facts: Facts) -> Proposals:
-    replies = _replies(config, facts)
+    replies = expected_replies(config, facts)
     size = min(512, max(8, 1 << max(0, round(math.log2(8 * (replies / 1100) ** 0.56)))))
     reason = f"it grows with about the square root of the {replies:,} replies"
     count = facts.devices.count
@@ -194,7 +198,7 @@ def _batch(config: Config, facts: Facts) -> Proposals:
         size = count * math.ceil(busy / count)
         reason = f"work for each of {count} devices, as far as 200 steps remain"
     yield "train.batch_size", size, reason
-    if facts.devices.is_gpu and (config.drafter.layer_count > 1 or not _is_short(config, facts)):
+    if facts.devices.is_gpu and (config.drafter.layer_count > 1 or not is_short(config, facts)):
         yield "train.max_anchors", 512, "as in the published recipes, since neighbouring anchors teach much the same"
 
 
@@ -208,7 +212,7 @@ def _block(config: Config, facts: Facts) -> Proposals:
     if not _is_block(config) or recipe.is_pretrained or "eval.depths" not in unset_keys(config):
         return
     # A long block doubles the draft's share of training, and under a budget, twice the data is worth about as much.
-    has_time = facts.devices.is_gpu and not (config.run.minutes or config.train.minutes or _is_short(config, facts))
+    has_time = facts.devices.is_gpu and not (config.run.minutes or config.train.minutes or is_short(config, facts))
     is_dense = facts.layer_weights(active=True) == facts.layer_weights()  # Each further row would wake more experts.
     is_free = (
         is_dense and config.serve.engine != "llama.cpp" and _LONG_BLOCK * min(config.serve.concurrency) <= _FREE_ROWS
@@ -224,7 +228,7 @@ def _depth(config: Config, facts: Facts) -> Proposals:
             yield "eval.depths", config.eval.depths_up_to(config.drafter.depth), "up to the block's own depth"
         return
     final = config.drafter.deepening(max(config.eval.depths)).depth
-    if not _is_short(config, facts):
+    if not is_short(config, facts):
         yield "drafter.depth", final, "a long run trains as deep as it decodes"
     elif not config.drafter.is_pretrained:
         yield "drafter.depth", min(2, final), "a short run learns fastest from cheap, shallow steps"
@@ -233,13 +237,13 @@ def _depth(config: Config, facts: Facts) -> Proposals:
 
 def _shape(config: Config, facts: Facts) -> Proposals:
     recipe = config.drafter
-    if not isinstance(recipe, TappedRecipe) or recipe.init or not _is_short(config, facts):
+    if not isinstance(recipe, TappedRecipe) or recipe.init or not is_short(config, facts):
         return
     if recipe.taps is None and config.features.mode != "server":  # The user's server was started with its taps.
         yield "drafter.late_taps", True, "a short run learns faster from states near the target's output"
     if facts.devices.is_gpu:
         return
-    tokens = _replies(config, facts) * _typical_reply(config, facts)
+    tokens = expected_replies(config, facts) * typical_reply(config, facts)
     size = 1024 * max(4, math.ceil(6.5 * math.sqrt(tokens) / 1024))  # The distinct tokens grow so, by Heaps' law.
     if size < facts.target.vocab_size:
         yield "drafter.vocab_size", size, f"what about {tokens:,} reply tokens can teach; a CPU pays for each row"
@@ -278,7 +282,7 @@ def _norms(config: Config, facts: Facts) -> Proposals:
 
 def _optimiser(config: Config, facts: Facts) -> Proposals:
     recipe = config.drafter
-    is_new_and_short = not recipe.is_pretrained and _is_short(config, facts)
+    is_new_and_short = not recipe.is_pretrained and is_short(config, facts)
     is_tuned = _is_block(config) or recipe.deepening(max(config.eval.depths)).share  # The families that were measured.
     # Muon's blocks learn as well in such a run. Others take them only where they save most.
     widest_whole = _MUON_BLOCK if is_new_and_short and is_tuned else _SLIM_WIDTH
@@ -302,9 +306,8 @@ def _rate(config: Config, facts: Facts) -> Proposals:
         yield "train.lr", recipe.default_lr, "the family's own"
         return
     train = config.train
-    steps = train.max_steps or math.ceil(train.epochs * _replies(config, facts) / train.batch_size)
-    fitted = _RATE * (_RATE_WIDTH / facts.width) ** _WIDTH_POWER * (_RATE_STEPS / steps) ** _STEPS_POWER
-    rate = min(_HIGHEST_RATE, fitted)
+    steps = train.max_steps or math.ceil(train.epochs * expected_replies(config, facts) / train.batch_size)
+    rate = _RATE * min(1, _RATE_WIDTH / facts.width) ** _WIDTH_POWER * min(1, _RATE_STEPS / steps) ** _STEPS_POWER
     reason = f"for width {facts.width} and about {steps:,} step{'s' if steps > 1 else ''}"
     if train.optimizer == "adamw":
         rate *= _ADAMW_SHARE

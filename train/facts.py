@@ -24,12 +24,14 @@ class Devices:
     is_gpu: bool
     memory_gb: float  # Of one GPU. A CPU's memory decides nothing.
     count: int = 1  # The replicas that train.
+    has_bf16: bool = True  # Whether training multiplies in it.
 
     @classmethod
     def present(cls, runtime: Runtime) -> Self:
         """Describe this job's devices by the smallest, since all ranks have to derive the same values."""
         if runtime.device.type != "cuda":
-            return cls(is_gpu=False, memory_gb=0.0, count=ranks.replicas())
+            has_bf16 = all(ranks.gather(runtime.training_dtype == torch.bfloat16))
+            return cls(is_gpu=False, memory_gb=0.0, count=ranks.replicas(), has_bf16=has_bf16)
         memory = min(ranks.gather(torch.cuda.mem_get_info(runtime.device)[1]))
         return cls(is_gpu=True, memory_gb=memory / 1e9, count=ranks.replicas())
 

@@ -161,13 +161,14 @@ def unused_share(steps: int | None, batch_size: int, prompts: int) -> float:
 
 
 def forecast_run(
-    config: Config, costs: JobCosts, count: int, *, engine: EngineSeconds, room_bytes: int
+    config: Config, costs: JobCosts, prompts: int, *, engine: EngineSeconds, room_bytes: int
 ) -> dict[str, Any]:
-    """Return plan.json's `recipe`, `stages`, `fits` and `run`, for `count` prompts and an empty cache.
+    """Return plan.json's `recipe`, `stages`, `fits` and `run`, for so many prompts and an empty cache.
 
     The limits of `select` and `eval` must be the real numbers of their prompts. One device has `room_bytes`.
     """
     train = config.train
+    count = prompts * config.replies_per_prompt
     rates = costs.rates(config, count)
     minutes = train.minutes
     if budget := config.run.minutes:
@@ -187,7 +188,8 @@ def forecast_run(
         seconds["engine"] = engine(config)
     memory = {stage: costs.memory_bytes.get(stage, costs.memory_bytes["test"]) for stage in seconds}
     run = {
-        "prompts": count,
+        "prompts": min(prompts, count),
+        "replies": count,
         "steps": steps,
         "unused_share": unused_share(steps, train.batch_size, count),
         "seconds": seconds,

@@ -140,7 +140,7 @@ def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
     if inputs.native:
         plan["free"] = _free_drafts(bench, inputs.native, config.eval.depths, prompts=conversations)
     longest = max(len(each.prompt) for each in conversations)
-    work = TypicalWork(trained, tested, sizes.count, step=step, rounds=costs[chosen])
+    work = TypicalWork(trained, tested, sizes.count * config.replies_per_prompt, step=step, rounds=costs[chosen])
     run_costs = job_costs(config, bench.target, replace(work, target_bytes=target_bytes, longest_prompt=longest))
     return plan | forecast_run(sizes.apply(config), run_costs, sizes.count, engine=judge.extra_seconds, room_bytes=room)
 

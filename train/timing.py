@@ -41,7 +41,7 @@ class TypicalWork:
 
     trained: Document
     tested: Document
-    count: int  # Of training prompts.
+    count: int  # Of training replies.
     step: StepCost
     rounds: RoundCosts
     target_bytes: int = 0  # What the device holds before any draft is built.

@@ -7,6 +7,8 @@ defaults:
 
 data:
   limit: 1024
+replies:
+  per_prompt: 1
 train:
   epochs: 4
 select:

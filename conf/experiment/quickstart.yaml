@@ -6,6 +6,8 @@ defaults:
 
 data:
   limit: 700
+replies:
+  per_prompt: 1
 train:
   epochs: 3.5
 select:

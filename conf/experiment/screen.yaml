@@ -10,6 +10,7 @@ data:
   limit: 768
 replies:
   max_new_tokens: 128
+  per_prompt: 1
   seed: 0
 features:
   taps: [2, 8, 15, 22, 27, 28, 29]

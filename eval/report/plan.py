@@ -83,7 +83,7 @@ def plan_lines(plan: Plan, folder: Path) -> Iterator[str]:
         yield "Rounds are timed with whole chains. The speedups allow for chains that eval.min_confidence cuts short."
     for name, reason in plan["refused"].items():
         yield f"{name} is left out: {reason}"
-    size = f"{plan['run']['prompts']} prompts for {plan['run']['steps']} steps"
+    size = f"{plan['run']['replies']} replies for {plan['run']['steps']} steps"
     yield f"Training {drafter} on {size}, on this one device, would take about:"
     yield from _run_lines(plan["run"])
     if not plan["fits"]:
@@ -115,8 +115,8 @@ def paper_lines(plan: Plan, folder: Path) -> Iterator[str]:
     """Say what a job would take on some GPUs, and give the command that fits."""
     run = plan["run"]
     yield (
-        f"Modelled, not measured: {plan['target']} on {_gpus(plan)}, with {run['prompts']:,} prompts of "
-        f"{plan['prompt_tokens']} tokens, replies of {plan['reply_tokens']}, and {run['steps']:,} steps."
+        f"Modelled, not measured: {plan['target']} on {_gpus(plan)}, with {run['replies']:,} replies to prompts of "
+        f"{plan['prompt_tokens']} tokens, each of {plan['reply_tokens']} tokens, and {run['steps']:,} steps."
     )
     yield f"  GPUs{' that it would need' if plan['roles']['fault'] else ''}: {_roles(plan)}"
     yield from _run_lines(run)

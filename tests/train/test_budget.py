@@ -48,7 +48,7 @@ def clock(monkeypatch):
 def timed_job(model, tmp_path, command):
     data = tiny.write_prompts(tmp_path / "prompts.jsonl", 600)
     sizes = "run.minutes=8 run.dir=run eval.max_new_tokens=40 eval.depths=[2] train.epochs=2 runtime.device=cpu"
-    return [f"target.model={model}", f"data.path={data}", *sizes.split()]
+    return [f"target.model={model}", f"data.path={data}", "train.batch_size=8", *sizes.split()]
 
 
 @pytest.mark.parametrize(("writing", "step"), [(1.0, 4.0), (2.5, 4.0), (0.2, 7.0)])
@@ -98,7 +98,7 @@ def test_the_budget_identifies_a_run():
 
 
 def test_a_plan_fits_the_budget_and_without_one_warns_of_unused_replies(timed_job, capsys):
-    planned = *timed_job, "plan.max_batch=1", "plan.prompts=100000000", "train.batch_size=8"
+    planned = *timed_job, "plan.max_batch=1", "plan.prompts=100000000"
     run = draftsmith.plan(*planned)["run"]
     assert sum(run["seconds"].values()) == pytest.approx(8 * 60, rel=0.02)
     assert 8 * run["steps"] == pytest.approx(2 * run["prompts"], rel=0.02)

@@ -113,8 +113,32 @@ def test_a_new_draft_gets_the_extra_norms_only_for_an_engine_that_serves_them(ov
 
 
 def test_a_budget_sizes_the_recipe_in_place_of_the_data():
-    assert derived("135m", CPU, "run.minutes=10").train.batch_size == 8
+    assert derived("135m", CPU, "run.minutes=10").train.batch_size == 16
     assert derived("135m", CPU).train.batch_size == 256
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "prompts", "overrides", "count"),
+    [
+        ("135m", CPU, 192, [], 15),
+        ("135m", replace(CPU, has_bf16=False), 192, [], 5),
+        ("1.7b", CPU, 192, [], 1),
+        ("135m", CPU, 6720, [], 1),
+        ("135m", CPU, 6720, ["run.minutes=60"], 7),
+        ("135m", CPU, 24, ["train.max_steps=10"], 1),
+        ("8b", H100, 500, [], 16),
+        ("8b", NODE, 500_000, [], 1),
+        ("8b", H100, 500, ["replies.source=logged"], 1),
+    ],
+)
+def test_few_prompts_get_as_many_replies_as_are_affordable(name, devices, prompts, overrides, count):
+    assert derived(name, devices, *overrides, prompts=prompts, typical_reply=111).replies_per_prompt == count
+
+
+def test_a_budget_buys_more_epochs_where_replies_cost_more():
+    cheap, dear = (derived(name, CPU, "run.minutes=60", prompts=5000).train.epochs for name in ("135m", "1.7b"))
+    assert 2 <= cheap < dear <= 4
+    assert derived("1.7b", CPU, "run.minutes=60", "train.epochs=3").train.epochs == 3
 
 
 def test_a_warm_start_gets_a_far_lower_rate_and_keeps_its_shape():
@@ -126,7 +150,7 @@ def test_a_warm_start_gets_a_far_lower_rate_and_keeps_its_shape():
 
 def test_every_gpu_gets_work():
     assert derived("8b", NODE, prompts=5000).train.batch_size >= 6 * 8
-    assert derived("8b", H100, prompts=5000).train.batch_size == 16
+    assert derived("8b", H100, "replies.per_prompt=1", prompts=5000).train.batch_size == 16
 
 
 @pytest.mark.parametrize(
@@ -200,6 +224,7 @@ def test_a_key_that_the_user_or_a_preset_sets_wins_even_at_its_default():
     plain = compose_config([])
     everything = derived("1.7b", CPU, prompts=5000).derived | derived("8b", NODE).derived
     own = {key: flatten(plain)[key] for key in everything} | {"train.lr": 0.5, "replies.max_new_tokens": 9}
+    own["replies.per_prompt"] = 2
     for facts in (facts_of("1.7b", CPU, prompts=5000), facts_of("8b", NODE)):
         config = derive(compose_config([], own), facts)
         assert not config.derived

@@ -26,7 +26,7 @@ class Documents:
 
     trained: Document  # A typical one, like `tested`.
     tested: Document
-    count: int  # Of training prompts.
+    count: int  # Of training replies.
     longest_prompt: int
     longest_reply: int
 

@@ -105,7 +105,7 @@ class _Job:
         gpu = find_gpu(str(config.plan.device))
         documents = self._documents()
         costs, engine = paper_costs(config, pretrained, documents, gpu=gpu, roles=self.roles)
-        forecast = forecast_run(config, costs, documents.count, engine=engine, room_bytes=gpu.usable_bytes)
+        forecast = forecast_run(config, costs, self.sizes.count, engine=engine, room_bytes=gpu.usable_bytes)
         return {
             "format_version": FORMAT_VERSION,
             "modelled": True,
@@ -140,7 +140,9 @@ class _Job:
         prompts = [Document(tuple(strip_marks(each.prompt)), ()) for each in self.sizes.sample]
         trained = typical_document(prompts, min(reply, limit))
         tested = typical_document(prompts, min(reply, config.eval.max_new_tokens))
-        return Documents(trained, tested, self.sizes.count, longest_prompt=longest, longest_reply=limit)
+        return Documents(
+            trained, tested, self.sizes.count * config.replies_per_prompt, longest_prompt=longest, longest_reply=limit
+        )
 
     def _overrides(self) -> list[str]:
         kept = [each for each in self.inputs.config.overrides if each.lstrip("+").partition("=")[0] not in self.changes]

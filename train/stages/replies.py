@@ -15,6 +15,7 @@ from train.data.remote import RemoteTarget
 from train.data.replies import ReplyCache, ReplyMeter
 from train.data.reply_server import ServerWriter
 from train.data.stored_corpus import KeptDocuments, keep_corpus, stored_corpus, use_stored_documents
+from train.data.variants import Variants
 from train.forecast import unused_share
 from train.stages.start import accept_prompts, keep_prompts, note_findings, read_prompts, write_summary
 from train.stored.resume import could_continue, saved_snapshots
@@ -61,8 +62,9 @@ def build_corpus(
         lengths = [len(span) + 1 for document in corpus.documents for span in document.spans]
         summary = summary | {"lengths": summary.get("lengths", {}) | {"corpus_replies": length_summary(lengths)}}
     finally:
-        if builder.meter.prompts and builder.inputs.config.run.minutes:
-            summary = summary | {"used": summary["used"] | {"training": builder.meter.prompts}}
+        if answered := builder.meter.prompts:
+            used = min(answered, len(data.splits.training))
+            summary = summary | {"used": summary["used"] | {"training": used}, "variants": answered - used}
         if isinstance(builder.writer, ServerWriter):
             summary = summary | {"server": builder.writer.faults()}
         data = replace(data, summary=summary)
@@ -72,17 +74,17 @@ def build_corpus(
 
 
 def _build_in_time(builder: CorpusBuilder, data: Data, *, judge: Judge, budget: Budget) -> Corpus:
-    """Build a corpus of all training prompts, or of as many as `run.minutes` has time for.
+    """Build a corpus of all training prompts and their variants, or of as many as `run.minutes` has time for.
 
     With a budget, it begins with half of the forecast number, and adds more at the speed that it has measured.
     """
     config = builder.inputs.config
-    prompts = data.splits.training
+    prompts = Variants(data.splits.training, builder.inputs)
     if not config.run.minutes:
         if unused := unused_share(config.train.max_steps, config.train.batch_size, len(prompts)):
             log.warning("Warning: %s", unused_replies(unused))
         return builder.from_prompts(prompts, data.splits.held_out)
-    rates = budget.size_evaluation(judge, data, prompts)
+    rates = budget.size_evaluation(judge, data, data.splits.training)
     count = budget.first_prompts(rates, len(prompts))
     while True:
         left = budget.left()
