@@ -15,7 +15,7 @@ from distill.targets import Ends, Features, Pretrained, Target, linear_of
 from distill.targets.outline import Outline
 from eval.inputs import Inputs
 from train.derive import with_placement, with_recipe
-from train.facts import Devices
+from train.derive.facts import Devices
 
 
 class Weightless(Outline):

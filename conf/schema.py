@@ -3,7 +3,7 @@
 When a new key's default changes what is trained, give its field `metadata={"absent": value}`, with the value that
 trains as before. Runs that began without the key then resume with that value.
 
-train/derive.py gives a training job its own value for each key marked `derived`, unless the user or a preset has set
+train/derive/ gives a training job its own value for each key marked `derived`, unless the user or a preset has set
 it. Where the key's default `asks` for that, as null or auto do, the user may also set the default.
 """
 

@@ -20,7 +20,7 @@ from eval.stored import reach_block_depth
 from tests import jobs, tiny
 from tests.conf.test_config import content, options
 from train.derive import derive, recipe_lines, show_recipe, with_placement, with_recipe
-from train.facts import Devices, Facts
+from train.derive.facts import Devices, Facts
 
 CPU = Devices(is_gpu=False, memory_gb=0)
 H100 = Devices(is_gpu=True, memory_gb=85)

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.states_server import StatesServer
 from train.data.corpus import CorpusBuilder
 from train.derive import with_recipe
-from train.facts import Devices
+from train.derive.facts import Devices
 
 CONTEXT = 600
 LONG = 340

@@ -19,7 +19,7 @@ from conf.compose import compose_config
 from distill import Document
 from distill.targets.outline import Outline
 from tests.released.commands import FIRST
-from train.facts import Devices
+from train.derive.facts import Devices
 from train.paper.device import PaperTarget, on_paper
 from train.paper.gpus import GPUS, HOST_BYTES
 from train.paper.training import paper_step, worst_peak

@@ -21,7 +21,7 @@ from eval.inputs import Inputs
 from eval.typical import typical_document
 from train.build import require_trainable
 from train.derive import with_placement, with_recipe
-from train.facts import Devices, Facts
+from train.derive.facts import Devices, Facts
 from train.forecast import forecast_run
 from train.paper.cluster import NODE, Roles, assign_roles
 from train.paper.costs import Documents, paper_costs

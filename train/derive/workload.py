@@ -4,7 +4,7 @@ import math
 
 from conf.schema import Config
 from distill.drafters import decoder_settings
-from train.facts import Facts, weights_of_layer
+from train.derive.facts import Facts, weights_of_layer
 
 _SHORT_RUN = 20_000  # Replies. Below it the settings are those measured here, and above it the published ones.
 # The FLOP/s that a job attains. Only the size of a run follows from these, and a budget then measures its own.

@@ -1,6 +1,6 @@
 """Gathers the plain facts that a run's settings are derived from. None of them needs the target's weights."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,6 +15,9 @@ from distill.run import ranks
 from distill.runtime import Runtime
 from distill.targets.quantised import is_dequantised
 from eval.inputs import Inputs
+
+# A rule proposes keys, each with a value and a reason. It sees what the rules before it have derived.
+Proposals = Iterator[tuple[str, Any, str]]
 
 _QUANTISED_BITS = {"fp8": 8, "mxfp4": 4, "awq": 4, "gptq": 4}
 
