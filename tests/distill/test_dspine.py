@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from distill import UserError
-from distill.drafters import load_draft, planned_traits, saved_traits
+from distill import Document, UserError
+from distill.drafters import Corpus, load_draft, planned_traits, saved_traits
 from distill.drafters.block import DflashRecipe
 from distill.drafters.block.dspine import DspineRecipe
 from distill.drafters.block.dspine.injection import fit_transfer_space
@@ -98,6 +98,17 @@ def test_codes_have_unit_length_and_lose_what_all_rows_of_the_head_share():
     assert_close(codes.norm(dim=1), torch.ones(300))
     likeness = [(rows @ rows.T).triu(1).abs().mean() for rows in (codes, F.normalize(head))]
     assert likeness[0] < likeness[1] / 2
+
+
+@torch.no_grad()
+def test_an_untrained_draft_favours_the_token_that_followed_the_chosen_one_in_the_replies(target):
+    cycle = tuple(range(10, 20))
+    recipe = DspineRecipe(layers=1, depth=3, transition_top_k=64)
+    documents = [Document((1, 5, token), 2 * cycle) for token in range(20, 50)]
+    torch.manual_seed(0)
+    draft = recipe.build(target, Corpus(documents, tiny.corpus(target, recipe).features))
+    scores = draft.logits(torch.randn(64).expand(10, -1), torch.tensor(cycle))[:, cycle]
+    assert (scores - scores.mean(0)).argmax(1).tolist() == [*range(1, 10), 0]
 
 
 def test_it_is_saved_in_vllms_layout_and_its_codebook_does_not_train(target, tmp_path):

@@ -23,11 +23,12 @@ from train.data.features import TargetFeatures
 pytestmark = pytest.mark.engines
 PROMPT = tuple(range(7, 280, 11))
 ANCHOR = 100
-DSPINE = {"layers": 3, "transfer_dim": 96, "message_dim": 48, "transition_top_k": 6}
+RANDOM = {"copy_heads": False}  # A written start is so sure of its top tokens that the walk would change none.
+DSPINE = RANDOM | {"layers": 3, "transfer_dim": 96, "message_dim": 48, "transition_top_k": 6}
 DRAFTS = {
     "dspine": DspineRecipe(**DSPINE),  # It is served at less than the depth that it was built for.
     "dspine-window": DspineRecipe(**DSPINE, depth=exports.DEPTH, window=12),
-    "dflash2": Dflash2Recipe(layers=2, selector_rank=32),
+    "dflash2": Dflash2Recipe(**RANDOM, layers=2, selector_rank=32),
     "fc_norm": Eagle3Recipe(fc_norm=True),
     "norm_output": Eagle3Recipe(norm_output=True),
     "both-norms": Eagle3Recipe(fc_norm=True, norm_output=True, vocab_size=100),

@@ -202,6 +202,7 @@ def test_quantised_weights_take_less_only_where_they_stay_quantised(plan):
         "drafter=dflash",
         "drafter=dflash2 train.checkpoint_activations=true",
         "drafter=dspark sampling.temperature=1 objective=dspark distributed.fsdp=true plan.devices=4",
+        "drafter=dspine",
         "drafter=lm drafter.layers=2",
         "drafter.init_layer=1 runtime.precision=fp32 runtime.attention=flex train.compile=true",
         "features.mode=server server.url=http://127.0.0.1:9/v1",

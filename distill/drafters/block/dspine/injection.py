@@ -57,6 +57,14 @@ class Injection(nn.Module):
         message = torch.sigmoid(gate + self.predecessor_gate(predecessors)) * self.message(predecessors)
         return self.writes[layer](message.to(predecessors.dtype))
 
+    def pass_on(self, output: Tensor) -> None:
+        """Have the last write start as the map `output` [hidden, channels] of the predecessor's first channels."""
+        channels = output.shape[1]
+        for linear in (self.message, self.receiver_gate, self.predecessor_gate):
+            linear.weight[:channels] = 0
+        self.message.weight.diagonal()[:channels] = 1
+        self.get_parameter(f"writes.{len(self.writes) - 1}.weight")[:, :channels] = 2 * output  # The gate is half open.
+
 
 def fit_transfer_space(head: Tensor, size: int) -> tuple[Tensor, Tensor]:
     """Return the `size` main directions [size, hidden] of a head's rows, and each row's code [rows, size].

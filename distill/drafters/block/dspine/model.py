@@ -4,6 +4,7 @@ To walk the block, the last of those writes is done again with the token that wa
 state has two halves: what the head reads, and the state before the last write.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,14 +19,20 @@ from distill.drafters.block.dspine.injection import Injection, fit_transfer_spac
 from distill.drafters.block.dspine.published import translate_tensors
 from distill.drafters.block.walk import WalkingBlock
 from distill.drafters.checkpoint import is_reduced
+from distill.drafters.fits import TINY, regress
 from distill.targets import Ends, Pretrained
+
+# The most states of the target, and rows of the head, that the fit of the bigrams uses.
+_STATES = 1024
+_HEAD_ROWS = 8192
+_RIDGE = 0.1
 
 
 class Dspine(WalkingBlock):
-    """Adds the injection to DFlash. It starts by leaving the greedy proposals unchanged."""
+    """Adds the injection to DFlash. Unless bigrams are written into it, it starts by changing no greedy proposal."""
 
     layout: DspineLayout
-    transfer_codebook: Tensor  # [target vocabulary, transfer], in rows of length 1. It does not train.
+    transfer_codebook: Tensor  # [target vocabulary, transfer]. It does not train.
     read_layout = staticmethod(read_layout)
 
     def __init__(self, config: Qwen3Config, target: Ends, layout: DspineLayout, vocabulary: Tensor) -> None:
@@ -36,12 +43,29 @@ class Dspine(WalkingBlock):
         self.register_buffer("transfer_codebook", codes)
 
     @torch.no_grad()
-    def start_transfer_space(self, target: Ends) -> None:
-        """Derive the codebook from the target's head, and let every readout start along the same directions."""
+    def start_transfer_space(self, target: Ends, first: int = 0) -> None:
+        """Derive the codebook and the readouts from the target's head, from the channel `first` on."""
         directions, codes = fit_transfer_space(target.head_weight, self.layout.sizes.transfer_dim)
-        self.transfer_codebook.copy_(codes)
+        self.transfer_codebook[:, first:] = codes[:, first:]
         for weight in self.injection.readouts.parameters():
-            weight.copy_(directions)
+            weight[:first] = 0  # So only a token that is known sends its bigrams, and no slot does.
+            weight[first:] = directions[first:]
+
+    @property
+    def bigram_rank(self) -> int:
+        return min(self.layout.sizes.transfer_dim, self.layout.sizes.message_dim) // 2
+
+    def start_from_bigrams(self, previous: Tensor, following: Tensor, *, final: Tensor) -> None:
+        """Put `previous` into the codebook, and fit the last write to raise the logits as `following` would."""
+        # The head has fewer channels than tokens, so the fit favours the tokens that the target often predicts.
+        shares = self.head(final[:: math.ceil(len(final) / _STATES)]).float().softmax(-1).mean(0)
+        common = shares.topk(min(_HEAD_ROWS, len(shares))).indices
+        weights = F.normalize(shares[common].sqrt(), p=1, dim=0)
+        sides = self.head.weight[common] * self.norm.weight, following[common]
+        head, wanted = (weights.sqrt()[:, None] * (side - weights @ side) for side in sides)
+        size = (shares @ previous[self.vocabulary].square().mean(1) + TINY).sqrt()
+        self.transfer_codebook[:, : previous.shape[1]] = previous / (size * self.injection.length)
+        self.injection.pass_on(size * regress(head, wanted, _RIDGE))
 
     def run_layers(self, hidden: Tensor, tokens: Tensor, **attention: Any) -> Tensor:
         anchors = self._token_features(tokens[:, 0])

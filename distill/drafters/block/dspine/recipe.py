@@ -41,7 +41,7 @@ class DspineRecipe(WalkRecipe):
 
     def new(self, target: Ends, corpus: Corpus) -> Block:
         draft: Any = super().new(target, corpus)
-        draft.start_transfer_space(target)
+        draft.start_transfer_space(target, first=draft.bigram_rank if self.writes_heads else 0)
         return draft
 
     def warm(self, pretrained: Pretrained, target: Ends, corpus: Corpus) -> Drafter:
