@@ -1,9 +1,7 @@
 """Holds the settings of EAGLE-3, and initialises a new draft."""
 
-import copy
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
 
 from transformers import LlamaConfig
 
@@ -15,25 +13,23 @@ from distill.drafters.eagle3.model import Eagle3
 from distill.drafters.feedback import DEEP_SHARE, require_deepening
 from distill.drafters.init_layer import copy_layers, require_copyable
 from distill.drafters.recipe import Deepening
-from distill.drafters.tapped import TappedRecipe
 from distill.drafters.traits import Traits
 from distill.drafters.vocab import choose_vocabulary
+from distill.drafters.written import WrittenRecipe
 from distill.targets import Ends, Pretrained
 
 _MOST_DEVICES = 16  # Of an engine's tensor parallelism.
-_SIZE = {"absent": None, "derived": True}
 _NORM = {"absent": False, "derived": True}
 
 
 @dataclass
-class Eagle3Recipe(TappedRecipe):
+class Eagle3Recipe(WrittenRecipe):
     """Builds an EAGLE-3 draft, whose head starts as the target's and stays frozen unless `train_head` is set."""
 
     stable_name = "distill.drafters.eagle3.Eagle3Recipe"
     family = Eagle3
     family_traits = Eagle3Traits("eagle3")
     takes_dialogues = True
-    _resumes = False  # A snapshot is about to replace the weights, so the heads need not be written.
 
     depth: int = field(default=3, metadata={"derived": True})  # When training begins.
     # When it ends; None for the largest of `eval.depths`.
@@ -42,14 +38,8 @@ class Eagle3Recipe(TappedRecipe):
     deep_share: float = field(default=DEEP_SHARE, kw_only=True, metadata={"absent": 0.0, "derived": True})
     vocab_size: int | None = field(default=32000, metadata={"derived": True})
     train_head: bool = False
-    copy_heads: bool = field(default=True, metadata={"absent": False})  # Start with the attention heads of heads.py.
-    late_taps: bool = field(default=False, metadata={"absent": False, "derived": True})  # Tap 2, 3L/4 and L-1.
-    heads: int | None = field(default=None, metadata=_SIZE)  # None for as many as the target has.
     # With `heads` at None, take a number that splits among devices as the target's does.
     splittable_heads: bool = field(default=True, metadata={"absent": False})
-    mlp_size: int | None = field(default=None, metadata=_SIZE)  # None for the target's.
-    # None for one to each query head if there are copy heads, and otherwise for as many as the target has.
-    kv_heads: int | None = field(default=None, kw_only=True, metadata=_SIZE)
     # EAGLE-3.1's norms, which llama.cpp does not serve: one for each tap, and the last one before the next depth.
     fc_norm: bool = field(default=False, kw_only=True, metadata=_NORM)
     norm_output: bool = field(default=False, kw_only=True, metadata=_NORM)
@@ -59,29 +49,18 @@ class Eagle3Recipe(TappedRecipe):
         require_deepening(self.depth, self.final_depth, self.deep_share)
         three = self.taps is None or len(self.taps) == 3
         require(three, f"drafter.taps is {self.taps}; the layout that all engines load takes three.")
-        for name, size in (("heads", self.heads), ("kv_heads", self.kv_heads), ("mlp_size", self.mlp_size)):
-            require(size is None or size >= 1, f"drafter.{name} is {size}; use 1 or more, or null for the target's.")
-            require(not size or self.init_layer is None, f"drafter.init_layer has its own sizes. Unset drafter.{name}.")
-
-    def for_resuming(self) -> Self:
-        recipe = copy.copy(self)
-        recipe._resumes = True
-        return recipe
 
     def deepening(self, decoded_depth: int) -> Deepening:
         return Deepening(self.final_depth or max(self.depth, decoded_depth), self.deep_share)
 
-    def usual_taps(self, layers: int) -> list[int]:
-        return [2, 3 * layers // 4, layers - 1] if self.late_taps and layers >= 7 else usual_taps(layers)
+    def published_taps(self, layers: int) -> list[int]:
+        return usual_taps(layers)
 
     def feature_layers(self, target: Pretrained) -> tuple[int, ...]:
         require_copyable(target, self.init_layer, count=1)
         width = target.config.hidden_size
         heads = self.heads or 1
         require(self.init or width % heads == 0, f"drafter.heads is {heads}; it must divide the width, {width}.")
-        if self.kv_heads and not self.init:
-            heads = self.layer_settings(target.config)["num_attention_heads"]
-            require(heads % self.kv_heads == 0, f"drafter.kv_heads is {self.kv_heads}; it must divide {heads} heads.")
         if pretrained := self.open_init():
             saved = self.family.traits(pretrained, target).layout.variants
             for name, is_wanted in (("fc_norm", self.fc_norm), ("norm_output", self.norm_output)):
@@ -99,18 +78,7 @@ class Eagle3Recipe(TappedRecipe):
         settings = self.layer_settings(target.config)
         return self.apply_window(LlamaConfig(**settings, num_hidden_layers=1, vocab_size=target.config.vocab_size))
 
-    @property
-    def _writes_heads(self) -> bool:
-        return self.copy_heads and self.init_layer is None
-
-    def layer_settings(self, target: Any) -> dict[str, Any]:
-        settings = super().layer_settings(target)
-        heads = self.heads or self._fitting_heads(settings["num_attention_heads"], settings["hidden_size"])
-        mlp_size = self.mlp_size or settings["intermediate_size"]
-        kv_heads = self.kv_heads or (heads if self._writes_heads else math.gcd(heads, settings["num_key_value_heads"]))
-        return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "intermediate_size": mlp_size}
-
-    def _fitting_heads(self, most: int, width: int) -> int:
+    def usual_heads(self, most: int, width: int) -> int:
         """Return as many of the target's heads as divide the width, and split among devices as the target's do."""
         step = math.gcd(most, width, _MOST_DEVICES) if self.splittable_heads else 1
         return next(heads for heads in range(most, 0, -step) if width % heads == 0)
@@ -123,7 +91,7 @@ class Eagle3Recipe(TappedRecipe):
         draft.calibrate(corpus, new=True)
         copy_layers(target.pretrained, self.init_layer, [draft.midlayer])
         draft.lm_head.weight.data.copy_(target.head_weight[draft.vocabulary])
-        if self._writes_heads and not self._resumes:
+        if self.writes_heads:
             write_heads(draft, corpus)
         return draft
 
