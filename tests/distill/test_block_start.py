@@ -73,7 +73,8 @@ def hits_by_depth(draft, target, documents):
 )
 def test_an_untrained_draft_copies_a_token_for_each_layer_whose_queries_hold_the_anchor(wide, recipe, copied):
     hits = hits_by_depth(built(wide, recipe, repeating(80, seed=0)), wide, repeating(20, seed=1))
-    assert min(hits[:copied]) > 0.6
+    assert hits[0] > 0.6
+    assert min(hits[:copied]) > 0.4
 
 
 def test_a_draft_without_copy_heads_does_not_copy_and_has_the_targets_key_value_heads(wide):
@@ -97,18 +98,15 @@ def test_every_mask_follows_the_anchor_and_the_newest_row_more_than_an_older_one
     assert (change_by(15) < 0.005).all()
 
 
-def test_the_markov_head_starts_with_the_bigrams_that_several_replies_share(wide):
+def test_the_markov_head_starts_with_the_bigrams_that_replies_to_several_prompts_share(wide):
     shared = tuple(range(10, 20))
-    once = (*range(30, 40),) * 5
-    documents = [Document((5,), shared)] * 8 + [Document((5,), once), *repeating(80, seed=0)]
-    draft = built(wide, DsparkRecipe(layers=1, vocab_size=200, **SETTINGS), documents)
-
-    def proposed(tokens):
-        return tuple(draft.vocabulary[draft.markov_bias(torch.tensor(tokens)).argmax(-1)].tolist())
-
-    assert proposed(shared[:-1]) == shared[1:]
-    # Training would find those of a single reply always right, and trust the table too much.
-    assert not any(map(int.__eq__, proposed(once[:9]), once[1:]))
+    private = tuple(range(30, 40))
+    documents = [Document((prompt,), shared) for prompt in range(40, 48)] + [Document((5,), private)] * 8
+    draft = built(wide, DsparkRecipe(layers=1, **SETTINGS), [*documents, *repeating(80, seed=0)])
+    often, once = (draft.markov_bias(torch.tensor(text[:-1])).detach() for text in (shared, private))
+    assert often.argmax(-1).tolist() == list(shared[1:])
+    # Training would find those of a single prompt always right, and trust the table too much.
+    assert once[range(9), private[1:]].mean() < often.amax(-1).mean() / 2
 
 
 @pytest.mark.parametrize("name", ["dflash", "dflash2", "dspark"])

@@ -94,7 +94,8 @@ def test_a_short_run_on_a_cpu_gets_a_small_draft_and_a_rate_by_its_width():
     assert (narrow.drafter.vocab_size, narrow.drafter.depth, narrow.drafter.mlp_size) == (4096, 2, None)
     assert (wide.drafter.heads, wide.drafter.mlp_size, wide.train.muon_block) == (8, 1536, 256)
     assert narrow.train.muon_block == 256
-    assert derived("135m", CPU, "drafter=dflash", prompts=1280, typical_reply=111).train.muon_block is None
+    assert derived("135m", CPU, "drafter=dflash", prompts=1280, typical_reply=111).train.muon_block == 256
+    assert derived("135m", CPU, "drafter=dflash", prompts=500_000).train.muon_block is None
     assert 1.5 < narrow.train.lr / wide.train.lr < 3.5
     assert derived("135m", CPU, prompts=6720, typical_reply=111).drafter.vocab_size == 6144
 

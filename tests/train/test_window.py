@@ -18,9 +18,10 @@ from train.data.stored_corpus import CORPUS, KeptDocuments
 @pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])
 @pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe, Dflash2Recipe, DspineRecipe])
 def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(target, tmp_path, family, is_warm):
+    settings = {"depth": 3, "copy_heads": False}  # Written heads may ignore the window's oldest row.
     if is_warm:
-        tiny.reloaded(tiny.trainer(target, family(depth=3)).drafter, tmp_path / "full", target)
-    recipe = family(depth=3, window=8, init=str(tmp_path / "full") if is_warm else None)
+        tiny.reloaded(tiny.trainer(target, family(**settings)).drafter, tmp_path / "full", target)
+    recipe = family(**settings, window=8, init=str(tmp_path / "full") if is_warm else None)
     trainer = tiny.trained(target, recipe, max_steps=3)
     contract.check_decoding_follows_unroll(trainer, tiny.reloaded(trainer.drafter, tmp_path / "saved", target))
     traits = saved_traits(str(tmp_path / "saved"), target.pretrained)
