@@ -35,14 +35,15 @@ def fit_bigrams(draft: TappedDrafter, documents: Sequence[Document], rank: int) 
     previous, following = torch.tensor(_read_pairs(documents), device=draft.vocabulary.device).T
     totals = torch.bincount(previous, minlength=size).float()
     shares = F.normalize(torch.bincount(following, minlength=size)[draft.vocabulary] + _UNSEEN, p=1, dim=0)
-    rows = totals.topk(min(_TOKENS, int(totals.count_nonzero()))).indices
-    columns = shares.topk(min(_TOKENS, len(shares))).indices
+    rows = totals.argsort(descending=True, stable=True)[: min(_TOKENS, int(totals.count_nonzero()))]
+    columns = shares.argsort(descending=True, stable=True)[:_TOKENS]
     counts = totals.new_zeros(len(rows) + 1, len(columns) + 1)
     places = _find(previous, rows, size), _find(following, draft.vocabulary[columns], size)
     counts = counts.index_put_(places, counts.new_ones(()), accumulate=True)[:-1, :-1]
     table = ((counts - _DISCOUNT).clamp(min=0) / (_PRIOR * shares[columns])).log1p()
 
-    _, _, axes = torch.svd_lowrank(totals[rows, None].sqrt() * table, q=min(rank, *table.shape), niter=1)
+    weighted = (totals[rows, None].sqrt() * table).cpu()  # The search draws numbers, which must not vary by device.
+    axes = torch.svd_lowrank(weighted, q=min(rank, *table.shape), niter=1)[2].to(table)
     own = table @ axes
     trust = (totals / (totals + _TRUSTED))[:, None]
     similar = regress(trust[rows] * _directions(draft.embedding[rows]), own, _RIDGE)
