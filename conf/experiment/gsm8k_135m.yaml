@@ -1,13 +1,13 @@
 # @package _global_
-# SmolLM2-135M on GSM8K, sized for an hour on two CPU cores with bf16. docs/results.md gives the reasons.
+# SmolLM2-135M on GSM8K, in under an hour. docs/results.md gives what two CPU cores reach.
 defaults:
   - override /target: smollm2_135m
   - override /data: gsm8k
 
 data:
   limit: 6720
-train:
-  epochs: 4
+run:
+  minutes: 55
 select:
   limit: 8
   evaluations: 2
