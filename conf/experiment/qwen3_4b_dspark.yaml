@@ -14,6 +14,8 @@ sampling:
 data:
   template_args:
     enable_thinking: false
+drafter:
+  copy_heads: false
 replies:
   max_new_tokens: 2048
 train:
