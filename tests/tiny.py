@@ -72,7 +72,7 @@ RECIPES = {
     "dflash2": Dflash2Recipe(layers=2, depth=3, vocab_size=40, conv_group_size=8, selector_rank=8),
     "dspark": DsparkRecipe(layers=2, depth=3, vocab_size=40, markov_rank=8),
     "dspark-window": WindowedRecipe(layers=2, depth=3, markov_rank=8, confidence=False),
-    "dspine": DspineRecipe(layers=2, depth=3, transfer_dim=24, message_dim=8, copy_heads=False),
+    "dspine": DspineRecipe(layers=2, depth=3, transfer_dim=24, message_dim=8),
     "lm": LmRecipe(layers=2, depth=3),
     "lm-reduced-lora": LmRecipe(layers=2, depth=2, vocab_size=40, lora_rank=4),
 }

@@ -136,6 +136,10 @@ def test_few_prompts_get_as_many_replies_as_are_affordable(name, devices, prompt
     assert derived(name, devices, *overrides, prompts=prompts, typical_reply=111).replies_per_prompt == count
 
 
+def test_prompts_with_images_get_one_reply():
+    assert derived("135m", CPU, prompts=192, has_images=True).replies_per_prompt == 1
+
+
 def test_a_budget_buys_more_epochs_where_replies_cost_more():
     cheap, dear = (derived(name, CPU, "run.minutes=60", prompts=5000).train.epochs for name in ("135m", "1.7b"))
     assert 2 <= cheap < dear <= 4

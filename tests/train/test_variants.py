@@ -11,16 +11,18 @@ from safetensors.torch import load_file, save_file
 
 import draftsmith
 from conf.compose import compose_config
+from distill.data import Conversation
+from distill.documents import mark_image
 from eval.inputs import Inputs
 from eval.prompts import read_data
-from tests import tiny
+from tests import jobs, tiny
 from train.data.stored_corpus import KeptDocuments
 from train.data.variants import Variants
 
 FRUITS = [f"fruit{a}{b}" for a in "abc" for b in string.ascii_lowercase]
 TOOLS = [f"tool{a}{b}" for a in "abc" for b in string.ascii_lowercase]
 NAMES = [f"Name{a}{b}" for a in "ab" for b in string.ascii_lowercase]
-WORDS = ["w3", "shop", "has", "and", "count", *string.digits, *FRUITS, *TOOLS, *NAMES]
+WORDS = ["w3", "shop", "has", "and", "count", *string.digits, "\u0663", *FRUITS, *TOOLS, *NAMES]
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +93,24 @@ def test_a_job_trains_on_variants_by_default_and_never_on_one_that_is_a_test_pro
     assert len(set(trained)) == len(trained) > 2 * summary["used"]["training"]
     assert len(tested) == 3
     assert not tested & set(trained)
+
+
+def test_a_prompt_with_an_image_is_not_varied(job):
+    inputs = Inputs(compose_config([*job, "replies.per_prompt=2"]))
+    marked = [Conversation((mark_image(3, key=1), *each.prompt)) for each in read_data(inputs).splits.training]
+    assert [each.prompt for each in Variants(marked, inputs)] == 2 * [each.prompt for each in marked]
+
+
+@pytest.mark.slow
+def test_two_ranks_under_a_budget_answer_the_same_variants_of_dialogues(job, command):
+    rows = [
+        {"turns": [f"Nameaa has 3 {fruit}", f"count {tool}"]} for fruit, tool in zip(FRUITS[:20], TOOLS, strict=False)
+    ]
+    data = tiny.write_rows(Path("turns.jsonl"), rows)
+    own = f"data.path={data}", "replies.per_prompt=3", "run.minutes=5", "train.max_steps=20", "run.dir=run"
+    assert jobs.run(2, "distill", *job, *own).codes == [0, 0]
+    turns = [len(document.spans) for document in KeptDocuments(Path("run/corpus.safetensors"))]
+    assert turns.count(1) > turns.count(2) == tiny.read("run/data.json")["used"]["training"]
 
 
 @pytest.mark.parametrize("source", ["replies.source=logged", "replies.source=server server.api=chat"])

@@ -15,10 +15,11 @@ from tests.distill import test_drafters as contract
 from train.data.stored_corpus import CORPUS, KeptDocuments
 
 
-@pytest.mark.parametrize("is_warm", [False, True], ids=["new", "warm"])
+@pytest.mark.parametrize("start", ["written", "random", "warm"])
 @pytest.mark.parametrize("family", [Eagle3Recipe, DflashRecipe, Dflash2Recipe, DspineRecipe])
-def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(target, tmp_path, family, is_warm):
-    settings = {"depth": 3, "copy_heads": False}  # Written heads may ignore the window's oldest row.
+def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(target, tmp_path, family, start):
+    settings = {"depth": 3, "copy_heads": start == "written"}
+    is_warm = start == "warm"
     if is_warm:
         tiny.reloaded(tiny.trainer(target, family(**settings)).drafter, tmp_path / "full", target)
     recipe = family(**settings, window=8, init=str(tmp_path / "full") if is_warm else None)
@@ -36,7 +37,8 @@ def test_a_draft_with_a_window_trains_as_it_decodes_and_sees_nothing_before_it(t
         for end in (0, oldest, oldest + 1)
     )
     assert_close(before, whole)
-    assert not torch.allclose(inside, whole, atol=1e-4)
+    if start != "written":  # Written heads may ignore the window's oldest row.
+        assert not torch.allclose(inside, whole, atol=1e-4)
 
 
 def test_each_engine_is_told_of_the_window_or_said_to_ignore_it(command, small_job, caplog):

@@ -159,4 +159,6 @@ def _receipt(shard: Path) -> Path | None:
 
 
 def _is_recent(receipt: Path) -> bool:
-    return receipt.exists() and datetime.now().timestamp() - receipt.stat().st_mtime < _TRUSTED_SECONDS
+    with suppress(OSError):
+        return datetime.now().timestamp() - receipt.stat().st_mtime < _TRUSTED_SECONDS
+    return False

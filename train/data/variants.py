@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill import Prompt, digest, shared_length
+from distill import Prompt, digest, image_key, shared_length
 from distill.data import Conversation, Lazy, Turn
 from distill.run import ranks
 from eval.inputs import Inputs
@@ -24,7 +24,7 @@ _COMMON = 0.1  # A word in this share of the prompts belongs to the task or the 
 _REPLACED = 0.6  # The share of the other words and numbers that a variant replaces.
 _NEIGHBOURS = 48
 _ROWS = 256  # Tokens whose similarities are in memory at once.
-_TOKEN = re.compile(r"(\s?)(?:(\d+)|([^\W\d_]+))")
+_TOKEN = re.compile(r"(\s?)(?:([0-9]+)|([^\W\d_]+))")
 
 
 class Variants(Lazy[Conversation]):
@@ -40,8 +40,8 @@ class Variants(Lazy[Conversation]):
         self._seed = inputs.config.reply_seed
         if self._per_prompt > 1:
             head = inputs.ends.head_weight
-            # Rounding may differ among devices, and all ranks need the same prompts.
-            self._words = ranks.on_main(lambda: _Words.find(prompts, inputs.pretrained.tokenizer, head))
+            # Once, since all ranks need the same prompts, and on the host, since an engine may need the whole GPU.
+            self._words = ranks.on_main(lambda: _Words.find(prompts, inputs.pretrained.tokenizer, head.cpu()))
 
     def __len__(self) -> int:
         return len(self._prompts) * self._per_prompt
@@ -52,7 +52,8 @@ class Variants(Lazy[Conversation]):
         if not number:
             return original
         rng = random.Random(digest([self._seed, original.prompt, place, number]))
-        prompt = self._words.vary(original.prompt, rng)
+        is_text = image_key(original.prompt) is None  # An image's record holds the text that it came with.
+        prompt = self._words.vary(original.prompt, rng) if is_text else original.prompt
         # Equal rows would count as repeated on purpose. These differ by their source, so equal prompts count once.
         return Conversation(prompt, (Turn(prompt),), source=f"variant {index}")
 

@@ -85,7 +85,7 @@ def choose_kv_heads(config: Config, facts: Facts) -> Proposals:
     step = math.gcd(heads, theirs)
     enough = (n for n in range(step, heads, step) if not heads % n and n * own["head_dim"] >= _CODE_CHANNELS)
     count = min(own["num_key_value_heads"], next(enough, heads))
-    share = count / (theirs * facts.target.num_hidden_layers)
+    share = recipe.layer_count * count / (theirs * facts.target.num_hidden_layers)
     yield "drafter.kv_heads", count, f"the fewest that the attention needs; its cache adds {share:.0%} to the target's"
 
 

@@ -49,6 +49,7 @@ class Facts:
     stored_weight_bytes: float = 2.0  # The same in its files, and so in an engine.
     context: int = 1 << 30
     thinks: bool = False  # Whether its replies begin with reasoning.
+    has_images: bool = False  # Whether most prompts have one.
     prompts: int = 1  # For training.
     typical_prompt: int = 0
     longest_prompt: int = 0
@@ -77,6 +78,7 @@ class Facts:
             stored_weight_bytes=_stored_bytes(quantisation),
             context=pretrained.context_length,
             thinks=bool(summary) and _thinks(inputs),
+            has_images=2 * summary.get("with_images", 0) > summary.get("kept", 0),
             # A dry run has none of the prompts that the target would write.
             prompts=summary.get("used", {}).get("training") or config.data.limit or 1,
             typical_prompt=prompts.get("median", 0),

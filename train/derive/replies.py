@@ -64,7 +64,7 @@ def choose_epochs(config: Config, facts: Facts) -> Proposals:
 
 def choose_per_prompt(config: Config, facts: Facts) -> Proposals:
     train = config.train
-    if not config.takes_variants or config.drafter.is_pretrained:
+    if not config.takes_variants or config.drafter.is_pretrained or facts.has_images:
         return
     if config.run.minutes:  # The estimate is rough, and the budget stops the replies by the clock.
         count = math.ceil(2 * affordable_replies(config, facts, config.run.minutes) / facts.prompts)
