@@ -27,7 +27,7 @@ from train.data.corpus import CorpusBuilder
 from train.derive import with_recipe
 
 _CHECKED = 8  # The replies on which a peer's own count is held against our replay.
-_ONE_REPLY = ("train.share_prefixes=false",)  # A peer takes each prompt with one reply, and no dialogues.
+_ONE_REPLY = ("replies.per_prompt=1", "train.share_prefixes=false")  # The peers take no dialogues.
 
 
 class Paused(Exception):
