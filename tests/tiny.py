@@ -3,6 +3,7 @@
 import json
 import random
 import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -79,6 +80,17 @@ RECIPES = {
 _CPU = Runtime.choose("cpu")
 HAS_INT16 = _CPU.kernels == "native" and compiled.require_library().has_int16()
 ROUNDED = ["bf16"] * _CPU.has_bf16_kernels + ["int16"] * HAS_INT16  # The products that this CPU's kernels offer.
+
+
+def smooth(recipe):
+    """A block recipe whose loss falls from the start and follows its weights closely.
+
+    Written heads and bigrams already know so few replies, and the loss jumps as a label joins a slot's candidates.
+    """
+    if not isinstance(recipe, DflashRecipe):
+        return recipe
+    candidates = {name: recipe.vocab_size or 64 for name in vars(recipe) if name.endswith("top_k")}
+    return replace(recipe, copy_heads=False, **candidates)
 
 
 def randomised(model):

@@ -5,7 +5,7 @@ defaults:
   - /large_target
   - override /target: qwen3_4b
   - override /data: perfectblend
-  - override /drafter: dspark
+  - override /drafter: dspark_lean
   - override /objective: dspark
 
 seed: 42
@@ -14,8 +14,6 @@ sampling:
 data:
   template_args:
     enable_thinking: false
-drafter:
-  copy_heads: false
 replies:
   max_new_tokens: 2048
 train:

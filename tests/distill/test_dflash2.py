@@ -67,6 +67,10 @@ def test_the_selector_scores_the_top_tokens_and_learns_only_a_label_that_is_amon
     learnt = F.cross_entropy(scores[[first, second]] / 50, torch.tensor(1))
     losses = draft.extra_loss(states, previous, logits, torch.tensor([second, third, -1]), 50.0)
     assert_close(losses, learnt * torch.tensor([1, 0, 0]))
+    draft.forces_label = True
+    forced = F.cross_entropy(scores[[first, third]] / 50, torch.tensor(1))
+    losses = draft.extra_loss(states, previous, logits, torch.tensor([second, third, -1]), 50.0)
+    assert_close(losses, torch.stack([learnt, forced, 0 * forced]))
 
 
 def test_it_is_saved_in_the_engines_layout(target, tmp_path):

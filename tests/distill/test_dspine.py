@@ -112,7 +112,7 @@ def test_an_untrained_draft_favours_the_token_that_followed_the_chosen_one_in_th
 
 
 def test_it_is_saved_in_vllms_layout_and_its_codebook_does_not_train(target, tmp_path):
-    draft = tiny.trained(target, replace(RECIPE, taps=[1, 3], mask_token_id=9), max_steps=2).drafter
+    draft = tiny.trained(target, replace(RECIPE, taps=[1, 3], mask_token_id=9, copy_heads=False), max_steps=2).drafter
     draft.save(tmp_path)
     config = tiny.read(tmp_path / "config.json")
     sizes = {"transfer_dim": 24, "message_dim": 8, "transition_top_k": 16, "transfer_space_eps": 1e-6}

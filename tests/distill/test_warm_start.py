@@ -28,6 +28,7 @@ def retrained(tmp_path_factory):
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
 def test_a_warm_start_begins_as_the_saved_draft_and_learns_a_new_target(target, retrained, recipe, tmp_path, lora_rank):
+    recipe = tiny.smooth(recipe)
     unusual = replace(recipe, taps=[1, 2, 3]) if isinstance(recipe, TappedRecipe) else recipe
     first = tiny.trained(target, unusual).drafter
     before = saved(first, tmp_path / "first")

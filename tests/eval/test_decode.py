@@ -177,7 +177,7 @@ def test_sampled_trees_and_block_verification_are_exact_on_a_real_draft(narrow, 
 @pytest.mark.parametrize("name", tiny.RECIPES)
 def test_a_tree_needs_fewer_rounds_than_the_chain(target, saved_draft, name, sampling):
     draft = load_draft(saved_draft(name), target)
-    prompts = list(enumerate(tiny.prompts(4, seed=1)))  # With one seed for all, their luck would not average out.
+    prompts = list(enumerate(tiny.prompts(6, seed=1)))  # With one seed for all, their luck would not average out.
     chains, trees = (
         [decode(target, prompt, 20, Sampler(sampling, seed), draft, Shape(3, nodes=n)) for seed, prompt in prompts]
         for n in (0, 16)

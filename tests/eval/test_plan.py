@@ -44,12 +44,13 @@ def test_one_prompt_is_enough_for_a_plan(command, model):
         "plan.max_batch=1",
         "run.dir=p",
         "plan.prompts=1000",
+        "replies.per_prompt=3",
         "replies.max_new_tokens=2",
     )
     assert read("p/plan.json")["prompt_tokens"] == 5
     assert (read("p/plan.json")["reply_tokens"], read("p/plan.json")["run"]["disk_bytes"]["replies"]) == (
         8,
-        1000 * 2 * 4,
+        3 * 1000 * 2 * 4,
     )
 
 

@@ -109,4 +109,5 @@ def test_a_plan_fits_the_budget_and_without_one_warns_of_unused_replies(timed_jo
 
 def test_two_ranks_agree_on_the_sizes(timed_job):
     assert jobs.run(2, "distill", *timed_job, "run.minutes=0.1", "eval.max_new_tokens=8").codes == [0, 0]
-    assert tiny.read("run/budget.json")["sizes"]["prompts"] == tiny.read("run/data.json")["used"]["training"]
+    summary = tiny.read("run/data.json")
+    assert tiny.read("run/budget.json")["sizes"]["prompts"] == summary["used"]["training"] + summary["variants"]

@@ -61,8 +61,8 @@ def test_a_config_and_prompts_give_the_recipe_and_every_stage(plan, capsys):
 def test_the_plan_has_the_real_runs_split(command, small_job):
     job = [each for each in small_job if not each.startswith(("data.limit", "train.max_steps"))]
     used = draftsmith.distill(*job, "dry_run=true")["used"]
-    found = draftsmith.plan(*job, *ON_PAPER, "train.epochs=2", "train.batch_size=1")
-    assert (found["run"]["prompts"], found["run"]["steps"]) == (used["training"], 2 * used["training"])
+    found = draftsmith.plan(*job, *ON_PAPER, "train.epochs=2", "train.batch_size=1", "replies.per_prompt=3")
+    assert (found["run"]["prompts"], found["run"]["steps"]) == (used["training"], 2 * 3 * used["training"])
     assert "train.batch_size" not in found["recipe"]
     assert not any("tokenizer" in note for note in found["notes"])
 
@@ -85,7 +85,8 @@ def test_a_mistake_is_named(plan, overrides, cause):
 
 def test_two_prompts_stand_for_a_run_of_any_size(plan):
     tiny.write_prompts(Path("prompts.jsonl"), 2)
-    assert plan("plan.prompts=1000", "train.batch_size=10", "train.epochs=1")["run"]["steps"] == 100
+    found = plan("plan.prompts=1000", "train.batch_size=10", "train.epochs=1")
+    assert found["run"]["steps"] == 100 * found["recipe"]["replies.per_prompt"]
 
 
 def test_a_job_that_does_not_fit_is_written_with_a_command_that_does(plan):
@@ -143,7 +144,7 @@ def test_cached_features_spare_training_the_targets_passes(plan):
     assert (cached["features"], online["features"]) == ("cache", "online")
     assert cached["stages"]["training"]["hours"] < 0.9 * online["stages"]["training"]["hours"]
     assert cached["stages"]["replies"]["hours"] > online["stages"]["replies"]["hours"]
-    tokens = 5000 * (cached["prompt_tokens"] + cached["reply_tokens"])
+    tokens = 5000 * cached["recipe"]["replies.per_prompt"] * (cached["prompt_tokens"] + cached["reply_tokens"])
     assert cached["run"]["disk_bytes"]["features"] == tokens * 4 * 4096 * 2
 
 

@@ -92,7 +92,7 @@ def test_padded_rows_change_neither_outputs_nor_gradients(rows):
 def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, recipe):
     rounded = tiny.load_target(model, training_precision="bf16")
     data = tiny.corpus(target, recipe)
-    exact, fast = (tiny.trainer(each, recipe, data).step(0) for each in (target, rounded))
+    exact, fast = (tiny.trainer(each, tiny.smooth(recipe), data).step(0) for each in (target, rounded))
     for key in ("train/loss", "train/grad_norm"):
         assert fast[key] == pytest.approx(exact[key], rel=0.1)
         assert fast[key] != exact[key]
@@ -101,6 +101,7 @@ def test_a_step_in_bf16_has_nearly_the_same_loss_and_gradient(model, target, rec
 @pytest.mark.skipif(not tiny.HAS_INT16, reason="needs AVX2")
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_steps_in_int16_follow_those_in_fp32(model, target, recipe, recomputes):
+    recipe = tiny.smooth(recipe)
     rounded = tiny.load_target(model, training_precision="int16")
     data = tiny.corpus(target, recipe)
     trainers = [tiny.trainer(each, recipe, data, checkpoint_activations=recomputes) for each in (target, rounded)]

@@ -41,7 +41,7 @@ def test_a_rank_reads_only_its_own_documents(tmp_path, monkeypatch, documents_re
 
 def test_a_restart_reads_a_sample_of_the_corpus_before_its_first_step(command, small_job, tmp_path, documents_read):
     data = f"data.path={tiny.write_prompts(tmp_path / 'many.jsonl', 300)}", "data.limit=null"
-    job = "distill", *small_job, *data, "drafter=dflash"
+    job = "distill", *small_job, *data, "drafter=dspark_lean"  # The sample for written heads is larger than this.
     jobs.interrupt(command, 0, *job, "features.mode=online")
     documents_read.clear()
     jobs.interrupt(command, 0, *job, "features.max_gb=0")

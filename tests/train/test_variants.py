@@ -110,7 +110,8 @@ def test_two_ranks_under_a_budget_answer_the_same_variants_of_dialogues(job, com
     own = f"data.path={data}", "replies.per_prompt=3", "run.minutes=5", "train.max_steps=20", "run.dir=run"
     assert jobs.run(2, "distill", *job, *own).codes == [0, 0]
     turns = [len(document.spans) for document in KeptDocuments(Path("run/corpus.safetensors"))]
-    assert turns.count(1) > turns.count(2) == tiny.read("run/data.json")["used"]["training"]
+    assert turns.count(1) > 4  # Many of the 24 variants equal another prompt.
+    assert turns.count(2) == tiny.read("run/data.json")["used"]["training"]
 
 
 @pytest.mark.parametrize("source", ["replies.source=logged", "replies.source=server server.api=chat"])

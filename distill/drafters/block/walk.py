@@ -20,6 +20,7 @@ class WalkingBlock(Block):
     """A block drafter with a second score, which a family defines by `prepare_scores` and `scores`."""
 
     layout: WalkLayout
+    forces_label = False  # Whether, in training, a label that is no candidate takes the last one's place.
 
     @abstractmethod
     def prepare_scores(self, states: Tensor, candidates: Tensor, logits: Tensor) -> Sequence[Tensor]:
@@ -46,7 +47,7 @@ class WalkingBlock(Block):
         self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
     ) -> Tensor:
         """Return the cross-entropy [...] of each label among the candidates, or 0 where it is not one of them."""
-        candidates, *prepared = self._candidates(states, logits)
+        candidates, *prepared = self._candidates(states, logits, labels if self.forces_label else None)
         log_q = (self.scores(prepared, previous_tokens) / temperature).log_softmax(-1)
         return -(log_q * (candidates == labels[..., None])).sum(-1)
 
@@ -55,9 +56,12 @@ class WalkingBlock(Block):
         slots = list(zip(*self._candidates(states, self.own_logits(states)), strict=True))
         return lambda level: self._spread(slots[level.depth], level.tokens)
 
-    def _candidates(self, states: Tensor, logits: Tensor) -> Sequence[Tensor]:
+    def _candidates(self, states: Tensor, logits: Tensor, forced: Tensor | None = None) -> Sequence[Tensor]:
         """Return the top tokens of logits [..., draft vocabulary], followed by what `scores` needs of them."""
         candidates = logits.detach().topk(self.layout.sizes.top_k).indices
+        if forced is not None:
+            is_kept = (candidates == forced[..., None]).any(-1) | (forced < 0)
+            candidates[..., -1] = candidates[..., -1].where(is_kept, forced)
         return candidates, *self.prepare_scores(states, candidates, logits.gather(-1, candidates))
 
     def _spread(self, slots: Sequence[Tensor], previous_tokens: Tensor) -> Tensor:

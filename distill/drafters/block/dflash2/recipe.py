@@ -1,12 +1,15 @@
 """Holds the settings of DFlash2."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
+from distill.drafters.base import Corpus, Drafter
 from distill.drafters.block.config import BlockLayout
 from distill.drafters.block.dflash2.config import Dflash2Layout, Dflash2Sizes, Dflash2Traits
 from distill.drafters.block.dflash2.model import Dflash2
 from distill.drafters.block.walk_recipe import WalkRecipe
+from distill.targets import Ends
 
 
 @dataclass
@@ -22,6 +25,8 @@ class Dflash2Recipe(WalkRecipe):
     conv_group_size: int = Dflash2Sizes.conv_group_size  # The channels that share an offset to the kernel.
     selector_rank: int = Dflash2Sizes.selector_rank
     selector_top_k: int = Dflash2Sizes.selector_top_k  # The tokens that each slot can propose.
+    # Whether the selector also learns a label that is no candidate, in place of the last one. It can never choose it.
+    force_label: bool = field(default=False, metadata={"absent": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,7 +34,12 @@ class Dflash2Recipe(WalkRecipe):
 
     @property
     def sizes(self) -> Dflash2Sizes:
-        return Dflash2Sizes(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Dflash2Sizes)})
+        return Dflash2Sizes(**{each.name: getattr(self, each.name) for each in dataclasses.fields(Dflash2Sizes)})
 
     def extend_layout(self, layout: BlockLayout) -> Dflash2Layout:
         return Dflash2Layout(**vars(layout), sizes=self.sizes)
+
+    def build(self, target: Ends, corpus: Corpus) -> Drafter:
+        draft: Any = super().build(target, corpus)
+        draft.forces_label = self.force_label
+        return draft
