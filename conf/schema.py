@@ -277,6 +277,7 @@ class TrainConfig(_Section):
     state_weight: float = _key(0.0, _range(0), absent=0.0, derived=True)
     momentum: float = _key(0.9, _range(0, 0.999), absent=0.9, derived=True)
     muon_block: int | None = _key(None, _COUNT, absent=None, derived=True)
+    shortlist: int | None = _key(None, _COUNT, absent=None, derived=True)
     share_prefixes: bool = _key(True, absent=False)
     compile: bool = False
 

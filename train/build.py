@@ -21,6 +21,9 @@ def require_trainable(inputs: Inputs) -> None:
     """Refuse a target, a recipe or an engine that cannot work together, before any weights load."""
     config = inputs.config
     config.drafter.feature_layers(inputs.pretrained)  # The recipe refuses a target here.
+    if config.train.shortlist:
+        fault = "train.shortlist needs drafter=eagle3 with a frozen head, and train.compile=false."
+        require(config.drafter.takes_shortlist and not config.train.compile, f"{fault} Unset it.")
     engine_findings(inputs)
     if config.features.taps:
         checked_taps(config.features.taps, inputs.pretrained)

@@ -20,6 +20,7 @@ from distill.targets import Features
 from train.data.feed import Feed
 from train.distributed import Parallel
 from train.optim import build_optimizers, lr_factor, whole
+from train.shortlist import Shortlist
 
 _LEAST_CHUNK = 64
 SMALLER_STEP = (
@@ -62,6 +63,7 @@ class Trainer:
         self.feed = Feed(corpus, config, seed, device=drafter.runtime.device, splits=bool(drafter.feature_layers))
         self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
+        self._shortlist = Shortlist(loss.teacher, corpus.documents, config.shortlist) if config.shortlist else None
         self._first_depth = loss.depth
         self._deepening = deepening or Deepening(loss.depth, share=0.0)
 
@@ -103,11 +105,18 @@ class Trainer:
         """
         self._deepen(step)
         with self.parallel.accumulating():
+            self._narrow(step)
             while (sums := self._try_passes(step)) is None:
                 self.drafter.zero_grad()
                 self._lower_sizes(step)
         total, counts = sums
         return ranks.sum_over_replicas(total), ranks.sum_over_replicas(counts)
+
+    def _narrow(self, step: int) -> None:
+        """Give the loss the step's shortlist."""
+        if self._shortlist and (head := self.drafter.frozen_head_weight()) is not None:
+            documents = (sample.document for micro in self.feed.step(step).plan for sample in micro.samples)
+            self.loss.narrowed = self._shortlist.narrow(head, documents)
 
     def _try_passes(self, step: int) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Run this rank's micro-batches, and return their loss and counts, or None if some rank lacked the memory."""

@@ -105,6 +105,10 @@ class Drafter(nn.Module, ABC):
         """Return the logits that the objective scores. A family overrides this if `logits` rules some tokens out."""
         return self.logits(states, previous_tokens)
 
+    def frozen_head_weight(self) -> Tensor | None:
+        """Return the weight [draft vocabulary, hidden] that alone turns `head_input` into logits, if it is frozen."""
+        return None
+
     def extra_loss(
         self, states: Tensor, previous_tokens: Tensor, logits: Tensor, labels: Tensor, temperature: float
     ) -> Tensor | None:

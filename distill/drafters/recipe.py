@@ -83,6 +83,11 @@ class Recipe(ABC):
         """Return whether training starts from weights that predict tokens already."""
         return self.init is not None
 
+    @property
+    def takes_shortlist(self) -> bool:
+        """Return whether `train.shortlist` applies, for which the draft needs a `frozen_head_weight`."""
+        return False
+
     def reduces(self, target: Pretrained) -> bool:
         """Return whether `vocab_size` leaves out some of the target's tokens."""
         return (self.vocab_size or math.inf) < target.config.vocab_size

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,13 @@ from distill.objectives.base import Chunk, Objective, Teacher, chain_acceptance
 from distill.objectives.on_policy import anchor_weights
 from distill.objectives.states import StateLoss
 from distill.targets import Features
+
+
+class Narrowed(NamedTuple):
+    """Holds both sides of the loss for a part of the draft's vocabulary."""
+
+    teacher: Teacher
+    head: Callable[[Tensor], Tensor]  # From the draft's `head_input` to logits.
 
 
 @dataclass
@@ -28,6 +36,7 @@ class Loss:
     chunk: int = 512  # Predictions whose logits exist at one time.
     on_policy: float = 0.0  # The share of the anchors' weight that goes to where rounds begin.
     state_loss: StateLoss | None = None
+    narrowed: Narrowed | None = field(default=None, init=False, repr=False)  # The present step's shortlist, if any.
     _compiled: Callable[[Chunk], Tensor] | None = field(default=None, init=False, repr=False)
 
     def compile(self) -> None:
@@ -55,7 +64,8 @@ class Loss:
         unroll = drafter.unroll(batch, features.taps, self.depth)
         chain, _ = batch.chain(self.depth)
         previous = batch.tokens[chain]
-        labels = self.teacher.draft_index[batch.labels[chain]]
+        teacher = self.narrowed.teacher if self.narrowed else self.teacher
+        labels = teacher.draft_index[batch.labels[chain]]
         weights = self.weights(unroll.valid)
         parts, distinct = batch.chunks(max(1, self.chunk // self.depth), self.depth)
         positions, rows = _unique(chain, distinct)
@@ -68,12 +78,12 @@ class Loss:
         for part, taught in parts:
             states = unroll.states[part].detach().requires_grad_()
             chunk = Chunk(
-                logits=drafter.training_logits(states, previous[part]),
+                logits=self._logits(drafter, states, previous[part]),
                 labels=labels[part],
                 valid=unroll.valid[part],
                 weights=weights[part],
                 progress=progress,
-                teacher=self.teacher,
+                teacher=teacher,
                 final=final[taught],
                 rows=rows[part] - taught.start,
             )
@@ -96,6 +106,11 @@ class Loss:
         for index, gradient in head_gradients.items():
             surrogate = surrogate + (trainable[index] * gradient).sum()
         return total + (surrogate - surrogate.detach()), (rates * unroll.valid).sum(1)
+
+    def _logits(self, drafter: Drafter, states: Tensor, previous_tokens: Tensor) -> Tensor:
+        if self.narrowed and isinstance(drafter, HasHeadInput):
+            return self.narrowed.head(drafter.head_input(states))
+        return drafter.training_logits(states, previous_tokens)
 
     def _chunk_loss(self, drafter: Drafter, chunk: Chunk, states: Tensor, previous_tokens: Tensor) -> Tensor:
         """Add up the objective and any further losses of a chunk."""

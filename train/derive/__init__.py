@@ -34,6 +34,7 @@ _LEARNING = (
     draft.choose_kv_heads,
     draft.choose_norms,
     steps.choose_optimiser,
+    steps.choose_shortlist,
     steps.choose_rate,
 )
 

@@ -6,11 +6,7 @@ from conf.keys import unset_keys
 from conf.schema import Config
 from distill.drafters import TappedRecipe, decoder_settings
 from train.derive.facts import Facts, Proposals
-from train.derive.workload import (
-    expected_replies,
-    is_short,
-    typical_reply,
-)
+from train.derive.workload import expected_replies, is_short, typical_reply
 
 SLIM_WIDTH = 1024  # On a CPU, a wider layer learns less in the same time than a slim one.
 _CODE_CHANNELS = 512  # Of the keys, of which the copy heads get a third.

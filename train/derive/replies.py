@@ -6,18 +6,14 @@ from conf.keys import unset_keys
 from conf.schema import Config
 from distill.engines.division import CONCURRENCY
 from train.derive.facts import Facts, Proposals
-from train.derive.workload import (
-    affordable_replies,
-    best_epochs,
-    writing_epochs,
-)
+from train.derive.workload import affordable_replies, best_epochs, writing_epochs
 
 _LARGE_TARGET = 3e9  # Weights.
 _TESTED_TOKENS = 1024
 # With no budget, few prompts get as many replies as take about so long to write and to learn.
-_CPU_MINUTES = 8
+_CPU_MINUTES = 10
 _GPU_MINUTES = 30
-_MOST_PER_PROMPT = 16
+_MOST_PER_PROMPT = 20
 
 
 def _writes_fast(config: Config, facts: Facts) -> bool:

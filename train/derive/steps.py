@@ -6,11 +6,7 @@ from conf.schema import Config
 from distill.drafters import TappedRecipe
 from train.derive.draft import SLIM_WIDTH, is_block
 from train.derive.facts import Facts, Proposals
-from train.derive.workload import (
-    expected_replies,
-    is_short,
-    typical_reply,
-)
+from train.derive.workload import SHORTLIST, expected_replies, gains_from_shortlist, is_short, typical_reply
 
 _FULL_DEVICE = 4096  # Tokens in a step, below which a GPU mostly waits for its launches.
 _MUON_BLOCK = 256
@@ -66,6 +62,11 @@ def choose_optimiser(config: Config, facts: Facts) -> Proposals:
         yield "train.momentum", 0.8, "a short run's gradients change quickly"
         if type(config.objective).__module__.startswith("distill."):  # Nothing is added to a user's own loss.
             yield "train.state_weight", 2.5, "the target's state tells a short run more than its logits"
+
+
+def choose_shortlist(config: Config, facts: Facts) -> Proposals:
+    if gains_from_shortlist(config, facts):
+        yield "train.shortlist", SHORTLIST, "on a CPU, the logits of all tokens would take much of a step"
 
 
 def choose_rate(config: Config, facts: Facts) -> Proposals:

@@ -4,12 +4,15 @@ import math
 
 from conf.schema import Config
 from distill.drafters import decoder_settings
+from distill.objectives.divergences import ForwardKl
+from distill.objectives.mix import Auto
 from train.derive.facts import Facts, weights_of_layer
 
+SHORTLIST = 1024  # Frequent tokens. A step's own add about half as many.
 _SHORT_RUN = 20_000  # Replies. Below it the settings are those measured here, and above it the published ones.
 # The FLOP/s that a job attains. Only the size of a run follows from these, and a budget then measures its own.
 _GPU_FLOPS = 2e14
-_CPU_FLOPS = 6e11
+_CPU_FLOPS = 4.3e11
 _CPU_FLOPS_WITHOUT_BF16 = 2e11
 _FADING = 2.0  # The epochs in which a reply loses all but 1/e of its worth, by the accept lengths of repeated runs.
 _EPOCHS = (1.0, 1.5, 2.0, 2.5, 3.0, 3.5, 4.0)
@@ -37,6 +40,14 @@ def is_short(config: Config, facts: Facts) -> bool:
     return (replies if facts.devices.is_gpu else min(replies, facts.prompts)) < _SHORT_RUN
 
 
+def gains_from_shortlist(config: Config, facts: Facts) -> bool:
+    """Return whether the run is of the kind in which a shortlist was measured to save time and lose nothing."""
+    recipe = config.drafter
+    is_measured = not facts.devices.is_gpu and config.sampling.greedy and isinstance(config.objective, Auto | ForwardKl)
+    tokens = min(recipe.vocab_size or math.inf, facts.target.vocab_size)
+    return is_measured and recipe.takes_shortlist and not config.train.compile and tokens > 2 * SHORTLIST
+
+
 def affordable_replies(config: Config, facts: Facts, minutes: float, *, writes: bool = True) -> int:
     """Estimate how many replies can be trained on for `train.epochs` in so many minutes, and with `writes`, written."""
     devices = facts.devices
@@ -61,7 +72,8 @@ def best_epochs(writing: float) -> float:
 
 def _epoch_flops(config: Config, facts: Facts) -> int:
     """Count three depths of a draft of the target's layer size, forward and backward, over one reply."""
-    draft = weights_of_layer(decoder_settings(facts.target)) + facts.width * min(8192, facts.target.vocab_size)
+    scored = 2 * SHORTLIST if gains_from_shortlist(config, facts) else min(8192, facts.target.vocab_size)
+    draft = weights_of_layer(decoder_settings(facts.target)) + facts.width * scored
     return 18 * typical_reply(config, facts) * draft
 
 

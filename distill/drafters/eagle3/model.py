@@ -91,6 +91,9 @@ class Eagle3(TappedDrafter, HasHeadInput):
     def logits(self, states: Tensor, previous_tokens: Tensor) -> Tensor:
         return self.lm_head(self.norm(states))
 
+    def frozen_head_weight(self) -> Tensor | None:
+        return None if self.lm_head.weight.requires_grad else self.lm_head.weight
+
     def unroll(self, batch: Batch, features: Tensor, depth: int) -> Unroll:
         """Unroll from each anchor. Every row gives keys and values at depth 0; all other work is for anchors only."""
         layer = self.midlayer

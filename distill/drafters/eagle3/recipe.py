@@ -53,6 +53,10 @@ class Eagle3Recipe(WrittenRecipe):
     def deepening(self, decoded_depth: int) -> Deepening:
         return Deepening(self.final_depth or max(self.depth, decoded_depth), self.deep_share)
 
+    @property
+    def takes_shortlist(self) -> bool:
+        return not self.train_head
+
     def published_taps(self, layers: int) -> list[int]:
         return usual_taps(layers)
 
