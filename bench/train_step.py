@@ -16,6 +16,7 @@ from conf.schema import Config
 from distill import Batch
 from distill.drafters import Corpus
 from distill.drafters.eagle3 import Eagle3
+from distill.objectives.loss import Loss
 from eval.inputs import Inputs
 from eval.prompts import read_data
 from train.build import build_trainer, require_trainable
@@ -26,20 +27,21 @@ from train.step import Trainer
 _STEPS = 100_000  # Of the schedule. The timed ones are its first and its last.
 
 
-def useful_flops(draft: Eagle3, batch: Batch, depth: int) -> float:
+def useful_flops(draft: Eagle3, batch: Batch, loss: Loss) -> float:
     """Count the linear layers' FLOPs that the loss depends on. Attention and the optimiser count as overhead."""
     rows = len(batch.tokens)
     anchors = len(batch.anchors)
-    chain, valid = batch.chain(depth)
+    chain, valid = batch.chain(loss.depth)
     attention = draft.midlayer.self_attn
     head = draft.lm_head.weight
+    scored = head.shape[1] * len((loss.narrowed or loss).teacher.vocabulary)
     keys_and_values = attention.k_proj.weight.numel() + attention.v_proj.weight.numel()
     layer = sum(parameter.numel() for parameter in draft.midlayer.parameters() if parameter.ndim == 2)
     return (
         4 * draft.fc.linear.weight.numel() * rows  # Its input needs no gradient.
         + 6 * keys_and_values * (rows - anchors)
-        + (6 * layer + (6 if head.requires_grad else 4) * head.numel()) * int(valid.sum())
-        + 2 * head.numel() * len(chain.unique())  # The teacher.
+        + (6 * layer + (6 if head.requires_grad else 4) * scored) * int(valid.sum())
+        + 2 * scored * len(chain.unique())  # The teacher.
     )
 
 
@@ -75,7 +77,7 @@ def take_step(trainer: Trainer, number: int) -> Step:
     return Step(
         seconds=seconds,
         replies=len(samples),
-        useful=sum(useful_flops(draft, batch, trainer.loss.depth) for batch in batches),
+        useful=sum(useful_flops(draft, batch, trainer.loss) for batch in batches),
         repeated=sum(repeated_flops(draft, batch, trainer.loss.depth) for batch in batches),
     )
 

@@ -7,7 +7,7 @@ defaults:
 data:
   limit: 6720
 run:
-  minutes: 55
+  minutes: 58
 select:
   limit: 8
   evaluations: 2

@@ -1,26 +1,15 @@
 """Derives the settings that the user has left unset, from plain facts. docs/results.md gives the evidence."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from conf.keys import set_values, unset_keys
 from conf.schema import Config, Derived
-from distill import log, require
-from distill.drafters import TappedRecipe, decoder_settings
-from distill.engines.division import CONCURRENCY, devices_per_server
+from distill import log
 from eval.inputs import Inputs
 from train.derive import draft, memory, replies, steps
-from train.derive.facts import Devices, Facts, Proposals, weights_of_layer
-from train.derive.workload import (
-    affordable_replies,
-    best_epochs,
-    expected_replies,
-    is_short,
-    typical_reply,
-    writing_epochs,
-)
+from train.derive.facts import Devices, Facts, Proposals
 
 # The rules that decide what a run learns, in their order.
 _LEARNING = (
