@@ -22,7 +22,7 @@ def require_trainable(inputs: Inputs) -> None:
     config = inputs.config
     config.drafter.feature_layers(inputs.pretrained)  # The recipe refuses a target here.
     if config.train.shortlist:
-        fault = "train.shortlist needs drafter=eagle3 with a frozen head, and train.compile=false."
+        fault = "train.shortlist needs the default family with a frozen head, and train.compile=false."
         require(config.drafter.takes_shortlist and not config.train.compile, f"{fault} Unset it.")
     engine_findings(inputs)
     if config.features.taps:

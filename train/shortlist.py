@@ -16,7 +16,7 @@ from distill.objectives.loss import Narrowed
 from distill.run import ranks
 from distill.targets.ends import linear_of
 
-_BUCKET = 256  # The sizes are multiples of this, so that few kernels are compiled.
+BUCKET = 256  # The sizes are multiples of this, so that few kernels are compiled.
 
 
 class Shortlist:
@@ -38,7 +38,7 @@ class Shortlist:
         is_wanted[: self._frequent] = True
         count = int(is_wanted.sum())
         ranked = self._order[is_wanted.byte().argsort(descending=True, stable=True)]
-        return ranked[: count + -count % _BUCKET].sort().values
+        return ranked[: count + -count % BUCKET].sort().values
 
     def narrow(self, head: Tensor, documents: Iterable[Document]) -> Narrowed:
         """Cut the teacher and the draft's frozen `head` [draft vocabulary, hidden] down to a step's `rows`."""

@@ -14,7 +14,7 @@ from train import shortlist
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(shortlist, "_BUCKET", 4)
+    monkeypatch.setattr(shortlist, "BUCKET", 4)
 
 
 def test_it_holds_the_frequent_tokens_and_the_documents_own_and_is_filled_by_frequency(target):
@@ -45,7 +45,7 @@ def test_the_loss_is_the_divergence_on_those_tokens_and_does_not_depend_on_the_m
 
 @pytest.mark.parametrize("fsdp", [pytest.param("true", marks=pytest.mark.slow), "false"])
 def test_two_ranks_take_the_steps_of_one(command, tmp_path, small_job, monkeypatch, fsdp):
-    monkeypatch.setattr(shortlist, "_BUCKET", 256)  # As in the ranks' processes.
+    monkeypatch.setattr(shortlist, "BUCKET", 256)  # As in the ranks' processes.
     model = tiny.save_model(tmp_path / "wide", tokens=2200)
     job = "distill", *small_job, f"target.model={model}", "run.test=false", "train.batch_size=32", "data.limit=32"
     job = *job, "replies.per_prompt=1", "train.max_steps=2", "select.evaluations=1"
