@@ -59,12 +59,14 @@ def _served(engine: Engine, target: Pretrained, families: list[Traits]) -> str:
 def table() -> str:
     servers = [engine for engine in engines().values() if engine.has_server]
     rows = [["Target", "`model_type`", "Path", "Families", *(engine.title for engine in servers)]]
+    tapped = ", ".join(name for name, (_, kind) in shipped_families().items() if not (kind.native or kind.standalone))
     rows.append(["---"] * len(rows[0]))
     for name, (kind, settings) in KINDS.items():
         with tempfile.TemporaryDirectory() as folder:
             AutoConfig.for_model(kind, **settings).save_pretrained(folder)
             families = list(_families(target := Pretrained(folder)))
-            own = GENERAL if why_general(target.config) else FAST, ", ".join(draft.family for draft in families)
+            names = ", ".join(draft.family for draft in families).replace(tapped, "tapped")
+            own = GENERAL if why_general(target.config) else FAST, names
             rows.append([name, f"`{kind}`", *own, *(_served(engine, target, families) for engine in servers)])
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
