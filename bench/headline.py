@@ -21,7 +21,7 @@ from eval.stats import accept_length, speedup
 
 
 def assisted(model: Any, assistant: Any) -> Decoder:
-    def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
+    def run(prompt: Prompt, max_new_tokens: int, prefix: int) -> Decoded:
         tokens = torch.tensor([prompt], device=model.device)
         began = time.perf_counter()
         settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "assistant_model": assistant}

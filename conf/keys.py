@@ -23,6 +23,7 @@ _FREE_KEYS = {
         "min_confidence",
         "min_speedup",
         "native",
+        "prefix_cache",
         "sibling",
         "tree_nodes",
         "with_lookup",

@@ -35,8 +35,9 @@ def prompt_settings(config: Config) -> dict[str, Any]:
 
 
 def decoding_settings(config: Config) -> dict[str, Any]:
-    """Return the settings that choose how proposals are verified. They change timings, but not what is trained."""
-    return {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
+    """Return the settings that choose how prompts are decoded. They change timings, but not what is trained."""
+    settings = {"tree_nodes": config.eval.tree_nodes, "block_verification": config.eval.block_verification}
+    return settings if config.eval.prefix_cache else settings | {"prefix_cache": False}  # Stored hashes lack the key.
 
 
 def derived_record(config: Config) -> dict[str, Any]:

@@ -148,6 +148,7 @@ class EvalConfig(PromptsConfig):
     incumbent: str | None = None
     sibling: str | None = None
     native: bool = True
+    prefix_cache: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

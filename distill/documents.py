@@ -38,6 +38,13 @@ def shared_length(*sequences: Sequence[object]) -> int:
     return bisect.bisect_left(ends, True, key=lambda end: any(row[:end] != rows[0][:end] for row in rows[1:]))
 
 
+class Rows(NamedTuple):
+    """Names some consecutive places in a document's tokens."""
+
+    document: "Document"
+    places: range
+
+
 @dataclass(frozen=True)
 class Document:
     """Holds one prompt and its reply, as token ids."""
@@ -82,6 +89,11 @@ class Document:
     def spans(self) -> list[range]:
         """Return the anchors of each reply, as ascending places in `tokens`."""
         return [range(len(self.prompt), len(self.prompt) + len(self.reply) - 1)]
+
+    @property
+    def sources(self) -> list[Rows]:
+        """Return the rows of a corpus's documents that make up this one."""
+        return [Rows(self, range(self.length))]
 
     def turns(self) -> Iterator["Document"]:
         yield self

@@ -133,11 +133,13 @@ def loop_costs(
     repeats: int,
     trees: Sequence[Shape] = (),
     starts: int = 1,
+    prefix: int = 0,
 ) -> RoundCosts:
     """Time real rounds of the decode loop, with whole chains and any `trees`, from the middle of the document's reply.
 
     Each round is measured against the plain step before it, so that a machine's changing speed favours no shape. Each
-    of several `starts` goes back to the middle, which keeps the context near its mean length.
+    of several `starts` goes back to the middle, which keeps the context near its mean length. The prompt shares its
+    first `prefix` tokens.
     """
     target = bench.target
     context = target.pretrained.context_length  # A target with learnt positions cannot go past it.
@@ -149,13 +151,14 @@ def loop_costs(
     prompt = document.prompt[: context - 1]
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     sampler = bench.sampler(document.prompt)
+    warm = bench.warm_start(min(prefix, len(prompt) - 1, len(middle) - 1))
 
     steps = []
     rounds = defaultdict(list)  # In plain steps, like `drafting`.
     drafting = defaultdict(list)
     for _ in range(starts):
-        plain = Decoding(target, middle, sampler, verifier=bench.verifier)
-        drafted = Decoding(target, middle, sampler, draft=draft, verifier=bench.verifier)
+        plain = Decoding(target, middle, sampler, verifier=bench.verifier, warm=warm)
+        drafted = Decoding(target, middle, sampler, draft=draft, verifier=bench.verifier, warm=warm)
         for repeat, shape in itertools.product(range(repeats + 1), shapes):
             step = time_call(target, functools.partial(plain.round, PLAIN))
             before = drafted.result.draft_seconds
@@ -166,12 +169,12 @@ def loop_costs(
                 drafting[shape].append((drafted.result.draft_seconds - before) / step)
 
     step = median(steps)
-    prefill = median(Decoding(target, prompt, sampler).result.seconds for _ in range(max(1, repeats // 5)))
+    prefill = median(Decoding(target, prompt, sampler, warm=warm).result.seconds for _ in range(max(1, repeats // 5)))
     costs = RoundCosts(
         plain=step,
         rounds={depth: step * median(rounds[shape]) for depth, shape in chains.items()},
         plain_prefill=prefill,
-        prefill=prefill + _time_draft_prefill(target, draft, prompt),
+        prefill=prefill + _time_draft_prefill(target, draft, prompt[warm.length if warm else 0 :]),
         drafting={depth: step * median(drafting[shape]) for depth, shape in chains.items()},
         trees={shape: step * median(rounds[shape]) for shape in trees},
         parallel=isinstance(draft, Drafter) and draft.parallel,

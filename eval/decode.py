@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from distill import Sampler, strip_marks
 from distill.drafters import DEFAULT_DEPTH, Proposal, Proposer, Shape, ancestry
+from distill.drafters.base import Drafting
 from distill.targets import Target
+from distill.targets.warm import WarmPrefixes
 from eval.verify import Verified, verify
 
 PLAIN = Shape(0)
@@ -35,6 +38,15 @@ class Decoded:
     category: str | None = None
     source: str | None = None
     weight: float = 1.0  # The traffic that its prompt stands for.
+    prefix_tokens: int = 0  # The start of the prompt that other conversations share.
+    prefix_seconds: float = 0.0  # What reading that would add to `seconds`, if it was warm; otherwise 0.
+
+
+class WarmStart(NamedTuple):
+    """Says how many of a prompt's first tokens are read before the clock starts, and holds them."""
+
+    prefixes: WarmPrefixes
+    length: int
 
 
 class Decoding:
@@ -48,6 +60,7 @@ class Decoding:
         sampler: Sampler,
         draft: Proposer | None = None,
         verifier: Verifier = verify,
+        warm: WarmStart | None = None,
     ) -> None:
         self.target = target
         self.sampler = sampler
@@ -56,13 +69,28 @@ class Decoding:
         self.taps = draft.feature_layers if draft else ()
         self.cache = target.caches.lend(self)
         self.nothing = Proposal(torch.zeros(0, dtype=torch.long, device=target.runtime.device))
+        self.drafting: Drafting | None = None
+        unread = self._warm_up(warm, draft) if warm else None
         self.began = target.runtime.clock()
-        features = target.prefill(self.cache, prompt, self.taps)
+        start = warm.length if warm else 0
+        features = target.prefill(self.cache, prompt, self.taps, start=start)
         self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
-        self.drafting = (
-            draft.start([*strip_marks(prompt), *self.result.output_ids], features.taps[0]) if draft else None
-        )
+        if self.drafting and unread is not None:
+            self.drafting.commit([*prompt[start:], *self.result.output_ids], torch.cat([unread, features.taps[0]]))
+        elif draft:
+            self.drafting = draft.start([*strip_marks(prompt), *self.result.output_ids], features.taps[0])
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
+
+    def _warm_up(self, warm: WarmStart, draft: Proposer | None) -> Tensor:
+        """Have the target and the draft read the prefix, and return its last taps, which go with the next token."""
+        tokens = tuple(self.result.prompt_ids[: warm.length])
+        prefix = warm.prefixes.start(self.cache, tokens, self.taps)
+        clock = self.target.runtime.clock
+        began = clock()
+        if draft:
+            self.drafting = draft.start(tokens, prefix.features.taps[:-1])
+        self.result.prefix_seconds = prefix.seconds + clock() - began
+        return prefix.features.taps[-1:]
 
     @torch.no_grad()
     def round(self, shape: Shape) -> None:
@@ -105,10 +133,11 @@ def decode(
     draft: Proposer | None = None,
     shape: Shape | None = None,
     verifier: Verifier = verify,
+    warm: WarmStart | None = None,
 ) -> Decoded:
     """Decode one reply. With a draft and no `shape`, each round proposes a chain of the default depth."""
     shape = shape or (Shape(DEFAULT_DEPTH) if draft else PLAIN)
-    decoding = Decoding(target, prompt, sampler, draft=draft, verifier=verifier)
+    decoding = Decoding(target, prompt, sampler, draft=draft, verifier=verifier, warm=warm)
     output = decoding.result.output_ids
     while len(output) < max_new_tokens and output[-1] not in target.stop_tokens:
         decoding.round(replace(shape, depth=min(shape.depth, max_new_tokens - len(output) - 1)))

@@ -145,6 +145,11 @@ def count_findings(result: Result) -> Iterator[Finding]:
         if sampling.greedy and not is_cut and theirs < (1 - _TOLERATED_LOSS) * ours:
             fault = f"The engine's accept length is {theirs:.2f}, and that of our loop {ours:.2f}."
             yield Finding("accept_length_differs", f"{fault} Check that serve.model is a copy of the target.")
+    if level.cold and theirs < (1 - _TOLERATED_GAP) * (cold := level.cold.accept_length(level.cold.best)):
+        fault = (
+            f"After a hit in the engine's prefix cache, the accept length is {theirs:.2f}, and otherwise {cold:.2f}."
+        )
+        yield Finding("accept_length_differs", f"{fault} Its draft may lack the prefix; try a drafter.window.")
     slower = [each for each in measured.levels if each.plain and each.ratio(each.plain, each.chosen).value < 1]
     if slower and not measured.is_tuned:  # A tuned engine's tables show that.
         levels = ", ".join(str(each.concurrency) for each in slower)

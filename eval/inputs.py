@@ -27,6 +27,7 @@ from distill.targets.partial import NO_LAYERS, PartialCheckpoint, open_ends
 from distill.targets.pretrained import read_chat_template
 from distill.targets.sharding import sharding_plan, slowness_finding
 from distill.targets.support import CHAINS_ONLY, why_general
+from distill.targets.warm import WarmPrefixes
 from eval.measure import Bench
 
 NO_IMAGES_SENT = "A server is sent only ids, so serve.launch, server.url and features.mode=engine take text prompts."
@@ -159,6 +160,7 @@ class Inputs:
             min_confidence=self.config.eval.min_confidence,
             block_verification=self.config.eval.block_verification,
             renderer=self.renderer,
+            prefixes=WarmPrefixes(self.target) if self.config.eval.prefix_cache else None,
         )
 
     def unload(self) -> None:

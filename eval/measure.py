@@ -6,16 +6,18 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from distill import Prompt, Sampler, Sampling, digest
+from distill import Prompt, Sampler, Sampling, digest, shared_length
 from distill.data import Conversation, Renderer
 from distill.drafters import DEFAULT_DEPTH, Proposer, Shape
 from distill.progress import progress
 from distill.runtime.graphs import Graphs
 from distill.targets import Target
-from eval.decode import Decoded, Verifier, decode
+from distill.targets.warm import WarmPrefixes
+from eval.decode import Decoded, Verifier, WarmStart, decode
 from eval.verify import verify, verify_block
 
-Decoder = Callable[[Prompt, int], Decoded]  # Decodes a prompt, up to so many new tokens.
+# Decodes a prompt, up to so many new tokens. The last number is the length of the prefix that the prompt shares.
+Decoder = Callable[[Prompt, int, int], Decoded]
 Prompts = Sequence[Conversation] | Sequence[Prompt]
 Timed = list[list[Decoded]]  # One prompt's runs: for each decoder, those of its turns.
 Key = TypeVar("Key", bound=Hashable)
@@ -34,18 +36,28 @@ class Bench:
     min_confidence: float = 0.0
     block_verification: bool = False
     renderer: Renderer | None = None  # Renders the later turns of a conversation.
+    prefixes: WarmPrefixes | None = None  # None leaves shared prefixes cold.
 
     def decoder(self, draft: Proposer | None = None, depth: int = DEFAULT_DEPTH, nodes: int = 0) -> Decoder:
         """Return a decoder for the draft. With none, it is the baseline: the same loop and kernels, and no taps."""
 
-        def run(prompt: Prompt, max_new_tokens: int) -> Decoded:
-            shape = Shape(depth, self.min_confidence, nodes)
-            sampler = self.sampler(prompt)
+        def run(prompt: Prompt, max_new_tokens: int, prefix: int = 0) -> Decoded:
             return decode(
-                self.target, prompt, max_new_tokens, sampler=sampler, draft=draft, shape=shape, verifier=self.verifier
+                self.target,
+                prompt,
+                max_new_tokens,
+                sampler=self.sampler(prompt),
+                draft=draft,
+                shape=Shape(depth, self.min_confidence, nodes),
+                verifier=self.verifier,
+                warm=self.warm_start(prefix),
             )
 
         return run
+
+    def warm_start(self, prefix: int) -> WarmStart | None:
+        """Return how to start a prompt that shares so many tokens."""
+        return WarmStart(self.prefixes, prefix) if self.prefixes and prefix else None
 
     def sampler(self, prompt: Prompt) -> Sampler:
         return Sampler(self.sampling, int(digest([self.seed, prompt])[:15], 16), self.target.runtime.device)
@@ -59,7 +71,7 @@ class Bench:
         runs: list[Decoded] = []
         for number, given in enumerate(progress(label, prompts, leave=False, delay=2)):
             for prompt, labels in self._turns(given, number, runs):
-                runs.append(replace(decoder(prompt, self.max_new_tokens), **labels))
+                runs.append(replace(decoder(prompt, self.max_new_tokens, labels["prefix_tokens"]), **labels))
         return runs
 
     def time(self, decoders: Mapping[Key, Decoder], prompts: Prompts, label: str) -> dict[Key, list[Decoded]]:
@@ -80,12 +92,13 @@ class Bench:
         for number, given in progress(label, prompts.items()):
             runs: Timed = [[] for _ in decoders]
             for prompt, labels in self._turns(given, number, runs[0]):
+                prefix = labels["prefix_tokens"]
                 if not is_warm:
-                    for decoder in decoders:
-                        decoder(prompt, min(_WARM_UP_TOKENS, self.max_new_tokens))
+                    for decoder in decoders:  # Without the prefix, whose one reading is timed.
+                        decoder(prompt[prefix:], min(_WARM_UP_TOKENS, self.max_new_tokens), 0)
                     is_warm = True
                 for place in order:
-                    runs[place].append(replace(self._decode_warm(decoders[place], prompt), **labels))
+                    runs[place].append(replace(self._decode_warm(decoders[place], prompt, prefix), **labels))
                 order.rotate(-1)  # Each decoder takes each place in the order equally often.
             yield number, self.target.broadcast(runs)
 
@@ -100,18 +113,20 @@ class Bench:
             "weight": conversation.weight,
             "conversation": number if conversation.group is None else conversation.group,
         }
+        prefix = conversation.prompt[: conversation.prefix]
         for turn in itertools.count():
-            yield conversation.prompt, labels | {"turn": turn}
+            shared = shared_length(prefix, conversation.prompt[:-1])  # A template may rewrite it for a later turn.
+            yield conversation.prompt, labels | {"turn": turn, "prefix_tokens": shared}
             following = self.renderer and self.renderer.follow(conversation, runs[-1].output_ids)
             if not following:
                 return
             conversation = following
 
-    def _decode_warm(self, decoder: Decoder, prompt: Prompt) -> Decoded:
+    def _decode_warm(self, decoder: Decoder, prompt: Prompt, prefix: int) -> Decoded:
         """Decode a prompt, and repeat that while a run records a CUDA graph, since such a run is still warming up."""
         while True:
             recordings = Graphs.recordings
-            run = decoder(prompt, self.max_new_tokens)
+            run = decoder(prompt, self.max_new_tokens, prefix)
             if Graphs.recordings == recordings:
                 return run
 

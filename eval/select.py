@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from distill import Document
@@ -11,7 +12,7 @@ from eval.costs import RoundCosts, loop_costs
 from eval.decode import Decoded
 from eval.measure import Bench, Decoder, Prompts
 from eval.replay import Round
-from eval.stats import accept_length, decode_only_speedup, speedup, totals
+from eval.stats import accept_length, cold_speedup, decode_only_speedup, speedup, totals
 from eval.typical import typical_document
 
 _CLOSE = 1.1  # A speedup lead of this ratio wins outright, since with few prompts an interval separates nothing.
@@ -100,11 +101,13 @@ class Comparison:
         """
         replies = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in self.baseline]
         document = typical_document(replies, bench.max_new_tokens)
-        depths = sorted(
-            {1, *(candidate.depth for candidate in self.runs)}
-        )  # A cut chain costs what a shorter one does.
+        # A cut chain costs what a shorter one does.
+        depths = sorted({1, *(candidate.depth for candidate in self.runs)})
+        prefix = int(fmean(run.prefix_tokens for run in self.baseline))
         trees = list(dict.fromkeys(candidate.shape for candidate in self.runs if candidate.nodes))
-        costs = loop_costs(bench, draft, depths, document=document, repeats=REPEATS, trees=trees, starts=STARTS)
+        costs = loop_costs(
+            bench, draft, depths, document=document, repeats=REPEATS, trees=trees, starts=STARTS, prefix=prefix
+        )
         return self.rank_by({candidate.draft: costs for candidate in self.runs})
 
     def rank_by(self, costs: Mapping[str, RoundCosts]) -> "Comparison":
@@ -173,9 +176,11 @@ class Comparison:
 
     def _row(self, candidate: Candidate, runs: list[Decoded]) -> dict[str, Any]:
         decode_only = decode_only_speedup(self.baseline, runs)
+        cold = cold_speedup(self.baseline, runs)
         return candidate._asdict() | {
             "accept_length": accept_length(runs),
             "speedup": asdict(speedup(self.baseline, runs)),
+            "cold_speedup": cold and asdict(cold),
             "decode_only_speedup": decode_only and asdict(decode_only),
             "speculative": totals(runs),
         }

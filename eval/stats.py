@@ -67,6 +67,14 @@ def speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate:
     return paired_ratio(sides[0], sides[1], _weights(runs))
 
 
+def cold_speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate | None:
+    """Return the speedup if every request had read its shared prefix, or None if none was warm."""
+    sides = [
+        _sums(side, lambda run: (run.seconds + run.prefix_seconds, len(run.output_ids))) for side in (baseline, runs)
+    ]
+    return paired_ratio(sides[0], sides[1], _weights(runs)) if any(run.prefix_seconds for run in runs) else None
+
+
 def decode_only_speedup(baseline: Sequence[Decoded], runs: Sequence[Decoded]) -> Estimate | None:
     """Return the speedup without the prefill and its token, or None if on either side no reply has a second token."""
     sides = [_sums(side, lambda run: (run.seconds - run.prefill_seconds, sum(run.rounds))) for side in (baseline, runs)]

@@ -117,6 +117,7 @@ def stored_data(draft: str, inputs: Inputs) -> Data:
             source=run.source,
             group=run.conversation,
             weight=run.weight,
+            prefix=run.prefix_tokens,
         )
         for run in tested_runs(folder, inputs.config)
     ]
@@ -135,7 +136,9 @@ def tested_runs(folder: Path, config: Config) -> list[Decoded]:
         rows = RunFolder(folder).samples()
         labels = [{key: row[key] for key in ("category", "source", "conversation", "weight")} for row in rows]
         runs = [
-            Decoded(row["prompt_ids"], row["output_ids"], row["rounds"], **own)
+            Decoded(
+                row["prompt_ids"], row["output_ids"], row["rounds"], prefix_tokens=row.get("prefix_tokens", 0), **own
+            )
             for row, own in zip(rows, labels, strict=True)
         ]
     except (ValueError, KeyError, TypeError):
@@ -151,5 +154,6 @@ def stored_selection(draft: str) -> list[Conversation]:
     with suppress(UserError, KeyError, TypeError):
         if folder := run_report(draft)[0]:
             kept = RunFolder(folder).read("prompts.json")["kept"]["selection"]
-            return [Conversation(tuple(each["prompt"])) for each in kept if image_key(each["prompt"]) is None]
+            texts = (each for each in kept if image_key(each["prompt"]) is None)
+            return [Conversation(tuple(each["prompt"]), prefix=each.get("prefix", 0)) for each in texts]
     return []

@@ -101,4 +101,5 @@ def build_trainer(
         seed=config.seed,
         fsdp=config.distributed.fsdp,
         deepening=recipe.deepening(max(config.eval.depths)),
+        bundles=train.share_prefixes and recipe.takes_dialogues,
     )

@@ -58,10 +58,12 @@ class JobCosts:
     keeping: float = 0.0  # Writing a document's features to the cache.
     servers: int = 0  # That have the target's layers. They read the next step's documents while the ranks train.
     start: float = 0.0  # Of a server that the job starts.
+    prefix: int = 0  # The document's first tokens, whose features all share.
 
     def cache_bytes(self, config: Config, count: int) -> int:
         """Return the size of the features of `count` documents in the cache, or 0 if they are not cached."""
-        size = count * len(self.document.prompt + self.document.reply) * self.token_bytes
+        own = len(self.document.prompt + self.document.reply) - self.prefix
+        size = (self.prefix + count * own) * self.token_bytes
         return size if is_cached(config.features, size / 1e9, _free_disk_bytes(config) / 1e9) else 0
 
     def rates(self, config: Config, count: int) -> Rates:

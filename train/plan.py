@@ -17,6 +17,7 @@ from distill.drafters import Recipe, shipped_families
 from distill.drafters.loading import NATIVE, has_native, load_draft
 from distill.files import FORMAT_VERSION, as_private_as
 from distill.findings import announce
+from distill.prefixes import mean_prefix
 from distill.run import RunFolder, ranks
 from eval.conditions import describe_setting
 from eval.costs import RoundCosts, loop_costs, pass_costs
@@ -99,7 +100,8 @@ def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
     log.info("Timing a training step, each family's rounds, and the target's passes.")
     rehearse_step(inputs, sizes.summary)  # On a GPU, the peak of memory is then that of the run's worst step.
     step = step_cost(inputs, [trained])
-    costs, refused = _family_costs(config.drafter, bench, config.eval.depths, document=tested)
+    prefix = mean_prefix([each.prompt for each in conversations])
+    costs, refused = _family_costs(config.drafter, bench, config.eval.depths, document=tested, prefix=prefix)
     batches = [1 << power for power in range(config.plan.max_batch.bit_length())]
     widths = sorted({1, 16, *(depth + 1 for depth in config.eval.depths)})
     passes = pass_costs(bench.target, widths, batches, context=len(tested.prompt) + tokens // 2)
@@ -129,6 +131,7 @@ def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         **describe_setting(inputs),
         "prompt_tokens": len(tested.prompt),
+        "prefix_tokens": prefix,
         "reply_tokens": tokens,
         "min_confidence": bench.min_confidence,
         "drafter": chosen,
@@ -141,7 +144,8 @@ def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
         plan["free"] = _free_drafts(bench, inputs.native, config.eval.depths, prompts=conversations)
     longest = max(len(each.prompt) for each in conversations)
     work = TypicalWork(trained, tested, sizes.count * config.replies_per_prompt, step=step, rounds=costs[chosen])
-    run_costs = job_costs(config, bench.target, replace(work, target_bytes=target_bytes, longest_prompt=longest))
+    work = replace(work, target_bytes=target_bytes, longest_prompt=longest, prefix=prefix)
+    run_costs = job_costs(config, bench.target, work)
     return plan | forecast_run(sizes.apply(config), run_costs, sizes.count, engine=judge.extra_seconds, room_bytes=room)
 
 
@@ -154,14 +158,14 @@ def _free_drafts(bench: Bench, head: str, depths: Sequence[int], prompts: Sequen
 
 
 def _family_costs(
-    chosen: Recipe, bench: Bench, depths: Sequence[int], document: Document
+    chosen: Recipe, bench: Bench, depths: Sequence[int], *, document: Document, prefix: int
 ) -> tuple[dict[str, RoundCosts], dict[str, str]]:
     """Time the run's draft, then the other families at their defaults. Return the costs, and why any was left out."""
 
     def time_rounds(recipe: Recipe) -> RoundCosts:
         gc.collect()  # Frees the previous draft, so that only one is in memory.
         draft = build_untrained(recipe, bench.target, document).prepare_for_inference()
-        return loop_costs(bench, draft, depths, document=document, repeats=REPEATS)
+        return loop_costs(bench, draft, depths, document=document, repeats=REPEATS, prefix=prefix)
 
     traits = vars(type(chosen)).get("family_traits")  # A subclass that only inherits traits goes by its own name.
     own = traits.family if traits else type(chosen).__name__

@@ -47,6 +47,7 @@ class Trainer:
         seed: int,
         fsdp: bool = False,
         deepening: Deepening | None = None,
+        bundles: bool = False,
     ) -> None:
         turns = tally(corpus.documents).turns
         if turns > len(corpus.documents):  # The batch size counts replies.
@@ -60,7 +61,9 @@ class Trainer:
         self.parallel = Parallel(
             drafter, loss, fsdp=fsdp, recompute=config.checkpoint_activations, compiles=config.compile
         )
-        self.feed = Feed(corpus, config, seed, device=drafter.runtime.device, splits=bool(drafter.feature_layers))
+        self.feed = Feed(
+            corpus, config, seed, device=drafter.runtime.device, splits=bool(drafter.feature_layers), bundles=bundles
+        )
         self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)
         self._shortlist = Shortlist(loss.teacher, corpus.documents, config.shortlist) if config.shortlist else None

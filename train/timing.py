@@ -16,6 +16,7 @@ from conf.schema import Config, TrainConfig
 from distill import Document, Sampler, Sampling
 from distill.data import Conversation
 from distill.drafters.loading import has_native
+from distill.prefixes import mean_prefix
 from distill.run import ranks
 from distill.targets import ReplyWriter, Target
 from eval.costs import RoundCosts, loop_costs, pass_costs, time_call
@@ -47,6 +48,7 @@ class TypicalWork:
     target_bytes: int = 0  # What the device holds before any draft is built.
     longest_prompt: int = 0
     replicas: int = 1
+    prefix: int = 0  # The tokens that a typical prompt shares.
 
 
 def step_cost(inputs: Inputs, documents: Sequence[Document]) -> StepCost:
@@ -113,8 +115,11 @@ def job_rates(inputs: Inputs, conversations: Sequence[Conversation]) -> Rates:
 
     def measure() -> Rates:
         draft = build_untrained(config.drafter, bench.target, tested).prepare_for_inference()
-        rounds = loop_costs(bench, draft, config.eval.depths[-1:], document=tested, repeats=5)
-        work = TypicalWork(trained, tested, len(conversations), step=step, rounds=rounds, replicas=ranks.replicas())
+        prefix = mean_prefix([each.prompt for each in sample_prompts(conversations)])
+        rounds = loop_costs(bench, draft, config.eval.depths[-1:], document=tested, repeats=5, prefix=prefix)
+        work = TypicalWork(
+            trained, tested, len(conversations), step=step, rounds=rounds, replicas=ranks.replicas(), prefix=prefix
+        )
         return job_costs(config, bench.target, work).rates(config, work.count)
 
     return ranks.on_first_replica(measure)
@@ -147,6 +152,7 @@ def job_costs(config: Config, target: Target, work: TypicalWork) -> JobCosts:
         replicas=work.replicas,
         testers=1 if _is_cpu(target) else work.replicas,  # Ranks on one CPU would slow each other's timings.
         has_native=has_native(target.pretrained),
+        prefix=work.prefix,
     )
 
 
@@ -188,7 +194,7 @@ def _writing_seconds(config: Config, target: Target, work: TypicalWork, *, rows:
     """Time a replica's writing of one reply among so many `rows`."""
     prompt = len(work.trained.prompt)
     reply = len(work.trained.reply)
-    prefill = reading * prompt / (prompt + reply)
+    prefill = reading * (prompt - (0 if target.is_general else work.prefix)) / (prompt + reply)
     if _is_cpu(target):
         return prefill + reply * pass_costs(target, [1], [rows], context=prompt + reply // 2)[rows][1] / rows
     # On the general path, each row attends over as many keys as the longest has.

@@ -77,3 +77,4 @@ class Conversation:
     # The rest is set for held-out prompts. It is no part of the repr, whose hash names a stored run's test.
     group: int | None = field(default=None, repr=False, compare=False)  # Rows of one real conversation share it.
     weight: float = field(default=1.0, repr=False, compare=False)  # The traffic that it stands for; 1 on average.
+    prefix: int = field(default=0, repr=False, compare=False)  # The first tokens, which other conversations have too.

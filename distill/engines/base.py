@@ -70,6 +70,7 @@ class Engine:
     dtypes: ClassVar[tuple[str | None, ...]] = (None,)  # For a draft, the most promising first.
     cuts_chains: ClassVar[bool] = False
     adds_lookup: ClassVar[bool] = False  # It can try prompt lookup before a draft.
+    names_caches: ClassVar[bool] = False  # Requests with different `cache_name`s never find each other's prefill.
 
     @property
     def has_server(self) -> bool:

@@ -1,14 +1,23 @@
 """Sends waves of prompts to a running engine, and times them."""
 
 import time
+import uuid
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from distill import Prompt, Sampling, UserError, digest, require
 from distill.engines.base import Engine
 from distill.engines.client import Client, concurrently
 from distill.engines.waves import Counters, EngineRequest, Wave
+
+_OWN_TOKENS = 16  # Requests that agree on so many tokens after their prefix would find their own text in the cache.
+
+
+def opening(prompt: Prompt, prefix: int) -> Prompt:
+    """Return a prompt's prefix with the start of its own text."""
+    return prompt[: prefix + _OWN_TOKENS]
 
 
 class _Answer(NamedTuple):
@@ -28,13 +37,17 @@ class Server:
     max_new_tokens: int
     seed: int
     cache_name: str | None = None  # Requests of one name may reuse each other's prefill. None never does.
+    prefixes: Sequence[
+        int
+    ] = ()  # For each prompt of the next wave, the tokens that are cached before the clock starts.
 
     def serve(self, prompts: Sequence[Prompt], concurrency: int = 1) -> Wave:
         """Send the prompts, `concurrency` at a time, and return the replies with the engine's counters."""
         self.engine.forget_replies(self.client)
+        names = self._cache_prefixes(prompts, concurrency) if any(self.prefixes) else [self.cache_name] * len(prompts)
         before = self.engine.totals(self.client)
         began = time.perf_counter()
-        answers = sorted(concurrently(lambda place: self._ask(place, prompts[place]), range(len(prompts)), concurrency))
+        answers = self._ask_all(list(zip(prompts, names, strict=True)), concurrency)
         seconds = time.perf_counter() - began
         outputs = [answer.output for answer in answers]
         replies = Counters(
@@ -53,10 +66,35 @@ class Server:
         """Infer the proposal depth from waves of one request each."""
         return self.engine.infer_depth(alone, self.max_new_tokens)
 
-    def _ask(self, place: int, prompt: Prompt) -> _Answer:
+    def _cache_prefixes(self, prompts: Sequence[Prompt], concurrency: int) -> list[str | None]:
+        """Have the server read the prefixes into new caches, and return the name of each request's cache.
+
+        Requests with the same opening get different caches. Where an engine has only one, the later ones go without.
+        """
+        wave = uuid.uuid4().hex
+        copies = Counter[Prompt]()
+        names: list[str | None] = []
+        for prompt, prefix in zip(prompts, self.prefixes, strict=True):
+            copy = copies[opening(prompt, prefix)]
+            copies[opening(prompt, prefix)] += 1
+            names.append(f"{wave}-{copy}" if prefix and (self.engine.names_caches or not copy) else None)
+        wanted = [
+            (prompt[:prefix], name) for prompt, prefix, name in zip(prompts, self.prefixes, names, strict=True) if name
+        ]
+        first = [] if self.engine.names_caches else wanted[:concurrency]  # Such an engine holds a copy in each slot.
+        requests = [*(each for each in dict.fromkeys(wanted) if each not in first), *first]
+        before = self.engine.totals(self.client)
+        replace(self, max_new_tokens=1)._ask_all(requests, concurrency)
+        self.engine.counters(self.client, before, Counters(), tokens=len(requests))  # It waits until all are counted.
+        return names
+
+    def _ask_all(self, requests: Sequence[tuple[Prompt, str | None]], concurrency: int) -> list[_Answer]:
+        return sorted(concurrently(lambda place: self._ask(place, *requests[place]), range(len(requests)), concurrency))
+
+    def _ask(self, place: int, prompt: Prompt, cache_name: str | None) -> _Answer:
         sent = time.perf_counter()
         seed = int(digest([self.seed, prompt])[:7], 16)
-        request = EngineRequest(prompt, self.sampling, self.max_new_tokens, seed=seed, cache_name=self.cache_name)
+        request = EngineRequest(prompt, self.sampling, self.max_new_tokens, seed=seed, cache_name=cache_name)
         try:
             output, counters = self.engine.generate(self.client, request)
         except (LookupError, TypeError, AttributeError) as error:

@@ -143,6 +143,7 @@ class Sglang(Engine):
     )
     devices_flags = ("--tp-size", "--tensor-parallel-size", "--tp")
     slots_flag = "--max-running-requests"
+    names_caches = True
     owner = "sglang"
     dtypes = (None, "fp8")
 

@@ -80,6 +80,7 @@ class Vllm(Engine):
     devices_flags = ("--tensor-parallel-size", "-tp")
     other_devices_flags = (("--pipeline-parallel-size", "-pp"), ("--data-parallel-size", "-dp"))
     owner = "vllm"
+    names_caches = True
     dtypes = (None, "fp8")
 
     def tapped_targets(self, draft: Traits) -> Taps:

@@ -129,6 +129,20 @@ class KVCache:
         """Put a row of so many tokens in another's place. Its own is then free."""
         self.copy_row(row, destination, length)
 
+    def snapshot(self, length: int) -> dict[int, list[Tensor]]:
+        """Return a copy of the first row's first tokens."""
+        return {index: [tensor[0, :, :length].clone() for tensor in tensors] for index, tensors in self.layers.items()}
+
+    def restore(self, snapshot: dict[int, list[Tensor]]) -> None:
+        """Put a `snapshot`, from any cache of the same model, at the start of the first row."""
+        for index, saved in snapshot.items():
+            self._reserve(saved[0].shape[1])
+            if index not in self.layers:
+                keys, values = (part.new_zeros(self.rows, len(part), self.capacity, part.shape[2]) for part in saved)
+                self.layers[index] = keys, values
+            for tensor, part in zip(self.layers[index], saved, strict=True):
+                tensor[0, :, : part.shape[1]] = part
+
     def size(self, tokens: int) -> int:
         """Return the bytes that one row of so many tokens takes in the layers that have been written."""
         return tokens * sum(tensor[0, :, 0].nbytes for tensors in self.layers.values() for tensor in tensors)

@@ -168,7 +168,8 @@ class UnrolledAttention:
         batch = self.batch
         starts = list(itertools.accumulate(batch.lengths, initial=0))
         extras = [starts[-1] + extra * len(self._sight.own) for extra in range(self.extras)]
-        is_short = batch.tokens.is_cpu and max(batch.lengths) <= _SHORT
+        reach = [sum(segment) for own in batch.segments for segment in own] if batch.segments else batch.lengths
+        is_short = batch.tokens.is_cpu and max(reach) <= _SHORT
         most = min(QUERIES, _CPU_QUERIES) if is_short else QUERIES
         runs = []
         for document, seen, anchors in batch.contexts(max(1, most // self.slots), self.window):

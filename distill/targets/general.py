@@ -88,6 +88,14 @@ class ModelCache:
         twin.stock = copy.deepcopy(self.stock)
         return twin
 
+    def snapshot(self, length: int) -> Self:
+        """Return a copy of this cache, which must hold just so many tokens."""
+        assert length == self.length
+        return self.copy()
+
+    def restore(self, snapshot: Any) -> None:
+        vars(self).update(vars(snapshot.copy()))
+
     def select(self, rows: Tensor) -> None:
         """Keep these rows, in this order."""
         self.stock.reorder_cache(rows)

@@ -174,11 +174,19 @@ class Target(Ends):
         cache.rewind(start[0], tokens.shape[1])
         return self.append(cache, tokens, taps)
 
-    def prefill(self, cache: KVCache | ModelCache, ids: Sequence[int], taps: tuple[int, ...] = ()) -> Features:
-        """Run a prompt, with its images and any tokens after it, from the start of the cache. Give [1, tokens, ...]."""
-        if isinstance(cache, ModelCache):
+    def prefill(
+        self, cache: KVCache | ModelCache, ids: Sequence[int], taps: tuple[int, ...] = (), *, start: int = 0
+    ) -> Features:
+        """Run a prompt, with its images and any tokens after it, and give [1, tokens, ...].
+
+        The first `start` tokens are left out, and the cache must hold them already.
+        """
+        if isinstance(cache, ModelCache) and not start:
             return self.prefill_rows(cache, [ids], taps)
-        return self.forward(cache, torch.tensor([ids], device=self.runtime.device), [0], taps)
+        tokens = torch.tensor([ids[start:]], device=self.runtime.device)
+        if isinstance(cache, ModelCache):
+            return self.append(cache, tokens, taps)
+        return self.forward(cache, tokens, [start], taps)
 
     def prefill_rows(self, cache: ModelCache, rows: Sequence[Sequence[int]], taps: tuple[int, ...] = ()) -> Features:
         """Run prompts on the general path, padded on the left. Either all have images, or none."""
@@ -197,20 +205,26 @@ class Target(Ends):
             parts.append(self.append(cache, tokens[:, cache.length :], taps))
         return _concatenate(parts)
 
-    def features_of(self, cache: KVCache | ModelCache, document: Document, taps: tuple[int, ...]) -> Features:
-        """Run a document, giving [tokens, ...]. The trunk of a dialogue runs once, whatever branches from it."""
+    def features_of(
+        self, cache: KVCache | ModelCache, document: Document, taps: tuple[int, ...], *, start: int = 0
+    ) -> Features:
+        """Run a document, giving [tokens, ...]. The trunk of a dialogue runs once, whatever branches from it.
+
+        `start` is as for `prefill`, and no branch may fork before it.
+        """
         (_, length), *branches = document.segments
         if not branches:
-            return Features(*(part[0] for part in self.prefill(cache, document.marked_tokens, taps)))
+            return Features(*(part[0] for part in self.prefill(cache, document.marked_tokens, taps, start=start)))
         tokens = torch.tensor([document.tokens], device=self.runtime.device)
         trunk, *tails = tokens.split([length, *(rows for _, rows in branches)], 1)
         order = sorted(range(len(tails)), key=lambda index: branches[index][0])
         parts = dict[int, Features]()
         if isinstance(cache, KVCache):  # A branch overwrites the trunk from its fork on, so the latest goes first.
-            pieces = [self.forward(cache, trunk, [0], taps)]
+            pieces = [self.forward(cache, trunk[:, start:], [start], taps)]
             parts = {index: self.forward(cache, tails[index], [branches[index][0]], taps) for index in order[::-1]}
         else:  # A recurrent state cannot go back, so each branch runs on a copy of the cache at its fork.
-            cache.begin()
+            if not start:
+                cache.begin()
             pieces = []
             for index in order:
                 if cache.length < branches[index][0]:

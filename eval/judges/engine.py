@@ -18,6 +18,7 @@ from distill.data import Conversation, Splits
 from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
 from distill.engines.launch import Speculation
 from distill.engines.process import private_log
+from distill.prefixes import longest_prefixes
 from distill.run import ranks
 from distill.run.origin import name_drafts
 from eval.findings import count_findings, output_findings, repetition_findings
@@ -27,7 +28,7 @@ from eval.result import INCUMBENT, InEngine, Result
 from eval.served.bench import QUICK_START, EngineBench, Load
 from eval.served.commands import PLAIN, Commands, Setting
 from eval.served.costs import engine_costs, is_close_call, level_plan, require_drafting, round_seconds
-from eval.served.levels import FILL
+from eval.served.levels import FILL, shared_prefixes
 from eval.served.measure import measure_tuned
 from eval.served.tune import TIMED_TOKENS, Tuned, Tuner
 from eval.typical import typical_document
@@ -92,7 +93,7 @@ class EngineJudge(Judge):
             require_drafting(bench, setting, bench.serve(setting, [load], "check"))
             return Pace(start, first.seconds / len(first.outputs), round_seconds([first, whole]))
 
-        self._pace = self._run_in_engine([draft], ids, work)
+        self._pace = self._run_in_engine([draft], prompts, work)
 
     def extra_seconds(self, config: Config) -> float:
         return engine_seconds(config, self._pace)
@@ -110,7 +111,8 @@ class EngineJudge(Judge):
             rows = [level_plan(level, costs[draft, level], acceptance, tokens=tokens) for level in self.levels]
             return {"engine": self.commands.engine.name, "acceptance": acceptance, "concurrency": rows}
 
-        return {"served": self._run_in_engine([draft], ids, work)}
+        marked = [replace(each, prefix=length) for each, length in zip(prompts, longest_prefixes(ids), strict=True)]
+        return {"served": self._run_in_engine([draft], marked, work)}
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         ids = _ids(prompts)
@@ -120,7 +122,7 @@ class EngineJudge(Judge):
             tuned = self._tuner(bench, ids, timed_limit).tune(replays, self.levels)
             return self._tuner(bench, ids[::-1], timed_limit).confirm(tuned)  # The last have not been timed.
 
-        tuned = self._run_in_engine(drafts.values(), ids, work)
+        tuned = self._run_in_engine(drafts.values(), prompts, work)
         best = tuned[max(tuned)].setting
         name = next(name for name, path in drafts.items() if path == best.draft)
         tuning = [{"concurrency": level} | each.record() for level, each in tuned.items()]
@@ -175,7 +177,7 @@ class EngineJudge(Judge):
             self.commands.remove_unused(str(each.command) for each in served)
             return InEngine(self.commands.engine.name, levels, choice.tuning)
 
-        return self._run_in_engine([choice.draft], [*ids, *_ids(splits.test)], work)
+        return self._run_in_engine([choice.draft], [*splits.selection, *splits.test], work)
 
     def restore_files(self, report: dict[str, Any], draft: str) -> None:
         rows = [row["best_draft"] for row in report["concurrency"]]
@@ -219,14 +221,17 @@ class EngineJudge(Judge):
         ranks.on_first_replica(save)
         return str(path)
 
-    def _run_in_engine(self, drafts: Iterable[str], prompts: Sequence[Prompt], work: Callable[[EngineBench], T]) -> T:
+    def _run_in_engine(
+        self, drafts: Iterable[str], prompts: Sequence[Conversation], work: Callable[[EngineBench], T]
+    ) -> T:
         """Free the devices, and do some work on rank 0 with servers that are sized for these drafts and prompts."""
         config = self.inputs.config
         self.local.free_devices()
 
         def drive() -> T:
             traits = [self.commands.traits(draft) for draft in drafts if draft != LOOKUP]
-            self.commands.size_servers(traits, max(map(len, prompts)) + config.eval.max_new_tokens + self.depths[-1])
+            longest = max(len(each.prompt) for each in prompts)
+            self.commands.size_servers(traits, longest + config.eval.max_new_tokens + self.depths[-1])
             hardware = str(self.inputs.runtime.describe()["device"])
             with (
                 private_log(self.commands.folder / "server.log"),
@@ -234,6 +239,7 @@ class EngineJudge(Judge):
                     self.commands, sampling=config.sampling, seed=config.seed, client=config.server, hardware=hardware
                 ) as bench,
             ):
+                bench.prefixes = shared_prefixes(prompts) if config.eval.prefix_cache else ()
                 return work(bench)
 
         return ranks.on_main(drive)

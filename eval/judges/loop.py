@@ -11,6 +11,7 @@ from distill import Document, Finding, Prompt, digest, image_key, log
 from distill.data import Conversation
 from distill.drafters import Drafter, Proposer, load_draft
 from distill.findings import ROUNDING
+from distill.prefixes import mean_prefix
 from distill.run import ranks
 from distill.run.origin import fingerprint_of, origin_of
 from distill.targets import ReplyWriter
@@ -65,7 +66,10 @@ class LoopJudge(LocalJudge):
             [Document(each.prompt, each.prompt) for each in prompts], config.eval.max_new_tokens
         )
         draft = build_untrained(config.drafter, self.inputs.target, document).prepare_for_inference()
-        costs = loop_costs(self.inputs.bench, draft, config.eval.depths, document=document, repeats=_PREVIEW_REPEATS)
+        prefix = mean_prefix([each.prompt for each in prompts])
+        costs = loop_costs(
+            self.inputs.bench, draft, config.eval.depths, document=document, repeats=_PREVIEW_REPEATS, prefix=prefix
+        )
         tokens = len(document.reply)
         log.info("Plan: a plain step takes %.1f ms.", 1e3 * costs.plain)
         break_even = {depth: costs.break_even(depth, tokens) for depth in config.eval.depths}

@@ -100,6 +100,7 @@ def measure_by_replay(judge: LocalJudge, contenders: Contenders, prompts: Sequen
                     rounds=[one.emitted for one in each.rounds(size)],
                     conversation=asked[each.document.prompt].group,
                     weight=asked[each.document.prompt].weight,
+                    prefix_tokens=asked[each.document.prompt].prefix,
                 )
                 for each in replays
             ]

@@ -17,6 +17,7 @@ from eval.judges.loop import LoopJudge
 from eval.report.view import Report
 from eval.result import Conditions, InEngine, Result
 from eval.served.bench import RunningServers
+from eval.served.levels import shared_prefixes
 from eval.served.measure import measure_running
 from eval.stored import tested_runs
 
@@ -35,6 +36,8 @@ def judge_running(inputs: Inputs, servers: RunningServers, *, draft: str | None,
     prompts = unseen.prompts
     is_depth_given = config.is_given("eval.depths") and len(config.eval.depths) == 1
     depth = config.eval.depths[0] if is_depth_given else None
+    if config.eval.prefix_cache and servers.engine.names_caches:  # Another may hold these prompts' own text already.
+        servers.prefixes = shared_prefixes(prompts)
     levels = ranks.on_main(
         lambda: measure_running(servers, prompts, config.serve.concurrency, draft=draft, depth=depth)
     )

@@ -103,6 +103,7 @@ def _tiles(report: Report) -> dict[str, str]:
     if report.is_tuned:
         own = report.own_headline
         tiles[f"In our loop at batch size 1, depth {own['depth']}"] = ratio(own["speedup"])
+    tiles["With nothing cached"] = ratio(report.get("cold_speedup"))
     tiles["Decode only"] = ratio(report.get("decode_only_speedup"))
     tiles |= {caption: ratio(report[key]["speedup"]) for key, caption in _ALTERNATIVES.items() if report.get(key)}
     return {caption: figure for caption, figure in tiles.items() if figure}

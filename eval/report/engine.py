@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from eval.report.tables import Table, describe_sampling, describe_speculation, ratio
 from eval.report.view import Record, Report
+from eval.report.words import prefix_note
 
 _FIGURES = ["Accept length", "Speedup", "Tokens/s (plain)", "ms a token (plain)"]
 
@@ -87,7 +88,8 @@ def prediction_notes(report: Report) -> Iterator[str]:
     """Say what running servers were sent, and how far their replies are those of our own loop."""
     rows = report["per_prompt"]
     sampling = describe_sampling(report["sampling"])
-    yield f"{len(rows)} prompts, {sampling}, up to {report['max_new_tokens']} tokens, prefill and HTTP included."
+    sent = f"{len(rows)} prompts, {sampling}, up to {report['max_new_tokens']} tokens"
+    yield f"{sent}, prefill and HTTP included.{prefix_note(report)}"
     if report["predicted_accept_length"] is None:
         yield "Pass draft=<folder> for a prediction beside the measurement."
     elif not report["sampling"]["temperature"]:

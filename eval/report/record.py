@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from distill import redacted, strip_marks
+from distill.data import Conversation
 from distill.files import FORMAT_VERSION
 from distill.findings import distinct
 from distill.run.origin import fingerprint_of
@@ -29,6 +30,7 @@ _LOOP_DEFINITIONS = {
     "positions.cumulative": "The share of all rounds that accepted this position, as vLLM counts.",
     "speedup": "Plain decoding's wall time per token over the draft's, prefill included, at batch size 1, weighted "
     "like the accept length, with a paired 95% interval over conversations.",
+    "cold_speedup": "The same if every request had read the prefix that it shares, which `speedup` takes as cached.",
     "decode_only_speedup": "The same without the prefill and its token.",
     "seconds": "prefill: the target's and the draft's reading of the prompt. draft: proposing. verify: the target's "
     "passes and head. rest: the acceptance rule, the cache's upkeep and the loop.",
@@ -40,7 +42,7 @@ _TUNED_DEFINITIONS = {
     "requests. `loop` has the figure for Draftsmith's own loop at batch size 1.",
     "seconds_per_token": "Per-user latency: the mean over requests of their wall time, prefill included, per token.",
 }
-_HEADLINE = ("accept_length", "depth", "speedup", "decode_only_speedup")
+_HEADLINE = ("accept_length", "depth", "speedup", "cold_speedup", "decode_only_speedup")
 _RATES = ("requests", "predicted_accept_length", "tokens_per_second", "baseline_tokens_per_second", "speculative")
 
 
@@ -50,6 +52,7 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
     report: Record = {"format_version": FORMAT_VERSION, **dict.fromkeys((*_HEADLINE, "identical_outputs"))}
     report["prompts"] = len(result.prompts)
     report["conversations"] = len({each.group for each in result.prompts})
+    report["prefix_share"] = _prefix_share(result.prompts)
     report["findings"] = list(map(asdict, findings))
     report["warnings"] = [finding.text for finding in findings]
     report["prompts_trained_on"] = result.prompts_trained_on
@@ -78,6 +81,11 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
     if row := report.get(INCUMBENT):  # With the draft's own weights, any difference in speed is noise.
         row["is_same"] = fingerprint_of(row["draft"]) == fingerprint_of(report["draft"])
     return dict(redacted(with_verdict(report, min_speedup)))
+
+
+def _prefix_share(prompts: Sequence[Conversation]) -> float:
+    shared = sum(each.weight * each.prefix for each in prompts)
+    return shared and shared / sum(each.weight * len(each.prompt) for each in prompts)
 
 
 def _loop_fields(measured: InLoop) -> Record:
@@ -126,7 +134,7 @@ def engine_fields(measured: InEngine) -> Record:
     top = rows[level.concurrency]
     fields: Record = {"engine": measured.engine, "concurrency": list(rows.values()), "decode_only_speedup": None}
     fields["verdict_for"] = {"engine": measured.engine, "concurrency": level.concurrency}
-    fields |= {key: top[key] for key in ("accept_length", "depth", "speedup")}
+    fields |= {key: top[key] for key in ("accept_length", "depth", "speedup", "cold_speedup")}
     if not measured.is_tuned:
         return fields | {key: top[key] for key in _RATES} | {"per_prompt": _per_prompt(level, measured.predicted)}
     slower = (concurrency for concurrency, row in rows.items() if not pays(row))
@@ -141,7 +149,10 @@ def _level_row(level: ServedLevel, predicted: Sequence[Decoded]) -> Record:
     ours = {tuple(run.prompt_ids): run for run in predicted}
     requests = [each for wave in level.requests for each in wave]
     runs = [replace(ours[each.prompt], weight=each.weight) for each in requests if each.prompt in ours]
+    cold = level.cold
     return _served_row(level, level.chosen) | {
+        "cold_speedup": cold and cold.plain and asdict(cold.ratio(cold.plain, cold.chosen)),
+        "cold_accept_length": cold and cold.accept_length(cold.chosen),
         "concurrency": level.concurrency,
         "waves": len(level.requests),
         "independent_waves": len(set(level.units)),
@@ -196,10 +207,11 @@ def samples_of(result: Result) -> Iterator[Record]:
             yield row | {"baseline_tokens": len(plain.output_ids)}
     elif result.replay:
         for run in result.replay.runs[result.replay.depth]:
-            yield {key: getattr(run, key) for key in ("prompt_ids", "output_ids", "rounds", "conversation", "weight")}
+            keys = "prompt_ids", "output_ids", "rounds", "conversation", "weight", "prefix_tokens"
+            yield {key: getattr(run, key) for key in keys}
     elif result.engine:
         level = result.engine.headline
         for (request,), wave in zip(level.requests, level.chosen.waves, strict=True):
             row = {"prompt_ids": request.prompt, "output_ids": wave.outputs[0], "rounds": None}  # Engines give sums.
             row |= {"verifications": wave.rounds, "engine": wave.counters._asdict(), "seconds": wave.seconds}
-            yield row | {"conversation": request.group, "weight": request.weight}
+            yield row | {"conversation": request.group, "weight": request.weight, "prefix_tokens": request.prefix}

@@ -96,6 +96,16 @@ def _slowness(row: Record) -> str:
     return "maybe slower" if row["maybe_slower"] else ""
 
 
+def prefix_note(report: Report) -> str:
+    """Return the sentence to append if the headline's timings had shared prefixes warm, with the cold figure."""
+    if not report.get("cold_speedup"):
+        return ""
+    shared = (
+        f"Both sides had the prefixes that requests share cached, {report['prefix_share']:.0%} of the prompts' tokens."
+    )
+    return f" {shared} With nothing cached, the speedup is {ratio(report['cold_speedup'])}."
+
+
 def conditions_note(report: Report) -> str:
     """Say what the draft was tested on."""
     tested = f"{report['prompts']} test prompts"
@@ -104,7 +114,7 @@ def conditions_note(report: Report) -> str:
     device = report["runtime"]["device"]
     if not report.is_tuned:  # An engine has a precision of its own.
         device += f" in {report['runtime']['precision']}"
-    return f"{tested}, {describe_sampling(report['sampling'])}, prefill included, on {device}."
+    return f"{tested}, {describe_sampling(report['sampling'])}, prefill included, on {device}.{prefix_note(report)}"
 
 
 def own_notes(report: Report) -> Iterator[str]:

@@ -6,7 +6,7 @@ or else in the order A B B A.
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from distill.drafters import LOOKUP
 from distill.engines import connect, engines
 from distill.engines.client import Client
 from distill.engines.process import EngineFailed, Process, running
-from distill.engines.server import Server
+from distill.engines.server import Server, opening
 from distill.engines.waves import Counters, Wave
 from distill.files import FORMAT_VERSION
 from distill.progress import progress
@@ -42,6 +42,7 @@ class Load(NamedTuple):
     tokens: int
     cached: bool = False  # Whether it may reuse the prefill of the cached waves before it in its turn.
     steady: bool = False  # Whether it is sent several times, and the median counts.
+    prefixes: Sequence[int] = ()  # For each prompt, the tokens that are warm.
 
 
 class Trial(NamedTuple):
@@ -58,6 +59,15 @@ class WaveSender(ABC):
     """Sends trials to an engine's servers. They never work at once, and take turns in going first."""
 
     title: str  # The engine's.
+    prefixes: Collection[Prompt] = ()  # Those that are warm in timings.
+
+    def warm_lengths(self, prompts: Sequence[Prompt]) -> list[int]:
+        """Return for each prompt the length of the longest of `prefixes` that it continues; or nothing, if none does."""
+        lengths = [
+            max((len(each) for each in self.prefixes if prompt[:-1][: len(each)] == each), default=0)
+            for prompt in prompts
+        ]
+        return lengths if any(lengths) else []
 
     @property
     @abstractmethod
@@ -177,6 +187,7 @@ class EngineBench(WaveSender):
         self._client = replace(client, retries=0)  # A retry would spoil the timing.
         self._held = ExitStack()
         self._warm = set[int]()
+        self._sent = set[Prompt]()  # To the running server.
         self._has_reused = False
         self._current: tuple[Setting, Process, Server] | None = None
 
@@ -205,7 +216,10 @@ class EngineBench(WaveSender):
         """Send waves to the server with this setting, unless their results are stored under this `name` already."""
 
         def send() -> list[dict[str, Any]]:
+            if any(map(self._would_find_own_text, loads)):
+                self._stop()
             with self._serving(setting) as server:
+                self._sent.update(prompt for load in loads for prompt in load.prompts)
                 self._warm_up(server, loads[0])
                 cache_name = digest([name, loads])
                 waves = [send_wave(server, load, cache_name) for load in loads]
@@ -218,6 +232,15 @@ class EngineBench(WaveSender):
             Wave(**row | {"prompts": load.prompts, "counters": Counters(*row["counters"])})
             for load, row in zip(loads, rows, strict=True)
         ]
+
+    def _would_find_own_text(self, load: Load) -> bool:
+        """Return whether a wave with warm prefixes needs a new server, since the running one has cached more of it."""
+        if self.commands.engine.names_caches:
+            return False
+        openings = (
+            opening(prompt, prefix) for prompt, prefix in zip(load.prompts, load.prefixes, strict=False) if prefix
+        )
+        return any(sent[: len(each)] == each for each in openings for sent in self._sent)
 
     def _name_trial(self, label: str, trial: Trial) -> str:
         # A result is reused only beside the same others, or the two sides would come from different days.
@@ -304,12 +327,15 @@ class EngineBench(WaveSender):
     def _stop(self) -> None:
         self._current = None
         self._warm.clear()
+        self._sent.clear()
         self._held.close()
 
 
 def send_wave(server: Server, load: Load, cache_name: str) -> Wave:
     """Serve one wave. A steady one is sent at least twice, since a kernel can be compiled during any first use."""
-    server = replace(server, max_new_tokens=load.tokens, cache_name=cache_name if load.cached else None)
+    server = replace(
+        server, max_new_tokens=load.tokens, cache_name=cache_name if load.cached else None, prefixes=load.prefixes
+    )
     waves = [server.serve(load.prompts, load.concurrency)]
     while load.steady and len(waves) < _MOST_SENDINGS:
         if sum(wave.seconds for wave in waves[:-1]) >= _STEADY_SECONDS:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
@@ -39,6 +40,7 @@ def engine_costs(
     chains = {draft: [Setting(draft, Speculation(depth, dtype=dtype)) for depth in depths] for draft in drafts}
     settings = [PLAIN, *itertools.chain(*chains.values())]
     unseen = number_prompts(prompts)
+    own_share = 1 - sum(bench.warm_lengths(prompts)) / sum(map(len, prompts))  # Those prompts are all read cold.
 
     def new_turn(level: int) -> list[Load]:
         """Time the prefill, which fills the engine's cache, and then the same requests without and with rounds."""
@@ -49,7 +51,8 @@ def engine_costs(
     def derive(draft: str, level: int) -> RoundCosts:
         for setting in chains[draft]:
             require_drafting(bench, setting, (waves[-1] for waves in timed[level][setting]))
-        return _derive_costs(timed[level], chains[draft], level)
+        cold = _derive_costs(timed[level], chains[draft], level)
+        return replace(cold, plain_prefill=own_share * cold.plain_prefill, prefill=own_share * cold.prefill)
 
     def needs_repeat(level: int) -> bool:
         longest_wave = timed[level][PLAIN][0][-1]

@@ -8,6 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
+from distill import Prompt
 from distill.data import Conversation
 from distill.engines.launch import Speculation
 from distill.engines.waves import Wave
@@ -39,6 +40,11 @@ def split_into_waves(
     for group in groups.values():
         min(waves, key=len).extend(group)
     return [wave if len(wave) >= concurrency else _fill_with_copies(wave, size) for wave in waves]
+
+
+def shared_prefixes(prompts: Sequence[Conversation]) -> set[Prompt]:
+    """Return the prefixes that held-out prompts have with other conversations."""
+    return {each.prompt[: each.prefix] for each in prompts if each.prefix}
 
 
 def _fill_with_copies(wave: Requests, size: int) -> Requests:
@@ -81,6 +87,7 @@ class ServedLevel:
     chosen: Served  # This is `plain` where the tuning found that no draft pays.
     best: Served  # The draft at its best.
     rivals: Mapping[str, Served] = field(default_factory=dict)
+    cold: "ServedLevel | None" = None  # If shared prefixes were warm: the same waves with nothing cached.
 
     @property
     def repeats_prompts(self) -> bool:

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from distill import Prompt
 from distill.data import Conversation
 from distill.engines.launch import Speculation
 from distill.engines.waves import Wave
-from eval.served.bench import GIVEN_DRAFT, EngineBench, Load, RunningServers, Trial, WaveSender
+from eval.served.bench import GIVEN_DRAFT, EngineBench, Load, Results, RunningServers, Trial, WaveSender
 from eval.served.commands import PLAIN, Setting
 from eval.served.levels import FILL, Requests, Served, ServedLevel, split_into_waves
 from eval.served.tune import Tuned
@@ -27,9 +28,10 @@ class _LevelPlan:
     best: Setting
     rivals: Mapping[str, Setting] = field(default_factory=dict)
 
-    def trial(self, tokens: int) -> Trial:
+    def trial(self, tokens: int, warm_lengths: Callable[[Sequence[Prompt]], Sequence[int]] = lambda _: ()) -> Trial:
         settings = [self.plain, self.chosen, self.best, *self.rivals.values()]
-        turns = [[Load([each.prompt for each in wave], self.concurrency, tokens)] for wave in self.requests]
+        waves = [[each.prompt for each in wave] for wave in self.requests]
+        turns = [[Load(wave, self.concurrency, tokens, prefixes=warm_lengths(wave))] for wave in waves]
         return Trial([setting for setting in dict.fromkeys(settings) if setting is not None], turns)
 
 
@@ -105,15 +107,17 @@ def _measure_levels(
     tokens: int,
     describe: Callable[[Setting, int, list[Wave]], Served],
 ) -> list[ServedLevel]:
-    """Send every wave to each server in turn. `describe` adds what is known of a server to its waves at one level."""
-    results = sender.run("Testing", [plan.trial(tokens) for plan in plans])
-    levels = []
-    for plan, result in zip(plans, results, strict=True):
+    """Send every wave to each server in turn. `describe` adds what is known of a server to its waves at one level.
+
+    If prefixes are warm, each level is also measured with cold ones.
+    """
+
+    def level_of(plan: _LevelPlan, result: Results) -> ServedLevel:
         served = {
             setting: describe(setting, plan.concurrency, list(itertools.chain(*turns)))
             for setting, turns in result.items()
         }
-        level = ServedLevel(
+        return ServedLevel(
             concurrency=plan.concurrency,
             requests=plan.requests,
             plain=None if plan.plain is None else served[plan.plain],
@@ -121,8 +125,15 @@ def _measure_levels(
             best=served[plan.best],
             rivals={role: served[setting] for role, setting in plan.rivals.items()},
         )
-        levels.append(level)
-    return levels
+
+    trials = [plan.trial(tokens, sender.warm_lengths) for plan in plans]
+    is_warm = any(load.prefixes for trial in trials for (load,) in trial.turns)
+    cold = [replace(plan, rivals={}) for plan in plans] if is_warm else []
+    results = sender.run("Testing", [*trials, *(plan.trial(tokens) for plan in cold)])
+    levels = list(map(level_of, [*plans, *cold], results))
+    return [
+        replace(level, cold=other) for level, other in itertools.zip_longest(levels[: len(plans)], levels[len(plans) :])
+    ]
 
 
 def _scheduled_depth(speculation: Speculation, concurrency: int) -> int:

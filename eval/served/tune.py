@@ -167,10 +167,12 @@ class Tuner:
     def _turns(self, level: int) -> list[list[Load]]:
         """Return two to four turns of one wave each, in which no prompt repeats."""
         size = max(level, len(self.prompts) // 4)
-        tokens = min(self.max_new_tokens, max(TIMED_TOKENS, round(fmean(map(len, self.prompts)))))
+        own = fmean(map(len, self.prompts)) - fmean(self.bench.warm_lengths(self.prompts) or [0])
+        tokens = min(self.max_new_tokens, max(TIMED_TOKENS, round(own)))
         count = size * max(2, min(4, len(self.prompts) // size))
         prompts = list(itertools.islice(distinct_prompts([*self.prompts, *self.spare]), count))
-        return [[Load(prompts[first : first + size], level, tokens)] for first in range(0, len(prompts), size)]
+        waves = [prompts[first : first + size] for first in range(0, len(prompts), size)]
+        return [[Load(wave, level, tokens, prefixes=self.bench.warm_lengths(wave))] for wave in waves]
 
     def _choose(self, draft: str, results: Results, predicted: Speedups) -> Tuned:
         """Take the fastest shape, and add to it each option that was clearly faster than the setting without it."""

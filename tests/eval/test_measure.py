@@ -83,7 +83,7 @@ def test_a_pair_replaces_its_drafts_chains_but_not_its_trees_and_may_go_deeper(t
 def test_arms_are_warmed_up_interleaved_and_rotated(target):
     calls = []
     decoders = {
-        name: lambda prompt, tokens, name=name: calls.append(f"{name}{prompt[0]}:{tokens}") or run(1, [])
+        name: lambda prompt, tokens, _, name=name: calls.append(f"{name}{prompt[0]}:{tokens}") or run(1, [])
         for name in "ab"
     }
     Bench(target, tiny.GREEDY, 50).time(decoders, [(1,), (2,)], "")
@@ -93,7 +93,7 @@ def test_arms_are_warmed_up_interleaved_and_rotated(target):
 def test_a_run_that_recorded_a_cuda_graph_is_timed_again(target, monkeypatch):
     calls = []
 
-    def decoder(prompt, tokens):
+    def decoder(prompt, tokens, prefix):
         calls.append(tokens)
         monkeypatch.setattr(Graphs, "recordings", Graphs.recordings + (len(calls) == 2))
         return run(len(calls), [])

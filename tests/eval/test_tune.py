@@ -39,6 +39,9 @@ class FormulaBench:
         self.follows_schedules = True
         self.trials = {}  # By label.
 
+    def warm_lengths(self, prompts):
+        return []
+
     def fix(self, setting):
         return ""
 

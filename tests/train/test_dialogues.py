@@ -1,6 +1,5 @@
 """Turns that share a history are read once, and teach exactly what they would as a document each."""
 
-import random
 from unittest import mock
 
 import pytest
@@ -22,23 +21,12 @@ from distill.run import ranks
 from distill.runtime import Layer, UnrolledAttention
 from distill.targets import Target
 from tests import architectures, chats, jobs, tiny
+from tests.train.dialogues import assert_same, turns_of
 from train.data.features import TargetFeatures
 from train.data.feed import Feed
 from train.data.stored_corpus import CORPUS, KeptDocuments, keep_corpus
 
 KEEPS = tiny.TEMPLATE.replace("{{ m.c", "{% if m.role == 'assistant' %}w3 {% endif %}{{ m.c")
-
-
-def turns_of(seed, count=5):
-    """Some replies stay in the history, some are rewritten there, and one turn has another opening."""
-    rng = random.Random(seed)
-    history = [1]
-    turns = []
-    for number in range(count):
-        history += rng.choices(range(3, 64), k=rng.randint(1, 6))
-        turns.append(Document(tuple(history), tuple(rng.choices(range(3, 64), k=rng.randint(2, 9)))))
-        history += turns[-1].reply if number % 2 else turns[-1].reply[1:]
-    return [Document((9, 8), (7, 6, 5)), *turns]
 
 
 def gradients(target, recipe, documents, drafter=None, **settings):
@@ -48,13 +36,6 @@ def gradients(target, recipe, documents, drafter=None, **settings):
     trainer.loss.on_policy = settings.get("on_policy", 0)
     loss, counts = trainer.accumulate(0)
     return loss, counts, [p.grad for p in trainer.drafter.parameters() if p.grad is not None]
-
-
-def assert_same(ours, theirs):
-    scale = max(float(gradient.abs().max()) for gradient in theirs[2])
-    assert_close(ours[0], theirs[0], rtol=2e-4, atol=0)
-    assert_close(ours[1][0], theirs[1][0])
-    assert_close(ours[2], theirs[2], rtol=0, atol=3e-3 * scale)
 
 
 def test_a_dialogue_gives_the_loss_and_gradients_of_its_turns(target, recipe):

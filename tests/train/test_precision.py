@@ -140,7 +140,7 @@ def test_reading_ahead_starts_no_workers_that_would_slow_the_trainers(target, re
 
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)
-    document = Document((1,), (2,))
+    document = Document((1,) * 4096, (2,))
     features = TargetFeatures(target, ())
     features.store = {document.key: torch.ones(4096, 512, dtype=torch.bfloat16)}
     with ThreadPoolExecutor(1) as reader:

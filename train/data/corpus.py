@@ -3,13 +3,14 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from distill import Document, Prompt, image_key, log, require
+from distill import Document, Prompt, image_key, log, require, tally
 from distill.data import Conversation, Renderer, Spool, Turn, batches
 from distill.drafters import Corpus
+from distill.prefixes import mean_prefix
 from distill.run import ranks
 from distill.targets import ReplyWriter
 from eval.inputs import Inputs
-from train.data.features import FeatureReader, TargetFeatures
+from train.data.features import LEAST_PREFIX, FeatureReader, TargetFeatures
 from train.data.remote import FetchedFeatures, RemoteTarget
 from train.data.replies import ReplyCache, ReplyMeter, Writer
 from train.data.reply_server import ServerWriter
@@ -18,6 +19,7 @@ from train.data.turns import Group, Turns, pending_turns
 BLOCK = 16384  # Turns in memory at once.
 LEAST_SHARE = 2048  # Turns in a block per replica, at least: fewer would not keep its batch full.
 _TURN_TOKENS = 1024  # Longer prompts make smaller blocks.
+_SAMPLED = 128
 NOTHING_TO_LEARN = "No token is supervised: every reply is missing or ends at its first token. Check the prompts."
 
 
@@ -33,7 +35,8 @@ class CorpusBuilder:
 
     def from_documents(self, documents: Sequence[Document], key: str | None = None) -> Corpus:
         """Build a corpus from replies that exist already, as logged or as an earlier job stored them."""
-        return _corpus(documents, self._feature_reader(documents), key)
+        is_long = tally(documents).longest > LEAST_PREFIX  # Or no document has to be read.
+        return _corpus(documents, self._feature_reader(documents, sample=documents if is_long else ()), key)
 
     def from_prompts(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
         """Get a reply for every turn. Prompts whose hash is in `held_out` are left out."""
@@ -53,7 +56,7 @@ class CorpusBuilder:
                 for each in wave
                 for size in _documents_or_lengths(each, turns, replies, length=config.reply_tokens)
             )
-            features = self._feature_reader(sizes)
+            features = self._feature_reader(sizes, sample=conversations)
             waves = _Waves(turns, self.writer, replies=replies, features=features, meter=self.meter)
             corpus = _corpus(Spool(waves.write(wave)), features)
         lengths = [len(span) for document in corpus.documents for span in document.spans]
@@ -73,13 +76,17 @@ class CorpusBuilder:
             batch_size=config.replies.batch_size,
         )
 
-    def _feature_reader(self, documents: Iterable[Document | int]) -> FeatureReader:
+    def _feature_reader(
+        self, documents: Iterable[Document | int], sample: Sequence[Document | Conversation]
+    ) -> FeatureReader:
+        """Open the reader of features. A few prompts of the `sample` show how much of the documents is shared."""
         config = self.inputs.config
         taps = config.drafter.feature_layers(self.inputs.pretrained)
         if self.remote:
             return FetchedFeatures(self.remote, taps)
         features = TargetFeatures(self.inputs.training_target, taps, config.features.taps)
-        features.choose_storage(config.features, config.cache.path, documents)
+        prompts = [sample[index].prompt for index in range(0, len(sample), max(1, len(sample) // _SAMPLED))]
+        features.choose_storage(config.features, config.cache.path, documents, prefix=mean_prefix(prompts))
         return features
 
 

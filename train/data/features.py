@@ -2,7 +2,7 @@
 
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +11,20 @@ from torch import Tensor
 
 from conf.schema import FeaturesConfig
 from distill import Document, digest, log, require, tally
+from distill.data import batches
 from distill.files import FORMAT_VERSION
+from distill.prefixes import Cuts, find_prefixes
 from distill.progress import progress
 from distill.run import ranks
 from distill.targets import FINAL, Features, Target, stored_form
+from distill.targets.warm import WarmPrefixes
+from train.data.shared_rows import get_rows, has_rows, put_rows
 from train.data.store import Store
 from train.data.stored_corpus import KeptDocuments
+
+LEAST_PREFIX = 128  # Tokens. A step shares no shorter prefix among its documents.
+_LEAST_ONLINE_PREFIX = 1024  # On a GPU, where each of those documents then takes a pass of its own.
+_BLOCK = 16384  # Documents among which prefixes are sought at once, if they have no more than a thousand tokens each.
 
 
 class FeatureReader(ABC):
@@ -24,6 +32,11 @@ class FeatureReader(ABC):
 
     taps: tuple[int, ...]
     store: Store | None = None  # The cache, if one is in use.
+
+    @property
+    def least_prefix(self) -> int:
+        """Return the fewest tokens that documents must share for a bundle of them to save time."""
+        return LEAST_PREFIX
 
     @abstractmethod
     def __call__(self, documents: Sequence[Document]) -> Features:
@@ -57,15 +70,25 @@ class TargetFeatures(FeatureReader):
         self._wanted = list(map([*self.taps, FINAL].index, (*taps, FINAL)))
         self._cache = target.caches.lend(self)
 
-    def choose_storage(self, settings: FeaturesConfig, root: Path, documents: Iterable[Document | int]) -> None:
-        """Decide whether to cache the features. A document that is not written yet is given as its most tokens."""
+    @property
+    def least_prefix(self) -> int:
+        is_packed = self.store is None and self.target.runtime.device.type != "cpu"
+        return _LEAST_ONLINE_PREFIX if is_packed else LEAST_PREFIX
+
+    def choose_storage(
+        self, settings: FeaturesConfig, root: Path, documents: Iterable[Document | int], *, prefix: int = 0
+    ) -> None:
+        """Decide whether to cache the features, of which a typical document shares the first `prefix` tokens.
+
+        A document that is not written yet is given as its most tokens.
+        """
         if settings.mode == "online":
             return
         exact = [self.target.pretrained.fingerprint, str(self.target.runtime.dtype), self.taps]
         setting = [*exact, f"{self.target.products} products"] if self.target.products else exact
         store = Store(root / f"features-v{FORMAT_VERSION}" / digest(setting), also=digest(exact))
         store.sync()
-        needed = self._missing_gb(store, settings, documents)
+        needed = self._missing_gb(store, settings, documents, prefix=prefix)
         root.mkdir(parents=True, exist_ok=True)
         free = min(ranks.gather(shutil.disk_usage(root).free)) / 1e9
         fault = f"The feature cache needs up to {needed:.1f} GB, and {root} has {free:.1f} GB free."
@@ -75,36 +98,53 @@ class TargetFeatures(FeatureReader):
         choice = "cached" if self.store else "online"
         log.info("Features: %s (a cache takes up to %.2f GB more; %.0f GB are free).", choice, needed, free)
 
-    def _missing_gb(self, store: Store, settings: FeaturesConfig, documents: Iterable[Document | int]) -> float:
+    def _missing_gb(
+        self, store: Store, settings: FeaturesConfig, documents: Iterable[Document | int], *, prefix: int
+    ) -> float:
         """Return the size of the features that the cache lacks."""
         token_gb = token_bytes(self.taps, self.target.config.hidden_size) / 1e9
         is_empty = not store.names
         if isinstance(documents, KeptDocuments):
             # Hashing each document for its key is slow, and of no use if the store is empty or far too small.
-            least = tally(documents).tokens * token_gb - store.size / 1e9
+            least = (tally(documents).tokens - prefix * (len(documents) - 1)) * token_gb - store.size / 1e9
             if is_empty or (settings.mode == "auto" and least > settings.max_gb):
                 return least
         missing = (each for each in documents if isinstance(each, int) or is_empty or each.key not in store)
-        return token_gb * sum(each if isinstance(each, int) else each.length for each in missing)
+        lengths = [length for each in missing if (length := each if isinstance(each, int) else each.length)]
+        return token_gb * max(0, sum(lengths) - prefix * max(0, len(lengths) - 1))
 
     def complete(self, documents: Sequence[Document]) -> None:
-        if self.store is not None:
-            self.store.sync()
-            missing = [index for index, document in enumerate(documents) if document.key not in self.store]
-            with self.store:
-                for index in progress("Caching features", ranks.share(missing), delay=2):
-                    self.store[documents[index].key] = stored_form(self._compute(documents[index]))
-            self.store.sync()
+        store = self.store
+        if store is None:
+            return
+        store.sync()
+        missing = ranks.share([index for index, document in enumerate(documents) if not has_rows(store, document)])
+        own = _by_prefix(documents[index] for index in missing)
+        prefixes = WarmPrefixes(self.target)
+        with store:
+            for document, cuts in progress("Caching features", own, total=len(missing), delay=2):
+                put_rows(store, document, stored_form(self._compute_after(prefixes, document, cuts)), cuts)
+        store.sync()
+
+    def _compute_after(self, prefixes: WarmPrefixes, document: Document, cuts: Cuts) -> Features:
+        """Compute a document's features, starting from its longest prefix that lies before all of its branches."""
+        forks = [fork for fork, _ in document.segments[1:]]
+        start = max((cut for cut in cuts if cut <= min(forks, default=cut)), default=0)
+        if not start:
+            return self._compute(document)
+        prefix = prefixes.start(self._cache, document.prompt[:start], self.taps)
+        rest = self.target.features_of(self._cache, document, self.taps, start=start)
+        return Features(*map(torch.cat, zip(prefix.features, rest, strict=True)))
 
     def __call__(self, documents: Sequence[Document]) -> Features:
         return Features(*(part.to(self.target.runtime.dtype) for part in self.stage(documents)()))
 
     def stage(self, documents: Sequence[Document]) -> Callable[[], Features]:
         store = self.store
-        keys = [] if store is None else [document.key for document in documents]
-        if store is None or not all(key in store for key in keys):
+        found = [] if store is None else [get_rows(store, rows) for each in documents for rows in each.sources]
+        if not found or not all(found):
             return lambda: self._split(self._online(documents).bfloat16())  # Rounded as the cache would round them.
-        parts = [store[key] for key in keys]
+        parts = [part for own in found for part in own or ()]
         device = self.target.runtime.device
         size = (sum(map(len, parts)), parts[0].shape[1])
         pinned = device.type == "cuda"
@@ -127,6 +167,13 @@ class TargetFeatures(FeatureReader):
 
     def _compute(self, document: Document) -> Features:
         return self.target.features_of(self._cache, document, self.taps)
+
+
+def _by_prefix(documents: Iterable[Document]) -> Iterator[tuple[Document, Cuts]]:
+    """Yield each document with its cuts. Within a block, those with the same prefix follow each other."""
+    for block in batches(documents, _BLOCK, 1024 * _BLOCK, size=lambda each: each.length):
+        cuts = find_prefixes([each.prompt for each in block])
+        yield from sorted(zip(block, cuts, strict=True), key=lambda each: each[0].prompt[: max(each[1], default=0)])
 
 
 def token_bytes(taps: Iterable[int], hidden_size: int) -> int:

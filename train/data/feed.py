@@ -5,7 +5,6 @@ import itertools
 import math
 import random
 from array import array
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,33 +14,17 @@ from typing import NamedTuple
 import torch
 
 from conf.schema import TrainConfig
-from distill import Batch, Document, UserError
+from distill import Batch, UserError
 from distill.drafters import Corpus
 from distill.run import ranks
 from distill.runtime import needing_memory
 from distill.targets import Features
 from train.data.features import FeatureReader
+from train.data.samples import Sample, bundle_samples
 from train.data.stored_corpus import KeptDocuments
 
 _LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.
 _MORE_SHARDS = "Lower train.micro_batch_tokens, or raise target.shards. The run resumes with either changed."
-
-
-class Sample(NamedTuple):
-    document: Document
-    anchors: Sequence[int]
-
-    def whole(self) -> "Sample":
-        return Sample(self.document.whole(), self.anchors)
-
-    @property
-    def size(self) -> int:
-        return self.document.length + len(self.anchors)
-
-    def replies(self) -> list[Sequence[int]]:
-        """Return the anchors of each reply that has any."""
-        starts = [bisect_left(self.anchors, span.start) for span in self.document.spans]
-        return [self.anchors[a:b] for a, b in itertools.pairwise([*starts, len(self.anchors)]) if a < b]
 
 
 @dataclass(frozen=True)
@@ -66,10 +49,21 @@ class Feed:
     """Supplies each step's data. The order follows from the seed, so the step's number is the position in the data."""
 
     def __init__(
-        self, corpus: Corpus, config: TrainConfig, seed: int, device: torch.device, *, splits: bool = False
+        self,
+        corpus: Corpus,
+        config: TrainConfig,
+        seed: int,
+        device: torch.device,
+        *,
+        splits: bool = False,
+        bundles: bool = False,
     ) -> None:
-        """With `splits`, a document's anchors may be spread over micro-batches, and a dialogue's over replicas."""
+        """With `splits`, a document's anchors may be spread over micro-batches, and a dialogue's over replicas.
+
+        With `bundles`, a replica's documents that share a prefix become one.
+        """
         self.splits = splits
+        self.bundles = bundles
         self._reader = corpus.features if isinstance(corpus.features, FeatureReader) else None
         self.corpus = corpus
         self.config = config
@@ -119,8 +113,10 @@ class Feed:
 
     def _step(self, number: int) -> StepData:
         samples = self._outlines(number)
-        own = self._plans(samples, self.config)[ranks.replica()]
-        plan = [replace(micro, samples=[sample.whole() for sample in micro.samples]) for micro in own]
+        own = [sample.whole() for sample in self._shares(samples)[ranks.replica()]]
+        if self.bundles and self._reader:
+            own = list(bundle_samples(own, least=self._reader.least_prefix, tokens=self.config.micro_batch_tokens))
+        plan = self._pack(own, self.config)
         if self._reader:
             self._reader.prefetch(number, [sample.document for micro in plan for sample in micro.samples])
         return StepData(samples, plan)
@@ -148,11 +144,15 @@ class Feed:
             samples.append(Sample(document, parts[0] if len(parts) == 1 else list(itertools.chain(*parts))))
         return samples
 
-    def _plans(self, samples: Sequence[Sample], config: TrainConfig) -> list[list[MicroBatch]]:
-        """Return each replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
+    def _shares(self, samples: Sequence[Sample]) -> list[list[Sample]]:
+        """Return each replica's samples. Every rank works out all the shares, so none has to communicate."""
         parts = list(_divide_dialogues(samples, ranks.replicas())) if self.splits else samples
         indices = ranks.balance([part.size for part in parts], ranks.replicas())
-        return [self._pack([parts[index] for index in own], config) for own in indices]
+        return [[parts[index] for index in own] for own in indices]
+
+    def _plans(self, samples: Sequence[Sample], config: TrainConfig) -> list[list[MicroBatch]]:
+        """Return each replica's micro-batches, as they would be if no document shared a prefix."""
+        return [self._pack(own, config) for own in self._shares(samples)]
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
         """Yield a step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""

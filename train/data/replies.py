@@ -10,11 +10,13 @@ import torch
 
 from distill import Document, Prompt, digest, log
 from distill.files import FORMAT_VERSION
+from distill.prefixes import find_prefixes
 from distill.progress import progress
 from distill.run import ranks
 from distill.runtime import needing_memory
 from distill.targets import ReplyWriter
 from train.data.reply_server import ServerWriter
+from train.data.shared_rows import put_rows
 from train.data.store import Store
 
 Writer = ReplyWriter | ServerWriter
@@ -75,13 +77,14 @@ class ReplyCache:
                     store.flush_if_due()
 
         own = _own_share(missing, writer)
+        cuts = dict(zip(distinct, find_prefixes(list(distinct)), strict=True)) if own and features else {}
         copies = writer.askers if isinstance(writer, ServerWriter) else ranks.replicas()
         written = progress("Writing replies", writer.write(own, flush_if_due), total=len(own), disable=not own)
         with self.store, features or nullcontext(), needing_memory("writing replies", "Lower replies.batch_size."):
             for number, (document, stored) in enumerate(written, 1):
                 self.store[digest(document.prompt)] = torch.tensor(document.reply, dtype=torch.int32)
                 if features is not None and stored is not None:
-                    features[document.key] = stored
+                    put_rows(features, document, stored, cuts.get(document.prompt, ()))
                 if meter:
                     meter.add(document, copies=copies, is_last=number == len(own))
         self.store.sync()

@@ -17,8 +17,10 @@ from distill.data.splitting.held_out import HeldOutRow, Slice, sample_held_out
 from distill.data.spool import View
 from distill.files import FORMAT_VERSION
 from distill.findings import distinct
+from distill.prefixes import longest_prefixes
 
 _LOG_LIKE = 1.1  # Requests per conversation.
+_COMPARED = 1024  # About so many rows show the prefixes. An engine would not keep a rarer one either.
 
 IsSeen = Callable[[Conversation], bool]  # Says whether a draft under test has trained on a prompt.
 
@@ -180,14 +182,23 @@ class _Pool:
 
     def conversations(self, weights: dict[int, float]) -> list[Conversation]:
         numbers: dict[int, int] = {}
+        prefixes = self._prefixes(list(weights)) if weights else {}
         return [
             replace(
                 self.reading.conversations[index],
                 group=numbers.setdefault(self.groups[index], len(numbers)),
                 weight=weight,
+                prefix=prefixes[index],
             )
             for index, weight in weights.items()
         ]
+
+    def _prefixes(self, rows: Sequence[int]) -> dict[int, int]:
+        """Return how many of each row's first tokens are a prefix that other conversations share."""
+        count = len(self.groups)
+        compared = sorted({*rows, *range(0, count, math.ceil(count / _COMPARED))})
+        prompts = [self.reading.conversations[index].prompt for index in compared]
+        return dict(zip(compared, longest_prefixes(prompts, [self.groups[index] for index in compared]), strict=True))
 
 
 def conversation_ids(entries: Sequence[Entry], linker: Linker) -> list[int]:

@@ -14,7 +14,6 @@ from distill.targets.generation.trunks import copied_length, find_trunks
 from distill.targets.target import Features
 
 _PREFILL_TOKENS = {"cpu": 528, "cuda": 4096}  # On a CPU, the states of a wider pass no longer fit its caches.
-_PASS_TOKENS = {"cpu": 32, "cuda": 512}  # A pass over fewer tokens takes about as long.
 
 
 class ContinuousBatch:
@@ -30,14 +29,13 @@ class ContinuousBatch:
         self.device = self.target.runtime.device
         self.shared = shared_length(*(row.prompt[:-1] for row in rows), *{row.trunk[:-1] for row in rows if row.trunk})
         others = [row.prompt for row in rows if not row.trunk]
-        found = find_trunks(others, self.shared, least=_PASS_TOKENS[self.device.type])
+        found = find_trunks(others, self.shared)
         for row in rows:
             row.trunk = row.trunk or found.get(row.prompt)
-        self.featured = set(found.values())  # The trunks whose rows keep features.
         self.waiting = deque(sorted(rows, key=self._order, reverse=True))
         self.running = list[ReplyRow]()
         self.trunk: Prompt | None = None
-        self.longest = max(writer.longest, *(len(row.trunk or row.prompt) for row in rows))
+        self.longest = max(writer.longest, *(max(len(row.trunk or ()), len(row.prompt)) for row in rows))
         # The CPU's kernels read whole rows, each only as far as it is filled.
         usual = 0 if self.device.type == "cpu" else PAGE
         self.page = usual if writer.page is None else writer.page
@@ -46,7 +44,7 @@ class ContinuousBatch:
         has_trunks = any(row.trunk for row in rows)
         self.cache = self._open_cache(capacity, copied=self.longest if has_trunks else self.shared)
         self.copied_features = torch.empty(0, dtype=torch.bfloat16)
-        self._prefill_copied(rows[0].prompt[: self.shared], start=0, keeps_features=True)
+        self._prefill_copied(rows[0].prompt[: self.shared], start=0)
 
     def write(self, after_step: Callable[[], None]) -> Iterator[Reply]:
         """Yield each reply as it ends."""
@@ -73,16 +71,16 @@ class ContinuousBatch:
         """Return how many of a row's tokens are copied, and not read."""
         return copied_length(row.prompt, row.trunk) if row.trunk else self.shared
 
-    def _order(self, row: ReplyRow) -> tuple[int, int, int]:
-        """Keep the rows of a trunk together, and those with as much to read, so that a prefill has little padding."""
-        return len(row.trunk or ()), hash(row.trunk or ()), row.size - self._copied(row)
+    def _order(self, row: ReplyRow) -> tuple[Prompt, int]:
+        """Keep like trunks together, and the rows with as much to read, so that a prefill has little padding."""
+        return row.trunk or (), row.size - self._copied(row)
 
-    def _prefill_copied(self, tokens: Prompt, *, start: int, keeps_features: bool) -> None:
+    def _prefill_copied(self, tokens: Prompt, *, start: int) -> None:
         """Put tokens in the row that others copy, which has the first `start` of them already."""
         if len(tokens) > start:
             self.cache.hold(self.slots, len(tokens))
             features = self._forward([tokens[start:]], start=[start], first_row=self.slots)
-            if keeps_features and self.writer.taps is not None:
+            if self.writer.taps is not None:
                 self.copied_features = torch.cat([self.copied_features[:start], stored_form(features)[0]])
 
     def _count_admissible(self) -> int:
@@ -111,8 +109,8 @@ class ContinuousBatch:
         first = len(self.running)
         trunk = new[0].trunk
         if trunk and trunk != self.trunk:
+            self._prefill_copied(trunk[:-1], start=copied_length(trunk, self.trunk) if self.trunk else self.shared)
             self.trunk = trunk
-            self._prefill_copied(trunk[:-1], start=self.shared, keeps_features=trunk in self.featured)
         start = list(map(self._copied, new))
         for place, (row, length) in enumerate(zip(new, start, strict=True), first):
             self.cache.hold(place, row.size)

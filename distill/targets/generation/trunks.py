@@ -1,38 +1,21 @@
-"""Finds the prompts that are mostly the same, such as repeats and branches of a reply, so that one is read for all."""
+"""Gives prompts that share a prefix a trunk to copy it from, as the turns of a dialogue have."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Sequence
 
 from distill import Prompt, shared_length
+from distill.prefixes import longest_prefixes
 
 
-def find_trunks(prompts: Iterable[Prompt], opening: int, least: int) -> dict[Prompt, Prompt]:
-    """Return the longest of each group of like prompts, by its members, where copying from it saves `least` tokens.
-
-    All prompts have their first `opening` tokens in common, and those are read once anyway.
-    """
+def find_trunks(prompts: Sequence[Prompt], opening: int) -> dict[Prompt, Prompt]:
+    """Return the trunk of each prompt that shares more than the `opening`, which all have and which is read anyway."""
     trunks = dict[Prompt, Prompt]()
-    for group in _like_prompts(prompts, opening):
-        trunk = max(group, key=len)
-        saved = sum(copied_length(prompt, trunk) - opening for prompt in group) - (len(trunk) - 1 - opening)
-        if saved >= least:
-            trunks |= dict.fromkeys(group, trunk)
+    by_prefix = dict[Prompt, Prompt]()
+    for prompt, length in zip(prompts, longest_prefixes(prompts), strict=True):
+        if length > opening:
+            trunks[prompt] = by_prefix.setdefault(prompt[:length], prompt[: length + 1])
     return trunks
 
 
 def copied_length(prompt: Prompt, trunk: Prompt) -> int:
     """Return how many tokens a prompt takes from its trunk. A prompt's last token is left to its first step."""
     return shared_length(prompt[:-1], trunk[:-1])
-
-
-def _like_prompts(prompts: Iterable[Prompt], opening: int) -> Iterator[list[Prompt]]:
-    """Yield runs of the sorted prompts. Past the opening, neighbours in a run share over half of the shorter one."""
-    group = list[Prompt]()
-    for prompt in sorted(prompts):
-        if group:
-            needed = (opening + min(len(prompt), len(group[-1]))) // 2 + 1
-            if prompt[:needed] != group[-1][:needed]:
-                yield group
-                group = []
-        group.append(prompt)
-    if group:
-        yield group

@@ -1,0 +1,52 @@
+"""Reads each shared prefix once, and starts later passes from it, as an engine's prefix cache does."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from distill import Prompt
+from distill.runtime import KVCache
+from distill.targets.general import ModelCache
+from distill.targets.target import Features, Target
+
+_HELD_TOKENS = 16384  # Beyond so many, the prefix that was used longest ago is dropped.
+
+
+class Prefix(NamedTuple):
+    """Describes the tokens with which a cache has been started."""
+
+    length: int
+    features: Features  # [length, ...]
+    seconds: float  # What the target took to read them.
+
+
+@dataclass
+class _Held:
+    state: Any  # The cache's snapshot.
+    seconds: float
+    features: dict[tuple[int, ...], Features]  # By the taps.
+
+
+class WarmPrefixes:
+    """Holds the target's keys, values and features for the prefixes that were used last."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._held = OrderedDict[Prompt, _Held]()
+
+    def start(self, cache: KVCache | ModelCache, tokens: Prompt, taps: tuple[int, ...]) -> Prefix:
+        """Put a prefix into a cache, from which a pass can then go on. The target reads it only if it has to."""
+        held = self._held.get(tokens)
+        if held and taps in held.features:
+            cache.restore(held.state)
+        else:
+            clock = self._target.runtime.clock
+            began = clock()
+            features = Features(*(part[0].clone() for part in self._target.prefill(cache, tokens, taps)))
+            seconds = clock() - began
+            held = self._held[tokens] = held or _Held(cache.snapshot(len(tokens)), seconds, {})
+            held.features[taps] = features
+        self._held.move_to_end(tokens)
+        while len(self._held) > 1 and sum(map(len, self._held)) > _HELD_TOKENS:
+            self._held.popitem(last=False)
+        return Prefix(len(tokens), held.features[taps], held.seconds)
