@@ -16,7 +16,7 @@ Cuts = tuple[int, ...]  # The ascending lengths of a prompt's shared prefixes. I
 
 
 def find_prefixes(prompts: Sequence[Prompt], owners: Sequence[Hashable] | None = None) -> list[Cuts]:
-    """Return the cuts of each prompt. A prefix needs two `owners`, such as conversations; by default each is its own."""
+    """Return the cuts of each prompt. A prefix needs two `owners`, such as conversations. By default all differ."""
     owners = range(len(prompts)) if owners is None else owners
     cuts: list[Cuts] = [()] * len(prompts)
     forks = [([index for index, prompt in enumerate(prompts) if image_key(prompt) is None], 0)]

@@ -62,7 +62,7 @@ class WaveSender(ABC):
     prefixes: Collection[Prompt] = ()  # Those that are warm in timings.
 
     def warm_lengths(self, prompts: Sequence[Prompt]) -> list[int]:
-        """Return for each prompt the length of the longest of `prefixes` that it continues; or nothing, if none does."""
+        """Return the length of the longest of `prefixes` that each prompt continues, or nothing if none does."""
         lengths = [
             max((len(each) for each in self.prefixes if prompt[:-1][: len(each)] == each), default=0)
             for prompt in prompts

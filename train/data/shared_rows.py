@@ -1,6 +1,6 @@
 """Keeps documents' features in a store, with the rows of each shared prefix once.
 
-An entry holds the last rows of its document or prefix. Any rows before those are the entry of the prefix that ends there.
+An entry holds the last rows of its document or prefix. The rows before are those of the prefix that ends there.
 """
 
 import itertools
