@@ -45,7 +45,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
         for index, prompt in enumerate(c.prompt for c in [prompts[0], *prompts]):
             for depth in depths:
                 passes.clear()
-                run = bench.decoder(draft if depth else None, depth)(prompt, bench.max_new_tokens)
+                run = bench.decoder(draft if depth else None, depth)(prompt, bench.max_new_tokens, 0)
                 seconds = run.seconds - run.prefill_seconds
                 first_round = clock() - seconds
                 if index:  # The first is the warm-up.

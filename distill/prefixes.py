@@ -6,7 +6,6 @@ that follows a long stretch without one. So the few words with which two questio
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from statistics import fmean
 
 from distill.documents import Prompt, image_key, shared_length
 
@@ -39,8 +38,3 @@ def find_prefixes(prompts: Sequence[Prompt], owners: Sequence[Hashable] | None =
 def longest_prefixes(prompts: Sequence[Prompt], owners: Sequence[Hashable] | None = None) -> list[int]:
     """Return the length of each prompt's longest shared prefix, or 0."""
     return [max(cuts, default=0) for cuts in find_prefixes(prompts, owners)]
-
-
-def mean_prefix(sample: Sequence[Prompt]) -> int:
-    """Return the tokens that a typical prompt shares. A sample misses rare prefixes, so this errs low."""
-    return int(fmean(longest_prefixes(list(dict.fromkeys(sample))) or [0]))

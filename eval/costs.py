@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill import Document, Prompt, strip_marks
+from distill import Document, Prompt, image_key, strip_marks
 from distill.drafters import Drafter, Proposer, Shape
 from distill.targets import Target
 from eval.decode import PLAIN, Decoding
@@ -151,7 +151,7 @@ def loop_costs(
     prompt = document.prompt[: context - 1]
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     sampler = bench.sampler(document.prompt)
-    warm = bench.warm_start(min(prefix, len(prompt) - 1, len(middle) - 1))
+    warm = bench.warm_start(min(prefix, len(prompt) - 1, len(middle) - 1)) if image_key(prompt) is None else None
 
     steps = []
     rounds = defaultdict(list)  # In plain steps, like `drafting`.
@@ -169,6 +169,8 @@ def loop_costs(
                 drafting[shape].append((drafted.result.draft_seconds - before) / step)
 
     step = median(steps)
+    if warm:  # So narrow a prefill may record a CUDA graph.
+        Decoding(target, prompt, sampler, warm=warm)
     prefill = median(Decoding(target, prompt, sampler, warm=warm).result.seconds for _ in range(max(1, repeats // 5)))
     costs = RoundCosts(
         plain=step,

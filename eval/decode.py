@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distill import Sampler, strip_marks
 from distill.drafters import DEFAULT_DEPTH, Proposal, Proposer, Shape, ancestry
-from distill.drafters.base import Drafting
+from distill.drafters.base import CatchesUp, Drafting
 from distill.targets import Target
 from distill.targets.warm import WarmPrefixes
 from eval.verify import Verified, verify
@@ -77,6 +77,8 @@ class Decoding:
         self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
         if self.drafting and unread is not None:
             self.drafting.commit([*prompt[start:], *self.result.output_ids], torch.cat([unread, features.taps[0]]))
+            if isinstance(self.drafting, CatchesUp):
+                self.drafting.catch_up()
         elif draft:
             self.drafting = draft.start([*strip_marks(prompt), *self.result.output_ids], features.taps[0])
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began

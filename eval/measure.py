@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from distill import Prompt, Sampler, Sampling, digest, shared_length
 from distill.data import Conversation, Renderer
 from distill.drafters import DEFAULT_DEPTH, Proposer, Shape
+from distill.prefixes import LEAST_STRETCH
 from distill.progress import progress
 from distill.runtime.graphs import Graphs
 from distill.targets import Target
@@ -57,7 +58,7 @@ class Bench:
 
     def warm_start(self, prefix: int) -> WarmStart | None:
         """Return how to start a prompt that shares so many tokens."""
-        return WarmStart(self.prefixes, prefix) if self.prefixes and prefix else None
+        return WarmStart(self.prefixes, prefix) if self.prefixes and prefix >= LEAST_STRETCH else None
 
     def sampler(self, prompt: Prompt) -> Sampler:
         return Sampler(self.sampling, int(digest([self.seed, prompt])[:15], 16), self.target.runtime.device)
@@ -94,13 +95,19 @@ class Bench:
             for prompt, labels in self._turns(given, number, runs[0]):
                 prefix = labels["prefix_tokens"]
                 if not is_warm:
-                    for decoder in decoders:  # Without the prefix, whose one reading is timed.
-                        decoder(prompt[prefix:], min(_WARM_UP_TOKENS, self.max_new_tokens), 0)
+                    self._warm_up(decoders, prompt, prefix)
                     is_warm = True
                 for place in order:
                     runs[place].append(replace(self._decode_warm(decoders[place], prompt, prefix), **labels))
                 order.rotate(-1)  # Each decoder takes each place in the order equally often.
             yield number, self.target.broadcast(runs)
+
+    def _warm_up(self, decoders: Sequence[Decoder], prompt: Prompt, prefix: int) -> None:
+        tokens = min(_WARM_UP_TOKENS, self.max_new_tokens)
+        if self.warm_start(prefix):  # The prefix's one reading is timed, so it must not be the first so wide a pass.
+            decoders[0](prompt, 1, 0)
+        for decoder in decoders:
+            decoder(prompt, tokens, prefix)
 
     def _turns(
         self, given: Conversation | Prompt, number: int, runs: list[Decoded]

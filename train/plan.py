@@ -12,12 +12,11 @@ from conf.runs import run_folder
 from conf.schema import Config
 from conf.sources import local_files
 from distill import Document, UserError, first_line, log, require
-from distill.data import Conversation
+from distill.data import Conversation, mean_prefix
 from distill.drafters import Recipe, shipped_families
 from distill.drafters.loading import NATIVE, has_native, load_draft
 from distill.files import FORMAT_VERSION, as_private_as
 from distill.findings import announce
-from distill.prefixes import mean_prefix
 from distill.run import RunFolder, ranks
 from eval.conditions import describe_setting
 from eval.costs import RoundCosts, loop_costs, pass_costs
@@ -100,7 +99,7 @@ def measure_plan(judge: Judge, sizes: RunSizes) -> dict[str, Any]:
     log.info("Timing a training step, each family's rounds, and the target's passes.")
     rehearse_step(inputs, sizes.summary)  # On a GPU, the peak of memory is then that of the run's worst step.
     step = step_cost(inputs, [trained])
-    prefix = mean_prefix([each.prompt for each in conversations])
+    prefix = mean_prefix(conversations)
     costs, refused = _family_costs(config.drafter, bench, config.eval.depths, document=tested, prefix=prefix)
     batches = [1 << power for power in range(config.plan.max_batch.bit_length())]
     widths = sorted({1, 16, *(depth + 1 for depth in config.eval.depths)})

@@ -14,9 +14,8 @@ import torch
 
 from conf.schema import Config, TrainConfig
 from distill import Document, Sampler, Sampling
-from distill.data import Conversation
+from distill.data import Conversation, mean_prefix
 from distill.drafters.loading import has_native
-from distill.prefixes import mean_prefix
 from distill.run import ranks
 from distill.targets import ReplyWriter, Target
 from eval.costs import RoundCosts, loop_costs, pass_costs, time_call
@@ -115,7 +114,7 @@ def job_rates(inputs: Inputs, conversations: Sequence[Conversation]) -> Rates:
 
     def measure() -> Rates:
         draft = build_untrained(config.drafter, bench.target, tested).prepare_for_inference()
-        prefix = mean_prefix([each.prompt for each in sample_prompts(conversations)])
+        prefix = mean_prefix(sample_prompts(conversations))
         rounds = loop_costs(bench, draft, config.eval.depths[-1:], document=tested, repeats=5, prefix=prefix)
         work = TypicalWork(
             trained, tested, len(conversations), step=step, rounds=rounds, replicas=ranks.replicas(), prefix=prefix

@@ -18,6 +18,7 @@ from distill.data.rows.fields import FIELDS
 from distill.data.rows.parse import parse_chat, parse_row
 from distill.data.rows.prefill import append_reply, request_flags
 from distill.data.rows.responses import parse_choice
+from distill.data.sharing import mean_prefix, with_prefixes
 from distill.data.splitting.held_out import HeldOutRow, sample_held_out
 from distill.data.splitting.splits import (
     Data,

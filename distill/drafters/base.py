@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,14 @@ class Drafting(Protocol):
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         """Record a round's tokens, with the target's taps [len(tokens), ...] at the position before each."""
+
+
+@runtime_checkable
+class CatchesUp(Protocol):
+    """Declares a `Drafting` that leaves what is committed to its next proposal, unless it is asked to read it."""
+
+    def catch_up(self) -> None:
+        """Read the committed tokens before the anchor, as `Proposer.start` reads a prompt."""
 
 
 class Proposer(Protocol):

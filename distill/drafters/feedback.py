@@ -35,6 +35,9 @@ class FeedbackDrafting:
         # Rows that the cache does not hold yet.
         self.tokens = list(tokens[1:])
         self.taps = features
+        self.catch_up()
+
+    def catch_up(self) -> None:
         if len(self.tokens) > 1:
             self._read(len(self.tokens) - 1, only_stores=True)
 

@@ -1,8 +1,11 @@
 """Reads each shared prefix once, and starts later passes from it, as an engine's prefix cache does."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import torch
 
 from distill import Prompt
 from distill.runtime import KVCache
@@ -34,18 +37,25 @@ class WarmPrefixes:
         self._target = target
         self._held = OrderedDict[Prompt, _Held]()
 
-    def start(self, cache: KVCache | ModelCache, tokens: Prompt, taps: tuple[int, ...]) -> Prefix:
-        """Put a prefix into a cache, from which a pass can then go on. The target reads it only if it has to."""
+    def start(
+        self, cache: KVCache | ModelCache, tokens: Prompt, taps: tuple[int, ...], *, within: Sequence[int] = ()
+    ) -> Prefix:
+        """Put a prefix into a cache, from which a pass can then go on. The target reads it only if it has to.
+
+        `within` has the lengths of shorter prefixes that it continues, which are then held too.
+        """
         held = self._held.get(tokens)
         if held and taps in held.features:
             cache.restore(held.state)
         else:
+            before = [self.start(cache, tokens[: within[-1]], taps, within=within[:-1])] if within else []
             clock = self._target.runtime.clock
             began = clock()
-            features = Features(*(part[0].clone() for part in self._target.prefill(cache, tokens, taps)))
-            seconds = clock() - began
+            read = self._target.prefill(cache, tokens, taps, start=within[-1] if within else 0)
+            seconds = clock() - began + sum(each.seconds for each in before)
+            parts = [*(each.features for each in before), Features(read.taps[0], read.final[0])]
             held = self._held[tokens] = held or _Held(cache.snapshot(len(tokens)), seconds, {})
-            held.features[taps] = features
+            held.features[taps] = Features(*map(torch.cat, zip(*parts, strict=True)))
         self._held.move_to_end(tokens)
         while len(self._held) > 1 and sum(map(len, self._held)) > _HELD_TOKENS:
             self._held.popitem(last=False)

@@ -14,11 +14,10 @@ import torch
 
 from conf.schema import Config
 from distill import Document, Finding, Prompt, UserError, atomic, log
-from distill.data import Conversation, Splits
+from distill.data import Conversation, Splits, with_prefixes
 from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
 from distill.engines.launch import Speculation
 from distill.engines.process import private_log
-from distill.prefixes import longest_prefixes
 from distill.run import ranks
 from distill.run.origin import name_drafts
 from eval.findings import count_findings, output_findings, repetition_findings
@@ -45,6 +44,7 @@ class Pace(NamedTuple):
     start: float = 0.0
     prefill: float = 0.0
     token: float = 0.0
+    tests: int = 1  # With warm prefixes, the test is served again with cold ones.
 
 
 class EngineJudge(Judge):
@@ -91,7 +91,12 @@ class EngineJudge(Judge):
             first, whole = bench.serve(PLAIN, [load._replace(tokens=1), load], "check")
             setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
             require_drafting(bench, setting, bench.serve(setting, [load], "check"))
-            return Pace(start, first.seconds / len(first.outputs), round_seconds([first, whole]))
+            return Pace(
+                start,
+                first.seconds / len(first.outputs),
+                round_seconds([first, whole]),
+                tests=2 if bench.prefixes else 1,
+            )
 
         self._pace = self._run_in_engine([draft], prompts, work)
 
@@ -111,8 +116,7 @@ class EngineJudge(Judge):
             rows = [level_plan(level, costs[draft, level], acceptance, tokens=tokens) for level in self.levels]
             return {"engine": self.commands.engine.name, "acceptance": acceptance, "concurrency": rows}
 
-        marked = [replace(each, prefix=length) for each, length in zip(prompts, longest_prefixes(ids), strict=True)]
-        return {"served": self._run_in_engine([draft], marked, work)}
+        return {"served": self._run_in_engine([draft], with_prefixes(prompts), work)}
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:
         ids = _ids(prompts)
@@ -257,7 +261,7 @@ def engine_seconds(config: Config, pace: Pace) -> float:
     for level in levels:
         others = rivals if level == levels[-1] else 0
         tuning = (_TUNED_SETTINGS + 3 * others) * max(config.select.timed_limit, 2 * level)
-        tests = (2 + others) * (limit if level == 1 else max(limit, 8 * level))
+        tests = (2 * pace.tests + others) * (limit if level == 1 else max(limit, 8 * level))
         tokens = tuning * min(TIMED_TOKENS, settings.max_new_tokens) + tests * settings.max_new_tokens
         # A batch shares its steps, but hardly its prefills.
         seconds += (tuning + tests) * pace.prefill + tokens * pace.token / level**0.5

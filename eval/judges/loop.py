@@ -8,10 +8,9 @@ from typing import Any
 
 from conf.sweeps import is_trial
 from distill import Document, Finding, Prompt, digest, image_key, log
-from distill.data import Conversation
+from distill.data import Conversation, mean_prefix
 from distill.drafters import Drafter, Proposer, load_draft
 from distill.findings import ROUNDING
-from distill.prefixes import mean_prefix
 from distill.run import ranks
 from distill.run.origin import fingerprint_of, origin_of
 from distill.targets import ReplyWriter
@@ -66,7 +65,7 @@ class LoopJudge(LocalJudge):
             [Document(each.prompt, each.prompt) for each in prompts], config.eval.max_new_tokens
         )
         draft = build_untrained(config.drafter, self.inputs.target, document).prepare_for_inference()
-        prefix = mean_prefix([each.prompt for each in prompts])
+        prefix = mean_prefix(prompts)
         costs = loop_costs(
             self.inputs.bench, draft, config.eval.depths, document=document, repeats=_PREVIEW_REPEATS, prefix=prefix
         )

@@ -130,10 +130,9 @@ def _measure_levels(
     is_warm = any(load.prefixes for trial in trials for (load,) in trial.turns)
     cold = [replace(plan, rivals={}) for plan in plans] if is_warm else []
     results = sender.run("Testing", [*trials, *(plan.trial(tokens) for plan in cold)])
-    levels = list(map(level_of, [*plans, *cold], results))
-    return [
-        replace(level, cold=other) for level, other in itertools.zip_longest(levels[: len(plans)], levels[len(plans) :])
-    ]
+    levels = list(map(level_of, plans, results))
+    colds = list(map(level_of, cold, results[len(plans) :]))
+    return [replace(level, cold=other) for level, other in zip(levels, colds, strict=True)] if cold else levels
 
 
 def _scheduled_depth(speculation: Speculation, concurrency: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distill import Sampler, Sampling, argmax, require
-from distill.drafters.base import Drafter
+from distill.drafters.base import CatchesUp, Drafter
 from distill.drafters.proposal import Level, Proposal, Reader, Shape
 from distill.sampling import draw
 from eval.with_lookup.chances import Chances, Options, joint_options, lookup_options
@@ -116,6 +116,10 @@ class PairDrafting:
             self._extend(chain, self.alone)
         drawn_from = torch.stack(chain.distributions).to(self.device) if chain.distributions else None
         return Proposal(torch.tensor(chain.tokens, dtype=torch.long, device=self.device), drawn_from)
+
+    def catch_up(self) -> None:
+        if isinstance(self.drafting, CatchesUp):
+            self.drafting.catch_up()
 
     def commit(self, tokens: Sequence[int], features: Tensor) -> None:
         self.drafting.commit(tokens, features)

@@ -65,7 +65,7 @@ def test_each_prefix_is_read_once_and_off_the_clock(target, monkeypatch):
     warm, cold = (Bench(target, tiny.GREEDY, 2, prefixes=each) for each in (WarmPrefixes(target), None))
 
     runs = warm.time({"a": warm.decoder(), "b": warm.decoder()}, prompts, "")
-    assert [width for width in widths if width > 2] == [41, 41]
+    assert [width for width in widths if width > 2] == [43, 41, 41]  # The first is a warm-up.
     assert widths.count(2) == 2 + 2 * len(prompts)  # With the warm-up.
     for first, second in zip(runs["b"], cold.time({"b": cold.decoder()}, prompts, "")["b"], strict=True):
         assert first.prefill_seconds < second.prefill_seconds / 2

@@ -34,7 +34,7 @@ def clock(monkeypatch):
     def timed(bench, draft=None, *shape):
         run = decoder(bench, draft, *shape)
         cost = (FORECAST.drafted if draft else FORECAST.plain) / bench.max_new_tokens
-        return lambda prompt, tokens: spend(cost * tokens) and run(prompt, tokens)
+        return lambda prompt, tokens, prefix: spend(cost * tokens) and run(prompt, tokens, prefix)
 
     monkeypatch.setattr(budget, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(budget, "job_rates", lambda *_: FORECAST)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import draftsmith
-from conf.schema import FeaturesConfig
+from conf.schema import FeaturesConfig, TrainConfig
 from distill import Dialogue, Document
 from distill.bundles import Bundle
 from distill.drafters import Corpus
@@ -19,6 +19,7 @@ from distill.targets import ReplyWriter
 from tests import tiny
 from tests.train.dialogues import assert_same, turns_of
 from train.data.features import TargetFeatures
+from train.data.feed import Feed
 from train.data.replies import ReplyCache
 
 TAPS = (1, 2)
@@ -91,7 +92,7 @@ def test_a_step_reads_each_prefix_once_and_has_the_gradients_of_the_whole_docume
 
     def step(bundles):
         trainer = tiny.trainer(target, recipe, tiny.corpus(target, recipe), batch_size=11, max_anchors=4, chunk=16)
-        trainer.feed = type(trainer.feed)(
+        trainer.feed = Feed(
             Corpus(documents, features), trainer.config, 0, target.runtime.device, splits=True, bundles=bundles
         )
         loss, counts = trainer.accumulate(0)
@@ -122,7 +123,7 @@ def test_logged_replies_features_are_computed_and_stored_once_for_each_prefix(mo
     features = cached(target, TAPS, tmp_path, documents)
 
     whole = sum(each.length for each in documents)
-    assert sum(read) < 0.45 * whole
+    assert sum(read) < 0.3 * whole
     assert features.store.size < 0.4 * whole * 3 * 32 * 2
     read.clear()
     assert_close(cached(target, TAPS, tmp_path, documents)(documents), expected, atol=0.03, rtol=0.02)
@@ -151,7 +152,7 @@ def test_written_replies_read_each_prefix_once_and_are_the_same(model, tmp_path,
 
 def test_a_lost_prefix_is_computed_again(target, tmp_path, monkeypatch):
     documents = [Document(prompt, (5, 6, 7)) for prompt in requests()]
-    cached(target, TAPS, tmp_path, documents[:6])
+    cached(target, TAPS, tmp_path, documents[:2] + documents[3:5])
     (first,) = tmp_path.rglob("*.safetensors")
     expected = cached(target, TAPS, tmp_path, documents)(documents)
     first.unlink()
@@ -159,6 +160,20 @@ def test_a_lost_prefix_is_computed_again(target, tmp_path, monkeypatch):
     read = tokens_read(target, monkeypatch)
     assert_close(features(documents), expected, atol=0.03, rtol=0.02)
     assert not read
+
+
+def test_bundles_keep_to_the_limits_of_a_micro_batch_and_shrink_with_them(target):
+    documents = [Document((*SYSTEM, number, 4), (5,) * 201) for number in range(3, 11)]
+    corpus = Corpus(documents, TargetFeatures(target, ()))
+    config = TrainConfig(batch_size=8, micro_batch_tokens=2048, micro_batch_anchors=800)
+    feed = Feed(corpus, config, 0, target.runtime.device, splits=True, bundles=True)
+
+    def members():
+        return [len(sample.document.spans) for micro in feed.step(0).plan for sample in micro.samples]
+
+    assert members() == [4, 4]
+    assert feed.shrink(0)
+    assert members() == [2] * 4
 
 
 def test_a_job_shares_its_system_prompt_and_gives_the_cold_speedup_too(command, small_job, capsys):

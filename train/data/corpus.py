@@ -4,9 +4,8 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from distill import Document, Prompt, image_key, log, require, tally
-from distill.data import Conversation, Renderer, Spool, Turn, batches
+from distill.data import Conversation, Renderer, Spool, Turn, batches, mean_prefix
 from distill.drafters import Corpus
-from distill.prefixes import mean_prefix
 from distill.run import ranks
 from distill.targets import ReplyWriter
 from eval.inputs import Inputs
@@ -85,7 +84,8 @@ class CorpusBuilder:
         if self.remote:
             return FetchedFeatures(self.remote, taps)
         features = TargetFeatures(self.inputs.training_target, taps, config.features.taps)
-        prompts = [sample[index].prompt for index in range(0, len(sample), max(1, len(sample) // _SAMPLED))]
+        spread = (sample[index] for index in range(0, len(sample), max(1, len(sample) // _SAMPLED)))
+        prompts = [Conversation(each.prompt) if isinstance(each, Document) else each for each in spread]
         features.choose_storage(config.features, config.cache.path, documents, prefix=mean_prefix(prompts))
         return features
 

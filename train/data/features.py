@@ -109,7 +109,7 @@ class TargetFeatures(FeatureReader):
             least = (tally(documents).tokens - prefix * (len(documents) - 1)) * token_gb - store.size / 1e9
             if is_empty or (settings.mode == "auto" and least > settings.max_gb):
                 return least
-        missing = (each for each in documents if isinstance(each, int) or is_empty or each.key not in store)
+        missing = (each for each in documents if isinstance(each, int) or is_empty or not has_rows(store, each))
         lengths = [length for each in missing if (length := each if isinstance(each, int) else each.length)]
         return token_gb * max(0, sum(lengths) - prefix * max(0, len(lengths) - 1))
 
@@ -129,11 +129,11 @@ class TargetFeatures(FeatureReader):
     def _compute_after(self, prefixes: WarmPrefixes, document: Document, cuts: Cuts) -> Features:
         """Compute a document's features, starting from its longest prefix that lies before all of its branches."""
         forks = [fork for fork, _ in document.segments[1:]]
-        start = max((cut for cut in cuts if cut <= min(forks, default=cut)), default=0)
-        if not start:
+        usable = [cut for cut in cuts if cut <= min(forks, default=cut)]
+        if not usable:
             return self._compute(document)
-        prefix = prefixes.start(self._cache, document.prompt[:start], self.taps)
-        rest = self.target.features_of(self._cache, document, self.taps, start=start)
+        prefix = prefixes.start(self._cache, document.prompt[: usable[-1]], self.taps, within=usable[:-1])
+        rest = self.target.features_of(self._cache, document, self.taps, start=prefix.length)
         return Features(*map(torch.cat, zip(prefix.features, rest, strict=True)))
 
     def __call__(self, documents: Sequence[Document]) -> Features:

@@ -85,18 +85,18 @@ class Feed:
     def shrink(self, number: int) -> bool:
         """Halve the limits on a micro-batch until a step is cut finer, and return whether that can be done.
 
-        Every rank works out the same limits.
+        Every rank must call this, and gets the same limits.
         """
         samples = self._outlines(number)
         config = self.config
-        before = self._plans(samples, config)
+        before = _shapes(self._plan(samples, config))
         tokens = config.micro_batch_tokens
         anchors = config.micro_batch_anchors or tokens
         while tokens > 1 or anchors > _LEAST_ANCHORS:
             tokens = max(1, tokens // 2)
             anchors = max(min(anchors, _LEAST_ANCHORS), anchors // 2)
             config = replace(config, micro_batch_tokens=tokens, micro_batch_anchors=anchors)
-            if _shapes(self._plans(samples, config)) != _shapes(before):
+            if any(ranks.highest(_shapes(self._plan(samples, config)) != before)):
                 self.config = config
                 self._forget_plans()
                 return True
@@ -113,10 +113,7 @@ class Feed:
 
     def _step(self, number: int) -> StepData:
         samples = self._outlines(number)
-        own = [sample.whole() for sample in self._shares(samples)[ranks.replica()]]
-        if self.bundles and self._reader:
-            own = list(bundle_samples(own, least=self._reader.least_prefix, tokens=self.config.micro_batch_tokens))
-        plan = self._pack(own, self.config)
+        plan = self._plan(samples, self.config)
         if self._reader:
             self._reader.prefetch(number, [sample.document for micro in plan for sample in micro.samples])
         return StepData(samples, plan)
@@ -144,15 +141,17 @@ class Feed:
             samples.append(Sample(document, parts[0] if len(parts) == 1 else list(itertools.chain(*parts))))
         return samples
 
-    def _shares(self, samples: Sequence[Sample]) -> list[list[Sample]]:
-        """Return each replica's samples. Every rank works out all the shares, so none has to communicate."""
+    def _plan(self, samples: Sequence[Sample], config: TrainConfig) -> list[MicroBatch]:
+        """Return this replica's micro-batches. Every rank works out all the shares, so none has to communicate."""
         parts = list(_divide_dialogues(samples, ranks.replicas())) if self.splits else samples
-        indices = ranks.balance([part.size for part in parts], ranks.replicas())
-        return [[parts[index] for index in own] for own in indices]
-
-    def _plans(self, samples: Sequence[Sample], config: TrainConfig) -> list[list[MicroBatch]]:
-        """Return each replica's micro-batches, as they would be if no document shared a prefix."""
-        return [self._pack(own, config) for own in self._shares(samples)]
+        shares = ranks.balance([part.size for part in parts], ranks.replicas())
+        own = [parts[index].whole() for index in shares[ranks.replica()]]
+        if self.bundles and self._reader:
+            anchors = self._share * (config.micro_batch_anchors or math.inf)
+            own = list(
+                bundle_samples(own, least=self._reader.least_prefix, tokens=config.micro_batch_tokens, anchors=anchors)
+            )
+        return self._pack(own, config)
 
     def load(self, number: int) -> Iterator[tuple[Batch, Features]]:
         """Yield a step's micro-batches. While the device works on one, a thread reads the next into pinned memory."""
@@ -214,8 +213,8 @@ class Feed:
         return [MicroBatch([Sample(sample.document, part)], continues=n > 0) for n, part in enumerate(parts)]
 
 
-def _shapes(plans: Sequence[Sequence[MicroBatch]]) -> list[list[list[int]]]:
-    return [[[len(sample.anchors) for sample in micro.samples] for micro in plan] for plan in plans]
+def _shapes(plan: Sequence[MicroBatch]) -> list[list[int]]:
+    return [[len(sample.anchors) for sample in micro.samples] for micro in plan]
 
 
 def _divide_dialogues(samples: Sequence[Sample], replicas: int) -> Iterator[Sample]:

@@ -31,8 +31,8 @@ class Sample(NamedTuple):
         return [self.anchors[a:b] for a, b in itertools.pairwise([*starts, len(self.anchors)]) if a < b]
 
 
-def bundle_samples(samples: Sequence[Sample], *, least: int, tokens: int) -> Iterator[Sample]:
-    """Yield the samples, with those that share at least `least` tokens joined into bundles of about `tokens`."""
+def bundle_samples(samples: Sequence[Sample], *, least: int, tokens: int, anchors: float) -> Iterator[Sample]:
+    """Yield the samples, with those that share at least `least` tokens joined, up to `tokens` and `anchors` in each."""
     groups = defaultdict[Prompt, list[Sample]](list)
     for sample, cuts in zip(samples, find_prefixes([each.document.prompt for each in samples]), strict=True):
         worthwhile = [cut for cut in cuts if cut >= max(least, _LEAST_SHARE * sample.document.length)]
@@ -43,13 +43,16 @@ def bundle_samples(samples: Sequence[Sample], *, least: int, tokens: int) -> Ite
     for prefix, group in groups.items():
         parts: list[list[Sample]] = []
         room = 0.0
+        spare = 0.0  # Anchors.
         for sample in group:
             own = sample.document.length - len(prefix) + 1
-            if own > room:
+            if own > room or len(sample.anchors) > spare:
                 parts.append([])
                 room = max(tokens, _SLACK * sample.document.length) - len(prefix)
+                spare = anchors
             parts[-1].append(sample)
             room -= own
+            spare -= len(sample.anchors)
         for part in parts:
             yield from _joined(part)
 

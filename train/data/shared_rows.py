@@ -17,12 +17,20 @@ def _key(document: Document, length: int) -> str:
     return digest(["prefix", document.prompt[:length]])
 
 
+def _tail_key(key: str) -> str:
+    """Return the key of a document's last rows. Its own always has all, as earlier releases on one cache expect."""
+    return digest(["tail", key])
+
+
 def put_rows(store: Store, document: Document, rows: Tensor, cuts: Cuts = ()) -> None:
     """Store a document's features [tokens, ...], and those of any of its prefixes that the store lacks."""
     for start, end in itertools.pairwise((0, *cuts)):
         if (key := _key(document, end)) not in store:
             store[key] = rows[start:end].clone()
-    store[document.key] = rows[cuts[-1] :].clone() if cuts else rows
+    if cuts:
+        store[_tail_key(document.key)] = rows[cuts[-1] :].clone()
+    if not (cuts and has_rows(store, document)):  # A stored prefix may also rest on one that is lost.
+        store[document.key] = rows
 
 
 def get_rows(store: Store, wanted: Rows) -> list[Tensor] | None:
@@ -30,6 +38,7 @@ def get_rows(store: Store, wanted: Rows) -> list[Tensor] | None:
     document, places = wanted
     parts = []
     key = document.key
+    key = key if key in store else _tail_key(key)
     end = document.length
     while key in store:
         rows = store[key]

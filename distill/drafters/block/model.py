@@ -288,11 +288,11 @@ class BlockDrafting:
         self.length = 0
         self.anchor = tokens[-1]
         self.taps = features
-        self._catch_up()
+        self.catch_up()
 
     @torch.no_grad()
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
-        self._catch_up()
+        self.catch_up()
         draft = self.draft
         anchor = torch.full((1,), self.anchor, device=self.taps.device)
         (states,) = self.cache.run(draft.forward_block, draft.block(anchor, shape.depth), start=[self.length])
@@ -314,7 +314,7 @@ class BlockDrafting:
         self.anchor = tokens[-1]
         self.taps = torch.cat([self.taps, features])
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         if len(self.taps):
             self.cache.run(self.draft.write_context, self.taps[None], start=[self.length])
             self.length += len(self.taps)

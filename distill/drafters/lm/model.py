@@ -166,7 +166,10 @@ class LmDrafting:
         self.tokens = list(tokens)
         self.cached = 0
         self.guesses: Tensor | None = None  # Proposed tokens that the cache holds after the first `cached`.
-        self._read(len(tokens) - 1)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        self._read(len(self.tokens) - 1)
 
     def propose(self, shape: Shape, sampler: Sampler) -> Proposal:
         def logits_at(level: Level) -> Tensor:

@@ -14,6 +14,7 @@ from distill.targets.generation.trunks import copied_length, find_trunks
 from distill.targets.target import Features
 
 _PREFILL_TOKENS = {"cpu": 528, "cuda": 4096}  # On a CPU, the states of a wider pass no longer fit its caches.
+_PASS_TOKENS = {"cpu": 32, "cuda": 512}  # A pass over fewer tokens takes about as long.
 
 
 class ContinuousBatch:
@@ -29,7 +30,7 @@ class ContinuousBatch:
         self.device = self.target.runtime.device
         self.shared = shared_length(*(row.prompt[:-1] for row in rows), *{row.trunk[:-1] for row in rows if row.trunk})
         others = [row.prompt for row in rows if not row.trunk]
-        found = find_trunks(others, self.shared)
+        found = find_trunks(others, self.shared, least=_PASS_TOKENS[self.device.type])
         for row in rows:
             row.trunk = row.trunk or found.get(row.prompt)
         self.waiting = deque(sorted(rows, key=self._order, reverse=True))

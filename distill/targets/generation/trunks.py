@@ -1,18 +1,29 @@
 """Gives prompts that share a prefix a trunk to copy it from, as the turns of a dialogue have."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 
 from distill import Prompt, shared_length
-from distill.prefixes import longest_prefixes
+from distill.prefixes import find_prefixes
 
 
-def find_trunks(prompts: Sequence[Prompt], opening: int) -> dict[Prompt, Prompt]:
-    """Return the trunk of each prompt that shares more than the `opening`, which all have and which is read anyway."""
+def find_trunks(prompts: Sequence[Prompt], opening: int, least: int) -> dict[Prompt, Prompt]:
+    """Return a trunk for each prompt: its longest shared prefix that saves `least` tokens in all, and one token more.
+
+    All prompts have their first `opening` tokens in common, and those are read once anyway.
+    """
+    prefixes = [
+        [prompt[:cut] for cut in cuts if cut > opening]
+        for prompt, cuts in zip(prompts, find_prefixes(prompts), strict=True)
+    ]
+    counts = Counter(itertools.chain(*prefixes))
     trunks = dict[Prompt, Prompt]()
     by_prefix = dict[Prompt, Prompt]()
-    for prompt, length in zip(prompts, longest_prefixes(prompts), strict=True):
-        if length > opening:
-            trunks[prompt] = by_prefix.setdefault(prompt[:length], prompt[: length + 1])
+    for prompt, own in zip(prompts, prefixes, strict=True):
+        for prefix in own:
+            if (counts[prefix] - 1) * (len(prefix) - opening) >= least:
+                trunks[prompt] = by_prefix.setdefault(prefix, prompt[: len(prefix) + 1])
     return trunks
 
 
