@@ -43,7 +43,7 @@ def compare_variants(config: Config, options: argparse.Namespace) -> None:
             held_out.features,
             depth=_DEPTH,
             sampling=inputs.config.sampling,
-            target_logits=inputs.target.logits,
+            target=inputs.target,
         )
         counts = [each.count(_DEPTH) for each in replays]
         length = sum(tokens for tokens, _ in counts) / sum(rounds for _, rounds in counts)

@@ -56,7 +56,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
             corpus.features,
             depth=max(depths),
             sampling=config.sampling,
-            target_logits=target.logits,
+            target=target,
         )
         for depth in depths:
             lengths[shape, depth] = pooled_accept_length([each.count(depth) for each in replays])

@@ -53,7 +53,7 @@ class Scorer:
                     corpus.features,
                     depth=self.depth,
                     sampling=config.sampling,
-                    target_logits=inputs.target.logits,
+                    target=inputs.target,
                 )
                 counts[name] = [each.count(self.depth) for each in replays]
             write_json(path, counts)

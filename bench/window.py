@@ -74,7 +74,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
             long.features,
             depth=depth,
             sampling=config.sampling,
-            target_logits=inputs.target.logits,
+            target=inputs.target,
         )
         results[window] = by_context(replays, depth)
     contexts = sorted(next(iter(results.values())).items())

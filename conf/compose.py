@@ -37,7 +37,7 @@ _TEXT_KEYS = (
     r"|serve\.(?:command|model|args)|eval\.(?:incumbent|sibling)"
 )
 # Mappings that take any key.
-_OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra)[.=]"
+_OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra|target\.adapters)[.=]"
 # They say where and why a job runs, so a run is the same with any choice among them.
 _PLUGIN_GROUPS = ("hydra/launcher", "hydra/sweeper")
 

@@ -92,6 +92,7 @@ class TargetConfig(_Section):
     trust_remote_code: bool = False
     shards: int = _key(1, _COUNT)
     general_path: bool = False
+    adapters: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -131,6 +132,7 @@ class DataConfig(PromptsConfig):
     template_args: dict[str, Any] = field(default_factory=dict)
     image_args: dict[str, Any] = field(default_factory=dict)
     fetch_images: bool = False
+    constraints: bool = _key(True, absent=False)
 
 
 @dataclass

@@ -28,6 +28,9 @@ class Batch:
     anchor_ends: list[list[int]] | None = None  # Per document: the place at which each anchor's reply ends.
     trunks: Tensor | None = None  # [anchors]: the index at which each anchor's document begins
     forks: Tensor | None = None  # [anchors]: the position at which each anchor's segment begins
+    # These are set only if a reply has a grammar.
+    mask_bits: Tensor | None = None  # [masks, bytes]: a bit for each token that a mask allows
+    mask_rows: Tensor | None = None  # [length]: the mask under which each label was chosen
 
     @classmethod
     def pack(
@@ -71,6 +74,10 @@ class Batch:
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         changed: dict[str, Any] = {name: change(x) for name, x in vars(self).items() if isinstance(x, Tensor)}
         return replace(self, **changed)
+
+    def masks_at(self, places: Tensor) -> Tensor | None:
+        """Return the masks [places, bytes] under which some labels were chosen, or None if no reply has a grammar."""
+        return None if self.mask_bits is None or self.mask_rows is None else self.mask_bits[self.mask_rows[places]]
 
     def chain(self, depth: int) -> tuple[Tensor, Tensor]:
         """Return indices anchor + d [anchors, depth], with d from 0, clamped to the reply, and which are in it."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from distill.documents import Document, Rows, shared_length
+from distill.marks import Grammar
 
 
 class _Segment(NamedTuple):
@@ -90,6 +91,10 @@ class Bundle(Document):
     @property
     def anchors(self) -> Sequence[int]:
         return list(itertools.chain(*self.spans))
+
+    @property
+    def grammars(self) -> list[Grammar | None]:
+        return [grammar for member in self.members for grammar in member.grammars]
 
     @property
     def sources(self) -> list[Rows]:

@@ -8,27 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from distill.files import digest
-
-# Token ids. In a prompt with images, a negative mark replaces the first image token. It holds that token's id and a key
-# to the images, so every cache and comparison that goes by ids tells such prompts apart.
-Prompt = tuple[int, ...]
-_ID_BITS = 32
-
-
-def mark_image(token: int, key: int) -> int:
-    """Return the mark that stands for an image token and the key to a prompt's images."""
-    return ~(key << _ID_BITS | token)
-
-
-def image_key(ids: Sequence[int]) -> int | None:
-    """Return the key to the images of a prompt, or None if it has none."""
-    mark = min(ids, default=0)
-    return ~mark >> _ID_BITS if mark < 0 else None
-
-
-def strip_marks(ids: Sequence[int]) -> list[int]:
-    """Return the ids that a model or a tokenizer reads."""
-    return list(ids) if image_key(ids) is None else [token if token >= 0 else ~token % (1 << _ID_BITS) for token in ids]
+from distill.marks import Grammar, strip_marks, terms_of, with_terms, without_terms
 
 
 def shared_length(*sequences: Sequence[object]) -> int:
@@ -59,7 +39,7 @@ class Document:
 
     @property
     def marked_tokens(self) -> tuple[int, ...]:
-        """Return `tokens` with the prompt's mark, by which the target finds its images."""
+        """Return `tokens` with the prompt's marks, by which the target finds its images and its adapter."""
         return self.prompt + self.reply[:-1]
 
     @property
@@ -91,6 +71,11 @@ class Document:
         return [range(len(self.prompt), len(self.prompt) + len(self.reply) - 1)]
 
     @property
+    def grammars(self) -> list[Grammar | None]:
+        """Return the grammar of each reply, in the order of `spans`."""
+        return [terms_of(self.prompt).grammar] * len(self.spans)
+
+    @property
     def sources(self) -> list[Rows]:
         """Return the rows of a corpus's documents that make up this one."""
         return [Rows(self, range(self.length))]
@@ -115,7 +100,8 @@ class EarlierTurn(NamedTuple):
 class Dialogue(Document):
     """Holds several turns. The longest is the trunk, and what another does not share with it is a branch.
 
-    `tokens` are the trunk's, and then each branch's. A branch sees the trunk up to its fork, and itself.
+    `tokens` are the trunk's, and then each branch's. A branch sees the trunk up to its fork, and itself. All turns
+    have the trunk's adapter and grammar.
     """
 
     earlier: tuple[EarlierTurn, ...] = ()  # Those without a tail come first, in their order in the trunk.
@@ -124,28 +110,28 @@ class Dialogue(Document):
     def from_turns(cls, turns: Sequence[Document]) -> Document:
         """Join the turns of a conversation into a dialogue. A single turn is returned as it is."""
         *others, last = sorted(turns, key=lambda turn: len(turn.prompt))
-        trunk = last.prompt + last.reply
+        trunk = without_terms(last.prompt) + last.reply
         inside = []
         branches = []
         free = 0
         for turn in others:
-            text = turn.prompt + turn.reply
+            text = without_terms(turn.prompt) + turn.reply
             start = len(turn.prompt)
             if free <= start and len(text) <= len(last.prompt) and trunk[: len(text)] == text:
                 inside.append(EarlierTurn(len(text), (), start))
                 free = len(text)
             else:  # A draft pairs each row with the token after it, so the last shared row is repeated too.
-                fork = max(0, shared_length(turn.prompt, trunk) - 1)
+                fork = max(0, shared_length(text[:start], trunk) - 1)
                 branches.append(EarlierTurn(fork, text[fork:], start))
         return cls(last.prompt, last.reply, (*inside, *branches)) if others else last
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        return (*self.prompt, *self.reply[:-1], *(token for turn in self.earlier for token in turn.tail[:-1]))
+        return (*super().tokens, *(token for turn in self.earlier for token in turn.tail[:-1]))
 
     @property
     def labels(self) -> Sequence[int]:
-        return [*(self.prompt + self.reply)[1:], *(token for turn in self.earlier for token in turn.tail[1:])]
+        return [*super().labels, *(token for turn in self.earlier for token in turn.tail[1:])]
 
     @property
     def segments(self) -> list[tuple[int, int]]:
@@ -171,7 +157,7 @@ class Dialogue(Document):
         trunk = self.prompt + self.reply
         for turn in self.earlier:
             text = trunk[: turn.shared] + turn.tail
-            yield Document(text[: turn.prompt_length], text[turn.prompt_length :])
+            yield Document(with_terms(text[: turn.prompt_length], terms_of(self.prompt)), text[turn.prompt_length :])
         yield Document(self.prompt, self.reply)
 
 
@@ -203,12 +189,13 @@ def tally(documents: Sequence[Document]) -> Tally:
     longest = 0
     turns = 0
     for document in documents:
-        prompts.update(strip_marks(document.prompt))
+        prompt = strip_marks(document.prompt)
+        prompts.update(prompt)
         replies.update(document.reply)
         for turn in document.earlier if isinstance(document, Dialogue) else ():
             start = turn.prompt_length - turn.shared
             prompts.update(turn.tail[: max(0, start)])
-            replies.update(turn.tail[start:] if turn.tail else document.prompt[turn.prompt_length : turn.shared])
+            replies.update(turn.tail[start:] if turn.tail else prompt[turn.prompt_length : turn.shared])
         tokens += document.length
         longest = max(longest, *map(sum, document.segments))
         turns += len(document.spans)

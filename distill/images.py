@@ -10,9 +10,9 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from distill.documents import Prompt, image_key, mark_image, strip_marks
 from distill.errors import UserError, require
 from distill.files import FORMAT_VERSION, atomic, digest, read_json, write_json
+from distill.marks import Prompt, image_key, mark_image, strip_marks
 
 KEY_BYTES = 16  # Of a `digest`.
 _PATHS = 8  # The most files that are remembered for one image.

@@ -7,7 +7,8 @@ that follows a long stretch without one. So the few words with which two questio
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from distill.documents import Prompt, image_key, shared_length
+from distill.documents import shared_length
+from distill.marks import Prompt, image_key
 
 LEAST_STRETCH = 32  # Tokens. Engines cache in blocks of 16 or more, and a template's own opening is shorter.
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from distill.documents import shared_length, strip_marks
+from distill.documents import shared_length
 from distill.files import digest
+from distill.marks import strip_marks
 
 _REPEATS = 3
 _TOKENS = 32

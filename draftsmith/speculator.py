@@ -11,7 +11,7 @@ from conf.keys import flatten
 from conf.mistakes import user_errors
 from conf.schema import Config, RuntimeConfig
 from distill import Prompt, Sampler, Sampling, UserError, image_key, log, require, strip_marks
-from distill.data import BadRow, parse_chat
+from distill.data import BadRow, Conversation, parse_chat, parse_request_fields
 from distill.drafters import DEFAULT_DEPTH, Drafter, Proposer, Shape
 from distill.drafters.loading import LOOKUP, load_draft, require_fitting, saved_traits
 from distill.run.origin import origin_of
@@ -27,7 +27,7 @@ from eval.with_lookup import pair_with_lookup
 _KEYS = {
     **{field.name: f"sampling.{field.name}" for field in fields(Sampling)},
     **{field.name: f"runtime.{field.name}" for field in fields(RuntimeConfig)},
-    **{name: f"target.{name}" for name in ("model", "revision", "trust_remote_code", "general_path")},
+    **{name: f"target.{name}" for name in ("model", "revision", "trust_remote_code", "general_path", "adapters")},
     **{name: f"eval.{name}" for name in ("max_new_tokens", "min_confidence", "block_verification", "with_lookup")},
     **{name: f"data.{name}" for name in ("template", "template_args", "image_args", "fetch_images")},
     "cache_dir": "cache.dir",
@@ -73,12 +73,16 @@ class Speculator:
         prompt: str | Sequence[Mapping[str, Any]],
         max_new_tokens: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        **request: Any,
     ) -> Generation:
-        """Reply to a user's text, or to chat messages. The prompt goes through the target's chat template."""
+        """Reply to a user's text, or to chat messages. The prompt goes through the target's chat template.
+
+        `request` holds further fields as a server takes them, such as `model`, `response_format` or `stop`.
+        """
         length = self._inputs.config.eval.max_new_tokens if max_new_tokens is None else max_new_tokens
         require(isinstance(length, int) and length >= 1, f"max_new_tokens is {length!r}; use 1 or more.")
         with _DECODING, user_errors():
-            ids = self._prompt_ids(prompt, tools, length)
+            ids = self._prompt_ids(prompt, tools, length, request=request)
             if image_key(ids) is not None and not self.target.images:
                 log.info("Loading the target again, with its vision model.")
                 self._inputs.unload()
@@ -97,7 +101,7 @@ class Speculator:
             seconds=result.seconds,
         )
 
-    def _prompt_ids(self, prompt: Any, tools: Any, length: int) -> Prompt:
+    def _prompt_ids(self, prompt: Any, tools: Any, length: int, request: dict[str, Any]) -> Prompt:
         require(isinstance(prompt, str | list | tuple), "The prompt must be a string or a list of messages.")
         room = self.target.pretrained.context_length - length
         require(room > 0, f"The target's context holds {room + length} tokens. Lower max_new_tokens from {length}.")
@@ -106,9 +110,13 @@ class Speculator:
             chat = parse_chat(messages, tools, self._inputs.renderer.images)
             if len(chat.messages) not in chat.openings:
                 raise BadRow("the messages must include the user's, and not end with the assistant's")
-            return replace(self._inputs.renderer, max_tokens=room).prompt(chat, len(chat.messages))
+            renderer = replace(self._inputs.renderer, max_tokens=room)
+            conversation = Conversation(renderer.prompt(chat, len(chat.messages)), chat)
+            conversation, lost = renderer.apply_terms(conversation, parse_request_fields(chat, request))
         except BadRow as reason:
             raise UserError(f"The prompt cannot be used: {reason}. {reason.fix}".strip()) from None
+        require(not lost, f"Draftsmith does not apply {' and '.join(sorted(lost))}.")
+        return conversation.prompt
 
 
 def load(draft: str | os.PathLike[str], target: str | os.PathLike[str] | None = None, **settings: Any) -> Speculator:

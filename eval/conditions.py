@@ -12,6 +12,7 @@ from distill.drafters.tables import ORIGIN_FILE
 from distill.files import FORMAT_VERSION
 from distill.run import RunFolder
 from distill.run.origin import full_name, origin_of
+from distill.targets.lora import adapters_of
 from distill.targets.partial import PARTIAL
 from eval.inputs import Inputs
 from eval.result import Conditions
@@ -38,6 +39,8 @@ def describe_setting(inputs: Inputs) -> dict[str, Any]:
 def write_origin(folder: Path, inputs: Inputs, longest_document: int, **others: Any) -> None:
     """Record with a draft what it was trained for."""
     record = {"format_version": FORMAT_VERSION, "longest_document": longest_document} | describe_setting(inputs)
+    if adapters := adapters_of(inputs.pretrained):
+        record["adapters"] = {name: adapter.place for name, adapter in adapters.items()}
     write_json(folder / ORIGIN_FILE, record | others)
 
 

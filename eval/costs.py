@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill import Document, Prompt, image_key, strip_marks
+from distill import Document, Prompt, image_key, strip_marks, terms_of, with_terms
 from distill.drafters import Drafter, Proposer, Shape
 from distill.targets import Target
 from eval.decode import PLAIN, Decoding
@@ -148,7 +148,8 @@ def loop_costs(
     tokens_per_repeat = sum(max(shape.depth, shape.nodes) + 1 for shape in shapes)
     repeats = max(1, min(repeats, (context - 2) // tokens_per_repeat - 1))
     room = max(1, context - (repeats + 1) * tokens_per_repeat - 1)
-    prompt = document.prompt[: context - 1]
+    # These rounds go on past the end of a reply, so they keep only its adapter.
+    prompt = with_terms(document.prompt[: context - 1], terms_of(document.prompt).unconstrained)
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     sampler = bench.sampler(document.prompt)
     warm = bench.warm_start(min(prefix, len(prompt) - 1, len(middle) - 1)) if image_key(prompt) is None else None
@@ -187,7 +188,7 @@ def loop_costs(
 
 def _time_draft_prefill(target: Target, draft: Proposer, prompt: Prompt) -> float:
     taps = target.embedding.weight.new_ones(len(prompt), len(draft.feature_layers) * target.config.hidden_size)
-    start = functools.partial(draft.start, [*strip_marks(prompt), prompt[-1]], taps)
+    start = functools.partial(draft.start, strip_marks([*prompt, prompt[-1]]), taps)
     return min(time_call(target, start) for _ in range(2))
 
 

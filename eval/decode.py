@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distill import Sampler, strip_marks
+from distill import Sampler, strip_marks, terms_of
 from distill.drafters import DEFAULT_DEPTH, Proposal, Proposer, Shape, ancestry
 from distill.drafters.base import CatchesUp, Drafting
 from distill.targets import Target
+from distill.targets.grammars import apply_masks
 from distill.targets.warm import WarmPrefixes
 from eval.verify import Verified, verify
 
@@ -70,17 +71,21 @@ class Decoding:
         self.cache = target.caches.lend(self)
         self.nothing = Proposal(torch.zeros(0, dtype=torch.long, device=target.runtime.device))
         self.drafting: Drafting | None = None
+        self.guide = target.guide(prompt)  # Engines cache a compiled grammar, so that is not timed.
+        target.adapt(prompt)
         unread = self._warm_up(warm, draft) if warm else None
         self.began = target.runtime.clock()
         start = warm.length if warm else 0
         features = target.prefill(self.cache, prompt, self.taps, start=start)
-        self.result.output_ids.append(verify(target.logits(features.final[0, -1:]), self.nothing, sampler).token)
+        first = verify(self._constrain(target.logits(features.final[0, -1:]), self.nothing), self.nothing, sampler)
+        self.result.output_ids += self._cut_at_end([first.token])
+        text = [*strip_marks(prompt), *self.result.output_ids]
         if self.drafting and unread is not None:
-            self.drafting.commit([*prompt[start:], *self.result.output_ids], torch.cat([unread, features.taps[0]]))
+            self.drafting.commit(text[start:], torch.cat([unread, features.taps[0]]))
             if isinstance(self.drafting, CatchesUp):
                 self.drafting.catch_up()
         elif draft:
-            self.drafting = draft.start([*strip_marks(prompt), *self.result.output_ids], features.taps[0])
+            self.drafting = draft.start(text, features.taps[0])
         self.result.seconds = self.result.prefill_seconds = target.runtime.clock() - self.began
 
     def _warm_up(self, warm: WarmStart, draft: Proposer | None) -> Tensor:
@@ -90,15 +95,29 @@ class Decoding:
         clock = self.target.runtime.clock
         began = clock()
         if draft:
-            self.drafting = draft.start(tokens, prefix.features.taps[:-1])
+            self.drafting = draft.start(strip_marks(tokens), prefix.features.taps[:-1])
         self.result.prefix_seconds = prefix.seconds + clock() - began
         return prefix.features.taps[-1:]
+
+    @property
+    def has_ended(self) -> bool:
+        is_stopped = self.guide is not None and self.guide.has_ended
+        return is_stopped or self.result.output_ids[-1] in self.target.stop_tokens
+
+    def _constrain(self, logits: Tensor, proposal: Proposal) -> Tensor:
+        """Return the target's logits for a proposal, without the tokens that the request's grammar rules out."""
+        return apply_masks(logits, self.guide.masks(proposal.tokens.tolist(), proposal.rows)) if self.guide else logits
+
+    def _cut_at_end(self, tokens: list[int]) -> list[int]:
+        tokens = _cut_after_stop(tokens, self.target.stop_tokens)
+        return self.guide.accept(tokens) if self.guide else tokens
 
     @torch.no_grad()
     def round(self, shape: Shape) -> None:
         """Run one round: the draft proposes, the target verifies, and the emitted tokens are added to the result."""
         target = self.target
         result = self.result
+        target.adapt(result.prompt_ids)
         clock = target.runtime.clock
         began = clock()
         proposal = self.drafting.propose(shape, self.sampler) if self.drafting and shape.depth else self.nothing
@@ -112,9 +131,9 @@ class Decoding:
         result.draft_seconds += verifying - began
         result.verify_seconds += clock() - verifying
 
-        path, own = self.verifier(logits, proposal, self.sampler)
+        path, own = self.verifier(self._constrain(logits, proposal), proposal, self.sampler)
         proposed = proposal.tokens.tolist()
-        emitted = _cut_after_stop([*(proposed[node] for node in path), own], target.stop_tokens)
+        emitted = self._cut_at_end([*(proposed[node] for node in path), own])
         rows = [0, *(node + 1 for node in path)][: len(emitted)]
         self.cache.keep(anchor, rows)
         if self.drafting:
@@ -141,7 +160,8 @@ def decode(
     shape = shape or (Shape(DEFAULT_DEPTH) if draft else PLAIN)
     decoding = Decoding(target, prompt, sampler, draft=draft, verifier=verifier, warm=warm)
     output = decoding.result.output_ids
-    while len(output) < max_new_tokens and output[-1] not in target.stop_tokens:
+    max_new_tokens = terms_of(prompt).limit(max_new_tokens)
+    while len(output) < max_new_tokens and not decoding.has_ended:
         decoding.round(replace(shape, depth=min(shape.depth, max_new_tokens - len(output) - 1)))
     return decoding.result
 

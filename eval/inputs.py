@@ -15,7 +15,7 @@ import torch
 from conf.schema import Config, ServeConfig, TargetConfig
 from conf.traffic import follow_traffic
 from distill import Finding, UserError, log, require
-from distill.data import Data, Renderer, Template
+from distill.data import Data, Renderer, Template, TermsReader
 from distill.drafters.loading import LOOKUP, extract_native, has_native, is_native, locate, require_loadable
 from distill.engines import engines
 from distill.images import Images
@@ -23,6 +23,7 @@ from distill.run import ranks
 from distill.run.origin import origin_of
 from distill.runtime import Runtime
 from distill.targets import Ends, Pretrained, Target, require_supported
+from distill.targets.lora import adapters_of
 from distill.targets.partial import NO_LAYERS, PartialCheckpoint, open_ends
 from distill.targets.pretrained import read_chat_template
 from distill.targets.sharding import sharding_plan, slowness_finding
@@ -53,10 +54,14 @@ class Inputs:
         if settings.model is None:
             raise UserError("No target is set. Pass target.model=<hub id or folder>, or try +experiment=quickstart.")
         self.runtime  # noqa: B018  An impossible device is refused before any long work.
+        is_whole = not self.ends_only and settings.shards == 1
+        require(is_whole or not settings.adapters, "target.adapters needs the whole target on each rank's device.")
         if self.ends_only:
             return PartialCheckpoint(settings.model, settings.revision, settings.trust_remote_code)
-        pretrained = Pretrained(settings.model, settings.revision, settings.trust_remote_code)
+        pretrained = Pretrained(settings.model, settings.revision, settings.trust_remote_code, settings.adapters)
         require_supported(pretrained)
+        fault = f"{pretrained.name} is an adapter itself. With target.adapters, set target.model to their base."
+        require(not (settings.adapters and pretrained.base), fault)
         reason = why_general(pretrained.config) or (settings.general_path and "target.general_path is set")
         if reason and self.config.eval.tree_nodes:
             raise UserError(f"{pretrained.name} {CHAINS_ONLY} ({reason}). Unset eval.tree_nodes.")
@@ -81,7 +86,13 @@ class Inputs:
         jinja = None if data.template is None else _read_template(data.template)
         template = Template(pretrained.tokenizer, data.template_args, jinja)
         longest = min(data.max_prompt_tokens, context - reply)
-        return Renderer(template, longest, pretrained.stop_tokens, context, self.images)
+        terms = TermsReader(pretrained, self.adapter_weights, constrains=data.constraints)
+        return Renderer(template, longest, pretrained.stop_tokens, context=context, images=self.images, terms=terms)
+
+    @cached_property
+    def adapter_weights(self) -> dict[str, str]:
+        """Return the fingerprint of each adapter, by its name. That also checks that it can be served."""
+        return {name: adapter.fingerprint for name, adapter in adapters_of(self.pretrained).items()}
 
     @cached_property
     def images(self) -> Images | None:
@@ -246,4 +257,7 @@ def inherit_target(drafts: Sequence[str], target: TargetConfig) -> TargetConfig:
     origins = [] if target.model else list(filter(None, (origin_of(d) for d in drafts if not is_native(d))))
     weights = {origin["fingerprint"] for origin in origins}
     require(len(weights) <= 1, "The drafts have different targets. Set target.model.")
-    return replace(target, model=origins[0]["target"], revision=origins[0].get("revision")) if origins else target
+    if not origins:
+        return target
+    adapters = origins[0].get("adapters", {}) | target.adapters
+    return replace(target, model=origins[0]["target"], revision=origins[0].get("revision"), adapters=adapters)

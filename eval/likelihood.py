@@ -8,8 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from distill import Document, Sampling
+from distill import Document, Sampling, terms_of
 from distill.targets import Ends, Features
+from distill.targets.grammars import apply_masks, masks_along
 
 Values = NDArray[np.float32]
 
@@ -67,13 +68,19 @@ class Scorer(NamedTuple):
 
 
 @torch.no_grad()
-def score(target: Ends, states: Tensor, reply: tuple[int, ...], sampling: Sampling) -> Scores:
+def score(target: Ends, states: Tensor, document: Document, sampling: Sampling) -> Scores:
     """Score a reply, given its `reply_states`. Where the target's logits are not numbers, neither are the scores."""
+    reply = document.reply[: len(states)]
     tokens = torch.tensor(reply, device=states.device)[:, None]
+    grammar = terms_of(document.prompt).grammar
+    masks = masks_along(target.pretrained.grammars, grammar, reply) if grammar else []
     parts = []
-    for rows, chosen in zip(states.split(_ROWS), tokens.split(_ROWS), strict=True):
-        logits = target.logits(rows).clamp(min=_LOWEST)
-        logits = logits - logits.amax(-1, keepdim=True)
+    for number, (rows, chosen) in enumerate(zip(states.split(_ROWS), tokens.split(_ROWS), strict=True)):
+        free = target.logits(rows).clamp(min=_LOWEST)
+        logits = apply_masks(free, masks[number * _ROWS :][:_ROWS])
+        best = logits.amax(-1, keepdim=True)
+        typical = free.median(-1).values - best[:, 0]
+        logits = logits - best
         own = logits.gather(1, chosen)
         if sampling.greedy:
             expected = variance = torch.zeros_like(own[:, 0])
@@ -83,6 +90,6 @@ def score(target: Ends, states: Tensor, reply: tuple[int, ...], sampling: Sampli
             expected = (chances * logits).sum(-1)
             variance = (chances * (logits - expected[:, None]).square()).sum(-1)
             rank = (chances * (1 + (logits - own).sign()) / 2).sum(-1)
-        columns = expected - own[:, 0], variance, expected - logits.median(-1).values, rank
+        columns = expected - own[:, 0], variance, expected - typical, rank
         parts.append(Scores(*(column.cpu().numpy() for column in columns)))
     return Scores.concatenate(parts)

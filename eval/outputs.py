@@ -65,9 +65,12 @@ def check_outputs(
     if not all(0 <= token < scorer.ends.vocab_size for pair in pairs for token in pair.plain + pair.speculative):
         return OutputCheck([], [output_changed("a reply holds ids that are not in the target's vocabulary")])
 
+    # An engine may list tokens behind a stop string, if one round emitted them with it.
+    pairs = [Pair(prompt, *(scorer.ends.until_end(prompt, each) for each in outputs)) for prompt, *outputs in pairs]
+
     @functools.cache
     def score_reply(document: Document) -> Scores:
-        return score(scorer.ends, scorer.reply_states(document), document.reply, sampling=sampling)
+        return score(scorer.ends, scorer.reply_states(document), document, sampling=sampling)
 
     # A repeated prompt can have the same seed, and its output must not count twice.
     plain = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))

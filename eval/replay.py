@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distill import Batch, Document, Sampling, argmax
+from distill import Batch, Document, Sampling, argmax, strip_marks
 from distill.drafters import Drafter
 from distill.drafters.loading import locate
 from distill.objectives.base import TINY
 from distill.targets import Ends, Features
+from distill.targets.grammars import forbid
 
 _ANCHORS = 32  # The number of anchors whose logits exist at one time.
 _CANDIDATES = 10  # llama.cpp takes a token's probability among this many.
@@ -45,7 +46,7 @@ class Replay:
         A chain ends before a token with less than `min_confidence`. Where the last `lookup` tokens have occurred
         before, prompt lookup proposes in the draft's place. Both are llama.cpp's rules.
         """
-        text = self.document.prompt + self.document.reply
+        text = strip_marks(self.document.prompt + self.document.reply)
         anchors = len(self.chances)
         # A mean over all anchors would flatter the draft: real rounds start where the last one failed.
         starts = [1.0] + [0.0] * anchors  # The chance that a round starts at each anchor.
@@ -116,12 +117,12 @@ def replay(
     depth: int,
     *,
     sampling: Sampling = _GREEDY,
-    target_logits: Callable[[Tensor], Tensor] | None = None,
+    target: Ends | None = None,
 ) -> list[Replay]:
     """Replay a trainable draft along each reply that has a round.
 
     By default the draft proposes its likeliest tokens, and the counts are exact. With `sampling` it draws them, and the
-    counts hold in expectation. That needs `target_logits`, which maps the target's final states to its logits.
+    counts hold in expectation. That needs the `target`.
     """
     replays = []
     for document in documents:
@@ -129,9 +130,9 @@ def replay(
             continue
         taps, final = features([document])
         if not sampling.greedy:
-            assert target_logits, "whether a drawn token is accepted depends on the target's probability"
+            assert target, "whether a drawn token is accepted depends on the target's probability"
             with draft.runtime.autocast(training=False):
-                p = _target_probabilities(document, final, target_logits, sampling=sampling)
+                p = _target_probabilities(document, final, target, sampling=sampling)
         chances = []
         confidences = []
         for part in unroll_along(draft, document, taps, depth=depth):
@@ -152,14 +153,14 @@ def load_for_replay(name: str, ends: Ends) -> Drafter:
     return family.load(pretrained, ends).eval()
 
 
-def _target_probabilities(
-    document: Document, final: Tensor, target_logits: Callable[[Tensor], Tensor], sampling: Sampling
-) -> Tensor:
+def _target_probabilities(document: Document, final: Tensor, target: Ends, sampling: Sampling) -> Tensor:
     """Return [tokens]: the target's probability of the token after each anchor, and 0 in the prompt."""
-    batch = Batch.pack([document], final.device)
+    batch = target.pack([document], final.device)
     picked = torch.zeros(len(final), device=final.device)
     for rows in batch.anchors.split(4 * _ANCHORS):
-        probabilities = sampling.probabilities(target_logits(final[rows]))
+        logits = target.logits(final[rows])
+        masks = batch.masks_at(rows)
+        probabilities = sampling.probabilities(logits if masks is None else forbid(logits, masks))
         picked[rows] = probabilities.gather(1, batch.labels[rows, None])[:, 0]
     return picked
 

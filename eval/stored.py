@@ -16,6 +16,7 @@ from distill import UserError, image_key, read_json, require, write_json
 from distill.data import Conversation, Data, Renderer, Splits, Turn
 from distill.drafters import LOOKUP, open_draft, saved_traits
 from distill.files import FORMAT_VERSION
+from distill.marks import read_prompt
 from distill.run import RunFolder
 from distill.run.origin import origin_of, run_report
 from distill.run.upgrade import upgrade_prompts
@@ -137,7 +138,11 @@ def tested_runs(folder: Path, config: Config) -> list[Decoded]:
         labels = [{key: row[key] for key in ("category", "source", "conversation", "weight")} for row in rows]
         runs = [
             Decoded(
-                row["prompt_ids"], row["output_ids"], row["rounds"], prefix_tokens=row.get("prefix_tokens", 0), **own
+                list(read_prompt(row, "prompt_ids")),
+                row["output_ids"],
+                row["rounds"],
+                prefix_tokens=row.get("prefix_tokens", 0),
+                **own,
             )
             for row, own in zip(rows, labels, strict=True)
         ]
@@ -155,5 +160,5 @@ def stored_selection(draft: str) -> list[Conversation]:
         if folder := run_report(draft)[0]:
             kept = RunFolder(folder).read("prompts.json")["kept"]["selection"]
             texts = (each for each in kept if image_key(each["prompt"]) is None)
-            return [Conversation(tuple(each["prompt"]), prefix=each.get("prefix", 0)) for each in texts]
+            return [Conversation(read_prompt(each, "prompt"), prefix=each.get("prefix", 0)) for each in texts]
     return []

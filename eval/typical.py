@@ -3,11 +3,11 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, mode
 
 import torch
 
-from distill import Document, image_key, strip_marks
+from distill import Document, image_key, strip_marks, terms_of, with_terms
 from distill.data import Conversation
 from distill.drafters import Corpus, Drafter, Recipe
 from distill.targets import Features, ReplyWriter, Target
@@ -25,7 +25,8 @@ def typical_document(documents: Sequence[Document], reply_tokens: float) -> Docu
     # Reading an image costs much, so where most prompts have one, a real prompt stands for them.
     if 2 * len(with_images) > len(documents):
         prompt = with_images[len(with_images) // 2]
-    return Document(prompt, reply)
+    terms = mode(terms_of(each.prompt).unconstrained for each in documents)  # So does an adapter.
+    return Document(with_terms(prompt, terms), reply)
 
 
 def typical_documents(

@@ -1,5 +1,6 @@
 """Runs the manual's examples on a tiny target, and holds its names, defaults and links against the product."""
 
+import itertools
 import json
 import re
 import shlex
@@ -14,6 +15,7 @@ from bench.targets import table
 from conf.compose import compose_config
 from conf.keys import unset_keys
 from tests import stand_in, tiny
+from tests.terms import save_adapter, save_byte_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -72,7 +74,7 @@ def test_the_guide(follow, monkeypatch):
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(program.parent), prepend=":")
     monkeypatch.setattr("eval.served.bench.QUICK_START", 0.0)
-    (_, row), *steps = blocks("guide.md")
+    (_, row), *steps = itertools.takewhile(lambda block: "response_format" not in block[1], blocks("guide.md"))
     tiny.write_rows("requests.jsonl", [json.loads(row.replace("1042", str(number))) for number in range(40)])
 
     variables = follow(steps)
@@ -80,6 +82,21 @@ def test_the_guide(follow, monkeypatch):
     assert variables["reply"].output_ids
     assert "llama-server" in Path("export/gguf/README.md").read_text()
     assert tiny.read("served/report.json")["command"] in Path("served/README.md").read_text()
+
+
+def test_the_guide_to_schemas_and_adapters(follow):
+    model = str(save_byte_model(Path("bytes").absolute()))
+    (_, row), schemas = blocks("guide.md", "With JSON schemas")
+    tiny.write_rows("tickets.jsonl", [json.loads(row.replace("1042", str(number))) for number in range(40)])
+    names = "sql", "chat"
+    for seed, name in enumerate(names):
+        save_adapter(f"loras/{name}", model, seed)
+    tiny.write_rows("mixed.jsonl", [{"model": names[number % 2], "question": str(number)} for number in range(40)])
+
+    follow((kind, text.replace(MODEL, model)) for kind, text in (schemas, *blocks("guide.md", "With many adapters")))
+
+    assert all("grammar" in row["terms"] for row in tiny.read("runs/tickets/samples.jsonl"))
+    assert {row["name"] for row in tiny.read("runs/shared/report.json")["slices"]["adapter"]} == set(names)
 
 
 def test_the_python_functions_return_what_they_store(follow):

@@ -16,12 +16,14 @@ from distill.engines import engines
 from distill.engines.base import Engine
 from distill.files import FORMAT_VERSION
 from distill.formats import FLAT
+from distill.formats.gguf_models import ADAPTERS, adapter_file
 from distill.formats.layouts import write_flat, write_speculators
 from distill.formats.merged import MERGED, write_merged
 from distill.run import RunFolder, ranks
 from distill.run.leaks import HASHES_FILE
 from distill.run.origin import origin_of, run_report, was_measured_on
 from distill.targets import Pretrained
+from distill.targets.lora import adapters_of
 from eval.inputs import Inputs, open_drafts
 from eval.report.card import CARD, Card, copy_cards, write_card
 from eval.report.verdict import with_verdict
@@ -154,6 +156,9 @@ def _write_ggufs(folder: Path, pretrained: Pretrained, card: Card, settings: Exp
         log.warning("Warning: only the draft is written. %s", reason)
     else:
         gguf_file.write_target_gguf(folder / "target.gguf", card.target, settings.dtype)
+        for name, adapter in adapters_of(card.target).items():
+            (folder / ADAPTERS).mkdir(exist_ok=True)
+            gguf_file.write_adapter_gguf(folder / adapter_file(name), adapter, card.target)
 
 
 def _require_replaceable(folder: Path, pretrained: Pretrained) -> None:
@@ -188,7 +193,7 @@ def _push(folder: Path, name: str, private: bool) -> None:
         api = HfApi()
         api.create_repo(name, private=private, exist_ok=True)
         require(not private or api.repo_info(name).private, "it is public. Set export.private=false to push anyway.")
-        kept = ["target.gguf", f"{MERGED}/*", "README.*.md", *_UNPUBLISHED]
+        kept = ["target.gguf", f"{MERGED}/*", f"{ADAPTERS}/*", "README.*.md", *_UNPUBLISHED]
         api.upload_folder(repo_id=name, folder_path=folder, ignore_patterns=kept)
     except Exception as error:  # The client's errors share no base with those of its transport.
         raise UserError(

@@ -62,7 +62,13 @@ class Trainer:
             drafter, loss, fsdp=fsdp, recompute=config.checkpoint_activations, compiles=config.compile
         )
         self.feed = Feed(
-            corpus, config, seed, device=drafter.runtime.device, splits=bool(drafter.feature_layers), bundles=bundles
+            corpus,
+            config,
+            seed,
+            device=drafter.runtime.device,
+            splits=bool(drafter.feature_layers),
+            bundles=bundles,
+            pack=loss.teacher.target.pack,
         )
         self.optimizers = build_optimizers(drafter, config, lr)
         self.steps = config.max_steps or math.ceil(config.epochs * len(corpus.documents) / config.batch_size)

@@ -15,9 +15,10 @@ from distill.data.generated import NEEDS_TEMPLATE, SelfPrompts, write_drawings
 from distill.data.linking import Linker, assign_groups, hash_words, plain_words
 from distill.data.prompts import Reading, read_prompts
 from distill.data.rows.fields import FIELDS
-from distill.data.rows.parse import parse_chat, parse_row
+from distill.data.rows.parse import parse_chat, parse_request_fields, parse_row
 from distill.data.rows.prefill import append_reply, request_flags
 from distill.data.rows.responses import parse_choice
+from distill.data.rows.terms import TermsReader
 from distill.data.sharing import mean_prefix, with_prefixes
 from distill.data.splitting.held_out import HeldOutRow, sample_held_out
 from distill.data.splitting.splits import (

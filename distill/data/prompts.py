@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from distill import digest, image_key, log, require
+from distill import digest, image_key, log, require, terms_of
 from distill.data.conversation import Chat, Conversation
 from distill.data.files.listing import EVERY_SPLIT
 from distill.data.files.sources import Source, read_rows, source_files
@@ -84,6 +84,7 @@ class _Kept(NamedTuple):
     conversation: Conversation
     row: Row
     reply: tuple[tuple[int, ...], set[str]] | None  # With logged replies: the last one's ids, and what it loses.
+    lost: frozenset[str]  # Of its request.
 
 
 class _Examined(NamedTuple):
@@ -191,16 +192,17 @@ class _Reader:
         return _Parsed(place, content if isinstance(content, BadRow) else row._replace(content=content), characters)
 
     def _complete(self, row: Row | BadRow, conversation: Conversation | BadRow, source: Source) -> _Kept | BadRow:
-        """Give a rendered row its slice, and its logged reply if it needs one."""
+        """Give a rendered row its terms and its slice, and its logged reply if it needs one."""
         if isinstance(row, BadRow):
             return row
         if isinstance(conversation, BadRow):
             return conversation
         try:
+            conversation, lost = self.renderer.apply_terms(conversation, row)
             reply = self.renderer.require_reply(conversation) if self.logged else None
         except BadRow as reason:
             return row.reply_fault if row.reply_fault and str(reason) == NO_REPLY else reason
-        return _Kept(replace(conversation, category=row.category, source=source.label), row, reply)
+        return _Kept(replace(conversation, category=row.category, source=source.label), row, reply, lost=lost)
 
     def _describe(self, kept: _Kept) -> _Usable:
         key = _key(kept.conversation, self.logged)
@@ -217,13 +219,13 @@ class _Reader:
         is_chat = isinstance(conversation.content, Chat)
         has_later = isinstance(conversation.content, Chat) and conversation.content.has_pending_images
         users, system = self.renderer.user_and_system_text(conversation)
-        lost = prompt_losses(conversation, self.renderer) | kept.row.lost
+        lost = prompt_losses(conversation, self.renderer) | kept.lost
         if kept.reply:
             lost |= {*kept.reply[1], *survey.earlier_losses(conversation, self.renderer)}
         return _Examined(
             packed=Spool.pack(conversation),
             history=_history(conversation, users, system),
-            category=conversation.category,
+            category=_slice_name(conversation),
             said=self.reading.linker.read(conversation, (users, system)),
             name=kept.row.conversation,
             has_images=has_later or image_key(conversation.prompt) is not None,
@@ -266,6 +268,12 @@ class _Reader:
         reading.linker.add_said(row.said, name)
         reading.with_images += row.has_images
         reading.survey.add_lengths(row.prompt_tokens, row.reply_tokens, row.is_sample)
+
+
+def _slice_name(conversation: Conversation) -> str | None:
+    """Return the name of the slice over which held-out prompts are spread, within a source."""
+    adapter = terms_of(conversation.prompt).adapter
+    return f"{adapter}/{conversation.category}" if adapter else conversation.category
 
 
 def _size(result: _Result) -> int:

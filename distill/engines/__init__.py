@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from distill import Sampling, require
 from distill.engines.client import Client, ServerSettings
-from distill.engines.waves import usual_sampling_fields
+from distill.engines.waves import usual_sampling_fields, usual_terms_fields
+from distill.marks import Terms
 
 if TYPE_CHECKING:
     from distill.engines.base import Engine
@@ -35,6 +36,11 @@ def engine_of(client: Client) -> str | None:
 def sampling_fields(sampling: Sampling, engine: str | None) -> dict[str, Any]:
     """Return the fields of a request that make an engine sample as our loop does. With None, those that most take."""
     return engines()[engine].sampling_fields(sampling) if engine else usual_sampling_fields(sampling)
+
+
+def terms_fields(terms: Terms, engine: str | None, client: Client) -> dict[str, Any]:
+    """Return the fields of a request that give an engine these terms. With None, those of OpenAI's API."""
+    return engines()[engine].terms_fields(client, terms) if engine else usual_terms_fields(terms)
 
 
 def connect(url: str, config: ServerSettings, engine: str | None) -> tuple[str, Client]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import multimode
 from typing import Any, ClassVar, Protocol
 
-from distill import Sampling, require, tally
+from distill import Sampling, UserError, require, tally
 from distill.drafters import Corpus, Recipe, TappedRecipe, Traits, shipped_families
 from distill.drafters.tables import own_tables
 from distill.engines.client import Client
@@ -28,9 +28,10 @@ from distill.engines.launch import (
     split_words,
 )
 from distill.engines.rules import EngineLimits, Family, Host, LoopSettings, Taps, refuse_unsplit_heads
-from distill.engines.waves import Counters, EngineRequest, Totals, Wave, usual_sampling_fields
+from distill.engines.waves import Counters, EngineRequest, Totals, Wave, usual_sampling_fields, usual_terms_fields
 from distill.formats import FLAT
 from distill.formats.merged import MERGED
+from distill.marks import Terms
 from distill.targets import Pretrained
 from distill.targets.support import why_general
 
@@ -101,6 +102,10 @@ class Engine:
         family = self.support(draft)
         return bool(family and family.misreads and family.misreads(draft, pretrained, target))
 
+    def serves_adapters(self, draft: Traits) -> bool:
+        """Return whether this engine serves the draft beside unmerged adapters. It then has `adapter_flags`."""
+        return False
+
     def verifies_blocks(self, draft: Traits) -> bool:
         """Return whether this engine has block verification for the draft's family."""
         return False
@@ -135,6 +140,8 @@ class Engine:
             return EngineLimits([f"{fault}; {self._fix_for_hidden_layers(target)}"], [])
         model = host.model if draft.native else target  # A native head is built like the very model that is served.
         refused = [phrase for rule in family.refuses for phrase in rule(draft, model)]
+        if target.adapters and not self.serves_adapters(draft):
+            refused.append(f"{draft.family} beside target.adapters")
         refused += refuse_unsplit_heads(draft, target, host.devices)
         return EngineLimits(refused, self._list_ignored(draft, target, depth))
 
@@ -210,6 +217,8 @@ class Engine:
     def command(self, launch: Launch) -> list[str]:
         """Return the command of a server, without its address. Cards print it, and `serve.launch` runs it."""
         start = self.entry_words(list(launch.program), launch.model)
+        if launch.workload.target.adapters:
+            start += self.adapter_flags(launch)
         if launch.feeds_training:  # The flags for the states come last, so that they win over the user's.
             usual = flag_words(self.feeding_flags(launch.workload), unless_in=launch.flags)
             return [*start, *usual, *launch.flags, *(self.states_flags(launch.states) if launch.states else ())]
@@ -227,6 +236,10 @@ class Engine:
     def draft_flags(self, launch: Launch, speculation: Speculation) -> list[str]:
         """Return the flags that turn speculation on: with the launch's draft, or if it has none, with lookup."""
         raise NotImplementedError
+
+    def adapter_flags(self, launch: Launch) -> list[str]:
+        """Return the flags that load the target's adapters, of which each request may choose one."""
+        raise UserError(f"{self.name} cannot serve target.adapters.")
 
     def limit_flags(self, workload: Workload) -> Flags:
         """Return the flags that keep any server within what the workload's drafts can take."""
@@ -332,6 +345,10 @@ class Engine:
     def sampling_fields(self, sampling: Sampling) -> dict[str, Any]:
         """Return the fields of a request that ask for this sampling, and turn the server's own defaults off."""
         return usual_sampling_fields(sampling)
+
+    def terms_fields(self, client: Client, terms: Terms) -> dict[str, Any]:
+        """Return the fields of a request that ask for its adapter, its grammar and its stop strings."""
+        return usual_terms_fields(terms)
 
     def forget_replies(self, client: Client) -> None:
         """Keep the server from drafting out of earlier replies, since a measurement sends some prompts again."""

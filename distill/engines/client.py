@@ -182,7 +182,7 @@ class Client:
     def model(self) -> str:
         """Return the name of the configured model, or else of the only one that the server offers."""
         if not self._model:
-            names = [str(model.get("id")) for model in self.models()]
+            names = [str(model.get("id")) for model in self.models() if not model.get("parent")]  # Adapters have one.
             served = ", ".join(names[:8]) or "no named model"
             require(len(names) == 1, f"{self.root} serves {served}. Set server.model.")
             self._model = names[0]

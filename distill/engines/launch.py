@@ -13,6 +13,7 @@ from distill import UserError, require
 from distill.drafters.traits import Traits
 from distill.formats import FLAT
 from distill.targets import Pretrained
+from distill.targets.lora import adapters_of
 
 Flags = dict[tuple[str, ...], list[str]]  # The names of each flag, and the words that follow it.
 EXPORT_FOLDER = "export"  # Where a card tells its reader to export to. Each format has a folder in it.
@@ -48,6 +49,11 @@ class Workload:
         contexts = [getattr(draft.config, "max_position_embeddings", None) for draft in self.drafts]
         return min((each for each in contexts if each and each < self.target.context_length), default=None)
 
+    @property
+    def named_adapters(self) -> list[str]:
+        """Return `name=place` for each adapter, as several engines take them."""
+        return [f"{name}={adapter.place}" for name, adapter in adapters_of(self.target).items()]
+
     def hub_flags(self) -> Flags:
         """Return the flags for the target's code and version, which several engines spell alike."""
         flags: Flags = {}
@@ -82,6 +88,7 @@ class Launch:
     draft: Traits | None = None  # None with a `speculation` is prompt lookup alone.
     place: str = ""  # The path or hub id of the draft.
     folder: Path = Path()  # For files that the flags have to name.
+    adapter_files: Sequence[str] = ()  # For an engine that needs the adapters exported.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Describes llama.cpp: what it serves, its command, and its counters."""
 
+import functools
+import json
 import math
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,7 +11,7 @@ from typing import Any, ClassVar
 
 from transformers import Qwen3Config
 
-from distill import Sampling
+from distill import Sampling, require
 from distill.drafters import Traits
 from distill.drafters.layers import decoder_settings
 from distill.engines import rules
@@ -19,7 +21,8 @@ from distill.engines.launch import EXPORT_FOLDER, Deployment, Flags, Instruction
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, Wave, fetch_metrics, read_count
 from distill.formats import FLAT
-from distill.formats.gguf_models import is_writable
+from distill.formats.gguf_models import adapter_file, is_writable
+from distill.marks import Terms
 from distill.targets import Pretrained
 
 _LEAST_CONTEXT = 8192  # The measured command goes on the card, where it has to serve longer texts than the test's.
@@ -58,6 +61,12 @@ def _ignore_mixed_causality(draft: Traits, depth: int) -> Iterator[str]:
 def _needs_converter(draft: Any) -> bool:
     """Return whether a draft is a native head that only llama.cpp's own converter writes."""
     return draft.native and not draft.has_gguf
+
+
+@functools.lru_cache(maxsize=8)
+def _adapter_ids(client: Client) -> dict[str, int]:
+    """Return the ids of a server's adapters, by the names of their files."""
+    return {Path(each["path"]).name: each["id"] for each in json.loads(client.text("/lora-adapters"))}
 
 
 _BLOCK_IGNORES = (rules.ignore_depths_past_block, _ignore_mixed_causality)
@@ -101,6 +110,19 @@ class LlamaCpp(Engine):
             open=(*rules.OPEN_TARGETS, "mixtral", "granite", "granitemoehybrid", "nemotron_h", "lfm2"),
             closed=(*rules.CLOSED_TARGETS, *closed, "deepseek_v3", "glm_moe_dsa"),
         )
+
+    def serves_adapters(self, draft: Traits) -> bool:
+        return True
+
+    def adapter_flags(self, launch: Launch) -> list[str]:
+        # At a scale of 0, an adapter applies only to the requests that ask for it.
+        return ["--lora-scaled", ",".join(f"{path}:0" for path in launch.adapter_files)]
+
+    def notes(self, deployment: Deployment) -> Iterator[str]:
+        yield from super().notes(deployment)
+        if names := list(deployment.target.adapters):
+            ids = ", ".join(f"{number} for {name}" for number, name in enumerate(names))
+            yield f'A request chooses its adapter with "lora": [{{"id": N, "scale": 1}}], where N is {ids}.'
 
     def warnings(self, draft: Traits, target: Pretrained) -> Iterator[str]:
         yield from super().warnings(draft, target)
@@ -164,6 +186,7 @@ class LlamaCpp(Engine):
             speculation=deployment.tuned or Speculation(deployment.depth),
             draft=deployment.draft,
             place=str(files / "draft.gguf"),
+            adapter_files=[str(files / adapter_file(name)) for name in target.adapters],
         )
         commands.append([*self.command(launch), "--metrics", "--port", "8080"])  # The usual port differs by build.
         return Instructions("\n".join(map(shlex.join, commands)), export=export)
@@ -180,6 +203,7 @@ class LlamaCpp(Engine):
             "seed": request.seed,
             "return_tokens": True,
             "cache_prompt": request.cache_name is not None,
+            **request.fields,
         }
         reply = client.json("/completion", body | self.sampling_fields(request.sampling))
         timings = reply["timings"]
@@ -190,6 +214,18 @@ class LlamaCpp(Engine):
         """Name the samplers, since by default the temperature comes after top-p. Those left out do not run."""
         samplers = {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0, "dynatemp_range": 0}
         return asdict(sampling) | samplers | {"min_p": 0, "repeat_penalty": 1}
+
+    def terms_fields(self, client: Client, terms: Terms) -> dict[str, Any]:
+        fields: dict[str, Any] = {"stop": list(terms.stop)} if terms.stop else {}
+        if terms.grammar:
+            kind, text = terms.grammar
+            require(kind != "regex", "llama.cpp takes no regex, which some requests have. Set data.constraints=false.")
+            fields |= {"json_schema": json.loads(text)} if kind == "json" else {"grammar": text}
+        if terms.adapter:
+            name = adapter_file(terms.adapter).name
+            require(name in _adapter_ids(client), f"{client.root} has no adapter in a file named {name}.")
+            fields["lora"] = [{"id": _adapter_ids(client)[name], "scale": 1}]
+        return fields
 
     def totals(self, client: Client) -> Totals:
         return fetch_metrics(client, "llamacpp") if client.json("/props").get("endpoint_metrics") else {}

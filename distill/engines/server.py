@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from distill import Prompt, Sampling, UserError, digest, require
+from distill import Prompt, Sampling, UserError, digest, require, strip_marks, terms_of
 from distill.engines.base import Engine
 from distill.engines.client import Client, concurrently
 from distill.engines.waves import Counters, EngineRequest, Wave
@@ -37,9 +37,7 @@ class Server:
     max_new_tokens: int
     seed: int
     cache_name: str | None = None  # Requests of one name may reuse each other's prefill. None never does.
-    prefixes: Sequence[
-        int
-    ] = ()  # For each prompt of the next wave, the tokens that are cached before the clock starts.
+    prefixes: Sequence[int] = ()  # For each prompt of the next wave, the tokens that are cached before it is timed.
 
     def serve(self, prompts: Sequence[Prompt], concurrency: int = 1) -> Wave:
         """Send the prompts, `concurrency` at a time, and return the replies with the engine's counters."""
@@ -94,7 +92,15 @@ class Server:
     def _ask(self, place: int, prompt: Prompt, cache_name: str | None) -> _Answer:
         sent = time.perf_counter()
         seed = int(digest([self.seed, prompt])[:7], 16)
-        request = EngineRequest(prompt, self.sampling, self.max_new_tokens, seed=seed, cache_name=cache_name)
+        terms = terms_of(prompt)
+        request = EngineRequest(
+            tuple(strip_marks(prompt)),
+            self.sampling,
+            terms.limit(self.max_new_tokens),
+            seed=seed,
+            cache_name=cache_name,
+            fields=self.engine.terms_fields(self.client, terms),
+        )
         try:
             output, counters = self.engine.generate(self.client, request)
         except (LookupError, TypeError, AttributeError) as error:

@@ -18,12 +18,14 @@ from distill.engines.launch import Deployment, Flags, Launch, Speculation, Workl
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, read_count
 from distill.formats.scaled import gets_scaled_embeddings
+from distill.marks import Terms
 from distill.targets import Pretrained
 from distill.targets.pretrained import attention_sizes, layer_configs
 
 _SPECULATIVE_SLOTS = 48  # Its limit under speculation, unless --max-running-requests sets one.
 _UNCOUNTED_BYTES = 2 << 30  # Of a draft's cache. They come out of the memory that SGLang leaves for activations.
 _VALUE_BYTES = 2
+_GRAMMAR_FIELDS = {"json": "json_schema", "regex": "regex", "gbnf": "ebnf"}
 
 
 def _refuse_eagle3_options(draft: Traits, target: Pretrained) -> Iterator[str]:
@@ -169,6 +171,9 @@ class Sglang(Engine):
     def samples_drafts(self, draft: Traits) -> bool:
         return not draft.standalone and not draft.parallel
 
+    def serves_adapters(self, draft: Traits) -> bool:
+        return not draft.standalone
+
     def verifies_blocks(self, draft: Traits) -> bool:
         return not draft.standalone
 
@@ -192,7 +197,8 @@ class Sglang(Engine):
         else:  # A chain with its anchor, and not a tree.
             width = str(speculation.depth + 1)
             options = {"algorithm": "NGRAM", "ngram-max-bfs-breadth": "1", "num-draft-tokens": width}
-        if speculation.schedule:  # With one candidate per batch size, its adaptation has nothing to choose.
+        # With one candidate per batch size, its adaptation has nothing to choose. It takes none beside adapters.
+        if speculation.schedule and not launch.workload.target.adapters:
             steps = {str(first): {"candidate_steps": [depth]} for first, _, depth in speculation.schedule}
             path = launch.folder / f"depths-{digest(steps)[:8]}.json"
             write_json(path, steps, is_model=True)
@@ -200,6 +206,9 @@ class Sglang(Engine):
             switches.append("adaptive")
         words = [word for name, value in options.items() for word in (f"--speculative-{name}", value)]
         return words + [f"--speculative-{switch}" for switch in switches]
+
+    def adapter_flags(self, launch: Launch) -> list[str]:
+        return ["--lora-paths", *launch.workload.named_adapters, "--enable-lora"]
 
     def limit_flags(self, workload: Workload) -> Flags:
         flags: Flags = {}
@@ -256,9 +265,11 @@ class Sglang(Engine):
 
     def generate(self, client: Client, request: EngineRequest) -> tuple[list[int], Counters]:
         # A seed would send the baseline to a slower sampler, and be dropped by the server that speculates.
-        body = {
+        settings = self.sampling_fields(request.sampling) | {"max_new_tokens": request.max_new_tokens, **request.fields}
+        adapter = {"lora_path": settings.pop("lora_path")} if "lora_path" in settings else {}
+        body = adapter | {
             "input_ids": request.prompt,
-            "sampling_params": self.sampling_fields(request.sampling) | {"max_new_tokens": request.max_new_tokens},
+            "sampling_params": settings,
             "cache_salt": request.cache_name or uuid.uuid4().hex,
         }
         reply = client.json("/generate", body)
@@ -267,6 +278,12 @@ class Sglang(Engine):
             proposed=read_count(reply["meta_info"], "spec_num_proposed_drafts"),
             accepted=read_count(reply["meta_info"], "spec_num_correct_drafts"),
         )
+
+    def terms_fields(self, client: Client, terms: Terms) -> dict[str, Any]:
+        fields = {"lora_path": terms.adapter, "stop": list(terms.stop)}
+        if terms.grammar:
+            fields[_GRAMMAR_FIELDS[terms.grammar.kind]] = terms.grammar.text
+        return {name: value for name, value in fields.items() if value}
 
     def forget_replies(self, client: Client) -> None:
         if _fetch_info(client).get("speculative_algorithm") == "NGRAM":  # Its lookup searches all that it has served.

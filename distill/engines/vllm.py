@@ -4,6 +4,7 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,16 +15,21 @@ from distill.drafters.tables import MASK
 from distill.engines import rules
 from distill.engines.base import Engine
 from distill.engines.client import Client
-from distill.engines.launch import Deployment, Flags, Launch, Speculation, StatesExport, Workload, is_python
+from distill.engines.launch import Deployment, Flags, Launch, Speculation, StatesExport, Workload, flag_words, is_python
 from distill.engines.rules import Family, Taps
 from distill.engines.waves import Counters, EngineRequest, Totals, fetch_metrics
 from distill.formats import FLAT
+from distill.marks import Terms
 from distill.targets import Pretrained
+from distill.targets.lora import adapters_of
 
 _SETTLE_SECONDS = 5
+_OVERRUN = 16  # Tokens.
 _COMMAND_LINE = "vllm.entrypoints.cli.main"
 _API_SERVER = "vllm.entrypoints.openai.api_server"  # Until 0.36.
 _QUANTISATIONS: dict[str | None, str] = {"fp8": "fp8_per_tensor"}
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that it takes as the limit.
+_MOST_LORAS = 8  # In one batch, as in SGLang. Its own default of 1 would serve them in turns.
 _LEAST_SLOTS = 128  # The lowest of its defaults for --max-num-seqs.
 
 
@@ -94,6 +100,9 @@ class Vllm(Engine):
     def samples_drafts(self, draft: Traits) -> bool:
         return True
 
+    def serves_adapters(self, draft: Traits) -> bool:
+        return True
+
     def verifies_blocks(self, draft: Traits) -> bool:
         return True
 
@@ -120,6 +129,17 @@ class Vllm(Engine):
             "rejection_sample_method": "block" if speculation.verifies_blocks else None,
         }
         return ["--speculative-config", json.dumps(settings | {key: value for key, value in options.items() if value})]
+
+    def adapter_flags(self, launch: Launch) -> list[str]:
+        adapters = adapters_of(launch.workload.target).values()
+        rank = max(adapter.rank for adapter in adapters)
+        sizes: Flags = {
+            ("--max-lora-rank",): [str(next((each for each in _LORA_RANKS if each >= rank), rank))],
+            ("--max-loras",): [str(min(len(adapters), _MOST_LORAS))],
+            ("--max-cpu-loras",): [str(len(adapters))],
+        }
+        sized = flag_words(sizes, unless_in=launch.flags)
+        return ["--lora-modules", *launch.workload.named_adapters, "--enable-lora", *sized]
 
     def limit_flags(self, workload: Workload) -> Flags:
         return {("--max-model-len",): [str(workload.short_context)]} if workload.short_context else {}
@@ -178,7 +198,16 @@ class Vllm(Engine):
             "return_token_ids": True,
             "cache_salt": request.cache_name or uuid.uuid4().hex,
         }
-        return client.json("/v1/completions", body)["choices"][0]["token_ids"], Counters()
+        choice = client.json("/v1/completions", {**body, **request.fields})["choices"][0]
+        # Its core learns of a stop string late, and counts the tokens that it has written meanwhile.
+        return choice["token_ids"], Counters(proposed=_OVERRUN if isinstance(choice.get("stop_reason"), str) else 0)
+
+    def terms_fields(self, client: Client, terms: Terms) -> dict[str, Any]:
+        fields = super().terms_fields(client, replace(terms, grammar=None))
+        if terms.grammar:
+            kind, text = terms.grammar
+            fields["structured_outputs"] = {"grammar" if kind == "gbnf" else kind: text}
+        return fields
 
     def totals(self, client: Client) -> Totals:
         client.model()  # The client keeps the name, so that no timed request has to ask for it.
@@ -198,7 +227,7 @@ class Vllm(Engine):
             proposed=moved.get("spec_decode_num_draft_tokens", 0),
             accepted=moved.get("spec_decode_num_accepted_tokens", 0),
         )
-        is_quiet = moved.get("generation_tokens", 0) <= tokens + counters.proposed
+        is_quiet = moved.get("generation_tokens", 0) <= tokens + counters.proposed + replies.proposed
         require(is_quiet, f"{client.root} serves other requests too, and its counters mix them. Use a quiet server.")
         return counters
 

@@ -1,12 +1,14 @@
 """Defines a request to an engine, the counters that come back, and a wave of requests that were served together."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from distill import Prompt, Sampling, require
 from distill.engines.client import Client
+from distill.marks import Terms
 from distill.sampling import NO_PENALTIES
 
 Totals = dict[str, int]  # A server's own counters since it started, by name.
@@ -19,6 +21,7 @@ class EngineRequest:
     max_new_tokens: int
     seed: int  # An engine sends it only where it does not change the cost of sampling.
     cache_name: str | None = None  # Requests of one name may reuse each other's prefill. None never does.
+    fields: Mapping[str, Any] = field(default_factory=dict)  # The engine's `terms_fields` for this prompt.
 
 
 class Counters(NamedTuple):
@@ -59,6 +62,16 @@ def usual_sampling_fields(sampling: Sampling) -> dict[str, Any]:
     """Return the fields with which most servers take this sampling, and turn their own defaults off."""
     fields = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k or -1}
     return fields | {"min_p": 0} | NO_PENALTIES
+
+
+def usual_terms_fields(terms: Terms) -> dict[str, Any]:
+    """Return the fields with which OpenAI's API takes a request's terms."""
+    fields: dict[str, Any] = {"model": terms.adapter, "stop": list(terms.stop)}
+    if terms.grammar:
+        require(terms.grammar.kind == "json", "This server takes no regex or grammar. Set data.constraints=false.")
+        schema = {"name": "reply", "schema": json.loads(terms.grammar.text)}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return {name: value for name, value in fields.items() if value}
 
 
 def read_count(fields: Mapping[str, Any] | None, name: str) -> int:

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from distill import require
 from distill.drafters import Traits
-from distill.formats.gguf_models import GgufModel
+from distill.formats.gguf_models import GgufAdapter, GgufModel
 from distill.formats.merged import merged_copy
 from distill.targets import Pretrained
+from distill.targets.lora import Adapter
 
 _TYPES = gguf.GGMLQuantizationType
 _STORED = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -33,6 +34,10 @@ def write_target_gguf(path: Path, target: Pretrained, dtype: str) -> None:
     """Write the target, with any adapter merged in."""
     with merged_copy(target, path.parent) as whole:
         write_gguf(path, GgufModel.from_model(whole, whole), dtype)
+
+
+def write_adapter_gguf(path: Path, adapter: Adapter, target: Pretrained) -> None:
+    write_gguf(path, GgufAdapter.on(target, adapter), "auto")
 
 
 def write_gguf(path: Path, model: GgufModel, dtype: str) -> None:

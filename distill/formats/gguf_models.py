@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from torch import Tensor
 
@@ -18,7 +20,9 @@ from distill.formats.gguf_tokenizer import tokenizer_metadata
 from distill.formats.layouts import standard_name
 from distill.formats.merged import load_embedding
 from distill.targets import Pretrained
+from distill.targets.lora import Adapter
 
+ADAPTERS = "adapters"
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 _OTHERWISE = "Use llama.cpp's own converter."
 
@@ -92,10 +96,6 @@ class GgufModel:
         return self.draft.tensors() if self.draft and self.draft.tensors else self._decoder_tensors()
 
     def _decoder_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        import gguf  # Every command imports this file, and only an export needs the package.
-
-        # Qwen3's names cover every layer that is written here: they are Llama's and the norms of queries and keys.
-        usual = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, self.config.num_hidden_layers)
         stored = stored_tensors(self.pretrained)
         if self.draft:
             weights, vocabulary = read_tensors(self.pretrained, self.config.vocab_size)
@@ -107,9 +107,8 @@ class GgufModel:
                 yield "d2t", vocabulary  # Here it holds the target's ids themselves.
         for name, tensor in stored:
             if not name.endswith("rotary_emb.inv_freq"):
-                renamed = self._translate_name(name, usual)
-                is_rotated = self.config.model_type in ("llama", "mistral") and re.search(r"attn_[qk]\.", renamed)
-                yield renamed, self._interleave(tensor) if is_rotated else tensor
+                renamed = self._translate_name(name)
+                yield renamed, self._in_rope_order(renamed, tensor)
         rope = gguf_rope(self.config)
         if rope and rope.factors is not None:
             yield "rope_freqs.weight", rope.factors
@@ -126,7 +125,15 @@ class GgufModel:
     def _target_embedding(self) -> Tensor:
         return load_embedding(self.target)
 
-    def _translate_name(self, stored: str, usual: Any) -> str:
+    @cached_property
+    def _usual_names(self) -> Any:
+        import gguf  # Every command imports this file, and only an export needs the package.
+
+        # Qwen3's names cover every layer that is written here: they are Llama's and the norms of queries and keys.
+        return gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, self.config.num_hidden_layers)
+
+    def _translate_name(self, stored: str) -> str:
+        usual = self._usual_names
         own = self.draft.names if self.draft else {}
         standard = standard_name(stored.removeprefix("model."))
         if standard in own:
@@ -136,6 +143,35 @@ class GgufModel:
         require(name, f"{self.pretrained.name} holds {stored}, for which llama.cpp has no place.")
         return f"{name}.{kind}"
 
-    def _interleave(self, tensor: Tensor) -> Tensor:
+    def _in_rope_order(self, name: str, tensor: Tensor) -> Tensor:
         """Reorder rows for RoPE: transformers pairs a head's two halves, and llama.cpp's Llama pairs neighbours."""
+        if not (self.config.model_type in ("llama", "mistral") and re.search(r"attn_[qk]\.", name)):
+            return tensor
         return tensor.unflatten(0, (-1, 2, self.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def adapter_file(name: str) -> Path:
+    """Return where an adapter's GGUF file lies within an export."""
+    return Path(ADAPTERS, f"{quote(name, safe='')}.gguf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GgufAdapter(GgufModel):
+    """Provides the file of a LoRA for the target. Its scale is folded into the second factor."""
+
+    adapter: Adapter
+
+    @classmethod
+    def on(cls, target: Pretrained, adapter: Adapter) -> "GgufAdapter":
+        base = GgufModel.from_model(target, target)
+        return cls(**vars(base), adapter=adapter)
+
+    def metadata(self) -> dict[str, Any]:
+        return {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": float(self.adapter.rank)}
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        for module, letter, tensor in self.adapter.factors():
+            name = self._translate_name(f"{module}.weight")
+            if letter == "B":
+                tensor = self._in_rope_order(name, tensor.float() * self.adapter.scale).to(tensor.dtype)
+            yield f"{name}.lora_{letter.lower()}", tensor

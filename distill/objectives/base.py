@@ -12,6 +12,7 @@ from distill import Sampling, argmax
 from distill.objectives.cross_entropy import SoftCrossEntropy
 from distill.objectives.log_softmax import LogSoftmaxAt
 from distill.targets import Ends
+from distill.targets.grammars import forbid
 
 TINY = 1e-12
 _WARPED_ROWS = 8  # On a CPU, so that the copies of the target's whole logits stay in its caches.
@@ -62,17 +63,20 @@ class Teacher:
         return index.index_copy_(0, self.vocabulary, torch.arange(len(self.vocabulary), device=index.device))
 
     @torch.no_grad()
-    def mass(self, final: Tensor) -> Mass:
+    def mass(self, final: Tensor, masks: Tensor | None = None) -> Mass:
         """Turn the target's final states [rows, hidden] into its probabilities on the draft's vocabulary.
 
         When sampling, these are the target's own probabilities, which sum to less than 1 on a reduced vocabulary.
         When greedy, only their ratios matter, so the rest of the head is skipped.
+        `masks` [rows, bytes] say which tokens a grammar allows.
         """
         if self.sampling.greedy:
             logits = self._head(final)
+            logits = logits if masks is None else forbid(logits, masks, self.vocabulary)
             scores = logits if self.temperature == 1 else logits / self.temperature
             return Mass(scores.softmax(-1), scores=scores)
         logits = self.target.logits(final)
+        logits = logits if masks is None else forbid(logits, masks)
         candidates = self.sampling.candidates(logits)
         if candidates is not None:
             tokens = self.draft_index[candidates]
@@ -101,6 +105,7 @@ class Chunk:
     teacher: Teacher
     final: Tensor  # [rows, hidden]: the target's states, once each, although neighbouring anchors share them.
     rows: Tensor  # Which row of `final` teaches each prediction.
+    masks: Tensor | None = None  # [rows, bytes]: the tokens that a grammar allows after each row of `final`
 
     @cached_property
     def log_q(self) -> Tensor:
@@ -113,7 +118,7 @@ class Chunk:
 
     @cached_property
     def _mass(self) -> Mass:
-        return self.teacher.mass(self.final)
+        return self.teacher.mass(self.final, self.masks)
 
     @cached_property
     def _p(self) -> Tensor:

@@ -86,6 +86,7 @@ class Loss:
                 teacher=teacher,
                 final=final[taught],
                 rows=rows[part] - taught.start,
+                masks=batch.masks_at(positions[taught]),
             )
             value = self._chunk_loss(drafter, chunk, states, previous_tokens=previous[part])
             state_gradients[part], *gradients = torch.autograd.grad(value, [states, *trainable], allow_unused=True)

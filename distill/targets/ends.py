@@ -1,7 +1,7 @@
 """Defines what drafts and the loss need of a target: its embedding, last norm and head, without its layers."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distill import Batch, Document, terms_of
 from distill.runtime import Runtime
 from distill.runtime.cpu.fused import use_fast_kernels
 from distill.runtime.cpu.int16 import Int16Linear
+from distill.targets.grammars import Guide, with_masks
 from distill.targets.pretrained import Pretrained
 
 
@@ -88,6 +90,24 @@ class Ends:
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         return self.pretrained.stop_tokens
+
+    def guide(self, prompt: Sequence[int]) -> Guide | None:
+        """Return what holds a new reply to the constraints of its prompt, if that has any."""
+        terms = terms_of(prompt)
+        return None if terms == terms.unconstrained else Guide(self.pretrained.grammars, terms)
+
+    def until_end(self, prompt: Sequence[int], reply: Sequence[int]) -> tuple[int, ...]:
+        """Cut a reply that was written elsewhere where its prompt's constraints end it."""
+        guide = self.guide(prompt)
+        return tuple(guide.accept(reply) if guide else reply)
+
+    def pack(
+        self, documents: Sequence[Document], device: torch.device, anchors: Sequence[Sequence[int]] | None = None
+    ) -> Batch:
+        """Pack documents as `Batch.pack` does, with the masks of their grammars."""
+        batch = Batch.pack(documents, device, anchors)
+        has_grammar = any(any(document.grammars) for document in documents)
+        return with_masks(batch, documents, self.pretrained.grammars) if has_grammar else batch
 
     @staticmethod
     def outline(pretrained: Pretrained) -> "Ends":

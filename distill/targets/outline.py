@@ -27,7 +27,7 @@ class Outline(Pretrained):
 
     @staticmethod
     def of(pretrained: Pretrained) -> "Outline":
-        return Outline(pretrained.name, pretrained.revision, pretrained.trust_remote_code)
+        return Outline(pretrained.name, pretrained.revision, pretrained.trust_remote_code, pretrained.adapters)
 
     @cached_property
     def has_tokenizer(self) -> bool:

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from transformers.utils import cached_file
 from distill import UserError, digest, file_digest, first_line, log, read_json, require
 from distill.sampling import NO_PENALTIES
 from distill.targets.adapter import ADAPTER_WEIGHTS, adapted_vocab_size, merge_adapter
+from distill.targets.grammars import Grammars
 from distill.targets.quantised import is_unpacked_here, loading_config, require_scales_used, unpack_awq
 from distill.targets.tables import resize_tables
 
@@ -44,6 +45,7 @@ class Pretrained:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    adapters: dict[str, str] = field(default_factory=dict, hash=False)  # The LoRAs that are served on it, by name.
 
     def file(self, name: str) -> Path | None:
         """Return the path of one of the checkpoint's files, downloaded if need be, or None if it has no such file."""
@@ -126,6 +128,10 @@ class Pretrained:
         has_tokenizer = any(map(self._tokenizer_owner.file, ("tokenizer_config.json", "tokenizer.json")))
         own = self.tokenizer.eos_token_id if has_tokenizer else None
         return self.declared_stop_tokens if own is None else self.declared_stop_tokens | {own}
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.config.vocab_size, self.stop_tokens)
 
     @property
     def declared_stop_tokens(self) -> frozenset[int]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from distill import Document, UserError, first_line, image_key, log, require, strip_marks
+from distill import Document, UserError, first_line, image_key, log, require, strip_marks, terms_of
 from distill.images import Images
 from distill.runtime import IMPLEMENTATION, CachedStep, CachePool, KVCache, PackedStep, Runtime, needing_memory
 from distill.runtime.attention import pass_width
@@ -21,6 +21,7 @@ from distill.runtime.cpu.fused import use_fast_kernels, with_rounded_products
 from distill.targets.ends import Ends, after_head
 from distill.targets.general import ModelCache, ModelCaches
 from distill.targets.gpu_kernels import WITHOUT_HUB, choose_experts, fetch_hub_kernels, suggesting_hub_kernels
+from distill.targets.lora import Switch, add_adapters
 from distill.targets.pretrained import Pretrained, text_decoder
 from distill.targets.probe import LENGTH, Probe
 from distill.targets.sharding import shard
@@ -107,6 +108,7 @@ class Target(Ends):
             model = self.pretrained.load(
                 self.runtime.dtype, device, "eager", whole=bool(self.images), hub_kernels=fetches
             )
+        add_adapters(model, self.pretrained)
         model.requires_grad_(False)
         if fetches:
             fetch_hub_kernels(model, self.pretrained.name)
@@ -133,6 +135,7 @@ class Target(Ends):
     def _use_decoder(self, decoder: Any) -> None:
         self.decoder = decoder
         self._layers = decoder_layers(decoder)
+        self._adapters = Switch(decoder, self.pretrained)
         self.caches: Any = ModelCaches(decoder) if self.is_general else CachePool(self.runtime)
         self._spare = self.new_cache()
         self._hooks: dict[int, Any] = {}
@@ -155,6 +158,10 @@ class Target(Ends):
     def new_cache(self, rows: int = 1, capacity: int = 256) -> Any:
         return ModelCache(self.decoder) if self.is_general else KVCache(self.runtime, rows, capacity)
 
+    def adapt(self, ids: Sequence[int]) -> None:
+        """Switch to the adapter of a prompt, or to the base. It holds for `forward`; all that take ids call this."""
+        self._adapters.select(terms_of(ids).adapter)
+
     def forward(
         self,
         cache: KVCache | ModelCache,
@@ -166,7 +173,8 @@ class Target(Ends):
     ) -> Features:
         """Run tokens [rows, width], each row following the first `start[i]` positions of its row of the cache."""
         if isinstance(cache, KVCache):
-            parts = cache.run(self._cached_pass, tokens, start=start, row=row, options=(taps,), visible=visible)
+            options = taps, self._adapters.active
+            parts = cache.run(self._cached_pass, tokens, start=start, row=row, options=options, visible=visible)
             return Features(*parts)
         require(visible is None, f"{self.pretrained.name} {CHAINS_ONLY}. Unset eval.tree_nodes.")
         if row or len(set(start)) > 1:
@@ -183,13 +191,15 @@ class Target(Ends):
         """
         if isinstance(cache, ModelCache) and not start:
             return self.prefill_rows(cache, [ids], taps)
-        tokens = torch.tensor([ids[start:]], device=self.runtime.device)
+        self.adapt(ids)
+        tokens = torch.tensor([strip_marks(ids[start:])], device=self.runtime.device)
         if isinstance(cache, ModelCache):
             return self.append(cache, tokens, taps)
         return self.forward(cache, tokens, [start], taps)
 
     def prefill_rows(self, cache: ModelCache, rows: Sequence[Sequence[int]], taps: tuple[int, ...] = ()) -> Features:
-        """Run prompts on the general path, padded on the left. Either all have images, or none."""
+        """Run prompts on the general path, padded on the left. All have one adapter, and images or none."""
+        self.adapt(rows[0])
         device = self.runtime.device
         width = max(map(len, rows))
         tokens = torch.tensor([[0] * (width - len(row)) + strip_marks(row) for row in rows], device=device)
@@ -215,6 +225,7 @@ class Target(Ends):
         (_, length), *branches = document.segments
         if not branches:
             return Features(*(part[0] for part in self.prefill(cache, document.marked_tokens, taps, start=start)))
+        self.adapt(document.prompt)
         tokens = torch.tensor([document.tokens], device=self.runtime.device)
         trunk, *tails = tokens.split([length, *(rows for _, rows in branches)], 1)
         order = sorted(range(len(tails)), key=lambda index: branches[index][0])
@@ -235,10 +246,13 @@ class Target(Ends):
 
     def forward_packed(self, sequences: Sequence[Sequence[int]], taps: tuple[int, ...]) -> Features:
         """Run whole sequences, giving [tokens, ...]. They share one pass only where that keeps them apart."""
-        if self.is_general or self.runtime.kernels == COMPILED:  # A recurrent state would leak. Fused layers cache.
+        is_mixed = len({terms_of(each).adapter for each in sequences}) > 1
+        # A recurrent state would leak into the next sequence, and fused layers always write a cache.
+        if is_mixed or self.is_general or self.runtime.kernels == COMPILED:
             parts = [self.prefill(self._spare, each, taps) for each in sequences]
             return Features(*(part[0] for part in _concatenate(parts)))
-        rows = [[token for each in sequences for token in each], [i for each in sequences for i in range(len(each))]]
+        self.adapt(sequences[0])
+        rows = [strip_marks([*itertools.chain(*sequences)]), [i for each in sequences for i in range(len(each))]]
         # From pinned memory, the copy does not wait for the GPU to finish the micro-batch before.
         host = torch.tensor(rows, pin_memory=self.runtime.device.type == "cuda")
         tokens, positions = host.to(self.runtime.device, non_blocking=True).split(1)
@@ -261,7 +275,8 @@ class Target(Ends):
             torch.distributed.broadcast_object_list(values, group=self._mesh.get_group(), group_src=0)
         return values[0]
 
-    def _cached_pass(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...]) -> Features:
+    def _cached_pass(self, step: CachedStep, tokens: Tensor, taps: tuple[int, ...], adapter: str | None) -> Features:
+        """Run a pass. The `adapter` only gives each one a CUDA graph of its own."""
         return self._pass(self.decoder, taps, tokens, position_ids=step.positions, use_cache=False, step=step)
 
     def append(self, cache: ModelCache, tokens: Tensor, taps: tuple[int, ...]) -> Features:

@@ -89,9 +89,7 @@ class LoopJudge(LocalJudge):
         depth = max(self.inputs.config.eval.depths)
         runs = bench.count(bench.decoder(load_draft(saved, bench.target), depth), ranks.share(prompts), "Decoding")
         documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
-        replays = replay(
-            drafter, documents, features, depth=depth, sampling=bench.sampling, target_logits=bench.target.logits
-        )
+        replays = replay(drafter, documents, features, depth=depth, sampling=bench.sampling, target=bench.target)
         predicted = pooled_accept_length(ranks.concatenate([each.count(depth) for each in replays]))
         return accept_length(ranks.concatenate(runs)), predicted
 

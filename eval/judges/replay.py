@@ -69,7 +69,7 @@ class ReplayJudge(LocalJudge):
         depth = max(config.eval.depths)
         documents = ranks.share(ranks.on_main(lambda: self.replies_to([each.prompt for each in prompts])))
         draft = load_for_replay(saved, ends)
-        replays = replay(draft, documents, features, depth=depth, sampling=config.sampling, target_logits=ends.logits)
+        replays = replay(draft, documents, features, depth=depth, sampling=config.sampling, target=ends)
         return pooled_accept_length(ranks.concatenate([each.count(depth) for each in replays])), None
 
     def select(self, drafts: Mapping[str, str], prompts: Sequence[Conversation], timed_limit: int) -> Choice:

@@ -18,6 +18,7 @@ from distill.engines.launch import EXPORT_FOLDER, Deployment
 from distill.engines.rules import EngineLimits
 from distill.formats import FLAT
 from distill.targets import Pretrained
+from distill.targets.lora import adapters_of
 from eval.findings import target_findings
 from eval.overrides import hydra_text
 from eval.report import engine as engine_words
@@ -126,6 +127,7 @@ def _export_command(card: Card, form: str) -> str:
     overrides = [f"draft={hydra_text(card.place)}", f"target.model={hydra_text(target.name)}"]
     if target.revision:
         overrides.append(f"target.revision={hydra_text(target.revision)}")
+    overrides += [f"target.adapters.{name}={hydra_text(each.place)}" for name, each in adapters_of(target).items()]
     if target.trust_remote_code:
         overrides.append("target.trust_remote_code=true")
     return shlex.join(["draftsmith", "export", *overrides, f"format={form}", f"run.dir={EXPORT_FOLDER}"])

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from distill import loops, pieces, strip_marks
+from distill import loops, pieces, strip_marks, terms_of
 from eval.decode import Decoded
 from eval.select import Comparison
 from eval.stats import accept_length, acceptance, decode_only_speedup, speedup, totals
@@ -18,12 +18,13 @@ _PROMPT_TOKENS = 120
 
 
 def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
-    """Return the winner's figures by source and by category, where prompts have those, and by context length."""
+    """Return the winner's figures by source, category and adapter, where prompts have those, and by context length."""
     runs = comparison.runs[comparison.winner]
     by_length = sorted(range(len(runs)), key=lambda index: len(runs[index].prompt_ids))
     kinds: dict[str, tuple[Sequence[int], Callable[[Decoded], str | None]]] = {
         "source": (range(len(runs)), lambda run: run.source),
         "category": (range(len(runs)), lambda run: run.category),
+        "adapter": (range(len(runs)), lambda run: terms_of(run.prompt_ids).adapter),
         "context": (by_length, lambda run: _bucket(len(run.prompt_ids))),
     }
     tables = {}

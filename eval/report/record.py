@@ -7,6 +7,7 @@ from distill import redacted, strip_marks
 from distill.data import Conversation
 from distill.files import FORMAT_VERSION
 from distill.findings import distinct
+from distill.marks import prompt_record
 from distill.run.origin import fingerprint_of
 from eval.decode import Decoded
 from eval.report import figures
@@ -200,18 +201,19 @@ def samples_of(result: Result) -> Iterator[Record]:
     if result.loop:
         comparison = result.loop.comparison
         for index, (run, plain) in enumerate(zip(comparison.runs[comparison.winner], comparison.baseline, strict=True)):
-            row = asdict(run)
+            row = asdict(run) | prompt_record(run.prompt_ids, "prompt_ids")
             if index in result.loop.images:
                 row |= {"prompt_ids": strip_marks(run.prompt_ids), "images": result.loop.images[index]}
             row |= {"baseline_seconds": plain.seconds, "baseline_prefill_seconds": plain.prefill_seconds}
             yield row | {"baseline_tokens": len(plain.output_ids)}
     elif result.replay:
         for run in result.replay.runs[result.replay.depth]:
-            keys = "prompt_ids", "output_ids", "rounds", "conversation", "weight", "prefix_tokens"
-            yield {key: getattr(run, key) for key in keys}
+            keys = "output_ids", "rounds", "conversation", "weight", "prefix_tokens"
+            yield prompt_record(run.prompt_ids, "prompt_ids") | {key: getattr(run, key) for key in keys}
     elif result.engine:
         level = result.engine.headline
         for (request,), wave in zip(level.requests, level.chosen.waves, strict=True):
-            row = {"prompt_ids": request.prompt, "output_ids": wave.outputs[0], "rounds": None}  # Engines give sums.
+            row = prompt_record(request.prompt, "prompt_ids")
+            row |= {"output_ids": wave.outputs[0], "rounds": None}  # Engines give sums.
             row |= {"verifications": wave.rounds, "engine": wave.counters._asdict(), "seconds": wave.seconds}
             yield row | {"conversation": request.group, "weight": request.weight, "prefix_tokens": request.prefix}

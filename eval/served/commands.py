@@ -14,10 +14,12 @@ from distill.engines.base import Engine
 from distill.engines.launch import Launch, Speculation, Workload, find_program
 from distill.files import remove
 from distill.formats import FLAT
+from distill.formats.gguf_models import adapter_file
 from distill.formats.layouts import write_flat
 from distill.formats.merged import write_merged
 from distill.run.origin import origin_of
 from distill.targets import Pretrained
+from distill.targets.lora import adapters_of
 
 
 class Setting(NamedTuple):
@@ -73,7 +75,8 @@ class Commands:
         paths = [program, *(path for pattern in self.engine.parts for path in sorted(program.parent.glob(pattern)))]
         paths += [self._local, *sorted(self._local.glob("*"))] if self.serve.model else []
         files = [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
-        served = self.serve.model, self.target.fingerprint, self.dtype
+        adapters = [adapter.fingerprint for adapter in adapters_of(self.target).values()]
+        served = self.serve.model, self.target.fingerprint, self.dtype, *adapters
         return digest([self.engine.name, self.program, self.flags, served, files, self.serve.concurrency])
 
     def size_servers(self, drafts: Iterable[Traits], longest: int) -> None:
@@ -107,6 +110,7 @@ class Commands:
             is_timed=True,
             speculation=setting.speculation if setting.draft else None,
             folder=self.folder,
+            adapter_files=self._adapter_files,
         )
         if setting.draft and setting.draft != LOOKUP:
             traits = self.traits(setting.draft)
@@ -149,6 +153,19 @@ class Commands:
                 else:
                     write_merged(scratch, self.target)
         return str(path)
+
+    @cached_property
+    def _adapter_files(self) -> list[str]:
+        """Export the adapters for an engine that cannot load them as they are, and return their files."""
+        paths = []
+        for name, adapter in adapters_of(self.target).items() if self.needs_gguf else ():
+            from distill.formats.gguf_file import write_adapter_gguf
+
+            paths.append(self.folder / f"lora-{adapter.fingerprint[:10]}" / adapter_file(name).name)
+            if not paths[-1].exists():
+                with atomic(paths[-1], is_model=True) as scratch:
+                    write_adapter_gguf(scratch, adapter, self.target)
+        return list(map(str, paths))
 
     def _export_draft(self, name: str, dtype: str | None) -> str:
         """Return the path from which the engine loads a draft. One that we saved mostly needs no export."""

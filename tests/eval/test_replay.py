@@ -38,7 +38,7 @@ def decode_and_replay(bench, name, count):
     documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
     draft = load_for_replay(name, target)
     features = memory_corpus(target, documents, draft.feature_layers).features
-    return runs, replay(draft, documents, features, 3, sampling=bench.sampling, target_logits=target.logits)
+    return runs, replay(draft, documents, features, 3, sampling=bench.sampling, target=target)
 
 
 @pytest.mark.parametrize("name", tiny.RECIPES)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import draftsmith
 from conf.compose import compose_config
 from distill.data import Conversation
-from distill.documents import mark_image
+from distill.marks import mark_image
 from eval.inputs import Inputs
 from eval.prompts import read_data
 from tests import jobs, tiny

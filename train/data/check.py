@@ -48,4 +48,4 @@ def _scores(target: Ends, corpus: Corpus, sampling: Sampling) -> Iterator[Scores
     for index in np.unique(np.linspace(0, len(documents) - 1, _REPLIES, dtype=int)).tolist():
         turn: Document = [*documents[index].turns()][-1]
         states = corpus.features([turn]).final[len(turn.prompt) - 1 :]
-        yield score(target, states[:_TOKENS], turn.reply[:_TOKENS], sampling=sampling)
+        yield score(target, states[:_TOKENS], turn, sampling=sampling)

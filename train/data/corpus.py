@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from distill import Document, Prompt, image_key, log, require, tally
+from distill import Document, Prompt, image_key, log, require, tally, terms_of
 from distill.data import Conversation, Renderer, Spool, Turn, batches, mean_prefix
 from distill.drafters import Corpus
 from distill.run import ranks
@@ -181,7 +181,9 @@ class _Waves:
         trunks = dict[Prompt, Prompt]()
         for group in long:
             prompts = [turn.prompt for turn in group.turns if image_key(turn.prompt) is None]
-            trunks |= dict.fromkeys(prompts, max(prompts, key=len, default=()))
+            for adapter in {terms_of(prompt).adapter for prompt in prompts}:
+                alike = [prompt for prompt in prompts if terms_of(prompt).adapter == adapter]
+                trunks |= dict.fromkeys(alike, max(alike, key=len))
         waiting = {group.waiting.prompt: group.waiting for group in long if group.waiting}
         growing = (len(each.prompt) + 2 * writer.max_new_tokens * pending_turns(each) for each in waiting.values())
         return replace(

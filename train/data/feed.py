@@ -57,13 +57,15 @@ class Feed:
         *,
         splits: bool = False,
         bundles: bool = False,
+        pack: Callable[..., Batch] = Batch.pack,
     ) -> None:
         """With `splits`, a document's anchors may be spread over micro-batches, and a dialogue's over replicas.
 
-        With `bundles`, a replica's documents that share a prefix become one.
+        With `bundles`, a replica's documents that share a prefix become one. `pack` may add their masks.
         """
         self.splits = splits
         self.bundles = bundles
+        self._to_batch = pack
         self._reader = corpus.features if isinstance(corpus.features, FeatureReader) else None
         self.corpus = corpus
         self.config = config
@@ -176,7 +178,7 @@ class Feed:
 
     def _read(self, micro: MicroBatch) -> _Read:
         documents = [sample.document for sample in micro.samples]
-        batch = Batch.pack(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
+        batch = self._to_batch(documents, torch.device("cpu"), [sample.anchors for sample in micro.samples])
         if self.device.type == "cuda":
             batch = batch.pinned()
         if self._reader and not micro.continues:

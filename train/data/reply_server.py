@@ -8,9 +8,9 @@ from dataclasses import asdict
 from functools import cached_property, partial
 from typing import Any
 
-from distill import Document, Prompt, UserError, digest, log, require
+from distill import Document, Prompt, UserError, digest, log, require, strip_marks, terms_of
 from distill.data import BadRow, Chat, append_reply, has_reply, parse_choice, request_flags, request_form
-from distill.engines import engine_of, engines, sampling_fields
+from distill.engines import engine_of, engines, sampling_fields, terms_fields
 from distill.engines.base import Engine
 from distill.engines.client import Client, Refused, Unusable, concurrently
 from distill.run import ranks
@@ -134,12 +134,13 @@ class ServerWriter:
         return has_words and len(document.reply) <= self._room(document.prompt) + 1
 
     def _room(self, prompt: Prompt) -> int:
-        return min(self.length, self.context - len(prompt))
+        return min(terms_of(prompt).limit(self.length), self.context - len(prompt))
 
     def _fetch(self, prompt: Prompt) -> Document | Refused | Unusable:
         chat = self.chats.get(prompt)
         body = self._body | self._sampling | {"seed": int(digest([self.seed, prompt])[:7], 16)}
-        body["max_tokens"] = min(body["max_tokens"], self.context - len(prompt))  # A server refuses more.
+        terms = terms_of(prompt)
+        body["max_tokens"] = min(terms.limit(body["max_tokens"]), self.context - len(prompt))  # A server refuses more.
         if self.config.api == "chat":
             if chat is None or not self.renderer.template.applies(chat):
                 fix = "Unset server.api."
@@ -149,9 +150,10 @@ class ServerWriter:
             body |= {"chat_template_kwargs": options or None, "tool_choice": chat.tools and self._tool_choice}
         else:
             chat = None
-            body["prompt"] = prompt
+            body["prompt"] = strip_marks(prompt)
         client = self._clients[next(self._turns) % len(self._clients)]
-        body |= {"model": client.model()} | dict.fromkeys(self._servers.unsent) | self.config.extra
+        body |= {"model": client.model()} | terms_fields(terms, self._engine, client)
+        body |= dict.fromkeys(self._servers.unsent) | self.config.extra
         body = {key: value for key, value in body.items() if value is not None}
         path = "/v1/chat/completions" if chat else "/v1/completions"
         limit = _BYTES + _BYTES_PER_TOKEN * self.length + 16 * len(prompt)

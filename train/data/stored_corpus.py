@@ -1,5 +1,7 @@
 """Keeps a run's documents in one memory-mapped file, from which each rank reads only those that it trains on."""
 
+import functools
+import json
 import tempfile
 from array import array
 from collections import Counter
@@ -14,18 +16,29 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from distill import Dialogue, Document, image_key, log, strip_marks, tally
+from distill import Dialogue, Document, image_key, log, strip_marks, tally, terms_of, with_terms, without_terms
 from distill.checksums import find_damage, save_with_checksum
 from distill.data import Lazy
-from distill.documents import EarlierTurn, Tally, mark_image
+from distill.documents import EarlierTurn, Tally
 from distill.drafters import Corpus
 from distill.files import writing
 from distill.images import KEY_BYTES
+from distill.marks import NO_TERMS, Terms, mark_image
 
 CORPUS = "corpus.safetensors"
 # Each tensor's type code. The bounds are offsets into the tensor before them. An earlier turn is its shared length, its
-# prompt's length, and the start and end of its tail. Only a corpus with dialogues or images has those tensors.
-_COLUMNS = {"tokens": "i", "bounds": "q", "tails": "i", "earlier": "q", "earlier_bounds": "q", "image_keys": "B"}
+# prompt's length, and the start and end of its tail. A document's terms are the start and end of their JSON. Only a
+# corpus with dialogues, images or terms has those tensors.
+_COLUMNS = {
+    "tokens": "i",
+    "bounds": "q",
+    "tails": "i",
+    "earlier": "q",
+    "earlier_bounds": "q",
+    "image_keys": "B",
+    "terms": "B",
+    "terms_places": "q",
+}
 
 
 @dataclass(frozen=True)
@@ -61,6 +74,9 @@ class KeptDocuments(Lazy[Document]):
         if "image_keys" in self._columns:
             key = int.from_bytes(self._columns["image_keys"][index * KEY_BYTES :][:KEY_BYTES])
             prompt = tuple(token if token >= 0 else mark_image(~token, key) for token in prompt)
+        if "terms" in self._columns:
+            start, end = self._columns["terms_places"][2 * index : 2 * index + 2]
+            prompt = with_terms(prompt, _parse_terms(self._columns["terms"][start:end].tobytes()))
         return Dialogue(prompt, reply, earlier) if earlier else Document(prompt, reply)
 
     def _parts(self, index: int, read: Callable[[str, int, int], Any]) -> tuple[Any, Any, tuple[EarlierTurn, ...]]:
@@ -85,6 +101,11 @@ class KeptDocuments(Lazy[Document]):
         prompts = Counter(dict(self._columns["prompt_counts"].tolist()))
         replies = Counter(dict(self._columns["reply_counts"].tolist()))
         return Tally(prompts=prompts, replies=replies, tokens=tokens, longest=longest, turns=turns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_terms(text: bytes) -> Terms:
+    return Terms.from_record(json.loads(text or "{}"))
 
 
 def _placeholders(column: str, start: int, end: int) -> range:
@@ -130,8 +151,14 @@ def _fill_columns(columns: dict[str, _Column], documents: Iterable[Document]) ->
     columns["bounds"].add([0])
     columns["earlier_bounds"].add([0])
     has_images = False
+    places = {NO_TERMS: (0, 0)}
     for document in documents:
-        prompt = document.prompt
+        if (terms := terms_of(document.prompt)) not in places:
+            start = columns["terms"].count
+            columns["terms"].add(json.dumps(terms.record()).encode())
+            places[terms] = start, columns["terms"].count
+        columns["terms_places"].add(places[terms])
+        prompt = without_terms(document.prompt)
         key = image_key(prompt)
         if key is not None:  # A mark is too long for an id, so its key is kept apart.
             prompt = tuple(token if token >= 0 else ~strip_marks([token])[0] for token in prompt)
@@ -146,6 +173,8 @@ def _fill_columns(columns: dict[str, _Column], documents: Iterable[Document]) ->
                 columns["tails"].add(turn.tail)
                 columns["earlier"].add([turn.shared, turn.prompt_length, start, start + len(turn.tail)])
         columns["earlier_bounds"].add([columns["earlier"].count // 4])
+    if not columns["terms"].count:
+        del columns["terms"], columns["terms_places"]
     if not has_images:
         del columns["image_keys"]
     if not columns["earlier"].count:

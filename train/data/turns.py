@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
-from distill import Dialogue, Document, image_key
+from distill import Dialogue, Document, image_key, terms_of
 from distill.data import Chat, Conversation, Renderer, Turn, has_reply
 
 
@@ -69,7 +69,8 @@ class Turns:
     def documents(self, turns: Sequence[Document]) -> list[Document]:
         """Return what is stored and trained on for a group's turns: one dialogue, or else each turn."""
         turns = [turn for turn in turns if turn.anchors]
-        joins = self.shares and turns and all(image_key(turn.prompt) is None for turn in turns)
+        kinds = {(terms.adapter, terms.grammar) for terms in (terms_of(turn.prompt) for turn in turns)}
+        joins = self.shares and len(kinds) == 1 and all(image_key(turn.prompt) is None for turn in turns)
         return [Dialogue.from_turns(turns)] if joins else turns
 
 

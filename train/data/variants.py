@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distill import Prompt, digest, image_key, shared_length
+from distill import Prompt, digest, image_key, shared_length, terms_of, with_terms, without_terms
 from distill.data import Conversation, Lazy, Turn
 from distill.run import ranks
 from eval.inputs import Inputs
@@ -53,7 +53,9 @@ class Variants(Lazy[Conversation]):
             return original
         rng = random.Random(digest([self._seed, original.prompt, place, number]))
         is_text = image_key(original.prompt) is None  # An image's record holds the text that it came with.
-        prompt = self._words.vary(original.prompt, rng) if is_text else original.prompt
+        prompt = original.prompt
+        if is_text:
+            prompt = with_terms(self._words.vary(without_terms(prompt), rng), terms_of(prompt))
         # Equal rows would count as repeated on purpose. These differ by their source, so equal prompts count once.
         return Conversation(prompt, (Turn(prompt),), source=f"variant {index}")
 
@@ -68,7 +70,7 @@ class _Words:
 
     @classmethod
     def find(cls, conversations: Sequence[Conversation], tokenizer: Any, head: Tensor) -> Self:
-        prompts = sorted({each.prompt for each in conversations})
+        prompts = sorted({without_terms(each.prompt) for each in conversations})
         counts = Counter(token for prompt in prompts for token in set(prompt))
         least = min(len(prompts), max(2, _COMMON * len(prompts)))
         forms = _token_forms(tokenizer, len(head), common={token for token in counts if counts[token] >= least})

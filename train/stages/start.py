@@ -96,7 +96,7 @@ def record_start(run: RunFolder, config: Config, *, inputs: Inputs, data: Data) 
     origin = config.drafter.origin(target)
     if origin and config.drafter.init:
         ranks.on_main(lambda: require_whole(origin))
-    weights = digest([target.fingerprint, origin and origin.fingerprint])
+    weights = digest([target.fingerprint, origin and origin.fingerprint, *sorted(inputs.adapter_weights.items())])
     stop_tokens = sorted(target.stop_tokens)
     begun = run.settings()
     fault = f"{run.path} holds a run on other weights of the target or the starting draft."

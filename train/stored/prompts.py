@@ -9,6 +9,7 @@ from typing import Any
 from distill import UserError, digest
 from distill.checksums import find_damage
 from distill.data import Chat, Conversation, Data, Renderer, Splits, Turn
+from distill.marks import prompt_record, read_prompt
 from distill.run import RunFolder
 from distill.run.upgrade import upgrade_prompts
 
@@ -21,8 +22,8 @@ def keep_data(folder: Path, data: Data, inputs: str) -> None:
         "inputs": inputs,
         "key": data.key,
         "summary": data.summary,
-        "selection": [asdict(prompt) for prompt in data.splits.selection],
-        "test": [asdict(prompt) for prompt in data.splits.test],
+        "selection": list(map(_conversation_record, data.splits.selection)),
+        "test": list(map(_conversation_record, data.splits.test)),
     }
     with suppress(TypeError, ValueError):  # A row may hold what JSON cannot, such as a date. It is then read again.
         RunFolder(folder).write(PROMPTS, {"checksum": digest(kept), "kept": kept})
@@ -41,6 +42,10 @@ def load_data(folder: Path, inputs: Container[str], renderer: Renderer) -> Data 
     return None
 
 
+def _conversation_record(conversation: Conversation) -> dict[str, Any]:
+    return asdict(conversation) | prompt_record(conversation.prompt, "prompt")
+
+
 def _parse_conversation(fields: dict[str, Any]) -> Conversation:
     stored = fields["content"]
     content: Chat | tuple[Turn, ...]
@@ -48,4 +53,5 @@ def _parse_conversation(fields: dict[str, Any]) -> Conversation:
         content = replace(Chat(**stored), pending=tuple(stored["pending"]))
     else:
         content = tuple(Turn(tuple(prompt), reply if reply is None else tuple(reply)) for prompt, reply, _ in stored)
-    return replace(Conversation(**fields), prompt=tuple(fields["prompt"]), content=content)
+    labels = {name: value for name, value in fields.items() if name not in ("prompt", "terms", "content")}
+    return Conversation(read_prompt(fields, "prompt"), content, **labels)

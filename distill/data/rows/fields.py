@@ -24,6 +24,7 @@ FIELDS = {
     "system": ("system", "system_prompt", "instructions"),
     "tools": ("tools", "functions"),
     "category": ("category",),
+    "model": ("model",),
     "images": COLUMNS,
     "conversation_id": (),  # Its many names and places are known to metadata.py.
 }

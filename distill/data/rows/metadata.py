@@ -1,6 +1,6 @@
 """Reads what a row says about its request beside the prompt: its conversation's id, its sampling, and its constraints.
 
-A constraint is a field that shapes a server's reply, such as a JSON schema, and that Draftsmith does not apply.
+A constraint is a field that shapes a server's reply, such as a JSON schema. terms.py applies some of them.
 """
 
 import functools
@@ -9,7 +9,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from distill.data.rows.fields import Found
 from distill.data.values import as_list, field_name, is_null, pick, spelling, unpack
@@ -34,6 +34,13 @@ _PLACEHOLDER = re.compile(
 _ID_DEPTH = 4
 
 _FOR_TOOLS = {"tool_choice", "parallel_tool_calls"}
+MAX_TOKENS = "max_tokens"  # The job has a limit of its own, so nothing is lost where this one is not applied.
+
+
+class Constraint(NamedTuple):
+    name: str  # Ours.
+    key: str  # The row's.
+    value: Any
 
 
 def find_thread(row: Fields) -> str | None:
@@ -101,24 +108,24 @@ def find_sampling(fields: Fields) -> dict[str, float]:
     return {name: value for name, value in found.items() if math.isfinite(value)}
 
 
-def find_constraints(found: Found) -> set[str]:
-    """Return our names for the fields of a row that would make a server's reply differ from ours."""
+def find_constraints(found: Found) -> list[Constraint]:
+    """Return the fields of a row that make a server's reply differ from a free one."""
     is_request = found.is_request or "model" in found.all
-    names = set(_active_constraints(found.all, is_request))
+    constraints = list(_active_constraints(found.all, is_request))
     tools = as_list(found.ours.get("tools"))
     if not tools:
-        return names - _FOR_TOOLS
+        return [each for each in constraints if each.name not in _FOR_TOOLS]
     is_strict = any(pick(tool, "strict") or pick(tool, "function.strict") for tool in tools)
-    return names | {"strict tools"} if is_strict else names
+    return [*constraints, Constraint("strict tools", "strict", True)] if is_strict else constraints
 
 
-def _active_constraints(holder: Any, is_request: bool) -> Iterator[str]:
+def _active_constraints(holder: Any, is_request: bool) -> Iterator[Constraint]:
     for key, name, path in _constraint_places(tuple(holder), is_request) if isinstance(holder, dict) else ():
-        value = unpack(pick(holder[key], path) if path else holder[key])
+        value = pick(holder[key], path) if path else holder[key]
         if name is None:
-            yield from _active_constraints(value, is_request=True)
-        elif not _is_neutral(name, value):
-            yield name
+            yield from _active_constraints(unpack(value), is_request=True)
+        elif not _is_neutral(name, unpack(value)):
+            yield Constraint(name, key, value)
 
 
 @functools.lru_cache(maxsize=256)

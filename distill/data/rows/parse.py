@@ -15,7 +15,7 @@ from distill.data.conversation import MISSING, Chat, Content, Message, Turn
 from distill.data.rows.fields import Found, find_fields, holds_messages, take_image_columns
 from distill.data.rows.images import RowImages
 from distill.data.rows.messages import parse_message, parse_messages, parse_text, parse_tools
-from distill.data.rows.metadata import as_id, find_constraints, find_sampling, find_thread
+from distill.data.rows.metadata import MAX_TOKENS, Constraint, as_id, find_constraints, find_sampling, find_thread
 from distill.data.rows.prefill import CONTINUE_FLAG, continues_another_turn, split_prefill
 from distill.data.rows.responses import complete_reply, is_completion, is_response, read_reply, reply_if_any
 from distill.data.values import BadRow, as_flag, as_json, as_list, normal_fields, pick, require_shallow, unpack
@@ -38,7 +38,14 @@ class Row(NamedTuple):
     sampling: dict[str, float]  # The settings that it was logged with.
     reply_fault: BadRow | None = None  # Why its logged response gives no reply.
     conversation: str | None = None  # The id of the conversation, session or thread that the row names.
-    lost: frozenset[str] = frozenset()  # Phrases for what shaped the request, and does not reach the model.
+    left_out: frozenset[str] = frozenset()  # Phrases for what belongs in the prompt, and is not in it.
+    constraints: Sequence[Constraint] = ()
+    model: str | None = None
+
+    @property
+    def lost(self) -> frozenset[str]:
+        """Return phrases for all that shaped the request besides its content."""
+        return self.left_out | {f"the request's {each.name}" for each in self.constraints if each.name != MAX_TOKENS}
 
 
 def parse_row(row: Any, field_map: Mapping[str, str], images: RowImages | None = None) -> Row:
@@ -55,9 +62,9 @@ def parse_row(row: Any, field_map: Mapping[str, str], images: RowImages | None =
     category = parse_text(found.ours.get("category")).strip() or None
     content = _parse_request(found, images)
     fault = None
-    lost = find_constraints(found)
+    left_out = set[str]()
     if isinstance(content, Chat):
-        lost |= _fields_left_out(content, found)
+        left_out = _fields_left_out(content, found)
         try:
             content = _add_reply(content, found, images)
         except BadRow as reason:
@@ -71,7 +78,9 @@ def parse_row(row: Any, field_map: Mapping[str, str], images: RowImages | None =
         sampling=find_sampling(found.all),
         reply_fault=fault,
         conversation=thread,
-        lost=frozenset(f"the request's {name}" for name in lost),
+        left_out=frozenset(f"the request's {name}" for name in left_out),
+        constraints=find_constraints(found),
+        model=_model_name(found.ours.get("model")),
     )
 
 
@@ -79,6 +88,23 @@ def parse_chat(messages: Sequence[Any], tools: Any = None, store: Images | None 
     """Convert the messages and tools that a program passes, entry by entry, or raise `BadRow`."""
     images = RowImages(store, Path()) if store else None
     return Chat([parse_message(entry, images) for entry in messages], tools=parse_tools(tools and list(tools)))
+
+
+def parse_request_fields(chat: Chat, fields: Mapping[str, Any]) -> Row:
+    """Return the row for a program's chat, with the fields that it passes beside it."""
+    known = {"model", *(path.partition(".")[0] for name, paths in WORDS.constraints.items() for path in (name, *paths))}
+    return Row(
+        content=chat,
+        category=None,
+        sampling={},
+        left_out=frozenset(f"the request's {name}" for name in fields.keys() - known),
+        constraints=find_constraints(Found({"tools": chat.tools}, dict(fields), is_request=True)),
+        model=_model_name(fields.get("model")),
+    )
+
+
+def _model_name(value: Any) -> str | None:
+    return str(value).strip() if isinstance(value, str | int) else None
 
 
 def _fields_left_out(chat: Chat, found: Found) -> set[str]:

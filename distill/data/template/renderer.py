@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
-from distill import Prompt, image_key, log, strip_marks
+from distill import Prompt, image_key, log, strip_marks, terms_of, with_terms
 from distill.data.conversation import UNSUPERVISED, Chat, Content, Conversation, Message, Turn
+from distill.data.rows.parse import Row
+from distill.data.template.thinking import Thinking
 from distill.data.template.turns import UNKNOWN_TEXT, TooLong, TurnRenderer, require_short, require_utf8
 from distill.data.values import BadRow
 
@@ -74,11 +76,27 @@ class Renderer(TurnRenderer):
         is_whole = turns and not self.tokenizer.decode(list(ending), skip_special_tokens=True).strip()
         return tuple(turns) if is_whole else content
 
+    def apply_terms(self, conversation: Conversation, row: Row) -> tuple[Conversation, frozenset[str]]:
+        """Mark a row's prompt with its request's terms, and return phrases for what it still loses of the request."""
+        if self.terms is None or not (row.constraints or row.model):
+            return conversation, row.lost
+        tools = row.content.tools if isinstance(row.content, Chat) else None
+        terms, lost = self.terms.read(row.constraints, row.model, tools)
+        tags = self.template.tags
+        if terms.grammar and tags and not Thinking(tags, self._decode(conversation.prompt)).is_off:
+            lost.add("any reasoning before a reply with a grammar")
+        return replace(conversation, prompt=with_terms(conversation.prompt, terms)), row.left_out | lost
+
     def turns(self, conversation: Conversation, logged: bool = False, known: Container[int] = ()) -> Iterator[Turn]:
-        """Yield the turns to learn from, but for the `known` openings. With `logged`, each needs a logged reply."""
+        """Yield the turns to learn from, but for the `known` openings. With `logged`, each needs a logged reply.
+
+        All have the terms of the row's own request.
+        """
         chat = conversation.content
+        terms = terms_of(conversation.prompt)
         if not isinstance(chat, Chat):
-            yield from (turn for turn in chat or [Turn(conversation.prompt)] if turn.reply or not logged)
+            turns = (turn for turn in chat or [Turn(conversation.prompt)] if turn.reply or not logged)
+            yield from (turn._replace(prompt=with_terms(turn.prompt, terms)) for turn in turns)
             return
         openings = chat.openings
         for count in openings:
@@ -86,7 +104,7 @@ class Renderer(TurnRenderer):
             if count in known or message.get(UNSUPERVISED) or (logged and not has_reply(message)):
                 continue
             try:
-                prompt = conversation.prompt if count == openings[-1] else self.prompt(chat, count)
+                prompt = conversation.prompt if count == openings[-1] else with_terms(self.prompt(chat, count), terms)
                 reply = self.reply(chat, count, prompt) if logged else None
             except BadRow as reason:  # The row was judged by its last turn.
                 if str(reason) not in self._warned:
@@ -134,7 +152,8 @@ class Renderer(TurnRenderer):
         question = {"role": "user", "content": chat.pending[0]}
         chat = replace(chat, messages=[*chat.messages, answer, question], pending=chat.pending[1:])
         try:
-            return replace(conversation, prompt=self.prompt(chat, len(chat.messages)), content=chat)
+            prompt = with_terms(self.prompt(chat, len(chat.messages)), terms_of(conversation.prompt))
+            return replace(conversation, prompt=prompt, content=chat)
         except BadRow as reason:
             if warns:
                 log.warning("A conversation ends early. Its next turn: %s.", reason)
@@ -157,7 +176,9 @@ class Renderer(TurnRenderer):
         system, *parts = self._user_turn.split(text) if self._user_turn else [text]
         if parts:
             return parts[::2], system
-        return [chat.messages[0]["content"] if isinstance(chat, Chat) else str(chat[0].prompt)], "[]"
+        return [
+            chat.messages[0]["content"] if isinstance(chat, Chat) else str(tuple(strip_marks(chat[0].prompt)))
+        ], "[]"
 
     @cached_property
     def _user_turn(self) -> re.Pattern[str] | None:

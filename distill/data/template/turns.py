@@ -11,6 +11,7 @@ from typing import Any
 
 from distill import Prompt, digest, first_line, strip_marks
 from distill.data.conversation import CUT_OFF, Chat
+from distill.data.rows.terms import TermsReader
 from distill.data.template.audit import NO_REASONING, THINKING_OFF, Audit
 from distill.data.template.text import Template
 from distill.data.values import BadRow
@@ -63,6 +64,7 @@ class TurnRenderer:
     stop_tokens: frozenset[int]
     context: int = MAX_TEXT  # The target's, in tokens.
     images: Images | None = None  # None reads text alone.
+    terms: TermsReader | None = None  # None reads only the prompt of a request.
 
     @property
     def tokenizer(self) -> Any:

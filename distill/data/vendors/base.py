@@ -45,7 +45,7 @@ class Words:
     request_options: Names = ()  # Further fields of a request that has no envelope, besides `REQUEST_KEYS`.
     sampling: dict[str, Names] = field(default_factory=dict)
     settings: Names = ()  # Objects that hold its settings.
-    constraints: dict[str, Names] = field(default_factory=dict)  # Paths that shape the reply, and that we ignore.
+    constraints: dict[str, Names] = field(default_factory=dict)  # Paths that shape the reply.
     neutral: dict[str, Names] = field(default_factory=dict)  # A constraint's idle values, if those are not `UNSET`.
     everyday: Names = ()  # Constraints that count only in a request, as a data set may have a column of that name.
     # A message.

@@ -32,6 +32,7 @@ class OpenAiChat(Vendor):
             "tool_choice": ("function_call",),
             "parallel_tool_calls": (),
             "stop": (),
+            "max_tokens": ("max_completion_tokens", "max_output_tokens"),
             "logit_bias": (),
             "suffix": (),
         },

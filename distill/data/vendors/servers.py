@@ -18,6 +18,7 @@ class CompatibleServers(Vendor):
             "allowed_token_ids": (),
             "bad_words": (),
             "logits_processors": ("custom_logit_processor",),
+            "max_tokens": ("max_new_tokens", "n_predict", "num_predict"),
             "min_tokens": ("min_new_tokens",),
             "ignore_eos": (),
             "use_beam_search": (),

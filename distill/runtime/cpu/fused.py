@@ -28,7 +28,8 @@ def use_fast_kernels(module: nn.Module, kernels: str, fuses: bool = True) -> nn.
         return CompiledLinear(module) if kernels == COMPILED else OneDnnLinear(module)
     if kernels == COMPILED and fuses and _is_fusable(module):
         return FusedLayer(module)
-    for name in [name for name, _ in module.named_children()]:
+    # peft reads the weights of an adapter's own matrices, so only the layer that it wraps is replaced.
+    for name in ["base_layer"] if hasattr(module, "base_layer") else [name for name, _ in module.named_children()]:
         setattr(module, name, use_fast_kernels(getattr(module, name), kernels, fuses))
     return module
 
@@ -43,6 +44,7 @@ def with_rounded_products(module: nn.Module, products: str) -> nn.Module:
 def _is_fusable(layer: Any) -> bool:
     return (
         (type(layer).__name__ in _FUSABLE or vars(type(layer)).get("fusable", False))
+        and not any(hasattr(module, "base_layer") for module in layer.modules())
         and layer.mlp.config.hidden_act == "silu"
         and layer.mlp.hidden_size % compiled.LANES == 0
         and layer.self_attn.head_dim % compiled.PANEL == 0

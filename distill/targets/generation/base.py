@@ -11,6 +11,7 @@ from torch import Tensor
 from distill import Document, Prompt, digest
 from distill.sampling import Sampling, argmax
 from distill.targets.generation.choice import sample_rows
+from distill.targets.grammars import Guide, apply_masks
 from distill.targets.target import Features, Target
 
 ADMISSIONS = 16  # New prompts wait until they are one in so many of the rows, since a pass has a price of its own.
@@ -28,6 +29,7 @@ class ReplyRow:
     features: list[Tensor] = field(default_factory=list)
     trunk: Prompt | None = None  # The longest of the prompts that begin like this one, such as its dialogue's last.
     is_turn: bool = False  # A turn of a dialogue keeps no features.
+    guide: Guide | None = None  # Set with the first token, if the prompt has constraints.
 
     @property
     def size(self) -> int:
@@ -62,6 +64,10 @@ class BaseWriter:
         """Append a token to each reply, from the features of a pass. `spans` tell each row's tokens from padding."""
         device = self.target.runtime.device
         logits = self.target.logits(features.final[range(len(rows)), [span.stop - 1 for span in spans]])
+        for row in rows:
+            if not row.reply:
+                row.guide = self.target.guide(row.prompt)
+        logits = apply_masks(logits, [row.guide.mask() if row.guide else None for row in rows])
         if self.sampling.greedy:
             chosen = argmax(logits).tolist()
         else:
@@ -69,6 +75,8 @@ class BaseWriter:
             chosen = sample_rows(self.sampling, logits, uniforms)
         for row, token in zip(rows, chosen, strict=True):
             row.reply.append(token)
+            if row.guide:
+                row.guide.accept([token])
         self.keep_features(rows, features, spans)
 
     def keep_features(self, rows: list[ReplyRow], features: Features, spans: list[slice]) -> None:
@@ -81,13 +89,15 @@ class BaseWriter:
     def has_ended(self, row: ReplyRow) -> bool:
         last = row.reply[-1]
         is_full = len(row.reply) == self.max_new_tokens or row.size >= self._context
-        return is_full or last in self.target.stop_tokens or last in self.stops
+        is_stopped = row.guide is not None and row.guide.has_ended
+        return is_full or is_stopped or last in self.target.stop_tokens or last in self.stops
 
     @cached_property
     def _context(self) -> int:
         return self.target.pretrained.context_length
 
     def result(self, row: ReplyRow) -> Reply:
+        row.guide = None  # A matcher is large, and the finished rows are kept until all have ended.
         features = None if self.taps is None or row.is_turn else torch.cat(row.features)
         return Document(row.prompt, tuple(row.reply)), features
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from distill import Document, Prompt, shared_length
+from distill import Document, Prompt, shared_length, strip_marks
 from distill.runtime import KVCache, PagedCache
 from distill.runtime.paged import PAGE, pages_for
 from distill.targets.generation.base import ADMISSIONS, BaseWriter, Reply, ReplyRow, random_stream, stored_form
@@ -28,6 +28,7 @@ class ContinuousBatch:
         self.writer = writer
         self.target = writer.target
         self.device = self.target.runtime.device
+        self.any_prompt = rows[0].prompt  # All have its adapter.
         self.shared = shared_length(*(row.prompt[:-1] for row in rows), *{row.trunk[:-1] for row in rows if row.trunk})
         others = [row.prompt for row in rows if not row.trunk]
         found = find_trunks(others, self.shared, least=_PASS_TOKENS[self.device.type])
@@ -180,7 +181,7 @@ class ContinuousBatch:
         if not self.cache.hold(index, len(prompt)):
             self.waiting.appendleft(following)
             return False
-        start = shared_length(prompt[:-1], done.tokens)
+        start = shared_length(strip_marks(prompt[:-1]), done.tokens)
         self.running[index] = following
         self._prefill([following], start=[start], first_row=index)
         return True
@@ -189,5 +190,6 @@ class ContinuousBatch:
         """Run the target on the tokens of neighbouring rows."""
         width = max(map(len, tokens))
         # What padding writes to the cache lies past the row's end, and is overwritten before anything reads it.
-        padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=self.device)
+        padded = torch.tensor([strip_marks(row) + [0] * (width - len(row)) for row in tokens], device=self.device)
+        self.target.adapt(self.any_prompt)
         return self.target.forward(self.cache, padded, start, taps=self.writer.taps or (), row=first_row)

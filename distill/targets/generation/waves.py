@@ -77,6 +77,7 @@ class _Wave:
 
     def _decode(self) -> None:
         rows = self.running
+        self.target.adapt(rows[0].prompt)
         tokens = torch.tensor([row.reply[-1:] for row in rows], device=self.target.runtime.device)
         features = self.target.forward(self.cache, tokens, [self.cache.length] * len(rows), taps=self.writer.taps or ())
         self.writer.extend(rows, features, [slice(0, 1)] * len(rows))

@@ -1,0 +1,1 @@
+"""Holds the parts of `bench.traffic`, a file for each."""
