@@ -9,7 +9,7 @@ import torch
 
 from bench.common import run_benchmark, show
 from conf.schema import Config
-from distill import Prompt
+from distill import Prompt, strip_marks
 from distill.drafters.loading import load_draft
 from distill.errors import require
 from distill.targets import Pretrained
@@ -22,7 +22,7 @@ from eval.stats import accept_length, speedup
 
 def assisted(model: Any, assistant: Any) -> Decoder:
     def run(prompt: Prompt, max_new_tokens: int, prefix: int) -> Decoded:
-        tokens = torch.tensor([prompt], device=model.device)
+        tokens = torch.tensor([strip_marks(prompt)], device=model.device)
         began = time.perf_counter()
         settings = {"max_new_tokens": max_new_tokens, "do_sample": False, "assistant_model": assistant}
         output = model.generate(tokens, attention_mask=torch.ones_like(tokens), **settings)[0, len(prompt) :].tolist()

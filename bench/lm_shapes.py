@@ -13,6 +13,7 @@ import torch
 
 from bench.common import drafting, interleave, run_benchmark, show, trainer_on
 from conf.schema import Config
+from distill import without_terms
 from distill.drafters.base import Corpus
 from distill.progress import progress
 from distill.runtime.cache import KVCache
@@ -34,7 +35,7 @@ def measure(config: Config, options: argparse.Namespace) -> None:
     corpus = CorpusBuilder(inputs).from_prompts(data.splits.training)
     seen = corpus.documents[: -options.replies]
     unseen = corpus.documents[-options.replies :]
-    prompt = seen[0].prompt
+    prompt = without_terms(seen[0].prompt)
     cache = KVCache(target.runtime)
 
     def verify(depth: int) -> None:

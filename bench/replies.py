@@ -13,7 +13,7 @@ from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from bench.common import Limits, interleave, run_benchmark, show
 from conf.schema import Config
-from distill import Prompt
+from distill import Prompt, without_terms
 from distill.documents import shared_length
 from distill.targets import Target
 from distill.targets.generation import ReplyWriter
@@ -59,7 +59,7 @@ def distinct_tokens(prompts: list[Prompt]) -> int:
 def measure(config: Config, options: argparse.Namespace) -> None:
     inputs = Inputs(config)
     pretrained = inputs.pretrained
-    prompts = [c.prompt for c in read_data(inputs).splits.training for _ in range(options.repeats)]
+    prompts = [without_terms(c.prompt) for c in read_data(inputs).splits.training for _ in range(options.repeats)]
     target = inputs.target
     runtime = target.runtime
     taps = config.drafter.feature_layers(pretrained)

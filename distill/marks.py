@@ -103,6 +103,11 @@ def without_terms(ids: Sequence[int]) -> Prompt:
     return tuple(ids) if min(ids, default=0) >= -_TERMS_UNIT else tuple(map(_unmark, ids))
 
 
+def unconstrained(ids: Sequence[int]) -> Prompt:
+    """Return a prompt that keeps only its adapter."""
+    return with_terms(ids, terms_of(ids).unconstrained)
+
+
 def prompt_record(prompt: Sequence[int], name: str) -> dict[str, Any]:
     """Return the fields that store a prompt as JSON: its ids under this name, and any `terms`."""
     terms = terms_of(prompt).record()

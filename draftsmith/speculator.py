@@ -192,7 +192,7 @@ def _override_shape(shape: Shape, config: Config) -> Shape:
 def _warn_of_mismatches(draft: str, inputs: Inputs) -> None:
     """Warn if the target or the chat template is not the draft's own. Other sampling is the caller's choice."""
     origin = origin_of(draft) or {}
-    compared = {"target", "fingerprint", "template", "template_args"}
+    compared = {"target", "fingerprint", "adapters", "template", "template_args"}
     trained_with = {key: value for key, value in origin.items() if key in compared}
     for warning in mismatches(trained_with, describe_setting(inputs), longest=0):
         log.warning("Warning: %s", warning)

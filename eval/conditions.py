@@ -23,7 +23,8 @@ _CURVE_POINTS = 300
 def describe_setting(inputs: Inputs) -> dict[str, Any]:
     """Describe the target, sampling, chat template, runtime and library versions that a job decodes with."""
     pretrained = inputs.pretrained
-    return {
+    adapters = {name: adapter.place for name, adapter in adapters_of(pretrained).items()}
+    return ({"adapters": adapters} if adapters else {}) | {
         "target": full_name(pretrained),
         "revision": pretrained.revision,
         "fingerprint": pretrained.fingerprint,
@@ -39,8 +40,6 @@ def describe_setting(inputs: Inputs) -> dict[str, Any]:
 def write_origin(folder: Path, inputs: Inputs, longest_document: int, **others: Any) -> None:
     """Record with a draft what it was trained for."""
     record = {"format_version": FORMAT_VERSION, "longest_document": longest_document} | describe_setting(inputs)
-    if adapters := adapters_of(inputs.pretrained):
-        record["adapters"] = {name: adapter.place for name, adapter in adapters.items()}
     write_json(folder / ORIGIN_FILE, record | others)
 
 
@@ -83,6 +82,8 @@ def mismatches(then: dict[str, Any], now: dict[str, Any], longest: int) -> Itera
         yield f"The draft was trained for other target weights ({then.get('target')}). Refresh it with drafter.init."
     if (stops := then.get("stop_tokens")) and stops != now.get("stop_tokens", stops):
         yield f"The draft was trained on replies that end at the tokens {stops}, and now {now['stop_tokens']} end them."
+    if missing := then.get("adapters", {}).keys() - now.get("adapters", {}).keys():
+        yield f"The draft was trained for {len(missing)} adapters that are not in target.adapters."
     if then.get("template", now["template"]) != now["template"]:
         yield f"The draft was trained with another chat template or other arguments ({then.get('template_args')})."
     greedy = not now["sampling"]["temperature"] and not then.get("sampling", {}).get("temperature")

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from distill import Document, Prompt, image_key, strip_marks, terms_of, with_terms
+from distill import Document, Prompt, image_key, strip_marks
 from distill.drafters import Drafter, Proposer, Shape
+from distill.marks import unconstrained
 from distill.targets import Target
 from eval.decode import PLAIN, Decoding
 from eval.measure import Bench
@@ -149,7 +150,7 @@ def loop_costs(
     repeats = max(1, min(repeats, (context - 2) // tokens_per_repeat - 1))
     room = max(1, context - (repeats + 1) * tokens_per_repeat - 1)
     # These rounds go on past the end of a reply, so they keep only its adapter.
-    prompt = with_terms(document.prompt[: context - 1], terms_of(document.prompt).unconstrained)
+    prompt = unconstrained(document.prompt[: context - 1])
     middle = (prompt + document.reply[: len(document.reply) // 2])[:room]
     sampler = bench.sampler(document.prompt)
     warm = bench.warm_start(min(prefix, len(prompt) - 1, len(middle) - 1)) if image_key(prompt) is None else None

@@ -259,5 +259,7 @@ def inherit_target(drafts: Sequence[str], target: TargetConfig) -> TargetConfig:
     require(len(weights) <= 1, "The drafts have different targets. Set target.model.")
     if not origins:
         return target
-    adapters = origins[0].get("adapters", {}) | target.adapters
+    stored = origins[0].get("adapters", {})  # A draft may have come from another machine.
+    adapters = {name: place for name, place in stored.items() if Path(place).is_dir() or not Path(place).is_absolute()}
+    adapters |= target.adapters
     return replace(target, model=origins[0]["target"], revision=origins[0].get("revision"), adapters=adapters)

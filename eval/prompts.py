@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from conf.sources import DRAWINGS, SELF, rows_needed, section_sources
-from distill import Finding, UserError, file_digest, log, require
+from distill import Finding, UserError, file_digest, log, require, without_terms
 from distill.data import (
     NEEDS_TEMPLATE,
     Data,
@@ -82,8 +82,8 @@ def prompts_for_drafts(inputs: Inputs, drafts: Sequence[str], rivals: Sequence[s
         return inputs, stored_data(drafts[0], inputs)
     data = read_test_data(inputs, Seen([*drafts, *rivals], inputs.renderer))
     if inputs.config.serve.launch and not data.splits.selection:
-        tested = {each.prompt for each in data.splits.test}
-        kept = [each for each in stored_selection(drafts[0]) if each.prompt not in tested]
+        tested = {without_terms(each.prompt) for each in data.splits.test}
+        kept = [each for each in stored_selection(drafts[0], inputs.config) if without_terms(each.prompt) not in tested]
         data = replace(data, splits=replace(data.splits, selection=kept))
     if drafts:
         room = inputs.pretrained.context_length - max((len(each.prompt) for each in data.splits.test), default=0)

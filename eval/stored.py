@@ -12,11 +12,11 @@ from conf.overrides import stored_given_keys
 from conf.schema import Config
 from conf.sources import local_files
 from conf.traffic import inherit_sampling
-from distill import UserError, image_key, read_json, require, write_json
+from distill import Prompt, UserError, image_key, read_json, require, write_json
 from distill.data import Conversation, Data, Renderer, Splits, Turn
 from distill.drafters import LOOKUP, open_draft, saved_traits
 from distill.files import FORMAT_VERSION
-from distill.marks import read_prompt
+from distill.marks import read_prompt, unconstrained
 from distill.run import RunFolder
 from distill.run.origin import origin_of, run_report
 from distill.run.upgrade import upgrade_prompts
@@ -128,7 +128,7 @@ def stored_data(draft: str, inputs: Inputs) -> Data:
     with suppress(UserError):
         summary = RunFolder(folder).read("data.json") or summary
     summary["used"] = {"training": 0, "selection": 0, "test": len(test)}
-    return Data(Splits(selection=stored_selection(draft), test=test), summary)
+    return Data(Splits(selection=stored_selection(draft, inputs.config), test=test), summary)
 
 
 def tested_runs(folder: Path, config: Config) -> list[Decoded]:
@@ -138,7 +138,7 @@ def tested_runs(folder: Path, config: Config) -> list[Decoded]:
         labels = [{key: row[key] for key in ("category", "source", "conversation", "weight")} for row in rows]
         runs = [
             Decoded(
-                list(read_prompt(row, "prompt_ids")),
+                list(_stored_prompt(row, "prompt_ids", config)),
                 row["output_ids"],
                 row["rounds"],
                 prefix_tokens=row.get("prefix_tokens", 0),
@@ -154,11 +154,18 @@ def tested_runs(folder: Path, config: Config) -> list[Decoded]:
     return runs[: config.eval.limit] if config.is_given("eval.limit") else runs
 
 
-def stored_selection(draft: str) -> list[Conversation]:
+def stored_selection(draft: str, config: Config) -> list[Conversation]:
     """Return the selection prompts of a draft's run, or none if it has not kept them."""
     with suppress(UserError, KeyError, TypeError):
         if folder := run_report(draft)[0]:
             kept = RunFolder(folder).read("prompts.json")["kept"]["selection"]
             texts = (each for each in kept if image_key(each["prompt"]) is None)
-            return [Conversation(read_prompt(each, "prompt"), prefix=each.get("prefix", 0)) for each in texts]
+            return [
+                Conversation(_stored_prompt(each, "prompt", config), prefix=each.get("prefix", 0)) for each in texts
+            ]
     return []
+
+
+def _stored_prompt(record: dict[str, Any], name: str, config: Config) -> Prompt:
+    prompt = read_prompt(record, name)
+    return prompt if config.data.constraints else unconstrained(prompt)

@@ -186,7 +186,9 @@ class LlamaCpp(Engine):
             speculation=deployment.tuned or Speculation(deployment.depth),
             draft=deployment.draft,
             place=str(files / "draft.gguf"),
-            adapter_files=[str(files / adapter_file(name)) for name in target.adapters],
+            adapter_files=[
+                str(files / adapter_file(name)) if has_target else f"YOUR_{name}.gguf" for name in target.adapters
+            ],
         )
         commands.append([*self.command(launch), "--metrics", "--port", "8080"])  # The usual port differs by build.
         return Instructions("\n".join(map(shlex.join, commands)), export=export)

@@ -197,8 +197,7 @@ class Sglang(Engine):
         else:  # A chain with its anchor, and not a tree.
             width = str(speculation.depth + 1)
             options = {"algorithm": "NGRAM", "ngram-max-bfs-breadth": "1", "num-draft-tokens": width}
-        # With one candidate per batch size, its adaptation has nothing to choose. It takes none beside adapters.
-        if speculation.schedule and not launch.workload.target.adapters:
+        if speculation.schedule:  # With one candidate per batch size, its adaptation has nothing to choose.
             steps = {str(first): {"candidate_steps": [depth]} for first, _, depth in speculation.schedule}
             path = launch.folder / f"depths-{digest(steps)[:8]}.json"
             write_json(path, steps, is_model=True)

@@ -98,7 +98,7 @@ def add_adapters(model: Any, target: Pretrained) -> None:
             if wrapped is None:
                 wrapped = PeftModel(model, config, slot, autocast_adapter_dtype=False)
             else:
-                wrapped.add_adapter(slot, config)
+                wrapped.add_adapter(slot, config, autocast_adapter_dtype=False)
             report = wrapped.load_adapter(str(adapter.folder), slot, autocast_adapter_dtype=False)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"{fault}: {first_line(error)}") from error

@@ -18,6 +18,7 @@ from distill.data import Conversation, Splits, with_prefixes
 from distill.drafters import LOOKUP, Corpus, Drafter, untrained_sibling
 from distill.engines.launch import Speculation
 from distill.engines.process import private_log
+from distill.marks import terms_of, unconstrained
 from distill.run import ranks
 from distill.run.origin import name_drafts
 from eval.findings import count_findings, output_findings, repetition_findings
@@ -86,8 +87,11 @@ class EngineJudge(Judge):
 
         def work(bench: EngineBench) -> Pace:
             log.info("Checking that %s serves this kind of draft.", self.commands.engine.title)
-            load = Load(ids[:2], 1, _REHEARSAL_TOKENS)
+            load = Load(list(map(unconstrained, ids[:2])), 1, _REHEARSAL_TOKENS)
             start = bench.start_seconds
+            by_kind = {terms.grammar.kind: prompt for prompt in ids if (terms := terms_of(prompt)).grammar}
+            if by_kind:  # An engine that takes no such grammar then fails before the training.
+                bench.serve(PLAIN, [Load(list(by_kind.values()), 1, 1)], "check")
             first, whole = bench.serve(PLAIN, [load._replace(tokens=1), load], "check")
             setting = Setting(draft, Speculation(self.depths[-1], dtype=self.commands.dtypes[0]))
             require_drafting(bench, setting, bench.serve(setting, [load], "check"))

@@ -138,7 +138,10 @@ class LoopJudge(LocalJudge):
         config = self.inputs.config
         settings = config.eval
         drafts = [fingerprint_of(name) for name in (*contenders.drafts, *contenders.rivals.values())]
-        target = describe_setting(self.inputs) | {"runtime": self.conditions, "loaded": asdict(config.target)}
+        loaded = {
+            key: value for key, value in asdict(config.target).items() if key != "adapters"
+        }  # Prompts name those.
+        target = describe_setting(self.inputs) | {"runtime": self.conditions, "loaded": loaded}
         decoding = config.seed, settings.max_new_tokens, settings.min_confidence
         lineup = asdict(contenders), drafts, settings.depths, settings.lookup, settings.with_lookup
         return digest([list(map(ascii, prompts)), target, decoding, lineup])

@@ -9,6 +9,7 @@ from typing import Any
 from distill import UserError, log, read_json, write_json
 from distill.data import Conversation
 from distill.files import FORMAT_VERSION, remove
+from distill.marks import prompt_record, read_prompt
 from distill.run import ranks
 from distill.run.folder import UNFINISHED_TEST
 from distill.runtime import Runtime
@@ -65,7 +66,7 @@ class SharedTest:
             for number, runs in time_each({number: prompts[number] for number in own}):
                 done[number] = runs
                 if ranks.leads_replica():
-                    self._write(str(number), [[asdict(run) for run in turns] for turns in runs])
+                    self._write(str(number), [list(map(_run_record, turns)) for turns in runs])
             return done
 
         for done in ranks.on_chosen(bool(own), work).values():
@@ -75,8 +76,8 @@ class SharedTest:
     def _finished(self, count: int) -> dict[int, Timed]:
         finished = {}
         for number in range(count):
-            with suppress(TypeError):  # The file is missing, damaged or another release's, and so it is timed again.
-                finished[number] = [[Decoded(**run) for run in turns] for turns in self._read(str(number))]
+            with suppress(TypeError, KeyError):  # The file is missing, damaged or another release's. It is timed again.
+                finished[number] = [list(map(_parse_run, turns)) for turns in self._read(str(number))]
         return finished
 
     def _read(self, name: str) -> Any:
@@ -92,3 +93,13 @@ class SharedTest:
         for path in self._folder.parent.glob("*") if self._folder else ():
             if path != self._folder:
                 remove(path)
+
+
+def _run_record(run: Decoded) -> dict[str, Any]:
+    return asdict(run) | prompt_record(run.prompt_ids, "prompt_ids")
+
+
+def _parse_run(record: dict[str, Any]) -> Decoded:
+    prompt = read_prompt(record, "prompt_ids")
+    others = {name: value for name, value in record.items() if name not in ("prompt_ids", "terms")}
+    return Decoded(list(prompt), **others)

@@ -127,7 +127,8 @@ def _export_command(card: Card, form: str) -> str:
     overrides = [f"draft={hydra_text(card.place)}", f"target.model={hydra_text(target.name)}"]
     if target.revision:
         overrides.append(f"target.revision={hydra_text(target.revision)}")
-    overrides += [f"target.adapters.{name}={hydra_text(each.place)}" for name, each in adapters_of(target).items()]
+    if adapters := [f"{name}:{hydra_text(each.place)}" for name, each in adapters_of(target).items()]:
+        overrides.append("target.adapters={" + ",".join(adapters) + "}")
     if target.trust_remote_code:
         overrides.append("target.trust_remote_code=true")
     return shlex.join(["draftsmith", "export", *overrides, f"format={form}", f"run.dir={EXPORT_FOLDER}"])

@@ -19,6 +19,13 @@ def engine_tables(report: Report) -> Iterator[Table]:
     else:
         columns = ["Concurrency", "Requests", "Predicted accept length", *_FIGURES]
         yield Table.from_cells(f"{report['engine']} at depth {report['depth']}", columns, levels)
+    if adapters := report.get("engine_adapters"):
+        title = f"The draft by adapter in {report['engine']}, one request at a time"
+        table = Table(title, ["Adapter", "Prompts", "Accept length", "Speedup", ""], [])
+        for row in adapters:
+            figures = f"{row['accept_length']:.2f}", ratio(row["speedup"]), "slower" if row["slower"] else ""
+            table.rows.append([row["name"], str(row["prompts"]), *figures])
+        yield table
 
 
 def _cells(level: Record, served: Record) -> dict[str, str]:

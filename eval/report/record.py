@@ -136,6 +136,8 @@ def engine_fields(measured: InEngine) -> Record:
     fields: Record = {"engine": measured.engine, "concurrency": list(rows.values()), "decode_only_speedup": None}
     fields["verdict_for"] = {"engine": measured.engine, "concurrency": level.concurrency}
     fields |= {key: top[key] for key in ("accept_length", "depth", "speedup", "cold_speedup")}
+    if parts := measured.levels[0].by_adapter():
+        fields["engine_adapters"] = [_adapter_row(name, part) for name, part in parts.items()]
     if not measured.is_tuned:
         return fields | {key: top[key] for key in _RATES} | {"per_prompt": _per_prompt(level, measured.predicted)}
     slower = (concurrency for concurrency, row in rows.items() if not pays(row))
@@ -144,6 +146,17 @@ def engine_fields(measured: InEngine) -> Record:
     for role, served in level.rivals.items():
         fields[role] = _served_row(level, served) | {"against_winner": asdict(level.ratio(level.best, served))}
     return fields
+
+
+def _adapter_row(name: str, level: ServedLevel) -> Record:
+    speedup = level.plain and level.ratio(level.plain, level.best)
+    return {
+        "name": name,
+        "prompts": len(level.requests),
+        "accept_length": level.accept_length(level.best),
+        "speedup": speedup and asdict(speedup),
+        "slower": bool(speedup and speedup.below_one),
+    }
 
 
 def _level_row(level: ServedLevel, predicted: Sequence[Decoded]) -> Record:

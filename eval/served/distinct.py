@@ -32,7 +32,7 @@ def number_prompts(prompts: Sequence[Prompt]) -> Iterator[Prompt]:
     for number, prompt in enumerate(distinct_prompts(prompts)):
         mark = [digits[number // len(digits) ** place % len(digits)] for place in range(min(_DIGITS, len(prompt) - 1))]
         numbered = prompt[0], *mark, *prompt[1 + len(mark) :]  # Many models write nonsense without their first token.
-        yield with_terms(numbered, terms_of(prompt))
+        yield with_terms(numbered, terms_of(prompt).unconstrained)  # These time rounds, and must not end early.
 
 
 def _splices(prompts: Sequence[Prompt]) -> Iterator[Prompt]:

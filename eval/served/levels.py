@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from distill import Prompt
+from distill import Prompt, terms_of
 from distill.data import Conversation
 from distill.engines.launch import Speculation
 from distill.engines.waves import Wave
@@ -97,6 +97,21 @@ class ServedLevel:
     def units(self) -> list[int | None]:
         """Label the waves, so that those with different labels share no conversation."""
         return [wave[0].group for wave in self.requests]
+
+    def by_adapter(self) -> dict[str, "ServedLevel"]:
+        """Split lone requests by their adapters, if they have any. Engines count a larger wave only as a whole."""
+        places = defaultdict[str | None, list[int]](list)
+        for place, wave in enumerate(self.requests if self.concurrency == 1 else ()):
+            places[terms_of(wave[0].prompt).adapter].append(place)
+        return {name or "(none)": self._part(own) for name, own in places.items()} if any(places) else {}
+
+    def _part(self, places: Sequence[int]) -> "ServedLevel":
+        def cut(served: Served) -> Served:
+            return replace(served, waves=[served.waves[place] for place in places])
+
+        best = cut(self.best)
+        requests = [self.requests[place] for place in places]
+        return ServedLevel(self.concurrency, requests, self.plain and cut(self.plain), chosen=best, best=best)
 
     def accept_length(self, served: Served) -> float:
         """Pool the waves' rounds. Engines count those for a whole wave, so its requests weigh alike here."""

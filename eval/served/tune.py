@@ -119,6 +119,8 @@ class Tuner:
         draft = str(tuned[max(tuned)].setting.draft)
         if len(set(depths.values())) == 1 or draft == LOOKUP or not commands.engine.schedules(commands.traits(draft)):
             return chosen
+        if commands.target.adapters:  # SGLang refuses a depth per batch size beside them.
+            return chosen
         schedule = tuple((lower + 1, level, depths[level]) for lower, level in itertools.pairwise([0, *depths]))
         busiest = chosen[max(level for level in depths if depths[level])].speculation
         joint = Setting(draft, replace(busiest, depth=max(depths.values()), schedule=schedule))

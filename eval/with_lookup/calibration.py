@@ -8,6 +8,7 @@ from torch import Tensor
 
 from distill import Document, Prompt, Sampling, UserError, image_key, log, strip_marks
 from distill.drafters import open_draft
+from distill.marks import read_prompt
 from distill.run import RunFolder
 from distill.run.origin import origin_of
 from distill.targets import ReplyWriter
@@ -45,7 +46,8 @@ def _read_selection_prompts(name: str) -> list[Prompt]:
     else:
         return []
     try:
-        prompts = [tuple(each["prompt"]) for each in RunFolder(run).read("prompts.json")["kept"]["selection"]]
+        kept = RunFolder(run).read("prompts.json")["kept"]["selection"]
+        prompts = [read_prompt(each, "prompt") for each in kept]
     except (UserError, KeyError, TypeError):  # The file is missing, private or damaged.
         return []
     return [prompt for prompt in prompts if image_key(prompt) is None]

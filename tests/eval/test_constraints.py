@@ -14,21 +14,25 @@ from scipy.stats import chisquare
 from transformers import AutoModelForCausalLM
 
 import draftsmith
+from conf.compose import compose_config
 from distill import Dialogue, Document, Sampler, Sampling, UserError, image_key, strip_marks, terms_of, with_terms
 from distill.bundles import Bundle
-from distill.data import BadRow, TermsReader, parse_row
+from distill.data import BadRow, Chat, TermsReader, parse_row
 from distill.drafters import Corpus, Shape
 from distill.engines import engines
 from distill.engines.server import Server
 from distill.marks import NO_TERMS, Grammar, Terms, mark_image, prompt_record, read_prompt
 from distill.objectives.base import Teacher
 from distill.targets import ReplyWriter
-from eval.decode import decode
+from eval.decode import Decoded, decode
+from eval.inputs import Inputs
+from eval.judges.shared_test import SharedTest
 from eval.verify import verify, verify_block
 from tests import tiny
 from tests.terms import save_byte_model
 from train.data.features import TargetFeatures
 from train.data.stored_corpus import CORPUS, KeptDocuments, keep_corpus
+from train.data.turns import Turns
 
 PATTERN = r"(ab|cd|x){2,9}[0-9]"
 LETTERS = Terms(grammar=Grammar("regex", PATTERN))
@@ -346,3 +350,19 @@ def test_constraints_can_be_turned_off_and_are_then_named(command, small_job, fo
     command("prepare", *constrained_job(small_job, folder), "data.constraints=false")
     assert list(tiny.read("run/data.json")["lost"]) == ["the request's regex"]
     assert not any(any(each.grammars) for each in KeptDocuments(Path("run", CORPUS)))
+
+
+def test_a_resumed_test_keeps_the_terms(tmp_path):
+    run = Decoded(list(with_terms((1, 2, 3), replace(LETTERS, adapter="a"))), [4])
+    for time_each in (lambda prompts: [(0, [[run]])], None):
+        (((resumed,),),) = SharedTest(tmp_path, "key").run([None], time_each, [0])
+        assert terms_of(resumed.prompt_ids) == terms_of(run.prompt_ids)
+
+
+def test_a_turn_is_learnt_once_and_never_if_it_is_held_out_whatever_its_limit(folder):
+    renderer = Inputs(compose_config([f"target.model={folder}"])).renderer
+    chats = [Chat([{"role": "user", "content": text}]) for text in ("asked twice", "asked twice", "held out")]
+    plain = renderer.conversations(chats)
+    limited = [replace(each, prompt=with_terms(each.prompt, Terms(max_tokens=n))) for n, each in enumerate(plain, 5)]
+    groups = Turns(renderer, {hash(plain[2].prompt)}).groups(limited)
+    assert [turn.prompt for group in groups for turn in group.turns] == [limited[0].prompt]

@@ -109,7 +109,9 @@ def test_a_job_trains_tests_and_serves_each_row_with_its_adapter(command, small_
     documents = list(KeptDocuments(Path("run", CORPUS)))
     assert {terms_of(each.prompt).adapter for each in documents} == {"sql", "chat-2", None}
     assert all(each.reply[:6] == merged_reply(merged, each.prompt, 6) for each in documents)
-    assert list(tiny.read("run/data.json")["lost"]) == ["the model 'unheard-of', for which the base answers"]
+    assert list(tiny.read("run/data.json")["lost"]) == [
+        "a model that is not in target.adapters, for which the base answers"
+    ]
 
     command("eval", "draft=run", "run.dir=again")
     for run in ("run", "again"):

@@ -38,7 +38,7 @@ class CorpusBuilder:
         return _corpus(documents, self._feature_reader(documents, sample=documents if is_long else ()), key)
 
     def from_prompts(self, conversations: Sequence[Conversation], held_out: Container[int] = ()) -> Corpus:
-        """Get a reply for every turn. Prompts whose hash is in `held_out` are left out."""
+        """Get a reply for every turn. Prompts whose hash, without their terms, is in `held_out` are left out."""
         config = self.inputs.config
         self.meter.prompts = len(conversations)
         turns = Turns(self.inputs.renderer, held_out, config.train.share_prefixes and config.drafter.takes_dialogues)

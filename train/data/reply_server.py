@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from distill.data import BadRow, Chat, append_reply, has_reply, parse_choice, re
 from distill.engines import engine_of, engines, sampling_fields, terms_fields
 from distill.engines.base import Engine
 from distill.engines.client import Client, Refused, Unusable, concurrently
+from distill.marks import Terms
 from distill.run import ranks
 from distill.sampling import NO_PENALTIES
 from eval.inputs import Inputs
@@ -152,6 +153,9 @@ class ServerWriter:
             chat = None
             body["prompt"] = strip_marks(prompt)
         client = self._clients[next(self._turns) % len(self._clients)]
+        if chat and terms.grammar and terms.grammar.kind == "json":  # Not every chat API takes its engine's own field.
+            body |= terms_fields(Terms(grammar=terms.grammar), None, client)
+            terms = replace(terms, grammar=None)
         body |= {"model": client.model()} | terms_fields(terms, self._engine, client)
         body |= dict.fromkeys(self._servers.unsent) | self.config.extra
         body = {key: value for key, value in body.items() if value is not None}
@@ -224,5 +228,7 @@ class ServerWriter:
             raise BadRow("its token ids are not integers")
         known = all(0 <= token < self.size for token in ids)
         require(known, "The server's token ids are not the target's. Check server.model.")
+        may_be_cut = terms_of(prompt).stop  # A stop string has the same finish reason, and no end token.
         ended = choice.get("finish_reason") == "stop" and self.renderer.stop_tokens.isdisjoint(ids[-1:])
+        ended = ended and not may_be_cut
         return (*ids, *(self.renderer.end_of_turn if ended else ())), is_exact

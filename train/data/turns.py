@@ -2,10 +2,10 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from distill import Dialogue, Document, image_key, terms_of
+from distill import Dialogue, Document, Prompt, image_key, terms_of, without_terms
 from distill.data import Chat, Conversation, Renderer, Turn, has_reply
 
 
@@ -37,7 +37,7 @@ class Turns:
         self, conversations: Sequence[Conversation], logged: bool = False, merges: bool = True
     ) -> Iterator[Group]:
         # A row's own response goes before its copies in later rows' history, which may have lost their reasoning.
-        answered = {hash(c.prompt) for c in conversations if _ends_in_reply(c)} if logged else ()
+        answered = {_identity(c.prompt) for c in conversations if _ends_in_reply(c)} if logged else ()
         continued = _rows_by_dialogue(conversations) if self.shares and merges else {}
         later = set(itertools.chain(*(rows[1:] for rows in continued.values())))
         passes = Counter[int]()
@@ -46,13 +46,15 @@ class Turns:
 
         def new_turns(conversation: Conversation, number: int) -> Iterator[Turn]:
             openings = _openings(conversation)
-            known = {each.messages for each in openings[:-1] if (each.exact, number) in rendered}
-            rendered.update((each.exact, number) for each in openings if len(openings) > 1)
+            context = hash((number, _kind(conversation.prompt)))
+            known = {each.messages for each in openings[:-1] if (each.exact, context) in rendered}
+            rendered.update((each.exact, context) for each in openings if len(openings) > 1)
             for turn in self.renderer.turns(conversation, logged, known):
-                prompt = hash(turn.prompt)
+                prompt = _identity(turn.prompt)
                 key = hash((prompt, logged and turn.reply, number))
                 is_copy = turn.prompt != conversation.prompt
-                if not (key in seen or prompt in self._held_out or (is_copy and prompt in answered)):
+                is_held_out = hash(without_terms(turn.prompt)) in self._held_out
+                if not (key in seen or is_held_out or (is_copy and prompt in answered)):
                     seen.add(key)
                     yield turn
 
@@ -69,9 +71,19 @@ class Turns:
     def documents(self, turns: Sequence[Document]) -> list[Document]:
         """Return what is stored and trained on for a group's turns: one dialogue, or else each turn."""
         turns = [turn for turn in turns if turn.anchors]
-        kinds = {(terms.adapter, terms.grammar) for terms in (terms_of(turn.prompt) for turn in turns)}
+        kinds = {_kind(turn.prompt) for turn in turns}
         joins = self.shares and len(kinds) == 1 and all(image_key(turn.prompt) is None for turn in turns)
         return [Dialogue.from_turns(turns)] if joins else turns
+
+
+def _kind(prompt: Prompt) -> Hashable:
+    """Return the terms that change a reply's tokens. The others only say where it ends, and vary by the request."""
+    terms = terms_of(prompt)
+    return terms.adapter, terms.grammar
+
+
+def _identity(prompt: Prompt) -> int:
+    return hash((without_terms(prompt), _kind(prompt)))
 
 
 def _rows_by_dialogue(conversations: Sequence[Conversation]) -> dict[int, list[int]]:

@@ -52,7 +52,7 @@ class TermsReader:
             if name in self.adapters:
                 return Terms(name, self.adapters[name]), set()
         is_base = model.rstrip("/").rpartition("/")[2] == self.target.name.rstrip("/").rpartition("/")[2]
-        return NO_TERMS, set() if is_base else {f"the model {model[:60]!r}, for which the base answers"}
+        return NO_TERMS, set() if is_base else {"a model that is not in target.adapters, for which the base answers"}
 
     def _with_constraint(self, terms: Terms, constraint: Constraint, tools: Any) -> Terms | None:
         """Return the terms with one more constraint, or None if it is of a kind that we do not apply."""
@@ -69,6 +69,8 @@ class TermsReader:
             stops = _texts(value)
             return replace(terms, stop=(*terms.stop, *stops)) if stops else None
         grammar = _forced_call(value, tools) if name == "tool_choice" else _grammar(name, value)
+        if grammar and not getattr(self.target.tokenizer, "is_fast", False):  # llguidance reads no other kind.
+            return None
         if grammar == _json(_ANY_OBJECT) and terms.grammar:  # Gemini names the type of the reply beside its schema.
             return terms
         return grammar and replace(terms, grammar=grammar)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from distill import Finding, digest, require
+from distill import Finding, digest, require, without_terms
 from distill.data.conversation import Conversation
 from distill.data.linking import Linker, in_giant_conversation
 from distill.data.prompts import Entry, Reading
@@ -89,7 +89,7 @@ def split_data(
         training=View(reading.conversations, training),
         selection=own.conversations(selection),
         test=pool.conversations(tested),
-        held_out=frozenset(hash(conversation.prompt) for conversation in itertools.chain(*held_out)),
+        held_out=frozenset(hash(without_terms(each.prompt)) for each in itertools.chain(*held_out)),
     )
     counts = reading.counts(Counter({"also a test prompt": parts.leaked})) | {"eval": test and test.counts()}
     counts |= {"conversations": len(set(own.groups)), "trained_on": seen, "in_giant_conversations": len(giants)}
