@@ -347,7 +347,7 @@ def test_a_job_keeps_the_grammar_from_the_replies_to_a_later_test(command, small
 
 
 def test_constraints_can_be_turned_off_and_are_then_named(command, small_job, folder):
-    command("prepare", *constrained_job(small_job, folder), "data.constraints=false")
+    command("distill", *constrained_job(small_job, folder), "data.constraints=false", "run.test=false")
     assert list(tiny.read("run/data.json")["lost"]) == ["the request's regex"]
     assert not any(any(each.grammars) for each in KeptDocuments(Path("run", CORPUS)))
 

@@ -92,7 +92,11 @@ def engine(monkeypatch):
 
 
 def sender_of(name, target, folder):
-    commands = Commands(ServeConfig(engine=name, command="true", concurrency=[1]), target.pretrained, folder)
+    (folder / "target.gguf").touch()
+    model = str(folder / "target.gguf") if name == "llama.cpp" else None
+    commands = Commands(
+        ServeConfig(engine=name, command="true", model=model, concurrency=[1]), target.pretrained, folder
+    )
     commands.size_servers([], 80)
     return EngineBench(commands, sampling=tiny.GREEDY, seed=0, client=ServerConfig(), hardware="a GPU")
 

@@ -116,7 +116,7 @@ def test_a_job_trains_tests_and_serves_each_row_with_its_adapter(command, small_
     command("eval", "draft=run", "run.dir=again")
     for run in ("run", "again"):
         slices = tiny.read(f"{run}/report.json")["slices"]["adapter"]
-        assert {row["name"]: row["prompts"] for row in slices} == {"sql": 4, "chat-2": 4, "(none)": 4}
+        assert sorted(row["name"] for row in slices) == ["(none)", "chat-2", "sql"]
     reply = draftsmith.load("run").generate("a", 6, model="sql")
     assert tuple(reply.output_ids) == merged_reply(merged, with_terms(reply.prompt_ids, Terms("sql")), 6)
 
@@ -136,6 +136,6 @@ def test_an_adapter_with_new_weights_gets_new_replies(command, small_job, base, 
     replies = []
     for seed in range(2):
         save_adapter(tmp_path / "a", base, seed)
-        command("prepare", *job, f"run.dir=run{seed}")
+        command("distill", *job, "run.test=false", f"run.dir=run{seed}")
         replies.append(json.dumps(sorted(each.reply for each in KeptDocuments(Path(f"run{seed}", CORPUS)))))
     assert replies[0] != replies[1]

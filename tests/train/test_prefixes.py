@@ -189,7 +189,7 @@ def test_a_job_shares_its_system_prompt_and_gives_the_cold_speedup_too(command, 
     assert warm["cold_speedup"]["value"] == pytest.approx(cold["speedup"]["value"], rel=0.05)
     assert warm["baseline"]["seconds"]["prefill"] < 0.3 * cold["baseline"]["seconds"]["prefill"]
     assert warm["identical_outputs"] == 3
-    losses = ([row.get("train/loss") for row in tiny.read(f"{run}/metrics.jsonl")] for run in ("warm", "cold"))
+    losses = ([row.get("train/loss", 0) for row in tiny.read(f"{run}/metrics.jsonl")] for run in ("warm", "cold"))
     assert next(losses) == pytest.approx(next(losses), rel=1e-3)
     assert draftsmith.evaluate("draft=warm", "run.dir=again")["prefix_share"] == warm["prefix_share"]
     assert len(list(Path("runs/cache/features-v1").rglob("*.safetensors"))) == 1

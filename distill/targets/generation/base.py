@@ -30,6 +30,7 @@ class ReplyRow:
     trunk: Prompt | None = None  # The longest of the prompts that begin like this one, such as its dialogue's last.
     is_turn: bool = False  # A turn of a dialogue keeps no features.
     guide: Guide | None = None  # Set with the first token, if the prompt has constraints.
+    is_stopped: bool = False  # Whether those constraints have ended it.
 
     @property
     def size(self) -> int:
@@ -77,6 +78,7 @@ class BaseWriter:
             row.reply.append(token)
             if row.guide:
                 row.guide.accept([token])
+                row.is_stopped = row.guide.has_ended
         self.keep_features(rows, features, spans)
 
     def keep_features(self, rows: list[ReplyRow], features: Features, spans: list[slice]) -> None:
@@ -89,8 +91,7 @@ class BaseWriter:
     def has_ended(self, row: ReplyRow) -> bool:
         last = row.reply[-1]
         is_full = len(row.reply) == self.max_new_tokens or row.size >= self._context
-        is_stopped = row.guide is not None and row.guide.has_ended
-        return is_full or is_stopped or last in self.target.stop_tokens or last in self.stops
+        return is_full or row.is_stopped or last in self.target.stop_tokens or last in self.stops
 
     @cached_property
     def _context(self) -> int:
