@@ -1,6 +1,7 @@
 """Prints the table of targets in docs/serving.md, from the rules that the jobs themselves apply."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -17,20 +18,20 @@ from distill.targets import Pretrained
 from distill.targets.support import FAST, GENERAL, why_general
 
 KINDS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Dense: Llama": ("llama", {}),
-    "Dense: Qwen3": ("qwen3", {}),
-    "Experts: Qwen3-MoE": ("qwen3_moe", {}),
-    "Experts: GLM-4.5": ("glm4_moe", {}),
-    "Sinks: gpt-oss": ("gpt_oss", {}),
-    "Shared KV: Gemma 4": ("gemma4_text", {}),
-    "Latent attention: DeepSeek-V3, Kimi K2": ("deepseek_v3", {}),
-    "Sparse attention: GLM-5": ("glm_moe_dsa", {}),
-    "Hybrid: Qwen3.5": ("qwen3_5_text", {}),
-    "Hybrid: Qwen3.5-MoE": ("qwen3_5_moe_text", {}),
-    "Hybrid: Qwen3-Next": ("qwen3_next", {}),
-    "Hybrid: Nemotron-H": ("nemotron_h", {}),
-    "Hybrid: Granite 4": ("granitemoehybrid", {}),
-    "Hybrid: LFM2": ("lfm2", {"full_attn_idxs": [2]}),
+    "Llama": ("llama", {}),
+    "Qwen3": ("qwen3", {}),
+    "Qwen3-MoE": ("qwen3_moe", {}),
+    "GLM-4.5": ("glm4_moe", {}),
+    "gpt-oss": ("gpt_oss", {}),
+    "Gemma 4": ("gemma4_text", {}),
+    "DeepSeek-V3, Kimi K2": ("deepseek_v3", {}),
+    "GLM-5": ("glm_moe_dsa", {}),
+    "Qwen3.5": ("qwen3_5_text", {}),
+    "Qwen3.5-MoE": ("qwen3_5_moe_text", {}),
+    "Qwen3-Next": ("qwen3_next", {}),
+    "Nemotron-H": ("nemotron_h", {}),
+    "Granite 4": ("granitemoehybrid", {}),
+    "LFM2": ("lfm2", {"full_attn_idxs": [2]}),
 }
 
 
@@ -57,17 +58,19 @@ def _served(engine: Engine, target: Pretrained, families: list[Traits]) -> str:
 
 
 def table() -> str:
+    """Return the table as Markdown. Kinds of target that are treated alike share a row."""
     servers = [engine for engine in engines().values() if engine.has_server]
-    rows = [["Target", "`model_type`", "Path", "Families", *(engine.title for engine in servers)]]
     tapped = ", ".join(name for name, (_, kind) in shipped_families().items() if not (kind.native or kind.standalone))
-    rows.append(["---"] * len(rows[0]))
+    alike = defaultdict[tuple[str, ...], list[str]](list)
     for name, (kind, settings) in KINDS.items():
         with tempfile.TemporaryDirectory() as folder:
             AutoConfig.for_model(kind, **settings).save_pretrained(folder)
             families = list(_families(target := Pretrained(folder)))
             names = ", ".join(draft.family for draft in families).replace(tapped, "tapped")
             own = GENERAL if why_general(target.config) else FAST, names
-            rows.append([name, f"`{kind}`", *own, *(_served(engine, target, families) for engine in servers)])
+            alike[*own, *(_served(engine, target, families) for engine in servers)].append(f"{name} (`{kind}`)")
+    header = ["Target (`model_type`)", "Path", "Families", *(engine.title for engine in servers)]
+    rows = [header, ["---"] * len(header), *([", ".join(names), *cells] for cells, names in alike.items())]
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

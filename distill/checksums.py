@@ -1,4 +1,8 @@
-"""Saves tensors with a checksum, and finds the stored files and folders that have been damaged since."""
+"""Saves tensors with a checksum, and finds the stored files and folders that have been damaged since.
+
+A checksum is in the file's own metadata. So it travels with the weights, and a file that a user saves anew loses it
+instead of failing it.
+"""
 
 import json
 import zlib

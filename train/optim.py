@@ -1,4 +1,7 @@
-"""Builds the optimisers, Muon and AdamW, and defines the learning-rate schedule."""
+"""Builds the optimisers, Muon and AdamW, and defines the learning-rate schedule.
+
+Muon is our own, since torch's works in bf16, which is a hundred times slower on a CPU without instructions for it.
+"""
 
 import math
 from collections import defaultdict

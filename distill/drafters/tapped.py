@@ -1,4 +1,7 @@
-"""Holds what all drafts that read the target's features have in common."""
+"""Holds what all drafts that read the target's features have in common.
+
+Taps get a fixed scale and no norm. It folds into `fc`, so a saved draft needs no variant that an engine might ignore.
+"""
 
 from abc import abstractmethod
 from collections.abc import Collection, Sequence

@@ -1,4 +1,7 @@
-"""Talks to an inference server over HTTP."""
+"""Talks to an inference server over HTTP.
+
+Retries are our own loop, since they must also cover an unusable answer with status 200, and bound a request's time.
+"""
 
 import json
 import math

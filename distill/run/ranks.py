@@ -2,6 +2,8 @@
 
 A replica is one copy of the target: a rank, or the `target.shards` ranks that hold it together and so must make the
 same calls to it. Work is shared among replicas, and rank 0 writes the run folder.
+
+Stages wait in a second gloo group, so the default group can have a short time-out, which finds a lost node.
 """
 
 import os

@@ -27,6 +27,7 @@ class KVCache:
         self.runtime = runtime
         self.rows = rows
         self.capacity = capacity
+        self.shared = 0  # How many tokens begin every row alike. A kernel may read those from any row.
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}  # Keys and values [rows, kv_heads, capacity, dim].
         self._graphs = Graphs() if runtime.cuda_graphs else None
 
@@ -183,6 +184,7 @@ class CachedStep:
         self.span = span
         self.visible = visible
         self.only_stores = only_stores
+        self.shared = cache.shared
         self.slots = start[:, None] + torch.arange(width, device=start.device)
         # In a tree, a token's position is the number of others that it sees.
         self.positions = self.slots if visible is None else self.slots[:, -1:] - (~visible).sum(1)

@@ -1,4 +1,7 @@
-"""Merges a peft adapter into a loaded model, and finds the vocabulary that the adapter was trained with."""
+"""Merges a peft adapter into a loaded model, and finds the vocabulary that the adapter was trained with.
+
+A merged adapter works in every engine with every family, at no cost per pass.
+"""
 
 import re
 from pathlib import Path

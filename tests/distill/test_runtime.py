@@ -162,6 +162,22 @@ def test_the_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, 
 
 
 @needs_bf16
+@pytest.mark.parametrize("window", [None, 21])
+def test_rows_read_their_shared_tokens_from_the_first_and_give_the_same_bits(tmp_path, window):
+    folder = tiny.save_model(tmp_path, "mistral", sliding_window=window, head_dim=16)
+    target = tiny.load_target(folder, training_precision="bf16").for_training()
+    tokens = torch.randint(3, 64, (3, 45))
+    tokens[:, :33] = tokens[0, :33]
+    cache = KVCache(target.runtime, 3)
+    expected = target.forward(cache, tokens, [0] * 3).final[:, 40:]
+    cache.shared = 33
+    for tensors in cache.layers.values():
+        for tensor in tensors:
+            tensor[1:, :, :33] = 0
+    assert torch.equal(target.forward(cache, tokens[:, 40:], [40] * 3).final, expected)
+
+
+@needs_bf16
 def test_a_compiled_cache_of_one_precision_is_refused_in_the_other(model):
     target = tiny.load_target(model, training_precision="bf16")
     tokens = torch.randint(3, 64, (1, 5))

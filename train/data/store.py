@@ -1,4 +1,7 @@
-"""Stores tensors on disk, and finds them by a content key."""
+"""Stores tensors on disk, and finds them by a content key.
+
+The files are safetensors shards and not Arrow: they hold bf16, and need no lock between jobs.
+"""
 
 import functools
 import os

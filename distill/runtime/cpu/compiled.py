@@ -60,7 +60,7 @@ def library() -> ctypes.CDLL | None:
         log.warning("The compiled CPU kernels did not build, so decoding will be slower: %s", first_line(error))
         return None
     kernels.linear.argtypes = [ctypes.POINTER(Matrix), *[c_void_p] * 3, *[c_int64] * 2]
-    kernels.decoder_layer.argtypes = [ctypes.POINTER(LayerWeights), *[c_void_p] * 9, *[c_int64] * 5]
+    kernels.decoder_layer.argtypes = [ctypes.POINTER(LayerWeights), *[c_void_p] * 9, *[c_int64] * 6]
     kernels.has_bf16.restype = kernels.has_int16.restype = ctypes.c_bool
     if kernels.has_int16():
         kernels.pack_int16.argtypes = [c_void_p, *[c_int64] * 3, ctypes.c_bool, c_void_p, c_void_p, c_int64]

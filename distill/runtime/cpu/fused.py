@@ -57,6 +57,7 @@ class CacheSlots(Protocol):
     start: Tensor
     visible: Tensor | None
     only_stores: bool
+    shared: int
 
     def storage(self, layer: int, kv_heads: int, dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]: ...
 
@@ -128,6 +129,6 @@ class FusedLayer(nn.Module):
         capacity = keys.shape[2]
         tree_size = 0 if step.visible is None else step.visible.shape[1]
         compiled.require_library().decoder_layer(
-            self.layer, *pointers, rows, width, capacity, tree_size, torch.get_num_threads()
+            self.layer, *pointers, rows, width, capacity, tree_size, step.shared, torch.get_num_threads()
         )
         return x if y is None else y

@@ -312,20 +312,29 @@ static void mix(const float *weights, i64 pitch, const float *values, i64 count,
   }
 }
 
+// One head's keys or values in a bf16 cache. All rows read the tokens that they have in common from the same place,
+// which then stays in the processor's caches.
+struct Tokens {
+  const uint16_t *common, *own;
+  i64 shared, dim;
+  const uint16_t *operator[](i64 t) const { return (t < shared ? common : own) + t * dim; }
+};
+
 // The same two for a bf16 cache.
 template <int Q>
-static void score_bf16(const float *queries, const uint16_t *keys, const uint16_t *values, i64 count, i64 dim, float scale,
-                       float *scores, i64 pitch) {
+static void score_bf16(const float *queries, Tokens keys, Tokens values, i64 count, i64 dim, float scale, float *scores, i64 pitch) {
   constexpr int KEYS = PANEL / Q;
   for (i64 t = 0; t < count; t += KEYS) {
-    for (i64 i = t * dim; i < (t + KEYS) * dim; i += 2 * PANEL) {
-      __builtin_prefetch(keys + i + 2 * PANEL * dim, 0, 2);
-      __builtin_prefetch(values + i, 0, 2);
+    for (i64 i = 0; t >= keys.shared && i < KEYS * dim; i += 2 * PANEL) {
+      __builtin_prefetch(keys.own + (t + 2 * PANEL) * dim + i, 0, 2);
+      __builtin_prefetch(values.own + t * dim + i, 0, 2);
     }
+    const uint16_t *rows[KEYS];
+    for (int k = 0; k < KEYS; k++) rows[k] = keys[std::min(t + k, count - 1)];
     reg sums[PANEL] = {};
     for (i64 i = 0; i < dim; i += PANEL)
       _Pragma("GCC unroll 16") for (int k = 0; k < KEYS; k++) {
-        const reg key = widen(keys + std::min(t + k, count - 1) * dim + i);
+        const reg key = widen(rows[k] + i);
         _Pragma("GCC unroll 4") for (int q = 0; q < Q; q++) sums[q * KEYS + k] += key * *(reg *)(queries + q * dim + i);
       }
     const reg all = totals(sums) * scale;
@@ -334,12 +343,12 @@ static void score_bf16(const float *queries, const uint16_t *keys, const uint16_
 }
 
 template <int Q, int N>
-static void mix_bf16(const float *weights, i64 pitch, const uint16_t *values, i64 count, i64 dim, const float *scales, float *out) {
+static void mix_bf16(const float *weights, i64 pitch, Tokens values, i64 count, i64 dim, const float *scales, float *out) {
   for (i64 i = 0; i < dim; i += N * PANEL) {
     reg acc[Q * N] = {};
     for (i64 t = 0; t < count; t++)
       _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++)
-        acc[j] += weights[j / N * pitch + t] * widen(values + t * dim + i + j % N * PANEL);
+        acc[j] += weights[j / N * pitch + t] * widen(values[t] + i + j % N * PANEL);
     _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++) *(reg *)(out + j / N * dim + i + j % N * PANEL) = acc[j] * scales[j / N];
   }
 }
@@ -357,9 +366,10 @@ static inline float exponentiate(float *scores, i64 count) {
 // Rotate queries and keys, append keys and values to the cache, and attend causally over each row's own length.
 // qkv [rows, width, heads + 2 kv_heads, dim], changed in place; out [rows, width, heads, dim], or null to only append.
 // visible [width, tree] says which of the last `tree` slots each token sees; with tree 0 it is not read.
+// The first `shared` tokens are the same in all rows.
 static void attend(const Layer &layer, float *qkv, const float *cos, const float *sin, float *keys, float *values,
                    const i64 *start, const bool *visible, float *out, i64 rows, i64 width, i64 capacity, i64 tree,
-                   i64 threads) {
+                   i64 shared, i64 threads) {
   const i64 heads = layer.heads, kv_heads = layer.kv_heads, dim = layer.dim, window = layer.window;
   const i64 stride = (heads + 2 * kv_heads) * dim, half = dim / 2, group = heads / kv_heads, bf16 = layer.qkv.bf16;
   i64 together = bf16 ? 4 : 3;  // The heads that attend in one job.
@@ -405,15 +415,18 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
       for (i64 left = window; left && first;) left -= sees(--first);
       const i64 count = end - first, slot = ((row * kv_heads + h / group) * capacity + first) * dim;
       const float *query = qkv + token * stride + h * dim;
-      const uint16_t *half_keys = (uint16_t *)keys + slot, *half_values = (uint16_t *)values + slot;
-      if (bf16) scorers[together - 1](query, half_keys, half_values, count, dim, layer.scale, scores, pitch);
+      const auto in_bf16 = [&](const float *cache) {
+        const uint16_t *own = (const uint16_t *)cache + slot;
+        return Tokens{own - row * kv_heads * capacity * dim, own, rows > 1 ? shared - first : 0, dim};
+      };
+      if (bf16) scorers[together - 1](query, in_bf16(keys), in_bf16(values), count, dim, layer.scale, scores, pitch);
       else fp32_scorers[together - 1](query, keys + slot, values + slot, count, dim, layer.scale, scores, pitch);
       for (i64 q = 0; q < together; q++) {
         for (i64 t = std::max(base, first); t < end; t++) if (!sees(t)) scores[q * pitch + t - first] = -INFINITY;
         scales[q] = exponentiate(scores + q * pitch, count);
       }
       float *result = out + (token * heads + h) * dim;
-      if (bf16) mixers[dim % (4 * PANEL) == 0][together - 1](scores, pitch, half_values, count, dim, scales, result);
+      if (bf16) mixers[dim % (4 * PANEL) == 0][together - 1](scores, pitch, in_bf16(values), count, dim, scales, result);
       else fp32_mixers[dim % (8 * LANES) == 0][together - 1](scores, pitch, values + slot, count, dim, scales, result);
     }
   }
@@ -425,7 +438,7 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
 // With a null y, it only stores the keys and values.
 extern "C" void decoder_layer(const Layer &layer, const float *x, const float *side, float *y, const float *cos,
                               const float *sin, float *keys, float *values, const i64 *start, const bool *visible,
-                              i64 rows, i64 width, i64 capacity, i64 tree, i64 threads) {
+                              i64 rows, i64 width, i64 capacity, i64 tree, i64 shared, i64 threads) {
   const i64 tokens = rows * width, hidden = layer.out.outputs, inputs = layer.qkv.inputs;
   static thread_local std::vector<float> scratch[2];
   const i64 widest = std::max({inputs, layer.qkv.outputs, layer.gate_up.outputs});
@@ -438,7 +451,7 @@ extern "C" void decoder_layer(const Layer &layer, const float *x, const float *s
     normalise(x + t * hidden, layer.attention_norm, a + (t + 1) * inputs - hidden, hidden, layer.eps);
   }
   linear(layer.qkv, a, nullptr, b, tokens, threads);
-  attend(layer, b, cos, sin, keys, values, start, visible, y ? a : nullptr, rows, width, capacity, tree, threads);
+  attend(layer, b, cos, sin, keys, values, start, visible, y ? a : nullptr, rows, width, capacity, tree, shared, threads);
   if (!y) return;
   linear(layer.out, a, x, y, tokens, threads);
 #pragma omp parallel for num_threads(threads) if (tokens > 16)

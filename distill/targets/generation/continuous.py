@@ -45,6 +45,7 @@ class ContinuousBatch:
         self.slots = min(len(rows), writer.batch_rows(self.page or capacity))
         has_trunks = any(row.trunk for row in rows)
         self.cache = self._open_cache(capacity, copied=self.longest if has_trunks else self.shared)
+        self.cache.shared = self.shared
         self.copied_features = torch.empty(0, dtype=torch.bfloat16)
         self._prefill_copied(rows[0].prompt[: self.shared], start=0)
 
