@@ -51,6 +51,14 @@ class Grammars:
         return self._compiled(grammar).deep_copy()
 
     @cached_property
+    def reads_tokenizer(self) -> bool:
+        """Return whether llguidance can tell each token's bytes, without which no grammar applies."""
+        try:
+            return self._vocabulary is not None
+        except ValueError:
+            return False
+
+    @cached_property
     def _vocabulary(self) -> Any:
         from llguidance.hf import from_tokenizer
 

@@ -30,6 +30,7 @@ class FormulaBench:
     def __init__(self, name, traits, folder):
         engine = engines()[name]
         self.commands = SimpleNamespace(engine=engine, dtypes=engine.dtypes, traits=traits, folder=folder)
+        self.commands.target = SimpleNamespace(adapters={})
         self.sampling = tiny.GREEDY
         self.starts_quickly = False
         self.row = 0.05

@@ -114,20 +114,20 @@ def test_a_new_draft_gets_the_extra_norms_only_for_an_engine_that_serves_them(ov
 
 
 def test_a_budget_sizes_the_recipe_in_place_of_the_data():
-    assert derived("135m", CPU, "run.minutes=10").train.batch_size == 16
+    assert derived("135m", CPU, "run.minutes=10").train.batch_size == 8
     assert derived("135m", CPU).train.batch_size == 256
 
 
 @pytest.mark.parametrize(
     ("name", "devices", "prompts", "overrides", "count"),
     [
-        ("135m", CPU, 192, [], 15),
-        ("135m", replace(CPU, has_bf16=False), 192, [], 5),
+        ("135m", CPU, 192, [], 18),
+        ("135m", replace(CPU, has_bf16=False), 192, [], 8),
         ("1.7b", CPU, 192, [], 1),
         ("135m", CPU, 6720, [], 1),
-        ("135m", CPU, 6720, ["run.minutes=60"], 7),
+        ("135m", CPU, 6720, ["run.minutes=60"], 6),
         ("135m", CPU, 24, ["train.max_steps=10"], 1),
-        ("8b", H100, 500, [], 16),
+        ("8b", H100, 500, [], 20),
         ("8b", NODE, 500_000, [], 1),
         ("8b", H100, 500, ["replies.source=logged"], 1),
     ],
@@ -141,7 +141,8 @@ def test_prompts_with_images_get_one_reply():
 
 
 def test_a_budget_buys_more_epochs_where_replies_cost_more():
-    cheap, dear = (derived(name, CPU, "run.minutes=60", prompts=5000).train.epochs for name in ("135m", "1.7b"))
+    whole_steps = "run.minutes=60", "sampling.temperature=1"  # With no shortlist.
+    cheap, dear = (derived(name, CPU, *whole_steps, prompts=5000).train.epochs for name in ("135m", "1.7b"))
     assert 2 <= cheap < dear <= 4
     assert derived("1.7b", CPU, "run.minutes=60", "train.epochs=3").train.epochs == 3
 

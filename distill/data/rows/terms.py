@@ -69,7 +69,7 @@ class TermsReader:
             stops = _texts(value)
             return replace(terms, stop=(*terms.stop, *stops)) if stops else None
         grammar = _forced_call(value, tools) if name == "tool_choice" else _grammar(name, value)
-        if grammar and not getattr(self.target.tokenizer, "is_fast", False):  # llguidance reads no other kind.
+        if grammar and not self.target.grammars.reads_tokenizer:
             return None
         if grammar == _json(_ANY_OBJECT) and terms.grammar:  # Gemini names the type of the reply beside its schema.
             return terms
