@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from distill import Batch, Document, Sampling, argmax, strip_marks
+from distill.bundles import Bundle
 from distill.drafters import Drafter
 from distill.drafters.loading import locate
 from distill.objectives.base import TINY
+from distill.samples import LEAST_PREFIX, Sample, bundle_samples
 from distill.targets import Ends, Features
 from distill.targets.grammars import forbid
 
 _ANCHORS = 32  # The number of anchors whose logits exist at one time.
+_BUNDLE_TOKENS = 8192
+_BUNDLE_ANCHORS = 2048
 _CANDIDATES = 10  # llama.cpp takes a token's probability among this many.
 _GREEDY = Sampling()
 
@@ -119,15 +123,15 @@ def replay(
     sampling: Sampling = _GREEDY,
     target: Ends | None = None,
 ) -> list[Replay]:
-    """Replay a trainable draft along each reply that has a round.
+    """Replay a trainable draft along each reply that has a round. Replies that share a prefix are unrolled together.
 
     By default the draft proposes its likeliest tokens, and the counts are exact. With `sampling` it draws them, and the
     counts hold in expectation. That needs the `target`.
     """
-    replays = []
-    for document in documents:
-        if not document.anchors:
-            continue
+    samples = [Sample(document, document.anchors) for document in documents if document.anchors]
+    joined = bundle_samples(samples, least=LEAST_PREFIX, tokens=_BUNDLE_TOKENS, anchors=_BUNDLE_ANCHORS)
+    replays = {}
+    for document, _ in joined if draft.replays_bundles else samples:
         taps, final = features([document])
         if not sampling.greedy:
             assert target, "whether a drawn token is accepted depends on the target's probability"
@@ -143,8 +147,12 @@ def replay(
                 accepted = (q / p[part.rows].clamp(min=TINY)).clamp(max=1)
             chances += accepted.tolist()
             confidences += _confidences(part).tolist()
-        replays.append(Replay(document, chances, confidences))
-    return replays
+        end = 0
+        for member in document.members if isinstance(document, Bundle) else [document]:
+            own = slice(end, end + len(member.anchors))
+            replays[member] = Replay(member, chances[own], confidences[own])
+            end = own.stop
+    return [replays[sample.document] for sample in samples]
 
 
 def load_for_replay(name: str, ends: Ends) -> Drafter:

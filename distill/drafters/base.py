@@ -68,6 +68,7 @@ class Drafter(nn.Module, ABC):
 
     vocabulary: Tensor  # [draft vocabulary]: the ascending target ids that `logits` scores
     parallel = False  # Whether one pass drafts all depths, so that a shorter proposal costs the draft no less.
+    replays_bundles: ClassVar[bool] = False  # Whether a replay may join documents that share a prefix.
     is_fallback: ClassVar[bool] = False  # It takes a checkpoint that it recognises only if no other family does.
 
     def __init__(self, target: Ends, feature_layers: Sequence[int], vocabulary: Tensor) -> None:

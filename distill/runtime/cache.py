@@ -128,7 +128,9 @@ class KVCache:
 
     def move_row(self, row: int, destination: int, length: int) -> None:
         """Put a row of so many tokens in another's place. Its own is then free."""
-        self.copy_row(row, destination, length)
+        for tensors in self.layers.values():
+            for tensor in tensors:
+                tensor[destination, :, self.shared : length] = tensor[row, :, self.shared : length]
 
     def snapshot(self, length: int) -> dict[int, list[Tensor]]:
         """Return a copy of the first row's first tokens."""

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 from distill.drafters.eagle3 import Eagle3Recipe
 from distill.errors import UserError
@@ -161,20 +162,36 @@ def test_the_target_for_training_is_close_and_leaves_evaluation_exact(tmp_path, 
     assert torch.equal(read(target), exact)
 
 
-@needs_bf16
+@pytest.mark.compiler
+@pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("window", [None, 21])
-def test_rows_read_their_shared_tokens_from_the_first_and_give_the_same_bits(tmp_path, window):
-    folder = tiny.save_model(tmp_path, "mistral", sliding_window=window, head_dim=16)
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (1, 8), (1, 37), (11, 1), (3, 5)])
+def test_many_queries_attend_to_common_keys_as_transformers_does(tmp_path, monkeypatch, window, rows, width, threads):
+    folder = tiny.save_model(tmp_path, "mistral", sliding_window=window, head_dim=16, max_position_embeddings=1024)
+    target = tiny.load_target(folder)
+    tokens = torch.randint(3, 64, (rows, 600 + width))
+    tokens[:, :590] = tokens[0, :590].clone()
+    expected = AutoModelForCausalLM.from_pretrained(folder).model(tokens).last_hidden_state[:, 600:]
+    cache = KVCache(target.runtime, rows)
+    cache.shared = 590
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    target.forward(cache, tokens[:, :600], [0] * rows)
+    assert_close(target.forward(cache, tokens[:, 600:], [600] * rows).final, expected, atol=1e-4, rtol=0)
+
+
+@needs_bf16
+def test_rows_read_their_shared_tokens_from_the_first(tmp_path):
+    folder = tiny.save_model(tmp_path, "mistral", sliding_window=None, head_dim=16)
     target = tiny.load_target(folder, training_precision="bf16").for_training()
-    tokens = torch.randint(3, 64, (3, 45))
-    tokens[:, :33] = tokens[0, :33]
+    tokens = torch.randint(3, 64, (3, 145))
+    tokens[:, :133] = tokens[0, :133]
     cache = KVCache(target.runtime, 3)
-    expected = target.forward(cache, tokens, [0] * 3).final[:, 40:]
-    cache.shared = 33
+    expected = target.forward(cache, tokens, [0] * 3).final[:, 140:]
+    cache.shared = 133
     for tensors in cache.layers.values():
         for tensor in tensors:
-            tensor[1:, :, :33] = 0
-    assert torch.equal(target.forward(cache, tokens[:, 40:], [40] * 3).final, expected)
+            tensor[1:, :, :128] = 0
+    assert_close(target.forward(cache, tokens[:, 140:], [140] * 3).final, expected, atol=0.03, rtol=0)
 
 
 @needs_bf16

@@ -1,10 +1,13 @@
 """A replay counts the rounds that decoding takes."""
 
+import itertools
+
 import pytest
 
 from distill import Document, Sampling
 from distill.drafters import load_draft
 from distill.drafters.block import DflashRecipe
+from distill.targets import ReplyWriter
 from eval.measure import Bench
 from eval.replay import Replay, Round, load_for_replay, replay
 from eval.stats import accept_length, pooled_accept_length
@@ -63,3 +66,27 @@ def test_a_sampled_replay_gives_the_accept_length_in_expectation(target, saved_d
 def test_a_reply_of_one_token_has_no_round_to_replay(target, saved_draft):
     draft = load_for_replay(saved_draft("eagle3"), target)
     assert replay(draft, [Document((1, 5), (7,))], features=None, depth=3) == []
+
+
+@pytest.mark.parametrize("sampling", [tiny.GREEDY, Sampling(0.8)])
+@pytest.mark.parametrize("name", tiny.RECIPES)
+def test_a_replay_reads_each_prefix_once_and_counts_the_same(target, saved_draft, name, sampling):
+    draft = load_for_replay(saved_draft(name), target)
+    prompts = [(*[3, 4, 5, 6 + number % 2] * 35, *prompt) for number, prompt in enumerate(tiny.prompts(8))]
+    documents = [document for document, _ in ReplyWriter(target, sampling, 12).write(prompts)]
+    corpus = memory_corpus(target, documents, draft.feature_layers)
+    read = []
+
+    def features(chosen):
+        read.extend(each.length for each in chosen)
+        return corpus.features(chosen)
+
+    alone = [replay(draft, [each], features, 3, sampling=sampling, target=target) for each in documents]
+    read.clear()
+
+    together = replay(draft, documents, features, 3, sampling=sampling, target=target)
+
+    assert sum(read) < 0.45 * sum(each.length for each in documents)
+    for one, expected in zip(together, itertools.chain(*alone), strict=True):
+        assert one.document == expected.document
+        assert one.count(3) == pytest.approx(expected.count(3), rel=0.01)

@@ -7,9 +7,10 @@ from distill import Document, Prompt, image_key, log, require, tally, terms_of
 from distill.data import Conversation, Renderer, Spool, Turn, batches, mean_prefix
 from distill.drafters import Corpus
 from distill.run import ranks
+from distill.samples import LEAST_PREFIX
 from distill.targets import ReplyWriter
 from eval.inputs import Inputs
-from train.data.features import LEAST_PREFIX, FeatureReader, TargetFeatures
+from train.data.features import FeatureReader, TargetFeatures
 from train.data.remote import FetchedFeatures, RemoteTarget
 from train.data.replies import ReplyCache, ReplyMeter, Writer
 from train.data.reply_server import ServerWriter

@@ -16,13 +16,13 @@ from distill.files import FORMAT_VERSION
 from distill.prefixes import Cuts, find_prefixes
 from distill.progress import progress
 from distill.run import ranks
+from distill.samples import LEAST_PREFIX
 from distill.targets import FINAL, Features, Target, stored_form
 from distill.targets.warm import WarmPrefixes
 from train.data.shared_rows import get_rows, has_rows, put_rows
 from train.data.store import Store
 from train.data.stored_corpus import KeptDocuments
 
-LEAST_PREFIX = 128  # Tokens. A step shares no shorter prefix among its documents.
 _LEAST_ONLINE_PREFIX = 1024  # On a GPU, where each of those documents then takes a pass of its own.
 _BLOCK = 16384  # Documents among which prefixes are sought at once, if they have no more than a thousand tokens each.
 

@@ -18,9 +18,9 @@ from distill import Batch, UserError
 from distill.drafters import Corpus
 from distill.run import ranks
 from distill.runtime import needing_memory
+from distill.samples import Sample, bundle_samples
 from distill.targets import Features
 from train.data.features import FeatureReader
-from train.data.samples import Sample, bundle_samples
 from train.data.stored_corpus import KeptDocuments
 
 _LEAST_ANCHORS = 256  # In a part of a long document. Each part computes the keys of the whole context again.

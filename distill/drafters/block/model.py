@@ -50,6 +50,7 @@ class Block(TappedDrafter, HasHeadInput):
     """Implements both DFlash and DSpark. DFlash is the case with no Markov head and no confidence head."""
 
     parallel = True
+    replays_bundles = True
     read_layout = staticmethod(read_layout)
 
     def __init__(self, config: Qwen3Config, target: Ends, layout: BlockLayout, vocabulary: Tensor) -> None:

@@ -61,6 +61,8 @@ class NormedResidualLayer(Eagle3Layer):
 class Eagle3(TappedDrafter, HasHeadInput):
     """Drafts with one decoder layer, which reads three of the target's layers at depth 0, then its own output."""
 
+    replays_bundles = True
+
     def __init__(self, config: Any, target: Ends, layout: Eagle3Layout, vocabulary: Tensor) -> None:
         super().__init__(target, layout.taps, vocabulary)
         config._attn_implementation = IMPLEMENTATION

@@ -76,6 +76,7 @@ def _is_described(model: Any) -> bool:
 class Lm(Drafter):
     """Drafts with an ordinary language model that has the target's tokenizer. It reads no taps."""
 
+    replays_bundles = True
     is_fallback = True  # Some published drafts that read the target's layers are named like language models too.
 
     def __init__(self, model: Any, pretrained: Pretrained, target: Ends, vocabulary: Tensor) -> None:

@@ -25,6 +25,8 @@ from distill.targets import FINAL, Ends, Pretrained
 class Mtp(Drafter):
     """Drafts with the target's own kind of layer, embedding and head. Each later depth reads its normed output."""
 
+    replays_bundles = True
+
     def __init__(self, files: HeadFiles, target: Ends) -> None:
         super().__init__(target, (FINAL,), torch.arange(target.vocab_size))
         self.files = files

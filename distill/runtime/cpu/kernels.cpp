@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <numeric>
 #include <utility>
 #include <vector>
 #ifdef __AVX512BF16__
@@ -43,6 +44,7 @@ constexpr int BLOCK = 192;                                  // inputs per pass: 
 // Beyond so many keys, scores are summed side by side. That is faster, but some compilers then round differently than
 // the first release did, whose runs resume bit for bit.
 constexpr int LONG_CONTEXT = 512;
+constexpr int SPAN = 64;  // The keys that many queries attend to at one time: they and their values stay in L1.
 
 // These two mirror the ctypes structures in compiled.py.
 struct Matrix {
@@ -63,15 +65,16 @@ static inline float *on_a_line(float *p) { return p + -(uintptr_t)p % 64 / sizeo
 static inline float total(vec v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where seven Taylor terms reach fp32's precision.
-static inline vec vexp(vec x) {
+template <class V>
+static inline V vexp(V x) {
   x = x < -87.0f ? -87.0f : x;
   x = x > 88.0f ? 88.0f : x;
-  ivec exponent = __builtin_convertvector(x * 1.44269504f + 127.5f, ivec);
-  vec n = __builtin_convertvector(exponent - 127, vec);
-  vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  vec sum = r * (1.0f / 5040) + 1.0f / 720;
+  const auto exponent = __builtin_convertvector(x * 1.44269504f + 127.5f, decltype(x < x));
+  V n = __builtin_convertvector(exponent - 127, V);
+  V r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  V sum = r * (1.0f / 5040) + 1.0f / 720;
   for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) sum = sum * r + term;
-  return sum * (vec)(exponent << 23);
+  return sum * (V)(exponent << 23);
 }
 
 #ifdef __AVX512BF16__
@@ -106,7 +109,8 @@ static inline void round_to_pairs(const float *, i64, float *) { __builtin_trap(
 #endif
 
 // Each pass over a block fetches its share of the next one, so arithmetic hides behind the memory stream.
-template <int R, bool BF16>
+// x is [R, count], with the strides DOWN and ALONG.
+template <int R, bool BF16, int DOWN = BLOCK, int ALONG = 1>
 static void pass(const float *x, const float *w, i64 count, float *sums, const char *ahead, i64 pace) {
   reg acc[R * PARTS];
   _Pragma("GCC unroll 24") for (int i = 0; i < R * PARTS; i++) acc[i] = ((reg *)sums)[i];
@@ -114,7 +118,7 @@ static void pass(const float *x, const float *w, i64 count, float *sums, const c
     __builtin_prefetch(ahead, 0, 2);
     _Pragma("GCC unroll 24") for (int i = 0; i < R * PARTS; i++) {
       const reg weights = ((const reg *)w)[i % PARTS];
-      const float &value = x[i / PARTS * BLOCK + k];
+      const float &value = x[i / PARTS * DOWN + k * ALONG];
       acc[i] = BF16 ? add_pairs(acc[i], weights, value) : acc[i] + weights * value;
     }
   }
@@ -312,29 +316,20 @@ static void mix(const float *weights, i64 pitch, const float *values, i64 count,
   }
 }
 
-// One head's keys or values in a bf16 cache. All rows read the tokens that they have in common from the same place,
-// which then stays in the processor's caches.
-struct Tokens {
-  const uint16_t *common, *own;
-  i64 shared, dim;
-  const uint16_t *operator[](i64 t) const { return (t < shared ? common : own) + t * dim; }
-};
-
 // The same two for a bf16 cache.
 template <int Q>
-static void score_bf16(const float *queries, Tokens keys, Tokens values, i64 count, i64 dim, float scale, float *scores, i64 pitch) {
+static void score_bf16(const float *queries, const uint16_t *keys, const uint16_t *values, i64 count, i64 dim, float scale,
+                       float *scores, i64 pitch) {
   constexpr int KEYS = PANEL / Q;
   for (i64 t = 0; t < count; t += KEYS) {
-    for (i64 i = 0; t >= keys.shared && i < KEYS * dim; i += 2 * PANEL) {
-      __builtin_prefetch(keys.own + (t + 2 * PANEL) * dim + i, 0, 2);
-      __builtin_prefetch(values.own + t * dim + i, 0, 2);
+    for (i64 i = t * dim; i < (t + KEYS) * dim; i += 2 * PANEL) {
+      __builtin_prefetch(keys + i + 2 * PANEL * dim, 0, 2);
+      __builtin_prefetch(values + i, 0, 2);
     }
-    const uint16_t *rows[KEYS];
-    for (int k = 0; k < KEYS; k++) rows[k] = keys[std::min(t + k, count - 1)];
     reg sums[PANEL] = {};
     for (i64 i = 0; i < dim; i += PANEL)
       _Pragma("GCC unroll 16") for (int k = 0; k < KEYS; k++) {
-        const reg key = widen(rows[k] + i);
+        const reg key = widen(keys + std::min(t + k, count - 1) * dim + i);
         _Pragma("GCC unroll 4") for (int q = 0; q < Q; q++) sums[q * KEYS + k] += key * *(reg *)(queries + q * dim + i);
       }
     const reg all = totals(sums) * scale;
@@ -343,24 +338,75 @@ static void score_bf16(const float *queries, Tokens keys, Tokens values, i64 cou
 }
 
 template <int Q, int N>
-static void mix_bf16(const float *weights, i64 pitch, Tokens values, i64 count, i64 dim, const float *scales, float *out) {
+static void mix_bf16(const float *weights, i64 pitch, const uint16_t *values, i64 count, i64 dim, const float *scales, float *out) {
   for (i64 i = 0; i < dim; i += N * PANEL) {
     reg acc[Q * N] = {};
     for (i64 t = 0; t < count; t++)
       _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++)
-        acc[j] += weights[j / N * pitch + t] * widen(values[t] + i + j % N * PANEL);
+        acc[j] += weights[j / N * pitch + t] * widen(values + t * dim + i + j % N * PANEL);
     _Pragma("GCC unroll 16") for (int j = 0; j < Q * N; j++) *(reg *)(out + j / N * dim + i + j % N * PANEL) = acc[j] * scales[j / N];
   }
 }
 
-// Turn scores [count] into the softmax's numerators in place, and return one over their sum.
-static inline float exponentiate(float *scores, i64 count) {
+// Many queries attend to the same keys in matrix products, with a query in each lane. queries [panels, dim, PANEL] are
+// scaled. parts [panels, dim + 2, PANEL] get the values under the softmax's numerators, the top score, and their sum.
+static void attend_together(const float *queries, i64 panels, const char *keys, const char *values, bool bf16, i64 count, i64 dim,
+                            float *parts) {
+  constexpr int R = PARTS == 1 ? 16 : 4;
+  alignas(64) float block[2][SPAN * BLOCK], scores[SPAN * PANEL];
+  const i64 size = dim * (bf16 ? 2 : 4), pace = size / dim * R / panels;
+  std::fill_n(parts, panels * (dim + 2) * PANEL, 0.0f);
+  for (i64 p = 0; p < panels; p++) std::fill_n(parts + (p * (dim + 2) + dim) * PANEL, PANEL, -INFINITY);
+  for (i64 done = 0; done < count; done += SPAN, keys += SPAN * size, values += SPAN * size) {
+    for (i64 t = 0; t < 2 * SPAN; t++) {
+      const char *from = (t < SPAN ? keys : values) + t % SPAN * size;
+      reg *to = (reg *)(block[t / SPAN] + t % SPAN * BLOCK);
+      for (i64 i = 0; i < dim / PANEL * PARTS; i++) to[i] = bf16 ? widen((const uint16_t *)from + i * PANEL) : ((const reg *)from)[i];
+    }
+    for (i64 p = 0; p < panels; p++) {
+      float *mixed = parts + p * (dim + 2) * PANEL;
+      const i64 ahead = SPAN * size + p * SPAN * size / panels;
+      std::fill_n(scores, SPAN * PANEL, 0.0f);
+      for (i64 t = 0; t < SPAN; t += R)
+        pass<R, false>(block[0] + t * BLOCK, queries + p * dim * PANEL, dim, scores + t * PANEL, keys + ahead + t / R * dim * pace, pace);
+      for (int part = 0; part < PARTS; part++) {
+        reg *lanes = (reg *)scores + part, *sums = (reg *)mixed + part;
+        reg top = sums[dim * PARTS], mass{};
+        for (i64 t = 0; t < SPAN; t++) top = lanes[t * PARTS] > top ? lanes[t * PARTS] : top;
+        for (i64 t = 0; t < SPAN; t++) mass += lanes[t * PARTS] = vexp(lanes[t * PARTS] - top);
+        const reg fade = vexp(sums[dim * PARTS] - top);
+        for (i64 i = 0; i < dim; i++) sums[i * PARTS] *= fade;
+        sums[dim * PARTS] = top;
+        sums[(dim + 1) * PARTS] = sums[(dim + 1) * PARTS] * fade + mass;
+      }
+      for (i64 i = 0; i < dim; i += R)
+        pass<R, false, 1, BLOCK>(block[1] + i, scores, SPAN, mixed + i * PANEL, values + ahead + i / R * SPAN * pace, pace);
+    }
+  }
+}
+
+// Holds the softmax over some of a query's keys: its top score, and the sum of its numerators.
+struct Softmax {
+  float top, mass;
+
+  // Widen it, and the attention's `result` [dim], by the keys of one lane of `attend_together`'s parts.
+  void include(const float *part, i64 dim, float *result) {
+    const float both = std::max(top, part[dim * PANEL]), theirs = std::exp(part[dim * PANEL] - both), own = mass * std::exp(top - both);
+    top = both;
+    mass = own + theirs * part[(dim + 1) * PANEL];
+    const float kept = own / mass, added = theirs / mass;
+    for (i64 i = 0; i < dim; i++) result[i] = result[i] * kept + part[i * PANEL] * added;
+  }
+};
+
+// Turn scores [count] into the softmax's numerators in place.
+static inline Softmax exponentiate(float *scores, i64 count) {
   std::fill_n(scores + count, LANES, -INFINITY);
   vec tops = at(scores), mass{};
   for (i64 t = LANES; t < count; t += LANES) tops = at(scores + t) > tops ? at(scores + t) : tops;
   const float top = *std::max_element((float *)&tops, (float *)&tops + LANES);
   for (i64 t = 0; t < count; t += LANES) mass += at(scores + t) = vexp(at(scores + t) - top);
-  return 1 / total(mass);
+  return {top, total(mass)};
 }
 
 // Rotate queries and keys, append keys and values to the cache, and attend causally over each row's own length.
@@ -383,6 +429,15 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
     if (bf16) round_to_pairs(x, dim, cache + slot / 2);
     else std::copy_n(x, dim, cache + slot);
   };
+  // All queries see the first row's `common` keys. Where there are enough of both, they attend to those together.
+  const i64 asking = rows * width * group, panels = (asking + PANEL - 1) / PANEL;
+  const i64 before = *std::min_element(start, start + rows) + std::min<i64>(0, width - tree);
+  const bool gains = out && !window && dim <= BLOCK && asking > PANEL / 4 && (rows > 1 || before > LONG_CONTEXT);
+  const i64 spans = gains ? (rows > 1 ? std::min(shared, before) : before) / SPAN : 0, common = spans * SPAN;
+  const i64 pieces = std::min(spans, threads / std::gcd(threads, kv_heads)), part_size = (dim + 2) * PANEL;
+  static thread_local std::vector<float> room;
+  room.resize(std::max<i64>(room.size(), spans ? kv_heads * panels * (pieces + 1) * part_size + PANEL : 0));
+  float *lanes = on_a_line(room.data()), *common_parts = lanes + (spans ? kv_heads * panels * dim * PANEL : 0);
 #pragma omp parallel num_threads(threads)
   {
 #pragma omp for
@@ -397,37 +452,54 @@ static void attend(const Layer &layer, float *qkv, const float *cos, const float
           at(x + i) = a * at(c + i) - b * at(s + i);
           at(x + half + i) = b * at(c + half + i) + a * at(s + half + i);
         }
+        if (h < heads && spans) {
+          const i64 query = token * group + h % group;
+          float *lane = lanes + (h / group * panels + query / PANEL) * dim * PANEL + query % PANEL;
+          for (i64 i = 0; i < dim; i++) lane[i * PANEL] = x[i] * layer.scale;
+        }
         if (h < heads) continue;
         const i64 slot = ((row * kv_heads + h - heads) * capacity + start[row] + token % width) * dim;
         store(x, keys, slot);
         store(x + kv_heads * dim, values, slot);
       }
     }
+    if (spans) {
+#pragma omp for schedule(static)
+      for (i64 job = 0; job < kv_heads * pieces; job++) {
+        const i64 h = job / pieces, from = job % pieces * spans / pieces * SPAN, to = (job % pieces + 1) * spans / pieces * SPAN;
+        const i64 offset = (h * capacity + from) * dim * (bf16 ? 2 : 4);
+        attend_together(lanes + h * panels * dim * PANEL, panels, (char *)keys + offset, (char *)values + offset, bf16, to - from, dim,
+                        common_parts + job * panels * part_size);
+      }
+    }
     const i64 pitch = *std::max_element(start, start + rows) + width + PANEL, parts = heads / together;
     std::vector<float> buffer(together * pitch);
     float *scores = buffer.data(), scales[4];
+    Softmax softmax[4];
 #pragma omp for schedule(static)
     for (i64 job = 0; job < (out ? rows * parts * width : 0); job++) {
       const i64 row = job / (parts * width), h = job / width % parts * together, token = row * width + job % width;
       const i64 end = start[row] + job % width + 1, base = start[row] + width - tree;
       const auto sees = [&](i64 t) { return t < base || visible[job % width * tree + t - base]; };
-      i64 first = window ? end : 0;
+      i64 first = window ? end : common;
       for (i64 left = window; left && first;) left -= sees(--first);
       const i64 count = end - first, slot = ((row * kv_heads + h / group) * capacity + first) * dim;
       const float *query = qkv + token * stride + h * dim;
-      const auto in_bf16 = [&](const float *cache) {
-        const uint16_t *own = (const uint16_t *)cache + slot;
-        return Tokens{own - row * kv_heads * capacity * dim, own, rows > 1 ? shared - first : 0, dim};
-      };
-      if (bf16) scorers[together - 1](query, in_bf16(keys), in_bf16(values), count, dim, layer.scale, scores, pitch);
+      const uint16_t *half_keys = (uint16_t *)keys + slot, *half_values = (uint16_t *)values + slot;
+      if (bf16) scorers[together - 1](query, half_keys, half_values, count, dim, layer.scale, scores, pitch);
       else fp32_scorers[together - 1](query, keys + slot, values + slot, count, dim, layer.scale, scores, pitch);
       for (i64 q = 0; q < together; q++) {
         for (i64 t = std::max(base, first); t < end; t++) if (!sees(t)) scores[q * pitch + t - first] = -INFINITY;
-        scales[q] = exponentiate(scores + q * pitch, count);
+        softmax[q] = exponentiate(scores + q * pitch, count);
+        scales[q] = 1 / softmax[q].mass;
       }
       float *result = out + (token * heads + h) * dim;
-      if (bf16) mixers[dim % (4 * PANEL) == 0][together - 1](scores, pitch, in_bf16(values), count, dim, scales, result);
+      if (bf16) mixers[dim % (4 * PANEL) == 0][together - 1](scores, pitch, half_values, count, dim, scales, result);
       else fp32_mixers[dim % (8 * LANES) == 0][together - 1](scores, pitch, values + slot, count, dim, scales, result);
+      for (i64 i = 0; i < together * pieces; i++) {
+        const i64 q = i / pieces, place = token * group + h % group + q, piece = h / group * pieces + i % pieces;
+        softmax[q].include(common_parts + (piece * panels + place / PANEL) * part_size + place % PANEL, dim, result + q * dim);
+      }
     }
   }
 }

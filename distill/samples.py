@@ -6,10 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from distill import Document, Prompt
 from distill.bundles import Bundle
+from distill.documents import Document
+from distill.marks import Prompt
 from distill.prefixes import find_prefixes
 
+LEAST_PREFIX = 128  # Tokens. Documents are joined for no shorter prefix.
 _LEAST_SHARE = 0.25  # Of a document. A shorter prefix saves less than attending across a bundle costs.
 _SLACK = 1.25  # A bundle may always be so much longer than its first document, or no long prefix would be shared.
 
