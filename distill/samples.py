@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from distill.bundles import Bundle
@@ -12,6 +12,8 @@ from distill.marks import Prompt
 from distill.prefixes import find_prefixes
 
 LEAST_PREFIX = 128  # Tokens. Documents are joined for no shorter prefix.
+_PASS_TOKENS = 8192
+_PASS_ANCHORS = 2048
 _LEAST_SHARE = 0.25  # Of a document. A shorter prefix saves less than attending across a bundle costs.
 _SLACK = 1.25  # A bundle may always be so much longer than its first document, or no long prefix would be shared.
 
@@ -57,6 +59,13 @@ def bundle_samples(samples: Sequence[Sample], *, least: int, tokens: int, anchor
             spare -= len(sample.anchors)
         for part in parts:
             yield from _joined(part)
+
+
+def bundle_documents(documents: Iterable[Document]) -> Iterator[Bundle | Document]:
+    """Yield the documents for passes without gradients, with those that share a prefix joined."""
+    samples = [Sample(document, document.anchors) for document in documents]
+    for sample in bundle_samples(samples, least=LEAST_PREFIX, tokens=_PASS_TOKENS, anchors=_PASS_ANCHORS):
+        yield sample.document
 
 
 def _joined(samples: Sequence[Sample]) -> Sequence[Sample]:

@@ -1,6 +1,6 @@
 """Scores a reply's tokens by the target's own logits, to tell whether the target could have written them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from distill import Document, Sampling, terms_of
+from distill.bundles import Bundle
+from distill.samples import bundle_documents
 from distill.targets import Ends, Features
 from distill.targets.grammars import apply_masks, masks_along
 
@@ -62,9 +64,14 @@ class Scorer(NamedTuple):
     features: Callable[[Sequence[Document]], Features]
 
     @torch.no_grad()
-    def reply_states(self, document: Document) -> Tensor:
-        """Return [reply tokens, hidden]: the final states from which the target predicts each token of the reply."""
-        return self.features([document]).final[len(document.prompt) - 1 :]
+    def reply_states(self, documents: Iterable[Document]) -> Iterator[tuple[Document, Tensor]]:
+        """Yield each document, in any order, with the final states [reply tokens, hidden] that predict its reply."""
+        for joined in bundle_documents(documents):
+            final = self.features([joined]).final
+            bundle = joined if isinstance(joined, Bundle) else Bundle.join([joined])
+            for number, member in enumerate(bundle.members):
+                first = bundle.place(number, len(member.prompt) - 1)
+                yield member, final[first : first + member.length - len(member.prompt) + 1]
 
 
 @torch.no_grad()

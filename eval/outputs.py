@@ -4,7 +4,6 @@ An engine's rounding depends on its batch, so equal outputs cannot be the test. 
 without speculation show how far this engine strays from them anyway, as it does on a quantised copy of the target.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -68,13 +67,13 @@ def check_outputs(
     # An engine may list tokens behind a stop string, if one round emitted them with it.
     pairs = [Pair(prompt, *(scorer.ends.until_end(prompt, each) for each in outputs)) for prompt, *outputs in pairs]
 
-    @functools.cache
-    def score_reply(document: Document) -> Scores:
-        return score(scorer.ends, scorer.reply_states(document), document, sampling=sampling)
-
     # A repeated prompt can have the same seed, and its output must not count twice.
-    plain = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)))
-    speculative = list(map(score_reply, dict.fromkeys(Document(pair.prompt, pair.speculative) for pair in pairs)))
+    without = dict.fromkeys(Document(pair.prompt, pair.plain) for pair in pairs)
+    with_draft = dict.fromkeys(Document(pair.prompt, pair.speculative) for pair in pairs)
+    read = scorer.reply_states(without | with_draft)
+    scores = {document: score(scorer.ends, states, document, sampling=sampling) for document, states in read}
+    plain = [scores[document] for document in without]
+    speculative = [scores[document] for document in with_draft]
     if not all(np.isfinite(each.shortfall).all() for each in (*plain, *speculative)):
         text = "The target's logits are not numbers on some test prompts. Check its weights and runtime.precision."
         return OutputCheck([], [Finding(NOT_NUMBERS, text, blocks=True)])
@@ -122,7 +121,8 @@ def _locate_differences(scorer: Scorer, pairs: Sequence[Pair]) -> Iterator[Diffe
     for index, (prompt, plain, speculative) in enumerate(pairs):
         if plain != speculative:
             position = shared_length(plain, speculative)
-            logits = target.logits(scorer.reply_states(Document(prompt, (*plain[:position], 0)))[-1:])[0]
+            [(_, states)] = scorer.reply_states([Document(prompt, (*plain[:position], 0))])
+            logits = target.logits(states[-1:])[0]
             # An engine may leave out the stop token with which it ended a reply.
             stop = max(target.stop_tokens or [0], key=lambda token: float(logits[token]))
             first, second = ((*output, stop)[position] for output in (plain, speculative))

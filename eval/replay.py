@@ -12,13 +12,11 @@ from distill.bundles import Bundle
 from distill.drafters import Drafter
 from distill.drafters.loading import locate
 from distill.objectives.base import TINY
-from distill.samples import LEAST_PREFIX, Sample, bundle_samples
+from distill.samples import bundle_documents
 from distill.targets import Ends, Features
 from distill.targets.grammars import forbid
 
 _ANCHORS = 32  # The number of anchors whose logits exist at one time.
-_BUNDLE_TOKENS = 8192
-_BUNDLE_ANCHORS = 2048
 _CANDIDATES = 10  # llama.cpp takes a token's probability among this many.
 _GREEDY = Sampling()
 
@@ -128,10 +126,9 @@ def replay(
     By default the draft proposes its likeliest tokens, and the counts are exact. With `sampling` it draws them, and the
     counts hold in expectation. That needs the `target`.
     """
-    samples = [Sample(document, document.anchors) for document in documents if document.anchors]
-    joined = bundle_samples(samples, least=LEAST_PREFIX, tokens=_BUNDLE_TOKENS, anchors=_BUNDLE_ANCHORS)
+    documents = [document for document in documents if document.anchors]
     replays = {}
-    for document, _ in joined if draft.replays_bundles else samples:
+    for document in bundle_documents(documents) if draft.replays_bundles else documents:
         taps, final = features([document])
         if not sampling.greedy:
             assert target, "whether a drawn token is accepted depends on the target's probability"
@@ -152,7 +149,7 @@ def replay(
             own = slice(end, end + len(member.anchors))
             replays[member] = Replay(member, chances[own], confidences[own])
             end = own.stop
-    return [replays[sample.document] for sample in samples]
+    return [replays[document] for document in documents]
 
 
 def load_for_replay(name: str, ends: Ends) -> Drafter:

@@ -16,6 +16,7 @@ from distill.bundles import Bundle
 from distill.drafters import Corpus
 from distill.prefixes import find_prefixes
 from distill.targets import ReplyWriter
+from eval.likelihood import Scorer
 from tests import tiny
 from tests.train.dialogues import assert_same, turns_of
 from train.data.features import TargetFeatures
@@ -102,6 +103,18 @@ def test_a_step_reads_each_prefix_once_and_has_the_gradients_of_the_whole_docume
     (few, shared), (many, whole) = step(True), step(False)
     assert few < 0.45 * many
     assert_same(shared, whole)
+
+
+def test_the_check_of_outputs_reads_each_prefix_once(target, monkeypatch):
+    documents = [Document(prompt, text(size, size)) for prompt in requests() for size in (0, 1, 5)]
+    features = TargetFeatures(target, ())
+    expected = {each: features([each]).final[len(each.prompt) - 1 :] for each in documents}
+    read = tokens_read(target, monkeypatch)
+
+    states = dict(Scorer(target, features).reply_states(documents))
+
+    assert sum(read) < 0.3 * sum(each.length for each in documents)
+    assert_close(states, expected, atol=0.03, rtol=0.02)
 
 
 def tokens_read(target, monkeypatch):
