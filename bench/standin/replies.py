@@ -98,6 +98,9 @@ class PricedTarget:
         else:
             self.bill.charge("steps", max(prices.step(0), attention))
 
+    def adapt(self, _: Sequence[int]) -> None:
+        """Do nothing, since there are no adapters."""
+
     def copy_pages(self, pages: Any, _: Any) -> None:
         launches = 4 * self.prices.layers if len(pages) else 0
         moved = 4 * len(pages) * PAGE * self.prices.token_bytes
@@ -155,6 +158,9 @@ class PricedHybrid:
     def rows_that_fit(self, capacity: int) -> int:
         prices = self.prices
         return int((_FREE - prices.weights) / 2 / (prices.state_bytes + prices.token_bytes * capacity))
+
+    def adapt(self, _: Sequence[int]) -> None:
+        """Do nothing, since there are no adapters."""
 
     def new_cache(self) -> PricedCache:
         return PricedCache(self.bill, can_join=self.joins)

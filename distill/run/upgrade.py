@@ -37,7 +37,7 @@ _RETUNED: list[tuple[str, Any, Any]] = [
     ("eval.limit", 100, 48),
     ("eval.lookup", False, True),
     ("replies.max_new_tokens", 2048, None),
-    ("run.minutes", None, 55.0),
+    ("run.minutes", None, 58.0),
     ("select.evaluations", 3, 1),
     ("select.evaluations", 3, 2),
     ("select.finalists", 2, 1),
