@@ -207,7 +207,9 @@ class LlamaCpp(Engine):
             "cache_prompt": request.cache_name is not None,
             **request.fields,
         }
-        reply = client.json("/completion", body | self.sampling_fields(request.sampling))
+        # Greedy traffic meets the server's default top-k first, and so pays for no softmax over the whole vocabulary.
+        greedy = {"samplers": ["top_k"], "top_k": 1} if request.sampling.greedy else {}
+        reply = client.json("/completion", body | self.sampling_fields(request.sampling) | greedy)
         timings = reply["timings"]
         counters = Counters(proposed=read_count(timings, "draft_n"), accepted=read_count(timings, "draft_n_accepted"))
         return reply["tokens"], counters

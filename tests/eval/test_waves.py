@@ -1,6 +1,7 @@
 """How waves are formed, sent and stored, what their requests hold, and what is computed from them."""
 
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -69,6 +70,13 @@ def test_a_timed_request_has_the_engines_sampling_fields(name):
     engines()[name].generate(client, REQUEST)
     (body,) = client.bodies
     assert sampling_fields(SAMPLED, name).items() <= body.get("sampling_params", body).items()
+
+
+def test_a_greedy_timed_request_asks_llama_cpp_for_the_best_token_alone():
+    client = Recorder()
+    engines()["llama.cpp"].generate(client, replace(REQUEST, sampling=Sampling()))
+    (body,) = client.bodies
+    assert (body["samplers"], body["top_k"], body["temperature"]) == (["top_k"], 1, 0)
 
 
 def test_llama_cpp_is_asked_for_the_temperature_first_and_for_no_penalty():
