@@ -20,6 +20,7 @@ from hydra.utils import get_class
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from conf.extend import extend_run
 from conf.keys import flatten, recipes_and_objectives
 from conf.overrides import split_overrides
 from conf.schema import Config, ServeConfig, key_names
@@ -34,7 +35,7 @@ PACKAGE_HEADER = "In an experiment's file, `# @package _global_` must be the fir
 _TEXT_KEYS = (
     r"draft|(?:target|drafter|server)\.model|drafter\.init|target\.revision|(?:data|eval)\.(?:path|split)"
     r"|data\.template|server\.url|serve\.baseline_url|export\.report|(?:run|cache)\.dir"
-    r"|serve\.(?:command|model|args)|eval\.(?:incumbent|sibling)"
+    r"|serve\.(?:command|model|args)|eval\.(?:incumbent|sibling)|run\.extend|live|refresh\.(?:server|restart)"
 )
 # Mappings that take any key.
 _OPEN_KEYS = r"(?:(?:data|eval)\.fields|data\.template_args|server\.extra|target\.adapters)[.=]"
@@ -145,7 +146,8 @@ def build_config(composed: DictConfig, hydra_settings: Any) -> Config:
         config.drafter.new_vocabulary = True  # A preset's size, unlike the user's, is no reason to change a saved one.
     config.run.name = config.run.name or runtime.choices.get("experiment")
     config.wandb.group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP") or None
-    return fit_test_to_load(drop_experiments_data(config))
+    config = drop_experiments_data(config)
+    return fit_test_to_load(extend_run(config) if config.run.extend else config)
 
 
 @functools.cache

@@ -98,6 +98,7 @@ COMMANDS = {
             **_DRAFTER,
             **_TEMPERATURE,
             "run.minutes": "A budget for the whole job, which sizes its replies, training and test.",
+            "run.extend": "A finished run to go on from, with its settings and more steps, time or data.",
             "train.epochs": "Passes over the replies.",
             "train.lr": "The peak learning rate. Unset, it is derived from the target's width and the steps.",
             "eval.depths": "The numbers of tokens to propose in a round; the fastest is selected.",
@@ -144,6 +145,27 @@ COMMANDS = {
             "export.private": "Whether a new repository on the hub is private.",
             "serve.engine": "Also check that this engine can serve the draft.",
             **_FOLDER,
+        },
+    ),
+    "refresh": Command(
+        module="train.refresh",
+        summary="Keep a draft fast on a growing folder of logs, in one unattended cycle",
+        details="It replays the draft in service on the new rows, and trains on from it if it has drifted or much is "
+        "new. A draft that is better on recent conversations becomes current in the live folder, and goes into your "
+        "server if you name one. It takes the keys of distill. Run it from cron or SLURM.",
+        example="live=live target.model=HuggingFaceTB/SmolLM2-135M-Instruct data.path=logs",
+        keys={
+            "live": "The folder that holds current, which is the draft to serve, and the history.",
+            **_TARGET,
+            **_DATA,
+            "run.minutes": "A budget for each training.",
+            "refresh.drift": "Train if the accept length has fallen by this share, in all or in a slice.",
+            "refresh.growth": "Train if the logs have grown by this share since the last training.",
+            "refresh.keep": "How many earlier drafts to keep.",
+            "serve.engine": _ENGINE,
+            "refresh.server": "The address of your server, whose counters confirm a new draft.",
+            "refresh.restart": "Your command that restarts it, for a draft that it cannot take in place.",
+            "dry_run": "Only check the config, and count the new rows. No weights load.",
         },
     ),
     "engine": Command(

@@ -12,7 +12,10 @@ from distill.drafters import Recipe
 from distill.objectives.base import Objective
 
 # Keys that say where or how fast the work is done, not what is trained. They may change when a run resumes.
-_FREE_SECTIONS = {"cache", "distributed", "draft", "dry_run", "export", "features", "format", "plan", "serve", "wandb"}
+_FREE_SECTIONS = {
+    *("cache", "distributed", "draft", "dry_run", "export", "features", "format", "live", "plan", "refresh"),
+    *("serve", "wandb"),
+}
 _FREE_KEYS = {
     "data": {"fetch_images", "max_bad_share"},
     "eval": {
@@ -23,6 +26,7 @@ _FREE_KEYS = {
         "min_confidence",
         "min_speedup",
         "native",
+        "outlook",
         "prefix_cache",
         "sibling",
         "tree_nodes",

@@ -26,6 +26,13 @@ class Derived(NamedTuple):
     reason: str
 
 
+class Extended(NamedTuple):
+    """Says what the runs before this one have done, where it extends one."""
+
+    began_anew: bool  # The first of them started from random weights.
+    drawn: int  # The documents in all their steps.
+
+
 def _range(low: float, high: float = math.inf) -> Rule:
     words = f"{low} or more" if high == math.inf else f"a value from {low} to {high}"
     return lambda value: isinstance(value, int | float) and low <= value <= high and math.isfinite(value), words
@@ -83,6 +90,11 @@ class _Section:
 def _require_plain_url(key: str, url: str | None) -> None:
     plain = url is None or re.fullmatch(r"https?://[^/@?#\s]+(/[^?#\s]*)?", url)
     require(plain, f"{key} must look like http://localhost:8000/v1, with no password or query in it.")
+
+
+def _require_variable(key: str, name: str | None) -> None:
+    is_name = name is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", name)
+    require(is_name, f"{key} must be the name of an environment variable, in capitals, not the key.")
 
 
 @dataclass
@@ -151,6 +163,7 @@ class EvalConfig(PromptsConfig):
     sibling: str | None = None
     native: bool = True
     prefix_cache: bool = True
+    outlook: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -224,8 +237,7 @@ class ServerConfig(_Section):
         super().__post_init__()
         # These messages do not quote the value, which may hold a key.
         _require_plain_url("server.url", self.url)
-        named = self.key_variable is None or re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.key_variable)
-        require(named, "server.key_variable must be the name of an environment variable, in capitals, not the key.")
+        _require_variable("server.key_variable", self.key_variable)
         secret = any(re.search("api.?key|authorization|secret|password", name.lower()) for name in self.extra)
         require(not secret, "server.extra is stored with the run. Put the key in the variable server.key_variable.")
 
@@ -299,6 +311,27 @@ class RunConfig(_Section):
     name: str | None = None
     test: bool = True
     minutes: float | None = _key(None, _POSITIVE)
+    extend: str | None = _key(None, absent=None)
+
+
+@dataclass
+class RefreshConfig(_Section):
+    min_conversations: int = _key(16, _range(3))
+    drift: float = _key(0.1, _SHARE)
+    growth: float = _key(0.5, _range(0))
+    old_share: float = _key(0.33, _range(0, 0.95))
+    keep: int = _key(5, _COUNT)
+    cache_gb: float = _key(20.0, _range(0))
+    server: str | None = None
+    key_variable: str | None = None
+    restart: Any = None  # A command line, or a list of words.
+    watch_rounds: int = _key(2000, _COUNT)
+    watch_minutes: float = _key(10.0, _POSITIVE)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_plain_url("refresh.server", self.server)
+        _require_variable("refresh.key_variable", self.key_variable)
 
 
 @dataclass
@@ -318,6 +351,7 @@ class Config(_Section):
     seed: int = _key(0, (lambda seed: 0 <= seed < 1 << 63, "a value from 0 to 2^63 - 1"))
     draft: Any = None  # One draft, or a list of drafts to rank.
     dry_run: bool = False
+    live: str | None = None  # The folder of `draftsmith refresh`.
     format: str = _key("gguf", (("gguf", "speculators", "native").__contains__, "gguf, speculators or native"))
     target: TargetConfig = field(default_factory=TargetConfig)
     drafter: Any = MISSING  # A Recipe, once built from its `_target_`.
@@ -337,6 +371,7 @@ class Config(_Section):
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     run: RunConfig = field(default_factory=RunConfig)
+    refresh: RefreshConfig = field(default_factory=RefreshConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     # The rest are no keys, and say where the values came from.
@@ -347,6 +382,7 @@ class Config(_Section):
     keeps_sampling: bool = _no_key(False)  # Whether `sampling` is a stored run's or draft's, which logs do not change.
     has_begun: bool = _no_key(False)  # Whether these are a stored run's settings, which are not derived again.
     derived: Mapping[str, Derived] = field(default_factory=dict, compare=False, metadata={"omegaconf_ignore": True})
+    extends: Extended | None = _no_key(None)
     label: str = _no_key("")  # In a sweep, the overrides that it varies.
 
     def __post_init__(self) -> None:

@@ -8,4 +8,5 @@ from distill.objectives.base import Objective as Objective
 from draftsmith.api import distill as distill
 from draftsmith.api import evaluate as evaluate
 from draftsmith.api import plan as plan
+from draftsmith.api import refresh as refresh
 from draftsmith.speculator import load as load

@@ -11,6 +11,7 @@ from conf.schema import Config
 from eval.run import run_evaluation
 from train.distill import run_job
 from train.plan import run_plan
+from train.refresh import run_cycle
 
 
 def distill(*overrides: str) -> dict[str, Any]:
@@ -29,6 +30,11 @@ def evaluate(*overrides: str) -> dict[str, Any]:
 def plan(*overrides: str) -> dict[str, Any]:
     """Forecast a draft's speedup and a run's cost as `draftsmith plan` does, and return the content of plan.json."""
     return _run(run_plan, overrides)
+
+
+def refresh(*overrides: str) -> dict[str, Any]:
+    """Run one cycle as `draftsmith refresh` does, and return its line of history.jsonl."""
+    return _run(run_cycle, overrides)
 
 
 def _run(job: Callable[[Config], dict[str, Any]], overrides: Sequence[str]) -> dict[str, Any]:

@@ -161,6 +161,12 @@ class Inputs:
         return self.ends if self.ends_only else self.training_target
 
     @property
+    def prefixes(self) -> WarmPrefixes:
+        """Return where the target holds shared prefixes. A CPU keeps them, and a GPU needs the room for training."""
+        fresh = WarmPrefixes(self.target)
+        return self._weights.setdefault("prefixes", fresh) if self.runtime.device.type == "cpu" else fresh
+
+    @property
     def bench(self) -> Bench:
         """Set up decoding with the target, as the `sampling` and `eval` keys say."""
         return Bench(
@@ -171,7 +177,7 @@ class Inputs:
             min_confidence=self.config.eval.min_confidence,
             block_verification=self.config.eval.block_verification,
             renderer=self.renderer,
-            prefixes=WarmPrefixes(self.target) if self.config.eval.prefix_cache else None,
+            prefixes=self.prefixes if self.config.eval.prefix_cache else None,
         )
 
     def unload(self) -> None:

@@ -104,7 +104,8 @@ class Bench:
 
     def _warm_up(self, decoders: Sequence[Decoder], prompt: Prompt, prefix: int) -> None:
         tokens = min(_WARM_UP_TOKENS, self.max_new_tokens)
-        if self.warm_start(prefix):  # The prefix's one reading is timed, so it must not be the first so wide a pass.
+        warm = self.warm_start(prefix)
+        if warm and prompt[:prefix] not in warm.prefixes:  # Its reading is timed, and must not be the first so wide.
             decoders[0](prompt, 1, 0)
         for decoder in decoders:
             decoder(prompt, tokens, prefix)

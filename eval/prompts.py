@@ -36,12 +36,22 @@ def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool
     All ranks must call it together, since they share the work on the training prompts.
     """
     config = inputs.config
+    linker = Linker()
+    test = read_section(inputs, "eval", linker) if config.data.path and config.eval.path else None
+    reading = read_training(inputs, linker)
+    if not reading.sources:
+        return only_test(reading, Limits())
+    limits = Limits(config.data.limit, config.select.limit, config.eval.limit)
+    return split_data(reading, test, limits, is_seen=is_seen, by_opening=by_opening)
+
+
+def read_training(inputs: Inputs, linker: Linker | None = None) -> Reading:
+    """Read all that `data.path` holds, without splitting it. All ranks must call it together."""
+    config = inputs.config
     require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
     sources = [source for source in _sources_on_disk(inputs, "data") if source.path != SELF]
-    linker = Linker()
-    test = read_section(inputs, "eval", linker) if config.eval.path else None
     if not sources:
-        return only_test(Reading(), Limits())
+        return Reading()
     logged = config.replies.source == "logged"
     team = _ranks_as_team(inputs, sources)
     reading = read_prompts(
@@ -49,8 +59,7 @@ def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool
     )
     if inputs.images:  # Only the rank that rendered an image knows of it.
         inputs.images.used = any(ranks.gather(inputs.images.used))
-    limits = Limits(config.data.limit, config.select.limit, config.eval.limit)
-    return split_data(reading, test, limits, is_seen=is_seen, by_opening=by_opening)
+    return reading
 
 
 def read_test_data(inputs: Inputs, is_seen: IsSeen | None = None) -> Data:

@@ -1,8 +1,9 @@
 """Counts a draft's rounds without decoding, by unrolling it along replies that the target has written."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +29,7 @@ class Round(NamedTuple):
     emitted: int
     is_cut: bool = False  # The draft computed one more token, and dropped it.
     chance: float = 1.0  # That decoding takes this round. It is below 1 only if the draft's tokens are drawn.
+    anchor: int = 0  # The place in the reply of the token that it starts from.
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Replay:
     document: Document
     chances: list[list[float]]  # [anchors, depth]: that the reply's token at this place was an accepted proposal
     confidences: list[list[float]]  # [anchors, depth]: by which an engine cuts a chain
+    # Only a replay that has the target knows these two.
+    guesses: list[list[int]] = field(default_factory=list)  # [anchors, depth]: the draft's likeliest wrong token
+    gaps: list[list[float]] = field(default_factory=list)  # The target's logit of the reply's token, less the guess's.
 
     def rounds(self, depth: int, *, min_confidence: float = 0.0, lookup: int = 0) -> Iterator[Round]:
         """Yield every round that decoding can take, in the reply's order.
@@ -69,7 +74,7 @@ class Replay:
                 ends_here = reached * (1 - chance)
                 if ends_here:
                     starts[anchor + emitted] += ends_here
-                    yield Round(len(chances), emitted, is_cut, chance=ends_here)
+                    yield Round(len(chances), emitted, is_cut, chance=ends_here, anchor=anchor)
                 reached *= chance
 
     def count(self, depth: int) -> tuple[int, float]:
@@ -126,30 +131,32 @@ def replay(
     By default the draft proposes its likeliest tokens, and the counts are exact. With `sampling` it draws them, and the
     counts hold in expectation. That needs the `target`.
     """
+    assert target or sampling.greedy, "whether a drawn token is accepted depends on the target's probability"
     documents = [document for document in documents if document.anchors]
     replays = {}
     for document in bundle_documents(documents) if draft.replays_bundles else documents:
         taps, final = features([document])
-        if not sampling.greedy:
-            assert target, "whether a drawn token is accepted depends on the target's probability"
-            with draft.runtime.autocast(training=False):
-                p = _target_probabilities(document, final, target, sampling=sampling)
-        chances = []
-        confidences = []
+        batch = target and target.pack([document], final.device)
+        columns = defaultdict[str, list[Any]](list)
         for part in unroll_along(draft, document, taps, depth=depth):
-            if sampling.greedy:
-                accepted = (draft.vocabulary[argmax(part.logits)] == part.labels).float()
-            else:
-                q = _draft_probabilities(draft, part, sampling)
-                accepted = (q / p[part.rows].clamp(min=TINY)).clamp(max=1)
-            chances += accepted.tolist()
-            confidences += _confidences(part).tolist()
+            found = {"chances": (draft.vocabulary[argmax(part.logits)] == part.labels).float()}
+            if target and batch:
+                with draft.runtime.autocast(training=False):
+                    found |= _against_target(
+                        draft, part, _target_logits(target, batch, final, rows=part.rows), sampling
+                    )
+            for name, values in (found | {"confidences": _confidences(part)}).items():
+                columns[name] += values.tolist()
         end = 0
-        for member in document.members if isinstance(document, Bundle) else [document]:
+        for member in members_of(document):
             own = slice(end, end + len(member.anchors))
-            replays[member] = Replay(member, chances[own], confidences[own])
+            replays[member] = Replay(member, **{name: values[own] for name, values in columns.items()})
             end = own.stop
     return [replays[document] for document in documents]
+
+
+def members_of(document: Document) -> Sequence[Document]:
+    return document.members if isinstance(document, Bundle) else [document]
 
 
 def load_for_replay(name: str, ends: Ends) -> Drafter:
@@ -158,16 +165,26 @@ def load_for_replay(name: str, ends: Ends) -> Drafter:
     return family.load(pretrained, ends).eval()
 
 
-def _target_probabilities(document: Document, final: Tensor, target: Ends, sampling: Sampling) -> Tensor:
-    """Return [tokens]: the target's probability of the token after each anchor, and 0 in the prompt."""
-    batch = target.pack([document], final.device)
-    picked = torch.zeros(len(final), device=final.device)
-    for rows in batch.anchors.split(4 * _ANCHORS):
-        logits = target.logits(final[rows])
-        masks = batch.masks_at(rows)
-        probabilities = sampling.probabilities(logits if masks is None else forbid(logits, masks))
-        picked[rows] = probabilities.gather(1, batch.labels[rows, None])[:, 0]
-    return picked
+def _target_logits(target: Ends, batch: Batch, final: Tensor, *, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the target's logits [distinct rows, vocabulary] under any grammar, and the place of each of `rows`."""
+    distinct, places = rows.unique(return_inverse=True)
+    logits = target.logits(final[distinct])
+    masks = batch.masks_at(distinct)
+    return logits if masks is None else forbid(logits, masks), places
+
+
+def _against_target(
+    draft: Drafter, part: Predictions, theirs: tuple[Tensor, Tensor], sampling: Sampling
+) -> dict[str, Tensor]:
+    """Return the columns of a `Replay` that depend on the target's logits."""
+    logits, places = theirs
+    first, second = draft.vocabulary[part.logits.topk(2).indices].unbind(-1)
+    guesses = second.where(first == part.labels, first)
+    found = {"guesses": guesses, "gaps": logits[places, part.labels].float() - logits[places, guesses].float()}
+    if sampling.greedy:
+        return found
+    p = sampling.probabilities(logits)[places, part.labels]
+    return found | {"chances": (_draft_probabilities(draft, part, sampling) / p.clamp(min=TINY)).clamp(max=1)}
 
 
 def _draft_probabilities(draft: Drafter, part: Predictions, sampling: Sampling) -> Tensor:

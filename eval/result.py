@@ -8,11 +8,13 @@ from distill import Finding, Sampling
 from distill.data import Conversation
 from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE
+from eval.counts import Counted
 from eval.decode import Decoded
+from eval.misses import Misses
 from eval.outputs import Difference
 from eval.select import Comparison
 from eval.served.levels import ServedLevel
-from eval.stats import accept_length
+from eval.stats import Estimate, accept_length
 
 SIBLING = "sibling"
 INCUMBENT = "incumbent"
@@ -90,6 +92,32 @@ class Selected:
 
 
 @dataclass(frozen=True)
+class Diagnosis:
+    """Holds what a replay of the draft along the test's replies has shown."""
+
+    counts: list[Counted]  # One for each reply.
+    others: dict[str, list[Counted]]  # Those of other drafts at the same depth, by their role.
+    by_depth: list[float]  # The accept length at each depth, from 1 to the test's.
+    misses: list[Misses]
+    ceiling: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Says what the same job would reach with `scale` times the prompts, and how long it would take."""
+
+    scale: int
+    accept_length: Estimate
+    minutes: float
+
+
+@dataclass(frozen=True)
+class Outlook:
+    forecasts: list[Forecast]
+    advice: str  # One sentence.
+
+
+@dataclass(frozen=True)
 class Result:
     """Holds a test's measurements and findings. The engine's figures head it if there are any."""
 
@@ -100,6 +128,8 @@ class Result:
     replay: ByReplay | None = None
     engine: InEngine | None = None
     selected: Selected | None = None
+    diagnosis: Diagnosis | None = None  # None for prompt lookup.
+    outlook: Outlook | None = None
     prompts_trained_on: int = 0
     tuned_on_test: bool = False
     names: dict[str, str] = field(default_factory=dict)  # Of several drafts, by the overrides in which they differ.
@@ -110,8 +140,13 @@ class Result:
         return replace(self, findings=[*self.findings, *findings])
 
     @property
-    def own_accept_length(self) -> float | None:
-        """Return the accept length that a trained draft reached without an engine, if it was measured."""
+    def own_test(self) -> tuple[int, list[Decoded]] | None:
+        """Return the depth and the replies of a trained draft's test without an engine, if it had one."""
         if self.loop and self.conditions.draft_identity:
-            return accept_length(self.loop.comparison.runs[self.loop.comparison.winner])
-        return accept_length(self.replay.runs[self.replay.depth]) if self.replay else None
+            winner = self.loop.comparison.winner
+            return winner.depth, self.loop.comparison.runs[winner]
+        return (self.replay.depth, self.replay.runs[self.replay.depth]) if self.replay else None
+
+    @property
+    def own_accept_length(self) -> float | None:
+        return accept_length(self.own_test[1]) if self.own_test else None

@@ -1,5 +1,7 @@
+import functools
 import gc
 import os
+import shutil
 import sys
 
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import settings
 
 from distill.runtime.cpu import compiled
 from draftsmith import cli
-from tests import clock, served, shortcuts, tiny
+from tests import clock, live, served, shortcuts, tiny
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # The workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -106,3 +108,17 @@ def job_on_ids(small_job, tmp_path):
 @pytest.fixture(scope="session")
 def runs(tmp_path_factory):
     return served.Runs(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture(scope="session")
+def first_day(runs, tmp_path_factory):
+    """Copies into a folder one day of logs, with the live folder of their first cycle."""
+
+    @functools.cache
+    def original():
+        logs = live.Logs(runs, tmp_path_factory.mktemp("first day"))
+        logs.add(60)
+        logs.refresh("serve.engine=llama.cpp")
+        return logs.folder
+
+    return lambda folder: live.Logs(runs, shutil.copytree(original(), folder, symlinks=True, dirs_exist_ok=True))

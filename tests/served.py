@@ -23,7 +23,7 @@ from tests import architectures, tiny
 
 DEPTH = 3
 LENGTH = 32
-_WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]
+WORDS = ["the", "draft", "target", "reads", "writes", "a", "token", "twice", "slowly", "now", "17", "never"]
 _PARTIAL = {"partial_rotary_factor": 0.5}
 _DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}  # vLLM's CPU kernels take no other size.
 _SETTINGS = {
@@ -64,7 +64,7 @@ def save_target(folder, kind="llama", settings=None, mixing_share=0.3, **scaling
     trainer = trainers.BpeTrainer(
         vocab_size=288, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    backend.train_from_iterator([" ".join(_WORDS)], trainer)
+    backend.train_from_iterator([" ".join(WORDS)], trainer)
     names = dict(zip(("unk_token", "bos_token", "eos_token"), special, strict=True))
     names |= {"pad_token": "<unk>"} if kind in architectures.CURRENT else {}  # Or Qwen's class adds its own.
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=tiny.TEMPLATE, **names).save_pretrained(folder)
@@ -89,7 +89,7 @@ class Runs(dict):
         self.folder = folder
         self.target = save_target(folder / "the target", kind, settings, mixing_share)
         rng = random.Random(0)
-        rows = [{"prompt": " ".join(rng.choices(_WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
+        rows = [{"prompt": " ".join(rng.choices(WORDS, k=rng.randint(3, 7)))} for _ in range(60)]
         self.data = tiny.write_rows(folder / "prompts.jsonl", rows)
 
     def overrides(self, family):

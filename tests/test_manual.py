@@ -99,6 +99,18 @@ def test_the_guide_to_schemas_and_adapters(follow):
     assert {row["name"] for row in tiny.read("runs/shared/report.json")["slices"]["adapter"]} == set(names)
 
 
+def test_a_run_goes_on_and_is_refreshed(follow, command, runs):
+    command("distill", f"target.model={runs.target}", "data.path=prompts.jsonl", "run.dir=runs/support", *SMALL)
+    Path("logs").mkdir()
+    Path("prompts.jsonl").rename("logs/monday.jsonl")
+    follow(blocks("refresh.md"))
+    Path("logs/monday.jsonl").rename("prompts.jsonl")
+    follow(blocks("training.md", "Going on"))
+
+    assert tiny.read("runs/longer/settings.json")["extends"]["drawn"] == 12 * 8
+    assert [line["new_rows"] for line in tiny.read("live/history.jsonl")] == [60]
+
+
 def test_the_python_functions_return_what_they_store(follow):
     variables = follow(blocks("reference.md", "Python"))
 
@@ -182,7 +194,7 @@ def test_the_manual_has_every_key_and_no_other(printed_config):
 def test_the_reference_gives_the_true_defaults(printed_config):
     config = printed_config()
     documented = {}
-    for first, second in re.findall(r"(?m)^\| (`.*?) \| (.*?) ?\|", TEXTS["reference.md"]):
+    for first, second in re.findall(r"(?m)^\| (`.*?) \| (.*?) ?\|", TEXTS["reference.md"] + TEXTS["refresh.md"]):
         keys = re.findall(r"`([\w.]+)`", first)
         values = second.split(", ")
         if len(keys) == len(values) and all(re.fullmatch(r"true|false|[\d.]+|\[[\d.,]*\]", each) for each in values):

@@ -14,7 +14,7 @@ from distill import log
 from distill.data import Conversation, Data
 from distill.run import RunFolder, ranks
 from eval.judges import Judge
-from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation
+from train.forecast import Rates, affordable_prompts, evaluation_seconds, fit_evaluation, probe_share
 from train.timing import job_rates
 
 _FILE = "budget.json"
@@ -127,7 +127,8 @@ class Budget:
         if sizes is None:
             return self.config.train
         if sizes.training_minutes is None:
-            seconds = self._left_for_learning(sizes)
+            steps = self.config.train.epochs * sizes.prompts / self.config.train.batch_size
+            seconds = self._left_for_learning(sizes) / (1 + probe_share(self.config, steps))
             if seconds < _LEAST_TRAINING * self.seconds:
                 log.warning(
                     "Warning: run.minutes is too short for this target and evaluation, so the job will run over."

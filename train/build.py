@@ -101,5 +101,6 @@ def build_trainer(
         seed=config.seed,
         fsdp=config.distributed.fsdp,
         deepening=recipe.deepening(max(config.eval.depths)),
+        drawn=config.extends.drawn if config.extends else 0,
         bundles=train.share_prefixes and recipe.takes_dialogues,
     )

@@ -120,7 +120,7 @@ def _write_export(folder: Path, pretrained: Pretrained, card: Card, settings: Ex
     with atomic(folder, is_model=True) as scratch:
         scratch.mkdir()
         if card.format == "gguf":
-            _write_ggufs(scratch, pretrained, card, settings=settings)
+            write_ggufs(scratch, pretrained, card, settings=settings)
         elif card.format == "speculators":
             write_speculators(scratch, pretrained, card.draft, target=card.target, depth=card.depth)
         else:
@@ -138,7 +138,7 @@ def _write_export(folder: Path, pretrained: Pretrained, card: Card, settings: Ex
         write_json(scratch / _MARKER, {"format_version": FORMAT_VERSION, **record, "stamps": stamps})
 
 
-def _write_ggufs(folder: Path, pretrained: Pretrained, card: Card, settings: ExportConfig) -> None:
+def write_ggufs(folder: Path, pretrained: Pretrained, card: Card, settings: ExportConfig) -> None:
     """Write draft.gguf, in any type that a tuning chose. Also write target.gguf, if it is wanted and possible."""
     from distill.formats import gguf_file  # Only this format needs the gguf package.
 

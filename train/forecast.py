@@ -14,6 +14,10 @@ from train.data.features import is_cached
 
 _EVALUATION_SHARE = 0.2  # Of run.minutes.
 _MOST_SHARE = 0.5  # The same, with all that an engine takes.
+_MOST_PROBED = 1 / 8
+_LEAST_PROBED = 1 / 32
+_PROBE_STEPS = 100  # Between those shares.
+_FEWEST_PROBE_STEPS = 12  # A shorter probe says more about the first weights than about the data.
 
 EngineSeconds = Callable[[Config], float]  # Forecasts the seconds that an engine's tuning and test add.
 
@@ -148,6 +152,12 @@ def fit_evaluation(config: Config, rates: Rates, engine: EngineSeconds) -> Confi
     return shrink(0)
 
 
+def probe_share(config: Config, steps: float) -> float:
+    """Return the share of a run's prompts and steps that the outlook trains on again, or 0 if it trains nothing."""
+    share = min(_MOST_PROBED, max(_LEAST_PROBED, _PROBE_STEPS / max(steps, 1)))
+    return share if config.eval.outlook and config.run.test and share * steps >= _FEWEST_PROBE_STEPS else 0.0
+
+
 def affordable_prompts(config: Config, rates: Rates, seconds: float, written: int) -> int:
     """Return how many replies, `written` ones included, can be written and trained on for `train.epochs` in time."""
     train = config.train
@@ -183,8 +193,12 @@ def forecast_run(
     steps = train.max_steps or math.ceil(train.epochs * count / train.batch_size)
     if minutes:
         steps = min(train.max_steps or sys.maxsize, math.ceil(60 * minutes / rates.step))
+    probed = probe_share(config, steps)
+    if config.run.minutes:
+        steps = math.ceil(steps / (1 + probed))
     # Servers start for a first check, for the replies, and for training.
-    seconds = {"replies": count * rates.writing + 2 * costs.start, "training": steps * rates.step + costs.start}
+    seconds = {"replies": count * rates.writing + 2 * costs.start, "training": costs.start}
+    seconds["training"] += (1 + probed) * steps * rates.step
     seconds |= evaluation_seconds(config, rates)
     if config.serve.launch:
         seconds["engine"] = engine(config)

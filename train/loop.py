@@ -25,6 +25,9 @@ class Evaluation(NamedTuple):
     predicted_accept_length: float | None  # By the training code, on the same replies.
 
 
+UNMEASURED = Evaluation(0.0, None)
+
+
 class Metrics(Protocol):
     """Declares what the loop needs of a tracker."""
 
@@ -97,7 +100,8 @@ def _evaluate_checkpoint(
     """Evaluate the present weights, update the shortlist of finalists, and return the metrics to log."""
     name = f"step-{progress.step}"
     evaluation = evaluate(folder / CHECKPOINTS / name)
-    _log_evaluation(progress.step, evaluation)
+    if evaluation != UNMEASURED:
+        _log_evaluation(progress.step, evaluation)
     scores = [(name, evaluation.accept_length), *progress.shortlist.items()]  # In a tie, the later checkpoint wins.
     progress.shortlist = dict(sorted(scores, key=lambda item: -item[1])[:finalists])
     checksums = progress.checksums | {name: ranks.on_main(lambda: checkpoint_checksum(folder, name))}

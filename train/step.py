@@ -48,6 +48,7 @@ class Trainer:
         fsdp: bool = False,
         deepening: Deepening | None = None,
         bundles: bool = False,
+        drawn: int = 0,
     ) -> None:
         turns = tally(corpus.documents).turns
         if turns > len(corpus.documents):  # The batch size counts replies.
@@ -68,6 +69,7 @@ class Trainer:
             device=drafter.runtime.device,
             splits=bool(drafter.feature_layers),
             bundles=bundles,
+            drawn=drawn,
             pack=loss.teacher.target.pack,
         )
         self.optimizers = build_optimizers(drafter, config, lr)

@@ -22,7 +22,7 @@ from eval.stored import TEMPLATE_FILE
 
 _START_SECONDS = 30
 _FINISH_SECONDS = 120
-_SUMMARY = ("accept_length", "depth", "verdict", "verdict_for", "replace")
+_SUMMARY = ("accept_length", "depth", "verdict", "verdict_for", "replace", "advice")
 _FROM_PROMPTS = (HASHES_FILE, TEMPLATE_FILE)  # The files of a draft that can give a prompt away.
 
 
@@ -86,7 +86,8 @@ class WandbRun:
         if self.config.wandb.prompt_text:
             return [self.folder / name for name in ("report.json", "report.html", "samples.jsonl")]
         folder = self.folder / "wandb" / "report"
-        write_report(folder, report | {"examples": []})
+        misses = [row | {"examples": []} for row in report.get("misses", ())]
+        write_report(folder, report | {"examples": [], "misses": misses})
         return [folder / "report.json", folder / "report.html"]
 
     def finish(self, error: type | None) -> None:

@@ -1,6 +1,13 @@
 # @package _global_
-# DSpark's published recipe and test setting, where its mean accept length is 4.73. It has not been run.
-# docs/cluster.md lists where it departs from the paper, and the test prompts to bring.
+# It has not been run.
+# Follows the DSpark paper, whose accept length of 4.73 is a mean over nine test sets. It takes 500 prompts each of
+# gsm8k, math500, livecodebench, alpaca and arena-hard-v2, 256 of mbpp, and all of humaneval, mt-bench and aime25. To
+# compare, cut the files in eval_datasets/ of github.com/deepseek-ai/DeepSpec to their first turns, list them in
+# eval.path, and average the report's slices by source. This experiment departs from the paper in these ways:
+# - The learning rate falls linearly, and AdamW's second beta is 0.95.
+# - Replies are sampled at temperature 1, not at 0.7 with top-p and top-k.
+# - A document's 4,096 tokens are split evenly between prompt and reply.
+# - The mask token is any unused one; drafter.mask_token_id=151669 gives the paper's.
 defaults:
   - /large_target
   - override /target: qwen3_4b

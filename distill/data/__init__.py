@@ -21,6 +21,7 @@ from distill.data.rows.responses import parse_choice
 from distill.data.rows.terms import TermsReader
 from distill.data.sharing import mean_prefix, with_prefixes
 from distill.data.splitting.held_out import HeldOutRow, sample_held_out
+from distill.data.splitting.recent import Logs
 from distill.data.splitting.splits import (
     Data,
     IsSeen,

@@ -86,6 +86,22 @@ def require_whole(pretrained: Pretrained) -> None:
             raise UserError(f"{path} is damaged ({reason}). {fix}")
 
 
+def have_same_shape(first: str, second: str) -> bool:
+    """Return whether two saved drafts have one architecture and equal sizes, so that their rounds cost the same."""
+
+    def describe(name: str) -> tuple[Any, dict[str, list[int]]]:
+        pretrained, config = open_draft(name)
+        shapes = dict[str, list[int]]()
+        for path in (path for path in pretrained.weight_files() if path.suffix == ".safetensors"):
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                shapes |= {key: file.get_slice(key).get_shape() for key in names}
+        return config.get("architectures"), shapes
+
+    described = describe(first)
+    return bool(described[1]) and described == describe(second)
+
+
 def stored_tensors(pretrained: Pretrained) -> Iterator[tuple[str, Tensor]]:
     """Yield a draft's tensors under their stored names."""
     require_whole(pretrained)

@@ -41,6 +41,8 @@ class Recipe(ABC):
     lora_rank: int = 0  # 0 trains in full.
     # With `init`: true chooses `vocab_size` tokens anew, false keeps the saved ones, and None goes by their coverage.
     new_vocabulary: bool | None = field(default=None, kw_only=True, metadata={"absent": _kept_vocabulary})
+    # The share of the reply tokens that a new vocabulary must then add to replace the saved one.
+    vocabulary_gain: float = field(default=0.1, kw_only=True, metadata={"absent": 0.1})
 
     def __post_init__(self) -> None:
         require(self.depth >= 1, f"drafter.depth is {self.depth}; use 1 or more.")
@@ -96,6 +98,10 @@ class Recipe(ABC):
         """Return these settings with the defaults that depend on the serving engine filled in."""
         return self
 
+    def continued(self, draft: str) -> Self:
+        """Return the settings that train on from a draft that these have made. Its vocabulary follows the replies."""
+        return replace(self, init=draft, new_vocabulary=None, vocabulary_gain=0.0)
+
     def for_resuming(self) -> Self:
         """Return a recipe for the same draft that may skip costly first values of the weights that train."""
         return self
@@ -133,7 +139,7 @@ class Recipe(ABC):
         if self.new_vocabulary:
             vocabulary = choose_vocabulary(corpus.documents, self.vocab_size, target.vocab_size, learnt=learnt)
         elif self.new_vocabulary is None and len(learnt) < target.vocab_size:
-            vocabulary = refreshed_vocabulary(corpus.documents, learnt, target.vocab_size)
+            vocabulary = refreshed_vocabulary(corpus.documents, learnt, target.vocab_size, gain=self.vocabulary_gain)
         else:
             return
         if torch.equal(vocabulary, learnt):

@@ -6,7 +6,7 @@ Taps get a fixed scale and no norm. It folds into `fc`, so a saved draft needs n
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -173,6 +173,9 @@ class TappedRecipe(Recipe):
             return self.family.traits(pretrained, target).layout.taps
         layers = target.config.num_hidden_layers
         return checked_taps(self.usual_taps(layers) if self.taps is None else self.taps, target)
+
+    def continued(self, draft: str) -> Self:
+        return Recipe.continued(replace(self, taps=None, init_layer=None), draft)
 
     def keys_needing_layers(self, target: Pretrained) -> list[str]:
         return [] if self.init_layer is None else ["drafter.init_layer"]

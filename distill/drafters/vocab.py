@@ -9,7 +9,6 @@ from distill import Document, UserError, tally
 from distill.drafters.tables import is_copy
 from distill.targets import Pretrained
 
-_WORTH_CHANGING = 0.1  # The share of the reply tokens that a new vocabulary must add to replace a learnt one.
 _RIDGE = 1e-3  # A head may have fewer rows than channels.
 
 
@@ -31,11 +30,10 @@ def choose_vocabulary(
     return torch.tensor(sorted(ranked[:size]))
 
 
-def refreshed_vocabulary(documents: Sequence[Document], learnt: Tensor, target_size: int) -> Tensor:
-    """Return the `learnt` vocabulary, or a new one of its size if that covers the replies far better."""
+def refreshed_vocabulary(documents: Sequence[Document], learnt: Tensor, target_size: int, *, gain: float) -> Tensor:
+    """Return the `learnt` vocabulary, or a new one of its size if that covers over `gain` more of the replies."""
     fresh = choose_vocabulary(documents, len(learnt), target_size, learnt=learnt)
-    gain = coverage(documents, fresh) - coverage(documents, learnt)
-    return fresh if gain > _WORTH_CHANGING else learnt
+    return fresh if coverage(documents, fresh) - coverage(documents, learnt) > gain else learnt
 
 
 def carry_rows(rows: Tensor, old: Tensor, new: Tensor, start: Tensor) -> Tensor:

@@ -28,7 +28,15 @@ from distill.engines.launch import (
     split_words,
 )
 from distill.engines.rules import EngineLimits, Family, Host, LoopSettings, Taps, refuse_unsplit_heads
-from distill.engines.waves import Counters, EngineRequest, Totals, Wave, usual_sampling_fields, usual_terms_fields
+from distill.engines.waves import (
+    Counters,
+    EngineRequest,
+    Totals,
+    Wave,
+    spec_counters,
+    usual_sampling_fields,
+    usual_terms_fields,
+)
 from distill.formats import FLAT
 from distill.formats.merged import MERGED
 from distill.marks import Terms
@@ -360,6 +368,20 @@ class Engine:
     def counters(self, client: Client, before: Totals, replies: Counters, tokens: int) -> Counters:
         """Return a wave's counters, given the totals before it, and the sums of its replies' counters and tokens."""
         return replies
+
+    def lifetime_counters(self, client: Client) -> Counters:
+        """Fetch the server's counts of all its rounds since it started. `proposed` is 0 if it does not tell."""
+        totals = self.totals(client)
+        require(totals, f"{client.root} keeps no counters. Start it with --metrics.")
+        return spec_counters(totals)
+
+    def swaps(self, draft: Traits, *, same_vocabulary: bool) -> bool:
+        """Return whether `swap` can give a running server other weights for its draft."""
+        return False
+
+    def swap(self, client: Client, folder: Path) -> None:
+        """Give a running server the weights of the draft in `folder`, which has the shape of the one that it serves."""
+        raise NotImplementedError
 
     def slots(self, client: Client) -> float:
         """Return how many requests the server works on at once, or infinity if it does not tell."""

@@ -152,12 +152,12 @@ def split_words(value: Any, key: str) -> list[str]:
         raise UserError(f"{key} cannot be split into words: {error}.") from None
 
 
-def find_program(command: Any, usual: str) -> list[str]:
-    """Return the words of `serve.command`, or else the `usual` program on PATH."""
+def find_program(command: Any, usual: str, key: str = "serve.command") -> list[str]:
+    """Return the words of the command in `key`, or else the `usual` program on PATH."""
     is_path = isinstance(command, str) and Path(command).expanduser().is_file()
-    first, *rest = [command] if is_path else split_words(command, "serve.command") or [usual]
+    first, *rest = [command] if is_path else split_words(command, key) or [usual]
     found = shutil.which(first) or shutil.which(Path(first).expanduser().absolute())
-    require(found, f"{first} is not a program, or not on PATH. Install the engine, or set serve.command.")
+    require(found, f"{first} is not a program, or not on PATH. Install it, or set {key}.")
     return [str(Path(str(found)).absolute()), *rest]
 
 

@@ -81,7 +81,7 @@ def started(command: Sequence[str], log: Path, variables: Mapping[str, str] | No
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=_environment(Path(command[0])) | dict(variables or {}),
+            env=engine_environment(Path(command[0])) | dict(variables or {}),
             start_new_session=True,
         )
         try:
@@ -102,7 +102,7 @@ def private_log(log: Path) -> Iterator[None]:
         write_text(log, log.read_text(errors="replace"))
 
 
-def _environment(program: Path) -> dict[str, str]:
+def engine_environment(program: Path) -> dict[str, str]:
     """Return our environment without torchrun's variables, and with the program's folder on PATH.
 
     Engines compile kernels with tools that are installed beside them, such as ninja. The program may be a link.

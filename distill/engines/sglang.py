@@ -1,22 +1,25 @@
 """Describes SGLang: what it serves, its command, and its counters."""
 
+import base64
 import math
+import pickle
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from distill import UserError, digest, read_json, write_json
 from distill.drafters import Traits
+from distill.drafters.checkpoint import stored_tensors
 from distill.drafters.tables import EMBEDDING, HEAD, MASK, OWN_TABLES, TABLES, own_tables
 from distill.engines import rules
 from distill.engines.base import Engine
 from distill.engines.client import Client
 from distill.engines.launch import Deployment, Flags, Launch, Speculation, Workload, is_python, read_size, split_words
 from distill.engines.rules import Family, Taps
-from distill.engines.waves import Counters, EngineRequest, read_count
+from distill.engines.waves import Counters, EngineRequest, fetch_metrics, read_count
 from distill.formats.scaled import gets_scaled_embeddings
 from distill.marks import Terms
 from distill.targets import Pretrained
@@ -287,6 +290,32 @@ class Sglang(Engine):
     def forget_replies(self, client: Client) -> None:
         if _fetch_info(client).get("speculative_algorithm") == "NGRAM":  # Its lookup searches all that it has served.
             client.text("/flush_cache?timeout=10", {})
+
+    def lifetime_counters(self, client: Client) -> Counters:
+        totals = fetch_metrics(client, "sglang")
+        steps = totals.get("spec_verify_calls", 0)
+        in_rounds = totals.get("generation_tokens", 0) - totals.get("num_requests", 0)  # Prefills give the others.
+        return Counters(steps=steps, accepted=in_rounds - steps if steps else 0)
+
+    def swaps(self, draft: Traits, *, same_vocabulary: bool) -> bool:
+        """As it starts, SGLang copies the map of a vocabulary, and some of a block drafter's weights."""
+        return draft.family == "eagle3" and same_vocabulary
+
+    def swap(self, client: Client, folder: Path) -> None:
+        """Send the tensors. Its route that loads a folder would put that into the target too."""
+        info = _fetch_info(client)
+        ranks = (read_count(info, "tp_size") or 1) * (read_count(info, "pp_size") or 1)
+        tensors = stored_tensors(Pretrained(str(folder)))
+        own = [(name, tensor) for name, tensor in tensors if not name.startswith((EMBEDDING, "d2t", "t2d"))]
+        blob = base64.b64encode(pickle.dumps(own)).decode()
+        with ExitStack() as undo:
+            undo.callback(client.text, "/continue_generation", {})
+            client.text("/pause_generation", {"mode": "retract"})
+            client.text("/begin_weight_update", {"selector": "draft"})
+            undo.callback(client.text, "/end_weight_update", {})
+            client.text(
+                "/update_weights_from_tensor", {"selector": "draft", "serialized_named_tensors": [blob] * ranks}
+            )
 
     def slots(self, client: Client) -> float:
         """Return the slots that its schedulers have, which memory can hold below the number that was asked for."""

@@ -4,11 +4,12 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from distill import read_json, require
+from distill import UserError, read_json, require
 from distill.drafters import Traits
 from distill.drafters.checkpoint import NESTED, SLIDING
 from distill.drafters.tables import MASK
@@ -17,7 +18,7 @@ from distill.engines.base import Engine
 from distill.engines.client import Client
 from distill.engines.launch import Deployment, Flags, Launch, Speculation, StatesExport, Workload, flag_words, is_python
 from distill.engines.rules import Family, Taps
-from distill.engines.waves import Counters, EngineRequest, Totals, fetch_metrics
+from distill.engines.waves import Counters, EngineRequest, Totals, fetch_metrics, spec_counters
 from distill.formats import FLAT
 from distill.marks import Terms
 from distill.targets import Pretrained
@@ -30,6 +31,10 @@ _API_SERVER = "vllm.entrypoints.openai.api_server"  # Until 0.36.
 _QUANTISATIONS: dict[str | None, str] = {"fp8": "fp8_per_tensor"}
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # Those that it takes as the limit.
 _MOST_LORAS = 8  # In one batch, as in SGLang. Its own default of 1 would serve them in turns.
+_SWAP_NEEDS = (
+    "To take a draft in place, vLLM needs VLLM_SERVER_DEV_MODE=1 and "
+    "--worker-extension-cls draftsmith.vllm_worker.DraftSwap."
+)
 _LEAST_SLOTS = 128  # The lowest of its defaults for --max-num-seqs.
 
 
@@ -222,14 +227,22 @@ class Vllm(Engine):
             if moved.get("generation_tokens", 0) >= tokens or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
-        counters = Counters(
-            steps=moved.get("spec_decode_num_drafts", 0),
-            proposed=moved.get("spec_decode_num_draft_tokens", 0),
-            accepted=moved.get("spec_decode_num_accepted_tokens", 0),
-        )
+        counters = spec_counters(moved)
         is_quiet = moved.get("generation_tokens", 0) <= tokens + counters.proposed + replies.proposed
         require(is_quiet, f"{client.root} serves other requests too, and its counters mix them. Use a quiet server.")
         return counters
+
+    def swaps(self, draft: Traits, *, same_vocabulary: bool) -> bool:
+        return not (draft.standalone or draft.native)
+
+    def swap(self, client: Client, folder: Path) -> None:
+        """Have each worker load the folder, which it does between two steps. That needs draftsmith/vllm_worker.py."""
+        try:
+            client.text("/collective_rpc", {"method": "swap_draft", "args": [str(folder)]})
+        except UserError as error:
+            raise UserError(f"{error} {_SWAP_NEEDS}") from None
+        with suppress(UserError):  # Cached prefixes hold the old draft's keys, which costs only acceptance.
+            client.text("/reset_prefix_cache", {})
 
 
 ENGINE = Vllm()

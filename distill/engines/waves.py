@@ -87,3 +87,9 @@ def fetch_metrics(client: Client, prefix: str) -> Totals:
     for name, value in re.findall(rf"(?m)^{prefix}:(\w+)_total(?:{{.*}})? (\S+)", client.text("/metrics")):
         sums[name] = sums.get(name, 0) + round(float(value))
     return sums
+
+
+def spec_counters(totals: Totals) -> Counters:
+    """Return the counters of speculation, under the names that vLLM and llama.cpp share."""
+    names = "drafts", "draft_tokens", "accepted_tokens"
+    return Counters(*(totals.get(f"spec_decode_num_{name}", 0) for name in names))

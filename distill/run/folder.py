@@ -18,11 +18,14 @@ from distill.targets import Pretrained
 CHECKPOINTS = "checkpoints"
 SNAPSHOTS = "states"
 UNFINISHED_TEST = "unfinished_test"
+PROBE = "probe"
+UNFINISHED_PROBE = "unfinished_probe"
 _DATA_START = b'{\n  "format_version": 1,\n  "read"'
 _WRITTEN = (
     *("best", CHECKPOINTS, SNAPSHOTS, "data.json", "metrics.jsonl", "report.json", "report.html"),
     *("samples.jsonl", "selection.json", "prompts.json", "corpus.safetensors", "settings.json"),
     *("budget.json", "findings.json", "plan.json", "engine/server.log", UNFINISHED_TEST),
+    *("seconds.json", PROBE, UNFINISHED_PROBE),
 )
 _OWNERS = {"distill": "a training run", "eval": "a run of `draftsmith eval`", "engine": "a run of `draftsmith engine`"}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distill import Prompt
+from distill import Document, Prompt
 from distill.runtime import KVCache
 from distill.targets.general import ModelCache
 from distill.targets.target import Features, Target
@@ -37,6 +37,30 @@ class WarmPrefixes:
         self._target = target
         self._held = OrderedDict[Prompt, _Held]()
 
+    def __contains__(self, tokens: Prompt) -> bool:
+        return tokens in self._held
+
+    def features_of(
+        self, cache: KVCache | ModelCache, document: Document, taps: tuple[int, ...], cuts: Sequence[int] | None = None
+    ) -> Features:
+        """Compute a document's features, starting from its longest prefix that lies before all of its branches.
+
+        `cuts` has the ascending lengths of its prefixes. By default they are those that are held.
+        """
+        if cuts is None:
+            cuts = sorted(len(each) for each in self._held if document.prompt[:-1][: len(each)] == each)[-1:]
+        forks = [fork for fork, _ in document.segments[1:]]
+        # A branch repeats the last row that it shares, so it forks just before the prefix ends.
+        usable = [cut for cut in cuts if cut <= min(forks, default=cut) + 1]
+        if not usable:
+            return self._target.features_of(cache, document, taps)
+        prefix = self.start(cache, document.prompt[: usable[-1]], taps, within=usable[:-1])
+        start = min([prefix.length, *forks])
+        if start < prefix.length and not isinstance(cache, KVCache):  # A recurrent state cannot go back.
+            return self._target.features_of(cache, document, taps)
+        rest = self._target.features_of(cache, document, taps, start=start)
+        return Features(*(torch.cat([held[:start], own]) for held, own in zip(prefix.features, rest, strict=True)))
+
     def start(
         self, cache: KVCache | ModelCache, tokens: Prompt, taps: tuple[int, ...], *, within: Sequence[int] = ()
     ) -> Prefix:
@@ -55,7 +79,9 @@ class WarmPrefixes:
             seconds = clock() - began + sum(each.seconds for each in before)
             parts = [*(each.features for each in before), Features(read.taps[0], read.final[0])]
             held = self._held[tokens] = held or _Held(cache.snapshot(len(tokens)), seconds, {})
-            held.features[taps] = Features(*map(torch.cat, zip(*parts, strict=True)))
+            held.features[taps] = features = Features(*map(torch.cat, zip(*parts, strict=True)))
+            held.features[()] = Features(features.taps[:, :0], features.final)
+            held.seconds = min(held.seconds, seconds)  # The first pass of a width is the slowest.
         self._held.move_to_end(tokens)
         while len(self._held) > 1 and sum(map(len, self._held)) > _HELD_TOKENS:
             self._held.popitem(last=False)

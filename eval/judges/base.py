@@ -15,15 +15,18 @@ from conf.runs import decoding_settings
 from conf.schema import Config
 from distill import Document, Prompt
 from distill.data import Conversation, Splits
-from distill.drafters import Drafter
+from distill.drafters import LOOKUP, Drafter
+from distill.drafters.checkpoint import have_same_shape
 from distill.engines import engines
 from distill.run import ranks
+from distill.run.folder import PROBE
 from distill.run.leaks import drop_seen_prompts
 from distill.run.origin import name_drafts
 from distill.targets import Features
+from eval.diagnosis import diagnose
 from eval.inputs import Inputs
 from eval.likelihood import Scorer
-from eval.result import Result
+from eval.result import INCUMBENT, Diagnosis, Result
 from eval.rivals import find_rivals
 
 FeaturesOf = Callable[[Sequence[Document]], Features]
@@ -38,6 +41,7 @@ class Choice:
     nodes: int = 0
     table: list[dict[str, Any]] = field(default_factory=list)  # The candidates, as our loop ranked them.
     tuning: list[dict[str, Any]] = field(default_factory=list)  # An engine's best setting at each concurrency.
+    probe: str | None = None  # The same draft after less training, which the test replays too.
 
 
 class Judge(ABC):
@@ -114,6 +118,7 @@ class Contenders:
     nodes: Sequence[int] = (0,)
     rivals: Mapping[str, str] = field(default_factory=dict)
     alone: bool = False  # Whether to leave out the rivals and lookup, because an engine measures those.
+    probe: str | None = None
 
 
 class LocalJudge(Judge):
@@ -146,11 +151,24 @@ class LocalJudge(Judge):
         result = self.measure(contenders, unseen.prompts).add_findings(*unseen.findings)
         trained_on = unseen.trained_on[str(result.conditions.draft)]
         names = ranks.on_main(lambda: name_drafts(contenders.drafts))
-        return replace(result, prompts_trained_on=trained_on, names=names)
+        diagnosis = ranks.on_first_replica(lambda: self._diagnose(result, contenders))
+        return replace(result, prompts_trained_on=trained_on, names=names, diagnosis=diagnosis)
+
+    def _diagnose(self, result: Result, contenders: Contenders) -> Diagnosis | None:
+        """Replay the winner along its test replies, beside the probe and an incumbent whose rounds cost the same."""
+        if not result.own_test:
+            return None
+        depth, runs = result.own_test
+        draft = str(result.conditions.draft)
+        others = {PROBE: contenders.probe} if contenders.probe else {}
+        incumbent = contenders.rivals.get(INCUMBENT, LOOKUP)
+        if incumbent != LOOKUP and have_same_shape(draft, incumbent):
+            others[INCUMBENT] = incumbent
+        return diagnose(self.inputs, runs, draft, others=others, depth=depth, features=self.features)
 
     def test(self, choice: Choice, splits: Splits) -> Result:
         drafts = [choice.draft]
-        contenders = Contenders(drafts, [choice.depth], [choice.nodes], rivals=self.rivals(drafts))
+        contenders = Contenders(drafts, [choice.depth], [choice.nodes], rivals=self.rivals(drafts), probe=choice.probe)
         result = self.measure_unseen(contenders, splits.test)
         return replace(result, confirm_with=engine_check_overrides(self.inputs.config))
 

@@ -141,7 +141,7 @@ class EngineJudge(Judge):
         config = self.inputs.config
         rivals = {LOOKUP: LOOKUP} if config.eval.lookup and choice.draft != LOOKUP else {}
         rivals |= self.rivals([choice.draft])
-        contenders = Contenders([choice.draft], [choice.depth], rivals=rivals, alone=True)
+        contenders = Contenders([choice.draft], [choice.depth], rivals=rivals, alone=True, probe=choice.probe)
         result = self.local.measure_unseen(contenders, splits.test)
         measured = self.measure(choice, rivals, replace(splits, test=result.prompts))
         result = replace(result, engine=measured)

@@ -6,6 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from conf.sweeps import is_trial
 from distill import Document, Finding, Prompt, digest, image_key, log
 from distill.data import Conversation, mean_prefix
@@ -13,7 +15,7 @@ from distill.drafters import Drafter, Proposer, load_draft
 from distill.findings import ROUNDING
 from distill.run import ranks
 from distill.run.origin import fingerprint_of, origin_of
-from distill.targets import ReplyWriter
+from distill.targets import Features, ReplyWriter
 from distill.targets.support import FAST, GENERAL
 from eval.conditions import describe_conditions, describe_setting, draft_findings
 from eval.costs import loop_costs
@@ -28,7 +30,7 @@ from eval.report.plan import CANNOT_PAY
 from eval.result import InLoop, Result
 from eval.select import Candidate, Comparison, Lineup, compare, comparison_of, list_candidates, paired_chains
 from eval.stats import accept_length, pooled_accept_length, speedup
-from eval.typical import build_untrained, memory_corpus, typical_document
+from eval.typical import build_untrained, typical_document
 from eval.with_lookup import WithLookup, pair_with_lookup
 from eval.with_lookup.prices import Prices
 
@@ -54,7 +56,12 @@ class LoopJudge(LocalJudge):
         return [document for document, _ in writer.write(prompts)]
 
     def features(self, taps: tuple[int, ...]) -> FeaturesOf:
-        return lambda documents: memory_corpus(self.inputs.target, documents, taps).features(documents)
+        def read(documents: Sequence[Document]) -> Features:
+            inputs = self.inputs
+            parts = (inputs.prefixes.features_of(inputs.target.new_cache(), each, taps) for each in documents)
+            return Features(*map(torch.cat, zip(*parts, strict=True)))
+
+        return read
 
     def preview(self, prompts: Sequence[Conversation]) -> None:
         ranks.on_first_replica(lambda: self._log_round_costs(prompts[:_PREVIEW_PROMPTS]))
@@ -89,7 +96,8 @@ class LoopJudge(LocalJudge):
         depth = max(self.inputs.config.eval.depths)
         runs = bench.count(bench.decoder(load_draft(saved, bench.target), depth), ranks.share(prompts), "Decoding")
         documents = [Document(tuple(run.prompt_ids), tuple(run.output_ids)) for run in runs]
-        replays = replay(drafter, documents, features, depth=depth, sampling=bench.sampling, target=bench.target)
+        target = None if bench.sampling.greedy else bench.target  # Its logits take as long as the draft's replay.
+        replays = replay(drafter, documents, features, depth=depth, sampling=bench.sampling, target=target)
         predicted = pooled_accept_length(ranks.concatenate([each.count(depth) for each in replays]))
         return accept_length(ranks.concatenate(runs)), predicted
 
@@ -143,7 +151,8 @@ class LoopJudge(LocalJudge):
         }  # Prompts name those.
         target = describe_setting(self.inputs) | {"runtime": self.conditions, "loaded": loaded}
         decoding = config.seed, settings.max_new_tokens, settings.min_confidence
-        lineup = asdict(contenders), drafts, settings.depths, settings.lookup, settings.with_lookup
+        timed = {key: value for key, value in asdict(contenders).items() if key != "probe"}
+        lineup = timed, drafts, settings.depths, settings.lookup, settings.with_lookup
         return digest([list(map(ascii, prompts)), target, decoding, lineup])
 
     def _pairings(self, contenders: Contenders, prompts: Sequence[Conversation], test: SharedTest) -> Pairings:

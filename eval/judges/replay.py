@@ -99,6 +99,8 @@ def measure_by_replay(judge: LocalJudge, contenders: Contenders, prompts: Sequen
                     output_ids=list(each.document.reply),
                     rounds=[one.emitted for one in each.rounds(size)],
                     conversation=asked[each.document.prompt].group,
+                    category=asked[each.document.prompt].category,
+                    source=asked[each.document.prompt].source,
                     weight=asked[each.document.prompt].weight,
                     prefix_tokens=asked[each.document.prompt].prefix,
                 )

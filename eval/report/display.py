@@ -1,12 +1,14 @@
 """Shows a report in the terminal, and as report.html: one file with no script, in which all text is escaped."""
 
 import base64
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
-from eval.report import engine, words
+from eval.report import advice, engine, words
 from eval.report.tables import Table, describe_shape, print_tables, ratio
 from eval.report.verdict import explain_verdict
 from eval.report.view import Record, Report
@@ -28,6 +30,7 @@ class Contents:
     slices: list[Table] = field(default_factory=list)
     commands: list[tuple[str, str]] = field(default_factory=list)  # Each with its caption.
     ranked_drafts: int = 1
+    next_steps: list[Table] = field(default_factory=list)
 
 
 def contents_of(report: Report) -> Contents:
@@ -38,6 +41,7 @@ def contents_of(report: Report) -> Contents:
         notes=list(words.own_notes(report)),
         slices=list(words.slice_tables(report)),
         ranked_drafts=len(report.get("ranking", ())),
+        next_steps=list(advice.next_step_tables(report)),
     )
     if report.is_tuned:
         contents.tables += engine.engine_tables(report)
@@ -55,8 +59,11 @@ def print_report(record: Record, folder: Path) -> None:
         name = report.get("names", {}).get(report["draft"])
         lines.append(f"Winner: {name}, in {report['draft']}" if name else f"Winner: {report['draft']}")
     lines += [f"{caption}: {command}" for caption, command in contents.commands]
+    if report.get("advice"):
+        lines.append(f"Next: {report['advice']}")
     lines += [f"Verdict: {explain_verdict(report)}", f"Report: {folder / 'report.html'}"]
-    print_tables([*contents.tables, *(table for table in contents.slices if len(table.rows) > 1)], lines)
+    slices = (table for table in contents.slices if len(table.rows) > 1)
+    print_tables([*contents.tables, *slices, *contents.next_steps], lines)
 
 
 def render_page(record: Record) -> str:
@@ -69,14 +76,12 @@ def render_page(record: Record) -> str:
     if report.is_decoded:
         title = words.draft_name(report["draft"], report)
         heading = f"{title} for {report['target']['model']}"
-        images = [(caption, base64.b64encode(svg).decode()) for caption, svg in plots(report)]
     else:
         title = report.get("engine", "Replay")
         heading = f"{report.get('draft') or 'A draft'} in {report.get('engine', 'replay')}"
-        images = []
-    loader = jinja2.PackageLoader(__package__, ".")
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.get_template("page.html").render(
+    return fill_page(
+        "page.html",
+        plots(report),
         report=report,
         title=title,
         heading=heading,
@@ -84,9 +89,16 @@ def render_page(record: Record) -> str:
         tiles=_tiles(report),
         findings=words.shown_findings(report),
         contents=contents,
-        images=images,
         ratio=ratio,
     )
+
+
+def fill_page(template: str, plots: Iterable[tuple[str, bytes]], **values: Any) -> str:
+    """Render one of this folder's templates, with the plots as its `images`."""
+    images = [(caption, base64.b64encode(svg).decode()) for caption, svg in plots]
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template(template).render(images=images, **values)
 
 
 def _tiles(report: Report) -> dict[str, str]:

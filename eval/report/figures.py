@@ -2,17 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
-from distill import loops, pieces, strip_marks, terms_of
+from distill import loops, pieces, strip_marks
 from eval.decode import Decoded
 from eval.select import Comparison
+from eval.slices import context_bucket, slices_of
 from eval.stats import accept_length, acceptance, decode_only_speedup, speedup, totals
 
-_SHORT = 128  # Tokens of context in the first bucket; each later one is twice as wide.
 _EXAMPLES = 4
 _PROMPT_TOKENS = 120
 
@@ -20,21 +20,10 @@ _PROMPT_TOKENS = 120
 def slices(comparison: Comparison) -> dict[str, list[dict[str, Any]]]:
     """Return the winner's figures by source, category and adapter, where prompts have those, and by context length."""
     runs = comparison.runs[comparison.winner]
-    by_length = sorted(range(len(runs)), key=lambda index: len(runs[index].prompt_ids))
-    kinds: dict[str, tuple[Sequence[int], Callable[[Decoded], str | None]]] = {
-        "source": (range(len(runs)), lambda run: run.source),
-        "category": (range(len(runs)), lambda run: run.category),
-        "adapter": (range(len(runs)), lambda run: terms_of(run.prompt_ids).adapter),
-        "context": (by_length, lambda run: _bucket(len(run.prompt_ids))),
-    }
-    tables = {}
-    for kind, (order, label) in kinds.items():
-        groups = defaultdict(list)
-        for index in order:
-            groups[label(runs[index])].append(index)
-        if any(groups):
-            tables[kind] = [{"name": name or "(none)"} | _figures(comparison, part) for name, part in groups.items()]
-    return tables
+    tables = defaultdict(list)
+    for (kind, name), part in slices_of(runs).items():
+        tables[kind].append({"name": name} | _figures(comparison, part))
+    return dict(tables)
 
 
 def looping_replies(comparison: Comparison) -> dict[str, Any]:
@@ -57,13 +46,8 @@ def rounds_by_context(runs: Sequence[Decoded]) -> list[dict[str, Any]]:
             context += emitted
     groups = defaultdict(list)
     for context, emitted in sorted(rounds):
-        groups[_bucket(context)].append(emitted)
+        groups[context_bucket(context)].append(emitted)
     return [{"name": name, "rounds": len(each), "accept_length": fmean(each)} for name, each in groups.items()]
-
-
-def _bucket(length: int) -> str:
-    low = 1 << (length.bit_length() - 1)
-    return f"under {_SHORT} tokens" if length < _SHORT else f"{low} to {2 * low - 1} tokens"
 
 
 def _figures(comparison: Comparison, part: list[int]) -> dict[str, Any]:

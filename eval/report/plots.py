@@ -3,11 +3,13 @@
 import io
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -30,11 +32,16 @@ _STYLE: Any = {
     "text.parse_math": False,  # Drafts' names are the user's text.
 }
 
+T = TypeVar("T")
 Plot = Callable[[Axes, Report], None]
 
 
 def plots(report: Report) -> Iterator[tuple[str, bytes]]:
     """Yield the title and SVG of each plot that the report has the figures for."""
+    if report.get("outlook"):
+        yield "Outlook", _render(_draw_outlook, report)
+    if not report.is_decoded:
+        return
     if report.is_tuned:
         yield f"Speedup by concurrency, in {report['engine']}", _render(_draw_by_concurrency, report)
         yield f"Per-user latency by concurrency, in {report['engine']}", _render(_draw_latency, report)
@@ -51,13 +58,18 @@ def plots(report: Report) -> Iterator[tuple[str, bytes]]:
             yield title, _render(plot, report)
 
 
-def _render(plot: Plot, report: Report) -> bytes:
+def history_plot(history: Sequence[Record]) -> tuple[str, bytes]:
+    """Return the title and SVG of the plot of a live folder's cycles."""
+    return "Accept length over time", _render(_draw_history, history)
+
+
+def _render(plot: Callable[[Axes, T], None], shown: T) -> bytes:
     svg = io.BytesIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
         figure = Figure((4.4, 2.8))
         figure.subplots_adjust(left=0.15, bottom=0.17, right=0.87, top=0.95)
-        plot(figure.subplots(), report)
+        plot(figure.subplots(), shown)
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return svg.getvalue()
 
@@ -177,3 +189,32 @@ def _draw_training(axes: Axes, report: Report) -> None:
     right.set(ylabel="accept length", ylim=(1, 1.1 * max([1, *decoded])))
     right.spines.right.set_visible(True)
     right.legend(loc="center right")
+
+
+def _draw_outlook(axes: Axes, report: Report) -> None:
+    now = report.own_headline["accept_length"]
+    scales = [1, *(row["scale"] for row in report["outlook"])]
+    lines = {key: [now, *(row["accept_length"][key] for row in report["outlook"])] for key in ("value", "low", "high")}
+    axes.fill_between(scales, lines["low"], lines["high"], color=_BLUE, alpha=0.15, linewidth=0)
+    axes.plot(scales, lines["value"], "o:", color=_BLUE, label="forecast")
+    axes.plot(1, now, "o", color=_ORANGE, label="measured")
+    axes.set_xscale("log")
+    axes.set_xticks(scales, [f"{scale}x" for scale in scales])
+    axes.minorticks_off()
+    axes.set(xlabel="prompts", ylabel="accept length")
+    axes.legend()
+
+
+def _draw_history(axes: Axes, history: Sequence[Record]) -> None:
+    series = {
+        "accept_length": ("in service", "o-", _BLUE),
+        "new_accept_length": ("newly trained", "^", _GREEN),
+        "served_accept_length": ("by the server", "x", _ORANGE),
+    }
+    for key, (label, style, colour) in series.items():
+        if rows := [row for row in history if row.get(key)]:
+            times: Any = [datetime.fromisoformat(row["time"]) for row in rows]
+            axes.plot(times, [row[key] for row in rows], style, color=colour, label=label)
+            axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+            axes.legend()
+    axes.set(ylabel="accept length", ylim=(1, None))

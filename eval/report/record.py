@@ -9,12 +9,13 @@ from distill.files import FORMAT_VERSION
 from distill.findings import distinct
 from distill.marks import prompt_record
 from distill.run.origin import fingerprint_of
+from eval.counts import paired_changes
 from eval.decode import Decoded
 from eval.report import figures
 from eval.report.engine import pays
 from eval.report.verdict import with_verdict
 from eval.report.view import OUR_LOOP, Record
-from eval.result import INCUMBENT, ByReplay, InEngine, InLoop, Result
+from eval.result import INCUMBENT, ByReplay, Diagnosis, InEngine, InLoop, Result
 from eval.served.levels import Served, ServedLevel
 from eval.stats import accept_length, acceptance, totals
 
@@ -43,6 +44,11 @@ _TUNED_DEFINITIONS = {
     "requests. `loop` has the figure for Draftsmith's own loop at batch size 1.",
     "seconds_per_token": "Per-user latency: the mean over requests of their wall time, prefill included, per token.",
 }
+_MISS_DEFINITIONS = {
+    "misses": "Why rounds ended at a rejected token, by a replay of the draft's chain along the test replies. A kind's "
+    "`accept_length` is what the draft would reach if it never missed such a token.",
+    "ceiling": "The accept length at this depth if only the target's near ties were missed.",
+}
 _HEADLINE = ("accept_length", "depth", "speedup", "cold_speedup", "decode_only_speedup")
 _RATES = ("requests", "predicted_accept_length", "tokens_per_second", "baseline_tokens_per_second", "speculative")
 
@@ -56,6 +62,7 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
     report["prefix_share"] = _prefix_share(result.prompts)
     report["findings"] = list(map(asdict, findings))
     report["warnings"] = [finding.text for finding in findings]
+    report |= {"misses": [], "outlook": []}
     report["prompts_trained_on"] = result.prompts_trained_on
     report |= asdict(result.conditions)
     definitions = dict(_ACCEPT_LENGTH)
@@ -70,6 +77,11 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
         definitions |= _TUNED_DEFINITIONS
     if result.engine:
         report |= engine_fields(result.engine)
+    if result.diagnosis:
+        report |= _diagnosis_fields(result.diagnosis, report.get(INCUMBENT))
+        definitions |= _MISS_DEFINITIONS
+    if result.outlook:
+        report |= {"outlook": list(map(asdict, result.outlook.forecasts)), "advice": result.outlook.advice}
     if result.selected:
         report["selection"] = result.selected.table
         report["checkpoint"] = result.selected.checkpoint
@@ -87,6 +99,15 @@ def report_of(result: Result, min_speedup: float | None) -> Record:
 def _prefix_share(prompts: Sequence[Conversation]) -> float:
     shared = sum(each.weight * each.prefix for each in prompts)
     return shared and shared / sum(each.weight * len(each.prompt) for each in prompts)
+
+
+def _diagnosis_fields(diagnosis: Diagnosis, incumbent: Record | None) -> Record:
+    fields: Record = {"misses": list(map(asdict, diagnosis.misses)), "ceiling": diagnosis.ceiling}
+    fields["replayed_accept_lengths"] = diagnosis.by_depth
+    if incumbent and INCUMBENT in diagnosis.others:
+        changes = paired_changes(diagnosis.counts, diagnosis.others[INCUMBENT])
+        fields[INCUMBENT] = incumbent | {"by_counts": list(map(asdict, changes))}
+    return fields
 
 
 def _loop_fields(measured: InLoop) -> Record:
@@ -211,6 +232,11 @@ def _per_prompt(level: ServedLevel, predicted: Sequence[Decoded]) -> list[Record
 
 def samples_of(result: Result) -> Iterator[Record]:
     """Yield the lines of samples.jsonl: our loop's replies, or else the replayed ones, or else the engine's."""
+    for index, row in enumerate(_replies_of(result)):
+        yield row | {"replayed_rounds": result.diagnosis.counts[index].rounds} if result.diagnosis else row
+
+
+def _replies_of(result: Result) -> Iterator[Record]:
     if result.loop:
         comparison = result.loop.comparison
         for index, (run, plain) in enumerate(zip(comparison.runs[comparison.winner], comparison.baseline, strict=True)):
@@ -221,7 +247,7 @@ def samples_of(result: Result) -> Iterator[Record]:
             yield row | {"baseline_tokens": len(plain.output_ids)}
     elif result.replay:
         for run in result.replay.runs[result.replay.depth]:
-            keys = "output_ids", "rounds", "conversation", "weight", "prefix_tokens"
+            keys = "output_ids", "rounds", "conversation", "category", "source", "weight", "prefix_tokens"
             yield prompt_record(run.prompt_ids, "prompt_ids") | {key: getattr(run, key) for key in keys}
     elif result.engine:
         level = result.engine.headline

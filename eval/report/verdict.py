@@ -10,6 +10,7 @@ from scipy.special import stdtrit
 from distill.drafters import LOOKUP
 from distill.drafters.loading import NATIVE
 from distill.findings import OUTPUT_CHANGED
+from eval.counts import Change
 from eval.outputs import NOT_NUMBERS
 from eval.overrides import hydra_text
 from eval.report.tables import describe_speculation
@@ -20,6 +21,7 @@ from eval.stats import Estimate
 EXIT_CODES = {"ship": 0, "inconclusive": 3, "do_not_ship": 4}  # 1 is an error, and 2 a fault of usage.
 _MOST_PROMPTS = 100_000
 _TIE = 0.02  # A smaller difference in speed does not repay a change of draft, whatever its interval.
+_SLICE_LOSS = 0.05  # No gain elsewhere makes up for losing so much of a slice's accept length.
 
 
 def verdict(estimate: Estimate, threshold: float = 1.0) -> str:
@@ -60,7 +62,7 @@ def with_verdict(record: Record, min_speedup: float | None) -> Record:
         word = "inconclusive"
     judged = dict(report, verdict=word, min_speedup=min_speedup, more_prompts=more)
     if report.get(INCUMBENT):
-        judged["replace"] = _should_replace(report)
+        judged["replace"] = _should_replace(Report(judged))
     return judged
 
 
@@ -105,10 +107,16 @@ def _lead_over(rival: Record) -> Estimate:
     return Estimate(**rival["against_winner"]).inverse
 
 
+def _counted_changes(report: Report) -> list[Change]:
+    """Return the accept lengths beside those of an incumbent whose rounds cost the same; none for any other."""
+    return list(map(Change.from_record, report[INCUMBENT].get("by_counts", ())))
+
+
 def _should_replace(report: Report) -> str:
     """Return whether the draft should replace the incumbent: `yes`, `no`, or for a tie `inconclusive`."""
-    lead = _lead_over(report[INCUMBENT])
-    if _changes_output(report) or _neither_pays(report):
+    changes = _counted_changes(report)
+    lead = changes[0].ratio if changes else _lead_over(report[INCUMBENT])
+    if _changes_output(report) or _neither_pays(report) or any(each.is_drop(_SLICE_LOSS) for each in changes):
         return "no"
     if report[INCUMBENT].get("is_same") or abs(lead.value - 1) < _TIE:
         return "inconclusive"
@@ -119,7 +127,8 @@ def _should_replace(report: Report) -> str:
 
 def _neither_pays(report: Report) -> bool:
     """Return whether the draft at its best and the incumbent were both no faster than plain decoding."""
-    return bool(max(_best_speedup(report).value, report[INCUMBENT]["speedup"]["value"]) <= 1)
+    fastest = max(_best_speedup(report).value, report[INCUMBENT]["speedup"]["value"])
+    return bool(fastest <= min(1, report.get("min_speedup") or 1))
 
 
 def explain_verdict(record: Record, place: str | None = None) -> str:
@@ -132,7 +141,7 @@ def verdict_and_command(report: Report, place: str | None = None) -> tuple[str, 
     """Return the verdict's explanation, and apart from it any command that it ends by introducing."""
     if text := _explain_lack_of_figures(report):
         return text, None
-    sentences = [_explain_speed(report), *_compare_alternatives(report)]
+    sentences = [_explain_interval(report), *_compare_alternatives(report)]
     command = None
     scope = "This is for Draftsmith's own loop at batch size 1."
     if report.get("with_images"):  # No engine is sent images here.
@@ -141,6 +150,11 @@ def verdict_and_command(report: Report, place: str | None = None) -> tuple[str, 
         sentences.append(f"{scope} Confirm it in your engine, at your load")
         command = _confirming_command(report, place)
     return " ".join(sentences), command
+
+
+def explain_speed(report: Report) -> str:
+    """Explain the verdict alone."""
+    return _explain_lack_of_figures(report) or _explain_interval(report)
 
 
 def _explain_lack_of_figures(report: Report) -> str | None:
@@ -159,7 +173,7 @@ def _explain_lack_of_figures(report: Report) -> str | None:
     return f"Inconclusive. Nothing was timed and no depth was chosen, since only your engine has the target. {fix}"
 
 
-def _explain_speed(report: Report) -> str:
+def _explain_interval(report: Report) -> str:
     threshold = f"{report['min_speedup'] or 1:g}x"
     scope = report.get("verdict_for", OUR_LOOP)
     where = "" if scope == OUR_LOOP else f" in {scope['engine']} at concurrency {scope['concurrency']}"
@@ -209,7 +223,17 @@ def _compare_alternatives(report: Report) -> Iterator[str]:
         rank = {"ship": "beats", "do_not_ship": "is slower than", "inconclusive": "cannot be told from"}[verdict(lead)]
         yield f"This draft {rank} the target's native head, which needs no training: it ran at {lead} of its speed."
     if report.get("replace"):
-        yield f"{_advise_on_incumbent(report)}: this draft ran at {_lead_over(rivals[INCUMBENT])} of its speed."
+        yield explain_replacement(report)
+
+
+def explain_replacement(report: Report) -> str:
+    """Say whether the draft should replace the incumbent, and by which figure."""
+    advice = _advise_on_incumbent(report)
+    changes = _counted_changes(report)
+    if not changes:
+        return f"{advice}: this draft ran at {_lead_over(report[INCUMBENT])} of its speed."
+    worse = "".join(f" It is clearly worse on {each}." for each in changes[1:] if each.is_drop(_SLICE_LOSS))
+    return f"{advice}: a round costs the same, and this draft has {changes[0].ratio} of its accept length.{worse}"
 
 
 def _advise_on_incumbent(report: Report) -> str:

@@ -24,7 +24,7 @@ QUIET = {
 
 
 def tool(setting):
-    return os.environ.get(setting) or pytest.skip(f"set {setting}; see docs/reference.md")
+    return os.environ.get(setting) or pytest.skip(f"set {setting}; see the Makefile")
 
 
 @contextmanager

@@ -29,9 +29,9 @@ def test_a_replay_cuts_chains_and_looks_up_as_llama_cpp_does():
     document = Document((0, 1, 2, 3, 4, 5, 9, 1), (2, 3, 4, 7, 8, 6))
     one = Replay(document, [[1, 1, 1]] * 5, [[0.9, 0.4, 0.9]] * 5)
     cut = Round(1, 2, is_cut=True)
-    assert list(one.rounds(3)) == [Round(3, 4), Round(0, 1)]
-    assert list(one.rounds(3, min_confidence=0.5)) == [cut, cut, Round(0, 1)]
-    assert list(one.rounds(3, lookup=2)) == [Round(3, 3), Round(1, 2)]
+    assert list(one.rounds(3)) == [Round(3, 4), Round(0, 1, anchor=4)]
+    assert list(one.rounds(3, min_confidence=0.5)) == [cut, cut._replace(anchor=2), Round(0, 1, anchor=4)]
+    assert list(one.rounds(3, lookup=2)) == [Round(3, 3), Round(1, 2, anchor=3)]
 
 
 def decode_and_replay(bench, name, count):
@@ -51,7 +51,7 @@ def test_a_greedy_replay_takes_the_very_rounds_that_decoding_does(target, saved_
     compared = slice(-3) if isinstance(tiny.RECIPES[name], DflashRecipe) else slice(None)
     for run, one in zip(runs, replays, strict=True):
         decoded = list(map(Round, run.proposed, run.rounds))[compared]
-        assert list(one.rounds(3))[: len(decoded)] == decoded
+        assert [each._replace(anchor=0) for each in one.rounds(3)][: len(decoded)] == decoded
     assert accept_length(runs) > 1.1
 
 

@@ -9,6 +9,7 @@ from distill.data import Conversation
 from distill.drafters import Shape, load_draft
 from distill.drafters.lookup import Lookup
 from distill.engines.launch import Speculation
+from distill.targets import Target
 from distill.targets.warm import WarmPrefixes
 from eval.decode import Decoding, WarmStart, decode
 from eval.findings import count_findings
@@ -133,3 +134,22 @@ def test_an_engine_is_measured_cold_too_and_a_draft_that_suffers_from_a_hit_is_f
     assert fields["speedup"]["value"] < 1 < fields["cold_speedup"]["value"]
     (finding,) = count_findings(Result(Conditions(None, {}, tiny.GREEDY, 7), prompts, engine=measured))
     assert "prefix cache" in finding.text
+
+
+def test_a_whole_job_reads_a_prefix_once_for_each_kind_of_pass(command, small_job, tmp_path, monkeypatch):
+    system = " ".join(f"w{3 + number % 50}" for number in range(200))
+    rows = [row | {"system": system} for row in tiny.read(tmp_path / "prompts.jsonl")]
+    wide = []
+    forward = Target.forward
+
+    def counted(target, cache, tokens, *others, **options):
+        wide.extend([tokens.shape[1]] if tokens.shape[1] >= 200 else [])
+        return forward(target, cache, tokens, *others, **options)
+
+    monkeypatch.setattr(Target, "forward", counted)
+    command("distill", *small_job, f"data.path={tiny.write_rows('log.jsonl', rows)}", "run.dir=run")
+
+    samples = tiny.read("run/samples.jsonl")
+    assert [row["replayed_rounds"] for row in samples] == [len(row["rounds"]) for row in samples]
+    # The untrained draft's scales, decoding with taps and without, the replies, and each evaluation's prediction.
+    assert len(wide) == 1 + 2 + 1 + 2

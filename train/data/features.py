@@ -123,18 +123,10 @@ class TargetFeatures(FeatureReader):
         prefixes = WarmPrefixes(self.target)
         with store:
             for document, cuts in progress("Caching features", own, total=len(missing), delay=2):
-                put_rows(store, document, stored_form(self._compute_after(prefixes, document, cuts)), cuts)
+                put_rows(
+                    store, document, stored_form(prefixes.features_of(self._cache, document, self.taps, cuts)), cuts
+                )
         store.sync()
-
-    def _compute_after(self, prefixes: WarmPrefixes, document: Document, cuts: Cuts) -> Features:
-        """Compute a document's features, starting from its longest prefix that lies before all of its branches."""
-        forks = [fork for fork, _ in document.segments[1:]]
-        usable = [cut for cut in cuts if cut <= min(forks, default=cut)]
-        if not usable:
-            return self._compute(document)
-        prefix = prefixes.start(self._cache, document.prompt[: usable[-1]], self.taps, within=usable[:-1])
-        rest = self.target.features_of(self._cache, document, self.taps, start=prefix.length)
-        return Features(*map(torch.cat, zip(prefix.features, rest, strict=True)))
 
     def __call__(self, documents: Sequence[Document]) -> Features:
         return Features(*(part.to(self.target.runtime.dtype) for part in self.stage(documents)()))

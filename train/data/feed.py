@@ -57,14 +57,17 @@ class Feed:
         *,
         splits: bool = False,
         bundles: bool = False,
+        drawn: int = 0,
         pack: Callable[..., Batch] = Batch.pack,
     ) -> None:
         """With `splits`, a document's anchors may be spread over micro-batches, and a dialogue's over replicas.
 
-        With `bundles`, a replica's documents that share a prefix become one. `pack` may add their masks.
+        With `bundles`, a replica's documents that share a prefix become one. `pack` may add their masks. The order
+        goes on after the documents that earlier runs have `drawn`.
         """
         self.splits = splits
         self.bundles = bundles
+        self._drawn = drawn
         self._to_batch = pack
         self._reader = corpus.features if isinstance(corpus.features, FeatureReader) else None
         self.corpus = corpus
@@ -133,7 +136,7 @@ class Feed:
         samples = []
         outline = documents.outline if isinstance(documents, KeptDocuments) else documents.__getitem__
         count = len(documents)
-        for number in range(step * size, (step + 1) * size):
+        for number in range(self._drawn + step * size, self._drawn + (step + 1) * size):
             document = outline(epoch_order(self.seed, number // count, count)[number % count])
             rng = random.Random(f"anchors {self.seed} {number}")
             parts = list[Sequence[int]]()

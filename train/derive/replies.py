@@ -6,7 +6,7 @@ from conf.keys import unset_keys
 from conf.schema import Config
 from distill.engines.division import CONCURRENCY
 from train.derive.facts import Facts, Proposals
-from train.derive.workload import affordable_replies, best_epochs, writing_epochs
+from train.derive.workload import affordable_replies, best_epochs, learns_anew, writing_epochs
 
 _LARGE_TARGET = 3e9  # Weights.
 _TESTED_TOKENS = 1024
@@ -60,7 +60,7 @@ def choose_epochs(config: Config, facts: Facts) -> Proposals:
 
 def choose_per_prompt(config: Config, facts: Facts) -> Proposals:
     train = config.train
-    if not config.takes_variants or config.drafter.is_pretrained or facts.has_images:
+    if not config.takes_variants or not learns_anew(config) or facts.has_images:
         return
     if config.run.minutes:  # The estimate is rough, and the budget stops the replies by the clock.
         count = math.ceil(2 * affordable_replies(config, facts, config.run.minutes) / facts.prompts)

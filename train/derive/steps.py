@@ -6,7 +6,14 @@ from conf.schema import Config
 from distill.drafters import TappedRecipe
 from train.derive.draft import SLIM_WIDTH, is_block
 from train.derive.facts import Facts, Proposals
-from train.derive.workload import SHORTLIST, expected_replies, gains_from_shortlist, is_short, typical_reply
+from train.derive.workload import (
+    SHORTLIST,
+    expected_replies,
+    gains_from_shortlist,
+    is_short,
+    learns_anew,
+    typical_reply,
+)
 
 _FULL_DEVICE = 4096  # Tokens in a step, below which a GPU mostly waits for its launches.
 _MUON_BLOCK = 256
@@ -19,6 +26,7 @@ _RATE_STEPS = 1700
 _WIDTH_POWER = 0.6
 _STEPS_POWER = 1 / 3  # It leads to the published rates of long runs.
 _ADAMW_SHARE = 0.5
+_EXTENDED_SHARE = 0.5
 _WARM_SHARE = 0.15
 _HIGHEST_WARM_RATE = 0.0002
 
@@ -45,7 +53,7 @@ def choose_batch(config: Config, facts: Facts) -> Proposals:
 
 def choose_optimiser(config: Config, facts: Facts) -> Proposals:
     recipe = config.drafter
-    is_new_and_short = not recipe.is_pretrained and is_short(config, facts)
+    is_new_and_short = learns_anew(config) and is_short(config, facts)
     is_tuned = is_block(config) or recipe.deepening(max(config.eval.depths)).share  # The families that were measured.
     # Muon's blocks learn as well in such a run. Others take them only where they save most.
     has_cheap_steps = is_new_and_short and is_tuned and config.train.batch_size <= _SMALL_BATCH
@@ -81,7 +89,10 @@ def choose_rate(config: Config, facts: Facts) -> Proposals:
     if train.optimizer == "adamw":
         rate *= _ADAMW_SHARE
         reason += " of AdamW"
-    if recipe.init and not recipe.lora_rank:  # An adapter starts from nothing.
+    if config.run.extend and learns_anew(config):
+        rate *= _EXTENDED_SHARE
+        reason += ", and lower for a run that goes on"
+    elif recipe.init and not recipe.lora_rank:  # An adapter starts from nothing.
         rate = min(_HIGHEST_WARM_RATE, _WARM_SHARE * rate)
         reason += ", and low enough to keep what drafter.init has learnt"
     yield "train.lr", float(f"{rate:.2g}"), reason

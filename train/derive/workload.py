@@ -40,6 +40,11 @@ def is_short(config: Config, facts: Facts) -> bool:
     return (replies if facts.devices.is_gpu else min(replies, facts.prompts)) < _SHORT_RUN
 
 
+def learns_anew(config: Config) -> bool:
+    """Return whether the draft began with random weights: in this run, or in the first of those that it extends."""
+    return config.extends.began_anew if config.extends else not config.drafter.is_pretrained
+
+
 def gains_from_shortlist(config: Config, facts: Facts) -> bool:
     """Return whether the run is of the kind in which a shortlist was measured to save time and lose nothing."""
     recipe = config.drafter
@@ -63,11 +68,12 @@ def writing_epochs(config: Config, facts: Facts) -> float:
 
 def best_epochs(writing: float) -> float:
     """Return the epochs that teach most in a given time, if a new reply costs as much as `writing` epochs."""
-
-    def worth(epochs: float) -> float:
-        return 1 + _FADING * (1 - math.exp((1 - epochs) / _FADING))
-
     return max(_EPOCHS, key=lambda epochs: worth(epochs) / (writing + epochs))
+
+
+def worth(epochs: float) -> float:
+    """Return how many new replies teach as much as one that is passed over so many times."""
+    return epochs if epochs < 1 else 1 + _FADING * (1 - math.exp((1 - epochs) / _FADING))
 
 
 def _epoch_flops(config: Config, facts: Facts) -> int:

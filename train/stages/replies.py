@@ -18,12 +18,20 @@ from train.data.stored_corpus import KeptDocuments, keep_corpus, stored_corpus, 
 from train.data.variants import Variants
 from train.forecast import unused_share
 from train.stages.start import accept_prompts, keep_prompts, note_findings, read_prompts, write_summary
+from train.stored.laps import Laps
 from train.stored.resume import could_continue, saved_snapshots
 from train.tracking import Tracker
 
 
 def get_corpus(
-    run: RunFolder, judge: Judge, data: Data, *, remote: RemoteTarget | None, budget: Budget, tracker: Tracker
+    run: RunFolder,
+    judge: Judge,
+    data: Data,
+    *,
+    remote: RemoteTarget | None,
+    budget: Budget,
+    tracker: Tracker,
+    laps: Laps,
 ) -> Corpus:
     """Return the run's stored corpus, or build, check and store it."""
     inputs = judge.inputs
@@ -36,7 +44,9 @@ def get_corpus(
         accept_prompts(run, inputs, data)
     if not ranks.on_main(lambda: saved_snapshots(run.path)):
         judge.preview(data.splits.training)
+    laps.end("start")
     corpus, data = build_corpus(run, builder, data, judge=judge, budget=budget)
+    laps.end("replies", written=builder.meter.written)
     is_same = len(set(ranks.gather(corpus.key))) == 1
     require(is_same, "The ranks read different replies. Check that cache.dir is shared.")
     judge.connect()  # Servers that wrote the replies on the ranks' devices make way.

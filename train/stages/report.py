@@ -20,22 +20,35 @@ from eval.report.view import Report
 from eval.result import Selected
 from eval.rivals import named_rivals
 from train.budget import Budget
+from train.outlook import make_outlook
 from train.stages.start import run_findings
+from train.stored.laps import Laps
 from train.tracking import Tracker
 
 
 def report_on_draft(
-    run: RunFolder, judge: Judge, selection: dict[str, Any], *, data: Data, budget: Budget
+    run: RunFolder,
+    judge: Judge,
+    selection: dict[str, Any],
+    *,
+    probe: str | None,
+    data: Data,
+    budget: Budget,
+    laps: Laps,
 ) -> dict[str, Any]:
     """Test the selected draft on prompts that nothing else has seen, and return the content of report.json."""
     inputs = judge.inputs
-    choice = Choice(str(run.best), selection["depth"], nodes=selection["nodes"], tuning=selection.get("tuning", []))
+    choice = Choice(
+        str(run.best), selection["depth"], nodes=selection["nodes"], tuning=selection.get("tuning", []), probe=probe
+    )
     splits = replace(data.splits, selection=budget.selection_prompts(data), test=budget.test_prompts(data))
     result = judge.test(choice, splits)
+    laps.end("test")
 
     def write() -> dict[str, Any]:
         selected = Selected(selection["checkpoint"], selection["table"], _test_key(judge, data))
-        whole = replace(result, selected=selected).add_findings(*run_findings(run, inputs, data))
+        outlook = make_outlook(inputs, run, result) if inputs.config.eval.outlook else None
+        whole = replace(result, selected=selected, outlook=outlook).add_findings(*run_findings(run, inputs, data))
         report = write_result(run.path, whole, inputs.config.eval.min_speedup)
         run.finish_test()
         _write_card(run, inputs, Report(report))

@@ -32,8 +32,10 @@ _PROMPTS = "the prompts' content"
 
 
 @contextmanager
-def open_run(config: Config, run: RunFolder, budget: Budget, *, reread: bool = False) -> Iterator[tuple[Inputs, Data]]:
-    """Check the inputs, get the prompts, and lock the run's folder.
+def open_run(
+    config: Config, run: RunFolder, budget: Budget, *, reread: bool = False, chosen: Data | None = None
+) -> Iterator[tuple[Inputs, Data]]:
+    """Check the inputs, get the prompts unless they are `chosen`, and lock the run's folder.
 
     The inputs and the budget take the traffic's sampling and the derived settings. A restart gets only the held-out
     prompts, from prompts.json, unless it has to `reread` them all.
@@ -43,7 +45,7 @@ def open_run(config: Config, run: RunFolder, budget: Budget, *, reread: bool = F
     named_rivals(config.eval, inputs.pretrained)
     open_judge(inputs, run.path).require_servable([config.eval.incumbent] if config.eval.incumbent else [])
     with as_private_as(local_files(config)):
-        stored = None if reread else ranks.on_main(lambda: _stored_prompts(inputs, run))
+        stored = chosen if reread or chosen else ranks.on_main(lambda: _stored_prompts(inputs, run))
         data = stored or read_prompts(inputs, run)
         with run.locked("distill"):
             inputs = with_recipe(inputs.with_traffic(data.summary), data.summary)
@@ -108,7 +110,8 @@ def record_start(run: RunFolder, config: Config, *, inputs: Inputs, data: Data) 
             settings = run_settings(config) | {_PROMPTS: data.key}
             start = {"settings": settings, "weights": weights, "config": flatten(inputs.config)}
             choices = user_choices(inputs.config) | derived_record(inputs.config)
-            run.write("settings.json", start | {"stop_tokens": stop_tokens} | choices)
+            extends = {"extends": config.extends._asdict()} if config.extends else {}
+            run.write("settings.json", start | {"stop_tokens": stop_tokens} | choices | extends)
         if data.splits.training:  # Otherwise the prompts came from that file.
             keep_prompts(run, inputs, data)
 

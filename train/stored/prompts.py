@@ -29,13 +29,13 @@ def keep_data(folder: Path, data: Data, inputs: str) -> None:
         RunFolder(folder).write(PROMPTS, {"checksum": digest(kept), "kept": kept})
 
 
-def load_data(folder: Path, inputs: Container[str], renderer: Renderer) -> Data | None:
-    """Return the stored selection and test prompts, if they are whole and were read from any of these inputs."""
+def load_data(folder: Path, inputs: Container[str] | None, renderer: Renderer) -> Data | None:
+    """Return the stored selection and test prompts, if they are whole and come from any `inputs` that are given."""
     if find_damage(folder / PROMPTS):
         return None
     with suppress(UserError):
         kept = RunFolder(folder).read(PROMPTS)["kept"]
-        if kept["inputs"] in inputs:
+        if inputs is None or kept["inputs"] in inputs:
             selection = upgrade_prompts([_parse_conversation(fields) for fields in kept["selection"]], renderer)
             test = upgrade_prompts([_parse_conversation(fields) for fields in kept["test"]], renderer)
             return Data(Splits((), selection, test), kept["summary"], kept["key"])

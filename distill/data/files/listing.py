@@ -32,6 +32,7 @@ _RUN_ENTRIES = re.compile(
     r"(samples|metrics)\.jsonl|(data|settings|report)\.json|report\.html|.*\.safetensors"
     r"|best(\.damaged(-\d+)?)?|checkpoints|states|engine|wandb"
 )
+_LIVE_ENTRIES = re.compile(r"history\.(jsonl|html)|wandb\.json|cycles|current")
 _DRAFT_RECORDS = ("draftsmith.json", "export.json")
 _WEIGHTS = ("*.safetensors", "*.gguf", "pytorch_model*.bin")
 _NEVER_IN_MODELS = re.compile(r"(?i).*\.(jsonl|ndjson|csv|tsv|parquet|arrow)(\..*)?")
@@ -138,6 +139,8 @@ def _output_tests(folder: Path) -> list[OutputTest]:
     with suppress(OSError):  # A folder above the data need not be readable.
         if any(_is_stamped(folder / name) for name in _RUN_RECORDS):
             tests.append(lambda path: bool(_RUN_ENTRIES.fullmatch(path.name)) or _is_stamped(path))
+        if _is_stamped(folder / "cycles" / "live.json"):
+            tests.append(lambda path: bool(_LIVE_ENTRIES.fullmatch(path.name)))
         if _is_model(folder):
             tests.append(lambda path: path.is_file() and not _NEVER_IN_MODELS.fullmatch(path.name))
         if (folder / ".hydra").is_dir() or (folder / "multirun.yaml").is_file():

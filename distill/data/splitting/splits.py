@@ -75,14 +75,14 @@ def split_data(
     both = [*tested_rows, *entries]
     groups = conversation_ids(both, reading.linker)
     families = families_by_opening(both) if by_opening else groups
-    own = _Pool(reading, groups[len(tested_rows) :])
+    own = Pool(reading, groups[len(tested_rows) :])
     giants = [] if by_opening else list(itertools.compress(own.groups, in_giant_conversation(own.groups)))
     parts = split(entries, families[len(tested_rows) :], taken=families[: len(tested_rows)], trained=giants)
     training = mix(parts.training, entries, weights=reading.weights, limit=limits.training)
     selection = own.sample(parts.selection, limits.selection)
     if by_opening:
         selection = dict.fromkeys(sample_evenly(parts.selection, entries, limits.selection), 1.0)
-    pool = _Pool(test, groups[: len(tested_rows)]) if test else own
+    pool = Pool(test, groups[: len(tested_rows)]) if test else own
     tested, seen = pool.test(pool.all_rows() if test else parts.test, limits.test, is_seen)
     held_out = [View(reading.conversations, parts.selection + parts.test), test.conversations if test else ()]
     splits = Splits(
@@ -96,19 +96,19 @@ def split_data(
     if len(reading.sources) > 1:
         counts["sources"] = _source_counts(reading, training)
     key = digest([[entries[index].key for index in part] for part in (training, selection)])
-    return Data(splits, _summary(counts, splits), key)
+    return Data(splits, summarise(counts, splits), key)
 
 
 def only_test(reading: Reading, limits: Limits, is_seen: IsSeen | None = None) -> Data:
     """Take test prompts, and none for training. With a limit for selection, take those from other conversations."""
-    pool = _Pool(reading, conversation_ids(reading.entries, reading.linker))
+    pool = Pool(reading, conversation_ids(reading.entries, reading.linker))
     rows = pool.all_rows()
     tested, seen = pool.test(rows, limits.test, is_seen)
     taken = {pool.groups[index] for index in tested}
     rest = [index for index in rows if pool.groups[index] not in taken] if limits.selection else []
     splits = Splits(selection=pool.conversations(pool.sample(rest, limits.selection)), test=pool.conversations(tested))
     counts = reading.counts() | {"conversations": len(set(pool.groups)), "trained_on": seen}
-    return Data(splits, _summary(counts, splits))
+    return Data(splits, summarise(counts, splits))
 
 
 def unseen_rows(groups: Sequence[int], are_seen: Iterable[bool]) -> list[int]:
@@ -128,15 +128,17 @@ def _source_counts(reading: Reading, training: Sequence[int]) -> list[dict[str, 
     ]
 
 
-def _summary(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
+def summarise(counts: dict[str, Any], splits: Splits) -> dict[str, Any]:
+    """Return the content of data.json."""
     used = {"training": len(splits.training), "selection": len(splits.selection), "test": len(splits.test)}
     return {"format_version": FORMAT_VERSION, **counts, "used": used}
 
 
-class _Pool:
+class Pool:
     """Holds the rows that held-out prompts are drawn from, with each one's conversation and traffic."""
 
-    def __init__(self, reading: Reading, groups: Sequence[int]) -> None:
+    def __init__(self, reading: Reading, groups: Sequence[int], traffic: Iterable[int] | None = None) -> None:
+        """`traffic` names the rows that a sample stands for, if those are not all."""
         self.reading = reading
         self.groups = groups
         by_source = Counter[int]()
@@ -146,7 +148,8 @@ class _Pool:
         if any(reading.weights):
             self._scales = {source: (reading.weights[source] or 1) / total for source, total in by_source.items()}
         self._totals = defaultdict[Slice, float](float)
-        for index, entry in enumerate(reading.entries):
+        for index in range(len(groups)) if traffic is None else traffic:
+            entry = reading.entries[index]
             self._totals[entry.source, entry.category] += self._traffic(index)
 
     def _traffic(self, index: int) -> float:

@@ -1,0 +1,1 @@
+"""Holds `bench.week`, and the traffic that it serves."""

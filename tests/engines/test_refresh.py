@@ -1,0 +1,110 @@
+"""Whole cycles against the real engines, which LLAMA_SERVER_HEADS and VLLM_PYTHON name, while they serve traffic."""
+
+import json
+import os
+import shlex
+import signal
+import threading
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import urllib3
+
+from tests import jobs, served, tiny
+from tests.engines.process import measured, serving, tool
+from tests.engines.test_llama_cpp import DRAFT_FP32, FP32
+from tests.engines.test_vllm import SMALL
+from tests.live import Logs
+
+pytestmark = pytest.mark.engines
+WATCH = "refresh.watch_rounds=300", "refresh.watch_minutes=2", "serve.start_minutes=1"
+
+
+@contextmanager
+def traffic(url, prompts):
+    """Keep sending the prompts, as the server's own users would. Yields each prompt's distinct replies."""
+    stop = threading.Event()
+    replies = {prompt: set() for prompt in prompts}
+
+    def send():
+        while not stop.is_set():
+            for prompt in prompts:
+                body = {"prompt": prompt, "max_tokens": served.LENGTH, "temperature": 0}
+                with suppress(urllib3.exceptions.HTTPError, KeyError):
+                    answer = urllib3.request("POST", f"{url}/v1/completions", json=body, retries=False).json()
+                    replies[prompt].add(answer["choices"][0]["text"])
+            stop.wait(0.2)
+
+    thread = threading.Thread(target=send)
+    thread.start()
+    try:
+        yield replies
+    finally:
+        stop.set()
+        thread.join()
+
+
+@pytest.fixture
+def logs(runs, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    logs = Logs(runs, tmp_path, getattr(request, "param", "eagle3"), adapters=False)
+    logs.add(60)
+    return logs
+
+
+def test_llama_cpp_is_restarted_with_each_new_draft_and_with_the_old_one_if_its_counters_fall_short(logs, runs):
+    served.draftsmith("export", f"draft={runs['eagle3']}", "format=gguf", "run.dir=export")
+    port = jobs.free_port()
+    url = f"http://127.0.0.1:{port}"
+    words = [tool("LLAMA_SERVER_HEADS"), "-m", "export/gguf/target.gguf", "--spec-type", "draft-eagle3", "--metrics"]
+    words += ["--spec-draft-n-max", "3", "--host", "127.0.0.1", "--port", str(port), *FP32, *DRAFT_FP32]
+    script = Path("restart.sh")
+    script.write_text(
+        "#!/bin/sh\n"
+        "test -f pid && kill -9 $(cat pid) && sleep 0.5\n"
+        "draft=live/current/draft.gguf\n"
+        "test -f spoilt && draft=live/cycles/0001/best/draft.gguf && rm spoilt\n"
+        f"{shlex.join(words)} -md $draft >> server.log 2>&1 &\n"
+        "echo $! > pid\n"
+    )
+    script.chmod(0o755)
+    keys = "serve.engine=llama.cpp", f"refresh.server={url}", "refresh.restart=./restart.sh", *WATCH
+    try:
+        with traffic(url, served.prompts(runs["eagle3"])) as replies:
+            cycles = [logs.refresh(*keys, "train.max_steps=3"), logs.refresh(*keys)]
+            logs.add(60)
+            cycles.append(logs.refresh(*keys, "train.max_steps=40"))
+            logs.add(200)
+            Path("spoilt").touch()
+            cycles.append(logs.refresh(*keys, "train.max_steps=200"))
+    finally:
+        os.kill(int(Path("pid").read_text()), signal.SIGKILL)
+
+    print(json.dumps(cycles, indent=1))
+    assert logs.actions == ["promoted", "kept", "promoted", "rolled_back"]
+    assert cycles[2]["served_accept_length"] == pytest.approx(cycles[2]["new_accept_length"], rel=0.15)
+    assert cycles[2]["served_accept_length"] > 1.2 * cycles[0]["served_accept_length"]
+    assert logs.in_service == 3
+    assert {len(texts) for texts in replies.values()} == {1}
+
+
+@pytest.mark.parametrize("logs", ["eagle3", "dflash_small"], indirect=True)
+def test_vllm_takes_a_new_draft_in_place_and_then_takes_that_drafts_very_rounds(logs, runs, monkeypatch):
+    logs.refresh("serve.engine=vllm", "train.max_steps=3", "drafter.window=0")
+    arguments = served.from_card(logs.live / "current", "vLLM")[2:]
+    arguments += ["--worker-extension-cls", "draftsmith.vllm_worker.DraftSwap", *SMALL.split()]
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(tiny.__file__).parents[1]))
+    logs.add(100)
+    with serving([tool("VLLM_PYTHON"), "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments]) as url:
+        with traffic(url, served.prompts(logs.live / "cycles/0001")) as replies:
+            cycle = logs.refresh("serve.engine=vllm", f"refresh.server={url}", "drafter.window=0", *WATCH)
+        run = logs.live / "cycles/0002"
+        _, samples = measured(url, run, Path("measured"))
+
+    print(cycle)
+    assert (cycle["action"], logs.in_service) == ("promoted", 2)
+    assert cycle["served_accept_length"] > 1.2 * cycle["accept_length"]
+    assert [sample["verifications"] for sample in samples] == [each.steps for each in served.expected(run, runs.target)]
+    assert {len(texts) for texts in replies.values()} == {1}
