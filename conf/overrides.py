@@ -6,7 +6,7 @@ from typing import Any
 from conf.schema import Config
 from distill import redacted, without_prose
 
-FREE_TEXT = ("data.template_args", "server.extra")  # Keys whose values may quote a prompt.
+FREE_TEXT = ("data.template_args", "server.extra", "refresh.restart")  # They may quote a prompt or a password.
 _GROUPS = ("experiment", "target", "data", "drafter", "objective")
 
 

@@ -47,19 +47,34 @@ def read_data(inputs: Inputs, is_seen: IsSeen | None = None, *, by_opening: bool
 
 def read_training(inputs: Inputs, linker: Linker | None = None) -> Reading:
     """Read all that `data.path` holds, without splitting it. All ranks must call it together."""
-    config = inputs.config
-    require(config.data.path, "No training prompts are set. Pass data.path=<file or hub data set>, or data=self.")
-    sources = [source for source in _sources_on_disk(inputs, "data") if source.path != SELF]
-    if not sources:
-        return Reading()
-    logged = config.replies.source == "logged"
-    team = _ranks_as_team(inputs, sources)
-    reading = read_prompts(
-        sources, inputs.renderer, logged, max_bad_share=config.data.max_bad_share, linker=linker, team=team
-    )
+    sources = _training_sources(inputs)
+    reading = _read_sources(inputs, sources, linker, team=_ranks_as_team(inputs, sources))
     if inputs.images:  # Only the rank that rendered an image knows of it.
         inputs.images.used = any(ranks.gather(inputs.images.used))
     return reading
+
+
+def read_training_on_main(inputs: Inputs) -> Reading:
+    """Read `data.path` on rank 0, and give the others an empty reading. Files that grow would differ among ranks."""
+    sources = _training_sources(inputs)
+    found = [Reading()]
+    ranks.on_main(lambda: found.append(_read_sources(inputs, sources)))
+    return found[-1]
+
+
+def _training_sources(inputs: Inputs) -> list[Source]:
+    fix = "Pass data.path=<file or hub data set>, or data=self."
+    require(inputs.config.data.path, f"No training prompts are set. {fix}")
+    return [source for source in _sources_on_disk(inputs, "data") if source.path != SELF]
+
+
+def _read_sources(
+    inputs: Inputs, sources: Sequence[Source], linker: Linker | None = None, *, team: Team | None = None
+) -> Reading:
+    config = inputs.config
+    logged = config.replies.source == "logged"
+    bad = config.data.max_bad_share
+    return read_prompts(sources, inputs.renderer, logged, max_bad_share=bad, linker=linker, team=team)
 
 
 def read_test_data(inputs: Inputs, is_seen: IsSeen | None = None) -> Data:

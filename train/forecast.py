@@ -155,7 +155,9 @@ def fit_evaluation(config: Config, rates: Rates, engine: EngineSeconds) -> Confi
 def probe_share(config: Config, steps: float) -> float:
     """Return the share of a run's prompts and steps that the outlook trains on again, or 0 if it trains nothing."""
     share = min(_MOST_PROBED, max(_LEAST_PROBED, _PROBE_STEPS / max(steps, 1)))
-    return share if config.eval.outlook and config.run.test and share * steps >= _FEWEST_PROBE_STEPS else 0.0
+    # An extension's probe would start from a draft that has seen all the prompts.
+    is_wanted = config.eval.outlook and config.run.test and not config.extends
+    return share if is_wanted and share * steps >= _FEWEST_PROBE_STEPS else 0.0
 
 
 def affordable_prompts(config: Config, rates: Rates, seconds: float, written: int) -> int:

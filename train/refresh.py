@@ -1,7 +1,6 @@
 """`draftsmith refresh live=DIR` runs one unattended cycle: it checks for drift, trains on, gates and promotes."""
 
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ from conf.schema import Config
 from conf.sources import local_files
 from distill import UserError, digest, log, printable, require
 from distill.data import Data
-from distill.drafters.loading import require_fitting
 from distill.files import as_private_as, remove
-from distill.run import RunFolder, ranks
+from distill.run import ranks
 from distill.targets import Pretrained
 from eval.inputs import Inputs
 from eval.report.view import Report
@@ -23,7 +21,7 @@ from train.build import require_trainable
 from train.data.stored_corpus import stored_corpus
 from train.derive import with_placement
 from train.distill import run_job
-from train.live.drift import DriftCheck
+from train.live.drift import DriftCheck, usable_run
 from train.live.folder import PROMOTED, ROLLED_BACK, Cycle, LiveFolder
 from train.live.promotion import complete_draft, gate, promote
 from train.live.service import Service
@@ -41,15 +39,18 @@ def run_cycle(config: Config) -> dict[str, Any]:
     config = _with_live_settings(config, live)
     inputs = with_placement(Inputs(config, ends_only=config.has_remote_layers))
     require_trainable(inputs)
+    is_timed = config.serve.launch or not (inputs.ends_only or config.target.shards > 1)
+    require(is_timed, "Only an engine can time a target that is sharded or in a server. Add serve.launch=true.")
     service = Service(config, inputs.pretrained)
+    config = set_values(config, {"refresh.restart": None})  # It may hold a password, and a run stores its config.
     if config.dry_run:
-        new_rows = len(DriftCheck(inputs, live).new_rows)
+        new_rows = DriftCheck(inputs, live).new_rows
         log.info("The logs have %d rows that no cycle has taken.", new_rows)
         return {"new_rows": new_rows}
     with as_private_as(local_files(config)), live.locked():
-        cycle, data = _resumed(inputs, live) or DriftCheck(inputs, live).decide()
+        cycle, data = _resumed(inputs, live) or DriftCheck(inputs, live).decide(_command(config))
         if data:
-            ranks.on_main(service.begin_watching)
+            ranks.on_main(service.begin_watching if cycle.in_service else lambda: None)
             _train_and_gate(
                 config, live, cycle, data, target=inputs.pretrained, keeps_vocabulary=service.keeps_vocabulary
             )
@@ -73,15 +74,16 @@ def _resumed(inputs: Inputs, live: LiveFolder) -> tuple[Cycle, Data | None] | No
     """Return an interrupted cycle that can go on, with its prompts if it was still training."""
 
     def find() -> tuple[Cycle, Data | None] | None:
-        cycle, command = live.pending()
+        cycle = live.pending()
         if cycle and cycle.action:
             return cycle, None
         run = live.run(cycle.cycle if cycle else live.next_number())
-        can_go_on = cycle and command == _command(inputs.config) and cycle.in_service == live.in_service()
+        can_go_on = cycle and cycle.command == _command(inputs.config) and cycle.in_service == live.in_service()
         if cycle and can_go_on and stored_corpus(run.path) and (data := load_data(run.path, None, inputs.renderer)):
             log.info("Going on with cycle %d.", cycle.cycle)
             return cycle, data
         remove(run.path)
+        live.prune_cache(inputs.config.refresh.cache_gb)
         return None
 
     return ranks.on_main(find)
@@ -93,10 +95,9 @@ def _train_and_gate(
     """Train the cycle's draft, and give the cycle its action. A run that fails is deleted, or it would fail again."""
     run = live.run(cycle.cycle)
     log.info("Cycle %d trains. %s", cycle.cycle, printable(cycle.reason))
-    ranks.on_main(lambda: live.keep_pending(cycle, _command(config)))
+    ranks.on_main(lambda: live.keep_pending(cycle))
     values: dict[str, Any] = {"run.dir": str(run.path)}
-    earlier = live.run(cycle.in_service) if cycle.in_service else None
-    if earlier and _fits(earlier, target):
+    if earlier := usable_run(live, cycle, target):
         config = continue_draft(config, earlier)
         values["eval.incumbent"] = str(earlier.best)
         values |= {} if config.is_given("eval.lookup") else {"eval.lookup": False}
@@ -112,14 +113,6 @@ def _train_and_gate(
             remove(run.path)
             live.prune_cache(config.refresh.cache_gb)
         raise
-
-
-def _fits(run: RunFolder, target: Pretrained) -> bool:
-    """Return whether a run's draft can serve the target, which may have been replaced by another model."""
-    with suppress(UserError):
-        require_fitting(str(run.best), target)
-        return True
-    return False
 
 
 def _conclude(config: Config, live: LiveFolder, cycle: Cycle, *, service: Service, began: float) -> dict[str, Any]:

@@ -295,7 +295,8 @@ class Sglang(Engine):
         totals = fetch_metrics(client, "sglang")
         steps = totals.get("spec_verify_calls", 0)
         in_rounds = totals.get("generation_tokens", 0) - totals.get("num_requests", 0)  # Prefills give the others.
-        return Counters(steps=steps, accepted=in_rounds - steps if steps else 0)
+        depth = max(0, read_count(_fetch_info(client), "speculative_num_draft_tokens") - 1)  # Less the anchor.
+        return Counters(steps=steps, proposed=steps * depth, accepted=in_rounds - steps if steps else 0)
 
     def swaps(self, draft: Traits, *, same_vocabulary: bool) -> bool:
         """As it starts, SGLang copies the map of a vocabulary, and some of a block drafter's weights."""

@@ -71,8 +71,20 @@ def test_a_first_draft_that_does_not_earn_ship_is_not_served(runs, tmp_path):
     logs.add(20)
     assert logs.refresh("dry_run=true") == {"new_rows": 20}
     assert not logs.live.exists()
-    logs.refresh("eval.min_speedup=50", "train.max_steps=2")
-    assert (logs.actions, (logs.live / "current").exists()) == (["rejected"], False)
+    for _ in range(2):
+        logs.refresh("eval.min_speedup=50", "train.max_steps=2")
+    assert (logs.actions, (logs.live / "current").exists()) == (["rejected", "kept"], False)
+    logs.refresh("train.max_steps=2")
+    assert logs.in_service == 3
+
+
+def test_a_model_that_the_draft_cannot_serve_gets_a_new_one_even_after_a_rejection(logs):
+    other = f"target.model={tiny.save_model(Path('narrow'), num_hidden_layers=6)}", "train.max_steps=2"
+    logs.overrides = [each for each in logs.overrides if "adapters" not in each]
+    rows = tiny.write_prompts(Path("rows.jsonl"), 30)
+    logs.refresh(*other, f"data.path={rows}", "eval.min_speedup=50")
+    logs.refresh(*other, f"data.path={tiny.write_prompts(rows, 60)}")
+    assert logs.actions == ["promoted", "rejected", "promoted"]
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Busy:
 
     def get(self, path):
         if path != "/metrics":
-            return {"endpoint_metrics": True, "tp_size": 2}
+            return {"endpoint_metrics": True, "tp_size": 2, "speculative_num_draft_tokens": 4}
         self.steps += self.rounds
         self.accepted += round(self.rounds * (self.lengths[bool(self.posts) or Path("restarts").exists()] - 1))
         counts = {
@@ -120,6 +120,15 @@ def test_a_restart_that_fails_leaves_the_earlier_draft_current_and_fails_the_cyc
     with pytest.raises(UserError, match="exited with code 3"):
         logs.refresh(restart(logs, 3))
     assert (logs.actions[-1], logs.in_service) == ("rolled_back", 1)
+
+
+def test_a_script_that_cannot_run_is_rolled_back_and_its_words_are_not_stored(logs):
+    Path("script").write_text("no interpreter is named")
+    Path("script").chmod(0o755)
+    with pytest.raises(UserError, match="cannot be run"):
+        logs.refresh("refresh.restart=./script -u admin:hunter2")
+    assert (logs.actions[-1], logs.in_service) == ("rolled_back", 1)
+    assert not [path for path in logs.live.rglob("*.*") if path.is_file() and b"hunter2" in path.read_bytes()]
 
 
 def test_a_server_with_no_traffic_keeps_the_new_draft_unconfirmed(logs):

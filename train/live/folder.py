@@ -35,6 +35,7 @@ class Cycle:
     cycle: int
     time: str
     setting: str  # A hash of the target, its template and the sampling.
+    command: str  # A hash of the overrides.
     new_rows: int
     in_service: int | None  # The cycle whose draft was current when this one began.
     action: str | None = None  # None until the gate has decided.
@@ -130,15 +131,14 @@ class LiveFolder:
             self.path / "history.jsonl", "".join(json.dumps(each.record()) + "\n" for each in [*self.history(), cycle])
         )
 
-    def pending(self) -> tuple[Cycle | None, str | None]:
-        """Return the cycle that was begun and not finished, if any, and the hash of its command."""
-        stored = RunFolder(self.cycles).read(_STATE)
-        cycle = stored.get("pending") and _parse_cycle(stored["pending"])
-        is_open = cycle and cycle.cycle not in (each.cycle for each in self.history())
-        return (cycle, stored["command"]) if is_open else (None, None)
+    def pending(self) -> Cycle | None:
+        """Return the cycle that was begun and not finished, if any."""
+        stored = RunFolder(self.cycles).read(_STATE).get("pending")
+        is_open = stored and stored["cycle"] not in (each.cycle for each in self.history())
+        return _parse_cycle(stored) if stored and is_open else None
 
-    def keep_pending(self, cycle: Cycle | None, command: str | None = None) -> None:
-        RunFolder(self.cycles).write(_STATE, {"pending": cycle and cycle.record(), "command": command})
+    def keep_pending(self, cycle: Cycle | None) -> None:
+        RunFolder(self.cycles).write(_STATE, {"pending": cycle and cycle.record()})
 
     def first_seen(self, keys: Sequence[str], now: int) -> np.ndarray:
         """Return for each row's key the finished cycle that first took it, or else `now`."""
@@ -164,13 +164,13 @@ class LiveFolder:
         self.prune_cache(cache_gb)
 
     def prune_cache(self, cache_gb: float) -> None:
-        """Delete the oldest features, which cost least to make again, and after them the oldest replies."""
-        shards = [*self.cache.glob("*/*/*.safetensors"), *self.cache.glob("*/*/*.damaged")]
-        shards.sort(key=lambda path: (not path.parts[-3].startswith("features"), path.stat().st_mtime))
-        size = sum(path.stat().st_size for path in shards)
+        """Delete the oldest features, which cost least to make again, and after them the oldest of all else."""
+        files = [path for path in self.cache.rglob("*") if path.is_file()]
+        files.sort(key=lambda path: (path.match("features-v*/*/*"), -path.stat().st_mtime))
+        size = sum(path.stat().st_size for path in files)
         while size > 1e9 * cache_gb:
-            size -= shards[0].stat().st_size
-            shards.pop(0).unlink()
+            size -= files[-1].stat().st_size
+            files.pop().unlink()
 
 
 def _short(key: str) -> int:

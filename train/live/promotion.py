@@ -39,7 +39,10 @@ def complete_draft(config: Config, live: LiveFolder, cycle: Cycle, target: Pretr
     run = live.run(cycle.cycle)
     name = str(run.best)
     require_loadable(name, target)
-    if config.serve.engine and FLAT not in engines()[config.serve.engine].formats:
+    engine = engines().get(str(config.serve.engine))
+    if engine and engine.misreads(saved_traits(name, target), open_draft(name)[0], target):
+        raise UserError(f"{engine.name} reads this kind of draft rightly only from an export, so it cannot be current.")
+    if engine and FLAT not in engine.formats:
         report = Report(run.read("report.json"))
         card = Card(
             draft=saved_traits(name, target),
@@ -66,6 +69,8 @@ def promote(live: LiveFolder, cycle: Cycle, service: Service) -> str | None:
     if cycle.action == PROMOTED:
         earlier = service.earlier()
         live.switch(cycle.cycle)
+        if not (before or service.restarts):  # No server can have been started on the folder yet.
+            return None
         try:
             service.install(run.best, live.run(before).best if before else None)
             watched = service.watch()

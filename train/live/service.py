@@ -52,6 +52,7 @@ class Service:
         self._traits = config.drafter.family_traits
         self._client = None
         self._began: Counters | None = None
+        self._may_restart = False  # The command may return while the old server still answers.
         if settings.server:
             name = config.serve.engine
             require(name and engines()[name].has_server, "refresh.server needs serve.engine, to know what runs there.")
@@ -61,6 +62,10 @@ class Service:
             fault = f"{name} cannot take this kind of draft while it runs."
             can_swap = self._traits and self._engine.swaps(self._traits, same_vocabulary=True)
             require(self._restart or can_swap, f"{fault} Set refresh.restart to your command that restarts it.")
+
+    @property
+    def restarts(self) -> bool:
+        return bool(self._restart)
 
     @property
     def is_watched(self) -> bool:
@@ -79,7 +84,7 @@ class Service:
             return
         try:
             self._client.text("/v1/models")
-        except UserError as error:  # Before the first draft, it cannot well be up.
+        except UserError as error:  # A restart may bring it up.
             require(self._restart, str(error))
         else:
             self._began = self._counters()
@@ -112,11 +117,15 @@ class Service:
             return None
         wanted = self._settings.watch_rounds
         log.info("Watching %s for %d rounds.", self._client.root, wanted)
-        began = self._await_counters(self._start_seconds)
+        began = last = self._await_counters(self._start_seconds)
         deadline = time.monotonic() + 60 * self._settings.watch_minutes
         while True:
-            now = self._await_counters(min(_SILENT_SECONDS, self._start_seconds))
-            require(now.steps >= began.steps, "The server has restarted by itself with this draft.")
+            now = self._await_counters(self._start_seconds if self._may_restart else _SILENT_SECONDS)
+            if now.steps < last.steps:
+                require(self._may_restart, "The server has restarted by itself with this draft.")
+                self._may_restart = False
+                began = now
+            last = now
             is_late = time.monotonic() > deadline
             if (watched := _moved(began, now, min(wanted, _LEAST_ROUNDS) if is_late else wanted)) or is_late:
                 return watched
@@ -156,7 +165,10 @@ class Service:
             )
         except subprocess.TimeoutExpired:
             raise UserError("refresh.restart did not return within serve.start_minutes.") from None
+        except OSError as error:
+            raise UserError(f"refresh.restart cannot be run: {error}") from None
         require(not code, f"refresh.restart exited with code {code}.")
+        self._may_restart = True
 
 
 def shortfall(watched: Watched, earlier: Watched | None, by_depth: list[float]) -> str | None:
