@@ -319,7 +319,7 @@ class RefreshConfig(_Section):
     min_conversations: int = _key(16, _range(3))
     drift: float = _key(0.1, _SHARE)
     growth: float = _key(0.5, _range(0))
-    old_share: float = _key(0.33, _range(0, 0.95))
+    old_share: float = _key(0.5, _range(0, 0.95))
     keep: int = _key(5, _COUNT)
     cache_gb: float = _key(20.0, _range(0))
     server: str | None = None

@@ -43,7 +43,7 @@ def test_a_week_keeps_on_quiet_days_and_follows_a_drift(logs, monkeypatch):
     run = logs.live / "cycles/0005"
     assert {row["terms"]["adapter"] for row in tiny.read(run / "samples.jsonl")} == {"other"}
     assert tiny.read(run / "report.json")["findings"] == []
-    assert tiny.read(run / "data.json")["used"]["training"] == 39 + 19  # A third are old.
+    assert tiny.read(run / "data.json")["used"]["training"] == 2 * 39  # Half are old.
     assert (logs.live / "history.html").read_text().count("<td>kept</td>") == 3
     assert logs.refresh()["new_rows"] == 0
 

@@ -79,7 +79,10 @@ class DriftCheck:
         released = cycle.in_service or 0
         if drops := [each for each in changes if each.is_drop(settings.drift)]:
             reason = f"The accept length has fallen since the draft's release, on {drops[0]}."
-            quiet = [each.cycle for each in self._history if each.slices and not each.drifted]
+            # The new traffic began after the last cycle that found no drift, or far less of it.
+            level = changes[0].accept_length / (1 - min(settings.drift, 0.5))
+            measured = (each for each in self._history if each.slices)
+            quiet = [each.cycle for each in measured if not each.drifted or (each.accept_length or 0) > level]
             return replace(cycle, drifted=True, reason=reason), self._split(max([released, *quiet]))
         since, rows = ranks.on_main(lambda: (len(self._rows_after(trained.cycle)), len(self._keys)))
         if since >= settings.growth * (rows - since):
