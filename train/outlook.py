@@ -17,7 +17,7 @@ from eval.counts import estimated_accept_length, paired_changes
 from eval.inputs import Inputs
 from eval.result import Forecast, Outlook, Result
 from eval.stats import Estimate
-from train.derive.facts import Facts
+from train.derive.facts import Devices, Facts
 from train.derive.replies import choose_per_prompt
 from train.derive.workload import worth, writing_epochs
 from train.forecast import probe_share
@@ -83,7 +83,7 @@ class _Costs(NamedTuple):
     rest: float
 
 
-def make_outlook(inputs: Inputs, run: RunFolder, result: Result) -> Outlook | None:
+def make_outlook(inputs: Inputs, run: RunFolder, result: Result, devices: Devices) -> Outlook | None:
     """Forecast a tested run with `SCALES` times its prompts, and say whether to buy data or steps, or to stop."""
     if not (result.diagnosis and result.own_test):
         return None
@@ -94,7 +94,7 @@ def make_outlook(inputs: Inputs, run: RunFolder, result: Result) -> Outlook | No
     curve = Curve(estimated_accept_length(counts), depth=result.own_test[0])
     if probed := result.diagnosis.others.get(PROBE):
         curve = curve.with_probe(paired_changes(counts, probed)[0].ratio, probe_share(config, steps))
-    facts = Facts.of(inputs, summary)
+    facts = Facts.of(inputs, summary, devices)
     replies = facts.prompts + summary.get("variants", 0)
     epochs = steps * config.train.batch_size / replies
     costs = _find_costs(run, replies, reply_share=writing_epochs(config, facts) / epochs)

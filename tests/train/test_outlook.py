@@ -69,6 +69,11 @@ def test_a_report_forecasts_from_a_probe_on_an_eighth_which_resumes_and_leaves_t
     assert (tiny.read("plain/report.json")["outlook"], Path("plain/probe").exists()) == ([], False)
 
 
+def test_two_ranks_train_the_probe_and_forecast(command, job):
+    assert jobs.run(2, *job).codes == [0, 0]
+    assert (len(tiny.read("run/report.json")["outlook"]), Path("run/probe/config.json").exists()) == (3, True)
+
+
 def test_a_probe_that_fails_does_not_cost_the_report(command, job, monkeypatch):
     command(*job, "run.test=false")
 

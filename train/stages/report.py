@@ -20,6 +20,7 @@ from eval.report.view import Report
 from eval.result import Selected
 from eval.rivals import named_rivals
 from train.budget import Budget
+from train.derive.facts import Devices
 from train.outlook import make_outlook
 from train.stages.start import run_findings
 from train.stored.laps import Laps
@@ -44,10 +45,11 @@ def report_on_draft(
     splits = replace(data.splits, selection=budget.selection_prompts(data), test=budget.test_prompts(data))
     result = judge.test(choice, splits)
     laps.end("test")
+    devices = Devices.present(inputs.runtime)  # It asks all ranks.
 
     def write() -> dict[str, Any]:
         selected = Selected(selection["checkpoint"], selection["table"], _test_key(judge, data))
-        outlook = make_outlook(inputs, run, result) if inputs.config.eval.outlook else None
+        outlook = make_outlook(inputs, run, result, devices) if inputs.config.eval.outlook else None
         whole = replace(result, selected=selected, outlook=outlook).add_findings(*run_findings(run, inputs, data))
         report = write_result(run.path, whole, inputs.config.eval.min_speedup)
         run.finish_test()
