@@ -76,7 +76,9 @@ def train_sweep(common: Sequence[str], sweep: Sequence[str]) -> Iterator[tuple[s
     )
     configs = [compose_config([*common, *variant]) for variant in variants]
     if not all((run_folder(config) / "report.json").exists() for config in configs):
-        subprocess.run([sys.executable, "-m", "train.distill", "--multirun", *common, *sweep], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "train.distill", "--multirun", *common, *sweep, "eval.outlook=false"], check=True
+        )
     return zip((" ".join(variant) for variant in variants), configs, strict=True)
 
 

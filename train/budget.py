@@ -127,7 +127,8 @@ class Budget:
         if sizes is None:
             return self.config.train
         if sizes.training_minutes is None:
-            steps = self.config.train.epochs * sizes.prompts / self.config.train.batch_size
+            train = self.config.train
+            steps = train.max_steps or train.epochs * sizes.prompts / train.batch_size
             seconds = self._left_for_learning(sizes) / (1 + probe_share(self.config, steps))
             if seconds < _LEAST_TRAINING * self.seconds:
                 log.warning(

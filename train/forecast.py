@@ -163,8 +163,11 @@ def probe_share(config: Config, steps: float) -> float:
 def affordable_prompts(config: Config, rates: Rates, seconds: float, written: int) -> int:
     """Return how many replies, `written` ones included, can be written and trained on for `train.epochs` in time."""
     train = config.train
-    training = train.epochs * rates.step / train.batch_size
-    count = written + (seconds - written * training) / (rates.writing + training)
+    count = 0.0
+    for _ in range(3):  # The probe's share depends on the count.
+        probed = probe_share(config, train.max_steps or train.epochs * count / train.batch_size)
+        training = (1 + probed) * train.epochs * rates.step / train.batch_size
+        count = written + (seconds - written * training) / (rates.writing + training)
     return max(1, round(min(count, (train.max_steps or math.inf) * train.batch_size)))
 
 

@@ -13,7 +13,7 @@ _SMALL = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 
 _SMALL |= {"num_hidden_layers": 16, "vocab_size": 8192}
 _TINY = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
 _TINY |= {"num_hidden_layers": 4, "vocab_size": 320}
-_JOB = "train.minutes=0.2 eval.limit=8 eval.max_new_tokens=96 eval.depths=[5] select.limit=2"
+_JOB = "eval.outlook=false train.minutes=0.2 eval.limit=8 eval.max_new_tokens=96 eval.depths=[5] select.limit=2"
 _TINY_JOB = "train.max_steps=2 eval.limit=2 eval.max_new_tokens=6 eval.depths=[2] select.limit=1"
 _PLACES = {"target.model": "target", "data.path": "train.jsonl", "eval.path": "test.jsonl", "cache.dir": "cache"}
 _SAMPLING = {"greedy": "sampling.temperature=0", "sampled": SAMPLED}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from distill import Document, Prompt
+from distill import Document, Prompt, image_key
 from distill.runtime import KVCache
 from distill.targets.general import ModelCache
 from distill.targets.target import Features, Target
@@ -47,17 +47,17 @@ class WarmPrefixes:
 
         `cuts` has the ascending lengths of its prefixes. By default they are those that are held.
         """
-        if cuts is None:
-            cuts = sorted(len(each) for each in self._held if document.prompt[:-1][: len(each)] == each)[-1:]
         forks = [fork for fork, _ in document.segments[1:]]
-        # A branch repeats the last row that it shares, so it forks just before the prefix ends.
-        usable = [cut for cut in cuts if cut <= min(forks, default=cut) + 1]
+        # A branch repeats the last row that it shares, so it forks before the prefix ends. Only our cache goes back.
+        room = min(forks, default=len(document.prompt)) + isinstance(cache, KVCache)
+        if cuts is None:
+            text = document.prompt[:-1] if image_key(document.prompt) is None else ()  # Images are read from the start.
+            cuts = sorted(len(each) for each in self._held if len(each) <= room and text[: len(each)] == each)[-1:]
+        usable = [cut for cut in cuts if cut <= room]
         if not usable:
             return self._target.features_of(cache, document, taps)
         prefix = self.start(cache, document.prompt[: usable[-1]], taps, within=usable[:-1])
         start = min([prefix.length, *forks])
-        if start < prefix.length and not isinstance(cache, KVCache):  # A recurrent state cannot go back.
-            return self._target.features_of(cache, document, taps)
         rest = self._target.features_of(cache, document, taps, start=start)
         return Features(*(torch.cat([held[:start], own]) for held, own in zip(prefix.features, rest, strict=True)))
 
@@ -79,8 +79,7 @@ class WarmPrefixes:
             seconds = clock() - began + sum(each.seconds for each in before)
             parts = [*(each.features for each in before), Features(read.taps[0], read.final[0])]
             held = self._held[tokens] = held or _Held(cache.snapshot(len(tokens)), seconds, {})
-            held.features[taps] = features = Features(*map(torch.cat, zip(*parts, strict=True)))
-            held.features[()] = Features(features.taps[:, :0], features.final)
+            held.features[taps] = Features(*map(torch.cat, zip(*parts, strict=True)))
             held.seconds = min(held.seconds, seconds)  # The first pass of a width is the slowest.
         self._held.move_to_end(tokens)
         while len(self._held) > 1 and sum(map(len, self._held)) > _HELD_TOKENS:

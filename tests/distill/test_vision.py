@@ -280,3 +280,16 @@ def test_an_adapter_for_the_text_model_is_merged_into_the_whole_one(saved, tmp_p
     merged = Pretrained(str(tmp_path / "merged"))
     assert (merged.whole_config.model_type, merged.sees_images) == ("gemma3", True)
     assert_close(merged.load(whole=True)(tokens).logits, adapted(tokens).logits, atol=1e-3, rtol=1e-3)
+
+
+def test_a_held_prefix_does_not_hide_the_image_that_follows_it(saved, pictures, tmp_path):
+    inputs = inputs_for(saved(vision.KINDS[0]), tmp_path)
+    (row,) = read(inputs, tmp_path, [{"messages": vision.asking("w5 w6", pictures[0])}]).conversations
+    document = Document(row.prompt, (7, 8, 9))
+    target = inputs.target
+    inputs.prefixes.start(target.new_cache(), row.prompt[:1], (1,))
+
+    features = inputs.prefixes.features_of(target.new_cache(), document, (1,))
+
+    assert image_key(row.prompt[:1]) is None
+    assert_close(features, target.features_of(target.new_cache(), document, (1,)))

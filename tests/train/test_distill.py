@@ -38,7 +38,7 @@ def test_the_main_job_writes_the_contracts_files(command, small_job, model, pric
     assert (folder / "best" / "model.safetensors").read_bytes() == chosen.read_bytes()
     assert len(list((folder / "checkpoints").iterdir())) == 2
     assert "Verdict:" in capsys.readouterr().out
-    assert (folder / "report.html").read_text().count("<img") == 6
+    assert (folder / "report.html").read_text().count("<img") == 7
 
     command("eval", *small_job, f"draft={folder}", f"eval.depths=[{report['depth']}]", "run.dir=again")
     assert [sample["rounds"] for sample in read("again/samples.jsonl")] == [sample["rounds"] for sample in samples]
