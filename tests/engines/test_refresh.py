@@ -54,7 +54,8 @@ def logs(runs, tmp_path, monkeypatch, request):
 
 
 def test_llama_cpp_is_restarted_with_each_new_draft_and_with_the_old_one_if_its_counters_fall_short(logs, runs):
-    served.draftsmith("export", f"draft={runs['eagle3']}", "format=gguf", "run.dir=export")
+    spoilt = served.with_a_wrong_part(runs["eagle3"], Path("wrong"), "lm_head.weight")
+    served.draftsmith("export", f"draft={spoilt}", "format=gguf", "run.dir=export")
     port = jobs.free_port()
     url = f"http://127.0.0.1:{port}"
     words = [tool("LLAMA_SERVER_HEADS"), "-m", "export/gguf/target.gguf", "--spec-type", "draft-eagle3", "--metrics"]
@@ -64,7 +65,7 @@ def test_llama_cpp_is_restarted_with_each_new_draft_and_with_the_old_one_if_its_
         "#!/bin/sh\n"
         "test -f pid && kill -9 $(cat pid) && sleep 0.5\n"
         "draft=live/current/draft.gguf\n"
-        "test -f spoilt && draft=live/cycles/0001/best/draft.gguf && rm spoilt\n"
+        "test -f spoilt && draft=export/gguf/draft.gguf && rm spoilt\n"
         f"{shlex.join(words)} -md $draft >> server.log 2>&1 &\n"
         "echo $! > pid\n"
     )
@@ -73,19 +74,17 @@ def test_llama_cpp_is_restarted_with_each_new_draft_and_with_the_old_one_if_its_
     try:
         with traffic(url, served.prompts(runs["eagle3"])) as replies:
             cycles = [logs.refresh(*keys, "train.max_steps=3"), logs.refresh(*keys)]
-            logs.add(60)
-            cycles.append(logs.refresh(*keys, "train.max_steps=40"))
-            logs.add(200)
             Path("spoilt").touch()
-            cycles.append(logs.refresh(*keys, "train.max_steps=200"))
+            for count in (100, 200):
+                logs.add(count)
+                cycles.append(logs.refresh(*keys, "eval.limit=20"))
     finally:
         os.kill(int(Path("pid").read_text()), signal.SIGKILL)
 
     print(json.dumps(cycles, indent=1))
-    assert logs.actions == ["promoted", "kept", "promoted", "rolled_back"]
-    assert cycles[2]["served_accept_length"] == pytest.approx(cycles[2]["new_accept_length"], rel=0.15)
-    assert cycles[2]["served_accept_length"] > 1.2 * cycles[0]["served_accept_length"]
-    assert logs.in_service == 3
+    first, _, bad, good = (each["served_accept_length"] for each in cycles)
+    assert (logs.actions, logs.in_service) == (["promoted", "kept", "rolled_back", "promoted"], 4)
+    assert bad < 1.2 < first < good
     assert {len(texts) for texts in replies.values()} == {1}
 
 
@@ -105,6 +104,6 @@ def test_vllm_takes_a_new_draft_in_place_and_then_takes_that_drafts_very_rounds(
 
     print(cycle)
     assert (cycle["action"], logs.in_service) == ("promoted", 2)
-    assert cycle["served_accept_length"] > 1.2 * cycle["accept_length"]
+    assert cycle["served_accept_length"] == pytest.approx(cycle["new_accept_length"], rel=0.25)
     assert [sample["verifications"] for sample in samples] == [each.steps for each in served.expected(run, runs.target)]
     assert {len(texts) for texts in replies.values()} == {1}

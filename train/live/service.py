@@ -31,6 +31,7 @@ _LEAST_ROUNDS = 200  # Fewer say too little about an accept length.
 _OF_PREDICTED = 0.7
 _OF_EARLIER = 0.85
 _BETTER = 1.05
+_FIXED = ("sliding_window", "rope_parameters", "num_attention_heads")  # A server reads these only as it starts.
 
 
 class Watched(NamedTuple):
@@ -145,12 +146,14 @@ class Service:
                 time.sleep(POLL_SECONDS)
 
     def _fits_in_place(self, draft: Path, served: Path) -> bool:
-        opened = [open_draft(str(each)) for each in (draft, served)]
-        configs = [config | {"transformers_version": None} for _, config in opened]
-        if configs[0] != configs[1] or not have_same_shape(str(draft), str(served)):
+        """Return whether two drafts differ only in their weights, and the engine can swap those."""
+        names = str(draft), str(served)
+        traits = [saved_traits(name, self._target) for name in names]
+        new, old = ([each.layout, *(getattr(each.config, key, None) for key in _FIXED)] for each in traits)
+        if new != old or not have_same_shape(*names):
             return False
-        maps = [dict(stored_tensors(pretrained)).get("d2t", torch.zeros(0)) for pretrained, _ in opened]
-        return self._engine.swaps(saved_traits(str(draft), self._target), same_vocabulary=torch.equal(*maps))
+        maps = [dict(stored_tensors(open_draft(name)[0])).get("d2t", torch.zeros(0)) for name in names]
+        return self._engine.swaps(traits[0], same_vocabulary=torch.equal(*maps))
 
     def _run_restart(self) -> None:
         """Run the user's command. A server that it leaves running outlives this job, and holds none of its files."""
