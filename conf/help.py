@@ -99,7 +99,6 @@ COMMANDS = {
             **_TEMPERATURE,
             "run.minutes": "A budget for the whole job, which sizes its replies, training and test.",
             "run.extend": "A finished run to go on from, with its settings and more steps, time or data.",
-            "train.epochs": "Passes over the replies.",
             "train.lr": "The peak learning rate. Unset, it is derived from the target's width and the steps.",
             "eval.depths": "The numbers of tokens to propose in a round; the fastest is selected.",
             "serve.engine": _ENGINE,

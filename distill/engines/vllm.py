@@ -233,7 +233,8 @@ class Vllm(Engine):
         return counters
 
     def swaps(self, draft: Traits, *, same_vocabulary: bool) -> bool:
-        return not (draft.standalone or draft.native)
+        """A block drafter's stacked copies of its weights do not survive a reload, and then crash the server."""
+        return draft.family == "eagle3"
 
     def swap(self, client: Client, folder: Path) -> None:
         """Have each worker load the folder, which it does between two steps. That needs draftsmith/vllm_worker.py."""

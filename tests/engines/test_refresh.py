@@ -18,7 +18,7 @@ from tests.engines.test_vllm import SMALL
 from tests.live import Logs
 
 pytestmark = pytest.mark.engines
-WATCH = "refresh.watch_rounds=300", "refresh.watch_minutes=2", "serve.start_minutes=1"
+WATCH = "refresh.watch_rounds=300", "refresh.watch_minutes=2", "serve.start_minutes=1", "server.timeout=30"
 
 
 @contextmanager
@@ -46,9 +46,9 @@ def traffic(url, prompts):
 
 
 @pytest.fixture
-def logs(runs, tmp_path, monkeypatch, request):
+def logs(runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    logs = Logs(runs, tmp_path, getattr(request, "param", "eagle3"), adapters=False)
+    logs = Logs(runs, tmp_path, adapters=False)
     logs.add(60)
     return logs
 
@@ -88,8 +88,9 @@ def test_llama_cpp_is_restarted_with_each_new_draft_and_with_the_old_one_if_its_
     assert {len(texts) for texts in replies.values()} == {1}
 
 
-@pytest.mark.parametrize("logs", ["eagle3", "dflash_small"], indirect=True)
-def test_vllm_takes_a_new_draft_in_place_and_then_takes_that_drafts_very_rounds(logs, runs, monkeypatch):
+@pytest.mark.parametrize("tokens", ["200", "null"])  # With all tokens, it shares the target's head.
+def test_vllm_takes_a_new_draft_in_place_and_then_takes_that_drafts_very_rounds(logs, runs, monkeypatch, tokens):
+    logs.overrides.append(f"drafter.vocab_size={tokens}")
     logs.refresh("serve.engine=vllm", "train.max_steps=3", "drafter.window=0")
     arguments = served.from_card(logs.live / "current", "vLLM")[2:]
     arguments += ["--worker-extension-cls", "draftsmith.vllm_worker.DraftSwap", *SMALL.split()]

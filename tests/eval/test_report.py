@@ -128,7 +128,7 @@ def test_the_reports_figures_follow_from_its_raw_counts(command, small_job):
     assert {row["nodes"] for row in report["selection"]} == {0, 6}
     assert (report["lookup"]["depth"], report["warnings"]) == (3, [])  # The largest of eval.depths.
     assert report["training_curve"][-1]["step"] == 6
-    assert Path("run/report.html").read_text().count("<figure>") == 6
+    assert Path("run/report.html").read_text().count("<figure>") == 7
 
 
 def test_a_sweep_ends_in_one_winner_and_mismatches_are_warned_of(command, small_job, tmp_path):

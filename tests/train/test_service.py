@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from distill import UserError
 from tests import stand_in
+from tests.live import Logs
 from train.live.service import Watched, shortfall
 
 PREFIXES = {"vllm": "vllm", "llama.cpp": "llamacpp", "sglang": "sglang"}
@@ -157,3 +158,8 @@ def test_a_draft_is_held_against_its_test_at_the_servers_depth_and_against_the_o
 ):
     found = shortfall(Watched(now, depth), earlier and Watched(earlier, depth), by_depth=[1.8, 2.5, 3.0])
     assert bool(found) == is_short
+
+
+def test_a_block_drafter_is_never_swapped_in_place(runs, tmp_path):
+    with Busy("vllm", 1, 1).running("vllm") as keys, pytest.raises(UserError, match="cannot take this kind"):
+        Logs(runs, tmp_path, "dflash_small", adapters=False).refresh(*keys)
