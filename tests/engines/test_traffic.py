@@ -4,8 +4,12 @@ import shlex
 
 import pytest
 
+from conf.schema import ServerConfig
+from distill.engines import engines
+from distill.engines.client import Client
+from distill.engines.server import Server
 from tests import served, tiny
-from tests.engines.process import QUIET, measured, serving, tool
+from tests.engines.process import measured, serving, tool
 from tests.engines.test_llama_cpp import DRAFT_FP32, FP32, exported
 from tests.terms import save_adapter
 
@@ -29,18 +33,13 @@ def test_llama_cpp_serves_each_row_with_its_adapter_by_the_cards_command(runs, t
     assert all(row["same_output"] and row["rounds"] == row["predicted_rounds"] for row in report["per_prompt"])
 
 
-@pytest.mark.parametrize(
-    ("engine", "setting", "arguments"),
-    [
-        ("llama.cpp", "LLAMA_SERVER_HEADS", [*FP32, *DRAFT_FP32]),
-        ("vllm", "VLLM_PYTHON", ["--dtype", "float32", "--enforce-eager", "--max-model-len", "512"]),
-    ],
-)
-def test_the_accept_length_survives_a_hit_in_the_prefix_cache(runs, tmp_path, monkeypatch, engine, setting, arguments):
-    for name, value in QUIET.items():
-        monkeypatch.setenv(name, value)
+def test_the_accept_length_survives_a_hit_in_llama_cpps_prefix_cache(runs, tmp_path, monkeypatch):
     monkeypatch.setattr("eval.served.tune.MARGIN", 0.01)  # No draft pays for so tiny a target.
-    launch = f"serve.engine={engine}", f"serve.command={tool(setting)}", f"serve.args={shlex.join(arguments)}"
+    launch = (
+        "serve.engine=llama.cpp",
+        f"serve.command={tool('LLAMA_SERVER_HEADS')}",
+        f"serve.args={shlex.join([*FP32, *DRAFT_FP32])}",
+    )
     rows = [row | {"system": "the draft never reads a token twice " * 20} for row in tiny.read(runs.data)]
     job = [*runs.overrides("eagle3"), f"data.path={tiny.write_rows(tmp_path / 'log.jsonl', rows)}"]
 
@@ -50,3 +49,23 @@ def test_the_accept_length_survives_a_hit_in_the_prefix_cache(runs, tmp_path, mo
     print(level["accept_length"], level["cold_accept_length"])
     assert level["accept_length"] == pytest.approx(level["cold_accept_length"], rel=0.02)
     assert level["accept_length"] > 1.1
+
+
+def test_the_accept_length_survives_a_hit_in_vllms_prefix_cache(runs):
+    run = runs["eagle3"]
+    own = served.prompts(run)
+    prefix = (sum(own, ()) * 20)[:400]  # Its CPU build caches whole blocks of 128.
+    prompts = [prefix + each for each in own]
+    arguments = [*served.from_card(run / "best", "vLLM")[2:], "--enforce-eager", "--max-model-len", "512"]
+    with serving([tool("VLLM_PYTHON"), "-m", "vllm.entrypoints.openai.api_server", "--model", *arguments]) as url:
+        server = Server(engines()["vllm"], Client(url, ServerConfig()), tiny.GREEDY, served.LENGTH, seed=0)
+        cold = server.serve(prompts)
+        server.prefixes = [len(prefix)] * len(prompts)
+        warm = server.serve(prompts)
+        hits = server.engine.totals(server.client)["prefix_cache_hits"]
+
+    print("rounds", cold.rounds, warm.rounds, cold.emitted, hits)
+    assert hits >= 128 * len(prompts)
+    assert warm.outputs == cold.outputs
+    assert warm.rounds == pytest.approx(cold.rounds, rel=0.02)
+    assert cold.emitted > 1.1 * cold.rounds
